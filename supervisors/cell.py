@@ -1,0 +1,288 @@
+"""One incarnation of an actor: how it starts, handles messages and ends."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import pykka
+
+from supervisors import internals
+from supervisors.future import answer
+from supervisors.internals import PROTOCOL_MESSAGES, Envelope, Stop, pykka_logger
+from supervisors.keepalive import keepalive
+from supervisors.life import Reason, creation_lock, release_frames
+from supervisors.log import log
+from supervisors.mailbox import ENVELOPES, Action, Mailbox, Runner, refuse
+from supervisors.workers import OwnThread
+
+if TYPE_CHECKING:
+    from supervisors.seat import Seat
+    from supervisors.system import ActorSystem
+
+_NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
+
+
+class Cell(Mailbox):
+    """Runs an actor's hooks and handlers. Every way to die leads through `_close` and `_end`."""
+
+    __slots__ = (
+        "_reply",
+        "_stopped",
+        "_unclosed",
+        "_unended",
+        "_urn",
+        "actor",
+        "actor_class",
+        "ref",
+        "seat",
+        "system",
+        "thread",
+    )
+    ref: pykka.ActorRef[Any]
+
+    def __init__(self, actor: pykka.Actor, system: ActorSystem) -> None:
+        Mailbox.__init__(self)
+        self.actor: Any = actor
+        self.actor_class = type(actor)
+        self.system = system
+        self.seat: Seat | None = None
+        self.thread: int | None = None
+        self._reply: pykka.Future[Any] | None = None
+        self._urn: str | None = None
+        self._stopped: threading.Event | None = None
+        # A kill can race the actor's own exit. Deleting an attribute succeeds for only one.
+        self._unclosed = self._unended = True
+
+    def __str__(self) -> str:
+        return f"{self.actor_class.__name__} ({self.urn})"
+
+    @property
+    def urn(self) -> str:
+        with creation_lock:
+            if self._urn is None:
+                self._urn = uuid.uuid4().urn
+            return self._urn
+
+    @property
+    def stopped(self) -> threading.Event:
+        with creation_lock:
+            if self._stopped is None:
+                self._stopped = threading.Event()
+        if self.closed:  # `_close` may have looked before the event was there.
+            self._stopped.set()
+        return self._stopped
+
+    def take_identity(self, urn: str, stopped: threading.Event) -> None:
+        """Use the urn and the event that a `ThreadingActor` made for itself."""
+        self._urn, self._stopped = urn, stopped
+
+    def runs_on_this_thread(self) -> bool:
+        return self.thread == get_ident()
+
+    # Starting
+
+    def prepare(self, system: ActorSystem, runner: Runner) -> None:
+        """Give the actor its place. `begin` must follow, on the runner's thread or in its stead."""
+        self.system, self._runner = system, runner
+        if getattr(self.actor, "registered", True):
+            if self.seat is None:
+                pykka.ActorRegistry.register(self.ref)
+            else:
+                internals.register_last_to_stop(self.ref)
+            pykka_logger.debug("Starting %s", self.actor)
+        if self.seat is None and not self.actor.use_daemon_thread:
+            keepalive.hold(self)
+
+    def begin(self) -> BaseException | None:
+        """Run `on_start`, and return what it raised."""
+        self.thread = get_ident()
+        try:
+            self.actor.on_start()
+        except BaseException as error:
+            self._crash(error, call_hook=False)
+            return error
+        finally:
+            self._end_turn()
+        return None
+
+    # Handling
+
+    def dispatch(self, function: Callable[[Any, Any], object], argument: object) -> None:
+        """Call `function(actor, argument)` in turn: on this thread if the actor is idle."""
+        token = self._token
+        try:
+            token.pop()
+        except IndexError:
+            if not self.closed:
+                self.append(Action(function, argument))
+            return
+        if self.queue:
+            self.append(Action(function, argument))
+        elif self.leaving is None:
+            try:
+                function(self.actor, argument)
+            except BaseException as error:
+                self._crash(error)
+            if self.leaving is not None:
+                self._leave()
+        if not self.closed:
+            token.append(None)
+            if self.queue or self.leaving is not None:
+                self._schedule()
+
+    def _take_turn(self) -> None:
+        self.thread = get_ident()
+        actor, queue = self.actor, self.queue
+        try:
+            # Only what is here now, so that a busy mailbox gives the others their turn.
+            for _ in range(len(queue)):
+                if self.leaving is not None:
+                    break
+                entry = queue.popleft()
+                if type(entry) in _NOT_FOR_ON_RECEIVE:
+                    self._open(actor, entry)
+                else:
+                    actor.on_receive(entry)
+        except BaseException as error:
+            self._crash(error)
+        self._end_turn()
+
+    def _open(self, actor: pykka.Actor, entry: Any) -> None:
+        kind = type(entry)
+        if kind is Action:
+            entry.function(actor, entry.message)
+            return
+        message, reply = (entry.message, entry.reply_to) if kind in ENVELOPES else (entry, None)
+        self._reply = reply
+        if self.closed and reply is not None:  # Killed before `_end` could see this reply.
+            refuse(entry, self)
+        elif type(message) is Stop:
+            self.leaving = self.leaving or "normal"
+            self._leave()
+            refuse(entry, self)
+        elif reply is None:
+            internals.handle(actor, message)
+        else:
+            try:
+                value = internals.handle(actor, message)
+            except Exception as error:
+                pykka_logger.info("Exception returned from %s to caller:", actor, exc_info=error)
+                answer(reply, None, error)
+            else:
+                answer(reply, value)
+            self._reply = None
+
+    def _end_turn(self) -> None:
+        if self.leaving is not None:
+            self._leave()
+        self.thread = None
+        if self.closed:
+            self.system._abandoned.discard(self)
+            return
+        self._token.append(None)
+        if self.queue or self.leaving is not None:
+            self._schedule()
+
+    # Ending
+
+    def kill(self) -> None:
+        """End the actor now, from any thread, with no clean-up. A running handler is abandoned."""
+        if self.reason is not None:
+            return
+        self.leaving = "killed"
+        self._close()
+        self.system._abandoned.add(self)
+        # Read after adding: a turn that ends now either sees the entry or is seen to have ended.
+        if self.thread is None:
+            self.system._abandoned.discard(self)
+        else:
+            log.warning("actor_abandoned", actor=str(self), thread=self.thread)
+        actor = self.actor
+        if hasattr(actor, "_stop_children"):
+            self.system.workers.submit(lambda: self._clean_up(actor, "killed"))
+        else:
+            self._end("killed")
+
+    def _leave(self) -> None:
+        actor, reason = self.actor, self.leaving
+        if reason is None or not self._close():
+            return
+        if pykka_logger.isEnabledFor(logging.DEBUG):
+            pykka_logger.debug("Stopped %s", actor)
+        try:
+            actor.on_stop()
+        except BaseException as error:
+            self._report(error)
+            reason = error
+        self._clean_up(actor, reason)
+
+    def _crash(self, error: BaseException, call_hook: bool = True) -> None:
+        actor = self.actor
+        self.leaving = self.leaving or error
+        if not self._close():
+            return
+        self._report(error)
+        if call_hook:
+            try:
+                actor.on_failure(type(error), error, error.__traceback__)
+            except BaseException as second:
+                self._report(second)
+        release_frames(error)
+        self._clean_up(actor, error)
+
+    def _report(self, error: BaseException) -> None:
+        pykka_logger.error("Unhandled exception in %s:", self, exc_info=error)
+        # A supervisor reports its own children. pykka's logger is mute until logging is set up.
+        if self.seat is None and not _reaches_a_handler(pykka_logger):
+            log.error("actor_crashed", actor=str(self), exc_info=error)
+
+    def _close(self) -> bool:
+        try:
+            del self._unclosed
+        except AttributeError:
+            return False
+        if getattr(self.actor, "registered", True):
+            pykka.ActorRegistry.unregister(self.ref)
+        self.closed = True
+        if self._stopped is not None:
+            self._stopped.set()
+        return True
+
+    def _clean_up(self, actor: pykka.Actor, reason: Reason) -> None:
+        stop_children = getattr(actor, "_stop_children", None)
+        if stop_children is not None:
+            stop_children()
+        self._end(reason)
+
+    def _end(self, reason: Reason) -> None:
+        try:
+            del self._unended
+        except AttributeError:
+            return
+        self.actor = None
+        seat, reply = self.seat, self._reply
+        if self.queue:
+            for entry in self.take_all() if seat is None else seat.sift(self):
+                refuse(entry, self)
+        self.reason = reason
+        if seat is not None:  # First, so that the supervisor knows before anyone can ask it.
+            seat.report_exit(self)
+        self._announce(reason)
+        if reply is not None:
+            refuse(Envelope(Stop() if reason == "normal" else None, reply), self)
+        if type(self._runner) is OwnThread:
+            self._runner.close()
+        keepalive.release(self)
+
+
+def _reaches_a_handler(logger: logging.Logger | None) -> bool:
+    while logger is not None:
+        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers):
+            return True
+        logger = logger.parent if logger.propagate else None
+    return False

@@ -1,0 +1,153 @@
+"""A child's place under its supervisor. It outlasts each incarnation that sits in it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Literal
+
+import pykka
+
+from supervisors.cell import Cell
+from supervisors.internals import Envelope
+from supervisors.life import Life, Reason
+from supervisors.mailbox import Action, Kept, Mailbox, refuse
+
+if TYPE_CHECKING:
+    from supervisors.child import Child
+    from supervisors.timers import Timer
+
+Status = Literal["running", "restarting", "stopped"]
+
+# Held while messages move out of a dead mailbox. Two movers at once would reorder them.
+_moving = threading.RLock()
+
+
+class Seat(Life):
+    """The supervisor's record of one child, and the inbox of the ref that follows it.
+
+    While the child is down, its messages wait in the dead incarnation's mailbox. As a `Life`, the
+    seat ends when the child has stopped and is not about to be restarted.
+    """
+
+    __slots__ = (
+        "actor",
+        "child",
+        "children",
+        "excused",
+        "last_crash",
+        "mailbox",
+        "pending",
+        "restarts",
+        "started_at",
+        "status",
+        "streak",
+        "supervisor",
+    )
+
+    def __init__(self, child: Child, supervisor: Cell) -> None:
+        self.reason = None
+        self._watchers = None
+        self.child = child
+        self.supervisor = supervisor
+        self.status: Status = "restarting"
+        self.mailbox: Mailbox | None = None
+        self.actor: pykka.Actor | None = None
+        self.pending: Timer | Reason | None = None
+        """What a restart is waiting for: its backoff, or the verdict on a failed start."""
+        self.children: dict[Hashable, Seat] | None = None
+        """A supervisor's seats, kept here so that its next incarnation can take them over."""
+        self.last_crash: Reason | None = None
+        self.excused = False
+        self.restarts = self.streak = 0
+        self.started_at = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.child.actor_class.__name__} (child {self.child.id!r})"
+
+    def current_cell(self) -> Cell:
+        if not isinstance(self.mailbox, Cell):
+            raise pykka.ActorDeadError(f"{self} has not started")
+        return self.mailbox
+
+    def runs_on_this_thread(self) -> bool:
+        # A child that is down can only be brought back by its supervisor's thread.
+        cell = self.mailbox if isinstance(self.mailbox, Cell) else None
+        if cell is not None and cell.runs_on_this_thread():
+            return True
+        return (cell is None or cell.closed) and self.supervisor.runs_on_this_thread()
+
+    def qsize(self) -> int:
+        return 0 if self.mailbox is None else len(self.mailbox.queue)
+
+    def put(self, envelope: Envelope[Any]) -> Kept:
+        kept = Kept(envelope.message, envelope.reply_to)
+        self.send(kept)
+        return kept
+
+    def send(self, kept: Kept) -> None:
+        mailbox = self.mailbox or self._waiting_room()
+        mailbox.append(kept)
+        # The mailbox may have been emptied, for the last time, just before that append.
+        if mailbox.closed:
+            with _moving:
+                self._forward(mailbox)
+
+    def sift(self, cell: Cell) -> list[Any]:
+        """Take from a dead incarnation's mailbox all that was meant for it alone."""
+        with _moving:
+            entries = cell.take_all()
+            cell.queue.extendleft(entry for entry in reversed(entries) if type(entry) is Kept)
+        return [entry for entry in entries if type(entry) is not Kept]
+
+    def occupy(self, cell: Cell, now: float) -> None:
+        """Seat a new incarnation, which gets the messages that waited."""
+        cell.seat, self.actor, self.started_at = self, cell.actor, now
+        with _moving:
+            previous = self.mailbox
+            if previous is not None:
+                self._move(previous, cell)
+            self.mailbox, self.reason, self.status = cell, None, "running"
+
+    def report_exit(self, cell: Cell) -> None:
+        if not self.supervisor.closed:
+            self.supervisor.append(Action(self.supervisor.actor_class._child_exited, cell))  # type: ignore[attr-defined]
+
+    def vacate(self, reason: Reason) -> None:
+        """Record that no incarnation will follow, unless `restart_child` asks for one."""
+        self.cancel_restart()
+        self.status, self.actor = "stopped", None
+        if self.mailbox is not None and self.mailbox.queue:
+            with _moving:
+                self._forward(self.mailbox)
+        if self.children:
+            for seat in list(self.children.values()):
+                seat.vacate("shutdown")
+        self._announce(reason)
+
+    def cancel_restart(self) -> None:
+        pending, self.pending = self.pending, None
+        if isinstance(pending, list):
+            pending.cancel()
+
+    def _waiting_room(self) -> Mailbox:
+        with _moving:
+            if self.mailbox is None:
+                room = Mailbox()
+                room.closed = True
+                self.mailbox = room
+            return self.mailbox
+
+    def _forward(self, dead: Mailbox) -> None:
+        if self.status == "stopped":
+            for entry in dead.take_all():
+                refuse(entry, self)
+        elif self.mailbox is not None and self.mailbox is not dead:
+            self._move(dead, self.mailbox)
+
+    def _move(self, source: Mailbox, target: Mailbox) -> None:
+        for entry in source.take_all():
+            if type(entry) is Kept:
+                target.append(entry)
+            else:
+                refuse(entry, self)
