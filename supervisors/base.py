@@ -9,16 +9,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from supervisors import threaded
+from supervisors import starting, stopping
 from supervisors.actor import Actor, cell_of
 from supervisors.cell import Cell
-from supervisors.child import Child, Sibling
-from supervisors.errors import AlreadyPresent, AlreadyStarted, GaveUp, InvalidSpec, StartFailed
+from supervisors.child import Child, Sibling, check_child
+from supervisors.errors import AlreadyPresent, AlreadyStarted, GaveUp, SupervisorError
 from supervisors.life import Reason, is_clean, release_frames
 from supervisors.log import Throttle, log, summary
 from supervisors.mailbox import Action
 from supervisors.policy import Backoff, Budget, EvictAfter, Strategy, Verdict, judge
 from supervisors.seat import Seat
+from supervisors.starting import start_failed
 from supervisors.supervisor_ref import ChildInfo, SupervisorRef, following, not_found
 from supervisors.system import ActorSystem
 from supervisors.tree import Described, Node, picture_children
@@ -48,6 +49,7 @@ class BaseSupervisor(Actor, Described):
     _ref_class = SupervisorRef
     _keeps_stopped_children: ClassVar[bool]
     _strategy: Strategy = "one_for_one"
+    _starting: Seat | None = None
 
     def __init__(self, max_restarts: int, max_seconds: float) -> None:
         self._budget = Budget(max_restarts, max_seconds)
@@ -133,7 +135,7 @@ class BaseSupervisor(Actor, Described):
         cell = cell_of(self)
         cell.prepare(system, system.workers)
         begun = self._create_future()
-        system.workers.submit(lambda: begun.set(cell.begin()))
+        system.workers.submit(lambda: begun.set(cell.begin(caller_waits=True)))
         if (error := begun.get()) is not None:
             raise error
 
@@ -143,47 +145,53 @@ class BaseSupervisor(Actor, Described):
         # Every seat exists before any child starts, so `sibling` can name a later one.
         for child in self.initial_children():
             seat = inherited.pop(child.id, None) or Seat(child, self._actor_cell)
-            seat.child, seat.supervisor, seat.status = child, self._actor_cell, "restarting"
-            seat.streak = 0
+            seat.hand_over(child, self._actor_cell)
             self._seats[child.id] = seat
         if own_seat is not None:
             own_seat.children = self._seats
         for seat in inherited.values():
             seat.vacate("shutdown")
-        for seat in list(self._seats.values()):
-            if (cause := self._start(seat)) is not None:
-                self._initial_start_failed(seat, cause)
+        try:
+            for seat in list(self._seats.values()):
+                if (cause := self._start(seat)) is not None:
+                    self._initial_start_failed(seat, cause)
+        except _Superseded:
+            raise SupervisorError(f"{self._name} was killed while it started") from None
 
     def _initial_start_failed(self, seat: Seat, cause: BaseException) -> None:
         raise start_failed(seat.child, cause)
 
     def _start(self, seat: Seat) -> BaseException | None:
         """Construct the child and run its `on_start`. Returns what either raised."""
-        child, system = seat.child, self._actor_cell.system
+        own = self._actor_cell
+        self._check_not_superseded()
         seat.restarts += isinstance(seat.mailbox, Cell)
         try:
-            args = [self._resolve(arg) if type(arg) is Sibling else arg for arg in child.args]
-            kwargs = child.kwargs and {k: self._resolve(v) for k, v in child.kwargs.items()}
-            actor: Any = child.actor_class(*args, **kwargs) if kwargs else child.actor_class(*args)
-            pooled = isinstance(actor, Actor)
-            cell = cell_of(actor) if pooled else threaded.adopt(actor, system)
+            cell = starting.construct(seat, self._resolve)
         except BaseException as error:
+            self._check_not_superseded()
             release_frames(error)
             return error
-        self._check_not_superseded()
-        seat.occupy(cell, system.clock.monotonic())
-        if pooled:
-            cell.prepare(system, system.workers)
-            failure = cell.begin()
-        else:
-            failure = threaded.begin_on_own_thread(cell, system)
+        self._starting = seat
+        if not seat.occupy(cell, own):
+            cell.kill()
+            raise _Superseded
+        failure = starting.begin(cell)
+        self._starting = None
         self._check_not_superseded()
         if failure is not None:
             seat.status = "restarting"
+            cell.wait()  # A supervisor that was killed as it started may still have children.
+            self._check_not_superseded()
         return failure
 
-    def _resolve(self, argument: Any) -> Any:
-        return following(self._seat(argument.id)) if type(argument) is Sibling else argument
+    def _resolve(self, seat: Seat, sibling: Sibling) -> Any:
+        if sibling.id in self._seats or seat.restarts == 0:
+            return following(self._seat(sibling.id))
+        # It has been removed since. That must not fail every restart of those who named it.
+        gone = Seat(Child(sibling.id, Actor), self._actor_cell)
+        gone.vacate("noproc")
+        return following(gone)
 
     def _seat(self, id: Hashable) -> Seat:
         if id not in self._seats:
@@ -214,9 +222,8 @@ class BaseSupervisor(Actor, Described):
     def _judge(self, seat: Seat, reason: Reason, failed_start: bool) -> None:
         child, now = seat.child, self._actor_cell.system.clock.monotonic()
         crashed, excused, seat.excused = not is_clean(reason), seat.excused, False
-        lived_long = not failed_start and now - seat.started_at >= self._budget.max_seconds
-        if lived_long and not getattr(child.actor_class, "reports_health", False):
-            seat.streak = 0
+        if not failed_start:
+            self._forgive_if_long_lived(seat)
         if crashed:
             seat.last_crash = reason
             seat.streak += not excused
@@ -227,6 +234,7 @@ class BaseSupervisor(Actor, Described):
             backoff = _FAILED_START_BACKOFF
         delay = backoff.delay(seat.streak + excused) if backoff and verdict == "restart" else 0.0
         self.on_child_exit(ChildExit(child, reason, verdict, seat.streak, delay))
+        self._check_not_superseded()
         if verdict == "restart":
             self._restart(seat, delay if backoff else None)
         elif verdict == "give_up":
@@ -234,6 +242,12 @@ class BaseSupervisor(Actor, Described):
         else:
             (self._remove if verdict == "evict" else self._leave_stopped)(seat, reason)
             self._start_waiting(seat)
+
+    def _forgive_if_long_lived(self, seat: Seat) -> None:
+        if seat.streak and not getattr(seat.child.actor_class, "reports_health", False):
+            age = self._actor_cell.system.clock.monotonic() - seat.started_at
+            if age >= self._budget.max_seconds:
+                seat.streak = 0
 
     def _restart(self, seat: Seat, delay: float | None) -> None:
         self._stop_group_of(seat)
@@ -294,11 +308,10 @@ class BaseSupervisor(Actor, Described):
         self._await_stop(seat, self._ask_to_stop(seat), seat.child.shutdown_seconds)
 
     def _ask_to_stop(self, seat: Seat) -> Cell | None:
-        seat.cancel_restart()
-        if seat.status != "running":
+        cell = seat.release(self._actor_cell)
+        if cell is None:
             return None
-        seat.status = "restarting"
-        cell = seat.current_cell()
+        self._forgive_if_long_lived(seat)
         if seat.child.shutdown_seconds == 0:
             cell.kill()
         else:
@@ -308,9 +321,7 @@ class BaseSupervisor(Actor, Described):
     def _await_stop(self, seat: Seat, cell: Cell | None, seconds: float | None) -> None:
         if cell is None:
             return
-        if not cell.wait(seconds):
-            cell.kill()
-            cell.wait()  # Only a supervisor takes any time: its children go first.
+        stopping.await_end(cell, seconds, self._actor_cell)
         reason = cell.reason
         if reason is not None and not is_clean(reason) and seat.child.shutdown_seconds != 0:
             seat.last_crash = reason
@@ -322,6 +333,9 @@ class BaseSupervisor(Actor, Described):
     def _stop_children(self) -> None:
         """Called by the cell on every way out, so that no child outlives its supervisor."""
         seats = list(self._seats.values())
+        if self._actor_cell.leaving == "killed":
+            for seat in reversed(seats):
+                stopping.kill_if_midway(seat, self._actor_cell, seat is self._starting)
         self._stop_all(seats)
         if self._actor_cell.seat is None:  # Else the next incarnation may take the seats over.
             for seat in seats:
@@ -354,21 +368,3 @@ class BaseSupervisor(Actor, Described):
         if isinstance(reason, BaseException):
             fields["exc_info"] = reason
         self._crash_log.emit(logging.ERROR, event, child=child.id, reason=summary(reason), **fields)
-
-
-def check_child(child: object) -> None:
-    if not isinstance(child, Child):
-        raise InvalidSpec(f"{child!r} is not a Child: write Child(id, actor_class, args)")
-    actor_class = child.actor_class
-    if child.is_supervisor and actor_class.__init__.__module__.startswith("supervisors."):
-        # These constructors only check their arguments, so a nested mistake is found up front.
-        try:
-            actor_class(*child.args, **(child.kwargs or {}))
-        except (InvalidSpec, TypeError) as error:
-            raise InvalidSpec(f"child {child.id!r}: {error}") from None
-
-
-def start_failed(child: Child, cause: BaseException) -> StartFailed:
-    error = StartFailed(f"child {child.id!r} failed to start: {summary(cause)}", child.id)
-    error.__cause__ = cause
-    return error

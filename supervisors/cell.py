@@ -31,7 +31,7 @@ class Cell(Mailbox):
     """Runs an actor's hooks and handlers. Every way to die leads through `_close` and `_end`."""
 
     __slots__ = (
-        "_reply",
+        "_asked",
         "_stopped",
         "_unclosed",
         "_unended",
@@ -52,7 +52,7 @@ class Cell(Mailbox):
         self.system = system
         self.seat: Seat | None = None
         self.thread: int | None = None
-        self._reply: pykka.Future[Any] | None = None
+        self._asked: Envelope[Any] | None = None
         self._urn: str | None = None
         self._stopped: threading.Event | None = None
         # A kill can race the actor's own exit. Deleting an attribute succeeds for only one.
@@ -89,6 +89,10 @@ class Cell(Mailbox):
     def prepare(self, system: ActorSystem, runner: Runner) -> None:
         """Give the actor its place. `begin` must follow, on the runner's thread or in its stead."""
         self.system, self._runner = system, runner
+        if self.closed:  # Killed through a ref that its constructor gave away.
+            if type(runner) is OwnThread:
+                runner.close()
+            return
         if getattr(self.actor, "registered", True):
             if self.seat is None:
                 pykka.ActorRegistry.register(self.ref)
@@ -98,13 +102,15 @@ class Cell(Mailbox):
         if self.seat is None and not self.actor.use_daemon_thread:
             keepalive.hold(self)
 
-    def begin(self) -> BaseException | None:
+    def begin(self, caller_waits: bool = False) -> BaseException | None:
         """Run `on_start`, and return what it raised."""
         self.thread = get_ident()
+        actor = self.actor
         try:
-            self.actor.on_start()
+            if not self.closed:
+                actor.on_start()
         except BaseException as error:
-            self._crash(error, call_hook=False)
+            self._crash(error, call_hook=False, caller_waits=caller_waits)
             return error
         finally:
             self._end_turn()
@@ -127,6 +133,7 @@ class Cell(Mailbox):
             try:
                 function(self.actor, argument)
             except BaseException as error:
+                del function, argument  # The error's traceback will keep this frame.
                 self._crash(error)
             if self.leaving is not None:
                 self._leave()
@@ -149,6 +156,7 @@ class Cell(Mailbox):
                 else:
                     actor.on_receive(entry)
         except BaseException as error:
+            actor = entry = None  # The error's traceback will keep this frame.
             self._crash(error)
         self._end_turn()
 
@@ -158,24 +166,26 @@ class Cell(Mailbox):
             entry.function(actor, entry.message)
             return
         message, reply = (entry.message, entry.reply_to) if kind in ENVELOPES else (entry, None)
-        self._reply = reply
-        if self.closed and reply is not None:  # Killed before `_end` could see this reply.
+        self._asked = None if reply is None else entry
+        if self.closed and reply is not None:  # Killed before `_end` could see this ask.
             refuse(entry, self)
         elif type(message) is Stop:
-            self.leaving = self.leaving or "normal"
+            if self.leaving is None:
+                self.leaving = "normal"
             self._leave()
-            refuse(entry, self)
         elif reply is None:
             internals.handle(actor, message)
         else:
+            value = failure = None
             try:
                 value = internals.handle(actor, message)
             except Exception as error:
                 pykka_logger.info("Exception returned from %s to caller:", actor, exc_info=error)
-                answer(reply, None, error)
-            else:
-                answer(reply, value)
-            self._reply = None
+                failure = error
+            if not self.closed:  # Else it was killed meanwhile, and `_end` refuses the ask.
+                answer(reply, value, failure)
+                self._asked = None
+            del failure  # Its traceback holds this frame.
 
     def _end_turn(self) -> None:
         if self.leaving is not None:
@@ -194,6 +204,7 @@ class Cell(Mailbox):
         """End the actor now, from any thread, with no clean-up. A running handler is abandoned."""
         if self.reason is not None:
             return
+        self._claim()  # First, or the actor's own thread would see `leaving` and run `on_stop`.
         self.leaving = "killed"
         self._close()
         self.system._abandoned.add(self)
@@ -210,23 +221,29 @@ class Cell(Mailbox):
 
     def _leave(self) -> None:
         actor, reason = self.actor, self.leaving
-        if reason is None or not self._close():
+        if reason is None or not self._claim():
             return
+        self._close()
         if pykka_logger.isEnabledFor(logging.DEBUG):
             pykka_logger.debug("Stopped %s", actor)
         try:
             actor.on_stop()
         except BaseException as error:
-            self._report(error)
+            self._report(error, is_reason=True)
+            release_frames(error)
             reason = error
         self._clean_up(actor, reason)
 
-    def _crash(self, error: BaseException, call_hook: bool = True) -> None:
+    def _crash(
+        self, error: BaseException, call_hook: bool = True, caller_waits: bool = False
+    ) -> None:
         actor = self.actor
-        self.leaving = self.leaving or error
-        if not self._close():
+        if not self._claim():
             return
-        self._report(error)
+        if self.leaving is None:
+            self.leaving = error
+        self._close()
+        self._report(error, is_reason=True, caller_waits=caller_waits)
         if call_hook:
             try:
                 actor.on_failure(type(error), error, error.__traceback__)
@@ -235,28 +252,38 @@ class Cell(Mailbox):
         release_frames(error)
         self._clean_up(actor, error)
 
-    def _report(self, error: BaseException) -> None:
-        pykka_logger.error("Unhandled exception in %s:", self, exc_info=error)
-        # A supervisor reports its own children. pykka's logger is mute until logging is set up.
-        if self.seat is None and not _reaches_a_handler(pykka_logger):
+    def _report(
+        self, error: BaseException, is_reason: bool = False, caller_waits: bool = False
+    ) -> None:
+        # A supervisor logs its children's exit reasons, and limits how many.
+        supervised = is_reason and self.seat is not None
+        if not supervised or getattr(self.actor_class, "registered", True):
+            pykka_logger.error("Unhandled exception in %s:", self, exc_info=error)
+        # pykka's logger is mute until logging is set up.
+        if not (supervised or caller_waits or _reaches_a_handler(pykka_logger)):
             log.error("actor_crashed", actor=str(self), exc_info=error)
 
-    def _close(self) -> bool:
+    def _claim(self) -> bool:
+        """True for the first of those who would end the actor."""
         try:
             del self._unclosed
         except AttributeError:
             return False
-        if getattr(self.actor, "registered", True):
+        return True
+
+    def _close(self) -> None:
+        if not self.closed and getattr(self.actor, "registered", True):
             pykka.ActorRegistry.unregister(self.ref)
         self.closed = True
         if self._stopped is not None:
             self._stopped.set()
-        return True
 
     def _clean_up(self, actor: pykka.Actor, reason: Reason) -> None:
         stop_children = getattr(actor, "_stop_children", None)
         if stop_children is not None:
             stop_children()
+            if self.leaving == "killed":  # Perhaps while it waited for them.
+                reason = "killed"
         self._end(reason)
 
     def _end(self, reason: Reason) -> None:
@@ -265,7 +292,7 @@ class Cell(Mailbox):
         except AttributeError:
             return
         self.actor = None
-        seat, reply = self.seat, self._reply
+        seat, asked, self._asked = self.seat, self._asked, None
         if self.queue:
             for entry in self.take_all() if seat is None else seat.sift(self):
                 refuse(entry, self)
@@ -273,10 +300,10 @@ class Cell(Mailbox):
         if seat is not None:  # First, so that the supervisor knows before anyone can ask it.
             seat.report_exit(self)
         self._announce(reason)
-        if reply is not None:
-            refuse(Envelope(Stop() if reason == "normal" else None, reply), self)
-        if type(self._runner) is OwnThread:
-            self._runner.close()
+        refuse(asked, self)
+        runner = getattr(self, "_runner", None)  # It has none if killed in its constructor.
+        if type(runner) is OwnThread:
+            runner.close()
         keepalive.release(self)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -116,3 +116,20 @@ class Child:
             )
         if self.evict_after not in (None, "never"):
             require_count("evict_after", self.evict_after, 1, ', or "never"')
+
+
+def check_child(child: object) -> None:
+    if not isinstance(child, Child):
+        raise InvalidSpec(f"{child!r} is not a Child: write Child(id, actor_class, args)")
+    actor_class = child.actor_class
+    if child.is_supervisor and actor_class.__init__.__module__.startswith("supervisors."):
+        kwargs = child.kwargs or {}
+        if any(isinstance(argument, Iterator) for argument in (*child.args, *kwargs.values())):
+            raise InvalidSpec(
+                f"child {child.id!r}: an iterator would be empty at a restart: pass a list"
+            )
+        # These constructors only check their arguments, so a nested mistake is found up front.
+        try:
+            actor_class(*child.args, **kwargs)
+        except (InvalidSpec, TypeError) as error:
+            raise InvalidSpec(f"child {child.id!r}: {error}") from None

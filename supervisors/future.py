@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import sys
 from collections.abc import Generator
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pykka
@@ -19,26 +20,34 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+blocked_on: dict[int | None, Future[Any]] = {}
+"""The reply that each thread is waiting for, by thread id."""
+
 
 class Future(pykka.Future[T]):
     """A `pykka.Future` that can be awaited without blocking the event loop."""
 
     def __init__(self, asked: Cell | Seat | None = None) -> None:
         super().__init__()
-        self._asked = asked
+        self.asked = asked
         # A reply can race the actor's death. Both are appended, and the first one counts.
         self._outcomes: list[tuple[Any, BaseException | None]] = []
         self._waiters: Waiters = []
 
     def get(self, *, timeout: float | None = None) -> T:
         if not self._is_ready():
-            if self._asked is not None and self._asked.runs_on_this_thread():
+            if self.asked is not None and self.asked.runs_on_this_thread():
                 raise Deadlock(
-                    f"waiting here for {self._asked} would never end, since this thread is the one "
+                    f"waiting here for {self.asked} would never end, since this thread is the one "
                     "that must answer. Use tell(), or pass the future on without calling get()"
                 )
-            if not block(self._waiters, self._is_ready, timeout):
-                raise pykka.Timeout(f"{timeout} seconds")
+            thread = get_ident()
+            blocked_on[thread] = self
+            try:
+                if not block(self._waiters, self._is_ready, timeout):
+                    raise pykka.Timeout(f"{timeout} seconds")
+            finally:
+                blocked_on.pop(thread, None)
         if not self._outcomes:
             return super().get(timeout=timeout)
         value: T
@@ -83,6 +92,10 @@ class Future(pykka.Future[T]):
         await suspend(self._waiters, self._is_ready)
         # The hook of `map`, `join` and their like blocks on other futures.
         return self.get() if self._outcomes else await asyncio.to_thread(self.get)
+
+
+def is_settled(reply: pykka.Future[Any] | None) -> bool:
+    return isinstance(reply, Future) and bool(reply._outcomes)
 
 
 def answer(reply: pykka.Future[Any], value: Any, error: BaseException | None = None) -> None:

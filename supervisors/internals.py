@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +24,9 @@ Stop = _ActorStop
 PROTOCOL_MESSAGES = frozenset({Stop, ProxyCall, ProxyGetAttr, ProxySetAttr})
 NO_OP = ProxyGetAttr(("actor_urn",))
 """A message that every pykka actor handles without calling its own code."""
+
+THREAD_GRACE_SECONDS = 0.5
+"""How long a registered actor may have no thread before it is taken for dead."""
 
 pykka_logger = logging.getLogger("pykka")
 
@@ -100,22 +105,35 @@ def stop_ahead_of_backlog(ref: pykka.ActorRef[Any]) -> None:
 
 
 def observe(
-    actor: pykka.Actor, crashed: Callable[[BaseException], None], ended: Callable[[], None]
+    actor: pykka.Actor,
+    crashed: Callable[[BaseException], None],
+    dropped: Callable[[object], None],
+    ended: Callable[[bool], None],
 ) -> None:
-    """Report the end of an actor that runs pykka's own loop, however it comes."""
+    """Report the end of an actor that runs pykka's own loop, however it comes.
+
+    `dropped` gets the envelope that a `sys.exit()` left unanswered. `ended` is told whether the
+    actor was seen to stop.
+    """
     handle_failure, stop, loop = actor._handle_failure, actor._stop, actor._actor_loop
+    stopped = False
 
     def note_failure(kind: Any, error: Any, traceback: Any) -> None:
         crashed(error)
         handle_failure(kind, error, traceback)
 
     def stop_alone() -> None:
-        error = sys.exception()
-        stop()
-        if error is not None:
-            # pykka is handling a `sys.exit()`, and its next line would stop every other actor.
-            crashed(error)
-            raise SystemExit
+        nonlocal stopped
+        stopped, error = True, sys.exception()
+        if error is None or error.__traceback__ is None:
+            return stop()
+        # pykka is handling a `sys.exit()`, and its next line would stop every other actor.
+        crashed(error)
+        try:
+            stop()
+        finally:
+            dropped(error.__traceback__.tb_frame.f_locals.get("envelope"))
+        raise SystemExit
 
     def finish() -> None:
         if not actor.actor_stopped.is_set():  # Only an exit from `on_start` skips this.
@@ -123,24 +141,39 @@ def observe(
             pykka.ActorRegistry.unregister(actor.actor_ref)
             actor.actor_stopped.set()
         actor._actor_loop_teardown()
-        ended()
+        ended(stopped)
 
-    def finish_after(wait: Callable[[], None]) -> None:
+    def loop_and_finish() -> None:
         try:
-            wait()
+            loop()
         finally:
             finish()
 
-    vars(actor).update(_handle_failure=note_failure, _stop=stop_alone)
-    threads = [each for each in threading.enumerate() if getattr(each, "_target", None) == loop]
-    if threads:
-        threading.Thread(
-            target=finish_after, args=(threads[0].join,), name="actor-monitor", daemon=True
-        ).start()
-    elif actor.actor_ref in pykka.ActorRegistry.get_all():
-        if isinstance(actor, pykka.ThreadingActor):
-            finish()
-    elif actor.actor_stopped.is_set():
+    def find_thread(target: object) -> threading.Thread | None:
+        running = (t for t in threading.enumerate() if getattr(t, "_target", None) == target)
+        return next(running, None)
+
+    def join_and_finish(thread: threading.Thread | None) -> None:
+        # pykka registers an actor a moment before it starts the thread.
+        deadline = time.monotonic() + THREAD_GRACE_SECONDS
+        while thread is None and time.monotonic() < deadline and not actor.actor_stopped.is_set():
+            if find_thread(loop_and_finish):
+                return
+            time.sleep(0.005)
+            thread = find_thread(loop)
+        while thread is not None and thread in threading.enumerate():
+            with contextlib.suppress(
+                RuntimeError
+            ):  # It is listed a moment before it can be joined.
+                thread.join()
         finish()
-    else:  # Watched from its own `__init__`, before it has a thread.
-        vars(actor).update(_actor_loop=lambda: finish_after(loop))
+
+    # The loop is replaced first, so an actor that starts after the look below reports by itself.
+    vars(actor).update(_handle_failure=note_failure, _stop=stop_alone, _actor_loop=loop_and_finish)
+    registered = actor.actor_ref in pykka.ActorRegistry.get_all()
+    thread = find_thread(loop)
+    has_begun = registered and isinstance(actor, pykka.ThreadingActor)
+    if thread or has_begun or actor.actor_stopped.is_set():
+        threading.Thread(
+            target=join_and_finish, args=(thread,), name="actor-monitor", daemon=True
+        ).start()

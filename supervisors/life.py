@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Callable
 from typing import Any, Literal
@@ -12,7 +13,18 @@ from supervisors.log import log
 Reason = Literal["normal", "shutdown", "killed", "noproc"] | BaseException
 Watcher = Callable[[Reason], object]
 
-creation_lock = threading.RLock()
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that no other thread holds at a fork, where it would stay held for ever."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+creation_lock = fork_safe_lock()
 """Two threads may both find a lazily made attribute missing. Only one may make it."""
 
 
@@ -71,7 +83,7 @@ class Life:
         if self.reason is None:
             ended = threading.Event()
             self.watch(ended, lambda _reason: ended.set())
-            ended.wait(timeout)
+            ended.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
             self.unwatch(ended)
         return self.reason is not None
 

@@ -104,9 +104,16 @@ class ChildRef(Ref):
         seat.send(Kept(message))
 
     def ask(self, message: Any, *, block: bool = True, timeout: float | None = None) -> Any:
-        if type(message) is Stop:  # Held for the next incarnation, it would stop that one too.
-            return Ref(self._cell).ask(message, block=block, timeout=timeout)
-        return super().ask(message, block=block, timeout=timeout)
+        if type(message) is not Stop:
+            return super().ask(message, block=block, timeout=timeout)
+        # Held for the next incarnation, it would stop that one too.
+        try:
+            incarnation = Ref(self._cell)
+        except pykka.ActorDeadError as error:
+            reply: Future[Any] = Future()
+            reply.offer(None, error)
+            return reply.get() if block else reply
+        return incarnation.ask(message, block=block, timeout=timeout)
 
     def _actor(self) -> pykka.Actor | None:
         # A proxy only reads names from it, so a blank instance serves before the first start.

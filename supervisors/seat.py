@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Literal
 
 import pykka
 
 from supervisors.cell import Cell
+from supervisors.future import is_settled
 from supervisors.internals import Envelope
-from supervisors.life import Life, Reason
+from supervisors.life import Life, Reason, fork_safe_lock
 from supervisors.mailbox import Action, Kept, Mailbox, refuse
 
 if TYPE_CHECKING:
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 Status = Literal["running", "restarting", "stopped"]
 
 # Held while messages move out of a dead mailbox. Two movers at once would reorder them.
-_moving = threading.RLock()
+# Also held while a seat changes hands, which the thread of a killed supervisor could race.
+_moving = fork_safe_lock()
 
 
 class Seat(Life):
@@ -77,6 +78,13 @@ class Seat(Life):
             return True
         return (cell is None or cell.closed) and self.supervisor.runs_on_this_thread()
 
+    def waits_for(self, supervisor: Cell) -> bool:
+        """Is the child down until `supervisor` restarts it, or one of its ancestors?"""
+        own = self.supervisor
+        if self.mailbox is not None and not self.mailbox.closed:
+            return False
+        return own is supervisor or bool(own.closed and own.seat and own.seat.waits_for(supervisor))
+
     def qsize(self) -> int:
         return 0 if self.mailbox is None else len(self.mailbox.queue)
 
@@ -100,14 +108,37 @@ class Seat(Life):
             cell.queue.extendleft(entry for entry in reversed(entries) if type(entry) is Kept)
         return [entry for entry in entries if type(entry) is not Kept]
 
-    def occupy(self, cell: Cell, now: float) -> None:
-        """Seat a new incarnation, which gets the messages that waited."""
-        cell.seat, self.actor, self.started_at = self, cell.actor, now
+    def hand_over(self, child: Child, supervisor: Cell) -> None:
+        """Give the seat to a new incarnation of its supervisor."""
         with _moving:
+            self.cancel_restart()
+            self.child, self.supervisor = child, supervisor
+            self.status, self.reason = "restarting", None
+            self.streak, self.excused = 0, False
+
+    def occupy(self, cell: Cell, supervisor: Cell) -> bool:
+        """Seat a new incarnation, with the messages that waited, unless `supervisor` is dead."""
+        with _moving:
+            if supervisor.closed:
+                return False
+            self.actor, self.started_at = cell.actor, supervisor.system.clock.monotonic()
             previous = self.mailbox
             if previous is not None:
                 self._move(previous, cell)
             self.mailbox, self.reason, self.status = cell, None, "running"
+        return True
+
+    def release(self, supervisor: Cell) -> Cell | None:
+        """Expect the child's exit. Returns the incarnation that `supervisor` must see end."""
+        with _moving:
+            if self.supervisor is not supervisor:
+                return None
+            self.cancel_restart()
+            cell = self.mailbox
+            if not isinstance(cell, Cell) or (self.status != "running" and cell.reason is not None):
+                return None
+            self.status = "restarting"
+            return cell
 
     def report_exit(self, cell: Cell) -> None:
         if not self.supervisor.closed:
@@ -139,15 +170,18 @@ class Seat(Life):
             return self.mailbox
 
     def _forward(self, dead: Mailbox) -> None:
+        current = self.mailbox
+        assert current is not None
+        if current is not dead:
+            self._move(dead, current)
+        # Read after the move: `vacate` may have found the mailbox empty just before it.
         if self.status == "stopped":
-            for entry in dead.take_all():
+            for entry in current.take_all():
                 refuse(entry, self)
-        elif self.mailbox is not None and self.mailbox is not dead:
-            self._move(dead, self.mailbox)
 
     def _move(self, source: Mailbox, target: Mailbox) -> None:
         for entry in source.take_all():
-            if type(entry) is Kept:
+            if type(entry) is Kept and not is_settled(entry.reply_to):
                 target.append(entry)
             else:
                 refuse(entry, self)

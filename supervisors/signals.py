@@ -11,6 +11,7 @@ import pykka
 
 from supervisors import internals
 from supervisors.actor import Actor, cell_of
+from supervisors.cell import Cell
 from supervisors.errors import InvalidSpec
 from supervisors.internals import Envelope
 from supervisors.life import Life, Reason
@@ -40,6 +41,10 @@ class Exit:
 
 def life_of(ref: AnyRef) -> Life:
     """The incarnation that `ref` stands for at this moment."""
+    if isinstance(ref, ChildRef) and not isinstance(ref._seat.mailbox, Cell):
+        never_started = Life()
+        never_started.reason = "noproc"
+        return never_started
     if isinstance(ref, Ref):
         return ref._cell
     if not isinstance(ref, pykka.ActorRef):
@@ -67,6 +72,8 @@ class Monitor:
         self._lock = threading.Lock()  # No `Down` may be queued after `cancel` has returned.
         self._lives[0].watch(self, lambda _reason: self.cancel())
         self._lives[1].watch((self, "target"), self._send_down)
+        if not self._active:  # The watcher ended before the target was watched.
+            self.cancel()
 
     def cancel(self, *, flush: bool = False) -> None:
         """Stop watching. With `flush`, a `Down` that is already queued is dropped too."""
@@ -146,10 +153,11 @@ def kill(ref: AnyRef) -> None:
     A handler that is running is abandoned. A `ThreadingActor` with no supervisor ends after its
     current message instead.
     """
-    if isinstance(ref, Ref):
-        ref._cell.kill()
-    else:
-        life_of(ref).signal("killed")
+    life = life_of(ref)
+    if isinstance(life, Cell):
+        life.kill()
+    elif life.reason is None:
+        life.signal("killed")
 
 
 class Delayed:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, cast
 
-from supervisors.base import BaseSupervisor, check_child, start_failed
-from supervisors.child import Child, Sibling
+from supervisors.base import BaseSupervisor
+from supervisors.child import Child, Sibling, check_child
 from supervisors.errors import ChildRestarting, ChildRunning, InvalidSpec
 from supervisors.policy import Strategy, require_choice, restart_group
 from supervisors.seat import Seat
+from supervisors.starting import start_failed
 from supervisors.supervisor_ref import SupervisorRef, following
 from supervisors.system import ActorSystem
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import pykka
@@ -10,9 +9,9 @@ import pykka
 from supervisors import internals
 from supervisors.cell import Cell
 from supervisors.life import Life, Reason, creation_lock
+from supervisors.mailbox import refuse
 from supervisors.ref import Ref
 from supervisors.system import ActorSystem
-from supervisors.workers import OwnThread
 
 
 def adopt(actor: pykka.ThreadingActor, system: ActorSystem) -> Cell:
@@ -29,23 +28,9 @@ def adopt(actor: pykka.ThreadingActor, system: ActorSystem) -> Cell:
         cell.put(inbox.get())
     if (early := vars(ref).get("_outsider")) is not None:
         cell.watch(early, early._announce)
+        if early._cause is not None:
+            cell.signal(early._cause)
     return cell
-
-
-def begin_on_own_thread(cell: Cell, system: ActorSystem) -> BaseException | None:
-    """Give an adopted actor its thread, and wait for its `on_start`."""
-    thread = OwnThread(system.workers, cell.actor_class.__name__)
-    cell.prepare(system, thread)
-    errors: list[BaseException | None] = []
-    begun = threading.Event()
-
-    def begin() -> None:
-        errors.append(cell.begin())
-        begun.set()
-
-    thread.submit(begin)
-    begun.wait()
-    return errors[0]
 
 
 class Outsider(Life):
@@ -61,7 +46,7 @@ class Outsider(Life):
         if actor is None or not ref.is_alive():
             self.reason = "noproc"
         else:
-            internals.observe(actor, self._note, lambda: self._announce(self._cause or "normal"))
+            internals.observe(actor, self._note, lambda asked: refuse(asked, ref), self._ended)
 
     @classmethod
     def of(cls, ref: pykka.ActorRef[Any]) -> Outsider:
@@ -73,7 +58,16 @@ class Outsider(Life):
 
     def signal(self, reason: Reason) -> None:
         self._note(reason)
-        internals.stop_ahead_of_backlog(self._ref)
+        if isinstance(self._ref, Ref):  # Linked in its constructor, and adopted since.
+            self._ref._cell.signal(reason)
+        else:
+            internals.stop_ahead_of_backlog(self._ref)
+
+    def _ended(self, stopped: bool) -> None:
+        # With neither a cause nor a stop seen, it was already on its way out when first watched.
+        self._note("normal" if stopped else "noproc")
+        assert self._cause is not None
+        self._announce(self._cause)
 
     def _note(self, cause: Reason) -> None:
         if self._cause is None:

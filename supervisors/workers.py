@@ -88,13 +88,20 @@ class Workers:
             return None
 
     def _summon(self) -> None:
+        # Others rely on the flag at once, so the system must not look idle until the bell rings.
+        token, worker = object(), None
+        self.busy.add(token)
         self._summoned = True
-        worker = self._unpark() or self._hire()
-        if worker is None:
-            self._summoned = False
-        else:
-            self.busy.add(worker.ident)
-            worker.bell.release()
+        try:
+            worker = self._unpark() or self._hire()
+        finally:  # A Ctrl-C while a thread starts must not leave the flag up for ever.
+            if worker is None:
+                self._summoned = False
+                self.busy.discard(token)
+            else:
+                self.busy.add(worker.ident)
+                self.busy.discard(token)
+                worker.bell.release()
 
     def _hire(self) -> _Worker | None:
         try:
@@ -171,6 +178,7 @@ class OwnThread:
 
     def __init__(self, workers: Workers, name: str) -> None:
         self._busy = workers.busy
+        self._closed = False
         self._queue: queue.SimpleQueue[tuple[Work, object] | None] = queue.SimpleQueue()
         _Thread(workers, name, self._serve).start()
 
@@ -178,9 +186,12 @@ class OwnThread:
         token = object()
         self._busy.add(token)
         self._queue.put((work, token))
+        if self._closed:  # The work may never run, and the system would look busy for ever.
+            self._busy.discard(token)
 
     def close(self) -> None:
         """End the thread after the work it already has."""
+        self._closed = True
         self._queue.put(None)
 
     def _serve(self) -> None:
