@@ -1,0 +1,18 @@
+from tests.supervisors.stage import run_python
+
+
+def test_the_example_keeps_a_plain_pykka_program_going_through_two_crashes():
+    result = run_python(
+        "import runpy; runpy.run_path('examples/supervised_pykka.py', run_name='__main__')"
+    )
+    assert result.stdout.splitlines() == [
+        "tea still costs 250",
+        "takings: 900",
+        "Supervisor  running  one_for_one",
+        "├── ledger  running",
+        "└── shop  running  rest_for_one",
+        "    ├── prices  running  restarts=1  "
+        "ValueError: invalid literal for int() with base 10: 'two fifty'",
+        "    └── till  running  restarts=2  KeyError: 'coffee'",
+    ]
+    assert (result.returncode, result.stderr.count("child_crashed")) == (0, 2)
