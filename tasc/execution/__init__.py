@@ -1,0 +1,1 @@
+"""The one way to call user code: under a timeout, on a thread, a loop or a process."""

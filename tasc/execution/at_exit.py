@@ -1,0 +1,33 @@
+"""Stops, in order, whatever is still running when the interpreter exits."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+
+_stops: dict[Callable[[], object], None] = {}
+
+
+def register(stop: Callable[[], object]) -> None:
+    _stops[stop] = None
+    run_before_the_others()
+
+
+def unregister(stop: Callable[[], object]) -> None:
+    _stops.pop(stop, None)
+
+
+def run_before_the_others() -> None:
+    """Exit handlers run last in, first out, and running callbacks may need what those end."""
+    atexit.unregister(_stop_all)
+    atexit.register(_stop_all)
+
+
+def _stop_all() -> None:
+    while _stops:
+        _stops.popitem()[0]()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stops.clear)

@@ -1,0 +1,171 @@
+"""A spawned worker process, as its parent sees it. A call in one can be killed."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from supervisors.lowlevel import summary
+from tasc.errors import TascError, WorkerDied
+from tasc.execution import at_exit, worker
+from tasc.execution.call import Call, running_call
+
+BOOT_SECONDS = 60.0
+EXIT_SECONDS = 1.0
+
+# multiprocessing ends its children at exit, and must not do so before the runtimes have stopped.
+at_exit.run_before_the_others()
+
+
+class ProcessHost:
+    """Makes calls in a process of its own, one at a time. The process starts with the first."""
+
+    def __init__(self) -> None:
+        self._process: Any = None
+        self._pipe: Any = None
+        self._sending = threading.Lock()  # A signal must not land in the middle of an order.
+        self.is_alive = True
+
+    def __str__(self) -> str:
+        return f"process {self._process.pid}"
+
+    def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
+        """From inside a call: make it in the process, and wait. Abandoning the call kills it."""
+        call = running_call.get()
+        order = _pack((function, args, call.facts(), call.executor.site.node))
+
+        def pass_on_signal() -> None:
+            if call.abandoned:
+                self.kill()
+            else:
+                self._send(worker.SIGNAL)
+
+        is_new = self._process is None
+        if is_new:
+            call.executor.allow(call, max(call.timeout, BOOT_SECONDS))
+            self._spawn()
+        call.place = self
+        call.watch(pass_on_signal)
+        try:
+            if is_new:
+                self._receive(None)
+            self._send(order)
+            if call.cancelled:  # A signal that came before the order found nothing to cancel.
+                pass_on_signal()
+            return self._receive(call)
+        finally:
+            call.unwatch(pass_on_signal)
+
+    def check_loadable(self, thing: object) -> None:
+        """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
+        order = _pack((bool, (thing,), None, ""))
+        self._spawn()
+        try:
+            self._receive(None, BOOT_SECONDS)
+            self._send(order)
+            self._receive(None, BOOT_SECONDS)
+        finally:
+            self.close()
+
+    def has_died(self) -> bool:
+        return self._process is not None and not self._process.is_alive()
+
+    def kill(self) -> None:
+        """Kill the process, and all that it has started."""
+        self.is_alive = False
+        if hasattr(os, "killpg"):
+            with contextlib.suppress(OSError):  # It has no group yet, or is gone.
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+
+    def close(self) -> None:
+        """End an idle process, and wait for it."""
+        self.is_alive = False
+        if self._pipe is not None and not self._pipe.closed:
+            self._send(worker.FAREWELL)
+            self._process.join(EXIT_SECONDS)
+            if self._process.is_alive():
+                self.kill()
+                self._process.join()
+            with self._sending:
+                self._pipe.close()
+
+    def _spawn(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=worker.serve, args=(theirs,), name="tasc", daemon=True)
+        with theirs, _deaf_to_ctrl_c():
+            process.start()
+        self._process, self._pipe = process, ours
+
+    def _send(self, message: bytes) -> None:
+        # A dead process is reported by `_receive`, which knows its exit status.
+        with self._sending, contextlib.suppress(OSError):
+            self._pipe.send_bytes(message)
+
+    def _receive(self, call: Call | None, patience: float = float("inf")) -> Any:
+        deadline = time.monotonic() + patience
+        while True:
+            kind, *body = self._next_reply(deadline)
+            if kind == "value":
+                return worker.unpack_value(*body)
+            if kind == "error":
+                raise worker.unpack_error(*body)
+            if kind == "log" and call is not None:
+                method, fields = body
+                getattr(call.logger(), method)(**fields)
+            elif kind == "began" and call is not None:  # Booting and importing are not its time.
+                call.executor.allow(call, call.timeout)
+
+    def _next_reply(self, deadline: float) -> tuple[Any, ...]:
+        with contextlib.suppress(EOFError, OSError):
+            # Polled, since a process that the worker forked can hold the pipe open.
+            while time.monotonic() < deadline:
+                if self._pipe.poll(0.5):
+                    reply: tuple[Any, ...] = self._pipe.recv()
+                    return reply
+                if self.has_died() and not self._pipe.poll():
+                    break
+        self.close()
+        raise WorkerDied(f"the worker process {_how_it_ended(self._process.exitcode)}")
+
+
+def _pack(order: object) -> bytes:
+    try:
+        return pickle.dumps(order)
+    except Exception as error:
+        raise TascError(
+            f"this cannot be copied to a worker process ({summary(error)}); use functions and "
+            "classes from the top level of a module, and values that pickle"
+        ) from error
+
+
+def _how_it_ended(status: int | None) -> str:
+    if status is not None and status < 0:
+        with contextlib.suppress(ValueError):
+            return f"was killed by {signal.Signals(-status).name} (exit status {status})"
+    return f"exited with status {status}"
+
+
+@contextlib.contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A process that is started in here boots with SIGINT blocked, so it prints no traceback."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # Starting it unblocks the signal.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
