@@ -1,0 +1,54 @@
+"""The supervisors at the top of a runtime's tree."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from supervisors import Child, DynamicSupervisor, Supervisor
+from supervisors.lowlevel import ChildExit
+
+
+class Root(Supervisor):
+    """However it is stopped, `ActorRegistry.stop_all` included, the runtime winds down first."""
+
+    use_daemon_thread = True
+
+    def __init__(self, children: Sequence[Child], wind_down: Callable[[], None]) -> None:
+        super().__init__(children)
+        self._wind_down = wind_down
+
+    def on_stop(self) -> None:
+        self._wind_down()
+
+
+class Branch(DynamicSupervisor):
+    """Unlike a plain supervisor, it puts back after a restart the children that were added."""
+
+    registered = False
+
+    def __init__(self, records: dict[Hashable, Child]) -> None:
+        super().__init__()
+        self._records = records
+
+    def initial_children(self) -> Sequence[Child]:
+        return list(self._records.values())
+
+    def start_child(self, child: Child) -> Any:
+        ref = super().start_child(child)
+        if child.restart != "temporary":
+            self._records[child.id] = child
+        return ref
+
+    def terminate_child(self, id: Hashable) -> None:
+        self._records.pop(id, None)
+        super().terminate_child(id)
+
+    def eviction_limit(self, child: Child) -> Any:
+        # With a shared budget, one crashing child would take the others down with it.
+        return child.evict_after or "never"
+
+    def on_child_exit(self, exit: ChildExit) -> None:
+        super().on_child_exit(exit)
+        if exit.verdict != "restart":
+            self._records.pop(exit.child.id, None)

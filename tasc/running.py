@@ -1,0 +1,200 @@
+"""A runtime that has started: its tree, what is in it, and its orderly stop."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import pykka
+from pykka.messages import ProxyGetAttr
+
+from supervisors import Child, ChildNotFound, SupervisorRef
+from supervisors.lowlevel import Waiters, life_of, safe_repr, wake_all
+from tasc.branches import Branch, Root
+from tasc.errors import InvalidSetting, NotRunning, UnknownScheduler, suggest
+from tasc.execution import at_exit
+from tasc.execution.call import log
+from tasc.execution.site import Site
+from tasc.runtime_settings import RuntimeSettings
+from tasc.tasks import closing
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.settings import Blueprint
+from tasc.tasks.supervisor import TaskSupervisor
+
+GRACE_SECONDS = 0.5
+"""How long past its deadline a stop waits for cancelled calls to return and close."""
+
+
+class Running:
+    def __init__(self, settings: RuntimeSettings, site: Site) -> None:
+        self.settings, self.site = settings, site
+        self.schedulers: dict[str, Scheduler] = {}
+        self.is_stopping = self.has_stopped = False
+        self.stop_waiters: Waiters = []
+        self._by_class: dict[type, Scheduler] = {}
+        self._subscribers: dict[Hashable, Child] = {}
+        self._deadline = math.inf
+        self._naming = threading.Lock()  # Two schedulers must not take one name, or miss a stop.
+        children = [
+            Child("schedulers", Branch, ({},), evict_after="never"),
+            Child("subscribers", Branch, (self._subscribers,), evict_after="never"),
+        ]
+        self.root: SupervisorRef = Root.start(children, self._wind_down, system=site.system)
+        self._branches = {child.id: self.root.child(child.id) for child in children}
+        life_of(self.root).watch(self, lambda _reason: self._finish())
+        at_exit.register(self._stop_at_exit)
+        log.info("runtime_started", node=site.node)
+
+    def check_running(self) -> None:
+        self.site.forbid_inherited()
+        if self.is_stopping:
+            raise NotRunning("the runtime has stopped; make a new one")
+
+    def has_leftovers(self) -> bool:
+        """Is any abandoned call or actor still running?"""
+        executors = [each.executor for each in list(self.schedulers.values())]
+        return bool(self.site.system.abandoned) or any(each.abandoned for each in executors)
+
+    # What is in the tree
+
+    def scheduler(self, key: object) -> Scheduler:
+        self.site.forbid_inherited()
+        found = self._by_class.get(key) if isinstance(key, type) else None
+        found = self.schedulers.get(key) if isinstance(key, str) else found
+        if found is not None:
+            return found
+        self.check_running()
+        names = [name for name, each in list(self.schedulers.items()) if each.behaviour is key]
+        if names:
+            raise UnknownScheduler(f"{key!r} has several schedulers; name one of {names}")
+        name = getattr(key, "__name__", key)
+        remedy = suggest(name, self.schedulers, "schedulers") if self.schedulers else ""
+        raise UnknownScheduler(
+            f"there is no scheduler {safe_repr(name)}; {remedy or 'call start_scheduler first'}"
+        )
+
+    def start_scheduler(self, blueprint: Blueprint) -> Scheduler:
+        scheduler = Scheduler(blueprint, self.site)
+        with self._naming:
+            self.check_running()
+            if self.schedulers.setdefault(blueprint.name, scheduler) is not scheduler:
+                remedy = "a scheduler of this name is running; pass another name, or stop it first"
+                raise InvalidSetting("name", blueprint.name, remedy)
+            self._index_classes()
+        child = Child(scheduler.name, TaskSupervisor, (scheduler,))
+        self._add("schedulers", child)
+        scheduler.home.open()
+        log.info("scheduler_started", scheduler=scheduler.name)
+        return scheduler
+
+    def stop_scheduler(self, scheduler: Scheduler) -> None:
+        closing.start_no_more(scheduler)
+        deadline = time.monotonic() + self.settings.stop_timeout
+        self._remove_scheduler(scheduler, deadline)
+        self._off_the_loop(
+            lambda: closing.await_farewells(scheduler, deadline, time.monotonic() + GRACE_SECONDS)
+        )
+
+    def start_child(self, child: Child) -> Any:
+        self.check_running()
+        return self._add("subscribers", child)
+
+    def _add(self, branch: str, child: Child) -> Any:
+        try:
+            return self._branches[branch].start_child(child)
+        except pykka.ActorDeadError:
+            self.check_running()
+            raise
+
+    def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
+        with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
+            self._branches["schedulers"].terminate_child(scheduler.name)
+        closing.end_tasks(scheduler, deadline)
+        with self._naming:
+            if self.schedulers.get(scheduler.name) is scheduler and not self.is_stopping:
+                del self.schedulers[scheduler.name]
+                self._index_classes()
+
+    def _index_classes(self) -> None:
+        classes = [each.behaviour for each in self.schedulers.values()]
+        self._by_class = {
+            each.behaviour: each
+            for each in self.schedulers.values()
+            if classes.count(each.behaviour) == 1 or each.name == each.behaviour.__name__
+        }
+
+    def _off_the_loop(self, wait: Callable[[], None]) -> None:
+        if self.site.is_inside() or self.site.loop.is_current():
+            self.site.system.workers.submit(wait)
+        else:
+            wait()
+
+    # Stopping
+
+    def begin_stop(self, timeout: float | None) -> None:
+        seconds = self.settings.stop_timeout if timeout is None else timeout
+        with self._naming:
+            self._deadline = min(self._deadline, time.monotonic() + seconds)
+            self.is_stopping = True
+        for scheduler in list(self.schedulers.values()):
+            scheduler.executor.draining = True  # Here, so that no run starts after this returns.
+        life_of(self.root).signal("shutdown")
+
+    def _wind_down(self) -> None:
+        self.begin_stop(None)
+        log.info("runtime_stopping", node=self.site.node)
+        schedulers = list(self.schedulers.values())
+        for scheduler in schedulers:
+            closing.start_no_more(scheduler)
+        for scheduler in schedulers:
+            self._until_deadline(scheduler.executor.wait_until_idle)
+        for scheduler in schedulers:
+            closing.name_unfinished(scheduler)
+            self._remove_scheduler(scheduler, self._with_grace())
+        grace = time.monotonic() + GRACE_SECONDS
+        for scheduler in schedulers:
+            closing.await_farewells(scheduler, self._deadline, grace)
+        self._let_subscribers_catch_up()
+
+    def _until_deadline(self, wait: Callable[[float], bool]) -> None:
+        # In short waits, since a second `stop` may bring the deadline forward.
+        while not wait(min(self._deadline, time.monotonic() + 0.1)):
+            if time.monotonic() >= self._deadline:
+                return
+
+    def _with_grace(self) -> float:
+        return max(self._deadline, time.monotonic() + GRACE_SECONDS)
+
+    def _let_subscribers_catch_up(self) -> None:
+        # A supervisor's shutdown overtakes the backlog. This question waits behind it.
+        deadline, replies = self._with_grace(), {}
+        for id in list(self._subscribers):
+            with contextlib.suppress(ChildNotFound):
+                ref = self._branches["subscribers"].child(id)
+                replies[id] = ref, ref.ask(ProxyGetAttr(("actor_urn",)), block=False)
+        for id, (ref, reply) in replies.items():
+            try:
+                reply.get(timeout=deadline - time.monotonic())
+            except pykka.Timeout:
+                log.warning(
+                    "subscriber_behind_at_stop", child=id, unread=ref.actor_inbox.qsize() - 1
+                )
+            except pykka.ActorDeadError:
+                continue
+
+    def _finish(self) -> None:
+        self.is_stopping = True
+        at_exit.unregister(self._stop_at_exit)
+        self.site.loop.close()
+        self.site.system.close()
+        log.info("runtime_stopped", node=self.site.node)
+        self.has_stopped = True
+        wake_all(self.stop_waiters)
+
+    def _stop_at_exit(self) -> None:
+        self.begin_stop(None)
+        life_of(self.root).wait(self.settings.stop_timeout + 10)

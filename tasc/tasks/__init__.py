@@ -1,0 +1,1 @@
+"""Scheduled tasks: their behaviours, due times, actors and subscribers."""

@@ -1,0 +1,260 @@
+"""The actor of one task. It runs no user code itself, so it answers while a run is in progress.
+
+It keeps no queue of things to do. Whatever happens, it looks at the task's record again and does
+the next thing that the record calls for.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from supervisors import Actor
+from supervisors.lowlevel import Reason, Timer, cell_of, excuse_next_crash
+from tasc.errors import TascError
+from tasc.execution.call import UNFINISHED, tidied
+from tasc.tasks import progress
+from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.callbacks import Callback, retire
+from tasc.tasks.instance import Hosted, checked, overrides
+from tasc.tasks.task import LONG_AGO, Join, Request, Task
+
+
+class TaskActor(Actor):
+    registered = False
+    reports_health = True
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.cell = cell_of(self)
+        self.instance: TascBehaviour | None = None
+        self.call: Callback | None = None
+        self._task = task
+        self._is_open = False
+        """True once the instance's `setup` has returned."""
+        self._grant: object = None
+        self._timer: Timer | None = None
+
+    @property
+    def is_running(self) -> bool:
+        call = self.call
+        return call is not None and call.phase == "run"
+
+    def poke(self) -> None:
+        self.cell.dispatch(TaskActor._advance, False)
+
+    def on_start(self) -> None:
+        task = self._task
+        with task.lock:
+            if task.actor is not None:  # It was killed, and so ran no hook.
+                task.actor.depart("killed")
+            task.actor, self._grant = self, task.grant
+        self._advance(False)
+
+    def on_stop(self) -> None:
+        call = self.call
+        if call is not None and call.error is not UNFINISHED and not call.abandoned:
+            self.take_outcome(call)  # A stop overtakes the mailbox, and this run has ended.
+        self.depart(self._task.ending or self.cell.leaving or "normal")
+
+    def on_failure(self, _kind: Any, error: Any, _traceback: Any) -> None:
+        self.depart(error)
+
+    def depart(self, reason: Reason) -> None:
+        task = self._task
+        with task.lock:
+            if task.actor is self:
+                task.actor = None
+                self._let_go(reason)
+                if task.ending is not None:
+                    task.scheduler.release_id(task.id, task)
+
+    # Deciding what comes next
+
+    def _advance(self, is_step: bool) -> None:
+        task = self._task
+        with task.lock:
+            scheduler = task.scheduler
+            if task.ending is not None:
+                self.cell.signal("normal")
+                return
+            if self._grant is not task.grant:
+                self._let_go("normal")
+                self._grant = task.grant
+            if self.call is not None or self._grant is None or task.held or self.cell.leaving:
+                return
+            if scheduler.executor.draining:
+                self._let_go("shutdown")
+            elif not self._is_open and self._open_instance():
+                return
+            elif task.requests:
+                self._serve(task.requests[0])
+            elif task.due is not None and not task.paused:
+                self._run_when_due(task.due, is_step)
+
+    def _open_instance(self) -> bool:
+        """Take the next step toward an open instance. False if the task is stuck without one."""
+        task, scheduler = self._task, self._task.scheduler
+        if task.abandoned and scheduler.executor.refusal(task.abandoned):
+            return False
+        if task.id in scheduler.held_ids or (not task.requests and self._await_backoff()):
+            return True
+        if self.instance is not None:
+            self._submit(Callback(self, task, "setup", self.instance.setup, (task.id,)))
+        elif scheduler.settings.isolation == "pool":
+            self._submit(Callback(self, task, "factory", scheduler.factory, ()))
+        else:
+            self.instance = hosted = Hosted(scheduler.settings.isolation)
+            self._submit(Callback(self, task, "factory", hosted.build, (scheduler.factory,)))
+        return True
+
+    def _serve(self, request: Request) -> None:
+        task, instance = self._task, self.instance or _STAND_IN
+        if isinstance(request, Join):
+            interval = None if task.interval is None else round(task.interval * 1000)
+            args = (task.id, request.args, task.state, interval)
+            call = Callback(self, task, "init", instance.init, args)
+        elif task.retry is not None:  # A run's tries come together.
+            self._start_retry()
+            return
+        else:
+            call = self._new_run(task.scheduler.clock.monotonic(), was_due=False)
+            call.wall_due = request.due
+        call.request = request
+        self._submit(call)
+
+    def _run_when_due(self, due: float, is_step: bool) -> None:
+        task = self._task
+        scheduler = task.scheduler
+        timetable = scheduler.timetable
+        if task.not_before is not LONG_AGO and self._await_backoff():
+            return
+        if task.retry is not None:
+            self._start_retry()
+            return
+        now = timetable.now()
+        if timetable.can_miss and due + task.jitter <= now:
+            due = progress.catch_up(task, due, now)
+        wake = due + task.jitter
+        if wake > now:
+            self._set_timer(
+                scheduler.timers.at(wake, TaskActor.poke, self, timetable.on_wall_clock)
+            )
+        elif scheduler.timers.driven and task.interval == 0 and not is_step:
+            self._set_timer(scheduler.timers.next_step(TaskActor._step, self))
+        else:
+            if timetable.on_wall_clock:
+                wake += scheduler.clock.monotonic() - now
+            call = self._new_run(wake, was_due=True)
+            call.due = due
+            self._submit(call)
+
+    def _start_retry(self) -> None:
+        retry = self._task.retry
+        assert retry is not None
+        call = self._new_run(self._task.scheduler.clock.monotonic(), retry.was_due)
+        call.wall_due, call.attempt = retry.due, retry.attempt
+        self._submit(call)
+
+    def _new_run(self, wake: float, was_due: bool) -> Callback:
+        task = self._task
+        call = Callback(self, task, "run", (self.instance or _STAND_IN).run, (task.id, task.state))
+        call.wake, call.was_due = wake, was_due
+        return call
+
+    def _submit(self, call: Callback) -> None:
+        task = self._task
+        if task.abandoned and (refusal := call.executor.refusal(task.abandoned)) is not None:
+            self._fail(call, refusal, may_retry=False)
+            self._advance(False)
+        elif self._is_open or call.phase in ("factory", "setup"):
+            self.call = call
+            call.executor.submit(call)
+        else:  # An abandoned call returned a moment ago, and the task is no longer stuck.
+            self._advance(False)
+
+    def _await_backoff(self) -> bool:
+        task = self._task
+        if task.scheduler.clock.monotonic() >= task.not_before:
+            task.not_before = LONG_AGO
+            return False
+        self._set_timer(task.scheduler.timers.at(task.not_before, TaskActor.poke, self))
+        return True
+
+    def _step(self) -> None:
+        self.cell.dispatch(TaskActor._advance, True)
+
+    def _set_timer(self, timer: Timer | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = timer
+
+    # Taking outcomes
+
+    def take_outcome(self, call: Callback) -> None:
+        task = self._task
+        with task.lock:
+            if call is not self.call:
+                return
+            if self._grant is task.grant:
+                self.call = None
+                error: Any = call.reason if call.abandoned else call.error
+                if error is None:
+                    try:
+                        self._succeed(call)
+                    except TascError as refusal:  # A bad result, or one that cannot be stored.
+                        error = tidied(refusal)
+                if error is not None and error is not UNFINISHED:
+                    self._fail(call, error)
+        self._advance(False)
+
+    def _succeed(self, call: Callback) -> None:
+        task, phase = self._task, call.phase
+        if phase == "run":
+            progress.ran(task, call)
+            if task.crashes:
+                self.report_healthy()
+        elif phase == "init":
+            progress.joined(task, call)
+        elif phase == "factory":
+            self.instance = checked(call.value)
+            self._is_open = not overrides(self.instance, "setup")
+        else:
+            self._is_open = True
+
+    def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
+        task, instance = self._task, self.instance
+        if call.abandoned:
+            self.instance, self._is_open = None, False
+        elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
+            self._let_go(error)
+        task.scheduler.home.restore(task)
+        if call.phase == "run":
+            if progress.crashed(task, call, may_retry):
+                excuse_next_crash(self)
+        else:
+            if task.requests:  # It needed the instance, and must not wait for ever.
+                progress.refused(task, task.requests[0], error)
+            if call.phase == "init" or task.due is None:
+                return
+        if self.cell.closed:  # Its supervisor is stopping, and will report nothing.
+            task.scheduler.journal.crashed(task, error, 0, None)
+        self.cell.signal(error)
+
+    def _let_go(self, reason: Reason) -> None:
+        """Cancel the call in progress, and close the instance."""
+        call, instance, is_open = self.call, self.instance, self._is_open
+        self.call, self.instance, self._is_open = None, None, False
+        self._set_timer(None)
+        if call is not None:
+            if not call.abandoned:
+                call.reason = reason
+            call.executor.cancel(call)
+            if call.abandoned:
+                return
+            is_open = call.leaves_instance_open
+        if instance is not None:
+            retire(self._task, instance, is_open, reason)
+
+
+_STAND_IN: TascBehaviour = TascBehaviour()
+"""Gives a stuck task, which has no instance, a call to be refused."""

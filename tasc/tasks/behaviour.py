@@ -1,0 +1,136 @@
+"""What users write: a behaviour, or a plain function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import timedelta
+from types import CoroutineType
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
+
+from tasc.errors import InvalidSetting
+
+if TYPE_CHECKING or sys.version_info < (3, 13):
+    from typing_extensions import TypeVar
+else:
+    from typing import TypeVar
+
+State = TypeVar("State", default=Any)
+Message = TypeVar("Message", default=Any)
+
+Interval: TypeAlias = int | timedelta | str
+"""A whole number of milliseconds, a `timedelta`, or text such as `"1.5s"`."""
+
+InitResult: TypeAlias = (
+    tuple[Literal["ok"], State]
+    | tuple[Literal["reschedule"], State, Interval]
+    | tuple[Literal["nochange"]]
+    | Literal["nochange"]
+)
+RunResult: TypeAlias = (
+    tuple[Literal["continue"], State]
+    | tuple[Literal["continue"], Message, State]
+    | tuple[Literal["reschedule"], State, Interval]
+    | tuple[Literal["reschedule"], Message, State, Interval]
+    | tuple[Literal["stop"], Message]
+    | tuple[Literal["stop"]]
+    | Literal["stop"]
+)
+
+
+class TascBehaviour(Generic[State, Message]):
+    """What a scheduler's tasks do. Any callback may be `async def`.
+
+    Each task has its own instance, made afresh at each restart: keep resources on `self`, and
+    what must outlast a crash in the state. One task's callbacks never overlap, unless one has
+    been abandoned at its timeout.
+    """
+
+    def init(
+        self, task_id: Any, args: Any, state: State | None, interval: int | None
+    ) -> InitResult[State] | Awaitable[InitResult[State]]:
+        """Called once for each `schedule`, and not at a restart.
+
+        `state` is `None` the first time. `interval` is in milliseconds, or `None` with `cron`.
+        """
+        return "nochange"
+
+    def run(
+        self, task_id: Any, state: State
+    ) -> RunResult[State, Message] | Awaitable[RunResult[State, Message]]:
+        """Called at each due time."""
+        raise NotImplementedError
+
+    def setup(self, task_id: Any) -> Awaitable[None] | None:
+        """Open this instance's resources. If it raises, `terminate` is not called."""
+        return None
+
+    def terminate(self, task_id: Any, state: State, reason: Any) -> Awaitable[None] | None:
+        """Close them. `reason` is `"normal"`, `"shutdown"` or the exception of a crash."""
+        return None
+
+
+class _Periodic(TascBehaviour):
+    """Its state is the task's arguments."""
+
+    function: ClassVar[Callable[..., Any]]
+
+    def init(self, task_id: Any, args: Any, state: Any, interval: int | None) -> InitResult:
+        if not isinstance(args, list | tuple | Mapping):
+            raise InvalidSetting("args", args, f"pass a list or a dict, such as [{args!r}]")
+        return ("ok", args) if args or state is None else "nochange"
+
+    def run(self, task_id: Any, state: Any) -> Any:
+        result = self._call(state)
+        if isinstance(result, CoroutineType):
+            return self._finish(result, state)
+        return ("continue", state) if result is None else ("continue", result, state)
+
+    def _call(self, args: Any) -> Any:
+        function = type(self).function
+        return function(*args) if isinstance(args, list | tuple) else function(**args)
+
+    async def _finish(self, result: Any, state: Any) -> RunResult:
+        while isinstance(result, CoroutineType):
+            result = await result
+        return ("continue", state) if result is None else ("continue", result, state)
+
+
+class _AsyncPeriodic(_Periodic):
+    async def run(self, task_id: Any, state: Any) -> RunResult:
+        return await self._finish(self._call(state), state)
+
+
+def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
+    """A behaviour that calls `function` with the task's `args`, and emits any result but `None`."""
+    if not callable(function):
+        raise InvalidSetting("function", function, "pass a function, without calling it")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidSetting("function", function, "a generator would never be run; use return")
+    named: Any = function
+    while isinstance(named, functools.partial):
+        named = named.func
+    name = getattr(named, "__name__", type(named).__name__)
+    body = {
+        "function": staticmethod(function),
+        "__module__": getattr(named, "__module__", __name__),
+        "__qualname__": getattr(named, "__qualname__", name),
+        "__doc__": named.__doc__,
+    }
+    return type(
+        name, (_AsyncPeriodic if inspect.iscoroutinefunction(function) else _Periodic,), body
+    )
+
+
+def portable_factory(behaviour: type[TascBehaviour]) -> Callable[[], TascBehaviour]:
+    """A factory that another process can load. A class from `periodic` has no name to go by."""
+    is_named = getattr(sys.modules.get(behaviour.__module__), behaviour.__name__, None) is behaviour
+    if issubclass(behaviour, _Periodic) and not is_named:
+        return functools.partial(_new_periodic, behaviour.function)
+    return behaviour
+
+
+def _new_periodic(function: Callable[..., Any]) -> TascBehaviour:
+    return periodic(function)()

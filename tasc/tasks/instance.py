@@ -1,0 +1,89 @@
+"""A behaviour's instance: making it where its isolation says, and closing it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from supervisors.lowlevel import Reason, safe_repr
+from tasc.errors import BadResult, RemoteError
+from tasc.execution.thread import ThreadHost
+from tasc.tasks.behaviour import TascBehaviour
+
+_resident = threading.local()
+
+
+class Host(Protocol):
+    is_alive: bool
+
+    def invoke(self, function: Callable[..., Any], *args: Any) -> Any: ...
+    def close(self) -> None: ...
+
+
+class Hosted(TascBehaviour):
+    """Stands for an instance that lives on a thread or in a process of its own."""
+
+    def __init__(self, isolation: str) -> None:
+        self._host: Host = ThreadHost()
+        if isolation == "process":
+            from tasc.execution.process import ProcessHost
+
+            self._host = ProcessHost()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._host.is_alive
+
+    def build(self, factory: Callable[[], Any]) -> Hosted:
+        self._host.invoke(_move_in, factory)
+        return self
+
+    def setup(self, task_id: Hashable) -> None:
+        self._host.invoke(_call_resident, "setup", task_id)
+
+    def init(self, task_id: Hashable, args: Any, state: Any, interval: int | None) -> Any:
+        return self._host.invoke(_call_resident, "init", task_id, args, state, interval)
+
+    def run(self, task_id: Hashable, state: Any) -> Any:
+        return self._host.invoke(_call_resident, "run", task_id, state)
+
+    def terminate(self, task_id: Hashable, state: Any, reason: Reason) -> None:
+        try:
+            if self._host.is_alive:
+                if isinstance(reason, BaseException) and not isinstance(self._host, ThreadHost):
+                    reason = _portable(reason)
+                self._host.invoke(_call_resident, "terminate", task_id, state, reason)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._host.close()
+
+
+def checked(instance: object) -> TascBehaviour:
+    if not isinstance(instance, TascBehaviour):
+        raise BadResult(f"factory returned {safe_repr(instance)}; return a TascBehaviour instance")
+    return instance
+
+
+def overrides(instance: TascBehaviour, callback: str) -> bool:
+    return getattr(type(instance), callback) is not getattr(TascBehaviour, callback)
+
+
+def _move_in(factory: Callable[[], Any]) -> None:
+    _resident.instance = checked(factory())
+
+
+def _call_resident(callback: str, *args: Any) -> Any:
+    return getattr(_resident.instance, callback)(*args)
+
+
+def _portable(error: BaseException) -> BaseException:
+    import pickle
+
+    try:
+        pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RemoteError.of(error)
+    return error

@@ -1,0 +1,64 @@
+"""Reading the tagged tuples that callbacks return."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from supervisors.lowlevel import safe_repr
+from tasc.durations import milliseconds_to_seconds
+from tasc.errors import BadResult
+
+NOTHING: Final[Any] = object()
+"""Stands where a result has no message or no state, since `None` is a value like any other."""
+
+_INIT_FORMS = '("ok", state), ("reschedule", state, interval) or "nochange"'
+_RUN_FORMS = (
+    '("continue", state), ("continue", message, state), ("reschedule", state, interval), '
+    '("reschedule", message, state, interval), "stop" or ("stop", message)'
+)
+
+
+def read_init(result: object) -> tuple[Any, float | None]:
+    """The new state, and the new interval in seconds if there is one."""
+    if type(result) is str and result == "nochange":
+        return NOTHING, None
+    if isinstance(result, tuple) and result and isinstance(result[0], str):
+        match result:
+            case ("ok", state):
+                return state, None
+            case ("reschedule", state, interval):
+                return state, _seconds("init", interval)
+            case ("nochange",):
+                return NOTHING, None
+    raise BadResult(f"init returned {safe_repr(result)}; return {_INIT_FORMS}")
+
+
+def read_run(result: object) -> tuple[Any, Any, float | None]:
+    """The message, the new state (`NOTHING` to stop), and the new interval if there is one."""
+    if isinstance(result, tuple) and result and isinstance(result[0], str):
+        match result:
+            case ("continue", message, state):
+                return message, state, None
+            case ("continue", state):
+                return NOTHING, state, None
+            case ("reschedule", message, state, interval):
+                return message, state, _seconds("run", interval)
+            case ("reschedule", state, interval):
+                return NOTHING, state, _seconds("run", interval)
+            case ("stop", message):
+                return message, NOTHING, None
+            case ("stop",):
+                return NOTHING, NOTHING, None
+    elif type(result) is str and result == "stop":
+        return NOTHING, NOTHING, None
+    raise BadResult(f"run returned {safe_repr(result)}; return {_RUN_FORMS}")
+
+
+def _seconds(callback: str, interval: object) -> float:
+    try:
+        return milliseconds_to_seconds(interval)
+    except ValueError as error:
+        raise BadResult(
+            f"{callback} returned the interval {safe_repr(interval)}: {error}; "
+            "a whole number of milliseconds is allowed too"
+        ) from None

@@ -1,0 +1,161 @@
+"""What a scheduler is made from, checked before anything starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, tzinfo
+from typing import Any, Literal
+
+from supervisors import Backoff
+from supervisors.lowlevel import summary
+from tasc import options
+from tasc.durations import in_words, milliseconds_to_seconds, to_seconds
+from tasc.errors import InvalidSetting, WorkerDied
+from tasc.execution.call import log
+from tasc.options import above_zero, choice, count, flag, option, or_never
+from tasc.tasks.behaviour import TascBehaviour, portable_factory
+from tasc.tasks.cron import Cron, read_line, read_zone
+
+_CALLBACKS = {
+    "init": ("task_id", "args", "state", "interval"),
+    "run": ("task_id", "state"),
+    "setup": ("task_id",),
+    "terminate": ("task_id", "state", "reason"),
+}
+
+
+def _storable_types(value: object) -> tuple[type, ...]:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(each, type) and (dataclasses.is_dataclass(each) or issubclass(each, enum.Enum))
+        for each in value
+    ):
+        raise ValueError("pass a list of dataclasses and enums")
+    if len({each.__name__ for each in value}) < len(set(value)):
+        raise ValueError("two of them have one name; rename one")
+    return tuple(value)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    """A scheduler's settings. Durations are seconds."""
+
+    interval: float | None = option(milliseconds_to_seconds)
+    cron: str | None = option(read_line)
+    timeout: float = option(or_never(above_zero(milliseconds_to_seconds)))
+    evict_after: int | Literal["never"] | None = option(or_never(count(1), "never"))
+    backoff: float = option(to_seconds, 0.1)
+    max_backoff: float | None = option(to_seconds)
+    retries: int = option(count(0), 0)
+    max_concurrency: int | None = option(count(1, 1_000_000))
+    isolation: Literal["pool", "thread", "process"] = option(
+        choice("pool", "thread", "process"), "pool"
+    )
+    immediate: bool = option(flag, False)
+    linger: float = option(to_seconds, 0.0)
+    mode: Literal["delay", "rate"] = option(choice("delay", "rate"), "delay")
+    timezone: tzinfo = option(read_zone, UTC)
+    misfire: Literal["once", "skip", "all"] = option(choice("once", "skip", "all"), "once")
+    jitter: float | None = option(to_seconds)
+    shared: bool = option(flag, True)
+    types: tuple[type, ...] | None = option(_storable_types)
+
+    def __post_init__(self) -> None:
+        if self.interval is None and self.cron is None:
+            remedy = 'it is missing; give one such as "5s", or else cron = "0 6 * * *"'
+            raise InvalidSetting("interval", ..., remedy)
+        if self.interval is not None and self.cron is not None:
+            raise InvalidSetting("cron", self.cron, "interval is set too; keep one of the two")
+        if self.timeout is None:
+            remedy = 'it is missing; give the longest a callback may take, as "30s", or "never"'
+            raise InvalidSetting("timeout", ..., remedy)
+        self.restart_backoff()
+
+    def restart_backoff(self) -> Backoff:
+        return options.backoff_between(self.backoff, self.max_backoff)
+
+    def schedule_in_words(self) -> str:
+        if self.cron is not None:
+            return f"{Cron(self.cron, self.timezone).in_words()} ({self.timezone})"
+        if not self.interval:
+            return "without a pause"
+        return f"every {in_words(self.interval)}" + (" at a fixed rate" * (self.mode == "rate"))
+
+
+@dataclass(frozen=True, slots=True)
+class Blueprint:
+    """A scheduler that is ready to start."""
+
+    name: str
+    behaviour: type[TascBehaviour]
+    factory: Callable[[], TascBehaviour]
+    settings: Settings
+
+    @property
+    def max_concurrency(self) -> int:
+        is_async = inspect.iscoroutinefunction(self.behaviour.run)
+        is_async &= self.settings.isolation == "pool"
+        return self.settings.max_concurrency or (10_000 if is_async else 100)
+
+
+def draw_up(
+    behaviour: Any, name: str | None, factory: Any, values: Mapping[str, object]
+) -> Blueprint:
+    """Check all that a scheduler is made from. Raises `InvalidSetting`."""
+    _check_behaviour(behaviour)
+    name = options.read_one("name", behaviour.__name__ if name is None else name, options.text)
+    settings = options.read(Settings, values)
+    if factory is not None:
+        options.read_one("factory", factory, options.function)
+    elif not _accepts(behaviour, ()):
+        remedy = "its __init__ needs arguments; pass a factory that builds it"
+        raise InvalidSetting("behaviour", behaviour, remedy)
+    if settings.isolation == "process":
+        factory = factory or portable_factory(behaviour)
+        _check_another_process_can_load(factory)
+    for key in ("interval", "timeout"):
+        if type(value := values.get(key)) is int and 0 < value < 100:
+            remedy = f'{key} = {value} is in milliseconds; write "{value}s" or "{value}ms"'
+            log.warning("duration_is_milliseconds", scheduler=name, remedy=remedy)
+    return Blueprint(name, behaviour, factory or behaviour, settings)
+
+
+def _check_behaviour(behaviour: Any) -> None:
+    if not (isinstance(behaviour, type) and issubclass(behaviour, TascBehaviour)):
+        remedy = "pass a subclass of tasc.TascBehaviour, or tasc.periodic(function)"
+        raise InvalidSetting("behaviour", behaviour, remedy)
+    if behaviour.run is TascBehaviour.run:
+        raise InvalidSetting("behaviour", behaviour, "it has no run(self, task_id, state); add one")
+    for name, parameters in _CALLBACKS.items():
+        method = inspect.getattr_static(behaviour, name)
+        if inspect.isfunction(method) and not _accepts(method, ("self", *parameters)):
+            remedy = f"its {name} has the wrong parameters; use (self, {', '.join(parameters)})"
+            raise InvalidSetting("behaviour", behaviour, remedy)
+
+
+def _accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_another_process_can_load(factory: object) -> None:
+    from tasc.execution.process import ProcessHost
+
+    try:
+        ProcessHost().check_loadable(factory)
+    except Exception as error:
+        remedy = (
+            'start the runtime under `if __name__ == "__main__":`, in a file'
+            if isinstance(error, WorkerDied)
+            else "define it, and any factory, at the top level of an importable module"
+        )
+        problem = (
+            f"another process cannot import the behaviour ({summary(error.__cause__ or error)})"
+        )
+        raise InvalidSetting("isolation", "process", f"{problem}; {remedy}") from error

@@ -1,0 +1,139 @@
+"""A clock that tests move by hand."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from datetime import datetime, timedelta
+
+from supervisors import ActorSystem, Clock
+from tasc import options
+from tasc.durations import Duration, to_seconds
+from tasc.errors import InvalidSetting, TascError
+from tasc.execution.call import running_call
+from tasc.execution.nap import Nap
+from tasc.execution.site import sites
+
+__all__ = ["ManualClock"]
+
+_TOLERANCE = 5e-7  # Sums of floats miss by less, and no duration is finer than a microsecond.
+
+
+class ManualClock(Clock):
+    """A `clock` for `Runtime` that stands still until it is advanced.
+
+    `start` is a datetime with a zone, or ISO 8601 text; by default it is the present. A call that
+    blocks on anything but this clock is given `patience` real seconds, and then taken to be hung.
+    """
+
+    def __init__(self, start: datetime | str | None = None, *, patience: float = 5.0) -> None:
+        moment = datetime.now().astimezone().replace(microsecond=0) if start is None else start
+        if isinstance(moment, str):
+            moment = options.read_one("start", moment, datetime.fromisoformat)
+        if not isinstance(moment, datetime) or moment.utcoffset() is None:
+            raise InvalidSetting("start", start, 'give a zone, as in "2025-01-01T00:00Z"')
+        self._zone = moment.tzinfo
+        self._wall_at_zero = self._wall = moment.timestamp()
+        self._elapsed = 0.0
+        self._patience = patience
+        self._systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
+        self._advancing = threading.Lock()  # Only one thread may fire timers.
+
+    def monotonic(self) -> float:
+        return self._elapsed
+
+    def time(self) -> float:
+        return self._wall
+
+    def drives(self, system: ActorSystem) -> bool:
+        self._systems.add(system)
+        return True
+
+    def now(self) -> datetime:
+        """The wall clock, in the zone of `start`."""
+        return datetime.fromtimestamp(self._wall, self._zone)
+
+    def advance(self, duration: Duration = "0s") -> None:
+        """Settle pending work, run all that falls due in order, and return when all is idle.
+
+        A task with a zero interval runs once.
+        """
+        seconds = 0.0 if duration == 0 else options.read_one("duration", duration, to_seconds)
+        self._check_may_block()
+        with self._advancing:
+            end = round(self._elapsed + seconds, 6)
+            self._settle()
+            for system in list(self._systems):
+                system.timers.begin_step()
+            self._run_until(end)
+
+    async def aadvance(self, duration: Duration = "0s") -> None:
+        """Like `advance`, while the event loop goes on. For tests under `async with`."""
+        import asyncio
+
+        await asyncio.to_thread(self.advance, duration)
+
+    def jump_wall(self, delta: timedelta) -> None:
+        """Move the wall clock alone, either way, and run what that makes due."""
+        if not isinstance(delta, timedelta):
+            raise InvalidSetting("delta", delta, "pass a timedelta")
+        self._check_may_block()
+        with self._advancing:
+            self._settle()
+            self._wall_at_zero += delta.total_seconds()
+            self._wall += delta.total_seconds()
+            self._run_until(self._elapsed)
+
+    def sleep(self, seconds: float) -> None:
+        """In a callback or a job: block on this clock, deaf to cancellation, as a hung call is."""
+        call = running_call.get(None)
+        if call is None:
+            raise TascError("sleep() is for callbacks and jobs; a test calls advance()")
+        with Nap(call, seconds, ends_on_signal=False) as nap:
+            nap.take()
+
+    def _check_may_block(self) -> None:
+        for site in list(sites):
+            if site.system.clock is self:
+                site.loop.forbid_blocking("advance()", "await aadvance()")
+
+    def _run_until(self, end: float) -> None:
+        while True:
+            self._settle()
+            times = [system.timers.earliest() for system in list(self._systems)]
+            steady = min((pair[0] for pair in times), default=math.inf)
+            wall = min((pair[1] for pair in times), default=math.inf)
+            when = min(steady, wall - self._wall_at_zero)
+            if when > end + _TOLERANCE:
+                self._move_to(end)
+                return
+            self._move_to(when)
+            if wall <= self._wall + _TOLERANCE:
+                self._wall = max(self._wall, wall)
+            for system in list(self._systems):
+                system.timers.fire_due()
+
+    def _move_to(self, elapsed: float) -> None:
+        self._elapsed = max(self._elapsed, elapsed)
+        self._wall = max(self._wall, round(self._wall_at_zero + self._elapsed, 6))
+
+    def _settle(self) -> None:
+        # The default system too, since that is where a subscriber from `Actor.start` runs.
+        pools = [system.workers for system in (*self._systems, ActorSystem.default())]
+        seen, since, pause = None, time.monotonic(), 0.0
+        while True:
+            turns = [pool.turns for pool in pools]
+            busy = [frozenset(pool.busy) for pool in pools]
+            # Work that passed from one pool to another in between shows in `turns`.
+            if not any(busy) and not any(pool.busy for pool in pools):
+                if turns == [pool.turns for pool in pools]:
+                    return
+            elif (turns, busy) != seen:
+                seen, since, pause = (turns, busy), time.monotonic(), 0.0
+            elif time.monotonic() - since > self._patience:
+                for pool, tokens in zip(pools, busy, strict=True):
+                    pool.busy.difference_update(tokens)
+            time.sleep(pause)
+            pause = min(pause * 2 + 2e-5, 0.005)
