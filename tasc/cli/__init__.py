@@ -1,0 +1,23 @@
+"""The `tasc` command."""
+
+from __future__ import annotations
+
+import io
+import sys
+
+from supervisors.lowlevel import printable
+
+
+def main() -> None:
+    # Imported here, since each worker process imports the script that calls this.
+    from tasc.cli.commands import app
+    from tasc.errors import ConfigError, InvalidSetting, TascError
+
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        app(prog_name="tasc")
+    except TascError as error:
+        print(printable(f"tasc: {error}"), file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError | InvalidSetting) else 1)

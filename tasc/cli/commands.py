@@ -1,0 +1,92 @@
+"""The commands and their flags."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tasc import options
+from tasc.cli import checking, logs, serving
+from tasc.config import load
+from tasc.durations import to_seconds
+from tasc.tasks.cron import Cron, read_line, read_zone
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML file.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tasc {metadata.version('tasc-otp')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _tasc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run scheduled tasks as supervised actors."""
+
+
+@app.command()
+def run(
+    config: ConfigFile,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="Stop after, say, 5s.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object a message.")] = False,
+) -> None:
+    """Run a config file. Messages go to stdout, and logs to stderr."""
+    seconds = None if duration is None else options.read_one("--for", duration, to_seconds)
+    logs.send_to_stderr()
+    serving.serve(config, seconds, json)
+
+
+@app.command()
+def check(config: ConfigFile) -> None:
+    """Check a config file, and show what would run and when."""
+    logs.send_to_stderr()
+    print("\n".join(checking.describe(config, load(config), time.time())))
+
+
+@app.command("next")
+def next_times(
+    cron: Annotated[str, typer.Argument(metavar="CRON", help='A line such as "0 6 * * mon-fri".')],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="An IANA zone.")] = "UTC",
+    after: Annotated[
+        str | None, typer.Option(metavar="ISO", help="Start here, and not now.")
+    ] = None,
+    count: Annotated[int, typer.Option(metavar="N", min=1, help="How many to print.")] = 5,
+) -> None:
+    """Print the next due times of a cron line."""
+    zone = options.read_one("--timezone", timezone, read_zone)
+    line = options.read_one("cron", cron, read_line)
+    start = datetime.now(zone) if after is None else options.read_one("--after", after, _read_time)
+    start = start if start.tzinfo else start.replace(tzinfo=zone)
+    for due in itertools.islice(Cron(line, zone).times_after(start.timestamp()), count):
+        print(datetime.fromtimestamp(due, zone).isoformat())
+
+
+def _read_time(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
+    if not 1970 <= moment.year < 9000:
+        raise ValueError("use a year from 1970 to 8999")
+    return moment

@@ -1,0 +1,5 @@
+"""The TOML file that declares a runtime."""
+
+from tasc.config.file import Config, load
+
+__all__ = ["Config", "load"]

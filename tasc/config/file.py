@@ -1,0 +1,168 @@
+"""What a config file declares. It is checked whole before anything starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from supervisors import Child, InvalidSpec
+from tasc import options
+from tasc.config.table import Table
+from tasc.errors import suggest
+from tasc.runtime_settings import RuntimeSettings
+from tasc.tasks.behaviour import periodic
+from tasc.tasks.scheduler import LONGEST_ID
+from tasc.tasks.settings import Blueprint, Settings, draw_up
+from tasc.tasks.subscription import ALL, Delivery
+
+FROM_ENVIRONMENT = {"node": "TASC_NODE"}
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredScheduler:
+    blueprint: Blueprint
+    tasks: Mapping[Hashable, Any]
+    """The args of each task, by id."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredSubscriber:
+    child: Child
+    sources: tuple[tuple[str, Hashable], ...]
+    """Pairs of a scheduler's name and a task id, or `ALL`."""
+    delivery: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    runtime: RuntimeSettings
+    schedulers: tuple[DeclaredScheduler, ...]
+    subscribers: tuple[DeclaredSubscriber, ...]
+
+
+def load(path: str | os.PathLike[str]) -> Config:
+    """Read and check a config file, importing what it names. Raises `ConfigError`."""
+    top = Table.read(Path(path))
+    top.allow_only(["runtime", "schedulers", "subscribers"])
+    runtime = _read_runtime(top.take_table("runtime"))
+    schedulers = {
+        name: _read_scheduler(name, table) for name, table in top.take_tables("schedulers").items()
+    }
+    subscribers = [
+        _read_subscriber(name, table, schedulers)
+        for name, table in top.take_tables("subscribers").items()
+    ]
+    return Config(runtime, tuple(schedulers.values()), tuple(subscribers))
+
+
+def _keys_of(schema: type[Any]) -> list[str]:
+    return [field.name for field in dataclasses.fields(schema)]
+
+
+def _read_runtime(table: Table) -> RuntimeSettings:
+    table.allow_only(_keys_of(RuntimeSettings))
+    for key, variable in FROM_ENVIRONMENT.items():
+        if value := os.environ.get(variable):
+            table.values[key] = value
+    with table.placing_errors():
+        return options.read(RuntimeSettings, table.values)
+
+
+def _read_scheduler(name: str, table: Table) -> DeclaredScheduler:
+    table.allow_only(["behaviour", "function", "factory", "tasks", *_keys_of(Settings)])
+    references = {
+        key: table.values.pop(key)
+        for key in ("behaviour", "function", "factory")
+        if key in table.values
+    }
+    if ("behaviour" in references) == ("function" in references):
+        remedy = 'give either behaviour = "module:Class" or function = "module:name"'
+        table.fail("", ..., remedy)
+    found = {key: table.imported(key, reference) for key, reference in references.items()}
+    if "types" in table.values:
+        types = table.take_list("types", '["module:Class"]')
+        table.values["types"] = [table.imported("types", each) for each in types]
+    tasks = _read_tasks(table)
+    with table.placing_errors(**references):
+        if "function" in found:
+            tasks = tasks or {"default": ()}
+            found["behaviour"] = periodic(found["function"])
+            for args in tasks.values():
+                _check_accepts(table, "function", references["function"], found["function"], args)
+        blueprint = draw_up(found["behaviour"], name, found.get("factory"), table.values)
+    return DeclaredScheduler(blueprint, tasks)
+
+
+def _read_tasks(scheduler: Table) -> dict[Hashable, Any]:
+    tasks: dict[Hashable, Any] = {}
+    for index, entry in enumerate(scheduler.take_list("tasks", '[{ id = "a", args = [1] }]')):
+        values = entry if isinstance(entry, dict) else {"id": entry}
+        table = Table(scheduler.file, f"{scheduler.path}.tasks[{index}]", values)
+        table.allow_only(["id", "args"])
+        written = values.get("id", ...)
+        parts = written if isinstance(written, list) else [written]
+        if not all(isinstance(part, str | int) for part in parts):
+            table.fail("id", written, 'give an id: text such as "a", a number, or a list of these')
+        if len(str(written)) > LONGEST_ID:
+            table.fail("id", written, f"use at most {LONGEST_ID} characters")
+        task_id = tuple(written) if isinstance(written, list) else written
+        if task_id in tasks:
+            table.fail("id", written, "another task has this id; give each its own")
+        tasks[task_id] = values.get("args", ())
+    return tasks
+
+
+def _read_subscriber(
+    name: str, table: Table, schedulers: Mapping[str, DeclaredScheduler]
+) -> DeclaredSubscriber:
+    table.allow_only(["actor", "args", "to", *_keys_of(Delivery)])
+    reference, args = table.values.pop("actor", ...), table.values.pop("args", [])
+    if isinstance(table.values.get("to"), str):
+        table.values["to"] = [table.values["to"]]
+    paths = table.take_list("to", '["counter", "counter/a"]')
+    if not paths:
+        table.fail("to", ..., 'name what it listens to, as in to = ["counter", "counter/a"]')
+    sources = dict.fromkeys(_read_source(table, path, schedulers) for path in paths)
+    actor = table.imported("actor", reference)
+    _check_accepts(table, "actor", reference, actor, args)
+    try:
+        child = Child(name, actor, (), args) if isinstance(args, dict) else Child(name, actor, args)
+    except InvalidSpec:
+        table.fail(
+            "actor", reference, "name a subclass of supervisors.Actor or pykka.ThreadingActor"
+        )
+    with table.placing_errors():
+        options.read(Delivery, table.values)
+    return DeclaredSubscriber(child, tuple(sources), table.values)
+
+
+def _read_source(
+    table: Table, path: object, schedulers: Mapping[str, DeclaredScheduler]
+) -> tuple[str, Hashable]:
+    names = [name for name in schedulers if f"{path}/".startswith(f"{name}/")]
+    if not isinstance(path, str) or not names:
+        remedy = suggest(str(path).partition("/")[0], schedulers, "schedulers")
+        table.fail("to", path, f"there is no such scheduler; {remedy}")
+    name = max(names, key=len)
+    if path == name:
+        return name, ALL
+    written = path.removeprefix(f"{name}/")
+    return name, next((id for id in schedulers[name].tasks if str(id) == written), written)
+
+
+def _check_accepts(table: Table, key: str, reference: object, target: Any, args: object) -> None:
+    if not isinstance(args, list | tuple | dict):
+        table.fail("args", args, f"give a list or a table, such as [{args!r}]")
+    try:
+        signature = inspect.signature(target, follow_wrapped=False)
+    except (TypeError, ValueError):  # It is no function, or one written in C.
+        return
+    try:
+        signature.bind(**args) if isinstance(args, dict) else signature.bind(*args)
+    except TypeError as error:
+        table.fail(key, reference, f"it cannot take args = {args or []} ({error}); change the args")

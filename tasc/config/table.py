@@ -1,0 +1,97 @@
+"""A TOML table that knows where it stands, so that its errors can say so."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import tomllib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from supervisors.lowlevel import one_line, printable, safe_repr
+from tasc.config import imports
+from tasc.errors import ConfigError, InvalidSetting, suggest
+
+LARGEST_FILE = 16 * 2**20
+
+
+class Table:
+    def __init__(self, file: Path, path: str, values: object) -> None:
+        self.file, self.path = file, path
+        if not isinstance(values, dict):
+            self.fail("", values, f"it must be a table; write [{path}] with its keys below")
+        self.values: dict[str, Any] = dict(values)
+
+    @classmethod
+    def read(cls, file: Path) -> Table:
+        try:
+            with file.open(encoding="utf-8-sig") as stream:
+                text = stream.read(LARGEST_FILE + 1)
+            if len(text) <= LARGEST_FILE:
+                return cls(file, "", tomllib.loads(text))
+            problem = "it is over 16 MiB; schedule so many tasks from code"
+        except OSError as error:
+            problem = f"it cannot be read ({error.strerror}); check the path"
+        except UnicodeDecodeError:
+            problem = "it is not UTF-8; save it as UTF-8"
+        except RecursionError:
+            problem = "a value is nested too deeply; flatten it"
+        except ValueError as error:
+            problem = f"it is not valid TOML: {error}"
+        raise ConfigError(printable(f"{file}: {problem}"))
+
+    @property
+    def folder(self) -> Path:
+        return self.file.absolute().parent
+
+    def allow_only(self, keys: Iterable[str]) -> None:
+        known = list(keys)
+        for key, value in self.values.items():
+            if key not in known:
+                self.fail(key, value, f"there is no such key; {suggest(key, known, 'keys')}")
+
+    def take_table(self, key: str) -> Table:
+        return Table(self.file, self.path_of(key), self.values.pop(key, {}))
+
+    def take_tables(self, key: str) -> dict[str, Table]:
+        """The tables `[key.NAME]`, by name."""
+        group = self.take_table(key)
+        for name, value in group.values.items():
+            if not isinstance(value, dict):
+                group.fail(name, value, f"put it in a table with a name, as in [{key}.NAME]")
+        return {name: group.take_table(name) for name in list(group.values)}
+
+    def take_list(self, key: str, example: str) -> list[Any]:
+        value = self.values.pop(key, [])
+        if not isinstance(value, list):
+            self.fail(key, value, f"it must be a list, such as {example}")
+        return value
+
+    def imported(self, key: str, reference: object) -> Any:
+        try:
+            return imports.find(reference, self.folder)
+        except ValueError as error:
+            self.fail(key, reference, str(error), error.__cause__)
+
+    @contextlib.contextmanager
+    def placing_errors(self, **as_written: object) -> Iterator[None]:
+        """Turn an `InvalidSetting` into a `ConfigError`."""
+        try:
+            yield
+        except InvalidSetting as error:
+            self.fail(error.name, as_written.get(error.name, error.value), error.problem)
+
+    def path_of(self, key: str) -> str:
+        if key and not re.fullmatch(r"[\w-]+", key):
+            key = json.dumps(key, ensure_ascii=False)
+        return ".".join(filter(None, (self.path, key)))
+
+    def fail(
+        self, key: str, value: object, problem: str, cause: BaseException | None = None
+    ) -> NoReturn:
+        subject = one_line(self.path_of(key))
+        if value is not ...:
+            subject += f" = {safe_repr(value)}"
+        raise ConfigError(printable(f"{self.file}: {subject}: {problem}")) from cause
