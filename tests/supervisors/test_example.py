@@ -1,3 +1,5 @@
+import re
+
 from tests.supervisors.stage import run_python
 
 
@@ -5,7 +7,8 @@ def test_the_example_keeps_a_plain_pykka_program_going_through_two_crashes():
     result = run_python(
         "import runpy; runpy.run_path('examples/supervised_pykka.py', run_name='__main__')"
     )
-    assert result.stdout.splitlines() == [
+    # The tree is live: a supervisor may not yet have read the exit of a child that it stopped.
+    assert re.sub(r"  mailbox=\d+", "", result.stdout).splitlines() == [
         "tea still costs 250",
         "takings: 900",
         "Supervisor  running  one_for_one",
