@@ -2,8 +2,10 @@
 
 from tasc.errors import (
     AlreadyScheduled,
+    BacklogFull,
     BadResult,
     ConfigError,
+    GroupFailed,
     InitFailed,
     InvalidSetting,
     NotRunning,
@@ -13,11 +15,17 @@ from tasc.errors import (
     TaskEnded,
     TaskEvicted,
     TimedOut,
+    UnknownJob,
+    UnknownPool,
     UnknownScheduler,
     UnknownTask,
     WorkerDied,
 )
 from tasc.execution.call import Current, current
+from tasc.jobs.group import Group
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import JobStatus
+from tasc.jobs.pool import Pool
 from tasc.runtime import Runtime
 from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
 from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
@@ -27,16 +35,22 @@ from tasc.tasks.views import Metrics, TaskInfo
 __all__ = [
     "ALL",
     "AlreadyScheduled",
+    "BacklogFull",
     "BadResult",
     "ConfigError",
     "Current",
     "Emitted",
+    "Group",
+    "GroupFailed",
     "InitFailed",
     "InitResult",
     "InvalidSetting",
+    "Job",
+    "JobStatus",
     "Lagged",
     "Metrics",
     "NotRunning",
+    "Pool",
     "RemoteError",
     "RunResult",
     "Runtime",
@@ -50,6 +64,8 @@ __all__ = [
     "TaskFailed",
     "TaskInfo",
     "TimedOut",
+    "UnknownJob",
+    "UnknownPool",
     "UnknownScheduler",
     "UnknownTask",
     "WorkerDied",

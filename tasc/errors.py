@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from supervisors.lowlevel import safe_repr
+
+if TYPE_CHECKING:
+    from tasc.jobs.job import Job
+    from tasc.jobs.lifecycle import JobStatus
 
 
 class TascError(Exception):
@@ -71,6 +75,30 @@ class Stuck(TascError):
 
 class WorkerDied(TascError):
     """A worker process ended in the middle of a call."""
+
+
+class UnknownPool(TascError, LookupError):
+    """The runtime has no pool of this name."""
+
+
+class UnknownJob(TascError, LookupError):
+    """The pool has no job with this id, or has forgotten it."""
+
+
+class BacklogFull(TascError):
+    """The pool has `max_backlog` jobs without a worker. Nothing was queued."""
+
+
+class GroupFailed(TascError):
+    """A group did not succeed. Its first failure is the `__cause__`."""
+
+    status: JobStatus
+    errors: Mapping[Job[Any], BaseException]
+    """The members that failed."""
+    undo_errors: Mapping[Job[Any], BaseException]
+    """The members whose undo failed."""
+    unknown: tuple[Job[Any], ...]
+    """The members that were cut short, and may or may not have had their effect."""
 
 
 class RemoteError(TascError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -15,10 +16,14 @@ from pykka.messages import ProxyGetAttr
 from supervisors import Child, ChildNotFound, SupervisorRef
 from supervisors.lowlevel import Waiters, life_of, safe_repr, wake_all
 from tasc.branches import Branch, Root
-from tasc.errors import InvalidSetting, NotRunning, UnknownScheduler, suggest
+from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
 from tasc.execution import at_exit
 from tasc.execution.call import log
 from tasc.execution.site import Site
+from tasc.jobs import closing as pool_closing
+from tasc.jobs.node import PoolNode
+from tasc.jobs.pool import Pool
+from tasc.jobs.settings import PoolPlan
 from tasc.runtime_settings import RuntimeSettings
 from tasc.tasks import closing
 from tasc.tasks.scheduler import Scheduler
@@ -33,6 +38,7 @@ class Running:
     def __init__(self, settings: RuntimeSettings, site: Site) -> None:
         self.settings, self.site = settings, site
         self.schedulers: dict[str, Scheduler] = {}
+        self.pools: dict[str, Pool] = {}
         self.is_stopping = self.has_stopped = False
         self.stop_waiters: Waiters = []
         self._by_class: dict[type, Scheduler] = {}
@@ -42,6 +48,7 @@ class Running:
         children = [
             Child("schedulers", Branch, ({},), evict_after="never"),
             Child("subscribers", Branch, (self._subscribers,), evict_after="never"),
+            Child("pools", Branch, ({},), evict_after="never"),
         ]
         self.root: SupervisorRef = Root.start(children, self._wind_down, system=site.system)
         self._branches = {child.id: self.root.child(child.id) for child in children}
@@ -57,6 +64,7 @@ class Running:
     def has_leftovers(self) -> bool:
         """Is any abandoned call or actor still running?"""
         executors = [each.executor for each in list(self.schedulers.values())]
+        executors += [each._dispatcher.executor for each in list(self.pools.values())]
         return bool(self.site.system.abandoned) or any(each.abandoned for each in executors)
 
     # What is in the tree
@@ -99,6 +107,29 @@ class Running:
             lambda: closing.await_farewells(scheduler, deadline, time.monotonic() + GRACE_SECONDS)
         )
 
+    def pool(self, name: str) -> Pool:
+        if name not in self.pools:
+            remedy = suggest(name, self.pools, "pools") if self.pools else "call start_pool first"
+            raise UnknownPool(f"there is no pool {safe_repr(name)}; {remedy}")
+        return self.pools[name]
+
+    def start_pool(self, plan: PoolPlan) -> Pool:
+        pool = Pool._within(plan, self.site)
+        with self._naming:
+            self.check_running()
+            earlier = self.pools.get(plan.name)
+            if earlier is not None and not (
+                earlier._dispatcher.is_closed and earlier._dispatcher.ledger.is_empty()
+            ):
+                remedy = "a pool of this name is running; pass another name, or shut it down first"
+                raise InvalidSetting("name", plan.name, remedy)
+            self.pools[plan.name] = pool
+        if earlier is not None:
+            self._remove("pools", plan.name)
+        self._add("pools", Child(plan.name, PoolNode, (pool._dispatcher,)))
+        log.info("pool_started", pool=plan.name)
+        return pool
+
     def start_child(self, child: Child) -> Any:
         self.check_running()
         return self._add("subscribers", child)
@@ -110,9 +141,12 @@ class Running:
             self.check_running()
             raise
 
-    def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
+    def _remove(self, branch: str, id: str) -> None:
         with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
-            self._branches["schedulers"].terminate_child(scheduler.name)
+            self._branches[branch].terminate_child(id)
+
+    def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
+        self._remove("schedulers", scheduler.name)
         closing.end_tasks(scheduler, deadline)
         with self._naming:
             if self.schedulers.get(scheduler.name) is scheduler and not self.is_stopping:
@@ -155,10 +189,25 @@ class Running:
         for scheduler in schedulers:
             closing.name_unfinished(scheduler)
             self._remove_scheduler(scheduler, self._with_grace())
+        # Pools come last, since runs and subscribers hand them work.
         grace = time.monotonic() + GRACE_SECONDS
         for scheduler in schedulers:
             closing.await_farewells(scheduler, self._deadline, grace)
-        self._let_subscribers_catch_up()
+        self._let_subscribers_catch_up(max(self._deadline, grace + 0.1))
+        self._stop_pools()
+
+    def _stop_pools(self) -> None:
+        dispatchers = [pool._dispatcher for pool in self.pools.values()]
+        for dispatcher in dispatchers:
+            pool_closing.begin_stop(dispatcher)
+        for dispatcher in dispatchers:
+            self._until_deadline(functools.partial(pool_closing.wait_until_empty, dispatcher))
+        for dispatcher in dispatchers:
+            pool_closing.end_stop(dispatcher)
+        grace = time.monotonic() + GRACE_SECONDS
+        for dispatcher in dispatchers:
+            dispatcher.executor.wait_for_cancelled(grace)
+            pool_closing.release(dispatcher)
 
     def _until_deadline(self, wait: Callable[[float], bool]) -> None:
         # In short waits, since a second `stop` may bring the deadline forward.
@@ -169,9 +218,9 @@ class Running:
     def _with_grace(self) -> float:
         return max(self._deadline, time.monotonic() + GRACE_SECONDS)
 
-    def _let_subscribers_catch_up(self) -> None:
+    def _let_subscribers_catch_up(self, deadline: float) -> None:
         # A supervisor's shutdown overtakes the backlog. This question waits behind it.
-        deadline, replies = self._with_grace(), {}
+        replies = {}
         for id in list(self._subscribers):
             with contextlib.suppress(ChildNotFound):
                 ref = self._branches["subscribers"].child(id)

@@ -19,6 +19,8 @@ from tasc.durations import Duration
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.loop import EventLoop
 from tasc.execution.site import Site, default_node_name
+from tasc.jobs.pool import Pool
+from tasc.jobs.settings import plan_pool
 from tasc.running import Running
 from tasc.runtime_settings import RuntimeSettings
 from tasc.tasks.behaviour import Message, TascBehaviour
@@ -221,6 +223,15 @@ class Runtime:
         """Put an actor in the tree, and return a ref that follows it across restarts."""
         return self._live.start_child(child)
 
+    # Pools
+
+    def start_pool(self, name: str, size: int = 100, **settings: Any) -> Pool:
+        """Start a pool in the tree. It takes the settings of `Pool`."""
+        return self._live.start_pool(plan_pool(name, {"size": size, **settings}))
+
+    def pool(self, name: str) -> Pool:
+        return self._live.pool(name)
+
     # Looking
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
@@ -268,6 +279,8 @@ class Runtime:
         return self
 
     def _start_declared(self, config: Config, before_tasks: Callable[[], object]) -> None:
+        for plan in config.pools:
+            self._live.start_pool(plan)
         schedulers = [self._live.start_scheduler(each.blueprint) for each in config.schedulers]
         for subscriber in config.subscribers:
             try:

@@ -26,6 +26,9 @@ def describe(path: Path, config: Config, now: float) -> Iterator[str]:
         paths = [name if id is ALL else f"{name}/{id}" for name, id in subscriber.sources]
         lines += ["", f"subscriber {child.id} ({child.actor_class.__name__})"]
         lines += [f"  hears    {', '.join(paths)}"]
+    for pool in config.pools:
+        workers = "processes" if pool.settings.isolation == "process" else "workers"
+        lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]
     return (one_line(line, 1000) for line in lines)
 
 

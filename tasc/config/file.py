@@ -14,6 +14,7 @@ from supervisors import Child, InvalidSpec
 from tasc import options
 from tasc.config.table import Table
 from tasc.errors import suggest
+from tasc.jobs.settings import JOB_DEFAULTS, PoolPlan, PoolSettings, plan_pool
 from tasc.runtime_settings import RuntimeSettings
 from tasc.tasks.behaviour import periodic
 from tasc.tasks.scheduler import LONGEST_ID
@@ -43,12 +44,13 @@ class Config:
     runtime: RuntimeSettings
     schedulers: tuple[DeclaredScheduler, ...]
     subscribers: tuple[DeclaredSubscriber, ...]
+    pools: tuple[PoolPlan, ...]
 
 
 def load(path: str | os.PathLike[str]) -> Config:
     """Read and check a config file, importing what it names. Raises `ConfigError`."""
     top = Table.read(Path(path))
-    top.allow_only(["runtime", "schedulers", "subscribers"])
+    top.allow_only(["runtime", "schedulers", "subscribers", "pools"])
     runtime = _read_runtime(top.take_table("runtime"))
     schedulers = {
         name: _read_scheduler(name, table) for name, table in top.take_tables("schedulers").items()
@@ -57,7 +59,8 @@ def load(path: str | os.PathLike[str]) -> Config:
         _read_subscriber(name, table, schedulers)
         for name, table in top.take_tables("subscribers").items()
     ]
-    return Config(runtime, tuple(schedulers.values()), tuple(subscribers))
+    pools = [_read_pool(name, table) for name, table in top.take_tables("pools").items()]
+    return Config(runtime, tuple(schedulers.values()), tuple(subscribers), tuple(pools))
 
 
 def _keys_of(schema: type[Any]) -> list[str]:
@@ -71,6 +74,12 @@ def _read_runtime(table: Table) -> RuntimeSettings:
             table.values[key] = value
     with table.placing_errors():
         return options.read(RuntimeSettings, table.values)
+
+
+def _read_pool(name: str, table: Table) -> PoolPlan:
+    table.allow_only([*_keys_of(PoolSettings), *JOB_DEFAULTS])
+    with table.placing_errors():
+        return plan_pool(name, table.values)
 
 
 def _read_scheduler(name: str, table: Table) -> DeclaredScheduler:

@@ -1,0 +1,1 @@
+"""One-off jobs: pools, the job lifecycle, and groups."""

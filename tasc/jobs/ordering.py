@@ -1,0 +1,48 @@
+"""Turning the arguments of `queue` into a job and its dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tasc import options
+from tasc.errors import InvalidSetting
+from tasc.jobs.dispatcher import AnyJob, Dispatcher, Needs
+from tasc.jobs.job import Job
+from tasc.jobs.settings import JobOptions
+
+Jobs = AnyJob | Iterable[AnyJob] | None
+
+
+def make_job(
+    dispatcher: Dispatcher,
+    function: Callable[..., Any],
+    args: object,
+    kwargs: object,
+    after: Jobs,
+    after_done: Jobs,
+    values: Mapping[str, object],
+) -> tuple[AnyJob, Needs]:
+    """Raises `InvalidSetting`."""
+    dispatcher.site.forbid_inherited()
+    options.read_one("function", function, options.function)
+    if not isinstance(args, list | tuple):
+        raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise InvalidSetting("kwargs", kwargs, "pass a dict")
+    plan, keywords = dispatcher.plan, dict(kwargs or {})
+    chosen = options.read(JobOptions, {**plan.job_defaults, **values}) if values else plan.plain_job
+    job: AnyJob = Job(dispatcher, function, tuple(args), keywords, chosen)
+    passed = [each for each in (*args, *keywords.values()) if isinstance(each, Job)]
+    job._has_job_arguments = bool(passed)
+    needs = [(each, True) for each in (*passed, *_jobs("after", after))]
+    return job, needs + [(each, False) for each in _jobs("after_done", after_done)]
+
+
+def _jobs(name: str, value: Jobs) -> list[AnyJob]:
+    if value is None:
+        return []
+    jobs = list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(job, Job) for job in jobs):
+        raise InvalidSetting(name, value, "pass a job from a tasc pool, or a list of them")
+    return jobs

@@ -1,0 +1,225 @@
+"""A pool of workers for one-off jobs."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import math
+import time
+import weakref
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, ParamSpec, Self, TypeVar, overload
+
+from supervisors import ActorSystem, Clock
+from tasc import options as schema
+from tasc.errors import InvalidSetting, TascError, UnknownJob
+from tasc.execution import at_exit
+from tasc.execution.call import running_call
+from tasc.execution.site import Site
+from tasc.jobs import closing
+from tasc.jobs.dispatcher import AnyJob, Dispatcher
+from tasc.jobs.group import Group, OnError
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import DELAYED, RESCHEDULE
+from tasc.jobs.ordering import Jobs, make_job
+from tasc.jobs.settings import PoolPlan, plan_pool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Pool(concurrent.futures.Executor):
+    """Runs at most `size` jobs at once. The backlog is unbounded unless `max_backlog` is set.
+
+    It also takes `isolation`, and defaults for its jobs' `timeout`, `retries`, `backoff`,
+    `max_backoff` and `retention`. One from `Runtime.start_pool` stops with its runtime.
+    """
+
+    def __init__(
+        self, size: int = 100, *, name: str = "pool", clock: Clock | None = None, **settings: Any
+    ) -> None:
+        if not isinstance(clock, Clock | None):
+            raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
+        self._stand_alone(plan_pool(name, {"size": size, **settings}), clock)
+
+    @classmethod
+    def _within(cls, plan: PoolPlan, site: Site) -> Self:
+        pool = cls.__new__(cls)
+        pool._dispatcher = Dispatcher(plan, site)
+        pool._closer = _Closer(pool._dispatcher, owns_site=False)
+        return pool
+
+    def _stand_alone(self, plan: PoolPlan, clock: Clock | None) -> None:
+        self._clock = clock
+        system = ActorSystem.default() if clock is None else ActorSystem(clock)
+        self._dispatcher = Dispatcher(plan, Site(system))
+        self._closer = _Closer(self._dispatcher, owns_site=True)
+        weakref.finalize(self, self._closer.close_soon).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<Pool {self.name!r} of size {self._dispatcher.plan.settings.size}>"
+
+    @property
+    def name(self) -> str:
+        return self._dispatcher.name
+
+    @overload
+    def submit(
+        self, fn: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Job[T]: ...
+    @overload
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AnyJob:
+        """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
+        dispatcher = self._usable()
+        job: AnyJob = Job(dispatcher, fn, args, kwargs, dispatcher.plan.plain_job)
+        if dispatcher.plan.settings.max_backlog is None:
+            dispatcher.admit_plain(job)
+        else:
+            dispatcher.admit([(job, ())])
+        return job
+
+    def queue(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        after: Jobs = None,
+        after_done: Jobs = None,
+        **options: Any,
+    ) -> AnyJob:
+        """Queue a job with options. A job among the arguments is waited for, and its result passed.
+
+        The options are `delay`, `at`, `priority`, `reschedule_if`, `retries`, `retry_on`,
+        `backoff`, `max_backoff`, `timeout`, `deadline`, `undo`, `retention` and `key`.
+        """
+        dispatcher = self._usable()
+        job, needs = make_job(dispatcher, function, args, kwargs, after, after_done, options)
+        if (key := job._options.key) is None:
+            dispatcher.admit([(job, needs)])
+            return job
+        with dispatcher.ledger.admitting:
+            if dispatcher.is_closed or (holder := dispatcher.ledger.keys.get(key)) is None:
+                dispatcher.admit([(job, needs)])
+                return job
+            return holder
+
+    def group(self, on_error: OnError = "stop") -> Group:
+        """A `with` block whose jobs are queued together when it ends, or not at all."""
+        schema.read_one("on_error", on_error, schema.choice("continue", "stop", "undo"))
+        return Group(self, self._usable(), on_error)
+
+    def job(self, id: int) -> AnyJob:
+        """An unfinished job, or one within its `retention`. Raises `UnknownJob`."""
+        ledger = self._dispatcher.ledger
+        job = ledger.unfinished.get(id)
+        if job is None or job.done():
+            job = ledger.retained.get(id)
+        if job is None:
+            remedy = 'an ended one is kept only with retention, as in retention="1h"'
+            raise UnknownJob(f"pool {self.name!r} has no job {id!r}; {remedy}")
+        return job
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more jobs. Those queued go on, delayed ones too, unless `cancel_futures`."""
+        dispatcher = self._dispatcher
+        if dispatcher.site.is_inherited:
+            return
+        if wait:
+            self._check_may_wait("shutdown()", "async with pool, or shutdown(wait=False)")
+        dispatcher.is_closed = True
+        if cancel_futures:
+            closing.cancel_backlog(dispatcher)
+        self._closer.close() if wait else self._closer.close_soon()
+
+    def stop(self, timeout: float | None = 10) -> list[AnyJob]:
+        """Cancel the backlog, signal the running jobs, and wait for at most `timeout` seconds.
+
+        Returns the jobs that were still running then, which it aborts.
+        """
+        dispatcher = self._dispatcher
+        if dispatcher.site.is_inherited:
+            return []
+        self._check_may_wait("stop()", "await asyncio.to_thread(pool.stop)")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        closing.begin_stop(dispatcher)
+        closing.wait_until_empty(dispatcher, deadline)
+        unfinished = closing.end_stop(dispatcher)
+        self._closer.release()
+        return unfinished
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.shutdown)
+
+    def _usable(self) -> Dispatcher:
+        dispatcher = self._dispatcher
+        if dispatcher.site.is_inherited:
+            if dispatcher.site.runtime is not None or dispatcher.is_closed:
+                dispatcher.site.forbid_inherited()
+            self._stand_alone(dispatcher.plan, self._clock)  # Its jobs stay with the parent.
+        return self._dispatcher
+
+    def _check_may_wait(self, name: str, awaitable_form: str) -> None:
+        dispatcher, call = self._dispatcher, running_call.get(None)
+        if call is not None and call.executor is dispatcher.executor:
+            raise TascError(f"{name} in a job would wait for that job; use shutdown(wait=False)")
+        if not dispatcher.ledger.is_empty():
+            dispatcher.site.loop.forbid_blocking(name, awaitable_form)
+
+
+class _Closer:
+    """Ends a pool once it is empty. It holds no reference to the `Pool`, which may be dropped."""
+
+    def __init__(self, dispatcher: Dispatcher, owns_site: bool) -> None:
+        self._dispatcher = dispatcher
+        self._owns_site = owns_site
+        self._is_released = False
+        if owns_site:
+            at_exit.register(self._close_at_exit)
+
+    def close(self) -> None:
+        self._dispatcher.is_closed = True
+        closing.wait_until_empty(self._dispatcher, math.inf)
+        self.release()
+
+    def close_soon(self) -> None:
+        dispatcher = self._dispatcher
+        if not self._is_released and not dispatcher.site.is_inherited:
+            dispatcher.is_closed = True
+            dispatcher.idlers.append(self._release_if_empty)
+            if dispatcher.ledger.is_empty():
+                self._release_if_empty()
+
+    def release(self) -> None:
+        self._is_released = True
+        closing.release(self._dispatcher)
+        if self._owns_site:
+            at_exit.unregister(self._close_at_exit)
+            site = self._dispatcher.site
+            site.loop.close()
+            if site.system is not ActorSystem.default():
+                site.system.workers.close()
+
+    def _release_if_empty(self) -> None:
+        with contextlib.suppress(ValueError):
+            self._dispatcher.idlers.remove(self._release_if_empty)
+        self._dispatcher.site.system.workers.submit(self.close)
+
+    def _close_at_exit(self) -> None:
+        # As with the standard pools, the exit waits for work. It does not wait for a later time.
+        dispatcher = self._dispatcher
+        dispatcher.is_closed = True
+        if dispatcher.timers.driven:
+            closing.begin_stop(dispatcher)
+            closing.end_stop(dispatcher)
+        while not closing.wait_until_empty(dispatcher, time.monotonic() + 0.05):
+            if cancelled := closing.cancel_backlog(dispatcher, (DELAYED, RESCHEDULE)):
+                dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_exit", count=cancelled)
+        self.release()

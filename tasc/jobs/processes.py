@@ -1,0 +1,41 @@
+"""The worker processes of a pool, which are reused from job to job."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from tasc.execution.process import ProcessHost
+
+
+class Processes:
+    """As many as the pool has ever needed at once, which is at most its size."""
+
+    def __init__(self) -> None:
+        self._idle: list[ProcessHost] = []
+        self._is_closed = False
+
+    def invoke(self, function: Callable[[], Any]) -> Any:
+        host = self._take()
+        try:
+            return host.invoke(function)
+        finally:
+            self._idle.append(host)
+            if self._is_closed:  # Read after adding, since `close` may have just looked.
+                self.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _take(self) -> ProcessHost:
+        with contextlib.suppress(IndexError):
+            while True:
+                host = self._idle.pop()
+                if host.is_alive and not host.has_died():
+                    return host
+                host.close()
+        return ProcessHost()

@@ -1,0 +1,158 @@
+"""Undoing a failed group's members, one at a time."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from supervisors.lowlevel import Timer, summary
+from tasc.errors import TascError, WorkerDied
+from tasc.execution.call import Facts
+from tasc.jobs.attempt import Attempt, JobCall
+from tasc.jobs.dispatcher import AnyJob, Dispatcher
+from tasc.jobs.lifecycle import UNDO_FAILED, UNDOING, UNDONE
+
+PATIENCE_WITHOUT_TIMEOUT = 10.0
+
+
+class Effects(NamedTuple):
+    """What is known of the members' effects."""
+
+    to_undo: list[tuple[AnyJob, Any]]
+    """Members with their results, in the order in which they ended."""
+    unknown: list[AnyJob]
+    wait_until: float
+    """Until this time on the monotonic clock, an unknown outcome may yet become known."""
+
+
+def survey(members: Iterable[AnyJob]) -> Effects:
+    to_undo, unknown, wait_until = [], [], -float("inf")
+    for job in sorted(members, key=lambda job: job._end_order):
+        if job._options.undo is None:
+            continue
+        if job._has_succeeded():
+            to_undo.append((job, job._result))
+            continue
+        # One reading of each call: a return between two would be in neither list.
+        calls = [(call, call.has_returned) for call in job._abandoned if call.has_begun]
+        returned = [call for call, has_returned in calls if has_returned]
+        running = [call for call, has_returned in calls if not has_returned]
+        to_undo += [(job, call.value) for call in returned if call.error is None][-1:]
+        if running or any(map(_was_cut_short, returned)):
+            unknown.append(job)
+        patience = job._options.timeout or PATIENCE_WITHOUT_TIMEOUT
+        patience = PATIENCE_WITHOUT_TIMEOUT if patience == float("inf") else patience
+        wait_until = max([wait_until, *(call.abandoned_at + patience for call in running)])
+    return Effects(to_undo, unknown, wait_until)
+
+
+def _was_cut_short(call: Attempt) -> bool:
+    # A killed process or a cancelled coroutine may have been half way through.
+    return isinstance(call.error, WorkerDied) or not isinstance(call.error, Exception | None)
+
+
+class _UndoCall(JobCall):
+    __slots__ = ("rollback",)
+    rollback: Rollback
+
+    def __str__(self) -> str:
+        return f"the undo of {self.job}"
+
+    def facts(self) -> Facts:
+        facts = super().facts()
+        return facts._replace(key=f"{facts.key}:undo")
+
+    def on_end(self) -> None:
+        self.rollback.take_outcome(self, self.error)
+
+    def on_abandon(self, timeout: BaseException | None) -> None:
+        self.rollback.take_outcome(self, timeout or TascError("the pool stopped during the undo"))
+
+
+class Rollback:
+    """Latest first, which puts each member after all that depended on it."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, to_undo: list[tuple[AnyJob, Any]], on_end: Callable[[], None]
+    ) -> None:
+        self.errors: dict[AnyJob, BaseException] = {}
+        self._dispatcher = dispatcher
+        self._remaining = list(to_undo)
+        self._on_end = on_end
+        self._call: _UndoCall | None = None
+        self._tries: list[_UndoCall] = []
+        self._timer: Timer | None = None
+        self._lock = threading.RLock()  # A stop can come at the same moment as an outcome.
+
+    def begin(self) -> None:
+        with self._lock:
+            if self._remaining:
+                self._start_next()
+                return
+        self._on_end()
+
+    def give_up(self) -> None:
+        """The pool has stopped, so what is not yet undone never will be."""
+        with self._lock:
+            call, self._call = self._call, None
+            if self._timer is not None:
+                self._timer.cancel()
+            while self._remaining:
+                self._conclude(TascError("the pool stopped before the undo was done"))
+        if call is not None:
+            self._dispatcher.executor.cancel(call)
+        self._on_end()
+
+    def take_outcome(self, call: _UndoCall, error: BaseException | None) -> None:
+        with self._lock:
+            if call is not self._call:
+                return
+            self._call, options = None, call.job._options
+            if error is not None and options.allows_retry(error, call.number):
+                delay = options.retry_backoff().delay(call.number)
+                self._timer = self._dispatcher.timers.after(delay, self._try, call.number + 1)
+                return
+            self._conclude(error)
+        self.begin()
+
+    def _start_next(self) -> None:
+        job, _ = self._remaining[-1]
+        with job._condition:
+            job._move(UNDOING)
+        self._tries = []
+        self._try(1)
+
+    def _try(self, number: int) -> None:
+        with self._lock:
+            if self._remaining:
+                job, result = self._remaining[-1]
+                self._call = call = _UndoCall(job, number, self._perform, (job, result))
+                call.rollback = self
+                self._tries = [
+                    *filter(self._dispatcher.executor.abandoned.__contains__, self._tries),
+                    call,
+                ]
+                self._dispatcher.executor.submit(call)
+
+    def _perform(self, job: AnyJob, result: Any) -> Any:
+        dispatcher, undo = self._dispatcher, job._options.undo
+        assert undo is not None
+        if (refusal := dispatcher.executor.refusal(len(self._tries) - 1)) is not None:
+            raise refusal
+        if dispatcher.processes is not None:
+            return dispatcher.processes.invoke(functools.partial(undo, result))
+        return undo(result)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        job, _ = self._remaining.pop()
+        with job._condition:
+            if job._status is not UNDOING:
+                job._move(UNDOING)
+            job._move(UNDONE if error is None else UNDO_FAILED)
+        if error is not None:
+            self.errors[job] = error
+            fields = {"job": job._id, "function": job._name, "error": summary(error)}
+            self._dispatcher.throttle.emit(logging.ERROR, "undo_failed", **fields, exc_info=error)

@@ -1,0 +1,105 @@
+"""The settings of a pool, and the options of a job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from supervisors import Backoff
+from tasc import options
+from tasc.durations import to_seconds
+from tasc.errors import InvalidSetting
+from tasc.options import above_zero, choice, count, function, option, or_never
+
+JOB_DEFAULTS = ("timeout", "retries", "backoff", "max_backoff", "retention")
+"""The job options that a pool takes too, as defaults."""
+
+
+def _moment(value: object) -> float:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise ValueError("pass a datetime with a time zone")
+    return value.timestamp()
+
+
+def _exception_types(value: object) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ValueError("pass an exception class, or a tuple of them")
+    return kinds
+
+
+def _hashable(value: object) -> object:
+    try:
+        hash(value)
+    except TypeError:
+        raise ValueError("it is not hashable; use text, a number or a tuple") from None
+    return value
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobOptions:
+    """Durations are seconds, and `at` is a wall time."""
+
+    delay: float | None = option(to_seconds)
+    at: float | None = option(_moment)
+    priority: int = option(count(-(10**9)), 0)
+    reschedule_if: Callable[[], Any] | None = option(function)
+    retries: int = option(count(0), 0)
+    retry_on: tuple[type[BaseException], ...] = option(_exception_types, (Exception,))
+    backoff: float = option(to_seconds, 0.1)
+    max_backoff: float | None = option(to_seconds)
+    timeout: float | None = option(or_never(above_zero()))
+    deadline: float | None = option(above_zero())
+    undo: Callable[[Any], Any] | None = option(function)
+    retention: float | None = option(to_seconds)
+    key: Hashable = option(_hashable)
+
+    def __post_init__(self) -> None:
+        if self.delay is not None and self.at is not None:
+            raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
+        if self.max_backoff is not None:
+            self.retry_backoff()
+
+    @property
+    def longest_call(self) -> float:
+        return self.timeout or math.inf
+
+    def retry_backoff(self) -> Backoff:
+        return options.backoff_between(self.backoff, self.max_backoff)
+
+    def allows_retry(self, error: BaseException, attempts: int) -> bool:
+        return attempts <= self.retries and isinstance(error, self.retry_on)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PoolSettings:
+    size: int = option(count(1, 1_000_000), 100)
+    isolation: Literal["pool", "thread", "process"] = option(
+        choice("pool", "thread", "process"), "pool"
+    )
+    max_backlog: int | None = option(count(0))
+
+
+@dataclass(frozen=True, slots=True)
+class PoolPlan:
+    """A pool that is ready to start."""
+
+    name: str
+    settings: PoolSettings
+    job_defaults: Mapping[str, object]
+    plain_job: JobOptions
+
+
+def plan_pool(name: object, values: Mapping[str, object]) -> PoolPlan:
+    """Check all that a pool is made from. Raises `InvalidSetting`."""
+    defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
+    own = {key: value for key, value in values.items() if key not in defaults}
+    return PoolPlan(
+        options.read_one("name", name, options.text),
+        options.read(PoolSettings, own),
+        defaults,
+        options.read(JobOptions, defaults),
+    )
