@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from heapq import heappop, heappush
 from types import CoroutineType
 from typing import Any
 
 from tasc.execution.call import Call, Facts
+from tasc.execution.executor import MOST_ABANDONED
 from tasc.jobs.job import Job
 
 _order = itertools.count()
@@ -35,6 +36,24 @@ class JobCall(Call):
             {"pool": dispatcher.name, "job": job._id},
         )
 
+    def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """On this call's worker: call the user's function where the pool runs them."""
+        if self.executor.abandoned and (refusal := self.executor.refusal(self._hung_before())):
+            raise refusal
+        processes = self.job._dispatcher.processes
+        if processes is None:
+            return function(*args, **kwargs)
+        return processes.invoke(self, functools.partial(function, *args, **kwargs))
+
+    def _hung_before(self) -> int:
+        abandoned, job = self.executor.abandoned, self.job
+        is_crowded = len(abandoned) >= MOST_ABANDONED
+        if self.number == 1 and not is_crowded:
+            return 0
+        hung = [call.job for call in list(abandoned) if isinstance(call, type(self))]
+        # A new job has abandoned nothing, so in a crowded pool its function stands for it.
+        return sum(each._name == job._name if is_crowded else each is job for each in hung)
+
 
 class Attempt(JobCall):
     """One try of a job. Until it `has_begun`, it is only asking `reschedule_if`."""
@@ -51,31 +70,33 @@ class Attempt(JobCall):
         self.job._dispatcher.take_outcome(self, self.error)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
-        self.job._dispatcher.note_abandoned(self)
-        if timeout is not None:
-            self.job._dispatcher.take_outcome(self, timeout)
+        self.job._dispatcher.take_outcome(self, timeout)
 
     def on_late_return(self) -> None:
         self.has_returned = True
-        self.job._dispatcher.note_late_return(self)
+        if (group := self.job._group) is not None:
+            group._reconsider()
 
     def _perform(self) -> Any:
         job = self.job
         if self.question is not None and job._call is self:
             answer = self.question()
-            if isinstance(answer, CoroutineType) or answer:
-                return answer if isinstance(answer, CoroutineType) else True
-        dispatcher = job._dispatcher
-        work = dispatcher.begin(self)
+            if isinstance(answer, CoroutineType):
+                return _truth_of(answer)
+            if answer:
+                return True
+        work = job._dispatcher.begin(self)
         if work is None:
             return None
         function, args, kwargs = work
         if job._has_job_arguments:
             args = [_result_of(each) for each in args]
             kwargs = {name: _result_of(each) for name, each in kwargs.items()}
-        if dispatcher.processes is not None:
-            return dispatcher.processes.invoke(functools.partial(function, *args, **kwargs))
-        return function(*args, **kwargs)
+        return self.invoke(function, args, kwargs)
+
+
+async def _truth_of(answer: Awaitable[object]) -> bool:
+    return bool(await answer)  # Inside the call, since `bool` may raise.
 
 
 def _result_of(argument: object) -> object:

@@ -6,22 +6,25 @@ the group, callbacks) is done by `follow_up` with no lock held, from a list and 
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 import os
-from collections import Counter, deque
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from supervisors.lowlevel import Throttle, Waiters, summary, wake_all
 from tasc.errors import BacklogFull, NotRunning
-from tasc.execution.call import UNFINISHED, log
-from tasc.execution.executor import MOST_ABANDONED, Executor
+from tasc.execution.call import log
+from tasc.execution.executor import Executor
 from tasc.execution.site import Site
 from tasc.jobs import lifecycle as to
 from tasc.jobs.attempt import Attempt, Backlog
 from tasc.jobs.job import Job
 from tasc.jobs.ledger import Ledger
-from tasc.jobs.lifecycle import CANCELLABLE, DOING, QUEUED, SUCCESS, WAITING, JobStatus
+from tasc.jobs.lifecycle import CANCELLABLE, DOING, ENDS, QUEUED, SUCCESS, WAITING, JobStatus
 from tasc.jobs.settings import PoolPlan
 from tasc.jobs.unread import Unread
 
@@ -32,6 +35,9 @@ AnyJob = Job[Any]
 Needs = Sequence[tuple[AnyJob, bool]]
 """A job's dependencies, each with whether it must succeed."""
 
+dispatchers: list[weakref.ref[Dispatcher]] = []
+_end_order = itertools.count(1)
+
 
 class Dispatcher:
     def __init__(self, plan: PoolPlan, site: Site) -> None:
@@ -41,7 +47,7 @@ class Dispatcher:
         self.executor = Executor(site, plan.settings.size, Backlog())
         self.ledger = Ledger(self.timers)
         self.throttle = Throttle(log, self.timers, pool=plan.name)
-        self.unread = Unread(site.system, self.throttle)
+        self.unread = Unread(site, self.throttle)
         self.processes: Processes | None = None
         if plan.settings.isolation == "process":
             from tasc.jobs import processes
@@ -49,41 +55,68 @@ class Dispatcher:
             self.processes = processes.Processes()
         self.is_closed = False
         self.idlers: Waiters = []
-        self._abandoned_by_name: Counter[str] = Counter()
+        dispatchers.append(weakref.ref(self, dispatchers.remove))
 
     # Admitting
 
+    def check_open(self) -> None:
+        self.site.forbid_inherited()
+        if self.is_closed:
+            raise NotRunning(f"cannot queue a job after the shutdown of pool {self.name!r}")
+
     def admit_plain(self, job: AnyJob) -> None:
         """`admit`, for a job with no option that bears on its start."""
-        self.ledger.unfinished[job._id] = job
-        if self.is_closed:  # Read after adding, so that a shutdown either sees it or is seen.
-            raise self._refusal([job])
-        with job._condition:
-            if job._status is QUEUED:
-                self._offer(job)
+        try:
+            self.ledger.unfinished[job._id] = job
+            if self.is_closed:  # Read after adding, so that a shutdown either sees it or is seen.
+                self.check_open()
+            with job._condition:
+                if job._status is QUEUED:
+                    self._offer(job)
+        except BaseException:
+            self._take_back([job])
+            raise
+
+    def admit_unless_known(self, job: AnyJob, needs: Needs) -> AnyJob:
+        """Queue the job and return it, or else return the one that holds its key."""
+        with self.ledger.admitting:
+            holder = self.ledger.keys.get(job._options.key)
+            if holder is None:
+                self.admit([(job, needs)])
+            return holder or job
 
     def admit(self, jobs: Sequence[tuple[AnyJob, Needs]]) -> None:
         """Queue all these jobs, or raise and queue none."""
-        ledger, ended = self.ledger, []
-        with ledger.admitting:
-            self._check_room(jobs)
-            ledger.unfinished.update((job._id, job) for job, _ in jobs if not job.done())
-            if self.is_closed:
-                raise self._refusal([job for job, _ in jobs])
-            for job, needs in jobs:
-                job._blockers = len(needs)
-                for dependency, must_succeed in needs:
-                    ended += self._depend(job, dependency, must_succeed)
-            for job, _ in jobs:
-                self._release(job)
-        follow_up(ended)
+        ended = []
+        try:
+            with self.ledger.admitting:
+                self._check_room(jobs)
+                for job, _ in jobs:
+                    self.ledger.open_entry(job)
+                self.check_open()  # After adding, so that a shutdown either sees them or is seen.
+                for job, needs in jobs:
+                    job._blockers = len(needs)
+                    for dependency, must_succeed in needs:
+                        ended += self._depend(job, dependency, must_succeed)
+                for job, _ in jobs:
+                    self._release(job)
+        except BaseException:
+            self._take_back(job for job, _ in jobs if job._id in self.ledger.unfinished)
+            raise
+        finally:
+            follow_up(ended)
+
+    def _take_back(self, jobs: Iterable[AnyJob]) -> None:
+        # After a shutdown or a Ctrl-C in mid-admission. Left as they are, they would never end.
+        follow_up([each for job in jobs for each in self.withdraw(job, "before it was queued")])
 
     def _check_room(self, jobs: Sequence[tuple[AnyJob, Needs]]) -> None:
         size, limit = self.plan.settings.size, self.plan.settings.max_backlog
-        if limit is None or self.is_closed:
+        if limit is None:
             return
+        now = self.wall_time()
         ready = sum(
-            not (job._options.delay or job._options.at) and all(need.done() for need, _ in needs)
+            job._options.due_from(now) <= now and all(need.done() for need, _ in needs)
             for job, needs in jobs
         )
         if self.ledger.backlog_with(size, ready, len(jobs) - ready) > limit:
@@ -91,12 +124,6 @@ class Dispatcher:
                 f"pool {self.name!r} would pass max_backlog={limit}; "
                 "wait for some jobs to end, or raise it"
             )
-
-    def _refusal(self, jobs: Iterable[AnyJob]) -> NotRunning:
-        for job in jobs:
-            self.ledger.unfinished.pop(job._id, None)
-        self.check_idle()
-        return NotRunning(f"cannot queue a job after the shutdown of pool {self.name!r}")
 
     def _depend(self, job: AnyJob, dependency: AnyJob, must_succeed: bool) -> list[AnyJob]:
         with dependency._condition:
@@ -111,12 +138,10 @@ class Dispatcher:
         with job._condition:
             if job._status is not QUEUED:
                 return
-            if options.key is not None:
-                self.ledger.keys[options.key] = job
             if options.deadline is not None:
                 job._deadline_timer = self.timers.after(options.deadline, self._expire, job)
             now = self.wall_time()
-            job._due = now + (options.delay or 0) if options.at is None else options.at
+            job._due = options.due_from(now)
             if job._due <= now:
                 self._offer_when_unblocked(job)
                 return
@@ -131,8 +156,8 @@ class Dispatcher:
     def hear_of(self, job: AnyJob, dependency: AnyJob, must_succeed: bool) -> list[AnyJob]:
         """A dependency has ended. Returns the job if that ends it too."""
         if must_succeed and not dependency._has_succeeded():
-            cause = dependency._exception or dependency._cause
-            return self.withdraw(job, f"since {dependency} did not succeed", cause)
+            why = f"since {dependency} did not succeed"
+            return self.withdraw(job, why, dependency._root_error())
         with job._condition:
             job._blockers -= 1
             if job._blockers == 0 and job._status is to.BLOCKED:
@@ -172,39 +197,39 @@ class Dispatcher:
             if job._call is not call or call.abandoned:
                 return None
             self._spend_attempt(call)
-            work = job._work
-        if self.executor.abandoned and (refusal := self._refusal_for(job)) is not None:
-            raise refusal
-        return work
+            return job._work
 
     def _spend_attempt(self, call: Attempt) -> None:
         job = call.job
         job._move(DOING)
-        job._state, call.has_begun = "RUNNING", True
         job._attempts += 1
-
-    def _refusal_for(self, job: AnyJob) -> BaseException | None:
-        # In a full pool its function stands for the job, since each new job has abandoned nothing.
-        if len(self.executor.abandoned) >= MOST_ABANDONED:
-            return self.executor.refusal(self._abandoned_by_name[job._name])
-        return self.executor.refusal(sum(not call.has_returned for call in job._abandoned))
+        call.has_begun = True
 
     def take_outcome(self, call: Attempt, error: BaseException | None) -> None:
+        """The call has ended or was abandoned. Only the first word of it counts."""
         job = call.job
         with job._condition:
             if job._call is not call:
                 return
             job._call = None
-            if error is None and call.has_begun:
+            if call.abandoned and call.has_begun and job._group is not None:
+                call.abandoned_at = self.site.system.clock.monotonic()
+                job._abandoned += (call,)
+            if error is not None:
+                self._fail(call, error)
+            elif call.abandoned:
+                self._end(job, to.CANCELLED)
+            elif call.has_begun:
                 job._result = call.value
                 self._end(job, SUCCESS)
-            elif error is None or error is UNFINISHED:
-                self._take_answer(call)
             else:
-                self._fail(call, error)
-            if not job.done():
-                return
-        follow_up((job,))
+                self._take_answer(call)
+            status = job._status
+        if error is not None and status is not to.ERROR:
+            fields = {"attempt": call.number, "error": summary(error)}
+            self.log(logging.WARNING, "job_attempt_failed", job, **fields)
+        if status in ENDS:
+            follow_up((job,))
 
     def _take_answer(self, call: Attempt) -> None:
         job = call.job
@@ -224,71 +249,64 @@ class Dispatcher:
             self.unread.add(job, error)
             self._end(job, to.ERROR)
             return
-        job._state, job._cause = "PENDING", error
+        job._cause = error
         self._back_off(job, to.RETRYING, job._attempts)
-        self._warn("job_attempt_failed", job, attempt=job._attempts, error=summary(error))
         if job._doom is not None:
             self._end(job, to.CANCELLED)
 
-    def note_abandoned(self, call: Attempt) -> None:
-        job = call.job
-        with self.ledger.admitting:
-            self._abandoned_by_name[job._name] += 1
-        with job._condition:
-            call.abandoned_at = self.site.system.clock.monotonic()
-            kept = (each for each in job._abandoned if job._options.undo or not each.has_returned)
-            job._abandoned = (*kept, call)
-
-    def note_late_return(self, call: Attempt) -> None:
-        job = call.job
-        with self.ledger.admitting:
-            self._abandoned_by_name -= Counter([job._name])
-        if job._group is not None:
-            job._group._reconsider()
-
     # Ending
 
-    def cancel(self, job: AnyJob, why: str, abort: bool = False) -> bool:
-        ended = self.withdraw(job, why)
-        if abort and not ended and (call := job._call) is not None:
-            self.executor.cancel(call)  # First, so that its group finds the call abandoned.
-            with job._condition:
-                if not job.done() and (call.abandoned or job._status in CANCELLABLE):
-                    job._doom, ended = why, [job]
-                    self._end(job, to.CANCELLED)
+    def cancel(self, job: AnyJob) -> bool:
+        with job._condition:
+            if job._status not in CANCELLABLE:
+                return job.cancelled()
+            self.withdraw(job, "by cancel()")
+        follow_up((job,))
+        return True
+
+    def abort(self, job: AnyJob, why: str) -> bool:
+        with job._condition:
+            call, ended = job._call, self.withdraw(job, why)
         follow_up(ended)
+        if call is not None:
+            self.executor.cancel(call)
+            if call.abandoned:  # Perhaps by another thread, which has yet to say so.
+                self.take_outcome(call, None)
         return job.cancelled()
 
     def withdraw(self, job: AnyJob, why: str, cause: BaseException | None = None) -> list[AnyJob]:
         """Cancel the job, and return it for `follow_up`. A running one only loses its retries."""
         with job._condition:
-            if job.done() or (job._status is DOING and why == "by cancel()"):
+            if job.done():
                 return []
             job._doom = why
             if job._status is DOING:
                 return []
-            job._cause = cause or job._cause
+            if cause is not None:
+                job._cause = cause
             self._end(job, to.CANCELLED)
         return [job]
 
     def _expire(self, job: AnyJob) -> None:
-        def expire() -> None:  # On a worker, since the job's callbacks may block.
-            if ended := self.withdraw(job, "at its deadline"):
-                self._warn("job_missed_deadline", job)
-                follow_up(ended)
+        if self.withdraw(job, "at its deadline"):
+            # The rest is for a worker, since log handlers and callbacks may block.
+            self.site.system.workers.submit(functools.partial(self._report_expiry, job))
 
-        self.site.system.workers.submit(expire)
+    def _report_expiry(self, job: AnyJob) -> None:
+        self.log(logging.WARNING, "job_missed_deadline", job)
+        follow_up((job,))
 
     def _end(self, job: AnyJob, status: JobStatus) -> None:
         job._move(status)
         job._work = job._call = None
         if job._timer is not None:
             job._timer.cancel()
-            job._timer = None
         if job._deadline_timer is not None:
             job._deadline_timer.cancel()
-        if status is SUCCESS and job._cause is not None:
+        if job._cause is not None and status is SUCCESS:
             job._cause = None
+        if job._group is not None:
+            job._end_order = next(_end_order)
         self.ledger.close_entry(job)
         job._resolve(status is to.CANCELLED)
 
@@ -296,26 +314,36 @@ class Dispatcher:
         if self.idlers and self.ledger.is_empty():
             wake_all(self.idlers)
 
-    def _warn(self, event: str, job: AnyJob, **fields: object) -> None:
-        self.throttle.emit(logging.WARNING, event, job=job._id, function=job._name, **fields)
+    def log(self, level: int, event: str, job: AnyJob, **fields: object) -> None:
+        self.throttle.emit(level, event, job=job._id, function=job._name, **fields)
 
 
-def follow_up(ended: Iterable[AnyJob]) -> None:
-    """Tell the group, the dependants and the callbacks of jobs that have just ended."""
-    pending = deque(ended)
-    while pending:
-        job = pending.popleft()
+def follow_up(jobs: Iterable[AnyJob]) -> None:
+    """Tell the groups, the dependants and the callbacks of jobs that have just ended."""
+    ended, with_callbacks = [*jobs], []
+    for job in ended:  # It grows as one end brings about others.
         if job._group is not None:  # First, so that a group that stops starts no dependant.
-            pending += job._group._hear_of(job)
+            ended += job._group._hear_of(job)
         if job._dependants is not None:
             dependants, job._dependants = job._dependants, None
             for dependant, must_succeed in dependants:
-                pending += dependant._dispatcher.hear_of(dependant, job, must_succeed)
-        if job._callbacks is not None:
-            callbacks, job._callbacks = job._callbacks, None
-            for callback in callbacks:
-                job._call_back(callback)
-        dispatcher = job._dispatcher
-        dispatcher.ledger.unfinished.pop(job._id, None)  # Last: `shutdown` waits for all the above.
-        if dispatcher.idlers:
-            dispatcher.check_idle()
+                ended += dependant._dispatcher.hear_of(dependant, job, must_succeed)
+        if job._callbacks is None:
+            _strike_off(job)
+        else:
+            job._dispatcher.ledger.calling_back[job._id] = threading.get_ident()
+            with_callbacks.append(job)
+    for job in with_callbacks:  # Last, since a callback may wait for any job above.
+        callbacks, job._callbacks = job._callbacks, None
+        for callback in callbacks or ():
+            job._call_back(callback)
+        del job._dispatcher.ledger.calling_back[job._id]
+        _strike_off(job)
+
+
+def _strike_off(job: AnyJob) -> None:
+    """This is what a shutdown waits for."""
+    dispatcher = job._dispatcher
+    dispatcher.ledger.unfinished.pop(job._id, None)
+    if dispatcher.idlers:
+        dispatcher.check_idle()

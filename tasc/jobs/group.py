@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 OnError = Literal["continue", "stop", "undo"]
 
+_NOT_QUEUED = "the group is not queued until its `with` block ends; wait after it"
+
 
 class Group:
     """What `pool.group()` returns. Its members are queued when the `with` block ends."""
@@ -39,7 +41,9 @@ class Group:
         self._dispatcher = dispatcher
         self._on_error = on_error
         self._status = QUEUED
-        self._is_open = self._was_entered = self._is_out_of_time = False
+        self._was_entered = self._is_out_of_time = False
+        self._open_on: int | None = None
+        """The thread that is inside the `with` block."""
         self._members: list[AnyJob] = []
         self._needs: list[Needs] = []
         self._unended = 1  # The block itself counts as one.
@@ -73,27 +77,23 @@ class Group:
         **options: Any,
     ) -> AnyJob:
         """Add a member. It takes the options of `Pool.queue`, less `key`."""
-        if not self._is_open:
-            raise TascError("members are added inside `with pool.group() as group:`")
         if options.get("key") is not None:
             remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
             raise InvalidSetting("key", options["key"], remedy)
         job, needs = make_job(self._dispatcher, function, args, kwargs, after, after_done, options)
         with self._lock:
+            if self._open_on is None:
+                raise TascError("members are added inside `with pool.group() as group:`")
             job._group = self
             self._unended += 1
             self._members.append(job)
             self._needs.append(needs)
         return job
 
-    def cancel(self) -> None:
-        """Cancel the members that are not running. With `on_error="undo"`, the rest are undone."""
-        follow_up(self._withdraw_members("with its group"))
-
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the group has ended, and say whether it has."""
-        if self._status not in ENDS:
-            self._check_queued()
+        if not self._has_ended():
+            self._check_will_end()
             if timeout != 0:
                 self._dispatcher.site.loop.forbid_blocking("wait()", "await group")
         return block(self._sleepers, self._has_ended, timeout)
@@ -107,28 +107,27 @@ class Group:
         return [job._result for job in self._members]
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
-        self._check_queued()
-        yield from suspend(self._sleepers, self._has_ended).__await__()
+        if not self._has_ended():
+            self._check_will_end()
+            yield from suspend(self._sleepers, self._has_ended).__await__()
         return self.result()
 
     def __enter__(self) -> Self:
         if self._was_entered:
             raise TascError("a group is queued once; make another with pool.group()")
-        self._is_open = self._was_entered = True
+        self._was_entered, self._open_on = True, threading.get_ident()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self._is_open, needs, self._needs = False, self._needs, []
+        with self._lock:
+            self._open_on, needs, self._needs = None, self._needs, []
         self._dispatcher.ledger.groups[self] = None
         try:
             if error is None:
-                self._status = DOING
-                if self._first_failure is not None and self._on_error != "continue":
-                    self.cancel()
+                if (first := self._first_failure) is not None:  # Cancelled inside the block.
+                    follow_up(self._stop_for(first))
                 self._dispatcher.admit(list(zip(self._members, needs, strict=True)))
-        except BaseException:
-            self._status = QUEUED
-            raise
+                self._status = DOING
         finally:
             if self._status is QUEUED:
                 follow_up(self._withdraw_members("since its group was never queued"))
@@ -144,8 +143,8 @@ class Group:
             with self._lock:
                 is_first = self._first_failure is None
                 self._first_failure = job if is_first else self._first_failure
-            if is_first and self._on_error != "continue":
-                cancelled = self._withdraw_members(f"since {job} of its group did not succeed")
+            if is_first:
+                cancelled = self._stop_for(job)
         self._count_one_end()
         return cancelled
 
@@ -177,9 +176,16 @@ class Group:
             self._rollback = rollback = Rollback(dispatcher, effects.to_undo, self._end_undo)
             is_out_of_time = self._is_out_of_time
         for job in effects.unknown:
-            fields = {"job": job._id, "function": job._name}
-            dispatcher.throttle.emit(logging.ERROR, "job_outcome_unknown", **fields)
-        rollback.give_up() if is_out_of_time else rollback.begin()
+            dispatcher.log(logging.ERROR, "job_outcome_unknown", job)
+        if is_out_of_time:
+            rollback.give_up()
+        else:
+            rollback.undo_next()
+
+    def _stop_for(self, failure: AnyJob) -> list[AnyJob]:
+        if self._on_error == "continue":
+            return []
+        return self._withdraw_members(f"since {failure} of its group did not succeed")
 
     def _withdraw_members(self, why: str) -> list[AnyJob]:
         return [each for job in self.jobs for each in self._dispatcher.withdraw(job, why)]
@@ -194,7 +200,7 @@ class Group:
             elif self._first_failure is None:
                 self._end(SUCCESS)
             elif self._on_error != "undo":
-                self._end(ERROR if any(job._exception for job in self._members) else CANCELLED)
+                self._end(ERROR if self._failed_members() else CANCELLED)
             else:
                 self._status = UNDOING
         self._reconsider()
@@ -219,21 +225,31 @@ class Group:
     def _has_ended(self) -> bool:
         return self._status in ENDS
 
-    def _check_queued(self) -> None:
-        if self._status is QUEUED:
-            raise TascError("the group is not queued until its `with` block ends; wait after it")
+    def _check_will_end(self) -> None:
+        self._dispatcher.site.forbid_inherited()
+        if self._open_on is not None or not self._was_entered:
+            raise TascError(_NOT_QUEUED)
+
+    def _forbid_waiting_inside(self) -> None:
+        if self._open_on == threading.get_ident():
+            raise TascError(_NOT_QUEUED)
+
+    def _failed_members(self) -> list[AnyJob]:
+        return [job for job in self._members if job._exception is not None]
 
     def _failure(self) -> GroupFailed:
-        errors = {job: job.exception() for job in self._members if job._exception is not None}
-        undo_errors = {} if self._rollback is None else self._rollback.errors
+        # Through `exception`, which marks each failure as read.
+        errors: dict[AnyJob, Any] = {job: job.exception() for job in self._failed_members()}
+        undo_errors = {} if self._rollback is None else dict(self._rollback.errors)
+        first = self._first_failure
         facts = [f"{job} failed with {summary(error)}" for job, error in errors.items()][:5]
-        if not facts and (first := self._first_failure) is not None:
+        if not facts and first is not None:
             facts = [f"{first} was cancelled {first._doom}"]
         facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
         facts += [f"the outcome of {job} is unknown" for job in self._unknown][:5]
-        error = GroupFailed(f"the group ended {self._status}: {'; '.join(facts)}")
+        why = "; ".join(facts) or "it was never queued"
+        error = GroupFailed(f"the group ended {self._status}: {why}")
         error.status, error.unknown = self._status, tuple(self._unknown)
-        error.errors, error.undo_errors = errors, dict(undo_errors)  # type: ignore[assignment]
-        first = self._first_failure
-        error.__cause__ = None if first is None else first._exception or first._cause
+        error.errors, error.undo_errors = errors, undo_errors
+        error.__cause__ = None if first is None else first._root_error()
         return error

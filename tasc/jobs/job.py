@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from supervisors.lowlevel import Timer, Waiters, block, suspend, wake_all
 from tasc.execution.call import log
-from tasc.jobs.lifecycle import DOING, ENDS, MOVES, QUEUED, JobStatus
+from tasc.jobs.lifecycle import DOING, MOVES, QUEUED, UNDER_WAY, JobStatus
 from tasc.jobs.settings import JobOptions
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 KEPT_STEPS = 100
 _DONE = ("FINISHED", "CANCELLED_AND_NOTIFIED")
+_NOT_YOURS = "only its pool can start or end a job; use cancel() or abort()"
 _ids = itertools.count(1)
 
 
@@ -39,6 +40,7 @@ class Step(NamedTuple):
 class Job(Future[T]):
     """A `concurrent.futures.Future` with a lifecycle. It is done when its last attempt ends."""
 
+    # Defaults live on the class, so that a job pays only for what it uses.
     _state: str = "PENDING"
     _result: Any = None
     _exception: BaseException | None = None
@@ -48,6 +50,7 @@ class Job(Future[T]):
     _due = 0.0
     _call: Attempt | None = None
     _abandoned: tuple[Attempt, ...] = ()
+    """Kept for its group, which may have to undo them."""
     _timer: Timer | None = None
     _deadline_timer: Timer | None = None
     _group: Group | None = None
@@ -58,6 +61,7 @@ class Job(Future[T]):
     _doom: str | None = None
     """Why it is to be cancelled, if it is or if its running attempt fails."""
     _cause: BaseException | None = None
+    """What its last attempt raised before a retry, or what failed a dependency."""
 
     def __init__(
         self,
@@ -90,7 +94,8 @@ class Job(Future[T]):
 
     @property
     def status(self) -> JobStatus:
-        return self._status
+        with self._condition:  # So that an end is never seen before the future is done.
+            return self._status
 
     @property
     def attempts(self) -> int:
@@ -105,11 +110,11 @@ class Job(Future[T]):
 
     def cancel(self) -> bool:
         """Cancel the job unless an attempt is running or it has ended. True if it is cancelled."""
-        return self._dispatcher.cancel(self, "by cancel()")
+        return self._dispatcher.cancel(self)
 
     def abort(self) -> bool:
         """Like `cancel`, and a running attempt is ended as at a timeout."""
-        return self._dispatcher.cancel(self, "by abort()", abort=True)
+        return self._dispatcher.abort(self, "by abort()")
 
     def cancelled(self) -> bool:
         return self._state == "CANCELLED_AND_NOTIFIED"
@@ -136,6 +141,8 @@ class Job(Future[T]):
             site.forbid_inherited()
             if timeout != 0:
                 site.loop.forbid_blocking("result()", "await job")
+            if (group := self._group) is not None and timeout is None:
+                group._forbid_waiting_inside()
             if not block(self._bedroom(), self.done, timeout):
                 raise TimeoutError(f"{self} is still {self._status}")
         if self._state != "FINISHED":
@@ -152,15 +159,20 @@ class Job(Future[T]):
                 return
         self._call_back(fn)
 
+    def set_running_or_notify_cancel(self) -> NoReturn:
+        raise InvalidStateError(_NOT_YOURS)
+
     def set_result(self, result: T) -> NoReturn:
-        raise InvalidStateError("only its pool can end a job; use cancel() or abort()")
+        raise InvalidStateError(_NOT_YOURS)
 
     def set_exception(self, exception: BaseException | None) -> NoReturn:
-        raise InvalidStateError("only its pool can end a job; use cancel() or abort()")
+        raise InvalidStateError(_NOT_YOURS)
 
     def __await__(self) -> Generator[Any, None, T]:
         """Wait for the result. A waiter that gives up does not cancel the job."""
-        yield from suspend(self._bedroom(), self.done).__await__()
+        if not self.done():
+            self._dispatcher.site.forbid_inherited()
+            yield from suspend(self._bedroom(), self.done).__await__()
         return self.result()
 
     def _bedroom(self) -> Waiters:
@@ -180,9 +192,9 @@ class Job(Future[T]):
     def _move(self, status: JobStatus) -> None:
         before, dispatcher, steps = self._status, self._dispatcher, self._steps
         assert status in MOVES[before], f"{self} cannot go from {before} to {status}"
-        counts = dispatcher.ledger.counts
+        counts = dispatcher.ledger.counts  # No lock: threads do not switch inside these updates.
         counts[status] += 1
-        if before not in ENDS:
+        if before in UNDER_WAY:
             counts[before] -= 1
         steps += (status, dispatcher.wall_time())
         if len(steps) > 2 * KEPT_STEPS:
@@ -190,7 +202,6 @@ class Job(Future[T]):
         self._status = status
 
     def _resolve(self, is_cancelled: bool) -> None:
-        self._end_order = next(_ids)
         self._state = "CANCELLED_AND_NOTIFIED" if is_cancelled else "FINISHED"
         for waiter in self._waiters:
             if is_cancelled:
@@ -204,6 +215,9 @@ class Job(Future[T]):
 
     def _has_succeeded(self) -> bool:
         return self._state == "FINISHED" and self._exception is None
+
+    def _root_error(self) -> BaseException | None:
+        return self._cause if self._exception is None else self._exception
 
 
 def _name_of(function: object) -> str:

@@ -11,6 +11,7 @@ from supervisors.lowlevel import Timers, summary
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import (
     BLOCKED,
+    CANCELLED,
     DELAYED,
     DOING,
     PURGED,
@@ -38,10 +39,13 @@ class JobRecord(NamedTuple):
 
 
 def record_of(job: Job[Any]) -> JobRecord:
-    error = job._exception or job._cause
-    text = f"cancelled {job._doom}" if job.cancelled() else error and summary(error)
+    status, why = job._status, None
+    if status is CANCELLED:
+        why = f"cancelled {job._doom}"
+    elif (error := job._root_error()) is not None:
+        why = summary(error)
     at = job._steps[-1] if job._steps else 0.0
-    return JobRecord(job._id, job._name, job._status, job._attempts, at, text or None)
+    return JobRecord(job._id, job._name, status, job._attempts, at, why)
 
 
 class Ledger:
@@ -55,6 +59,8 @@ class Ledger:
         self.keys: dict[Hashable, Job[Any]] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
+        self.calling_back: dict[int, int] = {}
+        """Ended jobs whose callbacks have yet to return, each with the thread that calls them."""
         self.admitting = threading.RLock()  # Two callers must not take one key or the last place.
         self._timers = timers
 
@@ -66,6 +72,13 @@ class Ledger:
         counts = self.counts
         unready += counts[DELAYED] + counts[BLOCKED] + counts[RESCHEDULE] + counts[RETRYING]
         return unready + max(counts[WAITING] + counts[DOING] + ready - size, 0)
+
+    def open_entry(self, job: Job[Any]) -> None:
+        with job._condition:  # A member that is cancelled just now must not stay listed for ever.
+            if not job.done():
+                self.unfinished[job._id] = job
+                if job._options.key is not None:
+                    self.keys[job._options.key] = job
 
     def close_entry(self, job: Job[Any]) -> None:
         """The job has ended, and its waiters are about to hear. Its lock is held."""
@@ -83,14 +96,7 @@ class Ledger:
         if retention is None:
             self.recent.append(record_of(job))
         else:
-            job._timer = self._timers.after(retention, self.purge, job)
-
-    def purge(self, job: Job[Any]) -> None:
-        with job._condition:
-            if job._timer is not None and self.retained.pop(job._id, None) is not None:
-                job._timer.cancel()
-                self._free_key(job)
-                job._move(PURGED)
+            self._timers.after(retention, self._purge, job)
 
     def records(self) -> list[JobRecord]:
         jobs = self.retained.copy() | self.unfinished.copy()
@@ -98,6 +104,12 @@ class Ledger:
             jobs |= {job._id: job for job in group.jobs}
         ended = [record for record in list(self.recent) if record.id not in jobs]
         return sorted([*ended, *map(record_of, jobs.values())])
+
+    def _purge(self, job: Job[Any]) -> None:
+        with job._condition:
+            del self.retained[job._id]
+            self._free_key(job)
+            job._move(PURGED)
 
     def _free_key(self, job: Job[Any]) -> None:
         if self.keys.get(job._options.key) is job:

@@ -56,6 +56,7 @@ MOVES: dict[JobStatus, dict[JobStatus, str]] = {
 """From each status, where a job may go and why."""
 
 ENDS = frozenset(status for status, moves in MOVES.items() if PURGED in moves)
+UNDER_WAY = frozenset(MOVES) - ENDS - {QUEUED, PURGED}
 CANCELLABLE = frozenset(status for status, moves in MOVES.items() if CANCELLED in moves) - {DOING}
 
 

@@ -7,7 +7,7 @@ import dataclasses
 from supervisors import Actor, Node
 from supervisors.lowlevel import Described
 from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.lifecycle import PURGED, QUEUED
+from tasc.jobs.lifecycle import PURGED
 
 
 class PoolNode(Actor, Described):
@@ -23,10 +23,6 @@ class PoolNode(Actor, Described):
         dispatcher = self._dispatcher
         counts = dispatcher.ledger.counts
         facts = [f"size {dispatcher.plan.settings.size}"]
-        facts += [
-            f"{n:,} {status}"
-            for status, n in counts.items()
-            if n and status not in (QUEUED, PURGED)
-        ]
+        facts += [f"{n:,} {status}" for status, n in counts.items() if n and status is not PURGED]
         status = "closed" if dispatcher.is_closed else node.status
         return dataclasses.replace(node, kind="pool", status=status, detail=", ".join(facts))

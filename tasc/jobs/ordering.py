@@ -23,20 +23,24 @@ def make_job(
     after_done: Jobs,
     values: Mapping[str, object],
 ) -> tuple[AnyJob, Needs]:
-    """Raises `InvalidSetting`."""
-    dispatcher.site.forbid_inherited()
+    """Raises `InvalidSetting` or `NotRunning`."""
+    dispatcher.check_open()
     options.read_one("function", function, options.function)
     if not isinstance(args, list | tuple):
         raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
-    if not isinstance(kwargs, Mapping | None):
-        raise InvalidSetting("kwargs", kwargs, "pass a dict")
+    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
+        raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
     plan, keywords = dispatcher.plan, dict(kwargs or {})
     chosen = options.read(JobOptions, {**plan.job_defaults, **values}) if values else plan.plain_job
     job: AnyJob = Job(dispatcher, function, tuple(args), keywords, chosen)
     passed = [each for each in (*args, *keywords.values()) if isinstance(each, Job)]
     job._has_job_arguments = bool(passed)
     needs = [(each, True) for each in (*passed, *_jobs("after", after))]
-    return job, needs + [(each, False) for each in _jobs("after_done", after_done)]
+    needs += [(each, False) for each in _jobs("after_done", after_done)]
+    for dependency, _ in needs:
+        if not dependency.done():  # One from before a fork would never end here.
+            dependency._dispatcher.site.forbid_inherited()
+    return job, needs
 
 
 def _jobs(name: str, value: Jobs) -> list[AnyJob]:

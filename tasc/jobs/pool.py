@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
-import logging
 import math
+import threading
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -14,14 +13,12 @@ from typing import Any, ParamSpec, Self, TypeVar, overload
 from supervisors import ActorSystem, Clock
 from tasc import options as schema
 from tasc.errors import InvalidSetting, TascError, UnknownJob
-from tasc.execution import at_exit
 from tasc.execution.call import running_call
 from tasc.execution.site import Site
 from tasc.jobs import closing
 from tasc.jobs.dispatcher import AnyJob, Dispatcher
 from tasc.jobs.group import Group, OnError
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import DELAYED, RESCHEDULE
 from tasc.jobs.ordering import Jobs, make_job
 from tasc.jobs.settings import PoolPlan, plan_pool
 
@@ -47,14 +44,16 @@ class Pool(concurrent.futures.Executor):
     def _within(cls, plan: PoolPlan, site: Site) -> Self:
         pool = cls.__new__(cls)
         pool._dispatcher = Dispatcher(plan, site)
-        pool._closer = _Closer(pool._dispatcher, owns_site=False)
+        pool._closer = closing.Closer(pool._dispatcher, owns_site=False)
         return pool
 
     def _stand_alone(self, plan: PoolPlan, clock: Clock | None) -> None:
         self._clock = clock
         system = ActorSystem.default() if clock is None else ActorSystem(clock)
+        if not system.timers.driven:
+            system.timers.wake()  # Jobs go on during the exit, when Python 3.12 starts no thread.
         self._dispatcher = Dispatcher(plan, Site(system))
-        self._closer = _Closer(self._dispatcher, owns_site=True)
+        self._closer = closing.Closer(self._dispatcher, owns_site=True)
         weakref.finalize(self, self._closer.close_soon).atexit = False
 
     def __repr__(self) -> str:
@@ -97,14 +96,10 @@ class Pool(concurrent.futures.Executor):
         """
         dispatcher = self._usable()
         job, needs = make_job(dispatcher, function, args, kwargs, after, after_done, options)
-        if (key := job._options.key) is None:
-            dispatcher.admit([(job, needs)])
-            return job
-        with dispatcher.ledger.admitting:
-            if dispatcher.is_closed or (holder := dispatcher.ledger.keys.get(key)) is None:
-                dispatcher.admit([(job, needs)])
-                return job
-            return holder
+        if job._options.key is not None:
+            return dispatcher.admit_unless_known(job, needs)
+        dispatcher.admit([(job, needs)])
+        return job
 
     def group(self, on_error: OnError = "stop") -> Group:
         """A `with` block whose jobs are queued together when it ends, or not at all."""
@@ -132,13 +127,18 @@ class Pool(concurrent.futures.Executor):
         dispatcher.is_closed = True
         if cancel_futures:
             closing.cancel_backlog(dispatcher)
-        self._closer.close() if wait else self._closer.close_soon()
+        if wait:
+            self._closer.close()
+        else:
+            self._closer.close_soon()
 
     def stop(self, timeout: float | None = 10) -> list[AnyJob]:
         """Cancel the backlog, signal the running jobs, and wait for at most `timeout` seconds.
 
         Returns the jobs that were still running then, which it aborts.
         """
+        if not isinstance(timeout, int | float | None):
+            raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None")
         dispatcher = self._dispatcher
         if dispatcher.site.is_inherited:
             return []
@@ -160,66 +160,19 @@ class Pool(concurrent.futures.Executor):
 
     def _usable(self) -> Dispatcher:
         dispatcher = self._dispatcher
-        if dispatcher.site.is_inherited:
-            if dispatcher.site.runtime is not None or dispatcher.is_closed:
-                dispatcher.site.forbid_inherited()
+        if dispatcher.is_closed or dispatcher.site.is_inherited:
+            if dispatcher.is_closed or dispatcher.site.runtime is not None:
+                dispatcher.check_open()
             self._stand_alone(dispatcher.plan, self._clock)  # Its jobs stay with the parent.
-        return self._dispatcher
+            return self._dispatcher
+        return dispatcher
 
     def _check_may_wait(self, name: str, awaitable_form: str) -> None:
         dispatcher, call = self._dispatcher, running_call.get(None)
-        if call is not None and call.executor is dispatcher.executor:
-            raise TascError(f"{name} in a job would wait for that job; use shutdown(wait=False)")
+        is_in_job = call is not None and call.executor is dispatcher.executor
+        if is_in_job or threading.get_ident() in dispatcher.ledger.calling_back.values():
+            raise TascError(
+                f"{name} in a job or its callback would wait for itself; use shutdown(wait=False)"
+            )
         if not dispatcher.ledger.is_empty():
             dispatcher.site.loop.forbid_blocking(name, awaitable_form)
-
-
-class _Closer:
-    """Ends a pool once it is empty. It holds no reference to the `Pool`, which may be dropped."""
-
-    def __init__(self, dispatcher: Dispatcher, owns_site: bool) -> None:
-        self._dispatcher = dispatcher
-        self._owns_site = owns_site
-        self._is_released = False
-        if owns_site:
-            at_exit.register(self._close_at_exit)
-
-    def close(self) -> None:
-        self._dispatcher.is_closed = True
-        closing.wait_until_empty(self._dispatcher, math.inf)
-        self.release()
-
-    def close_soon(self) -> None:
-        dispatcher = self._dispatcher
-        if not self._is_released and not dispatcher.site.is_inherited:
-            dispatcher.is_closed = True
-            dispatcher.idlers.append(self._release_if_empty)
-            if dispatcher.ledger.is_empty():
-                self._release_if_empty()
-
-    def release(self) -> None:
-        self._is_released = True
-        closing.release(self._dispatcher)
-        if self._owns_site:
-            at_exit.unregister(self._close_at_exit)
-            site = self._dispatcher.site
-            site.loop.close()
-            if site.system is not ActorSystem.default():
-                site.system.workers.close()
-
-    def _release_if_empty(self) -> None:
-        with contextlib.suppress(ValueError):
-            self._dispatcher.idlers.remove(self._release_if_empty)
-        self._dispatcher.site.system.workers.submit(self.close)
-
-    def _close_at_exit(self) -> None:
-        # As with the standard pools, the exit waits for work. It does not wait for a later time.
-        dispatcher = self._dispatcher
-        dispatcher.is_closed = True
-        if dispatcher.timers.driven:
-            closing.begin_stop(dispatcher)
-            closing.end_stop(dispatcher)
-        while not closing.wait_until_empty(dispatcher, time.monotonic() + 0.05):
-            if cancelled := closing.cancel_backlog(dispatcher, (DELAYED, RESCHEDULE)):
-                dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_exit", count=cancelled)
-        self.release()

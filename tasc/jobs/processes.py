@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from tasc.execution.call import Call
 from tasc.execution.process import ProcessHost
 
 
@@ -16,12 +17,15 @@ class Processes:
         self._idle: list[ProcessHost] = []
         self._is_closed = False
 
-    def invoke(self, function: Callable[[], Any]) -> Any:
+    def invoke(self, call: Call, function: Callable[[], Any]) -> Any:
         host = self._take()
         try:
             return host.invoke(function)
         finally:
-            self._idle.append(host)
+            if call.abandoned:  # Its kill may still be on the way, and must not hit the next job.
+                host.close()
+            else:
+                self._idle.append(host)
             if self._is_closed:  # Read after adding, since `close` may have just looked.
                 self.close()
 

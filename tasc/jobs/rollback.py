@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -29,22 +29,24 @@ class Effects(NamedTuple):
 
 
 def survey(members: Iterable[AnyJob]) -> Effects:
-    to_undo, unknown, wait_until = [], [], -float("inf")
+    to_undo, unknown, wait_until = [], [], -math.inf
     for job in sorted(members, key=lambda job: job._end_order):
         if job._options.undo is None:
             continue
-        if job._has_succeeded():
-            to_undo.append((job, job._result))
-            continue
         # One reading of each call: a return between two would be in neither list.
-        calls = [(call, call.has_returned) for call in job._abandoned if call.has_begun]
+        calls = [(call, call.has_returned) for call in job._abandoned]
         returned = [call for call, has_returned in calls if has_returned]
         running = [call for call, has_returned in calls if not has_returned]
-        to_undo += [(job, call.value) for call in returned if call.error is None][-1:]
-        if running or any(map(_was_cut_short, returned)):
+        results = [call.value for call in returned if call.error is None]
+        if job._has_succeeded():
+            results.append(job._result)
+        if results:
+            to_undo.append((job, results[-1]))
+        # A call that is still running could redo what is undone, even if a retry has succeeded.
+        if running or (not results and any(map(_was_cut_short, returned))):
             unknown.append(job)
-        patience = job._options.timeout or PATIENCE_WITHOUT_TIMEOUT
-        patience = PATIENCE_WITHOUT_TIMEOUT if patience == float("inf") else patience
+        timeout = job._options.longest_call
+        patience = PATIENCE_WITHOUT_TIMEOUT if timeout == math.inf else timeout
         wait_until = max([wait_until, *(call.abandoned_at + patience for call in running)])
     return Effects(to_undo, unknown, wait_until)
 
@@ -56,7 +58,10 @@ def _was_cut_short(call: Attempt) -> bool:
 
 class _UndoCall(JobCall):
     __slots__ = ("rollback",)
-    rollback: Rollback
+
+    def __init__(self, rollback: Rollback, job: AnyJob, result: Any, number: int) -> None:
+        super().__init__(job, number, self.invoke, (job._options.undo, (result,), {}))
+        self.rollback = rollback
 
     def __str__(self) -> str:
         return f"the undo of {self.job}"
@@ -83,14 +88,16 @@ class Rollback:
         self._remaining = list(to_undo)
         self._on_end = on_end
         self._call: _UndoCall | None = None
-        self._tries: list[_UndoCall] = []
         self._timer: Timer | None = None
         self._lock = threading.RLock()  # A stop can come at the same moment as an outcome.
 
-    def begin(self) -> None:
+    def undo_next(self) -> None:
         with self._lock:
             if self._remaining:
-                self._start_next()
+                job, _ = self._remaining[-1]
+                with job._condition:
+                    job._move(UNDOING)
+                self._try(1)
                 return
         self._on_end()
 
@@ -116,35 +123,14 @@ class Rollback:
                 self._timer = self._dispatcher.timers.after(delay, self._try, call.number + 1)
                 return
             self._conclude(error)
-        self.begin()
-
-    def _start_next(self) -> None:
-        job, _ = self._remaining[-1]
-        with job._condition:
-            job._move(UNDOING)
-        self._tries = []
-        self._try(1)
+        self.undo_next()
 
     def _try(self, number: int) -> None:
         with self._lock:
             if self._remaining:
                 job, result = self._remaining[-1]
-                self._call = call = _UndoCall(job, number, self._perform, (job, result))
-                call.rollback = self
-                self._tries = [
-                    *filter(self._dispatcher.executor.abandoned.__contains__, self._tries),
-                    call,
-                ]
+                self._call = call = _UndoCall(self, job, result, number)
                 self._dispatcher.executor.submit(call)
-
-    def _perform(self, job: AnyJob, result: Any) -> Any:
-        dispatcher, undo = self._dispatcher, job._options.undo
-        assert undo is not None
-        if (refusal := dispatcher.executor.refusal(len(self._tries) - 1)) is not None:
-            raise refusal
-        if dispatcher.processes is not None:
-            return dispatcher.processes.invoke(functools.partial(undo, result))
-        return undo(result)
 
     def _conclude(self, error: BaseException | None) -> None:
         job, _ = self._remaining.pop()
@@ -154,5 +140,6 @@ class Rollback:
             job._move(UNDONE if error is None else UNDO_FAILED)
         if error is not None:
             self.errors[job] = error
-            fields = {"job": job._id, "function": job._name, "error": summary(error)}
-            self._dispatcher.throttle.emit(logging.ERROR, "undo_failed", **fields, exc_info=error)
+            self._dispatcher.log(
+                logging.ERROR, "undo_failed", job, error=summary(error), exc_info=error
+            )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal
 
 from supervisors import Backoff
 from tasc import options
 from tasc.durations import to_seconds
-from tasc.errors import InvalidSetting
+from tasc.errors import InvalidSetting, suggest
 from tasc.options import above_zero, choice, count, function, option, or_never
 
 JOB_DEFAULTS = ("timeout", "retries", "backoff", "max_backoff", "retention")
@@ -67,6 +67,9 @@ class JobOptions:
     def longest_call(self) -> float:
         return self.timeout or math.inf
 
+    def due_from(self, now: float) -> float:
+        return now + (self.delay or 0) if self.at is None else self.at
+
     def retry_backoff(self) -> Backoff:
         return options.backoff_between(self.backoff, self.max_backoff)
 
@@ -95,6 +98,11 @@ class PoolPlan:
 
 def plan_pool(name: object, values: Mapping[str, object]) -> PoolPlan:
     """Check all that a pool is made from. Raises `InvalidSetting`."""
+    known = [*(field.name for field in fields(PoolSettings)), *JOB_DEFAULTS]
+    for key, value in values.items():
+        if key not in known:
+            remedy = suggest(key, known, "settings")
+            raise InvalidSetting(key, value, f"there is no such setting; {remedy}")
     defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
     own = {key: value for key, value in values.items() if key not in defaults}
     return PoolPlan(

@@ -6,9 +6,9 @@ import logging
 import weakref
 from typing import Any, NamedTuple
 
-from supervisors import ActorSystem
 from supervisors.lowlevel import Throttle, Timer, summary
 from tasc.execution import at_exit
+from tasc.execution.site import Site
 from tasc.jobs.job import Job
 
 GRACE_SECONDS = 2.0
@@ -25,37 +25,39 @@ class _Failure(NamedTuple):
 class Unread:
     """A failure is logged when its job is dropped, or after the grace, unless it is read first."""
 
-    def __init__(self, system: ActorSystem, throttle: Throttle) -> None:
-        self._system = system
+    def __init__(self, site: Site, throttle: Throttle) -> None:
+        self._site = site
         self._throttle = throttle
         self._failures: dict[int, _Failure] = {}
 
     def add(self, job: Job[Any], error: BaseException) -> None:
-        id = job._id
+        id, site = job._id, self._site
 
         def report_soon(_: object) -> None:
-            # On a worker, since the collector may interrupt the holder of the log's lock.
-            self._system.workers.submit(lambda: self._report(id))
+            if not site.is_inherited:
+                # On a worker, since the collector may interrupt the holder of the log's lock.
+                site.system.workers.submit(lambda: self._report(id))
 
-        timer = self._system.timers.after(GRACE_SECONDS, report_soon, None)
+        timer = site.system.timers.after(GRACE_SECONDS, report_soon, None)
         handle = weakref.ref(job, report_soon)
         self._failures[id] = _Failure(handle, job._name, job._attempts, error, timer)
-        at_exit.register(self.report_all)
 
     def forget(self, id: int) -> _Failure | None:
         failure = self._failures.pop(id, None)
         if failure is not None:
             failure.timer.cancel()
-        if not self._failures:
-            at_exit.unregister(self.report_all)
-            if self._failures:  # One was added in between.
-                at_exit.register(self.report_all)
+            if not self._failures:
+                at_exit.unregister(self.report_all)
         return failure
 
-    def report_dropped(self) -> None:
+    def close(self) -> None:
+        """No more will come. A failure whose job is still held may be read until the exit."""
+        at_exit.register(self.report_all)
         for id, failure in list(self._failures.items()):
             if failure.job() is None:
                 self._report(id)
+        if not self._failures:
+            at_exit.unregister(self.report_all)
 
     def report_all(self) -> None:
         for id in list(self._failures):
