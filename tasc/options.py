@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from supervisors import Backoff
-from tasc.durations import to_seconds
+from tasc.durations import in_words, to_seconds
 from tasc.errors import InvalidSetting, suggest
 
 T = TypeVar("T")
@@ -119,5 +119,6 @@ def above_zero(inner: Reader = to_seconds) -> Reader:
 def backoff_between(first: float, longest: float | None) -> Backoff:
     """The backoff that the `backoff` and `max_backoff` settings describe."""
     if longest is not None and longest < first:
-        raise InvalidSetting("max_backoff", ..., "it is shorter than backoff; raise it or omit it")
+        problem = f"it is shorter than backoff, which is {in_words(first)}; raise it or omit it"
+        raise InvalidSetting("max_backoff", in_words(longest), problem)
     return Backoff(first, max(30.0, first) if longest is None else longest)

@@ -91,6 +91,7 @@ class ManualClock(Clock):
         call = running_call.get(None)
         if call is None:
             raise TascError("sleep() is for callbacks and jobs; a test calls advance()")
+        call.executor.site.loop.forbid_blocking("sleep()", "await tasc.current().asleep()")
         with Nap(call, seconds, ends_on_signal=False) as nap:
             nap.take()
 
@@ -98,6 +99,10 @@ class ManualClock(Clock):
         for site in list(sites):
             if site.system.clock is self:
                 site.loop.forbid_blocking("advance()", "await aadvance()")
+                if site.is_inside():
+                    raise TascError(
+                        "a callback would wait for itself; move the clock from the test"
+                    )
 
     def _run_until(self, end: float) -> None:
         while True:
@@ -110,7 +115,7 @@ class ManualClock(Clock):
                 self._move_to(end)
                 return
             self._move_to(when)
-            if wall <= self._wall + _TOLERANCE:
+            if wall - self._wall_at_zero <= self._elapsed + _TOLERANCE:
                 self._wall = max(self._wall, wall)
             for system in list(self._systems):
                 system.timers.fire_due()

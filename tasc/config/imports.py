@@ -41,7 +41,8 @@ def _import(name: str, folder: Path) -> Any:
             )
             problem = f"module {name!r} is neither in {folder} nor installed; {remedy}"
             raise ValueError(problem) from None
-        raise ValueError(f"importing {name} raised {summary(error)}{_place_of(error)}") from error
+        problem = f"importing {name} raised {summary(error)}{_place_of(error, folder)}"
+        raise ValueError(problem) from error
 
 
 def _put_first(package: str, folder: str) -> None:
@@ -61,8 +62,10 @@ def _put_first(package: str, folder: str) -> None:
         del sys.modules[name]  # Another config's module of the same name.
 
 
-def _place_of(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
+def _place_of(error: BaseException, folder: Path) -> str:
+    """The last line on the way to `error` that is the user's own, or else the last of all."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
     if isinstance(error, SyntaxError) or not frames:
         return ""
-    return f" ({frames[-1].filename}, line {frames[-1].lineno})"
+    place = ([each for each in frames if Path(each.filename).parent == folder] or frames)[-1]
+    return f" ({place.filename}, line {place.lineno})"

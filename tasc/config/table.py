@@ -15,6 +15,7 @@ from tasc.config import imports
 from tasc.errors import ConfigError, InvalidSetting, suggest
 
 LARGEST_FILE = 16 * 2**20
+DEEPEST_NESTING = 100
 
 
 class Table:
@@ -30,14 +31,14 @@ class Table:
             with file.open(encoding="utf-8-sig") as stream:
                 text = stream.read(LARGEST_FILE + 1)
             if len(text) <= LARGEST_FILE:
-                return cls(file, "", tomllib.loads(text))
+                return cls(file, "", _check_nesting(tomllib.loads(text)))
             problem = "it is over 16 MiB; schedule so many tasks from code"
         except OSError as error:
             problem = f"it cannot be read ({error.strerror}); check the path"
         except UnicodeDecodeError:
             problem = "it is not UTF-8; save it as UTF-8"
         except RecursionError:
-            problem = "a value is nested too deeply; flatten it"
+            problem = f"a value is nested more than {DEEPEST_NESTING} deep; flatten it"
         except ValueError as error:
             problem = f"it is not valid TOML: {error}"
         raise ConfigError(printable(f"{file}: {problem}"))
@@ -95,3 +96,12 @@ class Table:
         if value is not ...:
             subject += f" = {safe_repr(value)}"
         raise ConfigError(printable(f"{self.file}: {subject}: {problem}")) from cause
+
+
+def _check_nesting(value: object, depth: int = 0) -> object:
+    if depth > DEEPEST_NESTING:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_nesting(each, depth + 1)
+    return value

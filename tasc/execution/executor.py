@@ -82,7 +82,8 @@ class Executor:
         )
 
     def is_idle(self) -> bool:
-        return len(self._slots) == self.limit and not self.backlog
+        # The backlog is read on both sides: a call may leave it, or end and add one, in between.
+        return not self.backlog and len(self._slots) == self.limit and not self.backlog
 
     def wait_until_idle(self, deadline: float) -> bool:
         """Block until no call waits or runs, or until `time.monotonic()` reaches the deadline."""

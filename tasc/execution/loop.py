@@ -27,8 +27,9 @@ class EventLoop:
         self._is_borrowed = borrowed is not None
         self._thread = None if borrowed is None else threading.get_ident()
         self._incoming: deque[tuple[Call, AnyCoroutine, Context]] = deque()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds them only weakly.
-        self._rung = self._closed = False
+        # Held here, since the loop holds them only weakly.
+        self._tasks: dict[asyncio.Task[None], tuple[Call, AnyCoroutine]] = {}
+        self._rung = self._closed = self._has_stopped = False
         self._starting = threading.Lock()  # Two first coroutines must not start a loop each.
 
     def is_current(self) -> bool:
@@ -51,10 +52,14 @@ class EventLoop:
                 self._refuse_incoming(error)
 
     def close(self) -> None:
-        self._closed = True
-        if self._loop is not None and not self._is_borrowed:
-            with contextlib.suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self._loop.stop)
+        with self._starting:  # A loop that is starting just now must be stopped too.
+            was_closed, self._closed = self._closed, True
+        if self._loop is not None and not self._is_borrowed and not was_closed:
+            self._loop.call_soon_threadsafe(self._stop, self._loop)
+
+    def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._has_stopped = True  # Only now, or this call could interrupt the runner's clean-up.
+        loop.stop()
 
     def _start(self) -> asyncio.AbstractEventLoop:
         import asyncio
@@ -74,7 +79,7 @@ class EventLoop:
     def _serve(self, runner: asyncio.Runner) -> None:
         self._thread = threading.get_ident()
         with runner:
-            while not self._closed:
+            while not self._has_stopped:
                 try:
                     runner.get_loop().run_forever()
                 except BaseException as error:  # From an asyncio task that a callback started.
@@ -86,17 +91,23 @@ class EventLoop:
         for _ in range(len(self._incoming)):
             call, coroutine, context = self._incoming.popleft()
             task = self._loop.create_task(self._drive(call, coroutine), context=context)
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks[task] = call, coroutine
+            task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        call, coroutine = self._tasks.pop(task)
+        # The application may have cancelled the task before its first step.
+        if task.cancelled() and call.token is call:
+            import asyncio
+
+            _refuse(call, coroutine, asyncio.CancelledError())
 
     def _refuse_incoming(self, error: RuntimeError) -> None:
         self._rung = False
         with contextlib.suppress(IndexError):
             while True:
                 call, coroutine, _ = self._incoming.popleft()
-                coroutine.close()
-                call.error = error
-                call.executor.finish_coroutine(call)
+                _refuse(call, coroutine, error)
 
     async def _drive(self, call: Call, coroutine: AnyCoroutine) -> None:
         try:
@@ -108,6 +119,12 @@ class EventLoop:
         call.executor.finish_coroutine(call)
         if interrupted and self._is_borrowed:
             raise KeyboardInterrupt
+
+
+def _refuse(call: Call, coroutine: AnyCoroutine, error: BaseException) -> None:
+    coroutine.close()
+    call.error = error
+    call.executor.finish_coroutine(call)
 
 
 async def await_for(call: Call, coroutine: AnyCoroutine) -> Any:

@@ -48,12 +48,16 @@ class Nap:
 
     def _lie_down(self) -> None:
         with self._lock:
-            if not self._over:
+            if not self._over and self._call_goes_on():
                 self._system.workers.busy.discard(self._call.token)
 
     def _wake(self) -> None:
         with self._lock:
-            if not self._over:
+            if not self._over and self._call_goes_on():
                 self._system.workers.busy.add(self._call.token)
-                self._over = True
+            self._over = True
         wake_all(self._waiters)
+
+    def _call_goes_on(self) -> bool:
+        """False in a thread or an asyncio task that has outlived the call which started it."""
+        return self._call.function is not None

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
-import multiprocessing.util
 import os
 import pickle
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from supervisors.lowlevel import summary
 from tasc.errors import TascError, WorkerDied
-from tasc.execution import at_exit, worker
+from tasc.execution import worker
 from tasc.execution.call import Call, running_call
 
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
 
-# multiprocessing ends its children at exit, and must not do so before the runtimes have stopped.
-at_exit.run_before_the_others()
+_pipes: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _close_inherited_pipes() -> None:
+    # Held open by a forked child, they would keep the workers from seeing their parent's death.
+    for pipe in list(_pipes):
+        pipe.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_pipes)
 
 
 class ProcessHost:
@@ -92,7 +101,7 @@ class ProcessHost:
         if self._pipe is not None and not self._pipe.closed:
             self._send(worker.FAREWELL)
             self._process.join(EXIT_SECONDS)
-            if self._process.is_alive():
+            if self._process.exitcode != 0:  # It will not end, or a crash left processes behind.
                 self.kill()
                 self._process.join()
             with self._sending:
@@ -104,6 +113,10 @@ class ProcessHost:
         process = context.Process(target=worker.serve, args=(theirs,), name="tasc", daemon=True)
         with theirs, _deaf_to_ctrl_c():
             process.start()
+        # multiprocessing would reap it from any thread, losing its exit status, and would end it
+        # at exit: before the runtimes have stopped, and even at the exit of a forked child.
+        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+        _pipes.add(ours)
         self._process, self._pipe = process, ours
 
     def _send(self, message: bytes) -> None:

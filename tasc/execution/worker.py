@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import math
 import multiprocessing
@@ -70,7 +71,8 @@ class _Worker:
             except BaseException as error:
                 reply = ("error", *_pack_error(tidied(error)))
             for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()  # A kill would lose what is buffered.
+                with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader is.
+                    stream.flush()  # A kill would lose what is buffered.
             self.reply(*reply)
         self._loop.close()
 
@@ -112,8 +114,9 @@ def serve(pipe: Any) -> None:
 
 
 def _leave_the_terminal() -> None:
-    # Ctrl-C is for the parent, which stops its workers in order.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Ctrl-C is for the parent, which stops its workers in order. Unlike `SIG_IGN`, a handler is
+    # not passed on to the programs that a call starts.
+    signal.signal(signal.SIGINT, lambda *_: None)
     if hasattr(os, "setsid"):
         os.setsid()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
@@ -151,7 +154,13 @@ def _pack_value(value: object) -> bytes:
 
 
 def unpack_value(packed: bytes) -> Any:
-    return pickle.loads(packed)
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        raise TascError(
+            f"the result from the worker process cannot be loaded here ({summary(error)}); "
+            "return values that pickle, and keep resources on self"
+        ) from error
 
 
 def _pack_error(error: BaseException) -> tuple[bytes, RemoteError]:

@@ -35,9 +35,12 @@ class TaskActor(Actor):
         self._timer: Timer | None = None
 
     @property
-    def is_running(self) -> bool:
+    def run_status(self) -> str | None:
+        """Whether a run is in progress, or waits for `max_concurrency`."""
         call = self.call
-        return call is not None and call.phase == "run"
+        if call is None or call.phase != "run":
+            return None
+        return "running" if hasattr(call, "started") else "waiting"
 
     def poke(self) -> None:
         self.cell.dispatch(TaskActor._advance, False)
@@ -45,8 +48,10 @@ class TaskActor(Actor):
     def on_start(self) -> None:
         task = self._task
         with task.lock:
+            if self.cell.closed:  # Killed as it started, and its successor may be here already.
+                return
             if task.actor is not None:  # It was killed, and so ran no hook.
-                task.actor.depart("killed")
+                task.actor.depart(TascError("killed"))
             task.actor, self._grant = self, task.grant
         self._advance(False)
 
@@ -54,7 +59,7 @@ class TaskActor(Actor):
         call = self.call
         if call is not None and call.error is not UNFINISHED and not call.abandoned:
             self.take_outcome(call)  # A stop overtakes the mailbox, and this run has ended.
-        self.depart(self._task.ending or self.cell.leaving or "normal")
+        self.depart(self.cell.leaving or "normal")
 
     def on_failure(self, _kind: Any, error: Any, _traceback: Any) -> None:
         self.depart(error)
@@ -65,8 +70,6 @@ class TaskActor(Actor):
             if task.actor is self:
                 task.actor = None
                 self._let_go(reason)
-                if task.ending is not None:
-                    task.scheduler.release_id(task.id, task)
 
     # Deciding what comes next
 
@@ -113,6 +116,10 @@ class TaskActor(Actor):
             interval = None if task.interval is None else round(task.interval * 1000)
             args = (task.id, request.args, task.state, interval)
             call = Callback(self, task, "init", instance.init, args)
+        elif task.due is None:  # The `init` ahead of it failed, so there is nothing to run.
+            progress.refused(task, request, TascError("the task did not start"))
+            self.poke()
+            return
         elif task.retry is not None:  # A run's tries come together.
             self._start_retry()
             return
@@ -165,7 +172,7 @@ class TaskActor(Actor):
         task = self._task
         if task.abandoned and (refusal := call.executor.refusal(task.abandoned)) is not None:
             self._fail(call, refusal, may_retry=False)
-            self._advance(False)
+            self.poke()  # In a later turn, or many waiting joins would overflow the stack.
         elif self._is_open or call.phase in ("factory", "setup"):
             self.call = call
             call.executor.submit(call)
@@ -231,13 +238,18 @@ class TaskActor(Actor):
         if call.phase == "run":
             if progress.crashed(task, call, may_retry):
                 excuse_next_crash(self)
+            if not task.scheduler.settings.backoff:
+                # Else a manual clock would hold the restart, and the due runs, to its next step.
+                self.cell.watch(self, lambda _reason: task.poke())
         else:
             if task.requests:  # It needed the instance, and must not wait for ever.
                 progress.refused(task, task.requests[0], error)
             if call.phase == "init" or task.due is None:
                 return
-        if self.cell.closed:  # Its supervisor is stopping, and will report nothing.
+        if self.cell.leaving is not None:  # Its supervisor is stopping, and will report nothing.
             task.scheduler.journal.crashed(task, error, 0, None)
+            if task.grant is not None:
+                task.scheduler.home.commit(task, "crashed", error, None)
         self.cell.signal(error)
 
     def _let_go(self, reason: Reason) -> None:

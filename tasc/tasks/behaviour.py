@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from datetime import timedelta
-from types import CoroutineType
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
 
 from tasc.errors import InvalidSetting
@@ -84,7 +83,7 @@ class _Periodic(TascBehaviour):
 
     def run(self, task_id: Any, state: Any) -> Any:
         result = self._call(state)
-        if isinstance(result, CoroutineType):
+        if isinstance(result, Coroutine):
             return self._finish(result, state)
         return ("continue", state) if result is None else ("continue", result, state)
 
@@ -93,7 +92,7 @@ class _Periodic(TascBehaviour):
         return function(*args) if isinstance(args, list | tuple) else function(**args)
 
     async def _finish(self, result: Any, state: Any) -> RunResult:
-        while isinstance(result, CoroutineType):
+        while isinstance(result, Coroutine):
             result = await result
         return ("continue", state) if result is None else ("continue", result, state)
 
@@ -109,6 +108,8 @@ def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
         raise InvalidSetting("function", function, "pass a function, without calling it")
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise InvalidSetting("function", function, "a generator would never be run; use return")
+    if isinstance(function, type) and issubclass(function, TascBehaviour):
+        raise InvalidSetting("function", function, "it is a behaviour already; give it as one")
     named: Any = function
     while isinstance(named, functools.partial):
         named = named.func

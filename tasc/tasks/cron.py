@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 
 from tasc.errors import suggest
 
 COUNTED_EXACTLY = 1000
+_LONGEST_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
+_LAST_YEAR = 9900
 _MACROS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -48,7 +51,8 @@ def read_line(value: object) -> str:
 
 def read_zone(value: object) -> tzinfo:
     """A time zone by its IANA name. Raises `ValueError` with the remedy."""
-    if isinstance(value, tzinfo):
+    # A pytz zone gives wrong offsets to `datetime.replace`, so it is looked up by its name.
+    if isinstance(value, tzinfo) and not hasattr(value, "localize"):
         return value
     import zoneinfo
 
@@ -66,10 +70,15 @@ def read_zone(value: object) -> tzinfo:
 
 
 class Cron:
-    """The times that a checked line stands for in one zone."""
+    """The times that a checked line stands for in one zone.
+
+    When the clocks change, a line with a fixed hour and minute runs once: at the end of a gap, or
+    the first time round. Any other line follows what the clocks show.
+    """
 
     def __init__(self, line: str, zone: tzinfo) -> None:
         self.line, self.zone = line, zone
+        self._is_fixed = not any(field.startswith("*") for field in line.split()[-5:-3])
         self._gap = (math.inf, math.inf)  # A scheduler's tasks mostly ask the same question.
 
     def in_words(self) -> str:
@@ -87,18 +96,28 @@ class Cron:
         return end
 
     def times_after(self, time: float) -> Iterator[float]:
-        for found in self._walk(time, reverse=False):
-            if found > time:  # In a repeated hour cronsim can go backwards.
+        begin = self._reading_at(time)
+        if not self._is_fixed:  # What the clock has just shown, it may be about to show again.
+            first, second = self._times_of(begin)
+            begin -= timedelta(seconds=second - first if time < second else 0)
+        for found in self._times_from(begin):
+            if found > time:
                 time = found
                 yield found
 
     def last_before(self, start: float, end: float, count: int) -> deque[float]:
         """The last `count` times up to `end`, of `start` and the due times after it."""
-        # Walking back only finds a place to begin, since it differs around a change of the clocks.
-        earlier = itertools.takewhile(lambda time: time > start, self._walk(end, reverse=True))
-        anchor = next(itertools.islice(earlier, count + 2, None), start)
-        later = itertools.takewhile(lambda time: time <= end, self.times_after(anchor))
-        return deque(itertools.chain([anchor], later), maxlen=count)
+        steps = count
+        while True:
+            # Walking back only finds a place to begin. It knows nothing of a change of the clocks.
+            back = (self._times_of(each)[0] for each in self._matches(self._reading_at(end), True))
+            earlier = itertools.takewhile(lambda time: time > start, back)
+            anchor = next(itertools.islice(earlier, steps, None), start)
+            later = itertools.takewhile(lambda time: time <= end, self.times_after(anchor))
+            times = deque(itertools.chain([start] if anchor == start else [], later), maxlen=count)
+            if len(times) == count or anchor == start:
+                return times
+            steps *= 2
 
     def count(self, start: float, end: float) -> int:
         """How many times lie from `start` up to, but not at, `end`. Over 1,000 is an estimate."""
@@ -110,8 +129,36 @@ class Cron:
                 return round(counted * (end - start) / (time - start))
         return 0
 
-    def _walk(self, time: float, reverse: bool) -> Iterator[float]:
+    def _times_from(self, begin: datetime) -> Iterator[float]:
+        repeats: deque[float] = deque()
+        for reading in self._matches(begin):
+            first, second = self._times_of(reading)
+            if first > second:
+                if not self._is_fixed or first - second > _LONGEST_CHANGE:
+                    continue
+                first = second = self._end_of_gap(reading)
+            while repeats and repeats[0] < first:
+                yield repeats.popleft()
+            yield first
+            if second > first and not self._is_fixed:
+                repeats.append(second)
+
+    def _matches(self, begin: datetime, reverse: bool = False) -> Iterator[datetime]:
         from cronsim import CronSim
 
-        moment = datetime.fromtimestamp(math.floor(time), self.zone)
-        return (found.timestamp() for found in CronSim(self.line, moment, reverse=reverse))
+        # Given a zone, cronsim can miss times or loop for ever where the clocks change.
+        matches = CronSim(self.line, begin, reverse=reverse)
+        return itertools.takewhile(lambda reading: reading.year < _LAST_YEAR, matches)
+
+    def _reading_at(self, time: float) -> datetime:
+        """What the zone's clocks show."""
+        return datetime.fromtimestamp(math.floor(time), self.zone).replace(tzinfo=None, fold=0)
+
+    def _times_of(self, reading: datetime) -> tuple[float, float]:
+        """Equal on most days. In order if the clocks show it twice, and reversed if never."""
+        moment = reading.replace(tzinfo=self.zone)
+        return moment.timestamp(), moment.replace(fold=1).timestamp()
+
+    def _end_of_gap(self, reading: datetime) -> float:
+        after, before = map(int, self._times_of(reading))
+        return before + bisect.bisect(range(before, after), reading, key=self._reading_at)

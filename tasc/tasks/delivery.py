@@ -15,7 +15,7 @@ from supervisors.lowlevel import Reason, backlog_gauge, lasting, life_of, wake_a
 from tasc.errors import InvalidSetting
 from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
 from tasc.tasks.results import NOTHING
-from tasc.tasks.subscription import Delivery, Subscription
+from tasc.tasks.subscription import Delivery, Subscription, check_timeout
 
 if TYPE_CHECKING:
     from tasc.tasks.scheduler import Scheduler
@@ -121,13 +121,14 @@ class MailboxSubscription(Subscription[Any]):
         self._check_may_block(timeout, "get")
         deadline = None if timeout is None else time.monotonic() + timeout
         while (entry := self._take()) is NOTHING:
-            left = None if deadline is None else deadline - time.monotonic()
-            self._block(self._has_news, left or timeout, "get")
+            left = None if deadline is None else max(deadline - time.monotonic(), 0)
+            self._block(self._has_news, left, "get")
         return entry
 
     async def aget(self, timeout: float | None = None) -> Any:
         import asyncio
 
+        check_timeout(timeout)
         await asyncio.sleep(0)  # A reader that never has to wait would starve the loop.
         async with asyncio.timeout(timeout):
             while (entry := self._take()) is NOTHING:
@@ -140,11 +141,12 @@ class MailboxSubscription(Subscription[Any]):
             self._queue = self._spared = _EMPTY
 
     def _has_news(self) -> bool:
+        # Asked at each wake-up, since a reader may have begun to wait before `init` detached it.
+        if self._is_admitted and not self._is_open and self._ending is None:
+            self._scheduler.await_end(self)
         return bool(self._queue or self._spared or self._ending is not None)
 
     def _take(self) -> Any:
-        if self._is_admitted and not self._is_open and self._ending is None:
-            self._scheduler.await_end(self)
         has_ended = self._ending is not None  # Read first: the last message comes before the end.
         with self._lock:
             if self._spared or self._queue:

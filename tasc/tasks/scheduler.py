@@ -116,8 +116,8 @@ class Scheduler:
             except BaseException:
                 self._release(task, subscription, "normal")
                 raise
-        if self.evicted:
-            self.evicted.pop(task.id, None)
+            if self.evicted:  # Under the lock, or this could strike off the new task's eviction.
+                self.evicted.pop(task.id, None)
         return subscription
 
     def subscribe(self, listener: Subscription[Any]) -> Any:
@@ -142,17 +142,26 @@ class Scheduler:
         while (task := subscription._task) is not None:
             with task.lock:
                 if task is subscription._task:  # Else its join was carried over to a new task.
-                    if subscription._join is not None and subscription._join.detached:
-                        subscription._end("normal")  # It holds the task until its `init`.
-                    else:
+                    if subscription._join is None or not subscription._join.detached:
                         self._release(task, subscription, "normal")
+                    elif subscription._ending is None:
+                        # It holds the task until its `init`, but no longer in an actor's name.
+                        subscription._end("normal")
+                        task.subscriptions[subscription] = task.subscriptions.pop(subscription._key)
+                        subscription._key = subscription
                     return
         self.listeners.remove(subscription)
         subscription._end("normal")
 
     def subscription_of(self, task_id: Hashable, key: object) -> Subscription[Any] | None:
-        task = self.tasks.get(task_id)
-        held = None if task is None else task.subscriptions.get(key)
+        if task_id is not ALL:
+            self.check_id(task_id)
+        held = None
+        while (task := self.tasks.get(task_id)) is not None:
+            with task.lock:
+                if task.ending is None:  # Else the join may have been carried over to a new task.
+                    held = task.subscriptions.get(key)
+                    break
         return held or self.listeners.get(task_id, {}).get(key)
 
     def await_end(self, subscription: Subscription[Any]) -> None:
@@ -223,24 +232,22 @@ class Scheduler:
         elif reason == "normal" and task.due is not None:
             self.journal.note("task_stopped", task)
         if self.tasks.get(task.id) is task:
-            del self.tasks[task.id]
-        waiting = [each for each in task.subscriptions.values() if each._join and carry_over]
+            self._vacate(task, carry_over)
         for each in self._audience(task):
-            if each._ending is None and not (each._join and carry_over):
+            if each._ending is None:
                 each._notify(notice)
                 if each._task is None and each._key is each and each._task_id is not ALL:
                     self.listeners.remove(each)
                     each._end(reason)
         for each in task.subscriptions.values():
-            if not (each._join and carry_over):
-                each._end(reason)
+            each._end(reason)
         task.subscriptions.clear()
-        if task.actor is None:
-            self.release_id(task.id, task)
-        if reason != "shutdown":
+        if (actor := task.actor) is not None:
+            actor.depart(reason)  # Here, since an actor that is killed now would never let go.
+            actor.poke()
+        elif reason != "shutdown":
             task.poke()
-        for each in waiting:
-            self._carry_over(each)
+        self.release_id(task.id, task)
 
     def hold_id(self, task_id: Hashable, holder: object) -> None:
         with self._lock:
@@ -305,13 +312,19 @@ class Scheduler:
                 self.home.leave(task)
         subscription._end(reason)
 
-    def _carry_over(self, subscription: Subscription[Any]) -> None:
-        join = subscription._join
-        assert join is not None
-        try:
-            self.schedule(subscription, join.args, join.detached)
-        except (UnknownScheduler, AlreadyScheduled):
-            subscription._end("normal")
+    def _vacate(self, task: Task, carry_over: bool) -> None:
+        """Take an ended task out of the table, and hand the waiting joins to a new one."""
+        joins = [(s, s._join) for s in task.subscriptions.values() if s._join and carry_over]
+        if not joins:
+            del self.tasks[task.id]
+            return
+        # In one step, or an `unschedule` in between would find nothing to close.
+        with (successor := self.new_task(task.id)).lock:
+            self.tasks[task.id] = successor
+            for subscription, join in joins:
+                del task.subscriptions[subscription._key]
+                with contextlib.suppress(UnknownScheduler):  # `schedule` has ended it then.
+                    self.schedule(subscription, join.args, join.detached)
 
     def _second_time(self, new: Subscription[Any], earlier: Subscription[Any]) -> Any:
         if isinstance(new, ActorSubscription) and new.continues(earlier):

@@ -110,6 +110,9 @@ def draw_up(
     settings = options.read(Settings, values)
     if factory is not None:
         options.read_one("factory", factory, options.function)
+        if not _accepts(factory, ()):
+            remedy = "it is called with no arguments; bind them with functools.partial"
+            raise InvalidSetting("factory", factory, remedy)
     elif not _accepts(behaviour, ()):
         remedy = "its __init__ needs arguments; pass a factory that builds it"
         raise InvalidSetting("behaviour", behaviour, remedy)
@@ -134,6 +137,9 @@ def _check_behaviour(behaviour: Any) -> None:
         if inspect.isfunction(method) and not _accepts(method, ("self", *parameters)):
             remedy = f"its {name} has the wrong parameters; use (self, {', '.join(parameters)})"
             raise InvalidSetting("behaviour", behaviour, remedy)
+        if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+            remedy = f"its {name} is a generator, which would never be run; use return"
+            raise InvalidSetting("behaviour", behaviour, remedy)
 
 
 def _accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
@@ -141,6 +147,8 @@ def _accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
         return False
+    except ValueError:  # It is written in C, and does not say.
+        return True
     return True
 
 

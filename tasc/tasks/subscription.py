@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Self
 
 from supervisors.lowlevel import Reason, Waiters, block, safe_repr, summary, suspend, wake_all
-from tasc.errors import InitFailed, TascError, TaskEnded, TaskEvicted
+from tasc.errors import InitFailed, InvalidSetting, TascError, TaskEnded, TaskEvicted
 from tasc.options import count, flag, option, or_never
 from tasc.tasks.behaviour import Message
 from tasc.tasks.events import Stopped, TaskFailed
@@ -29,6 +29,11 @@ ALL: Hashable = _All()
 
 def _buffer_size(value: object) -> object:
     return None if value is None else or_never(count(1), None)(value)
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not isinstance(timeout, (int, float)):
+        raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None for no limit")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,9 +155,9 @@ class Subscription(Generic[Message]):
         raise NotImplementedError
 
     def _end(self, reason: Reason) -> None:
-        self._is_open = False
-        if self._ending is None:
+        if self._ending is None:  # First: admitted, shut and not ended would read as detached.
             self._ending = reason
+        self._is_open = False
         wake_all(self._waiters)
 
     def _count_lost(self, missed: int) -> None:
@@ -191,6 +196,8 @@ class Subscription(Generic[Message]):
     def _check_may_block(self, timeout: float | None, name: str) -> None:
         site = self._scheduler.executor.site
         site.forbid_inherited()
+        if timeout is not None:
+            check_timeout(timeout)
         if timeout != 0:
             site.loop.forbid_blocking(f"{name}()", f"await a{name}()")
 
@@ -207,6 +214,7 @@ class Subscription(Generic[Message]):
         import asyncio
 
         self._scheduler.executor.site.forbid_inherited()
+        check_timeout(timeout)
         async with asyncio.timeout(timeout):
             while not ready():
                 await suspend(self._waiters, ready)

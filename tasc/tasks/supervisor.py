@@ -57,13 +57,14 @@ class TaskSupervisor(DynamicSupervisor):
         scheduler.journal.crashed(
             task, error, exit.streak, None if is_evicted else exit.delay_seconds
         )
-        if is_evicted:
-            scheduler.journal.evicted(task, error, exit.streak)
         with task.lock:
-            if task.actor is not None:
+            # A live one belongs to the next supervisor, if this one has just been killed.
+            if task.actor is not None and task.actor.cell.closed:
                 task.actor.depart(error)
             task.not_before = scheduler.clock.monotonic() + exit.delay_seconds
             if task.grant is not None:
+                if is_evicted:
+                    scheduler.journal.evicted(task, error, exit.streak)
                 scheduler.home.restore(task)
                 scheduler.home.commit(task, "evicted" if is_evicted else "crashed", error, None)
             if task.requests or task.ending is not None:  # Its poke met a dying actor.

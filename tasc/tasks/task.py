@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from supervisors.lowlevel import Reason
+from supervisors.lowlevel import Reason, safe_repr
 from tasc.tasks.results import NOTHING
 
 if TYPE_CHECKING:
@@ -117,6 +117,9 @@ class Task:
         self.last_error: BaseException | None = None
         self.runs = self.crashes = self.timeouts = self.abandoned = 0
 
+    def __repr__(self) -> str:
+        return f"<task {safe_repr(self.id)} of scheduler {self.scheduler.name!r}>"
+
     def poke(self) -> None:
         """Have the task's actor look at this record again, starting one if need be."""
         actor = self.actor
@@ -134,8 +137,8 @@ class Task:
             return "paused"
         if self.grant is None:
             return self.scheduler.home.status_without_grant(self)
-        if actor is not None and actor.is_running:
-            return "running"
+        if actor is not None and (status := actor.run_status) is not None:
+            return status
         if self.abandoned and self.scheduler.executor.refusal(self.abandoned):
             return "stuck"
         if self.due is None:

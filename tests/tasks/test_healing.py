@@ -1,0 +1,91 @@
+import pytest
+
+import tasc
+from supervisors import Child, kill
+from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unread
+
+
+def find(rt, path):
+    ref = rt._live.root
+    for name in path.split("/"):
+        is_task = name == "a"
+        ref = ref.child(rt._live.scheduler("job").tasks[name] if is_task else name)
+    return ref
+
+
+ABOVE_A_TASK = ["schedulers", "schedulers/job", "schedulers/job/a"]
+
+
+@pytest.mark.parametrize("path", [*ABOVE_A_TASK, "subscribers", "subscribers/inbox"])
+def test_killing_any_node_below_the_root_loses_nothing(rt, clock, path):
+    init, setup, terminate, inbox = Spy("nochange"), Spy(), Spy(), Inbox()
+    start(rt, init=init, setup=setup, terminate=terminate)
+    inbox.ref = rt.start_child(Child("inbox", inbox.actor_class))
+    rt.schedule("job", "a", subscriber=inbox.ref)
+    clock.advance("500ms")
+    for _ in range(8):
+        before = find(rt, path).actor_urn
+        kill(find(rt, path))
+        clock.advance("1s")
+        assert find(rt, path).actor_urn != before
+    assert (inbox.received(), len(init.calls)) == (list(range(1, 9)), 1)
+    assert len(setup.calls) == len(terminate.calls) + 1
+
+
+@pytest.mark.parametrize("path", ABOVE_A_TASK)
+def test_a_run_that_a_kill_cuts_short_is_repeated_with_its_key(rt, clock, path):
+    keys, outcome = [], play(slow(60))
+    start(rt, lambda *args: keys.append(tasc.current().key) or outcome(*args))
+    subscription = rt.schedule("job", "a")
+    clock.advance("2s")
+    kill(find(rt, path))
+    clock.advance("500ms")
+    assert unread(subscription) == [1]
+    assert keys == [keys[0]] * 2
+
+
+@pytest.mark.parametrize("path", ABOVE_A_TASK)
+def test_what_is_asked_for_during_a_restart_is_done(rt, clock, path):
+    start(rt, terminate=Spy())
+    first = rt.schedule("job", "a")
+    clock.advance("1s")
+    kill(find(rt, path))
+    first.close()
+    subscriptions = [rt.schedule("job", task_id) for task_id in "bc"]
+    clock.advance()
+    subscriptions.append(rt.schedule("job", "a"))
+    clock.advance("1s")
+    assert [unread(each) for each in subscriptions] == [[1]] * 3
+
+
+def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_killed(rt, clock):
+    terminate = Spy()
+    start(rt, terminate=terminate)
+    rt.schedule("job", "a")
+    clock.advance()
+    task, scheduler = find(rt, "schedulers/job/a"), rt._live.scheduler("job")
+    with scheduler.tasks["a"].lock:  # Keeps both supervisors from getting in between.
+        kill(task)
+        rt.stop_task("job", "a")
+        kill(find(rt, "schedulers/job"))
+    clock.advance()
+    again = rt.schedule("job", "a")
+    clock.advance("1s")
+    assert (unread(again), len(terminate.calls)) == ([1], 1)
+
+
+def test_a_restarted_scheduler_keeps_pauses_backoffs_and_evictions(rt, clock):
+    run = Spy(lambda id, state: (count if id == "paused" else fail)(id, state))
+    start(rt, run, backoff="10s", evict_after=2)
+    rt.schedule("job", "evicted")
+    clock.advance("11s")
+    for task_id in ("paused", "backed off"):
+        rt.schedule("job", task_id)
+    clock.advance("1s")
+    rt.pause("job", "paused")
+    run.calls.clear()
+    kill(find(rt, "schedulers/job"))
+    clock.advance("9s")
+    assert (run.calls, sorted(ids(rt))) == ([], ["backed off", "evicted", "paused"])
+    clock.advance("1s")
+    assert run.calls == [("backed off", None)]
