@@ -6,7 +6,7 @@ covered by the promise of compatibility.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import pykka
@@ -14,13 +14,14 @@ import pykka
 from supervisors.actor import Actor
 from supervisors.base import ChildExit
 from supervisors.cell import Cell
+from supervisors.child import Child
 from supervisors.life import Life, Reason, is_clean, release_frames
 from supervisors.log import Log, Throttle, one_line, printable, safe_repr, summary
 from supervisors.ref import ChildRef, Ref
 from supervisors.signals import life_of
-from supervisors.supervisor_ref import following
+from supervisors.supervisor_ref import SupervisorRef, following
 from supervisors.timers import Timer, Timers
-from supervisors.tree import Described
+from supervisors.tree import Described, Node, picture
 from supervisors.waiting import Waiters, block, suspend, wake_all
 from supervisors.workers import OwnThread, Workers
 
@@ -40,11 +41,15 @@ __all__ = [
     "backlog_gauge",
     "block",
     "cell_of",
+    "child_of",
+    "children_of",
     "excuse_next_crash",
     "is_clean",
+    "last_crash_of",
     "lasting",
     "life_of",
     "one_line",
+    "picture_of",
     "printable",
     "release_frames",
     "safe_repr",
@@ -80,3 +85,23 @@ def backlog_gauge(ref: pykka.ActorRef[Any]) -> Callable[[], int]:
     if isinstance(ref, Ref) and not isinstance(ref, ChildRef):
         return ref._cell._make_queue().__len__
     return getattr(ref.actor_inbox, "qsize", int)
+
+
+def children_of(ref: pykka.ActorRef[Any]) -> dict[Hashable, ChildRef]:
+    """A supervisor's children, read without waiting for its turn. Other actors have none."""
+    seats = ref._seat.children if isinstance(ref, ChildRef) else None
+    if seats is None and isinstance(ref, SupervisorRef) and not isinstance(ref, ChildRef):
+        seats = getattr(ref._cell.actor, "_seats", None)
+    return {id: following(seat) for id, seat in (seats or {}).copy().items()}
+
+
+def child_of(ref: ChildRef) -> Child:
+    return ref._seat.child
+
+
+def last_crash_of(ref: pykka.ActorRef[Any]) -> Reason | None:
+    return ref._seat.last_crash if isinstance(ref, ChildRef) else None
+
+
+def picture_of(ref: ChildRef | SupervisorRef, limit: int | None) -> Node:
+    return picture(ref._seat, limit) if isinstance(ref, ChildRef) else ref.tree(limit)

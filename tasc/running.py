@@ -8,12 +8,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pykka
 from pykka.messages import ProxyGetAttr
 
-from supervisors import Child, ChildNotFound, SupervisorRef
+from supervisors import Child, ChildNotFound, StartFailed, SupervisorRef
 from supervisors.lowlevel import Waiters, life_of, safe_repr, wake_all
 from tasc.branches import Branch, Root
 from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
@@ -29,6 +30,9 @@ from tasc.tasks import closing
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.settings import Blueprint
 from tasc.tasks.supervisor import TaskSupervisor
+
+if TYPE_CHECKING:
+    from tasc.runtime import Runtime
 
 GRACE_SECONDS = 0.5
 """How long past its deadline a stop waits for cancelled calls to return and close."""
@@ -50,11 +54,37 @@ class Running:
             Child("subscribers", Branch, (self._subscribers,), evict_after="never"),
             Child("pools", Branch, ({},), evict_after="never"),
         ]
-        self.root: SupervisorRef = Root.start(children, self._wind_down, system=site.system)
+        self._closers: list[Callable[[], object]] = []
+        if settings.control:
+            children.append(self._control_child(settings.control))
+        try:
+            self.root: SupervisorRef = Root.start(children, self._wind_down, system=site.system)
+        except StartFailed as error:
+            self._close_the_rest()
+            raise error.__cause__ or error from None
         self._branches = {child.id: self.root.child(child.id) for child in children}
         life_of(self.root).watch(self, lambda _reason: self._finish())
         at_exit.register(self._stop_at_exit)
         log.info("runtime_started", node=site.node)
+
+    def _control_child(self, control: bool | Path) -> Child:
+        from tasc.console.server import ControlNode, Server
+
+        server = Server(self, control if isinstance(control, Path) else None)
+        self._closers.append(server.close)
+        return Child("control", ControlNode, (server,), evict_after="never")
+
+    @property
+    def runtime(self) -> Runtime:
+        assert self.site.runtime is not None
+        return self.site.runtime
+
+    def nodes(self) -> list[dict[str, Any]]:
+        owns = sum(len(each.tasks) for each in list(self.schedulers.values()))
+        return [{"name": self.site.node, "owns": owns, "stands_by": 0, "is_this": True}]
+
+    def store_state(self) -> dict[str, Any] | None:
+        return None
 
     def check_running(self) -> None:
         self.site.forbid_inherited()
@@ -238,11 +268,16 @@ class Running:
     def _finish(self) -> None:
         self.is_stopping = True
         at_exit.unregister(self._stop_at_exit)
+        self._close_the_rest()
         self.site.loop.close()
         self.site.system.close()
         log.info("runtime_stopped", node=self.site.node)
         self.has_stopped = True
         wake_all(self.stop_waiters)
+
+    def _close_the_rest(self) -> None:
+        while self._closers:
+            self._closers.pop()()
 
     def _stop_at_exit(self) -> None:
         self.begin_stop(None)

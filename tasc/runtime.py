@@ -56,7 +56,7 @@ class Runtime:
         control: bool | str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
     ) -> None:
-        values = {"node": node, "namespace": namespace, "lease": lease}
+        values = {"node": node, "namespace": namespace, "lease": lease, "control": control}
         self._settings = options.read(RuntimeSettings, {**values, "stop_timeout": stop_timeout})
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")

@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from tasc.durations import to_seconds
 from tasc.options import above_zero, option, text
+
+
+def _flag_or_path(value: object) -> bool | Path:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("use true, false, or the path of a socket")
+    return Path(value)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,3 +26,4 @@ class RuntimeSettings:
     namespace: str = option(text, "tasc")
     lease: float = option(above_zero(), 5.0)
     stop_timeout: float = option(to_seconds, 10.0)
+    control: bool | Path | None = option(_flag_or_path)

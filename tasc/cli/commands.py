@@ -14,6 +14,9 @@ import typer
 from tasc import options
 from tasc.cli import checking, logs, serving
 from tasc.config import load
+from tasc.console.client import Replies, over_socket
+from tasc.console.commands import Request
+from tasc.console.screen import Screen
 from tasc.durations import to_seconds
 from tasc.tasks.cron import Cron, read_line, read_zone
 
@@ -26,6 +29,10 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML file.")]
+ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+HEALTH_PATIENCE_SECONDS = 5.0
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,12 +56,14 @@ def run(
     duration: Annotated[
         str | None, typer.Option("--for", metavar="DURATION", help="Stop after, say, 5s.")
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print one JSON object a message.")] = False,
+    json: AsJson = False,
+    repl: Annotated[bool, typer.Option("--repl", help="Take commands while it runs.")] = False,
+    control: ControlPath = None,
 ) -> None:
     """Run a config file. Messages go to stdout, and logs to stderr."""
     seconds = None if duration is None else options.read_one("--for", duration, to_seconds)
     logs.send_to_stderr()
-    serving.serve(config, seconds, json)
+    raise typer.Exit(serving.serve(config, seconds, json, repl, control))
 
 
 @app.command()
@@ -80,6 +89,38 @@ def next_times(
     start = start if start.tzinfo else start.replace(tzinfo=zone)
     for due in itertools.islice(Cron(line, zone).times_after(start.timestamp()), count):
         print(datetime.fromtimestamp(due, zone).isoformat())
+
+
+@app.command()
+def repl(control: ControlPath = None, json: AsJson = False) -> None:
+    """Attach to a live runtime. It reads commands from a pipe too."""
+    from tasc.console.repl import converse
+
+    ask = over_socket(control)
+    list(ask(Request("nodes")))  # So that a wrong path is refused before the first prompt.
+    raise typer.Exit(0 if converse(Screen(ask, json)) else 1)
+
+
+@app.command()
+def tree(
+    path: Annotated[str, typer.Argument(help="Draw only this part.")] = "",
+    watch: Annotated[bool, typer.Option("--watch", help="Redraw it each second.")] = False,
+    control: ControlPath = None,
+    json: AsJson = False,
+) -> None:
+    """Draw a live runtime's supervision tree."""
+    screen = Screen(over_socket(control), json)
+    raise typer.Exit(0 if (screen.watch if watch else screen.perform)(Request("tree", path)) else 1)
+
+
+@app.command()
+def health(control: ControlPath = None, json: AsJson = False) -> None:
+    """Exit with 0 only while a live runtime makes progress."""
+
+    def ask(request: Request) -> Replies:  # With --json, finding no runtime is JSON too.
+        return over_socket(control, HEALTH_PATIENCE_SECONDS)(request)
+
+    raise typer.Exit(0 if Screen(ask, json).perform(Request("health")) else 1)
 
 
 def _read_time(text: str) -> datetime:

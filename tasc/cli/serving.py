@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from supervisors import Child
 from tasc.cli.checking import NO_TASK
 from tasc.cli.output import Printer
+from tasc.console import sockets
+from tasc.console.commands import Request, answer
+from tasc.console.screen import Screen
+from tasc.errors import TascError
 from tasc.execution.call import log
 from tasc.execution.loop import EventLoop
 from tasc.runtime import Runtime
-
-SHOWN_CHILDREN = 20
 
 
 class _StopRequest:
@@ -24,6 +29,9 @@ class _StopRequest:
 
     def __init__(self) -> None:
         self.is_made = self._had_signal = False
+        self.take_signals()
+
+    def take_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
 
@@ -37,27 +45,63 @@ class _StopRequest:
         self.is_made = self._had_signal = True
 
 
-def serve(path: Path, seconds: float | None, as_json: bool) -> None:
+def serve(
+    path: Path, seconds: float | None, as_json: bool, with_repl: bool, control: Path | None
+) -> int:
+    """Returns the exit status."""
     stop = _StopRequest()
     runtime = Runtime.from_config(path)
-    config = runtime._config
-    assert config is not None
-
-    def listen_to_all() -> None:
-        printer = runtime.start_child(Child("(stdout)", Printer, (as_json, stop.make)))
-        for declared in config.schedulers:
-            runtime.subscribe(declared.blueprint.name, subscriber=printer, events=True)
-            if not declared.tasks:
-                log.warning("scheduler_is_empty", scheduler=declared.blueprint.name, remedy=NO_TASK)
-
-    runtime._start(EventLoop(), listen_to_all)
+    _open_a_control_socket(runtime, control)
+    runtime._start(EventLoop(), lambda: _print_every_message(runtime, as_json, stop.make))
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    while not stop.is_made and (left := deadline - time.monotonic()) > 0:
-        if runtime.wait(min(left, 0.1)):
-            break
-    tree = runtime.tree(SHOWN_CHILDREN)
+    running, status = runtime._live, 0
+    ask = functools.partial(answer, running)
+
+    def is_over() -> bool:
+        return stop.is_made or running.is_stopping or time.monotonic() >= deadline
+
+    if with_repl:
+        status = _converse(Screen(ask, as_json), is_over)
+        stop.take_signals()
+    while not (with_repl or is_over()):
+        runtime.wait(min(deadline - time.monotonic(), 0.1))
+    last_look = next(ask(Request("tree")))
     runtime.stop()
-    if not runtime._live.site.system.abandoned:  # Else the printer is stuck on a full pipe.
-        print(f"\n{tree}", file=sys.stderr if as_json else sys.stdout, flush=True)
-    if runtime._live.has_leftovers():
-        os._exit(0)  # A thread that prints while the interpreter exits would abort it.
+    # An abandoned actor may be the printer, stuck on a full pipe.
+    if last_look is not None and not with_repl and not running.site.system.abandoned:
+        stream = sys.stderr if as_json else sys.stdout
+        print(file=stream)
+        Screen(ask, False, stream).show(last_look)
+    if running.has_leftovers():
+        os._exit(status)  # A thread that prints while the interpreter exits would abort it.
+    return status
+
+
+def _open_a_control_socket(runtime: Runtime, path: Path | None) -> None:
+    if path is None and runtime._settings.control is None:
+        try:
+            path = sockets.new_default_path()
+            sockets.listen(path).close()
+        except (TascError, OSError) as error:  # Nobody asked for it, so it is not worth a failure.
+            log.warning("control_socket_not_opened", error=str(error))
+            return
+        path.unlink()
+    if path is not None:
+        runtime._settings = dataclasses.replace(runtime._settings, control=path)
+
+
+def _print_every_message(runtime: Runtime, as_json: bool, on_closed: Callable[[], None]) -> None:
+    assert runtime._config is not None
+    printer = runtime.start_child(Child("(stdout)", Printer, (as_json, on_closed)))
+    for declared in runtime._config.schedulers:
+        runtime.subscribe(declared.blueprint.name, subscriber=printer, events=True)
+        if not declared.tasks:
+            log.warning("scheduler_is_empty", scheduler=declared.blueprint.name, remedy=NO_TASK)
+
+
+def _converse(screen: Screen, is_over: Callable[[], bool]) -> int:
+    from tasc.console import repl
+
+    if repl.is_interactive():  # There Ctrl-C ends a command, and not the program.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    return 0 if repl.converse(screen, is_over) else 1

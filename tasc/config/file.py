@@ -73,7 +73,10 @@ def _read_runtime(table: Table) -> RuntimeSettings:
         if value := os.environ.get(variable):
             table.values[key] = value
     with table.placing_errors():
-        return options.read(RuntimeSettings, table.values)
+        settings = options.read(RuntimeSettings, table.values)
+    if isinstance(settings.control, Path):
+        settings = dataclasses.replace(settings, control=table.folder / settings.control)
+    return settings
 
 
 def _read_pool(name: str, table: Table) -> PoolPlan:

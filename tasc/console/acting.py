@@ -1,0 +1,146 @@
+"""The commands that steer a runtime. Each says in a sentence what it did."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import supervisors
+from supervisors.lowlevel import child_of, life_of, safe_repr
+from tasc.console.looking import Reply
+from tasc.console.paths import Target, resolve
+from tasc.console.words import read_id, read_json, spell, split_word, unquoted
+from tasc.errors import TascError, UnknownJob, UnknownTask
+from tasc.tasks.home import Command
+from tasc.tasks.task import LONG_AGO, Task
+
+if TYPE_CHECKING:
+    from tasc.running import Running
+
+PATIENCE_SECONDS = 3.0
+_DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
+
+
+def steer(command: Command) -> Callable[[Running, str], Reply]:
+    return functools.partial(_steer, command)
+
+
+def _steer(command: Command, running: Running, path: str) -> Reply:
+    target = resolve(running, path)
+    scheduler = target.scheduler
+    if scheduler is None:
+        if command != "stop" or not target.path.startswith("subscribers/"):
+            raise TascError(f"{command} is for a task or a scheduler, and {target.path} is neither")
+        target.parent.terminate_child(target.id)
+    elif target.task is not None:
+        scheduler.command(target.id, command)
+    else:
+        count = 0
+        for task in scheduler.listed():
+            with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
+                scheduler.command(task.id, command)
+                count += 1
+        return _did(f"{_DONE[command]} {count:,} task(s) of", target)
+    return _did(_DONE[command], target)
+
+
+def kill(running: Running, path: str) -> Reply:
+    target = _below_the_root(running, path)
+    if target.task is not None:
+        actor = target.task.actor
+        if actor is None:
+            raise TascError(f"{target.path} is {target.task.status}, and has no actor here to kill")
+        supervisors.kill(actor.actor_ref)
+    else:
+        _await_successor(target, supervisors.kill)
+    return _did("killed", target)
+
+
+def restart(running: Running, path: str) -> Reply:
+    target = _below_the_root(running, path)
+    if target.task is not None:
+        if target.task.ending is not None:
+            _revive(running, target.task)
+            return _did("revived", target, "; it is detached now")
+        _renew(target.task)
+    elif child_of(target.ref).restart != "permanent":
+        raise TascError(f"{target.path} is not a permanent child, so it would stay down")
+    else:
+        _await_successor(target, lambda ref: life_of(ref).signal("shutdown"))
+        for task in target.scheduler.listed() if target.scheduler else ():
+            if task.status == "evicted":
+                _revive(running, task)
+    return _did("restarted", target)
+
+
+def schedule(running: Running, text: str) -> Reply:
+    name, rest = split_word(text)
+    id_text, args_text = split_word(rest)
+    if not id_text:
+        raise TascError("it needs an id; write schedule SCHEDULER ID [JSON-ARGS]")
+    name, task_id = unquoted(name), read_id(id_text)
+    args = read_json(args_text) if args_text else ()
+    target = Target(f"{name}/{spell(task_id)}")
+    with running.runtime.schedule(name, task_id, args, detached=True) as subscription:
+        try:
+            subscription.ready(PATIENCE_SECONDS)
+        except TimeoutError:
+            return _did("scheduled", target, "; its init has not returned yet")
+    return _did("scheduled", target)
+
+
+def cancel(running: Running, text: str) -> Reply:
+    job_id = read_id(text.rpartition("/")[2])
+    for pool in list(running.pools.values()):
+        with contextlib.suppress(UnknownJob):
+            job = pool.job(job_id)  # type: ignore[arg-type]
+            if not job.abort():
+                raise TascError(f"{job} has already ended: {job.status}")
+            return {"job": job.id, "done": f"cancelled {job}"}
+    raise TascError(f"there is no unfinished job {safe_repr(text)}; `jobs` lists their ids")
+
+
+def _did(verb: str, target: Target, remark: str = "") -> Reply:
+    return {"path": target.path, "done": f"{verb} {target.path}{remark}"}
+
+
+def _below_the_root(running: Running, path: str) -> Target:
+    target = resolve(running, path)
+    if target.parent is None:
+        raise TascError("nothing supervises the root; send the process SIGTERM to stop it")
+    return target
+
+
+def _await_successor(target: Target, end: Callable[[Any], object]) -> None:
+    """End a node, and give its supervisor a moment, so that the next command finds it healed."""
+    life, deadline = life_of(target.ref), time.monotonic() + PATIENCE_SECONDS
+    end(target.ref)
+    while target.ref.is_alive() and time.monotonic() < deadline:
+        successor = life_of(target.ref)
+        if successor is not life and getattr(successor, "thread", None) is None:
+            return
+        time.sleep(0.005)
+
+
+def _renew(task: Task) -> None:
+    with task.lock:
+        if task.grant is None:
+            raise TascError(f"the task is {task.status} here; restart it on the node that owns it")
+        task.not_before = LONG_AGO
+        task.scheduler.granted(task)
+
+
+def _revive(running: Running, evicted: Task) -> None:
+    scheduler = evicted.scheduler
+    running.check_running()
+    with scheduler.live_task(evicted.id) as task:
+        if task.due is None:
+            task.state, task.interval = evicted.state, evicted.interval
+        subscription = running.runtime.schedule(
+            scheduler.name, task.id, evicted.args, detached=True
+        )
+    with contextlib.suppress(TimeoutError):
+        subscription.ready(PATIENCE_SECONDS)

@@ -1,0 +1,53 @@
+"""Asking a runtime, be it in this process or behind a control socket."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tasc.console import sockets
+from tasc.console.commands import Request
+from tasc.errors import TascError
+
+PATIENCE_SECONDS = 10.0
+
+Replies = Generator[dict[str, Any] | None, None, None]
+"""`None` is a sign of life from a command that is still at work."""
+Ask = Callable[[Request], Replies]
+
+
+def over_socket(path: Path | None, patience: float = PATIENCE_SECONDS) -> Ask:
+    """Ask the runtime at `path`, or else the user's only one."""
+    sockets.require_unix_sockets()
+    address = path or sockets.find_the_only_one()
+
+    def ask(request: Request) -> Replies:
+        has_replied = False
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(patience)
+            try:
+                connection.connect(str(address))
+                connection.sendall(json.dumps(msgspec.to_builtins(request)).encode() + b"\n")
+                with connection.makefile("rb") as stream:
+                    for line in stream:
+                        has_replied = True
+                        yield json.loads(line) if line.strip() else None
+            except TimeoutError:
+                raise TascError(
+                    f"the runtime at {address} gave no answer in {patience:g} s; "
+                    "it is frozen or overloaded"
+                ) from None
+            except (OSError, ValueError) as error:
+                problem = getattr(error, "strerror", None) or error
+                raise TascError(
+                    f"no runtime answers at {address} ({problem}); check that it is running"
+                ) from None
+        if not has_replied:
+            raise TascError(f"the runtime at {address} hung up; it may be stopping")
+
+    return ask

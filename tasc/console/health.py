@@ -1,0 +1,64 @@
+"""Whether a runtime is making progress."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tasc.console.looking import Reply
+from tasc.console.paths import path_of
+
+if TYPE_CHECKING:
+    from tasc.running import Running
+
+PATIENCE_SECONDS = 2.0
+
+
+def health(running: Running, _: str) -> Reply:
+    problems = ["it is stopping"] if running.is_stopping else list(_problems(running))
+    return {
+        "ok": not problems,
+        "healthy": not problems,
+        "problems": problems,
+        "node": running.site.node,
+        "schedulers": len(running.schedulers),
+        "tasks": sum(len(each.tasks) for each in list(running.schedulers.values())),
+        "store": running.store_state(),
+    }
+
+
+def _problems(running: Running) -> Iterator[str]:
+    system = running.site.system
+    probes: dict[str, Callable[[Callable[[], object]], object]] = {
+        "no worker takes work": system.workers.submit,
+        "the event loop is blocked": lambda done: _ping(running.site.loop._loop, done),
+    }
+    if not system.timers.driven:
+        probes["the timers do not fire"] = lambda done: system.timers.after(0, _call, done)
+    answers = {problem: threading.Event() for problem in probes}
+    for problem, probe in probes.items():
+        probe(answers[problem].set)
+    patience = PATIENCE_SECONDS
+    for problem, answer in answers.items():
+        if not answer.wait(patience):
+            patience = 0
+            yield problem
+    for scheduler in list(running.schedulers.values()):
+        calls: list[Any] = list(scheduler.executor.abandoned)
+        stuck = sorted({path_of(call.task) for call in calls if call.task.status == "stuck"})
+        if stuck:
+            yield f"{len(stuck)} task(s) are stuck, such as {stuck[0]}"
+    if (store := running.store_state()) is not None and store["problem"]:
+        yield f"the store {store['url']} fails: {store['problem']}"
+
+
+def _ping(loop: Any, done: Callable[[], object]) -> None:
+    if loop is None:  # No coroutine has needed one.
+        done()
+    elif not loop.is_closed():
+        loop.call_soon_threadsafe(done)
+
+
+def _call(function: Callable[[], object]) -> None:
+    function()

@@ -1,0 +1,201 @@
+"""The commands that change nothing. Each returns plain JSON values."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+import traceback
+from collections import Counter
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from supervisors import Node
+from supervisors.lowlevel import last_crash_of, one_line, picture_of, safe_repr, summary
+from tasc.console.paths import ROOT, Target, above_tasks, path_of, resolve
+from tasc.console.words import spell, unquoted
+from tasc.jobs.ledger import JobRecord, Ledger, record_of
+from tasc.jobs.lifecycle import ENDS, ERROR, QUEUED, UNDO_FAILED
+from tasc.jsonable import plain
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import Task
+from tasc.tasks.views import describe_task, draw_task, measure, troubled_first
+
+if TYPE_CHECKING:
+    from tasc.running import Running
+
+Reply = dict[str, Any]
+
+CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
+MOST_TASKS, MOST_JOBS, MOST_CRASHES = 1000, 50, 10
+LONGEST_VALUE, LONGEST_TRACEBACK = 2000, 20_000
+
+_abridger = reprlib.Repr()
+_abridger.maxlevel, _abridger.maxstring, _abridger.maxother, _abridger.maxlong = 3, 300, 600, 100
+_abridger.maxdict = _abridger.maxlist = _abridger.maxtuple = _abridger.maxset = 30
+
+
+def tree(running: Running, path: str) -> Reply:
+    target = resolve(running, path)
+    return {"tree": _node(_picture(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))}
+
+
+def tasks(running: Running, name: str) -> Reply:
+    listed = [task for scheduler in _schedulers(running, name) for task in scheduler.listed()]
+    shown, counts = troubled_first(listed, MOST_TASKS)
+    return {"tasks": [_task(task) for task in shown], "counts": dict(counts.most_common())}
+
+
+def metrics(running: Running, name: str) -> Reply:
+    rows = []
+    for scheduler in _schedulers(running, name):
+        row = dataclasses.asdict(measured := measure(scheduler))
+        for key, timing in {"lateness": measured.lateness, "run_time": measured.run_time}.items():
+            row[key] = {"mean": timing.mean, "longest": timing.longest}
+        rows.append({"scheduler": scheduler.name, **row})
+    return {"metrics": rows}
+
+
+def inspect(running: Running, path: str) -> Reply:
+    target = resolve(running, path)
+    if (task := target.task) is not None:
+        with task.lock:
+            keys = [each._key for each in task.subscriptions.values() if each._is_open]
+        names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
+        return _task(task) | value_fields("state", task.state) | {"subscriber_names": names}
+    node = _node(_picture(target, 0))
+    facts = {key: node[key] for key in node if key not in ("name", "children")}
+    if target.scheduler is not None:
+        settings = dataclasses.asdict(target.scheduler.settings)
+        facts["settings"] = {key: plain(v) for key, v in settings.items() if v is not None}
+    return {"path": target.path, **facts}
+
+
+def crashes(running: Running, path: str) -> Reply:
+    target, found = resolve(running, path), []
+    for each in [target] if target.task else filter(target.contains, above_tasks(running)):
+        found += _crashes_of(each)
+    found.sort(key=lambda crash: crash[0] or 0.0)
+    return {
+        "total": len(found),
+        "crashes": [
+            {"path": where, "at": _iso(at), "error": summary(error), "traceback": _traceback(error)}
+            for at, where, error in found[-MOST_CRASHES:]
+        ],
+    }
+
+
+def jobs(running: Running, name: str) -> Reply:
+    pools = (
+        [running.pool(unquoted(name).removeprefix("pools/"))] if name else running.pools.values()
+    )
+    records, counts = [], Counter[str]()
+    for pool in list(pools):
+        ledger = pool._dispatcher.ledger
+        records += [(record, pool.name) for record in _some_records(ledger)]
+        counts.update({status: n for status, n in ledger.counts.items() if status is not QUEUED})
+    records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
+    rows = [
+        {"pool": pool, **record._asdict(), "at": _iso(record.at)}
+        for record, pool in sorted(records[:MOST_JOBS])
+    ]
+    return {"jobs": rows, "counts": dict(+counts)}
+
+
+def nodes(running: Running, _: str) -> Reply:
+    return {"nodes": running.nodes()}
+
+
+def value_fields(name: str, value: object) -> Reply:
+    """A user's value for people, and if it is small for scripts too."""
+    try:
+        text = _abridger.repr(value)
+    except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
+        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>..."
+    is_whole = "..." not in text and len(text) <= LONGEST_VALUE
+    text = one_line(text, LONGEST_VALUE)
+    return {name: plain(value) if is_whole else text, f"{name}_text": text}
+
+
+def _some_records(ledger: Ledger) -> list[JobRecord]:
+    """Of a million jobs, those that would be next and those that have just ended."""
+    unfinished, retained = list(ledger.unfinished.values()), list(ledger.retained.values())
+    members = [job for group in list(ledger.groups)[:MOST_JOBS] for job in group.jobs[:MOST_JOBS]]
+    live = map(record_of, (*unfinished[:MOST_JOBS], *retained[-MOST_JOBS:], *members))
+    return list({record.id: record for record in (*ledger.recent.copy(), *live)}.values())
+
+
+def _schedulers(running: Running, name: str) -> list[Scheduler]:
+    if not name:
+        return list(running.schedulers.values())
+    name = name if name in running.schedulers else unquoted(name).removeprefix("schedulers/")
+    return [running.scheduler(name)]
+
+
+def _picture(target: Target, limit: int) -> Node:
+    node = picture_of(target.ref, limit) if target.task is None else draw_task(target.task)
+    return dataclasses.replace(node, id=ROOT) if target.parent is None else node
+
+
+def _node(node: Node) -> Reply:
+    children = sorted(
+        node.children, key=lambda child: child.kind == "task" and not child.last_error
+    )
+    return {
+        "name": spell(node.id),
+        "kind": node.kind,
+        "status": node.status,
+        "strategy": node.strategy,
+        "detail": node.detail,
+        "restarts": node.restarts,
+        "mailbox": node.mailbox,
+        "last_error": node.last_error,
+        "counts": dict(node.counts),
+        "children": [_node(child) for child in children],
+    }
+
+
+def _task(task: Task) -> Reply:
+    info = describe_task(task)
+    counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
+    return {
+        "path": path_of(task),
+        "status": info.status,
+        "next_due": info.next_due and info.next_due.isoformat(timespec="seconds"),
+        "owner": info.owner,
+        "nodes": list(info.nodes),
+        "mailbox": draw_task(task).mailbox,
+        **{name: getattr(info, name) for name in counts},
+        "last_error": None if info.last_error is None else summary(info.last_error),
+    }
+
+
+def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
+    found: list[tuple[float | None, str, object]] = []
+    if (scheduler := target.scheduler) is not None:
+        for failure in list(scheduler.journal.failures):
+            if target.task is None or failure.task_id == target.task.id:
+                path = f"{scheduler.name}/{spell(failure.task_id)}"
+                found.append((failure.at, path, failure.error))
+        # One that has left the journal, or happened on another node.
+        seen = {path for _, path, _ in found}
+        for task in [target.task] if target.task else list(scheduler.evicted.values()):
+            if task.last_error is not None and path_of(task) not in seen:
+                found.append((None, path_of(task), task.last_error))
+    if target.pool is not None:
+        for record in list(target.pool._dispatcher.ledger.recent):
+            if record.status in (ERROR, UNDO_FAILED):
+                found.append((record.at, f"{target.path} job {record.id}", record.error))
+    if target.ref is not None and (reason := last_crash_of(target.ref)) is not None:
+        found.append((None, target.path, reason))
+    return found
+
+
+def _traceback(error: object) -> str:
+    if not isinstance(error, BaseException):
+        return ""
+    text, half = "".join(traceback.format_exception(error)), LONGEST_TRACEBACK // 2
+    return text if len(text) <= LONGEST_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"
+
+
+def _iso(time: float | None) -> str | None:
+    return None if time is None else datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

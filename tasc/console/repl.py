@@ -1,0 +1,123 @@
+"""The read-and-answer loop, at a prompt or on a pipe."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.patch_stdout import patch_stdout
+
+from tasc.console.client import Ask
+from tasc.console.commands import COMMANDS, COMPLETE, Request
+from tasc.console.screen import Screen
+from tasc.errors import TascError
+
+ShouldLeave = Callable[[], bool]
+_POLL_SECONDS = 0.1
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def converse(screen: Screen, should_leave: ShouldLeave = bool) -> bool:
+    """Perform commands until `quit` or the end of input. False if a piped one failed."""
+    interactive, went_well = is_interactive(), True
+    lines = _typed_lines(screen.ask, should_leave) if interactive else _piped_lines(should_leave)
+    for line in lines:
+        request = Request.typed(line)
+        if request.command in ("quit", "exit"):
+            break
+        if request.command and not request.command.startswith("#"):
+            try:
+                went_well &= screen.perform(request, should_leave)
+            except KeyboardInterrupt:
+                if not interactive:
+                    break
+                print()
+    return went_well or interactive
+
+
+def _piped_lines(should_leave: ShouldLeave) -> Iterator[str]:
+    lines: queue.Queue[str | None] = queue.Queue(100)
+
+    def read() -> None:
+        # Not `sys.stdin`: the interpreter aborts at exit if a thread still holds its lock.
+        with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as stream:
+            for line in stream:
+                lines.put(line)
+        lines.put(None)
+
+    threading.Thread(target=read, name="tasc-stdin", daemon=True).start()
+    while not should_leave():
+        with contextlib.suppress(queue.Empty):
+            if (line := lines.get(timeout=_POLL_SECONDS)) is None:
+                return
+            yield line
+
+
+def _typed_lines(ask: Ask, should_leave: ShouldLeave) -> Iterator[str]:
+    session = PromptSession[str](
+        "tasc> ",
+        history=_history(),
+        completer=_Completer(ask),
+        complete_in_thread=True,
+        complete_while_typing=False,
+    )
+
+    async def leave_when_told() -> None:
+        while not should_leave():
+            await asyncio.sleep(_POLL_SECONDS)
+        session.app.exit(exception=EOFError)
+
+    def begin() -> None:
+        session.app.create_background_task(leave_when_told())
+
+    print("Type help for the commands. Tab completes, and Ctrl-D leaves.")
+    while not should_leave():
+        try:
+            with patch_stdout(raw=True):
+                line = session.prompt(pre_run=begin)
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        yield line
+
+
+def _history() -> History:
+    """The file is unbounded. A container often has no home to keep it in."""
+    try:
+        folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "tasc")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "history").touch(0o600)
+    except (OSError, RuntimeError):
+        return InMemoryHistory()
+    return FileHistory(folder / "history")
+
+
+class _Completer(Completer):
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        name, space, start = document.text_before_cursor.lstrip().partition(" ")
+        if not space or name == "help":
+            start = start if space else name
+            for word, command in COMMANDS.items():
+                if word.startswith(start):
+                    yield Completion(word, -len(start), display_meta=command.summary)
+            return
+        with contextlib.suppress(TascError):
+            for reply in filter(None, self._ask(Request(COMPLETE, start.lstrip()))):
+                yield from (Completion(path, -len(start)) for path in reply.get("paths", ()))

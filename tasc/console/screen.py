@@ -1,0 +1,79 @@
+"""Showing replies on stdout, to people or to scripts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from rich.console import Console, Group
+from rich.live import Live
+
+from supervisors.lowlevel import printable
+from tasc.console.client import Ask
+from tasc.console.commands import Request
+from tasc.console.drawing import draw
+from tasc.errors import TascError
+
+REFRESH_SECONDS = 1.0
+
+
+class Screen:
+    def __init__(self, ask: Ask, as_json: bool, file: TextIO | None = None) -> None:
+        self.ask = ask
+        self._as_json = as_json
+        self._console = Console(file=file, soft_wrap=True)
+
+    def perform(self, request: Request, should_leave: Callable[[], bool] = bool) -> bool:
+        """Ask, and show each reply. Says whether all went well."""
+        went_well = True
+        try:
+            with contextlib.closing(self.ask(request)) as replies:
+                for reply in replies:
+                    if reply is not None:
+                        went_well &= reply["ok"]
+                        self.show(reply)
+                    if should_leave():
+                        break
+        except TascError as error:
+            self.show({"ok": False, "command": request.command, "error": str(error)})
+            return False
+        return went_well
+
+    def show(self, reply: dict[str, Any]) -> None:
+        if self._as_json:
+            print(json.dumps(reply), file=self._console.file, flush=True)
+        elif not reply["ok"] and "error" in reply:
+            print(printable(f"error: {reply['error']}"), file=sys.stderr)
+        else:
+            for line in draw(reply, self._width):
+                self._console.print(line)
+
+    def watch(self, request: Request) -> bool:
+        """Show the reply afresh each second, until it fails or Ctrl-C is pressed."""
+        with contextlib.suppress(KeyboardInterrupt):
+            if self._console.is_terminal and not self._as_json:
+                self._redraw_while_it_works(request)
+            while self.perform(request):
+                time.sleep(REFRESH_SECONDS)
+            return False
+        return True
+
+    def _redraw_while_it_works(self, request: Request) -> None:
+        with (
+            contextlib.suppress(TascError),
+            Live(console=self._console, screen=True, auto_refresh=False) as live,
+        ):
+            while (reply := next(filter(None, self.ask(request))))["ok"]:
+                live.update(Group(*draw(reply, self._width)), refresh=True)
+                time.sleep(REFRESH_SECONDS)
+
+    @property
+    def _width(self) -> int | None:
+        """A pipe gets whole lines, unless `COLUMNS` says otherwise."""
+        is_limited = self._console.is_terminal or "COLUMNS" in os.environ
+        return self._console.width if is_limited else None

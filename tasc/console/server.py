@@ -1,0 +1,146 @@
+"""The control socket. A connection carries one JSON request, and its replies one to a line."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from supervisors import Actor, Node
+from supervisors.lowlevel import Described
+from tasc.console import sockets
+from tasc.console.commands import Request, answer
+from tasc.execution.call import log
+
+if TYPE_CHECKING:
+    from tasc.running import Running
+
+LARGEST_REQUEST = 2**20
+PATIENCE_SECONDS = 10.0
+MOST_CLIENTS = 64
+
+_servers: weakref.WeakSet[Server] = weakref.WeakSet()
+
+
+class Server:
+    """Each client has a thread of its own, so none can hold up the runtime or another client."""
+
+    def __init__(self, running: Running, path: Path | None) -> None:
+        self._running = running
+        self.path = sockets.new_default_path() if path is None else path.absolute()
+        self._listener: socket.socket | None = None
+        self._clients: dict[socket.socket, bool] = {}
+        """Whether each has sent its request, oldest first."""
+        _servers.add(self)
+
+    def open(self) -> None:
+        self._stop_listening()
+        self._listener = listener = sockets.listen(self.path)
+        threading.Thread(
+            target=self._accept, args=(listener,), name="tasc-control", daemon=True
+        ).start()
+
+    def close(self) -> None:
+        self._stop_listening()
+        for client in list(self._clients):
+            _hang_up(client)
+
+    def _stop_listening(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            self.path.unlink(missing_ok=True)
+            _hang_up(listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            listener.settimeout(0.5)  # Not every platform wakes `accept` when it is hung up.
+            while self._listener is listener:
+                try:
+                    self._admit(listener.accept()[0])
+                except TimeoutError:
+                    continue
+                except (OSError, RuntimeError):  # Hung up, or out of descriptors or threads.
+                    time.sleep(0.05 * (self._listener is listener))
+
+    def _admit(self, client: socket.socket) -> None:
+        clients = self._clients.copy()
+        if len(clients) >= MOST_CLIENTS:  # The longest silent one makes room.
+            oldest = min(clients, key=clients.__getitem__)
+            self._clients.pop(oldest, None)
+            _hang_up(oldest)
+        self._clients[client] = False
+        threading.Thread(
+            target=self._serve, args=(client,), name="tasc-client", daemon=True
+        ).start()
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, contextlib.suppress(OSError):
+            client.settimeout(PATIENCE_SECONDS)
+            try:
+                with client.makefile("rb") as stream:
+                    line = stream.readline(LARGEST_REQUEST + 1)
+                self._clients[client] = True
+                if line:
+                    self._reply(client, line)
+            finally:
+                self._clients.pop(client, None)
+
+    def _reply(self, client: socket.socket, line: bytes) -> None:
+        try:
+            if len(line) > LARGEST_REQUEST:
+                raise ValueError("it is over 1 MiB")
+            request = msgspec.json.decode(line, type=Request)
+        except (ValueError, RecursionError) as error:
+            remedy = 'send one line such as {"command": "tree", "argument": ""}'
+            _send(client, {"ok": False, "error": f"bad request ({error}); {remedy}"})
+            return
+        with contextlib.closing(answer(self._running, request)) as replies:
+            for reply in replies:
+                _send(client, reply)
+
+
+class ControlNode(Actor, Described):
+    """Opens the socket afresh at each start. Clients that are connected go on."""
+
+    registered = False
+
+    def __init__(self, server: Server) -> None:
+        super().__init__()
+        self._server = server
+
+    def on_start(self) -> None:
+        self._server.open()
+        log.info("control_socket_opened", path=str(self._server.path))
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        return dataclasses.replace(node, detail=str(self._server.path))
+
+
+def _send(client: socket.socket, reply: object) -> None:
+    """No reply is an empty line, which finds out whether the client is still there."""
+    client.sendall(b"\n" if reply is None else json.dumps(reply).encode() + b"\n")
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def _close_in_forked_child() -> None:
+    # Else a dead parent's socket would seem to be served for as long as the child lives.
+    for server in _servers:
+        for connection in filter(None, (server._listener, *server._clients)):
+            connection.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_forked_child)

@@ -1,0 +1,53 @@
+"""The `tail` command: messages and events as they come."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from supervisors.lowlevel import summary
+from tasc.console.looking import Reply, value_fields
+from tasc.console.paths import resolve
+from tasc.console.words import spell
+from tasc.errors import TascError, TaskEnded, TaskEvicted
+from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
+from tasc.tasks.subscription import ALL
+
+if TYPE_CHECKING:
+    from tasc.running import Running
+
+BUFFER = 1000
+
+
+def tail(running: Running, text: str) -> Iterator[Reply | None]:
+    counted = re.match(r"-n\s*(\d{1,9})\s+", text)
+    left = int(counted[1]) if counted else math.inf
+    target = resolve(running, text[counted.end() :] if counted else text)
+    if target.scheduler is None:
+        raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
+    name, task_id = target.scheduler.name, ALL if target.task is None else target.id
+    with running.runtime.subscribe(name, task_id, events=True, buffer=BUFFER) as events:
+        yield None
+        while left > 0:
+            try:
+                yield _describe(events.get(0.25), target.path)
+                left -= 1
+            except TimeoutError:
+                yield None
+            except (TaskEnded, TaskEvicted):
+                return
+
+
+def _describe(event: Emitted | TaskFailed | Stopped | Lagged, tailed: str) -> Reply:
+    if isinstance(event, Lagged):
+        return {"event": "lagged", "path": tailed, "missed": event.missed}
+    path = f"{event.scheduler}/{spell(event.task_id)}"
+    match event:
+        case Emitted(seq=seq, message=message):
+            return {"event": "emitted", "path": path, "seq": seq} | value_fields("message", message)
+        case TaskFailed(phase=phase, reason=reason, evicted=evicted):
+            kind = "evicted" if evicted else "init_failed" if phase == "init" else "crashed"
+            return {"event": kind, "path": path, "error": summary(reason)}
+    return {"event": "stopped", "path": path}
