@@ -97,7 +97,7 @@ def repl(control: ControlPath = None, json: AsJson = False) -> None:
     from tasc.console.repl import converse
 
     ask = over_socket(control)
-    list(ask(Request("nodes")))  # So that a wrong path is refused before the first prompt.
+    list(ask(Request("help")))  # So that a wrong path is refused before the first prompt.
     raise typer.Exit(0 if converse(Screen(ask, json)) else 1)
 
 

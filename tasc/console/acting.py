@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import supervisors
-from supervisors.lowlevel import child_of, life_of, safe_repr
+from supervisors.lowlevel import Life, child_of, life_of, safe_repr
 from tasc.console.looking import Reply
-from tasc.console.paths import Target, resolve
-from tasc.console.words import read_id, read_json, spell, split_word, unquoted
+from tasc.console.paths import Target, path_of, resolve
+from tasc.console.words import counted, read_id, read_json, spell, split_word, unquoted
 from tasc.errors import TascError, UnknownJob, UnknownTask
 from tasc.tasks.home import Command
 from tasc.tasks.task import LONG_AGO, Task
@@ -43,37 +43,44 @@ def _steer(command: Command, running: Running, path: str) -> Reply:
             with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
                 scheduler.command(task.id, command)
                 count += 1
-        return _did(f"{_DONE[command]} {count:,} task(s) of", target)
+        return _did(f"{_DONE[command]} {counted(count, 'task')} of", target)
     return _did(_DONE[command], target)
 
 
 def kill(running: Running, path: str) -> Reply:
     target = _below_the_root(running, path)
-    if target.task is not None:
-        actor = target.task.actor
-        if actor is None:
-            raise TascError(f"{target.path} is {target.task.status}, and has no actor here to kill")
+    if (task := target.task) is not None:
+        crashes, actor = task.crashes, task.actor
+        if actor is None or task.ending is not None:
+            raise TascError(f"{target.path} is {task.status}, and has no actor here to kill")
         supervisors.kill(actor.actor_ref)
-    else:
-        _await_successor(target, supervisors.kill)
-    return _did("killed", target)
+        _wait_briefly_for(lambda: task.crashes > crashes or task.ending is not None)
+        return _did("killed", target, "; it is evicted" * (task.status == "evicted"))
+    life = life_of(target.ref)
+    if life.reason is not None:
+        raise TascError(f"{target.path} is down already")
+    supervisors.kill(target.ref)
+    return _did("killed", target, _await_successor(target, life))
 
 
 def restart(running: Running, path: str) -> Reply:
-    target = _below_the_root(running, path)
+    target, remark = _below_the_root(running, path), ""
     if target.task is not None:
-        if target.task.ending is not None:
+        if target.task.status == "evicted":
             _revive(running, target.task)
             return _did("revived", target, "; it is detached now")
         _renew(target.task)
+    elif not target.ref.is_alive():
+        target.parent.restart_child(target.id)
     elif child_of(target.ref).restart != "permanent":
         raise TascError(f"{target.path} is not a permanent child, so it would stay down")
     else:
-        _await_successor(target, lambda ref: life_of(ref).signal("shutdown"))
+        (life := life_of(target.ref)).signal("shutdown")
+        remark = _await_successor(target, life)
         for task in target.scheduler.listed() if target.scheduler else ():
             if task.status == "evicted":
                 _revive(running, task)
-    return _did("restarted", target)
+    return _did("restarted", target, remark)
 
 
 def schedule(running: Running, text: str) -> Reply:
@@ -94,7 +101,7 @@ def schedule(running: Running, text: str) -> Reply:
 
 def cancel(running: Running, text: str) -> Reply:
     job_id = read_id(text.rpartition("/")[2])
-    for pool in list(running.pools.values()):
+    for pool in list(running.pools.values()) if type(job_id) is int else ():
         with contextlib.suppress(UnknownJob):
             job = pool.job(job_id)  # type: ignore[arg-type]
             if not job.abort():
@@ -114,21 +121,31 @@ def _below_the_root(running: Running, path: str) -> Target:
     return target
 
 
-def _await_successor(target: Target, end: Callable[[Any], object]) -> None:
-    """End a node, and give its supervisor a moment, so that the next command finds it healed."""
-    life, deadline = life_of(target.ref), time.monotonic() + PATIENCE_SECONDS
-    end(target.ref)
-    while target.ref.is_alive() and time.monotonic() < deadline:
-        successor = life_of(target.ref)
-        if successor is not life and getattr(successor, "thread", None) is None:
-            return
+def _await_successor(target: Target, ended: Life) -> str:
+    """Give the supervisor a moment, so that the next command finds it healed. Remarks if not."""
+
+    def is_settled() -> bool:
+        life = life_of(target.ref)
+        has_started = life is not ended and getattr(life, "thread", None) is None
+        return has_started or not target.ref.is_alive()
+
+    _wait_briefly_for(is_settled)
+    if not target.ref.is_alive():
+        return "; it stays down"
+    return "; it has not come back yet" if life_of(target.ref) is ended else ""
+
+
+def _wait_briefly_for(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition() and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
 def _renew(task: Task) -> None:
     with task.lock:
         if task.grant is None:
-            raise TascError(f"the task is {task.status} here; restart it on the node that owns it")
+            remedy = "only the node that runs it can restart it"
+            raise TascError(f"{path_of(task)} is {task.status} here; {remedy}")
         task.not_before = LONG_AGO
         task.scheduler.granted(task)
 

@@ -27,15 +27,18 @@ def over_socket(path: Path | None, patience: float = PATIENCE_SECONDS) -> Ask:
     address = path or sockets.find_the_only_one()
 
     def ask(request: Request) -> Replies:
-        has_replied = False
+        question = json.dumps(msgspec.to_builtins(request)).encode() + b"\n"
+        if len(question) > sockets.LARGEST_REQUEST:
+            raise TascError("the command is over 1 MiB; send a shorter one")
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(patience)
             try:
                 connection.connect(str(address))
-                connection.sendall(json.dumps(msgspec.to_builtins(request)).encode() + b"\n")
+                connection.sendall(question)
                 with connection.makefile("rb") as stream:
                     for line in stream:
-                        has_replied = True
+                        if line == sockets.END_OF_REPLIES:
+                            return
                         yield json.loads(line) if line.strip() else None
             except TimeoutError:
                 raise TascError(
@@ -47,7 +50,6 @@ def over_socket(path: Path | None, patience: float = PATIENCE_SECONDS) -> Ask:
                 raise TascError(
                     f"no runtime answers at {address} ({problem}); check that it is running"
                 ) from None
-        if not has_replied:
-            raise TascError(f"the runtime at {address} hung up; it may be stopping")
+        raise TascError(f"the runtime at {address} hung up; check that it is still running")
 
     return ask

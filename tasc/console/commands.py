@@ -63,8 +63,8 @@ COMMANDS = {
     "help": Command("[COMMAND]", "list the commands", _help),
     "quit": Command("", "leave the REPL", lambda *_: {"done": "goodbye"}),
 }
-COMPLETE = "complete"
-"""Asked by the REPL itself, for the paths that begin with its argument."""
+COMPLETE = "(complete line)"
+"""Asked by the REPL for the paths that could end a line. With its space, nobody can type it."""
 
 
 def answer(running: Running, request: Request) -> Generator[Reply | None, None, None]:
@@ -84,12 +84,23 @@ def answer(running: Running, request: Request) -> Generator[Reply | None, None, 
 def _perform(running: Running, request: Request) -> Reply | Iterator[Reply | None]:
     name, argument = request.command, request.argument.strip()
     if name == COMPLETE:
-        return {"paths": paths.complete(running, request.argument)}
+        return _complete(running, request.argument)
     command = _command(name)
     is_optional = re.fullmatch(r"(\[\w+\])?", command.argument)
     if (argument and not command.argument) or not (argument or is_optional):
         raise TascError(f"write it as: {name} {command.argument}".strip())
     return command.perform(running, argument)
+
+
+def _complete(running: Running, line: str) -> Reply:
+    name, _, start = line.lstrip().partition(" ")
+    usage, start = _command(name.lower()).argument, start.lstrip()
+    if "COUNT" in usage:
+        start = tailing.split_count(start)[1]
+    if "PATH" in usage:
+        return {"start": start, "paths": paths.complete(running, start)}
+    names = running.schedulers if "SCHEDULER" in usage else running.pools if "POOL" in usage else ()
+    return {"start": start, "paths": [name for name in list(names) if name.startswith(start)]}
 
 
 def _command(name: str) -> Command:

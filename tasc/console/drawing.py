@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from supervisors.lowlevel import one_line, printable
+from tasc.console.words import counted
 from tasc.durations import in_words
 
 Reply = dict[str, Any]
@@ -21,6 +22,7 @@ _STATUS_STYLES = {
     }.items()
     for status in statuses.split()
 }
+_ALWAYS_INSPECTED = ("next_due", "last_error", "mailbox", "subscribers", "runs", "shared")
 
 
 def draw(reply: Reply, width: int | None) -> Iterable[Text]:
@@ -71,7 +73,8 @@ def _columns(rows: Sequence[Sequence[Text]], width: int | None) -> Iterator[Text
 
 def _table(headings: str, rows: list[list[Any]], width: int | None) -> Iterator[Text]:
     cells = [[each if isinstance(each, Text) else _text(each) for each in row] for row in rows]
-    return _columns([[Text(name, "bold") for name in headings.split(",")], *cells], width)
+    header = [Text(name, "bold") for name in headings.split(",")]
+    return _columns([header, *cells] if cells else [], width)
 
 
 # The tree
@@ -109,39 +112,44 @@ def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]
 
 
 def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
+    tasks = reply["tasks"]
     rows = [
-        [each["path"], _status(each["status"]), each["runs"], each["crashes"], _last_words(each)]
-        for each in reply["tasks"]
+        [t["path"], _status(t["status"]), t["runs"], t["crashes"], t["next_due"]] for t in tasks
     ]
-    yield from _table("task,status,runs,crashes,next run and last error", rows, width)
-    yield _total(reply["counts"], len(rows), "tasks")
-
-
-def _last_words(task: Reply) -> Text:
-    words = [_text(task["next_due"])] if task["next_due"] else []
-    words += [_text(task["last_error"], "red")] if task["last_error"] else []
-    return Text("  ").join(words)
+    table = _table("task,status,runs,crashes,next due", rows, width)
+    yield from _with_errors(table, [task["last_error"] for task in tasks])
+    yield _total(reply["counts"], len(rows), "task")
 
 
 def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
-    rows = [
-        [str(j["id"]), j["pool"], j["name"], _status(j["status"]), j["attempts"], j["error"] or ""]
-        for j in reply["jobs"]
-    ]
-    yield from _table("job,pool,function,status,tries,error", rows, width)
+    jobs = reply["jobs"]
+    rows = [[str(j["id"]), j["pool"], j["name"], _status(j["status"]), j["attempts"]] for j in jobs]
+    table = _table("job,pool,function,status,tries", rows, width)
+    yield from _with_errors(table, [job["error"] for job in jobs])
     yield _counts(reply["counts"]) if reply["counts"] else Text("no jobs")
+
+
+def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Text]:
+    """Each error goes below its row, since 80 columns leave it no room at the side."""
+    for line, error in zip(table, [None, *errors], strict=False):
+        yield line
+        if error:
+            yield _text(f"  {error}", "red")
 
 
 def _total(counts: dict[str, int], shown: int, noun: str) -> Text:
     total = sum(counts.values())
-    start = f"{total:,} {noun}" if shown >= total else f"{shown:,} of {total:,} {noun}"
-    return Text(f"{start}: ") + _counts(counts) if counts else Text(f"no {noun}")
+    part = "" if shown >= total else f"{shown:,} of "
+    start = Text(f"{part}{counted(total, noun)}: ")
+    return start + _counts(counts) if counts else Text(f"no {noun}s")
 
 
 def _metrics(reply: Reply, width: int | None) -> Iterator[Text]:
     # A column for each scheduler, since there are more figures than would fit across.
     room = 4 if width is None else max((width - 20) // 16, 1)
     for start in range(0, len(reply["metrics"]), room):
+        if start:
+            yield Text()
         group = reply["metrics"][start : start + room]
         rows = [[Text(""), *(_text(each["scheduler"], "bold") for each in group)]]
         for key in list(group[0])[1:]:
@@ -189,16 +197,22 @@ _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
 def _inspect(reply: Reply) -> Iterator[Text]:
     facts = {key: value for key, value in reply.items() if key not in ("ok", "command", "state")}
     facts |= facts.pop("settings", {})
+    if isinstance(facts.get("interval"), int):  # A task's own, in milliseconds.
+        facts["interval"] = in_words(facts["interval"] / 1000)
     for key, value in facts.items():
-        shown = (
-            _text(", ".join(map(str, value)) or None) if isinstance(value, list) else _text(value)
-        )
-        if key in ("status", "counts"):
-            shown = _status(value) if key == "status" else _counts(value)
-        if value or key in ("next_due", "last_error", "mailbox", "subscribers", "runs"):
+        if value or key in _ALWAYS_INSPECTED:
             label = key.removesuffix("_text").replace("_", " ")
-            unit = " ms" if key == "interval" and "runs" in facts else ""
-            yield Text.assemble((f"{label:<17}", "bold"), shown, unit)
+            yield Text.assemble((f"{label:<17}", "bold"), _fact(key, value))
+
+
+def _fact(key: str, value: Any) -> Text:
+    if key == "status":
+        return _status(value)
+    if isinstance(value, dict):
+        return _counts(value)
+    if isinstance(value, bool):
+        return Text("yes" if value else "no")
+    return _text(", ".join(value) if isinstance(value, list) else value)
 
 
 def _indented(text: str) -> Iterator[Text]:
@@ -209,7 +223,9 @@ def _crashes(reply: Reply) -> Iterator[Text]:
     if (older := reply["total"] - len(reply["crashes"])) > 0:
         yield Text(f"… {older:,} older", "dim")
     for crash in reply["crashes"]:
-        yield Text.assemble(_text(crash["path"], "bold red"), "  ", _text(crash["at"] or "", "dim"))
+        repeats = [f"{crash['times']:,} times"] if crash["times"] > 1 else []
+        when = ", last at ".join(filter(None, [*repeats, crash["at"]]))
+        yield Text.assemble(_text(crash["path"], "bold red"), (when and f"  {when}", "dim"))
         yield from _indented(crash["traceback"] or crash["error"])
     if not reply["crashes"]:
         yield Text("no crashes")
@@ -233,14 +249,14 @@ def _tail(reply: Reply) -> Iterator[Text]:
         yield Text.assemble(path, (f"  #{reply['seq']}  ", "dim"), _text(reply["message_text"]))
     else:
         detail = f"missed {reply['missed']:,}" if "missed" in reply else reply.get("error", "")
-        yield Text("  ").join([path, _status(reply["event"]), _text(detail)])
+        yield Text.assemble(path, "  ", _status(reply["event"]), _text(detail and f"  {detail}"))
 
 
 def _health(reply: Reply) -> Iterator[Text]:
     verdict = Text("healthy", "green") if reply["healthy"] else Text("unhealthy", "bold red")
     store = f", store {reply['store']['url']}" if reply["store"] else ""
-    facts = f"node {reply['node']}, {reply['schedulers']} schedulers, {reply['tasks']:,} tasks"
-    yield Text.assemble(verdict, _text(f": {facts}{store}"))
+    sizes = f"{counted(reply['schedulers'], 'scheduler')}, {counted(reply['tasks'], 'task')}"
+    yield Text.assemble(verdict, _text(f": node {reply['node']}, {sizes}{store}"))
     yield from (_text(f"  {problem}") for problem in reply["problems"])
 
 

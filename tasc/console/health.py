@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -39,16 +40,16 @@ def _problems(running: Running) -> Iterator[str]:
     answers = {problem: threading.Event() for problem in probes}
     for problem, probe in probes.items():
         probe(answers[problem].set)
-    patience = PATIENCE_SECONDS
+    deadline = time.monotonic() + PATIENCE_SECONDS
     for problem, answer in answers.items():
-        if not answer.wait(patience):
-            patience = 0
+        if not answer.wait(deadline - time.monotonic()):
             yield problem
     for scheduler in list(running.schedulers.values()):
         calls: list[Any] = list(scheduler.executor.abandoned)
         stuck = sorted({path_of(call.task) for call in calls if call.task.status == "stuck"})
         if stuck:
-            yield f"{len(stuck)} task(s) are stuck, such as {stuck[0]}"
+            others = f", and so are {len(stuck) - 1:,} more" if stuck[1:] else ""
+            yield f"{stuck[0]} is stuck{others}; `stack` shows where"
     if (store := running.store_state()) is not None and store["problem"]:
         yield f"the store {store['url']} fails: {store['problem']}"
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import json
+import math
 import reprlib
 import traceback
 from collections import Counter
@@ -13,6 +15,7 @@ from supervisors import Node
 from supervisors.lowlevel import last_crash_of, one_line, picture_of, safe_repr, summary
 from tasc.console.paths import ROOT, Target, above_tasks, path_of, resolve
 from tasc.console.words import spell, unquoted
+from tasc.durations import in_words
 from tasc.jobs.ledger import JobRecord, Ledger, record_of
 from tasc.jobs.lifecycle import ENDS, ERROR, QUEUED, UNDO_FAILED
 from tasc.jsonable import plain
@@ -28,10 +31,19 @@ Reply = dict[str, Any]
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
 MOST_TASKS, MOST_JOBS, MOST_CRASHES = 1000, 50, 10
 LONGEST_VALUE, LONGEST_TRACEBACK = 2000, 20_000
+_BROKEN = ("evicted", "stuck", "unreadable")
+_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
 
-_abridger = reprlib.Repr()
-_abridger.maxlevel, _abridger.maxstring, _abridger.maxother, _abridger.maxlong = 3, 300, 600, 100
-_abridger.maxdict = _abridger.maxlist = _abridger.maxtuple = _abridger.maxset = 30
+
+class _Abridger(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fillvalue = _GAP
+        self.maxlevel, self.maxstring, self.maxlong = 4, 300, 100
+        self.maxdict = self.maxlist = self.maxtuple = self.maxset = 30
+
+    def repr_instance(self, value: object, level: int) -> str:
+        return safe_repr(value, LONGEST_VALUE + 1)
 
 
 def tree(running: Running, path: str) -> Reply:
@@ -42,7 +54,8 @@ def tree(running: Running, path: str) -> Reply:
 def tasks(running: Running, name: str) -> Reply:
     listed = [task for scheduler in _schedulers(running, name) for task in scheduler.listed()]
     shown, counts = troubled_first(listed, MOST_TASKS)
-    return {"tasks": [_task(task) for task in shown], "counts": dict(counts.most_common())}
+    rows = sorted(map(_task, shown), key=_calm)
+    return {"tasks": rows, "counts": dict(counts.most_common())}
 
 
 def metrics(running: Running, name: str) -> Reply:
@@ -65,8 +78,9 @@ def inspect(running: Running, path: str) -> Reply:
     node = _node(_picture(target, 0))
     facts = {key: node[key] for key in node if key not in ("name", "children")}
     if target.scheduler is not None:
-        settings = dataclasses.asdict(target.scheduler.settings)
-        facts["settings"] = {key: plain(v) for key, v in settings.items() if v is not None}
+        settings = target.scheduler.settings
+        values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
+        facts["settings"] = {key: _setting(v) for key, v in values.items() if v is not None}
     return {"path": target.path, **facts}
 
 
@@ -74,14 +88,16 @@ def crashes(running: Running, path: str) -> Reply:
     target, found = resolve(running, path), []
     for each in [target] if target.task else filter(target.contains, above_tasks(running)):
         found += _crashes_of(each)
-    found.sort(key=lambda crash: crash[0] or 0.0)
-    return {
-        "total": len(found),
-        "crashes": [
-            {"path": where, "at": _iso(at), "error": summary(error), "traceback": _traceback(error)}
-            for at, where, error in found[-MOST_CRASHES:]
-        ],
-    }
+    # Repeats are folded, or one task that keeps crashing would crowd out the rest.
+    latest: dict[tuple[str, str], tuple[float | None, object, int]] = {}
+    for at, where, error in sorted(found, key=lambda crash: crash[0] or 0.0):
+        times = latest.pop(key := (where, summary(error)), (None, None, 0))[2]
+        latest[key] = at, error, times + 1
+    rows = [
+        {"path": where, "at": _iso(at), "times": times, "error": text, "traceback": _trace(error)}
+        for (where, text), (at, error, times) in list(latest.items())[-MOST_CRASHES:]
+    ]
+    return {"total": len(latest), "crashes": rows}
 
 
 def jobs(running: Running, name: str) -> Reply:
@@ -108,12 +124,22 @@ def nodes(running: Running, _: str) -> Reply:
 def value_fields(name: str, value: object) -> Reply:
     """A user's value for people, and if it is small for scripts too."""
     try:
-        text = _abridger.repr(value)
+        draft = _Abridger().repr(value)
+        text = one_line(draft.replace(_GAP, "…"), LONGEST_VALUE)
+        whole = plain(value) if draft == text else text
     except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
-        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>..."
-    is_whole = "..." not in text and len(text) <= LONGEST_VALUE
-    text = one_line(text, LONGEST_VALUE)
-    return {name: plain(value) if is_whole else text, f"{name}_text": text}
+        whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+    is_small = len(json.dumps(whole)) <= 10 * LONGEST_VALUE  # A short `repr` can hide a lot.
+    return {name: whole if is_small else text, f"{name}_text": text}
+
+
+def _setting(value: object) -> object:
+    """As it would be written in a config file."""
+    if isinstance(value, float):
+        return "never" if value == math.inf else in_words(value)
+    if isinstance(value, tuple):
+        return [each.__name__ for each in value]
+    return value if isinstance(value, int) else str(value)
 
 
 def _some_records(ledger: Ledger) -> list[JobRecord]:
@@ -137,9 +163,9 @@ def _picture(target: Target, limit: int) -> Node:
 
 
 def _node(node: Node) -> Reply:
-    children = sorted(
-        node.children, key=lambda child: child.kind == "task" and not child.last_error
-    )
+    children = [_node(child) for child in node.children]
+    if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
+        children.sort(key=_calm)
     return {
         "name": spell(node.id),
         "kind": node.kind,
@@ -150,8 +176,12 @@ def _node(node: Node) -> Reply:
         "mailbox": node.mailbox,
         "last_error": node.last_error,
         "counts": dict(node.counts),
-        "children": [_node(child) for child in children],
+        "children": children,
     }
+
+
+def _calm(task: Reply) -> tuple[bool, bool]:
+    return task["status"] not in _BROKEN, task["last_error"] is None
 
 
 def _task(task: Task) -> Reply:
@@ -182,7 +212,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
             if task.last_error is not None and path_of(task) not in seen:
                 found.append((None, path_of(task), task.last_error))
     if target.pool is not None:
-        for record in list(target.pool._dispatcher.ledger.recent):
+        for record in _some_records(target.pool._dispatcher.ledger):
             if record.status in (ERROR, UNDO_FAILED):
                 found.append((record.at, f"{target.path} job {record.id}", record.error))
     if target.ref is not None and (reason := last_crash_of(target.ref)) is not None:
@@ -190,7 +220,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
     return found
 
 
-def _traceback(error: object) -> str:
+def _trace(error: object) -> str:
     if not isinstance(error, BaseException):
         return ""
     text, half = "".join(traceback.format_exception(error)), LONGEST_TRACEBACK // 2

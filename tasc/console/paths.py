@@ -124,4 +124,10 @@ def _find_task(scheduler: Scheduler, text: str) -> Task | None:
             return scheduler.find(id)
     # An id such as a UUID or a date has no literal.
     others = (task for task in scheduler.listed() if not isinstance(task.id, str | int))
-    return next((task for task in others if text in (spell(task.id), str(task.id))), None)
+    return next((task for task in others if _is_written(task.id, text)), None)
+
+
+def _is_written(id: Hashable, text: str) -> bool:
+    with contextlib.suppress(Exception):  # One id whose `str` raises must not hide the others.
+        return text == spell(id) or text == str(id)
+    return False

@@ -10,12 +10,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TextIO, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.patch_stdout import patch_stdout
+from prompt_toolkit.patch_stdout import StdoutProxy
 
 from tasc.console.client import Ask
 from tasc.console.commands import COMMANDS, COMPLETE, Request
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.1
 
 
 def is_interactive() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stdout))
 
 
 def converse(screen: Screen, should_leave: ShouldLeave = bool) -> bool:
@@ -78,7 +79,8 @@ def _typed_lines(ask: Ask, should_leave: ShouldLeave) -> Iterator[str]:
     async def leave_when_told() -> None:
         while not should_leave():
             await asyncio.sleep(_POLL_SECONDS)
-        session.app.exit(exception=EOFError)
+        if not session.app.is_done:  # Else Enter has just been pressed.
+            session.app.exit(exception=EOFError)
 
     def begin() -> None:
         session.app.create_background_task(leave_when_told())
@@ -86,13 +88,23 @@ def _typed_lines(ask: Ask, should_leave: ShouldLeave) -> Iterator[str]:
     print("Type help for the commands. Tab completes, and Ctrl-D leaves.")
     while not should_leave():
         try:
-            with patch_stdout(raw=True):
+            with _output_above_the_prompt():
                 line = session.prompt(pre_run=begin)
         except KeyboardInterrupt:
             continue
         except EOFError:
             return
         yield line
+
+
+@contextlib.contextmanager
+def _output_above_the_prompt() -> Iterator[None]:
+    """Unlike `patch_stdout`, it leaves alone a log that goes to a file."""
+    with StdoutProxy(raw=True) as proxy:
+        above = cast(TextIO, proxy)
+        log = above if sys.stderr.isatty() else sys.stderr
+        with contextlib.redirect_stdout(above), contextlib.redirect_stderr(log):
+            yield
 
 
 def _history() -> History:
@@ -119,5 +131,6 @@ class _Completer(Completer):
                     yield Completion(word, -len(start), display_meta=command.summary)
             return
         with contextlib.suppress(TascError):
-            for reply in filter(None, self._ask(Request(COMPLETE, start.lstrip()))):
-                yield from (Completion(path, -len(start)) for path in reply.get("paths", ()))
+            for reply in filter(None, self._ask(Request(COMPLETE, document.text_before_cursor))):
+                for path in reply.get("paths", ()):
+                    yield Completion(path, -len(reply["start"]))

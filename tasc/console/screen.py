@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
+from rich.text import Text
 
 from supervisors.lowlevel import printable
 from tasc.console.client import Ask
@@ -45,31 +46,39 @@ class Screen:
         return went_well
 
     def show(self, reply: dict[str, Any]) -> None:
+        # One write each, or under `tasc run --repl` a task's message could land inside a reply.
         if self._as_json:
-            print(json.dumps(reply), file=self._console.file, flush=True)
+            self._console.file.write(f"{json.dumps(reply)}\n")
         elif not reply["ok"] and "error" in reply:
-            print(printable(f"error: {reply['error']}"), file=sys.stderr)
+            sys.stderr.write(printable(f"error: {reply['error']}\n"))
         else:
-            for line in draw(reply, self._width):
-                self._console.print(line)
+            self._console.print(Text("\n").join(draw(reply, self._width)))
 
     def watch(self, request: Request) -> bool:
         """Show the reply afresh each second, until it fails or Ctrl-C is pressed."""
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             if self._console.is_terminal and not self._as_json:
-                self._redraw_while_it_works(request)
+                self.show(self._redraw_until_it_fails(request))
+                return False
             while self.perform(request):
                 time.sleep(REFRESH_SECONDS)
-            return False
-        return True
+                if not self._as_json:
+                    self._console.line()
+        except KeyboardInterrupt:
+            return True
+        return False
 
-    def _redraw_while_it_works(self, request: Request) -> None:
-        with (
-            contextlib.suppress(TascError),
-            Live(console=self._console, screen=True, auto_refresh=False) as live,
-        ):
-            while (reply := next(filter(None, self.ask(request))))["ok"]:
-                live.update(Group(*draw(reply, self._width)), refresh=True)
+    def _redraw_until_it_fails(self, request: Request) -> dict[str, Any]:
+        with Live(console=self._console, screen=True, auto_refresh=False) as live:
+            while True:
+                [reply] = filter(None, self.ask(request))
+                if not reply["ok"]:
+                    return reply
+                lines, room = list(draw(reply, self._width)), self._console.height - 1
+                if len(lines) > room + 1:
+                    remedy = "`tasc tree PATH --watch` draws one part"
+                    lines[room:] = [Text(f"… {len(lines) - room:,} more lines; {remedy}", "dim")]
+                live.update(Group(*lines), refresh=True)
                 time.sleep(REFRESH_SECONDS)
 
     @property

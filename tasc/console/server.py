@@ -24,7 +24,6 @@ from tasc.execution.call import log
 if TYPE_CHECKING:
     from tasc.running import Running
 
-LARGEST_REQUEST = 2**20
 PATIENCE_SECONDS = 10.0
 MOST_CLIENTS = 64
 
@@ -87,16 +86,17 @@ class Server:
             client.settimeout(PATIENCE_SECONDS)
             try:
                 with client.makefile("rb") as stream:
-                    line = stream.readline(LARGEST_REQUEST + 1)
+                    line = stream.readline(sockets.LARGEST_REQUEST + 1)
                 self._clients[client] = True
                 if line:
                     self._reply(client, line)
+                    client.sendall(sockets.END_OF_REPLIES)
             finally:
                 self._clients.pop(client, None)
 
     def _reply(self, client: socket.socket, line: bytes) -> None:
         try:
-            if len(line) > LARGEST_REQUEST:
+            if len(line) > sockets.LARGEST_REQUEST:
                 raise ValueError("it is over 1 MiB")
             request = msgspec.json.decode(line, type=Request)
         except (ValueError, RecursionError) as error:

@@ -12,6 +12,10 @@ from pathlib import Path
 
 from tasc.errors import TascError
 
+LARGEST_REQUEST = 2**20
+END_OF_REPLIES = b"null\n"
+"""Tells a command that has finished from a runtime that died in the middle of it."""
+
 _numbers = itertools.count(1)
 
 

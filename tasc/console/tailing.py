@@ -22,9 +22,8 @@ BUFFER = 1000
 
 
 def tail(running: Running, text: str) -> Iterator[Reply | None]:
-    counted = re.match(r"-n\s*(\d{1,9})\s+", text)
-    left = int(counted[1]) if counted else math.inf
-    target = resolve(running, text[counted.end() :] if counted else text)
+    left, path = split_count(text)
+    target = resolve(running, path)
     if target.scheduler is None:
         raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
     name, task_id = target.scheduler.name, ALL if target.task is None else target.id
@@ -38,6 +37,12 @@ def tail(running: Running, text: str) -> Iterator[Reply | None]:
                 yield None
             except (TaskEnded, TaskEvicted):
                 return
+
+
+def split_count(text: str) -> tuple[float, str]:
+    """The count of `-n COUNT PATH`, which is endless if it is left out, and the path."""
+    option = re.match(r"-n\s*(\d{1,9})\s+", text)
+    return (int(option[1]), text[option.end() :]) if option else (math.inf, text)
 
 
 def _describe(event: Emitted | TaskFailed | Stopped | Lagged, tailed: str) -> Reply:

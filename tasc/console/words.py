@@ -61,5 +61,9 @@ def read_json(text: str) -> Any:
         raise TascError(f'the args are not JSON ({error}); write them as in [1, "a"]') from None
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
