@@ -10,11 +10,13 @@ from collections.abc import MutableMapping
 from typing import Any, TextIO
 
 from supervisors.lowlevel import one_line, printable, safe_repr
+from tasc.execution import process
 
 
 def send_to_stderr() -> None:
     import structlog
 
+    process.preparations.add(send_to_stderr)  # Left alone, structlog would print to stdout there.
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,

@@ -28,9 +28,10 @@ class Table:
     @classmethod
     def read(cls, file: Path) -> Table:
         try:
-            with file.open(encoding="utf-8-sig") as stream:
-                text = stream.read(LARGEST_FILE + 1)
-            if len(text) <= LARGEST_FILE:
+            with file.open("rb") as stream:
+                content = stream.read(LARGEST_FILE + 1)
+            if len(content) <= LARGEST_FILE:
+                text = content.decode("utf-8-sig")
                 return cls(file, "", _check_nesting(tomllib.loads(text)))
             problem = "it is over 16 MiB; schedule so many tasks from code"
         except OSError as error:
@@ -39,8 +40,10 @@ class Table:
             problem = "it is not UTF-8; save it as UTF-8"
         except RecursionError:
             problem = f"a value is nested more than {DEEPEST_NESTING} deep; flatten it"
-        except ValueError as error:
-            problem = f"it is not valid TOML: {error}"
+        except tomllib.TOMLDecodeError as error:
+            problem = f"it is not valid TOML: {error}{_quoted_line(text, error)}"
+        except ValueError as error:  # Such as a number of thousands of digits.
+            problem = f"it cannot be read ({error})"
         raise ConfigError(printable(f"{file}: {problem}"))
 
     @property
@@ -51,7 +54,8 @@ class Table:
         known = list(keys)
         for key, value in self.values.items():
             if key not in known:
-                self.fail(key, value, f"there is no such key; {suggest(key, known, 'keys')}")
+                remedy = suggest(key.lower(), known, "keys")
+                self.fail(key, value, f"there is no such key; {remedy}")
 
     def take_table(self, key: str) -> Table:
         return Table(self.file, self.path_of(key), self.values.pop(key, {}))
@@ -78,11 +82,12 @@ class Table:
 
     @contextlib.contextmanager
     def placing_errors(self, **as_written: object) -> Iterator[None]:
-        """Turn an `InvalidSetting` into a `ConfigError`."""
+        """Turn an `InvalidSetting` into a `ConfigError` that shows the value as written."""
         try:
             yield
         except InvalidSetting as error:
-            self.fail(error.name, as_written.get(error.name, error.value), error.problem)
+            value = (self.values | as_written).get(error.name, error.value)
+            self.fail(error.name, value, error.problem)
 
     def path_of(self, key: str) -> str:
         if key and not re.fullmatch(r"[\w-]+", key):
@@ -96,6 +101,15 @@ class Table:
         if value is not ...:
             subject += f" = {safe_repr(value)}"
         raise ConfigError(printable(f"{self.file}: {subject}: {problem}")) from cause
+
+
+def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """As a `repr`, which shows a no-break space or another character that hides in an editor."""
+    place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    if place is None:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].removesuffix("\r")
+    return f"; the line is {safe_repr(line)}"
 
 
 def _check_nesting(value: object, depth: int = 0) -> object:

@@ -21,6 +21,9 @@ from tasc.execution.call import Call, running_call
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
 
+preparations: set[Callable[[], object]] = set()
+"""Called by each new worker before its first call. A spawned process inherits no setup."""
+
 _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -110,7 +113,9 @@ class ProcessHost:
     def _spawn(self) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
-        process = context.Process(target=worker.serve, args=(theirs,), name="tasc", daemon=True)
+        process = context.Process(
+            target=worker.serve, args=(theirs, preparations), name="tasc", daemon=True
+        )
         with theirs, _deaf_to_ctrl_c():
             process.start()
         # multiprocessing would reap it from any thread, losing its exit status, and would end it

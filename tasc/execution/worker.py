@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -105,11 +105,13 @@ class _Worker:
         self._orders.put(None)
 
 
-def serve(pipe: Any) -> None:
+def serve(pipe: Any, preparations: Iterable[Callable[[], object]]) -> None:
     """The main function of a worker process."""
     multiprocessing.current_process().daemon = False  # So that it may start processes too.
     _leave_the_terminal()
     _die_with_parent()
+    for prepare in preparations:
+        prepare()
     _Worker(pipe).serve()
 
 

@@ -25,11 +25,13 @@ class Hosted(TascBehaviour):
     """Stands for an instance that lives on a thread or in a process of its own."""
 
     def __init__(self, isolation: str) -> None:
-        self._host: Host = ThreadHost()
+        self._host: Host
         if isolation == "process":
             from tasc.execution.process import ProcessHost
 
             self._host = ProcessHost()
+        else:
+            self._host = ThreadHost()
 
     @property
     def is_alive(self) -> bool:

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import tasc
-from supervisors import Actor
+from supervisors import Actor, Deadlock
 from tasc.testing import ManualClock
 from tests.execution.stage import Driver, Obedient, throw_later
 from tests.waiting import PATIENCE, eventually
@@ -144,10 +144,10 @@ def test_an_actor_that_blocks_on_its_own_reply_gets_an_error():
             return self.actor_ref.ask("echo") if message == "call" else message
 
     actor = Narcissus.start()
-    with pytest.raises(Exception, match=r"own|itself") as caught:
+    with pytest.raises(Deadlock, match=r"Narcissus .* would never end.* Use tell\(\)"):
         actor.ask("call", timeout=PATIENCE)
+    assert actor.ask("echo", timeout=PATIENCE) == "echo"
     actor.stop()
-    assert "Timeout" not in caught.typename
 
 
 def test_system_exit_in_a_coroutine_does_not_end_the_callers_loop():

@@ -1,0 +1,175 @@
+import os
+import sys
+import threading
+
+import pytest
+
+import tasc
+from tasc.config.table import LARGEST_FILE
+from tests.config.stage import CLEAN, MODULE, changed, refusal
+
+COUNTER = "schedulers.counter"
+INTERVAL = 'interval = "1m 30s"'
+BEHAVIOUR = 'behaviour = "shop:Counter"'
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "subject", "nearest"),
+    [
+        ("[pools.mail]", "[pool.mail]", "pool = {'mail': {'size': 5}}", "pools"),
+        ("stop_timeout", "stoptimeout", "runtime.stoptimeout = '5s'", "stop_timeout"),
+        ("interval", "intervall", f"{COUNTER}.intervall = '1m 30s'", "interval"),
+        ("interval", "Interval", f"{COUNTER}.Interval = '1m 30s'", "interval"),
+        ("interval", "INTERVAL", f"{COUNTER}.INTERVAL = '1m 30s'", "interval"),
+        ("interval", '"interval "', f"{COUNTER}.\"interval \" = '1m 30s'", "interval"),
+        ("behaviour", "behavior", f"{COUNTER}.behavior = 'shop:Counter'", "behaviour"),
+        ("args = [7]", "arg = [7]", f"{COUNTER}.tasks[0].arg = [7]", "args"),
+        ("actor", "actors", "subscribers.log.actors = 'shop:Listener'", "actor"),
+        ("size", "sise", "pools.mail.sise = 5", "size"),
+    ],
+)
+def test_an_unknown_key_is_named_with_its_value_and_the_nearest(write, old, new, subject, nearest):
+    expected = f"{subject}: there is no such key; did you mean {nearest!r}?"
+    assert refusal(write(changed(old, new))) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "subject", "remedy"),
+    [
+        ('"5s"', "5", "runtime.stop_timeout = 5", 'write "5s"'),
+        ('"1m 30s"', "1.5", f"{COUNTER}.interval = 1.5", 'write "1.5s"'),
+        ('"1m 30s"', '"1,5s"', f"{COUNTER}.interval = '1,5s'", "ambiguous"),
+        ('"1m 30s"', '"1 month"', f"{COUNTER}.interval = '1 month'", "use ms, s, m, h, d or w"),
+        ('"1m 30s"', "true", f"{COUNTER}.interval = True", '"250ms"'),
+        (INTERVAL, "", f"{COUNTER}.interval", "missing"),
+        ("timeout = 30000", "", f"{COUNTER}.timeout", "missing"),
+        ("30000", "0", f"{COUNTER}.timeout = 0", "above 0"),
+        (INTERVAL, 'cron = "0 0 30 2 *"', f"{COUNTER}.cron = '0 0 30 2 *'", "five fields"),
+        ("30000", '30000\ncron = "@daily"', f"{COUNTER}.cron = '@daily'", "keep one"),
+        ("30000", '30000\nmode = "rat"', f"{COUNTER}.mode = 'rat'", "did you mean 'rate'"),
+        ("30000", '30000\nimmediate = "no"', f"{COUNTER}.immediate = 'no'", "true or false"),
+        ("30000", '30000\ntimezone = "berlin"', f"{COUNTER}.timezone = 'berlin'", "Europe/Berlin"),
+        (BEHAVIOUR, "", COUNTER, "either behaviour"),
+        (BEHAVIOUR, f'{BEHAVIOUR}\nfunction = "shop:greet"', COUNTER, "either behaviour"),
+        ("shop:Counter", "shop.Counter", f"{COUNTER}.behaviour = 'shop.Counter'", "module:name"),
+        ("shop:Counter", "shp:Counter", f"{COUNTER}.behaviour = 'shp:Counter'", "mean 'shop'"),
+        ("shop:Counter", "shop.py:X", f"{COUNTER}.behaviour = 'shop.py:X'", "mean 'shop'"),
+        ("shop:Counter", "shop:Countr", f"{COUNTER}.behaviour = 'shop:Countr'", "mean 'Counter'"),
+        ("shop:Counter", "shop:greet", f"{COUNTER}.behaviour = 'shop:greet'", "TascBehaviour"),
+        ("behaviour", "function", f"{COUNTER}.function = 'shop:Counter'", "a behaviour already"),
+        ('"b"', '"a"', f"{COUNTER}.tasks[1].id = 'a'", "another task has this id"),
+        ('"b"', "1.5", f"{COUNTER}.tasks[1].id = 1.5", "give an id"),
+        ('{ id = "b" }', "{}", f"{COUNTER}.tasks[1].id", "give an id"),
+        ("shop:Listener", "shop:greet", "subscribers.log.actor = 'shop:greet'", "a subclass of"),
+        ('["log"]', "[]", "subscribers.log.actor = 'shop:Listener'", "'label'"),
+        ("counter/a", "countr/a", "subscribers.log.to = 'countr/a'", "mean 'counter'"),
+        ('to = ["counter/a"]', "", "subscribers.log.to", "name what it listens to"),
+        ('["log"]', '["log"]\nbuffer = 0', "subscribers.log.buffer = 0", "from 1"),
+        ("size = 5", "size = 0", "pools.mail.size = 0", "from 1"),
+        ("[pools.mail]", "[pools]", "pools.size = 5", "[pools.NAME]"),
+        ("[runtime]", "[[runtime]]", "runtime = [{'stop_timeout': '5s'}]", "must be a table"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_path_and_the_remedy(write, old, new, subject, remedy):
+    error = refusal(write(changed(old, new)))
+    assert error.startswith(f"{subject}: ")
+    assert remedy in error
+
+
+def test_a_file_with_a_fault_in_its_last_line_starts_nothing(write):
+    before = set(threading.enumerate())
+    assert refusal(write(changed("size = 5", "size = 0"))).startswith("pools.mail.size")
+    assert sys.modules["shop"].built == []
+    assert set(threading.enumerate()) <= before
+
+
+def test_a_subscriber_that_cannot_start_stops_the_runtime_before_any_task(write):
+    path = write(CLEAN, module=MODULE.replace("self.label = label", "raise OSError('no disk')"))
+    runtime = tasc.Runtime.from_config(path)
+    with pytest.raises(tasc.TascError, match=r"'log'.*OSError: no disk"):
+        runtime.start()
+    assert runtime.wait(0)
+    assert sys.modules["shop"].built == []
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("\n1 / 0", "ZeroDivisionError"),
+        ("\nimport not_installed", "No module named 'not_installed'"),
+        ("\nraise SystemExit(0)", "SystemExit"),
+        ("\ndef (", "SyntaxError"),
+    ],
+)
+def test_a_module_that_fails_to_import_is_named_with_its_line(write, source, cause):
+    error = refusal(write(CLEAN, module=source))
+    assert error.startswith(f"{COUNTER}.behaviour = 'shop:Counter': importing shop raised ")
+    assert cause in error
+    assert "shop.py, line 2" in error
+
+
+def test_a_module_that_would_hide_a_standard_one_is_refused(write):
+    path = write(changed("shop:Counter", "json:Counter"))
+    path.with_name("json.py").write_text(MODULE)
+    assert "json.py would hide the module 'json'; rename" in refusal(path)
+    assert str(path.parent) not in sys.path
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("interval = 90s", "'interval = 90s'"),
+        ("interval = \u201c90s\u201d", "'interval = \u201c90s\u201d'"),
+        ('interval =\xa0"90s"', "'interval =\\xa0\"90s\"'"),
+        ('behaviour = "again"', "'behaviour = \"again\"'"),
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_line_that_is_no_toml_is_shown_with_its_number(write, line, shown, newline):
+    error = refusal(write(changed(INTERVAL, line).replace("\n", newline)))
+    assert error.startswith("it is not valid TOML: ")
+    assert "at line 6," in error
+    assert error.endswith(f"the line is {shown}")
+
+
+def test_a_file_that_is_cut_short_is_refused(write):
+    assert "end of document" in refusal(write(CLEAN[: CLEAN.index("30s")]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_the_remedy(write, encoding):
+    assert "save it as UTF-8" in refusal(write(f"# café\n{CLEAN}".encode(encoding)))
+
+
+def test_a_path_that_is_no_file_is_refused(tmp_path):
+    assert "No such file" in refusal(tmp_path / "absent.toml")
+    assert "cannot be read" in refusal(tmp_path)
+
+
+def test_control_characters_in_an_error_are_spelt_out(write):
+    error = refusal(write(changed("size = 5", '"\\u001b[2J" = "\\u0007\\n"')))
+    assert error.isprintable()
+    assert "\\x07\\n" in error
+
+
+def test_a_file_over_the_size_limit_is_refused_without_being_read_whole(write):
+    path = write(CLEAN)
+    os.truncate(path, 2**38)  # Sparse, and more than would fit in memory.
+    assert "over 16 MiB" in refusal(path)
+
+
+def test_the_size_limit_counts_bytes(write):
+    assert "over 16 MiB" in refusal(write("#" + "é" * (LARGEST_FILE // 2)))
+
+
+@pytest.mark.parametrize("depth", [200, 100_000])
+def test_deep_nesting_is_refused(write, depth):
+    assert "nested more than 100 deep" in refusal(write(changed("[7]", "[" * depth + "]" * depth)))
+
+
+def test_an_id_may_have_a_thousand_characters_and_the_error_for_more_is_short(write):
+    with tasc.Runtime.from_config(write(changed('"b"', f'"{"b" * 1000}"'))) as rt:
+        assert rt.task("counter", "b" * 1000).task_id == "b" * 1000
+    error = refusal(write(changed('"b"', f'"{"b" * 1001}"')))
+    assert error.endswith("use at most 1000 characters")
+    assert len(error) < 300
