@@ -104,7 +104,10 @@ def _result_of(argument: object) -> object:
 
 
 class Backlog(list[tuple[int, int, JobCall]]):
-    """Higher priority first, and otherwise first in, first out."""
+    """Higher priority first, and otherwise first in, first out.
+
+    A cancelled job's call stays until a worker reaches it, since removing one would need a lock.
+    """
 
     def append(self, call: Any) -> None:
         heappush(self, (-call.job._options.priority, call.order, call))

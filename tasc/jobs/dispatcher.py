@@ -196,6 +196,9 @@ class Dispatcher:
         with job._condition:
             if job._call is not call or call.abandoned:
                 return None
+            if job._group is not None and job._group._is_stopping:
+                job._call = None  # Its cancellation is on the way, from the member that failed.
+                return None
             self._spend_attempt(call)
             return job._work
 
@@ -307,6 +310,8 @@ class Dispatcher:
             job._cause = None
         if job._group is not None:
             job._end_order = next(_end_order)
+            if status is not SUCCESS:
+                job._group._bar_starts()
         self.ledger.close_entry(job)
         job._resolve(status is to.CANCELLED)
 

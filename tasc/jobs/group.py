@@ -41,7 +41,7 @@ class Group:
         self._dispatcher = dispatcher
         self._on_error = on_error
         self._status = QUEUED
-        self._was_entered = self._is_out_of_time = False
+        self._was_entered = self._is_stopping = self._is_out_of_time = False
         self._open_on: int | None = None
         """The thread that is inside the `with` block."""
         self._members: list[AnyJob] = []
@@ -136,6 +136,10 @@ class Group:
 
     # The dispatcher's side
 
+    def _bar_starts(self) -> None:
+        """A member is failing. Others could start between its end and `_hear_of`."""
+        self._is_stopping = self._on_error != "continue"
+
     def _hear_of(self, job: AnyJob) -> list[AnyJob]:
         """A member has ended. Returns those that this cancels."""
         cancelled = []
@@ -183,7 +187,7 @@ class Group:
             rollback.undo_next()
 
     def _stop_for(self, failure: AnyJob) -> list[AnyJob]:
-        if self._on_error == "continue":
+        if not self._is_stopping:
             return []
         return self._withdraw_members(f"since {failure} of its group did not succeed")
 

@@ -172,6 +172,8 @@ class Job(Future[T]):
         """Wait for the result. A waiter that gives up does not cancel the job."""
         if not self.done():
             self._dispatcher.site.forbid_inherited()
+            if (group := self._group) is not None:
+                group._forbid_waiting_inside()
             yield from suspend(self._bedroom(), self.done).__await__()
         return self.result()
 

@@ -137,7 +137,7 @@ class Pool(concurrent.futures.Executor):
 
         Returns the jobs that were still running then, which it aborts.
         """
-        if not isinstance(timeout, int | float | None):
+        if not isinstance(timeout, int | float | None) or math.isnan(timeout or 0):
             raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None")
         dispatcher = self._dispatcher
         if dispatcher.site.is_inherited:

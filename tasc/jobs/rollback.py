@@ -119,6 +119,8 @@ class Rollback:
                 return
             self._call, options = None, call.job._options
             if error is not None and options.allows_retry(error, call.number):
+                fields = {"attempt": call.number, "error": summary(error)}
+                self._dispatcher.log(logging.WARNING, "undo_attempt_failed", call.job, **fields)
                 delay = options.retry_backoff().delay(call.number)
                 self._timer = self._dispatcher.timers.after(delay, self._try, call.number + 1)
                 return

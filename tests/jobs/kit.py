@@ -1,0 +1,85 @@
+"""Functions for jobs to run. Those at the top level can go to a worker process."""
+
+import os
+import threading
+from datetime import UTC, datetime
+
+import tasc
+from tests.waiting import PATIENCE
+
+START = datetime(2025, 1, 1, tzinfo=UTC)
+
+
+class Gate:
+    """A job that blocks in real time until the test opens it."""
+
+    def __init__(self):
+        self._entered, self._opened = threading.Semaphore(0), threading.Event()
+
+    def __call__(self, value=None):
+        self._entered.release()
+        assert self._opened.wait(PATIENCE)
+        return value
+
+    def await_entry(self):
+        assert self._entered.acquire(timeout=PATIENCE)
+
+    def open(self):
+        self._opened.set()
+
+
+def echo(value=None):
+    return value
+
+
+async def aecho(value=None):
+    return value
+
+
+def fail(*_):
+    raise ValueError("out of stock")
+
+
+async def afail(*_):
+    fail()
+
+
+def work(seconds, value=None):
+    """Takes this long on the pool's clock, or less if it is cancelled."""
+    tasc.current().wait(seconds)
+    return value
+
+
+def fail_after(seconds, *_):
+    work(seconds)
+    fail()
+
+
+def succeed_on(attempt, *_):
+    if tasc.current().attempt < attempt:
+        fail()
+    return attempt
+
+
+def exit_with(status, tally):
+    with open(tally, "a") as file:
+        file.write("x")
+    os._exit(status)
+
+
+def announce_and_wait(path):
+    path.write_text(str(os.getpid()))
+    return tasc.current().wait()
+
+
+def path_of(job):
+    return " ".join(step.status for step in job.history)
+
+
+def times_of(job, status):
+    """When the job took this status, in seconds on the manual clock."""
+    return [(step.at - START).total_seconds() for step in job.history if step.status == status]
+
+
+def events(logs, name):
+    return [entry for entry in list(logs) if entry["event"] == name]
