@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import selectors
 import socket
 import threading
 import time
@@ -60,13 +61,14 @@ class Server:
             _hang_up(listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            listener.settimeout(0.5)  # Not every platform wakes `accept` when it is hung up.
+        # Not `accept` with a timeout, which on Linux spins for all of it once it is hung up.
+        with listener, selectors.DefaultSelector() as selector:
+            listener.setblocking(False)
+            selector.register(listener, selectors.EVENT_READ)
             while self._listener is listener:
                 try:
-                    self._admit(listener.accept()[0])
-                except TimeoutError:
-                    continue
+                    if selector.select(0.5):  # Not every platform wakes it at a hang-up.
+                        self._admit(listener.accept()[0])
                 except (OSError, RuntimeError):  # Hung up, or out of descriptors or threads.
                     time.sleep(0.05 * (self._listener is listener))
 
