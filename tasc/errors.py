@@ -77,6 +77,10 @@ class WorkerDied(TascError):
     """A worker process ended in the middle of a call."""
 
 
+class StoreError(TascError):
+    """The store, or a task in it, cannot be used until a person mends it."""
+
+
 class UnknownPool(TascError, LookupError):
     """The runtime has no pool of this name."""
 

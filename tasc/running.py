@@ -27,11 +27,13 @@ from tasc.jobs.pool import Pool
 from tasc.jobs.settings import PoolPlan
 from tasc.runtime_settings import RuntimeSettings
 from tasc.tasks import closing
+from tasc.tasks.home import Home
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.settings import Blueprint
 from tasc.tasks.supervisor import TaskSupervisor
 
 if TYPE_CHECKING:
+    from tasc.cluster.node import Cluster
     from tasc.runtime import Runtime
 
 GRACE_SECONDS = 0.5
@@ -55,8 +57,11 @@ class Running:
             Child("pools", Branch, ({},), evict_after="never"),
         ]
         self._closers: list[Callable[[], object]] = []
+        self.cluster: Cluster | None = None
         if settings.control:
             children.append(self._control_child(settings.control))
+        if settings.store is not None:
+            children.insert(0, self._store_child())
         try:
             self.root: SupervisorRef = Root.start(children, self._wind_down, system=site.system)
         except StartFailed as error:
@@ -66,6 +71,13 @@ class Running:
         life_of(self.root).watch(self, lambda _reason: self._finish())
         at_exit.register(self._stop_at_exit)
         log.info("runtime_started", node=site.node)
+
+    def _store_child(self) -> Child:
+        from tasc.cluster.node import Cluster, StoreNode
+
+        self.cluster = Cluster(self.settings, self.site)
+        self._closers.append(functools.partial(self.cluster.close, 0))
+        return Child("store", StoreNode, (self.cluster,), evict_after="never")
 
     def _control_child(self, control: bool | Path) -> Child:
         from tasc.console.server import ControlNode, Server
@@ -80,11 +92,13 @@ class Running:
         return self.site.runtime
 
     def nodes(self) -> list[dict[str, Any]]:
+        if self.cluster is not None:
+            return self.cluster.nodes()
         owns = sum(len(each.tasks) for each in list(self.schedulers.values()))
         return [{"name": self.site.node, "owns": owns, "stands_by": 0, "is_this": True}]
 
     def store_state(self) -> dict[str, Any] | None:
-        return None
+        return None if self.cluster is None else self.cluster.state()
 
     def check_running(self) -> None:
         self.site.forbid_inherited()
@@ -116,16 +130,17 @@ class Running:
         )
 
     def start_scheduler(self, blueprint: Blueprint) -> Scheduler:
-        scheduler = Scheduler(blueprint, self.site)
+        home = self.cluster.home if self.cluster and blueprint.settings.shared else Home
+        scheduler = Scheduler(blueprint, self.site, home)
         with self._naming:
             self.check_running()
             if self.schedulers.setdefault(blueprint.name, scheduler) is not scheduler:
                 remedy = "a scheduler of this name is running; pass another name, or stop it first"
                 raise InvalidSetting("name", blueprint.name, remedy)
+            scheduler.home.open()
             self._index_classes()
         child = Child(scheduler.name, TaskSupervisor, (scheduler,))
         self._add("schedulers", child)
-        scheduler.home.open()
         log.info("scheduler_started", scheduler=scheduler.name)
         return scheduler
 
@@ -216,9 +231,13 @@ class Running:
             closing.start_no_more(scheduler)
         for scheduler in schedulers:
             self._until_deadline(scheduler.executor.wait_until_idle)
+        if self.cluster is not None:
+            self.cluster.link.is_leaving = True
         for scheduler in schedulers:
             closing.name_unfinished(scheduler)
             self._remove_scheduler(scheduler, self._with_grace())
+        if self.cluster is not None:
+            self.cluster.close(self._with_grace())
         # Pools come last, since runs and subscribers hand them work.
         grace = time.monotonic() + GRACE_SECONDS
         for scheduler in schedulers:

@@ -57,7 +57,8 @@ class Runtime:
         clock: Clock | None = None,
     ) -> None:
         values = {"node": node, "namespace": namespace, "lease": lease, "control": control}
-        self._settings = options.read(RuntimeSettings, {**values, "stop_timeout": stop_timeout})
+        values |= {"store": store, "stop_timeout": stop_timeout}
+        self._settings = options.read(RuntimeSettings, values)
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
         self._clock = clock
@@ -150,7 +151,9 @@ class Runtime:
         """Start a scheduler, and return its name. It needs `interval` or `cron`, and `timeout`."""
         running = self._live
         running.check_running()
-        return running.start_scheduler(draw_up(behaviour, name, factory, settings)).name
+        scheduler = running.start_scheduler(draw_up(behaviour, name, factory, settings))
+        scheduler.home.resume_stored()
+        return scheduler.name
 
     def stop_scheduler(self, scheduler: SchedulerKey) -> None:
         """End a scheduler's tasks on this node. No message follows the return."""
@@ -291,8 +294,10 @@ class Runtime:
                 self.subscribe(name, task_id, subscriber=ref, **subscriber.delivery)
         before_tasks()
         for scheduler, declared in zip(schedulers, config.schedulers, strict=True):
+            scheduler.declared = declared.tasks
             for task_id, args in declared.tasks.items():
                 self.schedule(scheduler.name, task_id, args, detached=True)
+            scheduler.home.resume_stored()  # Last, so that none runs unheard or with old args.
 
 
 def _new_subscription(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tasc.durations import to_seconds
 from tasc.options import above_zero, option, text
+from tasc.store_url import StoreUrl, read_url
 
 
 def _flag_or_path(value: object) -> bool | Path:
@@ -22,6 +23,7 @@ def _flag_or_path(value: object) -> bool | Path:
 class RuntimeSettings:
     """Durations are seconds."""
 
+    store: StoreUrl | None = option(read_url)
     node: str | None = option(text)
     namespace: str = option(text, "tasc")
     lease: float = option(above_zero(), 5.0)

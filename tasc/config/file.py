@@ -21,7 +21,7 @@ from tasc.tasks.scheduler import LONGEST_ID
 from tasc.tasks.settings import Blueprint, Settings, draw_up
 from tasc.tasks.subscription import ALL, Delivery
 
-FROM_ENVIRONMENT = {"node": "TASC_NODE"}
+FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +72,10 @@ def _read_runtime(table: Table) -> RuntimeSettings:
     for key, variable in FROM_ENVIRONMENT.items():
         if value := os.environ.get(variable):
             table.values[key] = value
-    with table.placing_errors():
+    with table.placing_errors(store=...):  # Its value may hold a password.
         settings = options.read(RuntimeSettings, table.values)
+    if settings.store is not None:
+        settings = dataclasses.replace(settings, store=settings.store.starting_at(table.folder))
     if isinstance(settings.control, Path):
         settings = dataclasses.replace(settings, control=table.folder / settings.control)
     return settings

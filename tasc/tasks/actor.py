@@ -87,6 +87,8 @@ class TaskActor(Actor):
                 return
             if scheduler.executor.draining:
                 self._let_go("shutdown")
+            elif task.claim is not None and not scheduler.home.holds_lease():
+                return
             elif not self._is_open and self._open_instance():
                 return
             elif task.requests:
@@ -111,7 +113,7 @@ class TaskActor(Actor):
         return True
 
     def _serve(self, request: Request) -> None:
-        task, instance = self._task, self.instance or _STAND_IN
+        task, instance = self._task, _STAND_IN if self.instance is None else self.instance
         if isinstance(request, Join):
             interval = None if task.interval is None else round(task.interval * 1000)
             args = (task.id, request.args, task.state, interval)
@@ -163,8 +165,8 @@ class TaskActor(Actor):
         self._submit(call)
 
     def _new_run(self, wake: float, was_due: bool) -> Callback:
-        task = self._task
-        call = Callback(self, task, "run", (self.instance or _STAND_IN).run, (task.id, task.state))
+        task, instance = self._task, _STAND_IN if self.instance is None else self.instance
+        call = Callback(self, task, "run", instance.run, (task.id, task.state))
         call.wake, call.was_due = wake, was_due
         return call
 

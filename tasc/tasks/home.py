@@ -32,10 +32,17 @@ class Home:
     def open(self) -> None:
         """The scheduler has started."""
 
+    def resume_stored(self) -> None:
+        """From now on, take up the stored tasks that no node runs."""
+
     def close(self, deadline: float) -> None:
         """The scheduler's actors have stopped. The deadline is on `time.monotonic()`."""
         for timer in list(self._lingering.values()):
             timer.cancel()
+
+    def holds_lease(self) -> bool:
+        """If not, no callback may start, and every grant is about to be revoked."""
+        return True
 
     def check_id(self, task_id: Hashable) -> None:
         """Raise if no task can have this id here."""

@@ -88,6 +88,17 @@ def crashed(task: Task, call: Callback, may_retry: bool) -> bool:
     return retries
 
 
+def taken_over(task: Task, schedule_has_changed: bool) -> None:
+    """Go on from stored progress."""
+    scheduler = task.scheduler
+    assert task.due is not None
+    if schedule_has_changed:
+        task.interval, task.retry = scheduler.settings.interval, None
+        task.due = scheduler.timetable.first(scheduler.timetable.now(), task.interval)
+        scheduler.home.commit(task, "moved", None, None)
+    _set_due(task, task.due)
+
+
 def catch_up(task: Task, due: float, now: float, overran: bool = False) -> float:
     """Apply `misfire` to the due times that have passed, and return the one to go on with."""
     timetable = task.scheduler.timetable

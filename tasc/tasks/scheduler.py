@@ -7,11 +7,18 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from supervisors.lowlevel import Reason, safe_repr
-from tasc.errors import AlreadyScheduled, InvalidSetting, UnknownScheduler, UnknownTask, suggest
+from tasc.errors import (
+    AlreadyScheduled,
+    InvalidSetting,
+    TascError,
+    UnknownScheduler,
+    UnknownTask,
+    suggest,
+)
 from tasc.execution.executor import Executor
 from tasc.execution.site import Site
 from tasc.tasks.delivery import ActorSubscription
@@ -44,6 +51,8 @@ class Scheduler:
         self.journal = Journal(self.name, site.system)
         self.tasks: dict[Hashable, Task] = {}
         self.evicted: dict[Hashable, Task] = {}
+        self.declared: Container[Hashable] = ()
+        """The ids that a config file lists."""
         self.listeners = Listeners()
         self.held_ids: dict[Hashable, set[object]] = {}
         """Ids whose last instance is still closing, so that the next one must wait."""
@@ -218,7 +227,9 @@ class Scheduler:
             if each._is_open:
                 each._note_gap(missed)
 
-    def end(self, task: Task, reason: Reason, carry_over: bool = False) -> None:
+    def end(
+        self, task: Task, reason: Reason, carry_over: bool = False, goes_on_elsewhere: bool = False
+    ) -> None:
         """Forget the task. With `carry_over`, joins that still wait start it anew."""
         if task.ending is not None:
             return
@@ -228,13 +239,15 @@ class Scheduler:
         notice: TaskFailed | Stopped = Stopped(self.name, task.id)
         if isinstance(reason, BaseException):
             notice = TaskFailed(self.name, task.id, "run", reason, True)
-            self._list_as_evicted(task, reason)
-        elif reason == "normal" and task.due is not None:
+            if not goes_on_elsewhere:
+                self._list_as_evicted(task, reason)
+        elif reason == "normal" and task.due is not None and not goes_on_elsewhere:
             self.journal.note("task_stopped", task)
         if self.tasks.get(task.id) is task:
             self._vacate(task, carry_over)
+        not_yet = self.listeners.of(task) if goes_on_elsewhere else ()
         for each in self._audience(task):
-            if each._ending is None:
+            if each._ending is None and each._key not in not_yet:
                 each._notify(notice)
                 if each._task is None and each._key is each and each._task_id is not ALL:
                     self.listeners.remove(each)
@@ -323,7 +336,7 @@ class Scheduler:
             self.tasks[task.id] = successor
             for subscription, join in joins:
                 del task.subscriptions[subscription._key]
-                with contextlib.suppress(UnknownScheduler):  # `schedule` has ended it then.
+                with contextlib.suppress(TascError):  # `schedule` has ended it then.
                     self.schedule(subscription, join.args, join.detached)
 
     def _second_time(self, new: Subscription[Any], earlier: Subscription[Any]) -> Any:

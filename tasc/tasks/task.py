@@ -56,6 +56,7 @@ class Task:
         "abandoned",
         "actor",
         "args",
+        "claim",
         "crashes",
         "detached",
         "due",
@@ -108,6 +109,8 @@ class Task:
         self.actor: TaskActor | None = None
         self.grant: object = None
         """While set, this node may run the task. What began under another grant is discarded."""
+        self.claim: Any = None
+        """What a shared home keeps of it."""
         self.held = False
         """True while a commit is on its way to the store."""
         self.ending: Reason | None = None

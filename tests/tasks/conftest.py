@@ -1,4 +1,5 @@
 import threading
+import uuid
 
 import pykka
 import pytest
@@ -24,10 +25,21 @@ def _no_thread_is_left():
     )
 
 
+def pytest_generate_tests(metafunc):
+    if "new_runtime" in metafunc.fixturenames:
+        in_memory = metafunc.definition.get_closest_marker("in_memory")
+        homes = ["memory"] if in_memory else ["memory", "sqlite", "postgres"]
+        metafunc.parametrize("new_runtime", homes, indirect=True)
+
+
 @pytest.fixture
-def new_runtime():
+def new_runtime(request):
     """Makes a runtime that shares nothing with any other. It takes `Runtime`'s keywords."""
-    return tasc.Runtime
+    if request.param == "memory":
+        return tasc.Runtime
+    url = request.getfixturevalue(f"{request.param}_url")
+    # No test here is about leases, and some stall the whole process.
+    return lambda **more: tasc.Runtime(url, namespace=uuid.uuid4().hex, lease="1m", **more)
 
 
 @pytest.fixture

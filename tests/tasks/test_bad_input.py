@@ -16,7 +16,7 @@ from tests.tasks.kit import Inbox, ids, named, start, unread
         ({"interval": 1.5}, 'interval = 1.5: .*"1.5s"'),
         ({"timeout": 0}, "timeout = 0: .*above 0"),
         ({"backoff": 5}, 'backoff = 5: .*"5s"'),
-        ({"backoff": "2s", "max_backoff": "1s"}, "max_backoff: .*shorter"),
+        ({"backoff": "2s", "max_backoff": "1s"}, "max_backoff = '1s': .*shorter"),
         ({"evict_after": 0}, 'evict_after = 0: .*"never"'),
         ({"retries": -1}, "retries = -1: .*whole number"),
         ({"max_concurrency": 0}, "max_concurrency = 0: .*from 1"),

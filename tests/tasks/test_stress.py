@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tasc
-from supervisors import kill
+from supervisors import SupervisorError, kill
 from tests.tasks.kit import Inbox
 from tests.waiting import PATIENCE, eventually
 
@@ -110,9 +110,6 @@ def test_joins_leaves_stops_and_crashes_from_many_threads(logs, new_runtime, kil
         eventually(lambda: not rt._live.scheduler(Erratic).held_ids)
         assert rt.metrics(Erratic).runs > 0
     assert faults == []
-    surprises = [
-        entry
-        for entry in logs
-        if not isinstance(entry.get("exc_info"), ValueError | tasc.TascError | None)
-    ]
+    expected = ValueError | tasc.TascError | (SupervisorError if kills else None) | None
+    surprises = [entry for entry in logs if not isinstance(entry.get("exc_info"), expected)]
     assert surprises == []

@@ -1,0 +1,291 @@
+"""The inward half of a shared scheduler: what the log says is done to its tasks.
+
+All of it runs on the link's thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from supervisors.lowlevel import Timer
+from tasc.cluster import edits
+from tasc.cluster.mirror import Change, Dossier, Mirror
+from tasc.cluster.outbox import Intent
+from tasc.cluster.packing import Claim, unreadable
+from tasc.cluster.records import Ask, Note
+from tasc.errors import RemoteError, TascError
+from tasc.tasks import progress as steps
+from tasc.tasks.results import NOTHING
+from tasc.tasks.task import Join, Task, Trigger
+
+if TYPE_CHECKING:
+    from tasc.cluster.home import SharedHome
+
+
+class Follower:
+    def __init__(self, home: SharedHome) -> None:
+        self._home, self._scheduler = home, home.scheduler
+        self._replica, self._packer = home.replica, home.packer
+        self._bound: dict[str, Task] = {}
+        """The tasks that have entered their priority list, and so follow the log."""
+        self._forget_timers: dict[str, Timer] = {}
+        self._resumes = False
+
+    # The scheduler's life
+
+    def attach(self) -> None:
+        self._replica.followers[self._packer.name] = self
+
+    def start_resuming(self) -> None:
+        self._resumes = True
+        for dossier in self._replica.mirror.of(self._packer.name):
+            self._look_after(dossier)
+
+    def detach(self, keys: list[str], edit: Any, on_done: Callable[[], object]) -> None:
+        self._resumes, left = False, len(keys) + 1
+        while self._forget_timers:
+            self._forget_timers.popitem()[1].cancel()
+
+        def count_down() -> None:
+            nonlocal left
+            if left := left - 1:
+                return
+            if self._replica.followers.get(self._packer.name) is self:
+                del self._replica.followers[self._packer.name]
+            on_done()
+
+        # Tasks that have ended here may still have intents on their way.
+        others = set(self._replica.outbox.keys(self._packer.name)).difference(keys)
+        left += len(others)
+        for key in keys:
+            self._replica.outbox.add(Intent(key, edit, count_down))
+        for key in others:
+            self._replica.outbox.add(Intent(key, lambda *_: [], count_down))
+        count_down()
+
+    def bind(self, task: Task, asks: dict[str, Ask]) -> None:
+        with task.lock:
+            if task.ending is None:
+                task.claim.stored |= asks
+                dossier = self._replica.mirror.find(task.claim.key)
+                if self._bound.get(dossier.key) is not task:
+                    self._bound[dossier.key] = task
+                    self._load(task, dossier)
+                self._follow(task, dossier)
+
+    def unbind(self, task: Task) -> None:
+        if self._bound.get(task.claim.key) is task:
+            del self._bound[task.claim.key]
+
+    # Sessions
+
+    def on_lost_session(self) -> None:
+        for task in list(self._bound.values()):
+            with task.lock:
+                if task.grant is not None:
+                    self._revoke(task)
+                    self._load(task, self._replica.mirror.find(task.claim.key))
+
+    def on_new_session(self) -> None:
+        for task in list(self._bound.values()) if not self._scheduler.is_closed else ():
+            with task.lock:
+                if task.ending is None:
+                    self._rejoin(task)
+        if self._resumes:
+            self.start_resuming()
+
+    def on_peer_gone(self, session: str) -> None:
+        for dossier in self._replica.mirror.of(self._packer.name):
+            if dossier.roster is not None and session in dossier.roster.sessions:
+                if (task := self._bound.get(dossier.key)) is not None:
+                    with task.lock:
+                        self._follow(task, dossier)
+                self._look_after(dossier)
+
+    def on_reload(self, before: Mirror, is_rewound: bool) -> None:
+        """The log was lost between these two mirrors."""
+        for old in before.of(self._packer.name):
+            new, task = self._replica.mirror.find(old.key), self._bound.get(old.key)
+            was, now = old.progress, new.progress
+            if task is None and not self._scheduler.listeners:
+                continue
+            with (target := task or self._packer.picture(old)).lock:
+                goes_on = was is None or (now is not None and now.epoch == was.epoch)
+                missed = (now.seq if now else 0) - (was.seq if was and goes_on else 0)
+                if missed or not goes_on:
+                    self._scheduler.report_gap(target, max(missed, 1))
+                if not goes_on and not is_rewound:
+                    self._scheduler.end(target, "normal", carry_over=True)
+                    self.unbind(target)
+                elif task is not None:
+                    self._load(task, new)
+
+    # Changes
+
+    def on_change(self, change: Change, intent: Intent | None) -> None:
+        dossier, note = change.dossier, change.note
+        task, is_told = self._bound.get(dossier.key), False
+        if task is not None:
+            with task.lock:
+                if task.ending is None:
+                    is_told = self._apply(task, change, intent)
+                if task.ending is not None:
+                    self.unbind(task)
+        if note is not None and not is_told:
+            self._tell_listeners(change, note, intent)
+        if dossier.roster is not change.roster_before:
+            self._look_after(dossier)
+
+    def _apply(self, task: Task, change: Change, intent: Intent | None) -> bool:
+        """Says whether the listeners have been told too."""
+        dossier, note = change.dossier, change.note
+        if note is not None and note.change == "forgotten":  # While this node was cut off.
+            self._packer.unpack(task, None)
+            return False
+        progress = (note.last if note else None) or dossier.progress
+        if task.grant is None:
+            is_new = progress is not None and progress is not change.progress_before
+            if is_new and not self._load(task, dossier, progress):
+                return False
+        elif note is not None and note.emitted and progress is not None:
+            task.message = self._packer.codec.unpack(progress.message)
+        if note is not None:
+            self._announce(task, note, intent)
+            if note.change == "ran":
+                return True
+        if task.grant is not None and change.tickets:
+            self._queue_requests(task, dossier, change.tickets)
+        if dossier.roster is not change.roster_before or (note is not None and note.error):
+            self._follow(task, dossier)
+        return True
+
+    def _announce(self, task: Task, note: Note, intent: Intent | None) -> None:
+        assert note.change != "forgotten"
+        detail: Any = task.message if note.emitted else NOTHING
+        if note.change != "ran" and note.change != "stopped":
+            detail = None
+            if note.error is not None:
+                own = None if intent is None else intent.error
+                detail = task.last_error = RemoteError(*note.error) if own is None else own
+        join = None
+        if note.change == "joined":
+            join = task.claim.joins.pop(note.ticket, None)
+            task.claim.stored.pop(note.ticket, None)
+            if join is not None and join.subscription is None and detail is not None:
+                self._home.withdraw(task, detail, partial(edits.leave, None))
+            join = join or Join((), False, None)
+        self._scheduler.committed(task, note.change, detail, join)
+
+    def _tell_listeners(self, change: Change, note: Note, intent: Intent | None) -> None:
+        is_end = not change.dossier.versions
+        if self._scheduler.listeners or note.change == "evicted" or (is_end and intent):
+            progress = note.last or change.dossier.progress or change.progress_before
+            picture = self._packer.picture(change.dossier, change.roster_before, progress)
+            with picture.lock:
+                if note.emitted and picture.claim.is_unreadable:
+                    self._scheduler.report_gap(picture, 1)
+                    note = Note(note.change)
+                note = Note("stopped") if note.change == "forgotten" else note
+                self._announce(picture, note, intent)
+
+    # Ownership
+
+    def _follow(self, task: Task, dossier: Dossier) -> None:
+        """Bring the task's grant in line with its roster."""
+        if task.ending is not None:
+            return
+        claim: Claim = task.claim
+        session, roster = self._replica.session, dossier.roster
+        if roster is not None and task.paused != roster.paused:
+            task.paused = roster.paused
+            if task.grant is not None:
+                task.poke()
+        if session is None or self._replica.mirror.members(dossier)[:1] != [session]:
+            if task.grant is not None:
+                self._revoke(task)
+            return
+        if task.grant is None:
+            claim.session, claim.latest = session, dossier.progress
+            self._scheduler.granted(task)
+            self._take_over(task, dossier)
+        if claim.latest is None and not dossier.asks and not claim.joins:
+            # Its state was forgotten while this node was away, so it starts afresh.
+            self._home.join(task, Join(task.args, task.detached, None))
+
+    def _take_over(self, task: Task, dossier: Dossier) -> None:
+        if dossier.progress is not None:
+            has_changed = dossier.progress.schedule != self._packer.schedule
+            steps.taken_over(task, has_changed)
+            self._scheduler.journal.note("task_taken_over", task)
+        self._queue_requests(task, dossier, tuple(dossier.asks))
+
+    def _revoke(self, task: Task) -> None:
+        task.requests.clear()
+        self._scheduler.revoked(task)
+
+    def _queue_requests(self, task: Task, dossier: Dossier, tickets: tuple[str, ...]) -> None:
+        for ticket in tickets:
+            ask = dossier.asks[ticket]
+            if ask.due is not None:
+                task.requests.append(Trigger(ask.due, ticket))
+                continue
+            join = Join((), ask.detached, None, ticket)
+            try:
+                join.args = self._packer.codec.unpack(ask.args)
+                task.requests.append(join)
+            except ValueError as error:
+                steps.refused(task, join, TascError(f"the owner cannot read the args: {error}"))
+        task.poke()
+
+    def _load(self, task: Task, dossier: Dossier, progress: Any = None) -> bool:
+        """A task that this node cannot read ends here, and leaves the way free for the next."""
+        try:
+            if dossier.damage:
+                raise ValueError(dossier.damage)
+            self._packer.unpack(task, progress or dossier.progress)
+        except ValueError as cause:
+            self._scheduler.journal.failed("task_unreadable", task, "init", unreadable(cause))
+            self._home.withdraw(task, task.last_error, partial(edits.leave, None))
+            return False
+        return True
+
+    def _rejoin(self, task: Task) -> None:
+        # The requests go again if they were lost with a stretch of the log, or of the database.
+        outbox, claim = self._replica.outbox, task.claim
+        outbox.add(self._home.enrolment(task, {}))
+        if lost := claim.stored.keys() - self._replica.mirror.find(claim.key).asks.keys():
+            asks = {ticket: ask for ticket, ask in claim.stored.items() if ticket in lost}
+            outbox.add(self._home.enrolment(task, asks))
+
+    def _look_after(self, dossier: Dossier) -> None:
+        """See to a task that no node holds: resume it, or have it forgotten in time."""
+        if (timer := self._forget_timers.pop(dossier.key, None)) is not None:
+            timer.cancel()
+        if not self._resumes or self._replica.session is None or self._scheduler.is_closed:
+            return
+        if not dossier.versions or self._replica.mirror.members(dossier):
+            return
+        picture, roster = self._packer.picture(dossier), dossier.roster
+        if roster is None or picture.claim.is_unreadable:
+            self._scheduler.journal.warn(
+                "task_unreadable", picture.id, error=str(picture.last_error)
+            )
+        elif dossier.is_detached:
+            if not roster.declared or picture.id in self._scheduler.declared:
+                self._resume(picture.id, dossier)
+        elif (forget_at := roster.forget_at) and forget_at > self._scheduler.clock.time():
+            tidying, timers = Intent(dossier.key, edits.tidy), self._scheduler.timers
+            self._forget_timers[dossier.key] = timers.at(
+                forget_at, self._home.link.post, tidying, wall=True
+            )
+        else:  # First, so that a waiting join does not find a state that has expired.
+            self._replica.outbox.add_first(Intent(dossier.key, edits.tidy))
+
+    def _resume(self, task_id: Any, dossier: Dossier) -> None:
+        with self._scheduler.live_task(task_id) as task:
+            if task.claim is None:
+                self._bound[self._home.claim_of(task).key] = task
+                self._load(task, dossier)
+                self._replica.outbox.add(self._home.enrolment(task, {}))

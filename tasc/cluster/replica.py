@@ -1,0 +1,74 @@
+"""The mirror, the outbox, and the schedulers that follow them. It does no I/O."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from tasc.cluster.edits import Outlook
+from tasc.cluster.mirror import Mirror, scheduler_of
+from tasc.cluster.outbox import Intent, Outbox
+from tasc.store import Entry, Position, Write
+from tasc.store.base import new_token
+
+if TYPE_CHECKING:
+    from tasc.cluster.follower import Follower
+
+
+class Replica:
+    """Any thread may read it. Only the link's thread calls its methods."""
+
+    def __init__(self) -> None:
+        self.mirror, self.outbox = Mirror(), Outbox()
+        self.followers: dict[str, Follower] = {}
+        self.position: Position | None = None
+        self.session: str | None = None
+        self.token = ""
+        """Marks the batch in flight."""
+        self.lock = threading.RLock()  # A replay must not fall between a change and its delivery.
+
+    def begin(self, session: str) -> None:
+        self.outbox.take_back()
+        self.session = session
+        for follower in list(self.followers.values()):
+            follower.on_new_session()
+
+    def end(self) -> None:
+        if self.session is not None:
+            self.session = None
+            for follower in list(self.followers.values()):
+                follower.on_lost_session()
+
+    def next_batch(self, outlook: Outlook) -> list[Write]:
+        writes, void = self.outbox.next_batch(outlook)
+        if writes:
+            self.token = new_token()
+        for intent in void:
+            _settle(intent)
+        return writes
+
+    def take(self, entry: Entry) -> None:
+        own = self.outbox.land() if entry.position.token == self.token else {}
+        with self.lock:
+            self.position = entry.position
+            for change in self.mirror.apply(entry.writes, entry.position.rev):
+                if isinstance(change, str):
+                    for each in list(self.followers.values()):
+                        each.on_peer_gone(change)
+                    continue
+                key = change.dossier.key
+                intent = own.pop(key, None)
+                if (follower := self.followers.get(scheduler_of(key))) is not None:
+                    follower.on_change(change, intent)
+                _settle(intent)
+
+    def reload(self, position: Position, records: list[Write], is_rewound: bool) -> None:
+        with self.lock:
+            before, self.mirror, self.position = self.mirror, Mirror(records), position
+            for follower in list(self.followers.values()):
+                follower.on_reload(before, is_rewound)
+
+
+def _settle(intent: Intent | None) -> None:
+    if intent is not None and intent.on_settled is not None:
+        intent.on_settled()

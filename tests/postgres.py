@@ -1,0 +1,68 @@
+"""A PostgreSQL server of one's own, in a temporary folder and on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+
+
+def find_binaries():
+    folders = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)
+    found = shutil.which("initdb") or next(iter(folders), None)
+    return None if found is None else Path(found).resolve().parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Postgres:
+    PASSWORD = "hunter2-secret"
+
+    def __init__(self, durable=False):
+        self.port, self._binaries, self._databases = free_port(), find_binaries(), 0
+        self._folder = Path(tempfile.mkdtemp(prefix="tasc-postgres-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        (self._folder / "password").write_text(self.PASSWORD)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run("initdb", "-NU", "tasc", "-EUTF8", "--no-locale", "-Amd5", "--pwfile=password")
+        with (self._folder / "data/postgresql.conf").open("a") as settings:
+            settings.write(f"port = {self.port}\nlisten_addresses = '127.0.0.1'\n")
+            settings.write(f"unix_socket_directories = ''\nfsync = {durable}\n")
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._folder)
+
+    def start(self):
+        self._run("pg_ctl", "start", "--wait", "--log=log")
+
+    def stop(self):
+        """As a crash would."""
+        self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def url(self, database="postgres"):
+        return f"postgresql://tasc:{self.PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, options=""):
+        """The URL of an empty database."""
+        self._databases += 1
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE d{self._databases} {options}")
+        return self.url(f"d{self._databases}")
+
+    def _run(self, program, *arguments):
+        command = [self._binaries / program, *arguments, "-D", "data"]
+        subprocess.run(
+            command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL
+        )
