@@ -97,14 +97,30 @@ def _typed_lines(ask: Ask, should_leave: ShouldLeave) -> Iterator[str]:
         yield line
 
 
+class _AbovePrompt(StdoutProxy):
+    """Once it is closed, it writes straight to the terminal."""
+
+    def __init__(self) -> None:
+        super().__init__(raw=True)
+        self._terminal = sys.stdout
+        self._closing = threading.Lock()  # A new message must not overtake those still queued.
+
+    def write(self, data: str) -> int:
+        with self._closing:
+            return self._terminal.write(data) if self.closed else super().write(data)
+
+    def close(self) -> None:
+        with self._closing:
+            super().close()
+
+
 @contextlib.contextmanager
 def _output_above_the_prompt() -> Iterator[None]:
     """Unlike `patch_stdout`, it leaves alone a log that goes to a file."""
-    with StdoutProxy(raw=True) as proxy:
-        above = cast(TextIO, proxy)
-        log = above if sys.stderr.isatty() else sys.stderr
-        with contextlib.redirect_stdout(above), contextlib.redirect_stderr(log):
-            yield
+    above = cast(TextIO, _AbovePrompt())
+    log = above if sys.stderr.isatty() else sys.stderr
+    with contextlib.redirect_stdout(above), contextlib.redirect_stderr(log), above:
+        yield
 
 
 def _history() -> History:

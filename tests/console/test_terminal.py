@@ -68,5 +68,5 @@ def test_run_repl_prints_messages_above_the_prompt_and_leaves_the_log_in_its_fil
         assert terminal.wait() == 0
         assert "child=pools" not in terminal.text
         counts = [int(n) for n in re.findall(r":\d\d counter/a +(\d+)\n", terminal.text)]
-        assert sorted(counts) == list(range(len(counts)))
+        assert counts == list(range(len(counts)))
     assert "runtime_stopped" in log.read_text()
