@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 from tasc.jobs.dispatcher import Dispatcher
-from tests.jobs.kit import echo, fail
+from tests.jobs.kit import echo, fail, work
 
 MANY = 100_000
 
@@ -65,9 +65,10 @@ def test_a_failure_cancels_a_chain_of_100_000_without_recursion(pool, clock, not
 
 
 def test_a_fan_in_of_100_000_hears_of_each_dependency_once(pool, clock, notices):
-    last = fan_in(pool.queue, pool.queue(echo, (0,), delay="1s"), MANY)
+    pool.submit(work, 1)  # Holds the one worker, so that all the dependencies are unfinished.
+    last = pool.queue(add, [pool.submit(increment, 0) for _ in range(MANY)])
     clock.advance("1s")
-    assert (last.result(0), len(notices)) == (MANY, 2 * MANY)
+    assert (last.result(0), len(notices)) == (MANY, MANY)
     assert max(notices) < 30
 
 
