@@ -1,0 +1,1 @@
+"""tasc beside its peers. `python -m benchmarks` runs the table."""

@@ -1,0 +1,129 @@
+"""Three processes that share 5,000 tasks at one second. Run as a program, this is one of them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tasc
+from benchmarks.gauges import WINDOW_SECONDS, Figures, cpu_seconds, wait_until
+from supervisors import Actor
+
+TASKS, NODES, LEASE_SECONDS = 5000, 3, 5
+
+
+class Signed(tasc.TascBehaviour):
+    def run(self, task_id: int, state: int | None) -> Any:
+        return ("continue", sys.argv[2], (state or 0) + 1)
+
+
+class Watch(Actor):
+    """Notes when it first hears that this node has run a task that another used to run."""
+
+    received, first_takeover = 0, 0.0
+
+    def on_receive(self, event: Any) -> None:
+        if isinstance(event, tasc.Emitted):
+            Watch.received += 1
+            is_taken = event.message == sys.argv[2] != str(event.task_id % NODES)
+            if is_taken and not Watch.first_takeover:
+                Watch.first_takeover = time.time()
+
+
+def _serve(store: str, node: str) -> None:
+    with tasc.Runtime(store, node=node, lease=f"{LEASE_SECONDS}s") as rt:
+        rt.start_scheduler(Signed, interval="1s", mode="rate", timeout="30s")
+        watch = Watch.start()
+        for line in sys.stdin:
+            ids, began, joins = json.loads(line), time.monotonic(), []
+            for index, id in enumerate(ids):
+                time.sleep(max(began + index / len(ids) - time.monotonic(), 0))
+                joins.append(rt.schedule(Signed, id, subscriber=watch, events=True))
+            for join in joins:
+                join.ready()
+            print(json.dumps([Watch.received, Watch.first_takeover, time.time()]), flush=True)
+        watch.stop()
+
+
+def _ask(node: subprocess.Popen[str], ids: list[int]) -> list[float]:
+    print(json.dumps(ids), file=node.stdin, flush=True)
+    return json.loads(node.stdout.readline())
+
+
+@contextlib.contextmanager
+def _nodes(store: str) -> Iterator[list[subprocess.Popen[str]]]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [sys.executable, "-m", "benchmarks.nodes", store]
+    nodes = [subprocess.Popen([*command, str(n)], text=True, **pipes) for n in range(NODES)]
+    try:
+        for node in nodes:
+            _ask(node, [])
+        yield nodes
+    finally:
+        for node in nodes:
+            node.kill()
+
+
+def _share(nodes: list[subprocess.Popen[str]]) -> None:
+    """Each node owns a third of the tasks, and stands by for the rest."""
+    for is_own in (True, False):
+        for n, node in enumerate(nodes):
+            _ask(node, [id for id in range(TASKS) if (id % NODES == n) == is_own])
+    time.sleep(2)
+
+
+def _takeover_seconds(nodes: list[subprocess.Popen[str]], blow: signal.Signals) -> float:
+    struck = time.time()
+    nodes[0].send_signal(blow)
+    with contextlib.suppress(TimeoutError):
+        wait_until(lambda: time.sleep(0.05) or _ask(nodes[1], [])[1], 3 * LEASE_SECONDS)
+    taken = _ask(nodes[1], [])[1]
+    return taken - struck if taken else float("inf")
+
+
+def killed(store: str) -> Figures:
+    with _nodes(store) as nodes:
+        cpu = cpu_seconds(nodes[1].pid)
+        time.sleep(5)
+        figures = {"idle_percent": (cpu_seconds(nodes[1].pid) - cpu) / 5 * 100}
+        _share(nodes)
+        first = _ask(nodes[2], [])
+        time.sleep(WINDOW_SECONDS)
+        last = _ask(nodes[2], [])
+        figures["rate"] = (last[0] - first[0]) / (last[2] - first[2])
+        return figures | {"takeover_s": _takeover_seconds(nodes, signal.SIGKILL)}
+
+
+def paused(store: str) -> Figures:
+    with _nodes(store) as nodes:
+        _share(nodes)
+        return {"takeover_s": _takeover_seconds(nodes, signal.SIGSTOP)}
+
+
+def growth(store: str) -> Figures:
+    """The store's size after each of two stretches. PostgreSQL's depends on its autovacuum."""
+    seconds = 15 if store.startswith("sqlite") else 125
+    with _nodes(store) as nodes:
+        _share(nodes)
+        sizes = [time.sleep(seconds) or _size_of(store) / 1e6 for _ in range(2)]
+    return {"first_mb": sizes[0], "second_mb": sizes[1]}
+
+
+def _size_of(store: str) -> int:
+    if store.startswith("sqlite"):
+        return Path(store.removeprefix("sqlite:///")).stat().st_size
+    import psycopg
+
+    with psycopg.connect(store) as connection:
+        return connection.execute("SELECT pg_database_size(current_database())").fetchone()[0]
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,128 @@
+"""The rows of the benchmark: what is measured, and what it stands beside."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SQLITE, POSTGRES = "a new SQLite file", "a new PostgreSQL database"
+APS, PYKKA, THREADS = "APScheduler", "pykka", "ThreadPoolExecutor"
+
+Measurement = tuple[object, ...]
+"""The name of a function, and its arguments."""
+
+
+class Row(NamedTuple):
+    work: str
+    unit: str
+    figure: str
+    ours: Measurement
+    beside: str = ""
+    theirs: Measurement = ()
+    their_figure: str = ""
+
+
+def _beside_apscheduler(name: str, ours: Measurement, *rows: tuple[str, str, str]) -> list[Row]:
+    theirs = (f"peer.{name}", *ours)
+    return [Row(*row, (f"tasks.{name}", *ours), APS, theirs) for row in rows]
+
+
+def _fan(work: str, big: tuple[int, int], small: tuple[int, int]) -> list[Row]:
+    return [
+        Row(f"{work}: {step}", "s", step, ("tasks.fan", *big), "a tenth", ("tasks.fan", *small))
+        for step in ("join", "deliver", "leave")
+    ]
+
+
+def _waiting(work: str, *args: object) -> list[Row]:
+    return [
+        Row(work, "runs/s", "rate", ("tasks.waiting", *args)),
+        Row("… a neighbour's p99 lateness", "ms", "neighbour_p99_ms", ("tasks.waiting", *args)),
+    ]
+
+
+def _pair(work: str, unit: str, figure: str, function: str, peer: str) -> Row:
+    return Row(work, unit, figure, (function, True), peer, (function, False))
+
+
+def _tenfold(work: str, unit: str, figure: str, function: str, count: int) -> Row:
+    return Row(work, unit, figure, (function, count), "a tenth", (function, count // 10))
+
+
+def _on_store(name: str, store: str) -> list[Row]:
+    killed = ("nodes.killed", store)
+    return [
+        *_beside_apscheduler("flat_out", (store,), (f"{name}: committed runs", "runs/s", "rate")),
+        Row(f"{name}: 3 nodes share 5,000 tasks at 1 s", "runs/s", "rate", killed),
+        Row("… takeover after `kill -9`", "s", "takeover_s", killed),
+        Row("… takeover after a pause, lease 5 s", "s", "takeover_s", ("nodes.paused", store)),
+        Row("… an idle node's CPU", "%", "idle_percent", killed),
+    ]
+
+
+def _growth(name: str, store: str, stretch: str) -> Row:
+    work, measurement = (
+        f"{name}: size under that load, after 2 x {stretch}",
+        ("nodes.growth", store),
+    )
+    return Row(work, "MB", "second_mb", measurement, f"after {stretch}", measurement, "first_mb")
+
+
+GROUPS = {
+    "throughput": _beside_apscheduler("flat_out", (), ("1,000 tasks flat out", "runs/s", "rate")),
+    "steady": _beside_apscheduler(
+        "steady",
+        (),
+        ("10,000 tasks each second", "runs/s", "rate"),
+        ("… p99 lateness", "ms", "p99_ms"),
+        ("… CPU for each run", "µs", "cpu_us"),
+    ),
+    "idle": _beside_apscheduler(
+        "idle",
+        (100_000,),
+        ("100,000 tasks: schedule until ready", "s", "schedule_s"),
+        ("… memory for each", "B", "bytes_each"),
+        ("… CPU while idle", "%", "cpu_percent"),
+        ("… threads", "", "threads"),
+        ("… stop", "s", "stop_s"),
+    ),
+    "million": [
+        _tenfold("1,000,000 tasks: schedule until ready", "s", "schedule_s", "tasks.idle", 10**6),
+        _tenfold("… memory", "MB", "megabytes", "tasks.idle", 10**6),
+    ],
+    "fan": [
+        *_fan("1 task, 10,000 subscribers", (1, 10_000), (1, 1000)),
+        *_fan("100,000 tasks, 1 subscriber", (100_000, 1), (10_000, 1)),
+    ],
+    "waiting": [
+        *_waiting("5,000 coroutines wait 100 ms each second", 5000, 0.1, True),
+        *_waiting("1,000 tasks block 50 ms each second", 1000, 0.05, False),
+    ],
+    "tree": [
+        Row("`tasc tree` over 100,000 tasks", "s", "seconds", ("tasks.tree",)),
+        Row("… a neighbour's worst lateness", "ms", "neighbour_worst_ms", ("tasks.tree",)),
+    ],
+    "actors": [
+        _pair("Actor `tell`", "/s", "tell", "actors.messages", PYKKA),
+        _pair("Actor `ask`", "/s", "ask", "actors.messages", PYKKA),
+        _tenfold("Start and stop 100,000 children", "s", "seconds", "actors.start_and_stop", 10**5),
+    ],
+    "jobs": [
+        _pair("No-op jobs, all submitted first", "/s", "together", "jobs.no_ops", THREADS),
+        _pair("No-op jobs, one at a time", "/s", "singly", "jobs.no_ops", THREADS),
+        _pair(
+            "A million waiting jobs: memory for each", "B", "bytes_each", "jobs.backlog", THREADS
+        ),
+        _tenfold("A chain of 100,000 jobs", "s", "seconds", "jobs.chain", 100_000),
+    ],
+    "import": [
+        Row(
+            *("`import tasc`", "ms", "ms", ("measure.import_time", "tasc")),
+            *(APS, ("measure.import_time", "apscheduler.schedulers.background")),
+        )
+    ],
+    "sqlite": _on_store("SQLite", SQLITE),
+    "postgres": _on_store("PostgreSQL", POSTGRES),
+    "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
+}
+RUN_ONCE = {"growth"}
+"""These take minutes, and measure no speed."""

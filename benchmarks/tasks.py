@@ -1,0 +1,150 @@
+"""tasc's scheduled tasks, through the public interface, with timeouts and supervision on."""
+
+from __future__ import annotations
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+import tasc
+from benchmarks import gauges
+from benchmarks.gauges import Figures, seconds_of, wait_until
+from supervisors import Actor
+
+
+class Tally(Actor):
+    registered = False
+    received = 0
+
+    def on_receive(self, message: Any) -> None:
+        Tally.received += 1
+
+
+class NoOp(tasc.TascBehaviour):
+    def run(self, task_id: Any, state: Any) -> Any:
+        return ("continue", None, state)
+
+
+class Punctual(tasc.TascBehaviour):
+    """First runs at the time in its args, and then each second. Its state is its due time."""
+
+    def __init__(self, lateness: list[float]) -> None:
+        self.lateness = lateness
+
+    def init(self, task_id: Any, args: float, state: Any, interval: Any) -> Any:
+        now = time.monotonic()
+        wait = max(round((args - now) * 1000), 0)
+        return ("reschedule", (now + wait / 1000, True), wait)
+
+    def run(self, task_id: Any, state: tuple[float, bool]) -> Any:
+        now = time.monotonic()
+        self.lateness.append(now - state[0])
+        return (
+            ("reschedule", (now + 1, False), 1000) if state[1] else ("continue", (now + 1, False))
+        )
+
+
+def flat_out(store: str | None = None) -> Figures:
+    with tasc.Runtime(store) as rt:
+        rt.start_scheduler(NoOp, interval=0, timeout="30s")
+        tally = Tally.start()
+        for n in range(1000):
+            rt.schedule(NoOp, n, subscriber=tally)
+        return gauges.pace(lambda: Tally.received)
+
+
+def spread(rt: tasc.Runtime, name: str, count: int, lateness: list[float]) -> None:
+    rt.start_scheduler(
+        Punctual, name=name, factory=lambda: Punctual(lateness), interval="1s", timeout="30s"
+    )
+    start = time.monotonic() + 1
+    for n in range(count):
+        rt.schedule(name, n, start + n / count, detached=True)
+
+
+def steady() -> Figures:
+    lateness: list[float] = []
+    with tasc.Runtime() as rt:
+        spread(rt, "steady", 10_000, lateness)
+        return gauges.pace_and_lateness(lateness, warm_up=3)
+
+
+def idle(count: int) -> Figures:
+    rt = tasc.Runtime().start()
+    rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+    before, began = gauges.resident_bytes(), time.perf_counter()
+    for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(count)]:
+        subscription.ready()
+    took = time.perf_counter() - began
+    figures = {"schedule_s": took, "cpu_percent": gauges.idle_cpu_percent()}
+    grown = gauges.resident_bytes() - before
+    figures |= {"megabytes": grown / 1e6, "bytes_each": grown / count}
+    return figures | {"threads": threading.active_count(), "stop_s": seconds_of(rt.stop)}
+
+
+def fan(tasks: int, subscribers: int) -> Figures:
+    """Every subscriber joins every task, gets ten messages of it, and leaves."""
+    with tasc.Runtime() as rt:
+        rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+        refs, held = [Tally.start() for _ in range(subscribers)], []
+
+        def join() -> None:
+            for ref in refs:
+                held.extend(rt.schedule(NoOp, n, subscriber=ref, buffer=None) for n in range(tasks))
+            for subscription in held:
+                subscription.ready()
+
+        def deliver() -> None:
+            for round in range(1, 11):
+                for n in range(tasks):
+                    rt.trigger(NoOp, n)
+                wait_until(lambda round=round: Tally.received == round * len(held))
+
+        def leave() -> None:
+            for subscription in held:
+                subscription.close()
+            wait_until(lambda: rt.metrics(NoOp).count == 0)
+
+        figures = {step.__name__: seconds_of(step) for step in (join, deliver, leave)}
+        return figures | {"seconds": sum(figures.values())}
+
+
+def waiting(count: int, seconds: float, is_async: bool) -> Figures:
+    """Tasks that each wait once a second, beside a scheduler that notes how late it is."""
+
+    async def sleep() -> None:
+        await asyncio.sleep(seconds)
+
+    def block() -> None:
+        time.sleep(seconds)
+
+    lateness: list[float] = []
+    with tasc.Runtime() as rt:
+        behaviour = tasc.periodic(sleep if is_async else block)
+        name = rt.start_scheduler(behaviour, interval="1s", mode="rate", timeout="30s")
+        began = time.monotonic()
+        for n in range(count):
+            time.sleep(max(began + n / count - time.monotonic(), 0))
+            rt.schedule(name, n, detached=True)
+        spread(rt, "neighbour", 100, lateness)
+        figures = gauges.pace(lambda: rt.metrics(name).runs, warm_up=2)
+        return figures | {"neighbour_p99_ms": gauges.p99(lateness) * 1000}
+
+
+def tree() -> Figures:
+    """`tasc tree` from another process, start-up included, beside tasks that must stay on time."""
+    lateness: list[float] = []
+    with tempfile.TemporaryDirectory() as folder, tasc.Runtime(control=f"{folder}/socket") as rt:
+        rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+        for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(100_000)]:
+            subscription.ready()
+        spread(rt, "neighbour", 1000, lateness)
+        time.sleep(2.5)
+        lateness.clear()
+        command = [sys.executable, "-m", "tasc", "tree", "--control", f"{folder}/socket"]
+        took = seconds_of(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL))
+        return {"seconds": took, "neighbour_worst_ms": max(lateness) * 1000}
