@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from supervisors import Child, DynamicSupervisor, Supervisor
-from supervisors.lowlevel import ChildExit
+from supervisors import Child, DynamicSupervisor, Node, Supervisor
+from supervisors.lowlevel import ChildExit, children_of, picture_of
 
 
 class Root(Supervisor):
@@ -20,6 +21,11 @@ class Root(Supervisor):
 
     def on_stop(self) -> None:
         self._wind_down()
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        # A limit is for what users add, and must not hide a whole branch.
+        branches = [picture_of(ref, limit) for ref in children_of(self.actor_ref).values()]
+        return dataclasses.replace(super().describe(node, 0), children=tuple(branches))
 
 
 class Branch(DynamicSupervisor):

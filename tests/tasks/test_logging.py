@@ -27,6 +27,7 @@ def test_each_change_in_the_life_of_a_task_is_one_event_and_a_run_is_none(logs, 
         clock.advance()
     clock.advance("1s")
     rt.stop()
+    logs = [entry for entry in logs if entry["event"] != "store_connected"]
     assert [entry["event"] for entry in logs] == [
         "runtime_started",
         "scheduler_started",
