@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import re
 import tomllib
@@ -31,7 +32,7 @@ class Table:
             with file.open("rb") as stream:
                 content = stream.read(LARGEST_FILE + 1)
             if len(content) <= LARGEST_FILE:
-                text = content.decode("utf-8-sig")
+                text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
                 return cls(file, "", _check_nesting(tomllib.loads(text)))
             problem = "it is over 16 MiB; schedule so many tasks from code"
         except OSError as error:
@@ -108,7 +109,7 @@ def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
     if place is None:
         return ""
-    line = text.split("\n")[int(place[1]) - 1].removesuffix("\r")
+    line = text.split("\n")[int(place[1]) - 1]
     return f"; the line is {safe_repr(line)}"
 
 

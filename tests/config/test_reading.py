@@ -11,6 +11,7 @@ SAVED_AS = {
     "clean": CLEAN,
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
     "both": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "no last newline": CLEAN.rstrip(),
     "tabs and comments": CLEAN.replace("\n", "\t# größe 大小 🙂\n\t"),
