@@ -1,0 +1,70 @@
+"""What is exported is promised for good, so a change to these lists must be meant."""
+
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+import tasc
+
+EXPORTS = {
+    "tasc": """
+        ALL AlreadyScheduled BacklogFull BadResult ConfigError Current Emitted Group
+        GroupFailed InitFailed InitResult InvalidSetting Job JobStatus Lagged Metrics
+        NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
+        Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
+        TimedOut UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied current
+        periodic
+    """,
+    "supervisors": """
+        Actor ActorSystem AlreadyPresent AlreadyStarted Backoff Child ChildNotFound
+        ChildRestarting ChildRunning Clock Deadlock Down DynamicSupervisor Exit GaveUp
+        InvalidSpec Node StartFailed Supervisor SupervisorError SupervisorRef
+        TooManyChildren kill link monitor send_after sibling start_link unlink
+    """,
+    "tasc.testing": "ManualClock",
+    "tasc.prometheus": "Collector",
+}
+RUNTIME = """
+        astop await_stop from_config metrics pause pool resume schedule start
+        start_child start_pool start_scheduler stop stop_scheduler stop_task subscribe
+        task tasks tree trigger unschedule wait
+"""
+A_SMALL_PROGRAM = """
+import tasc
+with tasc.Runtime() as rt:
+    name = rt.start_scheduler(tasc.periodic(lambda: "ran"), interval=0, timeout="1m")
+    print(rt.schedule(name, "a").get(20), rt.start_pool("p").submit(abs, -1).result())
+"""
+
+
+def run(source):
+    return subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_package_exports_these_names_and_no_others(name):
+    package = importlib.import_module(name)
+    assert sorted(package.__all__) == sorted(EXPORTS[name].split())
+    assert all(hasattr(package, each) for each in package.__all__)
+
+
+def test_a_runtime_has_these_methods_and_no_others():
+    assert [name for name in dir(tasc.Runtime()) if name[0] != "_"] == RUNTIME.split()
+
+
+def test_importing_tasc_loads_no_library_of_the_command_line_or_the_stores():
+    loaded = set(run("import sys, tasc; print(*sys.modules)").stdout.split())
+    assert "tasc" in loaded
+    assert not loaded & {"typer", "rich", "prompt_toolkit", "psycopg", "sqlite3", "msgspec"}
+
+
+def test_tasks_and_jobs_need_nothing_that_only_unix_has():
+    strip = """
+import concurrent.futures.thread, logging, os, random, signal, socket, sys, threading
+del os.fork, os.register_at_fork, os.getuid, os.geteuid, signal.SIGKILL, socket.AF_UNIX
+sys.modules.update(dict.fromkeys(["fcntl", "termios", "resource", "pwd", "grp"]))
+"""
+    done = run(strip + A_SMALL_PROGRAM)
+    assert (done.stdout, done.stderr) == ("ran 1\n", "")
