@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import sys
 
 from supervisors.lowlevel import printable
@@ -21,3 +22,6 @@ def main() -> None:
     except TascError as error:
         print(printable(f"tasc: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError | InvalidSetting) else 1)
+    except OSError as error:  # Such as a full disk under stdout.
+        print(printable(f"tasc: {error}"), file=sys.stderr)
+        os._exit(1)  # The interpreter would try stdout once more as it exits.

@@ -51,6 +51,8 @@ def serve(
     """Returns the exit status."""
     stop = _StopRequest()
     runtime = Runtime.from_config(path)
+    if stop.is_made:  # Importing the tasks' modules may have taken a while.
+        return 0
     _open_a_control_socket(runtime, control)
     runtime._start(EventLoop(), lambda: _print_every_message(runtime, as_json, stop.make))
     deadline = math.inf if seconds is None else time.monotonic() + seconds

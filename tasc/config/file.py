@@ -13,7 +13,7 @@ from typing import Any
 from supervisors import Child, InvalidSpec
 from tasc import options
 from tasc.config.table import Table
-from tasc.errors import suggest
+from tasc.errors import ConfigError, InvalidSetting, suggest
 from tasc.jobs.settings import JOB_DEFAULTS, PoolPlan, PoolSettings, plan_pool
 from tasc.runtime_settings import RuntimeSettings
 from tasc.tasks.behaviour import periodic
@@ -71,6 +71,10 @@ def _read_runtime(table: Table) -> RuntimeSettings:
     table.allow_only(_keys_of(RuntimeSettings))
     for key, variable in FROM_ENVIRONMENT.items():
         if value := os.environ.get(variable):
+            try:
+                options.read(RuntimeSettings, {key: value})
+            except InvalidSetting as error:
+                raise ConfigError(f"the variable {variable}: {error}") from None
             table.values[key] = value
     with table.placing_errors(store=...):  # Its value may hold a password.
         settings = options.read(RuntimeSettings, table.values)

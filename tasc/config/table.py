@@ -110,7 +110,8 @@ def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     if place is None:
         return ""
     line = text.split("\n")[int(place[1]) - 1]
-    return f"; the line is {safe_repr(line)}"
+    may_hold_a_password = re.search(r"(?i)://.*@|password", line)
+    return "" if may_hold_a_password else f"; the line is {safe_repr(line)}"
 
 
 def _check_nesting(value: object, depth: int = 0) -> object:

@@ -173,3 +173,16 @@ def test_an_id_may_have_a_thousand_characters_and_the_error_for_more_is_short(wr
     error = refusal(write(changed('"b"', f'"{"b" * 1001}"')))
     assert error.endswith("use at most 1000 characters")
     assert len(error) < 300
+
+
+def test_a_bad_variable_is_blamed_and_not_the_file(write, monkeypatch):
+    monkeypatch.setenv("TASC_STORE", "mysql://me:hunter2@db/name")
+    with pytest.raises(tasc.ConfigError, match=r"^the variable TASC_STORE: .*me:\*\*\*@db"):
+        tasc.Runtime.from_config(write(CLEAN))
+
+
+def test_a_line_that_is_not_toml_is_not_quoted_if_it_may_hold_a_password(write):
+    path = write(changed("[runtime]", "[runtime]\nstore = postgresql://me:hunter2@db/name"))
+    with pytest.raises(tasc.ConfigError, match="at line") as caught:
+        tasc.Runtime.from_config(path)
+    assert "hunter2" not in str(caught.value)

@@ -116,3 +116,15 @@ def test_a_relative_path_starts_at_the_folder_of_the_file(write):
     path = write(changed("[runtime]", '[runtime]\ncontrol = "c.sock"'))
     with tasc.Runtime.from_config(path):
         assert path.with_name("c.sock").is_socket()
+
+
+def test_a_relative_store_lies_beside_the_file_unless_the_environment_names_another(
+    write, monkeypatch
+):
+    path = write(changed("[runtime]", '[runtime]\nstore = "sqlite:///written.db"'))
+    monkeypatch.setenv("TASC_STORE", "sqlite:///given.db")
+    tasc.Runtime.from_config(path).start().stop()
+    assert [each.name for each in path.parent.glob("*.db")] == ["given.db"]
+    monkeypatch.delenv("TASC_STORE")
+    tasc.Runtime.from_config(path).start().stop()
+    assert path.with_name("written.db").exists()
