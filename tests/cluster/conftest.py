@@ -1,0 +1,28 @@
+import tempfile
+
+import pytest
+
+from tests.cluster.nodes import Cluster
+from tests.cluster.proxy import Proxy
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def cluster(request):
+    """A node's lease is an hour unless a test says otherwise, so that no stall can end it."""
+    cluster = Cluster(request.getfixturevalue(f"{request.param}_url"))
+    yield cluster
+    cluster.close()
+    for node in cluster.nodes:  # For the report of a failure.
+        print(f"{node.identity} ended with {node.process.returncode}\n{node.stderr}")
+
+
+@pytest.fixture
+def proxy(postgres):
+    with Proxy(postgres) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def control():
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path must be short.
+        yield f"{folder}/control"

@@ -1,0 +1,147 @@
+"""A node to run as a process. Its options are JSON, in its first argument.
+
+It takes commands from stdin, reports on stdout, and stops in order at the end of its input.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+import threading
+import time
+from datetime import datetime
+
+import tasc
+from supervisors import Clock
+from tests.cluster.sabotage import Sabotage
+
+is_stopping = threading.Event()
+
+
+def report(kind, **fields):
+    # One short write, so that neither another thread nor a kill can split the line.
+    os.write(1, json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n")
+
+
+def new_mark():
+    return os.urandom(6).hex()
+
+
+class Counter(tasc.TascBehaviour):
+    """No two runs make the same mark, so a mark stands for a whole history."""
+
+    def init(self, task_id, args, state, interval):
+        count, mark = state or (0, new_mark())
+        report("init", task=task_id, count=count, joiner=args)
+        return ("ok", (count, mark))
+
+    def run(self, task_id, state):
+        step = {"count": state[0] + 1, "mark": new_mark(), "follows": state[1]}
+        report("ran", task=task_id, due=tasc.current().due, key=tasc.current().key, **step)
+        return ("continue", step, (step["count"], step["mark"]))
+
+
+class OffsetClock(Clock):
+    def __init__(self, now):
+        self._offset = datetime.fromisoformat(now).timestamp() - time.time()
+
+    def time(self):
+        return time.time() + self._offset
+
+
+def listen(task_id, subscription):
+    for event in subscription:
+        match event:
+            case tasc.Emitted(seq=seq, message=step):
+                report("heard", task=task_id, seq=seq, **step)
+            case tasc.Lagged(missed):
+                report("lagged", task=task_id, missed=missed)
+            case _ if not is_stopping.is_set():
+                report("notice", task=task_id, event=repr(event))
+
+
+def block_for_ever():
+    report("blocked")
+    threading.Event().wait()
+
+
+async def block_the_loop():
+    block_for_ever()
+
+
+class Commands(Sabotage):
+    def __init__(self, rt):
+        super().__init__(report)
+        self._rt = rt
+
+    def look(self):
+        fields = ("status", "state", "owner", "nodes", "next_due")
+        return {
+            task.task_id: {name: getattr(task, name) for name in fields}
+            for task in self._rt.tasks(Counter)
+        }
+
+    def limit_files(self, size):
+        _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most if size is None else size, most))
+
+    def block_everything(self, calls):
+        settings = {"interval": "1h", "timeout": "never", "immediate": True, "shared": False}
+        for function, count in ((block_for_ever, calls), (block_the_loop, 1)):
+            name = self._rt.start_scheduler(
+                tasc.periodic(function), max_concurrency=count, **settings
+            )
+            for task_id in range(count):
+                self._rt.schedule(name, task_id, detached=True)
+
+    def fork_and_schedule(self):
+        """Returns the child's exit status."""
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        try:
+            self._rt.schedule(Counter, "in the child")
+        except tasc.TascError as error:
+            report("refused", error=str(error))
+        sys.exit()  # Through the `with` block and the exit handlers.
+
+    def fork_and_linger(self):
+        if child := os.fork():
+            return child
+        os.read(0, 1)
+        os._exit(0)
+
+
+def serve(url, identity, tasks=(), detached=(), schedule=None, now=None, **options):
+    before_start, forks_first = options.pop("first", ()), options.pop("forks_first", False)
+    rt = tasc.Runtime(url, clock=now and OffsetClock(now), **options)
+    if forks_first and (child := os.fork()):
+        os.waitpid(child, 0)
+        return
+    commands = Commands(rt)
+    for name, *args in before_start:
+        getattr(commands, name)(*args)
+    with rt:
+        rt.start_scheduler(Counter, timeout="1m", **(schedule or {"interval": "50ms"}))
+        heard = {each: rt.schedule(Counter, each, identity, events=True) for each in tasks}
+        heard |= {each: rt.subscribe(Counter, each, events=True) for each in detached}
+        declared = [rt.schedule(Counter, each, detached=True) for each in detached]
+        for each in heard.items():
+            threading.Thread(target=listen, args=each, daemon=True).start()
+        joins = [heard[each] for each in tasks] + declared
+        threading.Thread(target=report_when_ready, args=(joins,), daemon=True).start()
+        for line in sys.stdin:
+            name, *args = json.loads(line)
+            report("answer", value=getattr(commands, name)(*args))
+        is_stopping.set()
+
+
+def report_when_ready(joins):
+    with contextlib.suppress(tasc.TaskEnded):  # The node was stopped first.
+        for each in joins:
+            each.ready()
+        report("ready")
+
+
+if __name__ == "__main__":
+    serve(**json.loads(sys.argv[1]))

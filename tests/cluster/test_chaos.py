@@ -1,0 +1,151 @@
+"""For a longer run: `pytest tests/cluster/test_chaos.py --chaos 60 --chaos-seed 2 -rP`."""
+
+import contextlib
+import random
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from tests.cluster.history import violations
+from tests.cluster.proxy import Proxy
+from tests.waiting import PATIENCE
+
+HELD = [f"held-{number}" for number in range(16)]
+DETACHED = [f"detached-{number}" for number in range(8)]
+LEASE_SECONDS = 1
+LOG_BYTES = 100_000  # So that some nodes come back in time to catch up, and some to a gap.
+
+
+class Chaos:
+    """Each mishap is a generator: it does its harm, yields for how long, and then undoes it."""
+
+    def __init__(self, cluster, seed, postgres, proxies):
+        self._cluster, self._postgres, self._proxies = cluster, postgres, proxies
+        self._random = random.Random(seed)
+        self.stopped, self.tally = [], Counter()
+        self.nodes = {name: self._start(name) for name in "abc"}
+
+    def rage(self, seconds):
+        for node in self.nodes.values():
+            node.ready()
+        now, began, deck, under_way = 0.0, time.monotonic(), [], {}
+        while now < seconds or under_way:
+            for victim, (ends, mishap) in list(under_way.items()):
+                if ends <= now:
+                    next(mishap, None)
+                    del under_way[victim]
+            deck = deck or self._shuffled_mishaps()
+            victims = ["server"] if deck[-1] == self.restart_server else self.nodes
+            if now < seconds and (spared := [each for each in victims if each not in under_way]):
+                victim, harm = self._random.choice(spared), deck.pop()
+                mishap = harm(victim)
+                under_way[victim] = (now + (lasts := next(mishap)), mishap)
+                self.tally[harm.__name__] += 1
+                print(f"{now:5.1f}s: {harm.__name__} {victim} for {lasts:.1f}s")
+            # The plan keeps its own time, so that a seed gives the same mishaps on any machine.
+            now += self._random.uniform(0.2, 1.2)
+            time.sleep(max(began + now - time.monotonic(), 0.1))
+
+    def kill(self, name):
+        self.nodes[name].kill()
+        yield self._random.uniform(0, 1)
+        self.nodes[name] = self._start(name)
+
+    def stop(self, name):
+        self.stopped.append(self.nodes[name])
+        self.nodes[name].begin_stop()
+        yield self._random.uniform(0, 1)
+        self.nodes[name] = self._start(name)
+
+    def pause(self, name):
+        self.nodes[name].pause()
+        yield self._random.uniform(1.1, 2) * LEASE_SECONDS
+        self.nodes[name].resume()
+
+    def hang_up(self, name):
+        self._proxies[name].hang_up()
+        yield self._random.uniform(0, 2) * LEASE_SECONDS
+        self._proxies[name].heal()
+
+    def go_silent(self, name):
+        self._proxies[name].go_silent()
+        yield self._random.uniform(0.5, 3) * LEASE_SECONDS
+        self._proxies[name].heal()
+
+    def restart_server(self, _):
+        self._postgres.stop()
+        self._postgres.start()
+        yield 0
+
+    def _shuffled_mishaps(self):
+        mishaps = [self.kill, self.stop, self.pause]
+        if self._postgres:
+            mishaps += [self.hang_up, self.go_silent, self.restart_server]
+        return self._random.sample(mishaps, len(mishaps))
+
+    def _start(self, name):
+        return self._cluster.start(
+            name,
+            url=self._proxies[name].url if self._proxies else self._cluster.url,
+            tasks=HELD,
+            detached=DETACHED,
+            lease=f"{LEASE_SECONDS}s",
+            first=[["keep_little_log", LOG_BYTES]],
+        )
+
+
+@pytest.fixture
+def chaos(cluster, request):
+    postgres = request.getfixturevalue("postgres") if cluster.is_postgres else None
+    with contextlib.ExitStack() as stack:
+        proxies = {name: stack.enter_context(Proxy(postgres)) for name in "abc" if postgres}
+        yield Chaos(cluster, request.config.getoption("--chaos-seed"), postgres, proxies)
+
+
+@pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.
+def test_each_task_keeps_one_history_through_any_mishap_and_goes_on(cluster, chaos, request):
+    chaos.rage(request.config.getoption("--chaos"))
+
+    for node in chaos.nodes.values():
+        node.ready()
+    counts = dict.fromkeys(HELD + DETACHED, 0)
+    for node in cluster.nodes:
+        for run in node.said("ran"):
+            counts[run.task] = max(counts[run.task], run.count)
+    for node in chaos.nodes.values():
+        for task, count in counts.items():
+            node.hears_past(count, task)
+    assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
+
+    reports, states = cluster.wind_up()
+    print(dict(chaos.tally), dict(Counter(each.kind for said in reports.values() for each in said)))
+    assert violations(reports, states) == []
+    assert states.keys() == counts.keys()
+    assert {node.process.returncode for node in cluster.nodes} <= {0, -signal.SIGKILL}
+    assert [node.identity for node in cluster.nodes if "Traceback" in node.stderr] == []
+
+
+def commit_when_deposed(cluster, **options):
+    """Returns whether the store took the commit, and what the checker makes of it all."""
+    owner = cluster.start("a", **options).ready()
+    heir = cluster.start("b", **options).ready()
+    heir.says("heard")
+    owner.tell("freeze_before", "commit")
+    owner.await_freeze()
+    heir.leads()
+    owner.resume()
+    was_accepted = owner.says("thawed").accepted
+    heir.leads()
+    return was_accepted, violations(*cluster.wind_up())
+
+
+def test_the_fence_refuses_the_commit_of_a_deposed_owner(cluster):
+    assert commit_when_deposed(cluster) == (False, [])
+
+
+def test_without_the_fence_the_checker_finds_a_forked_history(cluster):
+    was_accepted, found = commit_when_deposed(cluster, first=[["remove_fence"]])
+    assert was_accepted
+    assert any("forked" in each for each in found)

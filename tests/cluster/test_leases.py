@@ -1,0 +1,57 @@
+import pytest
+
+from tests.cluster.history import violations
+from tests.cluster.nodes import on_postgres
+from tests.waiting import eventually
+
+
+def stands_by_and_then_leads(cluster, node, heir):
+    eventually(lambda: node.task("t").nodes == [heir.name, node.name])
+    assert node.task("t").status == "standby"
+    runs = len(node.said("ran"))
+    node.hears_past(heir.says_again("ran").count)
+    assert len(node.said("ran")) == runs
+
+    heir.stop()
+    node.leads()
+    assert "Traceback" not in node.stderr
+    assert violations(*cluster.wind_up()) == []
+
+
+@pytest.mark.parametrize(("operation", "lease"), [("commit", "1h"), ("heartbeat", "1s")])
+def test_a_node_paused_past_its_lease_is_refused_stands_by_and_can_lead_again(
+    cluster, operation, lease
+):
+    node = cluster.start("a", lease=lease).ready()
+    heir = cluster.start("b").ready()
+    node.tell("freeze_before", operation)
+    node.await_freeze()
+    eventually(lambda: heir.task("t").nodes == ["b"])
+    node.resume()
+    assert node.says("thawed").accepted is False
+    stands_by_and_then_leads(cluster, node, heir)
+
+
+@on_postgres
+@pytest.mark.parametrize("cut", ["hang_up", "go_silent"])
+def test_a_node_cut_off_starts_no_run_stands_by_and_can_lead_again(cluster, proxy, cut):
+    node = cluster.start("a", url=proxy.url, lease="1s").ready()
+    heir = cluster.start("b").ready()
+    getattr(proxy, cut)()
+    eventually(lambda: heir.task("t").nodes == ["b"])
+    runs = len(node.said("ran"))
+    heir.leads()
+    assert len(node.said("ran")) <= runs + 1  # One may have been on its way to a worker.
+    proxy.heal()
+    stands_by_and_then_leads(cluster, node, heir)
+
+
+@on_postgres
+def test_a_blocked_event_loop_and_a_pool_full_of_blocked_calls_cost_no_lease(cluster):
+    node = cluster.start("a", lease="2s").ready()
+    peer = cluster.start("b").ready()
+    node.ask("block_everything", 100)
+    node.says("blocked", more_than=100)
+    node.performs("heartbeat", times=5)  # Four span a lease.
+    assert peer.task("t").nodes == ["a", "b"]
+    assert node.ask("calls", "open") == 1

@@ -1,0 +1,87 @@
+"""The store fails, `tasc health` says so, and the node heals unaided."""
+
+import pytest
+
+from tests.cluster.history import violations
+from tests.cluster.nodes import on_postgres, on_sqlite
+from tests.cluster.sabotage import OPERATIONS
+from tests.postgres import Postgres
+from tests.waiting import eventually
+
+
+def complaint(node):
+    """What `tasc health` prints, if it fails."""
+    result = node.health()
+    assert result.returncode in (0, 1)
+    return result.stdout + result.stderr if result.returncode else ""
+
+
+def heals(cluster, node):
+    node.leads()
+    assert complaint(node) == ""
+    assert "store_failed" in node.stderr
+    assert "store_connected" in node.stderr
+    assert "Traceback" not in node.stderr
+    assert violations(*cluster.wind_up()) == []
+
+
+def test_each_store_operation_fails_in_turn_and_scheduling_resumes(cluster, control):
+    cluster.start("peer", tasks=[]).ready()  # A node that is alone looks for no dead peers.
+    # Only a node with no place in the log reads the records.
+    node = cluster.start("a", control=control, lease="1s", first=[["break_operation", "read"]])
+    for operation in sorted(OPERATIONS, key=lambda each: each != "read"):
+        node.ask("break_operation", operation)
+        if operation in ("open", "expire"):  # These serve a new session.
+            node.ask("lose_next_reply", "tail")
+        eventually(lambda name=operation: f"broken_{name}" in complaint(node))
+        node.ask("mend")
+        node.leads()
+    heals(cluster, node)
+
+
+def test_a_run_whose_commit_landed_unacknowledged_is_delivered_once_and_not_repeated(
+    cluster, control
+):
+    node = cluster.start("a", control=control).ready()
+    node.ask("lose_next_reply", "commit")
+    node.says("failed")
+    heals(cluster, node)
+    counts = [run.count for run in node.said("ran")]
+    assert counts == list(range(1, len(counts) + 1))
+
+
+def test_a_run_whose_commit_failed_is_repeated_with_the_same_key(cluster, control):
+    node = cluster.start("a", control=control).ready()
+    node.ask("break_operation", "commit")
+    node.says("failed")
+    doomed = node.said("ran")[-1]
+    node.ask("mend")
+    heals(cluster, node)
+    assert [run.key for run in node.said("ran") if run.count == doomed.count] == [doomed.key] * 2
+
+
+@on_sqlite
+def test_a_full_disk_is_reported_and_healed(cluster, control):
+    node = cluster.start("a", control=control).ready()
+    node.leads()
+    node.ask("limit_files", 1000)
+    eventually(lambda: "disk" in complaint(node))
+    node.ask("limit_files", None)
+    heals(cluster, node)
+
+
+@on_postgres
+@pytest.mark.parametrize("cut", ["hang_up", "go_silent"])
+def test_a_store_that_is_unreachable_at_the_start_is_awaited_and_its_password_kept(
+    cluster, control, proxy, cut
+):
+    getattr(proxy, cut)()
+    node = cluster.start("a", url=proxy.url, control=control, lease="1s")
+    eventually(lambda: "store_failed" in node.stderr)
+    node.ask("look")
+    told = complaint(node)
+    assert "postgresql://tasc:***@127.0.0.1" in told
+    assert node.said("init") == []
+    proxy.heal()
+    heals(cluster, node)
+    assert Postgres.PASSWORD not in told + node.stderr
