@@ -6,6 +6,13 @@ from tests.cluster.nodes import Cluster
 from tests.cluster.proxy import Proxy
 
 
+@pytest.fixture(autouse=True)
+def _compile_once(monkeypatch, tmp_path_factory):
+    """Where bytecode is not kept, compiling would take most of each node's life."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def cluster(request):
     """A node's lease is an hour unless a test says otherwise, so that no stall can end it."""

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.programs import TASC, run
+import tasc
 from tests.waiting import PATIENCE, eventually
 
 on_postgres = pytest.mark.parametrize("cluster", ["postgres"], indirect=True)
@@ -24,7 +24,7 @@ class Node:
 
     def __init__(self, options):
         self.name, self.identity = options["node"], options["identity"]
-        self.reports, self._log, self._control = [], [], options.get("control")
+        self.reports, self._log, self.control = [], [], options.get("control")
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.cluster.node", json.dumps(options)],
             cwd=Path(__file__).parents[2],
@@ -88,9 +88,6 @@ class Node:
     def task(self, task_id):
         return SimpleNamespace(**self.ask("look")[task_id])
 
-    def health(self):
-        return run(*TASC, "health", "--control", self._control)
-
     @property
     def is_alive(self):
         return self.process.poll() is None
@@ -149,9 +146,9 @@ class Cluster:
     def wind_up(self):
         """Kill every node. Returns their reports, and the states that a new node then finds."""
         self.close()
-        reader = self.start("reader", tasks=[], schedule={"cron": "@yearly"}).ready()
-        states = {task: seen["state"] for task, seen in reader.ask("look").items()}
-        reader.close()
+        with tasc.Runtime(self.url, namespace=self._namespace) as rt:
+            rt.start_scheduler(tasc.periodic(print), name="Counter", cron="@yearly", timeout="1m")
+            states = {task.task_id: task.state for task in rt.tasks("Counter")}
         return {node.identity: node.reports for node in self.nodes}, states
 
 

@@ -1,7 +1,9 @@
 """The store fails, `tasc health` says so, and the node heals unaided."""
 
 import pytest
+from typer.testing import CliRunner
 
+from tasc.cli.commands import app
 from tests.cluster.history import violations
 from tests.cluster.nodes import on_postgres, on_sqlite
 from tests.cluster.sabotage import OPERATIONS
@@ -11,9 +13,9 @@ from tests.waiting import eventually
 
 def complaint(node):
     """What `tasc health` prints, if it fails."""
-    result = node.health()
-    assert result.returncode in (0, 1)
-    return result.stdout + result.stderr if result.returncode else ""
+    result = CliRunner().invoke(app, ["health", "--control", node.control], catch_exceptions=False)
+    assert result.exit_code in (0, 1)
+    return result.output if result.exit_code else ""
 
 
 def heals(cluster, node):
