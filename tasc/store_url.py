@@ -30,6 +30,10 @@ class StoreUrl:
     def starting_at(self, folder: Path) -> StoreUrl:
         return self if self.file is None else dataclasses.replace(self, file=folder / self.file)
 
+    def pinned(self) -> StoreUrl:
+        """It names the same file after a change of directory."""
+        return self if self.file is None else dataclasses.replace(self, file=self.file.absolute())
+
 
 def read_url(value: object) -> StoreUrl:
     if not isinstance(value, str):
@@ -38,6 +42,8 @@ def read_url(value: object) -> StoreUrl:
     url, lease_only = _LEASE_ONLY.subn("", value.strip())
     scheme, _, rest = url.partition("://")
     try:
+        if not url.isprintable():  # A NUL would silently cut it short.
+            raise ValueError("it holds a character that cannot be printed; take that out")
         if scheme == "sqlite":
             return StoreUrl(shown, _read_file(rest), bool(lease_only), "")
         if scheme not in ("postgresql", "postgres"):
@@ -49,12 +55,14 @@ def read_url(value: object) -> StoreUrl:
 
 
 def _without_password(url: str) -> str:
-    url = re.sub(r"(?is)(password\s*=).*", r"\1***", url)
-    return re.sub(r"(?s)^((?:\w[\w+]*:/+)?[^:/]*:)(?!/).*@", r"\1***@", url)
+    """It errs toward hiding too much, since the URL may be malformed."""
+    up_to_colon = r"^((?:[^:]*://)?+[^:]*:)(?=.*@)"
+    url = re.sub(rf"(?is){up_to_colon}(?:.*password\s*=.*|.*(?=@))", r"\1***", url)
+    return re.sub(r"(?is)(password\s*=).*", r"\1***", url)
 
 
 def _read_file(rest: str) -> Path:
-    if not rest.startswith("/") or rest in ("/", "/:memory:") or "\0" in rest:
+    if not rest.startswith("/") or rest in ("/", "/:memory:"):
         raise ValueError(f"it names no file; {_FORMS}")
     if "?" in rest:
         raise ValueError("its only option is ?liveness=lease")

@@ -36,14 +36,17 @@ class Follower:
     # The scheduler's life
 
     def attach(self) -> None:
-        self._replica.followers[self._packer.name] = self
+        """Unlike the rest, on the caller's thread: a listener may follow at once."""
+        with self._replica.lock:
+            self._replica.followers[self._packer.name] = self
 
     def start_resuming(self) -> None:
         self._resumes = True
         for dossier in self._replica.mirror.of(self._packer.name):
             self._look_after(dossier)
 
-    def detach(self, keys: list[str], edit: Any, on_done: Callable[[], object]) -> None:
+    def detach(self, keys: set[str], edit: Any, on_done: Callable[[], object]) -> None:
+        keys.update(self._bound)  # One may have been resumed as the scheduler closed.
         self._resumes, left = False, len(keys) + 1
         while self._forget_timers:
             self._forget_timers.popitem()[1].cancel()
@@ -52,8 +55,9 @@ class Follower:
             nonlocal left
             if left := left - 1:
                 return
-            if self._replica.followers.get(self._packer.name) is self:
-                del self._replica.followers[self._packer.name]
+            with self._replica.lock:
+                if self._replica.followers.get(self._packer.name) is self:
+                    del self._replica.followers[self._packer.name]
             on_done()
 
         # Tasks that have ended here may still have intents on their way.
@@ -79,6 +83,11 @@ class Follower:
         if self._bound.get(task.claim.key) is task:
             del self._bound[task.claim.key]
 
+    def on_withdrawn(self, task: Task) -> None:
+        self.unbind(task)
+        # While the task was in the table, it kept a stored one of its id from being resumed.
+        self._look_after(self._replica.mirror.find(task.claim.key))
+
     # Sessions
 
     def on_lost_session(self) -> None:
@@ -86,7 +95,6 @@ class Follower:
             with task.lock:
                 if task.grant is not None:
                     self._revoke(task)
-                    self._load(task, self._replica.mirror.find(task.claim.key))
 
     def on_new_session(self) -> None:
         for task in list(self._bound.values()) if not self._scheduler.is_closed else ():
@@ -106,12 +114,13 @@ class Follower:
 
     def on_reload(self, before: Mirror, is_rewound: bool) -> None:
         """The log was lost between these two mirrors."""
-        for old in before.of(self._packer.name):
-            new, task = self._replica.mirror.find(old.key), self._bound.get(old.key)
+        mirror, name = self._replica.mirror, self._packer.name
+        for key in dict.fromkeys(each.key for each in (*before.of(name), *mirror.of(name))):
+            old, new, task = before.find(key), mirror.find(key), self._bound.get(key)
             was, now = old.progress, new.progress
             if task is None and not self._scheduler.listeners:
                 continue
-            with (target := task or self._packer.picture(old)).lock:
+            with (target := task or self._packer.picture(old if old.versions else new)).lock:
                 goes_on = was is None or (now is not None and now.epoch == was.epoch)
                 missed = (now.seq if now else 0) - (was.seq if was and goes_on else 0)
                 if missed or not goes_on:
@@ -137,6 +146,8 @@ class Follower:
             self._tell_listeners(change, note, intent)
         if dossier.roster is not change.roster_before:
             self._look_after(dossier)
+            if change.roster_before is None and self._scheduler.evicted and dossier.versions:
+                self._scheduler.evicted.pop(self._packer.picture(dossier).id, None)
 
     def _apply(self, task: Task, change: Change, intent: Intent | None) -> bool:
         """Says whether the listeners have been told too."""
@@ -224,6 +235,8 @@ class Follower:
     def _revoke(self, task: Task) -> None:
         task.requests.clear()
         self._scheduler.revoked(task)
+        # It may be ahead of the log, with a commit that will never land.
+        self._load(task, self._replica.mirror.find(task.claim.key))
 
     def _queue_requests(self, task: Task, dossier: Dossier, tickets: tuple[str, ...]) -> None:
         for ticket in tickets:
@@ -288,4 +301,5 @@ class Follower:
             if task.claim is None:
                 self._bound[self._home.claim_of(task).key] = task
                 self._load(task, dossier)
-                self._replica.outbox.add(self._home.enrolment(task, {}))
+                # Posted, or it could overtake the leaving of an earlier task of this id.
+                self._home.link.post(self._home.enrolment(task, {}))

@@ -34,7 +34,7 @@ class SharedHome(Home):
         self._ticket_stem, self._tickets = new_token(), iter(range(2**63))
 
     def open(self) -> None:
-        self.link.post(self._follower.attach)
+        self._follower.attach()
 
     def resume_stored(self) -> None:
         self.link.post(self._follower.start_resuming)
@@ -44,7 +44,7 @@ class SharedHome(Home):
         edit = edits.leave_with_session if link.is_leaving else partial(edits.leave, None)
         # Its intents come after all earlier ones, and so does the end of this wait.
         flushed = threading.Event()
-        keys = [task.claim.key for task in tasks if task.claim is not None]
+        keys = {task.claim.key for task in tasks if task.claim is not None}
         link.post(partial(self._follower.detach, keys, edit, flushed.set))
         while not flushed.wait(0.02):
             if link.problem is not None or time.monotonic() >= deadline:
@@ -84,7 +84,7 @@ class SharedHome(Home):
         has_run = change == "ran" or change == "stopped"
         error = None if has_run else detail
         if error is None:
-            claim.latest = self.packer.pack(task, claim.latest, has_new_state=change != "moved")
+            claim.latest = self.packer.pack(task, claim.latest, change)
         if change == "ran" and request is None:
             note = _RAN[detail is not NOTHING]
         else:
@@ -155,7 +155,7 @@ class SharedHome(Home):
         """End the task here at once. Listeners hear of it only if the log says that it is over."""
         key = self.claim_of(task).key
         # Posted first: once the task has ended, a new one may post its join.
-        self.link.post(Intent(key, edit, partial(self._follower.unbind, task)))
+        self.link.post(Intent(key, edit, partial(self._follower.on_withdrawn, task)))
         self.scheduler.end(task, reason, goes_on_elsewhere=True)
 
     def _new_ticket(self) -> str:

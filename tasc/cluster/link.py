@@ -41,7 +41,7 @@ class Link:
     def __init__(
         self, url: StoreUrl, namespace: str, node: str, lease: float, system: ActorSystem
     ) -> None:
-        self.url, self.replica = url, Replica()
+        self.url, self.replica = url.pinned(), Replica()
         self.is_leaving = False
         """True once the session is about to end, which will hand over every task."""
         self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
@@ -55,6 +55,7 @@ class Link:
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
         self._lease_ends = self._complained_at = -math.inf
+        self._odd_refusals = 0
         self._unexpired: list[str] = []
         """Sessions of this node that the store may still hold."""
         self._thread = threading.Thread(target=self._serve, name="tasc-store", daemon=True)
@@ -67,6 +68,7 @@ class Link:
             _on_manual_clocks.add(self)
         self._thread.start()
         self._first_try_ended.wait(2 * self._lease)
+        self._first_try_ended.set()  # From now on a refusal is logged, since nobody would raise it.
         if self._refusal is not None:
             self._thread.join()
             raise self._refusal
@@ -146,9 +148,12 @@ class Link:
                 probed_at = now
                 # After an outage, the others get one lease to come back.
                 self._expire_peers(db, session, is_first or now - opened_at > self._lease)
-            has_sent = self._send(db, session)
+            writes = replica.next_batch(Outlook(replica.mirror, session, self._system.clock.time()))
+            has_sent = bool(writes) and db.commit(session, replica.token, writes)
             if self._catch_up(db, session):
                 news_at = now
+            if writes:
+                self._check_refusal([] if has_sent else writes)
             replica.outbox.take_back()
             if has_sent:
                 self._tell_neighbours()
@@ -180,25 +185,28 @@ class Link:
             db.expire(self._unexpired[-1])
             self._unexpired.pop()
 
-    def _send(self, db: store.Store, session: str) -> bool:
-        replica = self.replica
-        writes = replica.next_batch(Outlook(replica.mirror, session, self._system.clock.time()))
-        return bool(writes) and db.commit(session, replica.token, writes)
+    def _check_refusal(self, refused: list[store.Write]) -> None:
+        """Writes that the log gives no reason to refuse would be sent again for ever."""
+        is_odd = bool(refused) and all(map(self.replica.mirror.would_accept, refused))
+        self._odd_refusals = self._odd_refusals + 1 if is_odd else 0
+        if self._odd_refusals >= 3:  # Not at the first: a record may have come and gone.
+            self._odd_refusals, self.replica.is_in_doubt = 0, True
+            raise OSError("its records were changed behind its log")
 
     def _catch_up(self, db: store.Store, session: str | None = None) -> bool:
         """Read the log to its end. Says whether there was anything new."""
         replica, before = self.replica, self.replica.position
         while True:
+            if replica.position is None or replica.is_in_doubt:
+                replica.reload(*db.read(), is_rewound=True)
+                break
             try:
-                entries = db.tail(replica.position) if replica.position else None
+                entries = db.tail(replica.position)
             except store.Gap as gap:
                 if session is not None:  # Only a new session makes sure of the batch in flight.
                     raise OSError("its log no longer goes on from where this node was") from None
                 log.warning("store_log_gap", cause="restored" if gap.is_rewound else "trimmed")
                 replica.reload(*db.read(), is_rewound=gap.is_rewound)
-                break
-            if entries is None:
-                replica.reload(*db.read(), is_rewound=False)
                 break
             for entry in entries:
                 replica.take(entry)

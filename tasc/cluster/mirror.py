@@ -76,6 +76,10 @@ class Mirror:
         roster = dossier.roster
         return [each for each in roster.sessions if each in self.nodes] if roster else []
 
+    def would_accept(self, write: Write) -> bool:
+        key, _, kind = write.key.rpartition("\t")
+        return write.version in (None, self.find(key).versions.get(kind, 0))
+
     def apply(self, writes: list[Write], rev: int) -> Iterator[Change | str]:
         """Yields each task's change as it is made, and the id of each session that ends."""
         for key, group in itertools.groupby(writes, lambda write: write.key.rpartition("\t")[0]):

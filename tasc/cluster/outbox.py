@@ -69,11 +69,8 @@ class Outbox:
                 self._waiting[key] = line
         return batch, void
 
-    def land(self) -> dict[str, Intent]:
-        landed, self.in_flight = self.in_flight, {}
-        return landed
-
     def take_back(self) -> None:
         """The batch is not in the log, and never will be."""
-        for intent in self.land().values():
+        for intent in self.in_flight.values():
             self.add_first(intent)
+        self.in_flight = {}

@@ -11,6 +11,7 @@ from tasc.cluster.mirror import Dossier
 from tasc.cluster.records import Ask, Progress, Roster, key_part, shown_part
 from tasc.errors import BadResult, InvalidSetting, RemoteError, StoreError
 from tasc.store.codec import Codec
+from tasc.tasks.home import Change
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Join, Retry, Task
@@ -57,7 +58,7 @@ class Packer:
         except ValueError as error:
             raise InvalidSetting("args", ..., str(error)) from None
 
-    def pack(self, task: Task, before: Progress | None, has_new_state: bool) -> Progress | None:
+    def pack(self, task: Task, before: Progress | None, change: Change) -> Progress | None:
         """Raises `BadResult`."""
         if task.due is None:
             return None
@@ -65,9 +66,9 @@ class Packer:
             args, state, message = self._pack("args", task.args), None, None
         else:
             args, state, message = before.args, before.state, before.message
-        if has_new_state:
+        if change != "moved":
             state = self._pack("state", task.state)
-            if before is not None and task.number == before.number:  # It was an `init`.
+            if before is not None and change == "joined":
                 args = self._pack("args", task.args)
             if before is not None and task.seq != before.seq:
                 message = self._pack("message", task.message)

@@ -25,6 +25,8 @@ class Replica:
         self.session: str | None = None
         self.token = ""
         """Marks the batch in flight."""
+        self.is_in_doubt = False
+        """True if the mirror may differ from the store in a way that the log will not mend."""
         self.lock = threading.RLock()  # A replay must not fall between a change and its delivery.
 
     def begin(self, session: str) -> None:
@@ -48,24 +50,25 @@ class Replica:
         return writes
 
     def take(self, entry: Entry) -> None:
-        own = self.outbox.land() if entry.position.token == self.token else {}
+        own = self.outbox.in_flight if entry.position.token == self.token else {}
         with self.lock:
-            self.position = entry.position
+            self.position, self.is_in_doubt = entry.position, True  # In case this raises halfway.
             for change in self.mirror.apply(entry.writes, entry.position.rev):
                 if isinstance(change, str):
                     for each in list(self.followers.values()):
                         each.on_peer_gone(change)
                     continue
                 key = change.dossier.key
-                intent = own.pop(key, None)
                 if (follower := self.followers.get(scheduler_of(key))) is not None:
-                    follower.on_change(change, intent)
-                _settle(intent)
+                    follower.on_change(change, own.get(key))
+                _settle(own.pop(key, None))
+            self.is_in_doubt = False
 
     def reload(self, position: Position, records: list[Write], is_rewound: bool) -> None:
         with self.lock:
-            before, self.mirror, self.position = self.mirror, Mirror(records), position
-            for follower in list(self.followers.values()):
+            before, is_first = self.mirror, self.position is None
+            self.mirror, self.position, self.is_in_doubt = Mirror(records), position, False
+            for follower in list(self.followers.values()) if not is_first else ():
                 follower.on_reload(before, is_rewound)
 
 

@@ -94,6 +94,8 @@ class _Packer:
         if kind is str:
             return self._pack_text(value)
         self._spend(len(value) if kind is bytes else _ITEM_BYTES)
+        if kind is Decimal:
+            self._spend(len(str(value)))
         if value is None or kind is bool or (kind is float and math.isfinite(value)):
             return value
         if kind is int:
@@ -120,8 +122,11 @@ class _Packer:
             raise ValueError(f"a store cannot keep a value of type {kind.__name__}; {remedy}")
         if isinstance(value, enum.Enum):
             return {"enum": [kind.__name__, self.pack(value.value, depth)]}
-        fields = ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(kind))
+        fields = ((name, getattr(value, name, None)) for name in self._field_names(kind))
         return {"dataclass": [kind.__name__, self._pack_fields(fields, depth)]}
+
+    def _field_names(self, kind: Any) -> list[str]:
+        return [field.name for field in dataclasses.fields(kind)]
 
     def _pack_fields(self, fields: Iterable[tuple[str, Any]], depth: int) -> dict[str, Any]:
         return {self._pack_text(name): self.pack(each, depth) for name, each in fields}
@@ -150,8 +155,9 @@ class _IdPacker(_Packer):
         plain = super().pack(value, depth)
         if isinstance(value, str):
             return super().pack(str.__str__(value), depth)
-        if isinstance(value, datetime) and value.tzinfo is not None:
-            return super().pack(value.astimezone(UTC), depth)
+        if isinstance(value, datetime):
+            moment = value.astimezone(UTC) if value.tzinfo else value.replace(fold=0)
+            return super().pack(moment, depth)
         if isinstance(value, int | float | Decimal):
             try:
                 above, below = value.as_integer_ratio()
@@ -159,6 +165,9 @@ class _IdPacker(_Packer):
                 raise ValueError("a stored id cannot be infinite or NaN; use text") from None
             return super().pack(above, depth) if below == 1 else {"ratio": f"{above:x}/{below:x}"}
         return plain
+
+    def _field_names(self, kind: Any) -> list[str]:
+        return [field.name for field in dataclasses.fields(kind) if field.compare]
 
 
 def _to_base64(data: bytes) -> str:

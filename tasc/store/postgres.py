@@ -56,7 +56,7 @@ class PostgresStore(Store):
             self._db = psycopg.connect(
                 psycopg.conninfo.make_conninfo("", **options), client_encoding="UTF8"
             )
-        except psycopg.Error as error:
+        except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
             raise OSError(_first_line(str(error))) from None
         self._socket = self._db.fileno()
         _sockets.add(self._socket)

@@ -87,11 +87,12 @@ class TaskActor(Actor):
                 return
             if scheduler.executor.draining:
                 self._let_go("shutdown")
-            elif task.claim is not None and not scheduler.home.holds_lease():
                 return
-            elif not self._is_open and self._open_instance():
+            if task.claim is not None and not scheduler.home.holds_lease():
                 return
-            elif task.requests:
+            if not self._is_open and self._open_instance():
+                return
+            if task.requests:
                 self._serve(task.requests[0])
             elif task.due is not None and not task.paused:
                 self._run_when_due(task.due, is_step)

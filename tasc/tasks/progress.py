@@ -94,6 +94,7 @@ def taken_over(task: Task, schedule_has_changed: bool) -> None:
     assert task.due is not None
     if schedule_has_changed:
         task.interval, task.retry = scheduler.settings.interval, None
+        task.number += 1
         task.due = scheduler.timetable.first(scheduler.timetable.now(), task.interval)
         scheduler.home.commit(task, "moved", None, None)
     _set_due(task, task.due)
@@ -105,6 +106,7 @@ def catch_up(task: Task, due: float, now: float, overran: bool = False) -> float
     chosen, skipped = timetable.catch_up(due, now - task.jitter, task.interval, overran)
     if skipped:
         task.due = chosen
+        task.number += skipped  # One may have been cut short, and its key must not be reused.
         first = timetable.to_datetime(timetable.to_wall(due))
         task.scheduler.journal.skipped(task, skipped, first)
     return chosen

@@ -98,7 +98,7 @@ class Task:
         """On the timetable's clock. `None` until the first `init` has returned."""
         self.retry: Retry | None = None
         self.number = 0
-        """How many runs are over, with all their tries."""
+        """How many runs are over, with all their tries, or were skipped."""
         self.seq = 0
         self.message: Any = NOTHING
         self.paused = self.detached = False

@@ -1,0 +1,138 @@
+"""Several nodes in this process, on one store and one manual clock."""
+
+import contextlib
+import dataclasses
+import enum
+import threading
+
+import tasc
+from tasc import store
+from tasc.store_url import read_url
+from tests.tasks import kit
+from tests.waiting import PATIENCE, eventually
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREY = (1, 1, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    x: object
+    y: object = 0
+
+
+def count_and_sign(task_id, state):
+    """Emits 1, 2, 3 and so on, each with the name of the node that ran it."""
+    n = (state or 0) + 1
+    return ("continue", f"{n}{tasc.current().node}", n)
+
+
+def with_types(value):
+    """Equal only for values that are equal and have the same types throughout."""
+    if isinstance(value, dict):
+        inside = [(with_types(key), with_types(each)) for key, each in value.items()]
+    elif isinstance(value, set):
+        inside = sorted(map(repr, map(with_types, value)))
+    elif isinstance(value, list | tuple):
+        inside = [with_types(each) for each in value]
+    elif isinstance(value, Point):
+        inside = with_types(vars(value))
+    else:
+        inside = repr(value)
+    return type(value), inside
+
+
+def link_of(rt):
+    return rt._running.cluster.link
+
+
+class Nodes(contextlib.ExitStack):
+    def __init__(self, url, clock, namespace="tasc"):
+        super().__init__()
+        self.url, self.clock, self.namespace = url, clock, namespace
+        self._runtimes = []
+
+    def bare(self, name):
+        """A node with no scheduler. Its lease never runs out by itself."""
+        options = {"node": name, "namespace": self.namespace, "lease": "10m", "clock": self.clock}
+        return self.adopt(tasc.Runtime(self.url, **options))
+
+    def adopt(self, rt):
+        self._runtimes.append(rt.start())
+        self.callback(rt.stop, 0)
+        self.settle()
+        return rt
+
+    def start(self, names, run=count_and_sign, **options):
+        """A node for each letter, each with the scheduler `job`."""
+        runtimes = [self.bare(name) for name in names]
+        for rt in runtimes:
+            kit.start(rt, run, **options)
+        self.settle()
+        return runtimes
+
+    def schedule(self, runtimes, task_id="t", **options):
+        """On each node in turn."""
+        subscriptions = []
+        for rt in runtimes:
+            subscriptions.append(rt.schedule("job", task_id, **options))
+            self.clock.advance()
+        return subscriptions
+
+    def stop(self, *runtimes):
+        for rt in runtimes:
+            rt.stop(0)
+            self.settle()
+
+    def settle(self):
+        """Have every node read the log, whoever wrote to it."""
+        for rt in self._runtimes:
+            link_of(rt).post(bool)
+        self.clock.advance()
+
+    def connect(self):
+        return contextlib.closing(store.connect(read_url(self.url), f'"{self.namespace}"', 20))
+
+    def execute(self, statement, **values):
+        """Behind the back of every node. `:namespace` is theirs."""
+        with self.connect() as db:
+            return db._write([statement], db._values(**values))[0]
+
+    def records(self):
+        """Those of tasks."""
+        with self.connect() as db:
+            return {w.key: w.value for w in db.read()[1] if not w.key.endswith("\tsession")}
+
+    @contextlib.contextmanager
+    def deaf(self, rt):
+        """The node neither reads nor writes the store meanwhile, and its tasks go on."""
+        link, is_held, go_on = link_of(rt), threading.Event(), threading.Event()
+        self.clock.advance()
+        link._ring = lambda: None  # Else the clock would wait for it.
+        link.post(lambda: (is_held.set(), go_on.wait(PATIENCE)))
+        link._bell.set()
+        assert is_held.wait(PATIENCE)
+        try:
+            yield
+        finally:
+            del link._ring
+            go_on.set()
+
+    @contextlib.contextmanager
+    def cut_off(self, rt):
+        """It is deaf and found dead. Afterwards it has a new session."""
+        link = link_of(rt)
+        session = link.replica.session
+        with self.deaf(rt):
+            with self.connect() as db:
+                db.expire(session)
+            self.settle()
+            yield
+        self.await_new_session(rt, session)
+
+    def await_new_session(self, rt, old):
+        link = link_of(rt)
+        eventually(lambda: link.replica.session not in (None, old) and link.problem is None)
+        self.settle()

@@ -1,0 +1,71 @@
+"""The work for an edit or a heartbeat is the same with 100 tasks as with 10,000."""
+
+from tasc.cluster.mirror import Mirror
+from tasc.store import Store, Write
+from tasc.store.base import new_token
+from tests.store.stage import link_of
+
+ROWS_READ = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
+
+
+def store_tasks(nodes, db, session, numbers):
+    writes = [Write(f'"job"\t{n}\troster', 0, f'{{"id":{n},"forget_at":1e10}}') for n in numbers]
+    assert db.commit(session, new_token(), writes)
+    nodes.settle()
+
+
+def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, monkeypatch):
+    a, b = nodes.start("ab", interval="1h")
+    nodes.schedule([a, b])
+
+    def work(db):
+        sent, write, position = [], type(db)._write, db.read()[0]
+
+        def counted(self, statements, values):
+            sent.append(len(statements))
+            return write(self, statements, values)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(type(db), "_write", counted)
+            patch.delattr(Store, "read")  # These two are the only ways to walk all the tasks.
+            patch.delattr(Mirror, "of")
+            for command in b.pause, b.resume, b.trigger:
+                command("job", "t")
+                clock.advance()
+        return sent, [len(entry.writes) for entry in db.tail(position)]
+
+    a.stop_scheduler("job")
+    session = link_of(a).replica.session
+    with nodes.connect() as db:
+        store_tasks(nodes, db, session, range(100))
+        with_few = work(db)
+        store_tasks(nodes, db, session, range(100, 10_000))
+        assert work(db) == with_few == ([2, 2, 2, 3], [1, 1, 2, 2])
+
+
+def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch):
+    def cost(db):
+        """In steps of SQLite's machine, or in rows that PostgreSQL read."""
+        counts, write, rev = [], db._write, db.read()[0].rev
+
+        def counted(statements, values):
+            [(before,)], *results, [(after,)] = write([ROWS_READ, *statements, ROWS_READ], values)
+            counts.append(after - before)
+            return results
+
+        with monkeypatch.context() as patch:
+            if nodes.url.startswith("sqlite"):
+                db._db.set_progress_handler(lambda: counts.append(1), 1)
+            else:
+                patch.setattr(db, "_write", counted)
+            for version, value in (0, "new"), (rev + 1, "changed"), (rev + 2, None):
+                assert db.commit("s", new_token(), [Write("key", version, value)])
+            assert db.heartbeat("s", 600, rev)
+        return sum(counts)
+
+    with nodes.connect() as db:
+        db.open("s", "node", 600, 0)
+        store_tasks(nodes, db, "s", range(100))
+        with_few = cost(db)
+        store_tasks(nodes, db, "s", range(100, 10_000))
+        assert 0 < cost(db) < 2 * with_few
