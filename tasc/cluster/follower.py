@@ -100,7 +100,9 @@ class Follower:
         for task in list(self._bound.values()) if not self._scheduler.is_closed else ():
             with task.lock:
                 if task.ending is None:
-                    self._rejoin(task)
+                    # With `stored` itself, not a copy: until this lands, a request may yet be
+                    # answered, or be erased with a task that nobody seems to hold.
+                    self._replica.outbox.add(self._home.enrolment(task, task.claim.stored))
         if self._resumes:
             self.start_resuming()
 
@@ -263,14 +265,6 @@ class Follower:
             self._home.withdraw(task, task.last_error, partial(edits.leave, None))
             return False
         return True
-
-    def _rejoin(self, task: Task) -> None:
-        # The requests go again if they were lost with a stretch of the log, or of the database.
-        outbox, claim = self._replica.outbox, task.claim
-        outbox.add(self._home.enrolment(task, {}))
-        if lost := claim.stored.keys() - self._replica.mirror.find(claim.key).asks.keys():
-            asks = {ticket: ask for ticket, ask in claim.stored.items() if ticket in lost}
-            outbox.add(self._home.enrolment(task, asks))
 
     def _look_after(self, dossier: Dossier) -> None:
         """See to a task that no node holds: resume it, or have it forgotten in time."""

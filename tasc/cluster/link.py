@@ -34,6 +34,8 @@ _LAPSED = (
     "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
     'CPU may be the cause: give them isolation="process", or lengthen the lease'
 )
+_SILENT = "it has not answered within the lease"
+_SILENT_FILE = f"{_SILENT}; a process that is paused may be holding its lock"
 _on_manual_clocks: weakref.WeakSet[Link] = weakref.WeakSet()
 
 
@@ -50,6 +52,7 @@ class Link:
         self._bell = threading.Event()
         self._busy_tokens: deque[object] = deque()
         self._first_try_ended = threading.Event()
+        self._has_ended = threading.Event()
         self._is_closed = False
         self._refusal: StoreError | None = None
         self._problem: str | None = "it has not answered yet"
@@ -67,6 +70,8 @@ class Link:
         if self._system.timers.driven:
             _on_manual_clocks.add(self)
         self._thread.start()
+        if self.url.file is not None:
+            threading.Thread(target=self._watch, name="tasc-store-watch", daemon=True).start()
         self._first_try_ended.wait(2 * self._lease)
         self._first_try_ended.set()  # From now on a refusal is logged, since nobody would raise it.
         if self._refusal is not None:
@@ -102,7 +107,15 @@ class Link:
     @property
     def problem(self) -> str | None:
         is_silent = time.monotonic() >= self._lease_ends
-        return self._problem or ("it has not answered within the lease" if is_silent else None)
+        return self._problem or (_SILENT if is_silent else None)
+
+    def _watch(self) -> None:
+        """Speak for the link's thread, which waits for a file's lock as long as it takes."""
+        times = 0
+        while not self._has_ended.wait(self._lease / 2):
+            times = times + 1 if self.problem and self._complained_at == -math.inf else 0
+            if times == 2:  # Not at the first, or this process's own pause would count.
+                log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
 
     def _ring(self) -> None:
         if self._system.timers.driven and not self._is_closed:
@@ -128,14 +141,16 @@ class Link:
                 pause = 0 if is_fresh else min(pause * 2 + 0.02, LONGEST_RETRY_SECONDS)
                 self._idle_until(time.monotonic() + pause)
         self._release(len(self._busy_tokens))
+        self._has_ended.set()
 
     def _hold_session(self, db: store.Store) -> None:
         replica, session, is_first = self.replica, new_token(), not self._first_try_ended.is_set()
         self._expire_own(db)  # After this, the log says for good whether the last batch landed.
         self._unexpired.append(session)
-        renewed_at = probed_at = news_at = opened_at = time.monotonic()
+        probed_at = news_at = opened_at = time.monotonic()
+        renewed_at = -math.inf  # At once, so that a store that refuses renewals never looks well.
         db.open(session, self._node, self._lease, replica.position.rev if replica.position else 0)
-        self._must_reconnect, self._lease_ends = None, renewed_at + self._lease
+        self._must_reconnect, self._lease_ends = None, opened_at + self._lease
         self._catch_up(db)
         replica.begin(session)
         while not self._is_closed:

@@ -6,7 +6,7 @@ from tasc import Emitted, Lagged, Stopped
 from tasc.cluster.follower import Follower
 from tasc.store import base
 from tests.store.stage import link_of
-from tests.tasks.kit import Spy, last_words, named, unread
+from tests.tasks.kit import Spy, last_words, named, play, slow, unread
 
 TABLES = ("tasc_record", "tasc_log", "tasc_session")
 
@@ -113,6 +113,16 @@ def test_a_task_that_was_forgotten_while_its_subscriber_was_away_starts_afresh(n
         clock.advance()
     clock.advance("1s")
     assert unread(second) == ["1a", "1b"]
+
+
+def test_a_first_schedule_outlasts_the_loss_of_its_session_before_init(nodes, clock):
+    a, _ = nodes.start("ab", init=play(slow(5, lambda *_: "nochange"), "nochange"))
+    [messages] = nodes.schedule([a])
+    session = link_of(a).replica.session
+    link_of(a).reconnect("a test")
+    nodes.await_new_session(a, session)
+    clock.advance("1s")
+    assert unread(messages) == ["1a"]
 
 
 def test_subscribers_and_listeners_are_told_of_messages_that_were_trimmed_away(nodes, clock):

@@ -1,0 +1,79 @@
+"""`format_1.sql` is a store as the first release left it. It must never be written anew."""
+
+import contextlib
+import math
+import re
+import sqlite3
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pytest
+
+import tasc
+from tasc.store import codec
+from tests.store.stage import Colour, Nodes, Point, with_types
+from tests.tasks.kit import Spy, at, start, unread
+
+DUMP = Path(__file__).with_name("format_1.sql")
+EVERYTHING = {
+    "plain": [None, True, 1, 1.5, "é\0"],
+    "wide": (2**70, -math.inf, "\udc80", b"\xff"),
+    "keys": {1: {2}, (3,): 4},
+    "times": [
+        datetime(2025, 10, 26, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
+        datetime(2025, 1, 1, tzinfo=UTC),
+        date(2025, 1, 2),
+        timedelta(days=-1, microseconds=1),
+    ],
+    "others": [Decimal("1.10"), UUID(int=7), Colour.GREY, Point(1, Colour.RED)],
+}
+ODD_ID = (0.5, Point("x" * 400))
+SETTINGS = {"interval": "1m", "retries": 1, "backoff": "10s", "types": [Colour, Point]}
+
+
+@pytest.fixture
+def old(tmp_path, sqlite_url, clock):
+    with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as db:
+        db.executescript(DUMP.read_text())
+    clock.advance("65s")
+    with Nodes(sqlite_url, clock) as nodes:
+        yield nodes
+
+
+def test_the_kept_store_holds_every_tag_of_the_codec():
+    tags = {*codec._READERS, "dict", "enum", "dataclass"}
+    assert tags <= set(re.findall(r'\{"(\w+)":', DUMP.read_text()))
+
+
+def test_a_store_of_format_1_resumes_whole(old, clock):
+    runs, init = {}, Spy("nochange")
+
+    def run(task_id, state):
+        runs.setdefault(task_id, (state, tasc.current().due, tasc.current().attempt))
+        return ("continue", "new", state)
+
+    rt = old.bare("new")
+    start(rt, run, init=init, **SETTINGS)
+    start(rt, run, name="daily", interval=None, cron="0 6 * * *", timezone="Europe/Berlin")
+    events = rt.subscribe("job", "everything", replay=True, events=True)
+    clock.advance("1m")
+    assert with_types(runs.pop("everything")) == with_types((EVERYTHING, at(120), 1))
+    assert runs == {
+        ODD_ID: (1, at(120), 1),
+        "retrying": (None, at(60), 2),
+        "triggered": (1, at(-60), 1),
+        "unanswered": (None, at(125), 1),
+    }
+    assert init.calls == [("unanswered", ("args",), None, 60_000)]
+    heard = [(event.seq, event.message) for event in unread(events)]
+    assert with_types(heard) == with_types([(1, EVERYTHING), (2, "new")])
+    waiting = {id: rt.task("job", id) for id in ("paused", "held")}
+    assert [(each.status, each.state) for each in waiting.values()] == [
+        ("paused", 1),
+        ("dormant", 1),
+    ]
+    assert rt.task("daily", "report").next_due == at(5 * 3600)
+    assert [node["name"] for node in rt._running.nodes()] == ["new"]
