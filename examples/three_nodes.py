@@ -20,7 +20,7 @@ class Counter(tasc.TascBehaviour):
 def node(name: str, store: str, parent: Connection) -> None:
     """Every node runs the same code, and gets every message, whichever node ran the task."""
     with tasc.Runtime(store, node=name) as rt:
-        rt.start_scheduler(Counter, interval="250ms", timeout="5s")
+        rt.start_scheduler(Counter, interval="200ms", timeout="5s")
         with rt.schedule(Counter, "shared") as counts:
             for message in counts:
                 parent.send(message)

@@ -122,7 +122,7 @@ def serve(url, identity, tasks=(), detached=(), schedule=None, now=None, **optio
     for name, *args in before_start:
         getattr(commands, name)(*args)
     with rt:
-        rt.start_scheduler(Counter, timeout="1m", **(schedule or {"interval": "50ms"}))
+        rt.start_scheduler(Counter, timeout="1m", **(schedule or {"interval": "25ms"}))
         heard = {each: rt.schedule(Counter, each, identity, events=True) for each in tasks}
         heard |= {each: rt.subscribe(Counter, each, events=True) for each in detached}
         declared = [rt.schedule(Counter, each, detached=True) for each in detached]

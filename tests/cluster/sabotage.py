@@ -4,6 +4,7 @@ import collections
 import signal
 import threading
 
+from tasc.cluster import link
 from tasc.store import base, sql
 
 OPERATIONS = ("open", "heartbeat", "dead_peers", "expire", "commit", "read", "tail")
@@ -58,6 +59,10 @@ class Sabotage:
     def keep_little_log(self, size):
         assert size < base.LEAST_LOG_BYTES
         base.LEAST_LOG_BYTES = size
+
+    def retry_sooner(self, seconds):
+        assert seconds < link.LONGEST_RETRY_SECONDS
+        link.LONGEST_RETRY_SECONDS = seconds
 
     def _intercepted(self, name, operation):
         def call(store, *args, **kwargs):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.cluster.history import violations
 from tests.cluster.proxy import Proxy
-from tests.waiting import PATIENCE
+from tests.waiting import PATIENCE, eventually
 
 HELD = [f"held-{number}" for number in range(16)]
 DETACHED = [f"detached-{number}" for number in range(8)]
@@ -91,6 +91,7 @@ class Chaos:
             url=self._proxies[name].url if self._proxies else self._cluster.url,
             tasks=HELD,
             detached=DETACHED,
+            schedule={"interval": "50ms"},
             lease=f"{LEASE_SECONDS}s",
             first=[["keep_little_log", LOG_BYTES]],
         )
@@ -138,6 +139,7 @@ def commit_when_deposed(cluster, **options):
     owner.resume()
     was_accepted = owner.says("thawed").accepted
     heir.leads()
+    eventually(lambda: heir.task("t").nodes == ["b", "a"])
     return was_accepted, violations(*cluster.wind_up())
 
 

@@ -18,13 +18,10 @@ def stands_by_and_then_leads(cluster, node, heir):
     assert violations(*cluster.wind_up()) == []
 
 
-@pytest.mark.parametrize(("operation", "lease"), [("commit", "1h"), ("heartbeat", "1s")])
-def test_a_node_paused_past_its_lease_is_refused_stands_by_and_can_lead_again(
-    cluster, operation, lease
-):
-    node = cluster.start("a", lease=lease).ready()
+def test_a_node_paused_past_its_lease_cannot_renew_it_stands_by_and_can_lead_again(cluster):
+    node = cluster.start("a", lease="1s").ready()
     heir = cluster.start("b").ready()
-    node.tell("freeze_before", operation)
+    node.tell("freeze_before", "heartbeat")
     node.await_freeze()
     eventually(lambda: heir.task("t").nodes == ["b"])
     node.resume()

@@ -31,6 +31,7 @@ def test_each_store_operation_fails_in_turn_and_scheduling_resumes(cluster, cont
     cluster.start("peer", tasks=[]).ready()  # A node that is alone looks for no dead peers.
     # Only a node with no place in the log reads the records.
     node = cluster.start("a", control=control, lease="1s", first=[["break_operation", "read"]])
+    node.ask("retry_sooner", 0.2)
     for operation in sorted(OPERATIONS, key=lambda each: each != "read"):
         node.ask("break_operation", operation)
         if operation in ("open", "expire"):  # These serve a new session.
@@ -67,7 +68,7 @@ def test_a_full_disk_is_reported_and_healed(cluster, control):
     node = cluster.start("a", control=control).ready()
     node.leads()
     node.ask("limit_files", 1000)
-    eventually(lambda: "disk" in complaint(node))
+    eventually(lambda: "disk I/O error" in complaint(node))
     node.ask("limit_files", None)
     heals(cluster, node)
 

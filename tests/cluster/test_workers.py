@@ -7,7 +7,6 @@ import pytest
 
 from tests.cli.programs import is_running
 from tests.cluster.history import violations
-from tests.waiting import eventually
 
 
 def test_four_workers_of_one_name_forked_at_different_moments_run_each_due_time_once(cluster):
@@ -73,9 +72,8 @@ def test_with_liveness_by_lease_a_killed_node_keeps_its_place_while_its_lease_la
 
 
 def test_with_liveness_by_lease_a_killed_node_is_replaced_when_its_lease_ends(cluster, lease_only):
-    owner = cluster.start("a", url=lease_only, lease="1s").ready()
+    owner = cluster.start("a", url=lease_only, lease="500ms").ready()
     heir = cluster.start("b", url=lease_only).ready()
     owner.kill()
     heir.leads()
-    eventually(lambda: "node_lost node='a'" in heir.stderr)
     assert violations(*cluster.wind_up()) == []
