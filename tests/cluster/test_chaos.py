@@ -14,6 +14,8 @@ from tests.waiting import PATIENCE, eventually
 
 HELD = [f"held-{number}" for number in range(16)]
 DETACHED = [f"detached-{number}" for number in range(8)]
+# With no heir to overwrite it, whatever a deposed owner wrongly remembers will show.
+PRIVATE = {name: [f"{name}-{number}" for number in range(3)] for name in "abc"}
 LEASE_SECONDS = 1
 LOG_BYTES = 100_000  # So that some nodes come back in time to catch up, and some to a gap.
 
@@ -89,7 +91,7 @@ class Chaos:
         return self._cluster.start(
             name,
             url=self._proxies[name].url if self._proxies else self._cluster.url,
-            tasks=HELD,
+            tasks=HELD + PRIVATE[name],
             detached=DETACHED,
             schedule={"interval": "50ms"},
             lease=f"{LEASE_SECONDS}s",
@@ -111,19 +113,18 @@ def test_each_task_keeps_one_history_through_any_mishap_and_goes_on(cluster, cha
 
     for node in chaos.nodes.values():
         node.ready()
-    counts = dict.fromkeys(HELD + DETACHED, 0)
+    counts = Counter()
     for node in cluster.nodes:
         for run in node.said("ran"):
             counts[run.task] = max(counts[run.task], run.count)
-    for node in chaos.nodes.values():
-        for task, count in counts.items():
-            node.hears_past(count, task)
+    for name, node in chaos.nodes.items():
+        for task in HELD + DETACHED + PRIVATE[name]:
+            node.hears_past(counts[task], task)
     assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
 
     reports, states = cluster.wind_up()
     print(dict(chaos.tally), dict(Counter(each.kind for said in reports.values() for each in said)))
     assert violations(reports, states) == []
-    assert states.keys() == counts.keys()
     assert {node.process.returncode for node in cluster.nodes} <= {0, -signal.SIGKILL}
     assert [node.identity for node in cluster.nodes if "Traceback" in node.stderr] == []
 

@@ -29,6 +29,18 @@ def test_a_node_paused_past_its_lease_cannot_renew_it_stands_by_and_can_lead_aga
     stands_by_and_then_leads(cluster, node, heir)
 
 
+def test_a_deposed_owner_with_no_heir_goes_on_from_the_committed_state(cluster):
+    node = cluster.start("a").ready()
+    peer = cluster.start("b", tasks=[]).ready()
+    node.tell("freeze_before", "commit")
+    node.await_freeze()
+    eventually(lambda: peer.task("t").nodes == [])
+    node.resume()
+    assert node.says("thawed").accepted is False
+    node.leads()
+    assert violations(*cluster.wind_up()) == []
+
+
 @on_postgres
 @pytest.mark.parametrize("cut", ["hang_up", "go_silent"])
 def test_a_node_cut_off_starts_no_run_stands_by_and_can_lead_again(cluster, proxy, cut):

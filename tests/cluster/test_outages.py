@@ -1,5 +1,7 @@
 """The store fails, `tasc health` says so, and the node heals unaided."""
 
+import fcntl
+
 import pytest
 from typer.testing import CliRunner
 
@@ -70,6 +72,16 @@ def test_a_full_disk_is_reported_and_healed(cluster, control):
     node.ask("limit_files", 1000)
     eventually(lambda: "disk I/O error" in complaint(node))
     node.ask("limit_files", None)
+    heals(cluster, node)
+
+
+@on_sqlite
+def test_a_node_held_up_by_a_frozen_peer_says_so_and_heals(cluster, control, tmp_path):
+    node = cluster.start("a", control=control, lease="500ms").ready()
+    with (tmp_path / "tasc.db-locks/turn").open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # As a peer does throughout a write.
+        eventually(lambda: "may be holding its lock" in node.stderr)
+        assert complaint(node)
     heals(cluster, node)
 
 
