@@ -85,7 +85,8 @@ class Link:
         self._is_closed = True
         self._ring()
         self._thread.join(max(deadline - time.monotonic(), 0))
-        if unsent := len(self.replica.outbox):
+        untaken = sum(isinstance(work, Intent) for work in self._inbox.copy())
+        if unsent := untaken + len(self.replica.outbox):
             log.warning("store_writes_abandoned", store=str(self.url), count=unsent)
 
     def post(self, work: Intent | Callable[[], object]) -> None:

@@ -202,3 +202,11 @@ def test_an_error_halfway_through_a_log_entry_is_logged_and_healed(nodes, clock,
     clock.advance("1s")
     assert [unread(each) for each in subscriptions] == [["1a"]] * 3
     assert "MemoryError" in named(logs, "store_failed")[0]["error"]
+
+
+def test_a_stop_while_the_store_is_out_of_reach_says_what_was_not_written(nodes, logs):
+    [a] = nodes.start("a")
+    with nodes.deaf(a):
+        a.schedule("job", "t", detached=True)
+        a.stop(0)
+    assert [entry["count"] for entry in named(logs, "store_writes_abandoned")] == [1]
