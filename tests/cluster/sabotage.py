@@ -3,6 +3,7 @@
 import collections
 import signal
 import threading
+import time
 
 from tasc.cluster import link
 from tasc.store import base, sql
@@ -35,6 +36,13 @@ class Sabotage:
             self._fail(store, operation)
 
         self._next_call[operation] = take_effect_and_fail
+
+    def delay_next(self, operation, seconds):
+        def wait_and_perform(perform, *_):
+            time.sleep(seconds)
+            return perform()
+
+        self._next_call[operation] = wait_and_perform
 
     def freeze_before(self, operation):
         """Stop the process after the node's own checks, so that only the store's remain.

@@ -66,6 +66,12 @@ class Chaos:
         yield self._random.uniform(1.1, 2) * LEASE_SECONDS
         self.nodes[name].resume()
 
+    def delay_commit(self, name):
+        """A pause at random seldom falls just before a commit, where only the fence helps."""
+        seconds = self._random.uniform(1.1, 2) * LEASE_SECONDS
+        self.nodes[name].tell("delay_next", "commit", seconds)
+        yield seconds
+
     def hang_up(self, name):
         self._proxies[name].hang_up()
         yield self._random.uniform(0, 2) * LEASE_SECONDS
@@ -82,7 +88,7 @@ class Chaos:
         yield 0
 
     def _shuffled_mishaps(self):
-        mishaps = [self.kill, self.stop, self.pause]
+        mishaps = [self.kill, self.stop, self.pause, self.delay_commit]
         if self._postgres:
             mishaps += [self.hang_up, self.go_silent, self.restart_server]
         return self._random.sample(mishaps, len(mishaps))
