@@ -135,7 +135,8 @@ class Cell(Mailbox):
             except BaseException as error:
                 del function, argument  # The error's traceback will keep this frame.
                 self._crash(error)
-            if self.leaving is not None:
+            # A supervisor waits for its children, which may need a lock that the caller holds.
+            if self.leaving is not None and not hasattr(self.actor, "_stop_children"):
                 self._leave()
         if not self.closed:
             token.append(None)

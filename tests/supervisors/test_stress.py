@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pykka
 import pytest
 
-from supervisors import kill, monitor
+from supervisors import Actor, Child, Supervisor, kill, monitor
 from supervisors.lowlevel import cell_of, life_of
 from tests.supervisors.stage import boom, incarnation, itself, statuses
-from tests.waiting import PATIENCE
+from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.usefixtures("hasty_switching")
 
@@ -150,3 +150,21 @@ def test_a_tree_whose_members_are_killed_at_random_ends_up_whole_with_no_orphan(
     assert statuses(refs[0]) == {"a": "running", "b": "running"}
     assert [ref.ask("alive", timeout=PATIENCE) for ref in refs[1:]] == ["alive"] * 2
     assert len(pykka.ActorRegistry.get_by_class(stage.kind)) == 2
+
+
+def test_a_supervisor_stopped_during_a_dispatch_does_not_wait_on_the_callers_thread():
+    held_by_the_caller = threading.Lock()
+
+    class Needy(Actor):
+        def on_stop(self):
+            with held_by_the_caller:
+                stopped.set()
+
+    stopped = threading.Event()
+    supervisor = Supervisor.start([Child("needy", Needy, shutdown_seconds=PATIENCE)])
+    cell = supervisor.actor_inbox
+    eventually(lambda: cell._token)  # It is idle, so the call is made on this thread.
+    with held_by_the_caller:
+        cell.dispatch(lambda _actor, _argument: cell.signal("shutdown"), None)
+        assert cell.reason is None
+    assert stopped.wait(PATIENCE)
