@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import contextlib
 import functools
 import json
@@ -13,6 +14,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import supervisors
+import tasc
 from benchmarks.gauges import Figures
 from benchmarks.table import GROUPS, POSTGRES, RUN_ONCE, SQLITE, Measurement, Row
 from tests.postgres import Postgres
@@ -68,6 +71,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"there is no group {min(unknown)}; the groups are {', '.join(GROUPS)}")
+    for package in (supervisors, tasc):  # As pip has done for the peers.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     print("| work | tasc | beside | ratio |\n|---|---|---|---|")
     ratios = []
     for group in options.groups or GROUPS:

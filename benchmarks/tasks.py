@@ -29,6 +29,13 @@ class NoOp(tasc.TascBehaviour):
         return ("continue", None, state)
 
 
+class Initialised(NoOp):
+    """Its `init` needs a worker and a timeout, which tasc's own does not."""
+
+    def init(self, task_id: Any, args: Any, state: Any, interval: Any) -> Any:
+        return ("ok", 0)
+
+
 class Punctual(tasc.TascBehaviour):
     """First runs at the time in its args, and then each second. Its state is its due time."""
 
@@ -73,11 +80,11 @@ def steady() -> Figures:
         return gauges.pace_and_lateness(lateness, warm_up=3)
 
 
-def idle(count: int) -> Figures:
+def idle(count: int, has_init: bool = False) -> Figures:
     rt = tasc.Runtime().start()
-    rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+    rt.start_scheduler(Initialised if has_init else NoOp, name="idle", interval="1h", timeout="30s")
     before, began = gauges.resident_bytes(), time.perf_counter()
-    for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(count)]:
+    for subscription in [rt.schedule("idle", n, detached=True) for n in range(count)]:
         subscription.ready()
     took = time.perf_counter() - began
     figures = {"schedule_s": took, "cpu_percent": gauges.idle_cpu_percent()}

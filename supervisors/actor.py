@@ -37,8 +37,7 @@ class Actor(ActorBase):
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         # pykka's own __init__ makes a uuid and an Event, which would double an actor's memory.
-        cell = self._actor_cell = Cell(self, _default_system)
-        cell.ref = self._ref_class(cell)
+        self._actor_cell = Cell(self, _default_system)
 
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> pykka.ActorRef[Self]:

@@ -95,11 +95,15 @@ class BaseSupervisor(Actor, Described):
                 f"child {child.id!r} is {taken.status}: restart or delete it, or use another id",
                 child.id,
             )
+        return following(self._start_unchecked(child))
+
+    def _start_unchecked(self, child: Child) -> Seat:
+        """For a subclass that makes its own children, each with a free id."""
         seat = self._seats[child.id] = Seat(child, self._actor_cell)
         if (cause := self._start(seat)) is not None:
             self._remove(seat, cause)
             raise start_failed(child, cause)
-        return following(seat)
+        return seat
 
     def terminate_child(self, id: Hashable) -> None:
         seat = self._seat(id)

@@ -32,18 +32,17 @@ class Cell(Mailbox):
 
     __slots__ = (
         "_asked",
+        "_ref",
         "_stopped",
         "_unclosed",
         "_unended",
         "_urn",
         "actor",
         "actor_class",
-        "ref",
         "seat",
         "system",
         "thread",
     )
-    ref: pykka.ActorRef[Any]
 
     def __init__(self, actor: pykka.Actor, system: ActorSystem) -> None:
         Mailbox.__init__(self)
@@ -53,6 +52,7 @@ class Cell(Mailbox):
         self.seat: Seat | None = None
         self.thread: int | None = None
         self._asked: Envelope[Any] | None = None
+        self._ref: pykka.ActorRef[Any] | None = None
         self._urn: str | None = None
         self._stopped: threading.Event | None = None
         # A kill can race the actor's own exit. Deleting an attribute succeeds for only one.
@@ -60,6 +60,13 @@ class Cell(Mailbox):
 
     def __str__(self) -> str:
         return f"{self.actor_class.__name__} ({self.urn})"
+
+    @property
+    def ref(self) -> pykka.ActorRef[Any]:
+        if self._ref is None:
+            with creation_lock:
+                self._ref = self._ref or self.actor_class._ref_class(self)  # type: ignore[attr-defined]
+        return self._ref
 
     @property
     def urn(self) -> str:
@@ -77,9 +84,9 @@ class Cell(Mailbox):
             self._stopped.set()
         return self._stopped
 
-    def take_identity(self, urn: str, stopped: threading.Event) -> None:
-        """Use the urn and the event that a `ThreadingActor` made for itself."""
-        self._urn, self._stopped = urn, stopped
+    def take_identity(self, ref: pykka.ActorRef[Any], urn: str, stopped: threading.Event) -> None:
+        """Use the ref, the urn and the event that a `ThreadingActor` made for itself."""
+        self._ref, self._urn, self._stopped = ref, urn, stopped
 
     def runs_on_this_thread(self) -> bool:
         return self.thread == get_ident()

@@ -15,7 +15,7 @@ from supervisors.actor import Actor
 from supervisors.base import ChildExit
 from supervisors.cell import Cell
 from supervisors.child import Child
-from supervisors.life import Life, Reason, is_clean, release_frames
+from supervisors.life import Life, Reason, fork_safe_lock, is_clean, release_frames
 from supervisors.log import Log, Throttle, one_line, printable, safe_repr, summary
 from supervisors.ref import ChildRef, Ref
 from supervisors.signals import life_of
@@ -44,6 +44,7 @@ __all__ = [
     "child_of",
     "children_of",
     "excuse_next_crash",
+    "fork_safe_lock",
     "is_clean",
     "last_crash_of",
     "lasting",

@@ -18,8 +18,7 @@ def adopt(actor: pykka.ThreadingActor, system: ActorSystem) -> Cell:
     """Put a cell in place of pykka's inbox and loop, in an actor that has not started."""
     ref: Any = actor.actor_ref
     cell = Cell(actor, system)
-    cell.ref = ref
-    cell.take_identity(actor.actor_urn, actor.actor_stopped)
+    cell.take_identity(ref, actor.actor_urn, actor.actor_stopped)
     inbox, actor.actor_inbox = actor.actor_inbox, cell  # type: ignore[assignment]
     # The ref is changed in place, since __init__ may already have given it away.
     ref._cell = cell

@@ -1,15 +1,17 @@
 """The threads that actors run on.
 
 The pool keeps one promise: while work is queued, one worker has been *summoned* and has not yet
-taken any. That worker needs the GIL, so it steps in the moment the running one blocks, or at the
-next thread switch. Nothing has to detect blocking, and the pool is as large as the number of
+taken any. That worker needs the GIL, so it steps in the moment the running one blocks, or
+hogs the CPU. Nothing has to detect blocking, and the pool is as large as the number of
 handlers that are blocked at once. It has no upper bound.
 """
 
 from __future__ import annotations
 
 import queue
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -18,6 +20,7 @@ from supervisors.log import log
 Work = Callable[[], object]
 
 IDLE_SECONDS = 2.0
+STAND_BY_SECONDS = 0.0001
 # Python 3.12 starts no thread once the main one has ended, and an orderly stop at exit needs a
 # worker for each level of the tree.
 RESERVE = 5
@@ -57,6 +60,7 @@ class Workers:
         self._parked: list[_Worker] = []
         self._everyone: set[_Worker] = set()
         self._summoned = False
+        self._summoned_at = 0.0, 0
         self._latest: _Worker | None = None
         self._closed = False
         self._starved = False
@@ -92,6 +96,7 @@ class Workers:
         token, worker = object(), None
         self.busy.add(token)
         self._summoned = True
+        self._summoned_at = time.monotonic(), self.turns
         try:
             worker = self._unpark() or self._hire()
         finally:  # A Ctrl-C while a thread starts must not leave the flag up for ever.
@@ -128,6 +133,7 @@ class Workers:
 
     def _serve(self, worker: _Worker) -> None:
         while self._await_bell(worker):
+            self._stand_by()
             self._summoned = False
             self._work(worker)
             self.busy.discard(worker.ident)
@@ -139,6 +145,18 @@ class Workers:
             if self._queue and not self._summoned:
                 self._summon()
         self._everyone.discard(worker)
+
+    def _stand_by(self) -> None:
+        """Give the GIL back for as long as it comes by force from a worker that is getting on.
+
+        Else workers would pile up in mid-turn, and the GIL, which is not fair, starve one of them.
+        """
+        since, turns = self._summoned_at
+        while self.turns > turns + 1 and time.monotonic() - since > sys.getswitchinterval():
+            if not self._queue:
+                return
+            since, turns = time.monotonic(), self.turns
+            time.sleep(STAND_BY_SECONDS)
 
     def _work(self, worker: _Worker) -> None:
         pending = self._queue

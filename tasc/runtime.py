@@ -174,7 +174,7 @@ class Runtime:
         if task_id is ALL or type(detached) is not bool:
             options.read_one("detached", detached, options.flag)
             raise InvalidSetting("task_id", task_id, "only subscribe() takes it; give an id")
-        new = _new_subscription(found, task_id, subscriber, delivery)
+        new = _new_subscription(found, task_id, subscriber, delivery, detached)
         return _followed(new, found.schedule(new, args, detached))
 
     def subscribe(
@@ -187,7 +187,7 @@ class Runtime:
     ) -> Subscription[Message]:
         """Listen to one task or to all, now and later. It calls no `init`, and keeps none alive."""
         found = self._open_scheduler(scheduler)
-        new = _new_subscription(found, task_id, subscriber, delivery)
+        new = _new_subscription(found, task_id, subscriber, delivery, False)
         return _followed(new, found.subscribe(new))
 
     def unschedule(
@@ -301,13 +301,17 @@ class Runtime:
 
 
 def _new_subscription(
-    scheduler: Scheduler, task_id: Hashable, subscriber: object, values: dict[str, Any]
+    scheduler: Scheduler,
+    task_id: Hashable,
+    subscriber: object,
+    values: dict[str, Any],
+    detached: bool,
 ) -> Subscription[Any]:
     if task_id is not ALL:
         scheduler.check_id(task_id)
     delivery = options.read(Delivery, values) if values else _PLAIN_DELIVERY
     if subscriber is None:
-        return MailboxSubscription(scheduler, task_id, delivery)
+        return MailboxSubscription(scheduler, task_id, delivery, detached)
     return ActorSubscription(scheduler, task_id, delivery, subscriber)
 
 

@@ -281,7 +281,7 @@ class Follower:
             )
         elif dossier.is_detached:
             if not roster.declared or picture.id in self._scheduler.declared:
-                self._resume(picture.id, dossier)
+                self._scheduler.with_task(picture.id, self._resume, dossier)
         elif (forget_at := roster.forget_at) and forget_at > self._scheduler.clock.time():
             tidying, timers = Intent(dossier.key, edits.tidy), self._scheduler.timers
             self._forget_timers[dossier.key] = timers.at(
@@ -290,10 +290,9 @@ class Follower:
         else:  # First, so that a waiting join does not find a state that has expired.
             self._replica.outbox.add_first(Intent(dossier.key, edits.tidy))
 
-    def _resume(self, task_id: Any, dossier: Dossier) -> None:
-        with self._scheduler.live_task(task_id) as task:
-            if task.claim is None:
-                self._bound[self._home.claim_of(task).key] = task
-                self._load(task, dossier)
-                # Posted, or it could overtake the leaving of an earlier task of this id.
-                self._home.link.post(self._home.enrolment(task, {}))
+    def _resume(self, task: Task, dossier: Dossier) -> None:
+        if task.claim is None:
+            self._bound[self._home.claim_of(task).key] = task
+            self._load(task, dossier)
+            # Posted, or it could overtake the leaving of an earlier task of this id.
+            self._home.link.post(self._home.enrolment(task, {}))

@@ -15,6 +15,7 @@ from tasc.console.paths import Target, path_of, resolve
 from tasc.console.words import counted, read_id, read_json, spell, split_word, unquoted
 from tasc.errors import TascError, UnknownJob, UnknownTask
 from tasc.tasks.home import Command
+from tasc.tasks.subscription import Subscription
 from tasc.tasks.task import LONG_AGO, Task
 
 if TYPE_CHECKING:
@@ -153,11 +154,12 @@ def _renew(task: Task) -> None:
 def _revive(running: Running, evicted: Task) -> None:
     scheduler = evicted.scheduler
     running.check_running()
-    with scheduler.live_task(evicted.id) as task:
+
+    def schedule_with_its_state(task: Task) -> Subscription[object]:
         if task.due is None:
             task.state, task.interval = evicted.state, evicted.interval
-        subscription = running.runtime.schedule(
-            scheduler.name, task.id, evicted.args, detached=True
-        )
+        return running.runtime.schedule(scheduler.name, task.id, evicted.args, detached=True)
+
+    subscription = scheduler.with_task(evicted.id, schedule_with_its_state)
     with contextlib.suppress(TimeoutError):
         subscription.ready(PATIENCE_SECONDS)

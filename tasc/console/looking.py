@@ -147,7 +147,7 @@ def _some_records(ledger: Ledger) -> list[JobRecord]:
     unfinished, retained = list(ledger.unfinished.values()), list(ledger.retained.values())
     members = [job for group in list(ledger.groups)[:MOST_JOBS] for job in group.jobs[:MOST_JOBS]]
     live = map(record_of, (*unfinished[:MOST_JOBS], *retained[-MOST_JOBS:], *members))
-    return list({record.id: record for record in (*ledger.recent.copy(), *live)}.values())
+    return list({record.id: record for record in (*ledger.ended(), *live)}.values())
 
 
 def _schedulers(running: Running, name: str) -> list[Scheduler]:

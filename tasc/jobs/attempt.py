@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from heapq import heappop, heappush
@@ -21,7 +23,8 @@ class JobCall(Call):
     __slots__ = ("job", "number", "order")
 
     def __init__(self, job: Job[Any], number: int, function: Callable[..., Any], args: Any) -> None:
-        Call.__init__(self, job._dispatcher.executor, function, args, job._options.longest_call)
+        timeout = job._options.timeout or math.inf
+        Call.__init__(self, job._dispatcher.executor, function, args, timeout)
         self.job, self.number, self.order = job, number, next(_order)
 
     def __str__(self) -> str:
@@ -103,14 +106,35 @@ def _result_of(argument: object) -> object:
     return argument._result if isinstance(argument, Job) else argument
 
 
-class Backlog(list[tuple[int, int, JobCall]]):
+class Backlog(deque[Any]):
     """Higher priority first, and otherwise first in, first out.
 
-    A cancelled job's call stays until a worker reaches it, since removing one would need a lock.
+    As a deque it holds one ticket for each call, and whoever takes a ticket may take a call. A
+    cancelled job's call stays until a worker reaches it, since removing one would need a lock.
     """
 
+    def __init__(self) -> None:
+        self._plain: deque[JobCall] = deque()
+        self._ranked: list[tuple[int, int, JobCall]] = []  # A heap, which is too slow for all.
+
     def append(self, call: Any) -> None:
-        heappush(self, (-call.job._options.priority, call.order, call))
+        options = call.job._options
+        if options.priority or options.reschedule_if is not None:  # That one keeps its old place.
+            heappush(self._ranked, (-options.priority, call.order, call))
+        else:
+            self._plain.append(call)
+        _give_ticket(self, None)
 
     def popleft(self) -> Call:
-        return heappop(self)[2]
+        _take_ticket(self)
+        plain, ranked = self._plain, self._ranked
+        while True:
+            try:
+                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
+                    return heappop(ranked)[2]
+                return plain.popleft()
+            except IndexError:  # Another worker took that one, so this one's is in the other line.
+                continue
+
+
+_give_ticket, _take_ticket = deque.append, deque.popleft

@@ -231,7 +231,9 @@ class Dispatcher:
         if error is not None and status is not to.ERROR:
             fields = {"attempt": call.number, "error": summary(error)}
             self.log(logging.WARNING, "job_attempt_failed", job, **fields)
-        if status in ENDS:
+        if status is SUCCESS and job._group is None and not (job._dependants or job._callbacks):
+            _strike_off(job)  # All that `follow_up` would do.
+        elif status in ENDS:
             follow_up((job,))
 
     def _take_answer(self, call: Attempt) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import threading
+from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from datetime import UTC, datetime
@@ -58,6 +58,7 @@ class Job(Future[T]):
     """Each with whether it needs this job to succeed."""
     _callbacks: list[Callable[[Any], object]] | None = None
     _sleepers: Waiters | None = None
+    _watchers: list[Any] | None = None
     _doom: str | None = None
     """Why it is to be cancelled, if it is or if its running attempt fails."""
     _cause: BaseException | None = None
@@ -72,8 +73,7 @@ class Job(Future[T]):
         options: JobOptions,
     ) -> None:
         # `Future.__init__` makes a `Condition`, which is slow and weighs more than the rest.
-        self._condition: Any = threading.RLock()
-        self._waiters: list[Any] = []
+        self._condition: Any = RLock()
         self._dispatcher = dispatcher
         self._id = next(_ids)
         self._name: str = getattr(function, "__qualname__", None) or _name_of(function)
@@ -177,6 +177,13 @@ class Job(Future[T]):
             yield from suspend(self._bedroom(), self.done).__await__()
         return self.result()
 
+    @property
+    def _waiters(self) -> list[Any]:  # type: ignore[override]
+        with self._condition:
+            if self._watchers is None:
+                self._watchers = []
+            return self._watchers
+
     def _bedroom(self) -> Waiters:
         with self._condition:
             if self._sleepers is None:
@@ -205,7 +212,7 @@ class Job(Future[T]):
 
     def _resolve(self, is_cancelled: bool) -> None:
         self._state = "CANCELLED_AND_NOTIFIED" if is_cancelled else "FINISHED"
-        for waiter in self._waiters:
+        for waiter in self._watchers or ():
             if is_cancelled:
                 waiter.add_cancelled(self)
             elif self._exception is None:

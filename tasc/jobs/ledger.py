@@ -17,6 +17,7 @@ from tasc.jobs.lifecycle import (
     PURGED,
     RESCHEDULE,
     RETRYING,
+    SUCCESS,
     WAITING,
     JobStatus,
 )
@@ -55,7 +56,7 @@ class Ledger:
         self.unfinished: dict[int, Job[Any]] = {}
         self.retained: dict[int, Job[Any]] = {}
         self.groups: dict[Group, None] = {}
-        self.recent: deque[JobRecord] = deque(maxlen=KEPT_RECORDS)
+        self.recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_RECORDS)
         self.keys: dict[Hashable, Job[Any]] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
@@ -93,16 +94,21 @@ class Ledger:
     def archive(self, job: Job[Any]) -> None:
         """The job's status is final, but for purging."""
         retention = job._options.retention
-        if retention is None:
-            self.recent.append(record_of(job))
-        else:
+        if retention is not None:
             self._timers.after(retention, self._purge, job)
+        elif job._status is SUCCESS:  # A bare tuple, since every job pays for this.
+            self.recent.append((job._id, job._name, SUCCESS, job._attempts, job._steps[-1], None))
+        else:
+            self.recent.append(record_of(job))
+
+    def ended(self) -> list[JobRecord]:
+        return [JobRecord(*fields) for fields in self.recent.copy()]
 
     def records(self) -> list[JobRecord]:
         jobs = self.retained.copy() | self.unfinished.copy()
         for group in list(self.groups):
             jobs |= {job._id: job for job in group.jobs}
-        ended = [record for record in list(self.recent) if record.id not in jobs]
+        ended = [record for record in self.ended() if record.id not in jobs]
         return sorted([*ended, *map(record_of, jobs.values())])
 
     def _purge(self, job: Job[Any]) -> None:

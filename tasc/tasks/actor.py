@@ -74,36 +74,41 @@ class TaskActor(Actor):
     # Deciding what comes next
 
     def _advance(self, is_step: bool) -> None:
-        task = self._task
-        with task.lock:
-            scheduler = task.scheduler
-            if task.ending is not None:
-                self.cell.signal("normal")
-                return
-            if self._grant is not task.grant:
-                self._let_go("normal")
-                self._grant = task.grant
-            if self.call is not None or self._grant is None or task.held or self.cell.leaving:
-                return
-            if scheduler.executor.draining:
-                self._let_go("shutdown")
-                return
-            if task.claim is not None and not scheduler.home.holds_lease():
-                return
-            if not self._is_open and self._open_instance():
-                return
-            if task.requests:
-                self._serve(task.requests[0])
-            elif task.due is not None and not task.paused:
-                self._run_when_due(task.due, is_step)
+        with self._task.lock:
+            self._do_next(self._task, is_step)
+
+    def _do_next(self, task: Task, is_step: bool) -> None:
+        if task.ending is not None:
+            self.cell.signal("normal")
+            return
+        if self._grant is not task.grant:
+            self._let_go("normal")
+            self._grant = task.grant
+        if self.call is not None or self._grant is None or task.held or self.cell.leaving:
+            return
+        if task.scheduler.executor.draining:
+            self._let_go("shutdown")
+            return
+        if task.claim is not None and not task.scheduler.home.holds_lease():
+            return
+        if not self._is_open and self._open_instance():
+            return
+        if task.requests:
+            self._serve(task.requests[0])
+        elif task.due is not None and not task.paused:
+            self._run_when_due(task, task.due, is_step)
 
     def _open_instance(self) -> bool:
-        """Take the next step toward an open instance. False if the task is stuck without one."""
+        """Take the next step toward an open instance. False if there is nothing to wait for."""
         task, scheduler = self._task, self._task.scheduler
         if task.abandoned and scheduler.executor.refusal(task.abandoned):
             return False
         if task.id in scheduler.held_ids or (not task.requests and self._await_backoff()):
             return True
+        if self.instance is None and scheduler.is_built_inertly:
+            self._take_instance(scheduler.factory())
+            if self._is_open:
+                return False
         if self.instance is not None:
             self._submit(Callback(self, task, "setup", self.instance.setup, (task.id,)))
         elif scheduler.settings.isolation == "pool":
@@ -119,6 +124,13 @@ class TaskActor(Actor):
             interval = None if task.interval is None else round(task.interval * 1000)
             args = (task.id, request.args, task.state, interval)
             call = Callback(self, task, "init", instance.init, args)
+            is_first = task.due is None and not task.abandoned
+            if is_first and task.scheduler.has_inert_init and type(request.args) in _PLAIN:
+                # Not worth a worker. Only the first, or many joins would overflow the stack.
+                self.call, call.request = call, request
+                call.value, call.error = instance.init(*args), None
+                self.take_outcome(call)
+                return
         elif task.due is None:  # The `init` ahead of it failed, so there is nothing to run.
             progress.refused(task, request, TascError("the task did not start"))
             self.poke()
@@ -127,13 +139,11 @@ class TaskActor(Actor):
             self._start_retry()
             return
         else:
-            call = self._new_run(task.scheduler.clock.monotonic(), was_due=False)
-            call.wall_due = request.due
+            call = self._new_run_now(request.due, was_due=False)
         call.request = request
         self._submit(call)
 
-    def _run_when_due(self, due: float, is_step: bool) -> None:
-        task = self._task
+    def _run_when_due(self, task: Task, due: float, is_step: bool) -> None:
         scheduler = task.scheduler
         timetable = scheduler.timetable
         if task.not_before is not LONG_AGO and self._await_backoff():
@@ -149,26 +159,31 @@ class TaskActor(Actor):
             self._set_timer(
                 scheduler.timers.at(wake, TaskActor.poke, self, timetable.on_wall_clock)
             )
-        elif scheduler.timers.driven and task.interval == 0 and not is_step:
+        elif scheduler.timers.driven and not is_step and task.interval == 0:
             self._set_timer(scheduler.timers.next_step(TaskActor._step, self))
         else:
             if timetable.on_wall_clock:
                 wake += scheduler.clock.monotonic() - now
-            call = self._new_run(wake, was_due=True)
-            call.due = due
-            self._submit(call)
+            instance = _STAND_IN if self.instance is None else self.instance
+            call = Callback(self, task, "run", instance.run, (task.id, task.state))
+            call.due, call.wake, call.was_due = due, wake, True
+            if task.abandoned or not self._is_open:
+                self._submit(call)
+            else:  # All that `_submit` would do.
+                self.call = call
+                scheduler.executor.submit(call)
 
     def _start_retry(self) -> None:
         retry = self._task.retry
         assert retry is not None
-        call = self._new_run(self._task.scheduler.clock.monotonic(), retry.was_due)
-        call.wall_due, call.attempt = retry.due, retry.attempt
+        call = self._new_run_now(retry.due, retry.was_due)
+        call.attempt = retry.attempt
         self._submit(call)
 
-    def _new_run(self, wake: float, was_due: bool) -> Callback:
+    def _new_run_now(self, wall_due: float, was_due: bool) -> Callback:
         task, instance = self._task, _STAND_IN if self.instance is None else self.instance
         call = Callback(self, task, "run", instance.run, (task.id, task.state))
-        call.wake, call.was_due = wake, was_due
+        call.wall_due, call.wake, call.was_due = wall_due, task.scheduler.clock.monotonic(), was_due
         return call
 
     def _submit(self, call: Callback) -> None:
@@ -210,26 +225,28 @@ class TaskActor(Actor):
                 error: Any = call.reason if call.abandoned else call.error
                 if error is None:
                     try:
-                        self._succeed(call)
+                        if call.phase != "run":
+                            self._take_preparation(call)
+                        else:
+                            progress.ran(task, call)
+                            if task.crashes:
+                                self.report_healthy()
                     except TascError as refusal:  # A bad result, or one that cannot be stored.
                         error = tidied(refusal)
                 if error is not None and error is not UNFINISHED:
                     self._fail(call, error)
-        self._advance(False)
+            self._do_next(task, False)
 
-    def _succeed(self, call: Callback) -> None:
-        task, phase = self._task, call.phase
-        if phase == "run":
-            progress.ran(task, call)
-            if task.crashes:
-                self.report_healthy()
-        elif phase == "init":
-            progress.joined(task, call)
-        elif phase == "factory":
-            self.instance = checked(call.value)
-            self._is_open = not overrides(self.instance, "setup")
+    def _take_preparation(self, call: Callback) -> None:
+        if call.phase == "init":
+            progress.joined(self._task, call)
+        elif call.phase == "factory":
+            self._take_instance(checked(call.value))
         else:
             self._is_open = True
+
+    def _take_instance(self, instance: TascBehaviour) -> None:
+        self.instance, self._is_open = instance, not overrides(instance, "setup")
 
     def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
         task, instance = self._task, self.instance
@@ -271,5 +288,6 @@ class TaskActor(Actor):
             retire(self._task, instance, is_open, reason)
 
 
+_PLAIN = (tuple, list, dict)
 _STAND_IN: TascBehaviour = TascBehaviour()
 """Gives a stuck task, which has no instance, a call to be refused."""

@@ -125,6 +125,10 @@ def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
     )
 
 
+OWN_INITS = (TascBehaviour.init, _Periodic.init)
+"""Given a plain list, tuple or dict, these run no user code and cannot fail."""
+
+
 def portable_factory(behaviour: type[TascBehaviour]) -> Callable[[], TascBehaviour]:
     """A factory that another process can load. A class from `periodic` has no name to go by."""
     is_named = getattr(sys.modules.get(behaviour.__module__), behaviour.__name__, None) is behaviour

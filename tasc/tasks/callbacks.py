@@ -65,8 +65,8 @@ class Callback(TaskCall):
     ) -> None:
         scheduler = task.scheduler
         Call.__init__(self, scheduler.executor, function, args, scheduler.settings.timeout)
-        self.actor, self.task, self.phase, self.instance = actor, task, phase, actor.instance
-        self.number, self.attempt = task.number, 1
+        self.actor, self.task, self.phase = actor, task, phase
+        self.instance, self.number, self.attempt = actor.instance, task.number, 1
         self.request: Request | None = None
         self.wall_due = None
 
@@ -75,8 +75,13 @@ class Callback(TaskCall):
         return self.phase in ("init", "run") or (self.phase == "setup" and self.error is None)
 
     def on_end(self) -> None:
+        # The task's lock orders this with the actor's turns, so it need not queue for one.
         actor = self.actor
-        actor.cell.dispatch(type(actor).take_outcome, self)
+        if actor.cell.leaving is None:
+            try:
+                actor.take_outcome(self)
+            except BaseException as error:
+                actor.cell.signal(error)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
         self.task.abandoned += 1

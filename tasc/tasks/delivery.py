@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pykka
 
-from supervisors.lowlevel import Reason, backlog_gauge, lasting, life_of, wake_all
+from supervisors.lowlevel import Reason, backlog_gauge, fork_safe_lock, lasting, life_of, wake_all
 from tasc.errors import InvalidSetting
 from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
 from tasc.tasks.results import NOTHING
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tasc.tasks.task import Task
 
 _EMPTY: deque[Any] = deque(maxlen=0)  # A deque is heavy, and many mailboxes never need one.
+_SELDOM_USED = fork_safe_lock()  # One for all the mailboxes that get no messages.
 
 
 def key_of(subscriber: object) -> object:
@@ -110,12 +111,15 @@ class MailboxSubscription(Subscription[Any]):
 
     __slots__ = ("_lock", "_queue", "_spared")
 
-    def __init__(self, scheduler: Scheduler, task_id: Hashable, delivery: Delivery) -> None:
-        super().__init__(scheduler, task_id, delivery)
+    def __init__(
+        self, scheduler: Scheduler, task_id: Hashable, delivery: Delivery, detached: bool
+    ) -> None:
+        Subscription.__init__(self, scheduler, task_id, delivery)
         self._queue = _EMPTY
         self._spared = _EMPTY
         """Notices that were older than a dropped message, and the `Lagged` among them."""
-        self._lock = threading.Lock()  # A reader must not get between a drop and its `Lagged`.
+        # A reader must not get between a drop and its `Lagged`.
+        self._lock = _SELDOM_USED if detached else threading.Lock()
 
     def get(self, timeout: float | None = None) -> Any:
         self._check_may_block(timeout, "get")

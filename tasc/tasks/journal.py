@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
+import threading
 import time
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tasc.tasks.task import Task
 
 KEPT_FAILURES = 100
+TALLIED_TOGETHER = 1000
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 300.0)
 """The upper ends of the buckets that times are counted in, in seconds."""
 _CRASH_EVENTS: dict[type, str] = {TimedOut: "task_timed_out", Stuck: "task_stuck"}
@@ -41,6 +44,14 @@ class Tally:
         self.buckets = [0] * (len(BOUNDS) + 1)
         self.total = self.longest = 0.0
 
+    def add(self, times: list[float]) -> None:
+        times.sort()
+        self.total += sum(times)
+        self.longest = max(self.longest, times[-1])
+        edges = [0, *(bisect_right(times, bound) for bound in BOUNDS), len(times)]
+        for index, (start, end) in enumerate(itertools.pairwise(edges)):
+            self.buckets[index] += end - start
+
 
 class Journal:
     """The counters take no lock: under the GIL no thread switch falls inside `x += 1`."""
@@ -52,6 +63,8 @@ class Journal:
         self._drop_logged_at = -float("inf")
         self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
         self.lateness, self.run_time = Tally(), Tally()
+        self._untallied: list[float] = []
+        self._tallying = threading.Lock()  # Two threads must not both count the same times.
         self.runs = self.crashes = self.timeouts = self.evictions = self.drops = self.skips = 0
 
     def flush(self) -> None:
@@ -66,15 +79,22 @@ class Journal:
         self._throttle.emit(logging.WARNING, event, task_id=task_id, **fields)
 
     def time_run(self, late: float, took: float) -> None:
-        lateness, run_time = self.lateness, self.run_time
-        lateness.buckets[bisect_left(BOUNDS, late)] += 1
-        run_time.buckets[bisect_left(BOUNDS, took)] += 1
-        lateness.total += late
-        run_time.total += took
-        if late > lateness.longest:
-            lateness.longest = late
-        if took > run_time.longest:
-            run_time.longest = took
+        times = self._untallied
+        times += late, took
+        if len(times) > TALLIED_TOGETHER:
+            self.tally(blocking=False)  # Workers that queued for the lock would form a convoy.
+
+    def tally(self, blocking: bool = True) -> None:
+        """Bring `lateness` and `run_time` up to date. In bulk that costs a run far less."""
+        if self._tallying.acquire(blocking):
+            try:
+                times = self._untallied[:]
+                del self._untallied[: len(times)]
+                if times:
+                    self.lateness.add(times[::2])
+                    self.run_time.add(times[1::2])
+            finally:
+                self._tallying.release()
 
     def crashed(self, task: Task, error: BaseException, streak: int, delay: float | None) -> None:
         """`delay` is the backoff, if a restart follows."""

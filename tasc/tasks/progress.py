@@ -50,15 +50,20 @@ def ran(task: Task, call: Callback) -> None:
     """Take the result of `run`. Raises if it is bad or cannot be stored."""
     message, state, interval = read_run(call.value)
     scheduler = task.scheduler
+    now = scheduler.now()
     if message is not NOTHING:
         task.seq += 1
         task.message = message
     if state is not NOTHING:
         task.state = state
-        _move_on(task, call, interval)
+        if interval is None and scheduler.timetable.is_plain:  # `_move_on`, for the usual case.
+            task.number += 1
+            task.due, task.retry = now + task.interval, None  # type: ignore[operator]
+        else:
+            _move_on(task, call, interval)
     # Counted before the message goes out, since a subscriber may look at once.
     journal = scheduler.journal
-    journal.time_run(call.started - call.wake, scheduler.clock.monotonic() - call.started)
+    journal.time_run(call.started - call.wake, now - call.started)
     journal.runs += 1
     task.runs += 1
     try:

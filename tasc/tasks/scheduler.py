@@ -7,8 +7,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from supervisors.lowlevel import Reason, safe_repr
 from tasc.errors import (
@@ -21,6 +21,7 @@ from tasc.errors import (
 )
 from tasc.execution.executor import Executor
 from tasc.execution.site import Site
+from tasc.tasks.behaviour import OWN_INITS
 from tasc.tasks.delivery import ActorSubscription
 from tasc.tasks.events import Stopped, TaskFailed
 from tasc.tasks.home import Change, Command, Home
@@ -35,6 +36,8 @@ from tasc.tasks.timetable import Timetable
 if TYPE_CHECKING:
     from tasc.tasks.supervisor import TaskSupervisor
 
+T = TypeVar("T")
+
 LONGEST_ID = 1000
 _LOGGED_AS = {"pause": "task_paused", "resume": "task_resumed", "trigger": "task_triggered"}
 
@@ -45,7 +48,10 @@ class Scheduler:
     ) -> None:
         self.name, self.behaviour = blueprint.name, blueprint.behaviour
         self.factory, self.settings = blueprint.factory, blueprint.settings
+        self.is_built_inertly = blueprint.is_built_inertly
+        self.has_inert_init = self.is_built_inertly and self.behaviour.init in OWN_INITS
         self.clock, self.timers = site.system.clock, site.system.timers
+        self.now = self.clock.monotonic
         self.executor = Executor(site, blueprint.max_concurrency)
         self.timetable = Timetable.of(self.settings, self.clock)
         self.journal = Journal(self.name, site.system)
@@ -101,32 +107,33 @@ class Scheduler:
     def count_subscribers(self, task: Task) -> int:
         return sum(each._is_open for each in task.subscriptions.values())
 
-    @contextlib.contextmanager
-    def live_task(self, task_id: Hashable) -> Iterator[Task]:
-        """The task with this id, made if need be, with its lock held."""
+    def with_task(self, task_id: Hashable, function: Callable[..., T], *args: Any) -> T:
+        """Call `function(task, *args)` under the lock of the live task, made if need be."""
         while True:
             task = self.tasks.get(task_id) or self.tasks.setdefault(task_id, self.new_task(task_id))
             with task.lock:
                 if task.ending is None:
-                    yield task
-                    return
+                    return function(task, *args)
 
     # What users ask for
 
     def schedule(self, subscription: Subscription[Any], args: Any, detached: bool) -> Any:
-        with self.live_task(subscription._task_id) as task:
-            earlier = task.subscriptions.setdefault(subscription._key, subscription)
-            if earlier is not subscription:
-                return self._second_time(subscription, earlier)
-            subscription._task, subscription._join = task, Join(args, detached, subscription)
-            try:
-                self._check_open()  # After entering the table, or a stop could miss the task.
-                self.home.join(task, subscription._join)
-            except BaseException:
-                self._release(task, subscription, "normal")
-                raise
-            if self.evicted:  # Under the lock, or this could strike off the new task's eviction.
-                self.evicted.pop(task.id, None)
+        join = Join(args, detached, subscription)
+        return self.with_task(subscription._task_id, self._join, subscription, join)
+
+    def _join(self, task: Task, subscription: Subscription[Any], join: Join) -> Any:
+        earlier = task.subscriptions.setdefault(subscription._key, subscription)
+        if earlier is not subscription:
+            return self._second_time(subscription, earlier)
+        subscription._task, subscription._join = task, join
+        try:
+            self._check_open()  # After entering the table, or a stop could miss the task.
+            self.home.join(task, join)
+        except BaseException:
+            self._release(task, subscription, "normal")
+            raise
+        if self.evicted:  # Under the lock, or this could strike off the new task's eviction.
+            self.evicted.pop(task.id, None)
         return subscription
 
     def subscribe(self, listener: Subscription[Any]) -> Any:
@@ -208,7 +215,8 @@ class Scheduler:
     def committed(self, task: Task, change: Change, detail: Any, request: Request | None) -> None:
         if change == "ran" or change == "stopped":
             if detail is not NOTHING:
-                for each in self._audience(task, is_message=True):
+                own = task.subscriptions
+                for each in self._audience(task, True) if self.listeners else tuple(own.values()):
                     each._deliver(task)
             if change == "stopped":
                 self.end(task, "normal", carry_over=True)

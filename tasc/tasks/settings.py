@@ -95,6 +95,16 @@ class Blueprint:
     settings: Settings
 
     @property
+    def is_built_inertly(self) -> bool:
+        """True if making an instance runs no user code, and so needs no worker or timeout."""
+        kind: Any = self.factory
+        if self.settings.isolation != "pool" or kind is not self.behaviour:
+            return False
+        has_no_constructor = kind.__init__ is object.__init__ and kind.__new__ is object.__new__
+        is_plain = type(kind).__call__ is type.__call__ and not inspect.isabstract(kind)
+        return has_no_constructor and is_plain
+
+    @property
     def max_concurrency(self) -> int:
         is_async = inspect.iscoroutinefunction(self.behaviour.run)
         is_async &= self.settings.isolation == "pool"

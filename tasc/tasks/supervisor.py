@@ -85,7 +85,7 @@ class TaskSupervisor(DynamicSupervisor):
         if self.has_child(task):
             self.skip_backoff(task)
         elif task.ending is None:
-            self.start_child(self._child_for(task))
+            self._start_unchecked(self._child_for(task))
 
     def _child_for(self, task: Task) -> Child:
         return self._recipe.like(task, (task,))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import threading
+from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -86,7 +86,7 @@ class Task:
     def __init__(self, scheduler: Scheduler, id: Hashable, epoch: int) -> None:
         self.scheduler = scheduler
         self.id = id
-        self.lock = threading.RLock()
+        self.lock = RLock()
 
         # Its progress, which a store keeps.
         self.epoch = epoch

@@ -26,6 +26,7 @@ class Timetable:
         self._clock = clock
         self.now = clock.time if self.on_wall_clock else clock.monotonic
         self.can_miss = type(self) is not Timetable or settings.misfire == "skip"
+        self.is_plain = not self.can_miss and not settings.jitter
         self._wall_offset = math.inf
 
     @staticmethod

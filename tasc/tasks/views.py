@@ -113,6 +113,7 @@ def describe_task(task: Task) -> TaskInfo:
 
 def measure(scheduler: Scheduler) -> Metrics:
     journal, executor, supervisor = scheduler.journal, scheduler.executor, scheduler.supervisor
+    journal.tally()
     return Metrics(
         count=len(scheduler.tasks),
         message_queue_len=len(executor.backlog) + (supervisor.cell.qsize() if supervisor else 0),
