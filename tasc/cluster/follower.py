@@ -221,8 +221,8 @@ class Follower:
             return
         if task.grant is None:
             claim.session, claim.latest = session, dossier.progress
+            self._take_over(task, dossier)  # First, or a due run would overtake the joins.
             self._scheduler.granted(task)
-            self._take_over(task, dossier)
         if claim.latest is None and not dossier.asks and not claim.joins:
             # Its state was forgotten while this node was away, so it starts afresh.
             self._home.join(task, Join(task.args, task.detached, None))

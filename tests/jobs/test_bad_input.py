@@ -33,7 +33,7 @@ from tests.jobs.kit import START, echo, work
         ({"retention": 1}, "1s"),
         ({"key": []}, "not hashable"),
     ],
-    ids=str,
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
 def test_a_bad_option_raises_at_the_call_and_queues_nothing(pool, options, remedy):
     with pool.group() as group:
@@ -59,7 +59,7 @@ def test_a_bad_option_raises_at_the_call_and_queues_nothing(pool, options, remed
         ({"timeout": 5}, "5s"),
         ({"clock": "manual"}, "ManualClock"),
     ],
-    ids=str,
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else None,
 )
 def test_a_bad_setting_of_a_pool_is_refused(settings, remedy):
     with pytest.raises(tasc.InvalidSetting, match=remedy):
