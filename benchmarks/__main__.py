@@ -42,6 +42,8 @@ def measure(measurement: Measurement) -> Figures:
 
 
 def _number(value: float) -> str:
+    if value == float("inf"):
+        return "∞"
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
