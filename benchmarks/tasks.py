@@ -15,13 +15,15 @@ from benchmarks import gauges
 from benchmarks.gauges import Figures, seconds_of, wait_until
 from supervisors import Actor
 
+_received = 0
+
 
 class Tally(Actor):
     registered = False
-    received = 0
 
     def on_receive(self, message: Any) -> None:
-        Tally.received += 1
+        global _received
+        _received += 1
 
 
 class NoOp(tasc.TascBehaviour):
@@ -61,7 +63,7 @@ def flat_out(store: str | None = None) -> Figures:
         tally = Tally.start()
         for n in range(1000):
             rt.schedule(NoOp, n, subscriber=tally)
-        return gauges.pace(lambda: Tally.received)
+        return gauges.pace(lambda: _received)
 
 
 def spread(rt: tasc.Runtime, name: str, count: int, lateness: list[float]) -> None:
@@ -109,7 +111,7 @@ def fan(tasks: int, subscribers: int) -> Figures:
             for round in range(1, 11):
                 for n in range(tasks):
                     rt.trigger(NoOp, n)
-                wait_until(lambda round=round: Tally.received == round * len(held))
+                wait_until(lambda round=round: _received == round * len(held))
 
         def leave() -> None:
             for subscription in held:
