@@ -13,11 +13,7 @@ def draw(ratios: list[tuple[Row, float | None]], path: Path) -> None:
     bars, subject = {}, ""
     for row, ratio in ratios:
         subject = subject if row.work.startswith("…") else row.work.partition(":")[0]
-        if (
-            ratio
-            and row.beside in (APS, PYKKA, THREADS)
-            and row.figure not in ("threads", "stop_s")
-        ):
+        if ratio and row.beside in (APS, PYKKA, THREADS):
             label = f"{row.work.replace('…', f'{subject}:').replace('`', '')} ({row.beside})"
             bars[label] = ratio if row.unit.endswith("/s") else 1 / ratio
     figure = Figure(figsize=(9, 0.8 + 0.3 * len(bars)), layout="constrained")
