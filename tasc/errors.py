@@ -130,9 +130,10 @@ def suggest(word: object, known: Iterable[str], noun: str) -> str:
     import difflib
 
     names = list(known)
-    nearest = difflib.get_close_matches(str(word)[:200], names, n=1)
+    folded = {name.casefold(): name for name in names}
+    nearest = difflib.get_close_matches(str(word)[:200].casefold(), folded, n=1)
     if nearest:
-        return f"did you mean {safe_repr(nearest[0])}?"
+        return f"did you mean {safe_repr(folded[nearest[0]])}?"
     if not names:
         return f"there are no {noun}"
     more = ", …" if len(names) > 20 else ""

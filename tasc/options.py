@@ -52,16 +52,10 @@ def _fields_of(schema: type[Any]) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(schema)}
 
 
-def instance_of(kind: Any, remedy: str) -> Reader:
-    def reader(value: object) -> object:
-        if not isinstance(value, kind):
-            raise ValueError(remedy)
-        return value
-
-    return reader
-
-
-flag = instance_of(bool, "use true or false")
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("use true or false" + ", without quotes" * isinstance(value, str))
+    return value
 
 
 def text(value: object) -> str:
@@ -79,7 +73,8 @@ def function(value: object) -> object:
 def count(least: int, most: int = 10**9) -> Reader:
     def reader(value: object) -> int:
         if type(value) is not int or not least <= value <= most:
-            raise ValueError(f"use a whole number from {least:,} to {most:,}")
+            hint = ", without quotes" if isinstance(value, str) else ""
+            raise ValueError(f"use a whole number from {least:,} to {most:,}{hint}")
         return value
 
     return reader

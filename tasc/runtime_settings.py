@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tasc.durations import to_seconds
-from tasc.options import above_zero, option, text
+from tasc.options import option, text
 from tasc.store_url import StoreUrl, read_url
 
 
@@ -16,7 +16,16 @@ def _flag_or_path(value: object) -> bool | Path:
         return value
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("use true, false, or the path of a socket")
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        raise ValueError(f"it would name a socket; write {value.lower()} without quotes")
     return Path(value)
+
+
+def _lease(value: object) -> float:
+    # An idle node wakes every 100 ms, so it would let a shorter lease run out.
+    if (seconds := to_seconds(value)) < 0.2:
+        raise ValueError('it cannot be renewed in time; use "200ms" or more')
+    return seconds
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +35,6 @@ class RuntimeSettings:
     store: StoreUrl | None = option(read_url)
     node: str | None = option(text)
     namespace: str = option(text, "tasc")
-    lease: float = option(above_zero(), 5.0)
+    lease: float = option(_lease, 5.0)
     stop_timeout: float = option(to_seconds, 10.0)
     control: bool | Path | None = option(_flag_or_path)

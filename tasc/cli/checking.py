@@ -15,17 +15,24 @@ from tasc.tasks.cron import Cron
 from tasc.tasks.subscription import ALL
 
 NO_TASK = 'it has no task, so nothing will run; add tasks = [{ id = "a" }]'
+NOT_LISTED = "is no task of this file; check its spelling, or schedule it from code"
 
 
 def describe(path: Path, config: Config, now: float) -> Iterator[str]:
     lines = [f"{path} is valid." + ("" if config.schedulers else " It declares no scheduler.")]
     for scheduler in config.schedulers:
         lines += ["", *_describe_scheduler(scheduler, now)]
+    tasks = {each.blueprint.name: each.tasks for each in config.schedulers}
     for subscriber in config.subscribers:
         child = subscriber.child
         paths = [name if id is ALL else f"{name}/{id}" for name, id in subscriber.sources]
         lines += ["", f"subscriber {child.id} ({child.actor_class.__name__})"]
         lines += [f"  hears    {', '.join(paths)}"]
+        lines += [
+            f"  warning  {source} {NOT_LISTED}"
+            for source, (name, id) in zip(paths, subscriber.sources, strict=True)
+            if id is not ALL and id not in tasks[name]
+        ]
     for pool in config.pools:
         workers = "processes" if pool.settings.isolation == "process" else "workers"
         lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from tasc.cluster.mirror import Dossier
 from tasc.cluster.records import Ask, Progress, Roster, key_part, shown_part
+from tasc.codec import Codec
 from tasc.errors import BadResult, InvalidSetting, RemoteError, StoreError
-from tasc.store.codec import Codec
 from tasc.tasks.home import Change
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from supervisors import Child, InvalidSpec
+from supervisors.lowlevel import safe_repr
 from tasc import options
+from tasc.codec import Codec
 from tasc.config.table import Table
 from tasc.errors import ConfigError, InvalidSetting, suggest
 from tasc.jobs.settings import JOB_DEFAULTS, PoolPlan, PoolSettings, plan_pool
@@ -53,7 +55,8 @@ def load(path: str | os.PathLike[str]) -> Config:
     top.allow_only(["runtime", "schedulers", "subscribers", "pools"])
     runtime = _read_runtime(top.take_table("runtime"))
     schedulers = {
-        name: _read_scheduler(name, table) for name, table in top.take_tables("schedulers").items()
+        name: _read_scheduler(name, table, has_store=runtime.store is not None)
+        for name, table in top.take_tables("schedulers").items()
     }
     subscribers = [
         _read_subscriber(name, table, schedulers)
@@ -91,7 +94,7 @@ def _read_pool(name: str, table: Table) -> PoolPlan:
         return plan_pool(name, table.values)
 
 
-def _read_scheduler(name: str, table: Table) -> DeclaredScheduler:
+def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredScheduler:
     table.allow_only(["behaviour", "function", "factory", "tasks", *_keys_of(Settings)])
     references = {
         key: table.values.pop(key)
@@ -101,37 +104,47 @@ def _read_scheduler(name: str, table: Table) -> DeclaredScheduler:
     if ("behaviour" in references) == ("function" in references):
         remedy = 'give either behaviour = "module:Class" or function = "module:name"'
         table.fail("", ..., remedy)
+    if "function" in references and "factory" in references:
+        remedy = "a function has no instances to build; remove it, or give a behaviour"
+        table.fail("factory", references["factory"], remedy)
     found = {key: table.imported(key, reference) for key, reference in references.items()}
     if "types" in table.values:
         types = table.take_list("types", '["module:Class"]')
         table.values["types"] = [table.imported("types", each) for each in types]
     tasks = _read_tasks(table)
     with table.placing_errors(**references):
+        behaviour = periodic(found["function"]) if "function" in found else found["behaviour"]
+        blueprint = draw_up(behaviour, name, found.get("factory"), table.values)
+    if "function" in found and not tasks:
+        tasks = {"default": Table(table.file, f"{table.path}.tasks[0]", {})}
+    for task in tasks.values():
         if "function" in found:
-            tasks = tasks or {"default": ()}
-            found["behaviour"] = periodic(found["function"])
-            for args in tasks.values():
-                _check_accepts(table, "function", references["function"], found["function"], args)
-        blueprint = draw_up(found["behaviour"], name, found.get("factory"), table.values)
-    return DeclaredScheduler(blueprint, tasks)
+            _check_args(task, found["function"], references["function"])
+        if has_store and blueprint.settings.shared:
+            with task.placing_errors():
+                options.read_one("args", task.values.get("args"), Codec().pack)
+    args = {id: task.values.get("args", ()) for id, task in tasks.items()}
+    return DeclaredScheduler(blueprint, args)
 
 
-def _read_tasks(scheduler: Table) -> dict[Hashable, Any]:
-    tasks: dict[Hashable, Any] = {}
+def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
+    """The table of each task, by id."""
+    tasks: dict[Hashable, Table] = {}
     for index, entry in enumerate(scheduler.take_list("tasks", '[{ id = "a", args = [1] }]')):
         values = entry if isinstance(entry, dict) else {"id": entry}
         table = Table(scheduler.file, f"{scheduler.path}.tasks[{index}]", values)
         table.allow_only(["id", "args"])
         written = values.get("id", ...)
         parts = written if isinstance(written, list) else [written]
-        if not all(isinstance(part, str | int) for part in parts):
-            table.fail("id", written, 'give an id: text such as "a", a number, or a list of these')
+        if written in ("", []) or not all(type(part) in (str, int) for part in parts):
+            remedy = 'give an id: text such as "a", a whole number, or a list of these'
+            table.fail("id", written, remedy)
         if len(str(written)) > LONGEST_ID:
             table.fail("id", written, f"use at most {LONGEST_ID} characters")
         task_id = tuple(written) if isinstance(written, list) else written
         if task_id in tasks:
             table.fail("id", written, "another task has this id; give each its own")
-        tasks[task_id] = values.get("args", ())
+        tasks[task_id] = table
     return tasks
 
 
@@ -139,7 +152,7 @@ def _read_subscriber(
     name: str, table: Table, schedulers: Mapping[str, DeclaredScheduler]
 ) -> DeclaredSubscriber:
     table.allow_only(["actor", "args", "to", *_keys_of(Delivery)])
-    reference, args = table.values.pop("actor", ...), table.values.pop("args", [])
+    reference = table.values.pop("actor", ...)
     if isinstance(table.values.get("to"), str):
         table.values["to"] = [table.values["to"]]
     paths = table.take_list("to", '["counter", "counter/a"]')
@@ -147,7 +160,8 @@ def _read_subscriber(
         table.fail("to", ..., 'name what it listens to, as in to = ["counter", "counter/a"]')
     sources = dict.fromkeys(_read_source(table, path, schedulers) for path in paths)
     actor = table.imported("actor", reference)
-    _check_accepts(table, "actor", reference, actor, args)
+    _check_args(table, actor, reference)
+    args = table.values.pop("args", [])
     try:
         child = Child(name, actor, (), args) if isinstance(args, dict) else Child(name, actor, args)
     except InvalidSpec:
@@ -173,9 +187,11 @@ def _read_source(
     return name, next((id for id in schedulers[name].tasks if str(id) == written), written)
 
 
-def _check_accepts(table: Table, key: str, reference: object, target: Any, args: object) -> None:
-    if not isinstance(args, list | tuple | dict):
-        table.fail("args", args, f"give a list or a table, such as [{args!r}]")
+def _check_args(table: Table, target: Any, reference: object) -> None:
+    """Refuse the table's `args` unless `target` can be called with them."""
+    args, written = table.values.get("args", []), table.values.get("args", ...)
+    if not isinstance(args, list | dict):
+        table.fail("args", args, f"give a list or a table, such as [{safe_repr(args)}]")
     try:
         signature = inspect.signature(target, follow_wrapped=False)
     except (TypeError, ValueError):  # It is no function, or one written in C.
@@ -183,4 +199,4 @@ def _check_accepts(table: Table, key: str, reference: object, target: Any, args:
     try:
         signature.bind(**args) if isinstance(args, dict) else signature.bind(*args)
     except TypeError as error:
-        table.fail(key, reference, f"it cannot take args = {args or []} ({error}); change the args")
+        table.fail("args", written, f"give what {reference} takes ({error})")

@@ -55,7 +55,7 @@ class Table:
         known = list(keys)
         for key, value in self.values.items():
             if key not in known:
-                remedy = suggest(key.lower(), known, "keys")
+                remedy = suggest(key, known, "keys")
                 self.fail(key, value, f"there is no such key; {remedy}")
 
     def take_table(self, key: str) -> Table:

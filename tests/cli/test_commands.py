@@ -31,7 +31,7 @@ timeout = 30
 
 [subscribers.log]
 actor = "work:Unstartable"
-to = ["report", "counter/1"]
+to = ["report", "counter/1", "counter/13"]
 
 [pools.mail]
 size = 5
@@ -58,7 +58,8 @@ scheduler empty (Counter)
   warning  it has no task, so nothing will run; add tasks = [{ id = "a" }]
 
 subscriber log (Unstartable)
-  hears    report, counter/1
+  hears    report, counter/1, counter/13
+  warning  counter/13 is no task of this file; check its spelling, or schedule it from code
 
 pool mail
   size     5 workers

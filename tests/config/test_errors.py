@@ -59,13 +59,21 @@ def test_an_unknown_key_is_named_with_its_value_and_the_nearest(write, old, new,
         ("behaviour", "function", f"{COUNTER}.function = 'shop:Counter'", "a behaviour already"),
         ('"b"', '"a"', f"{COUNTER}.tasks[1].id = 'a'", "another task has this id"),
         ('"b"', "1.5", f"{COUNTER}.tasks[1].id = 1.5", "give an id"),
+        ('"b"', "true", f"{COUNTER}.tasks[1].id = True", "give an id"),
+        ('"b"', '""', f"{COUNTER}.tasks[1].id = ''", "give an id"),
+        ('"b"', "[]", f"{COUNTER}.tasks[1].id = []", "give an id"),
         ('{ id = "b" }', "{}", f"{COUNTER}.tasks[1].id", "give an id"),
         ("shop:Listener", "shop:greet", "subscribers.log.actor = 'shop:greet'", "a subclass of"),
-        ('["log"]', "[]", "subscribers.log.actor = 'shop:Listener'", "'label'"),
+        ('["log"]', "[]", "subscribers.log.args = []", "shop:Listener takes (missing a required"),
         ("counter/a", "countr/a", "subscribers.log.to = 'countr/a'", "mean 'counter'"),
         ('to = ["counter/a"]', "", "subscribers.log.to", "name what it listens to"),
         ('["log"]', '["log"]\nbuffer = 0', "subscribers.log.buffer = 0", "from 1"),
         ("size = 5", "size = 0", "pools.mail.size = 0", "from 1"),
+        ("size = 5", 'size = "5"', "pools.mail.size = '5'", "without quotes"),
+        ("30000", '30000\nshared = "true"', f"{COUNTER}.shared = 'true'", "without quotes"),
+        ("30000", '30000\nmode = "RATE"', f"{COUNTER}.mode = 'RATE'", "did you mean 'rate'"),
+        ('"5s"', '"5s"\ncontrol = "false"', "runtime.control = 'false'", "false without quotes"),
+        ('"5s"', '"5s"\nlease = "50ms"', "runtime.lease = '50ms'", '"200ms" or more'),
         ("[pools.mail]", "[pools]", "pools.size = 5", "[pools.NAME]"),
         ("[runtime]", "[[runtime]]", "runtime = [{'stop_timeout': '5s'}]", "must be a table"),
     ],
@@ -74,6 +82,40 @@ def test_a_bad_value_is_named_with_its_path_and_the_remedy(write, old, new, subj
     error = refusal(write(changed(old, new)))
     assert error.startswith(f"{subject}: ")
     assert remedy in error
+
+
+@pytest.mark.parametrize(
+    ("function", "line", "subject", "remedy"),
+    [
+        ("greet", "tasks = [1, { id = 2, args = 5 }]", "tasks[1].args = 5", "such as [5]"),
+        ("greet", "tasks = [{ id = 1, args = [1, 2] }]", "tasks[0].args = [1, 2]", "too many"),
+        ("greet", "tasks = [{ id = 1, args = { x = 1 } }]", "tasks[0].args = {'x': 1}", "'x'"),
+        ("Listener", "", "tasks[0].args", "shop:Listener takes (missing a required"),
+        ("greet", 'factory = "shop:in_tens"', "factory = 'shop:in_tens'", "give a behaviour"),
+    ],
+)
+def test_what_a_function_cannot_take_is_named_where_it_stands(
+    write, function, line, subject, remedy
+):
+    config = f'[schedulers.f]\nfunction = "shop:{function}"\ninterval = 0\ntimeout = "1s"\n{line}'
+    error = refusal(write(config))
+    assert error.startswith(f"schedulers.f.{subject}: ")
+    assert remedy in error
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("07:30:00", "of type time"), (f'"{"x" * 2**21}"', "at most 1 MiB")],
+    ids=["type", "size"],
+)
+def test_args_that_the_store_cannot_keep_are_refused_before_the_start(write, value, cause):
+    config = changed("[7]", f"[{value}]")
+    stored = config.replace("[runtime]", '[runtime]\nstore = "sqlite:///tasc.db"')
+    error = refusal(write(stored))
+    assert error.startswith(f"{COUNTER}.tasks[0].args = ")
+    assert cause in error
+    for in_memory in config, stored.replace(INTERVAL, f"{INTERVAL}\nshared = false"):
+        tasc.Runtime.from_config(write(in_memory))
 
 
 def test_a_file_with_a_fault_in_its_last_line_starts_nothing(write):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasc.cluster.records import key_part
-from tasc.store.codec import MOST_BYTES, MOST_DEPTH, Codec
+from tasc.codec import MOST_BYTES, MOST_DEPTH, Codec
 from tests.store.stage import Colour, Point, with_types
 
 

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import tasc
-from tasc.store import codec
+from tasc import codec
 from tests.store.stage import Colour, Nodes, Point, with_types
 from tests.tasks.kit import Spy, at, start, unread
 
