@@ -20,6 +20,8 @@ from zoneinfo import ZoneInfo
 MOST_BYTES = 2**20
 MOST_DEPTH = 100
 _ITEM_BYTES = 4
+_BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, datetime: 32, UUID: 36}
+"""What a value counts for towards `MOST_BYTES`, if that is not `_ITEM_BYTES`."""
 
 
 class Codec:
@@ -93,7 +95,7 @@ class _Packer:
         kind = type(value)
         if kind is str:
             return self._pack_text(value)
-        self._spend(len(value) if kind is bytes else _ITEM_BYTES)
+        self._spend(len(value) if kind is bytes else _BYTES_OF.get(kind, _ITEM_BYTES))
         if kind is Decimal:
             self._spend(len(str(value)))
         if value is None or kind is bool or (kind is float and math.isfinite(value)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import time
 from collections.abc import Hashable, Iterable
@@ -31,7 +32,7 @@ class SharedHome(Home):
         super().__init__(scheduler)
         self.link, self.replica, self.packer = link, link.replica, Packer(scheduler)
         self._follower = Follower(self)
-        self._ticket_stem, self._tickets = new_token(), iter(range(2**63))
+        self._ticket_stem, self._tickets = new_token(), itertools.count()
 
     def open(self) -> None:
         self._follower.attach()

@@ -29,6 +29,7 @@ from tasc.store_url import StoreUrl
 BUSY_POLL_SECONDS = 0.02
 IDLE_POLL_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 1.0
+LONGEST_PATIENCE_SECONDS = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
 COMPLAIN_EVERY_SECONDS = 30.0
 _LAPSED = (
     "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
@@ -129,11 +130,10 @@ class Link:
     # The link's thread
 
     def _serve(self) -> None:
-        pause = 0.0
+        pause, patience = 0.0, min(max(self._lease, 2), LONGEST_PATIENCE_SECONDS)
         while not self._is_closed:
             began = time.monotonic()
             try:
-                patience = max(self._lease, 2)
                 with contextlib.closing(store.connect(self.url, self._namespace, patience)) as db:
                     self._hold_session(db)
             except Exception as error:

@@ -27,13 +27,12 @@ _NEWEST = "FROM tasc_log WHERE namespace = :namespace ORDER BY rev DESC LIMIT 1"
 _THE_SESSION = "namespace = :namespace AND id = :session"
 
 # Revisions come from the newest row, under the lock: a sequence would let a reader skip a row.
-_APPEND = f"""
+APPEND_IF_FENCE_HOLDS = f"""
     WITH entry (body) AS (SELECT CAST(:body AS TEXT))
     INSERT INTO tasc_log
     SELECT :namespace, coalesce((SELECT rev {_NEWEST}), 0) + 1,
         coalesce((SELECT written {_NEWEST}), 0) + :size, :token, body
-    FROM entry WHERE EXISTS (SELECT 1 FROM tasc_session WHERE {_THE_SESSION})"""
-APPEND_IF_FENCE_HOLDS = f"""{_APPEND} AND NOT EXISTS (
+    FROM entry WHERE EXISTS (SELECT 1 FROM tasc_session WHERE {_THE_SESSION}) AND NOT EXISTS (
     SELECT 1 FROM {{each_write}} AS w WHERE CAST(w.value ->> 1 AS BIGINT) <> coalesce(
         (SELECT version FROM tasc_record WHERE namespace = :namespace AND key = w.value ->> 0), 0))
     RETURNING rev"""

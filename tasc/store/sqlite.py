@@ -128,7 +128,7 @@ class SqliteStore(Store):
         except BlockingIOError:
             return False
         except FileNotFoundError:
-            return True
+            pass
         return True
 
     def _lock_of(self, session: str) -> Path:

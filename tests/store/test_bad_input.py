@@ -208,3 +208,8 @@ def test_an_id_or_args_that_cannot_be_stored_fail_that_one_call(nodes, clock):
             a.schedule("job", task_id, (object(),))
     clock.advance("1s")
     assert (unread(messages), ids(a)) == (["1a"], ["t"])
+
+
+def test_the_longest_lease_is_held(url):
+    with tasc.Runtime(url, namespace="long lease", lease="36500 days") as rt:
+        assert link_of(rt).problem is None

@@ -4,6 +4,7 @@ import enum
 import math
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -133,6 +134,15 @@ def test_the_limit_is_one_mebibyte(make):
     assert there_and_back(fits) == fits
     with pytest.raises(ValueError, match=r"at least 1,0\d\d,\d+ bytes.*at most 1 MiB"):
         codec.pack(make(MOST_BYTES + 1024))
+
+
+@pytest.mark.parametrize(
+    ("value", "count"), [(1 / 3, 200_000), (datetime(2025, 1, 1), 100_000), (UUID(int=1), 50_000)]
+)
+def test_many_small_values_count_for_their_size(value, count):
+    codec.pack([value] * (count // 4))
+    with pytest.raises(ValueError, match="at most 1 MiB"):
+        codec.pack([value] * count)
 
 
 @pytest.mark.parametrize(
