@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 from supervisors import Backoff
@@ -62,6 +63,13 @@ def text(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or len(value) > 200:
         raise ValueError("use text of 1 to 200 characters")
     return value
+
+
+def iso_time(value: str) -> datetime:
+    try:
+        return datetime.fromisoformat(value.strip())
+    except ValueError:
+        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
 
 
 def function(value: object) -> object:

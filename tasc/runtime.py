@@ -27,7 +27,7 @@ from tasc.tasks.behaviour import Message, TascBehaviour
 from tasc.tasks.delivery import ActorSubscription, MailboxSubscription, key_of
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.settings import draw_up
-from tasc.tasks.subscription import ALL, Delivery, Subscription
+from tasc.tasks.subscription import ALL, Delivery, Subscription, check_timeout
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class Runtime:
 
         `timeout` stands in for `stop_timeout`. From a callback or an actor it returns at once.
         """
+        check_timeout(timeout)
         running = self._running
         if running is None or running.site.is_inherited:
             return
@@ -98,6 +99,7 @@ class Runtime:
 
     async def astop(self, timeout: float | None = None) -> None:
         """Like `stop`, while the event loop goes on."""
+        check_timeout(timeout)
         running = self._running
         if running is not None and not running.site.is_inherited:
             running.begin_stop(timeout)
@@ -106,6 +108,7 @@ class Runtime:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the runtime has stopped, and say whether it has."""
+        check_timeout(timeout)
         running = self._live
         running.site.forbid_inherited()
         if not running.has_stopped and timeout != 0:
@@ -171,8 +174,9 @@ class Runtime:
     ) -> Subscription[Message]:
         """Start the task or join it, which calls its `init`. It never blocks."""
         found = self._open_scheduler(scheduler)
-        if task_id is ALL or type(detached) is not bool:
-            options.read_one("detached", detached, options.flag)
+        if type(detached) is not bool:
+            raise InvalidSetting("detached", detached, "use true or false")
+        if task_id is ALL:
             raise InvalidSetting("task_id", task_id, "only subscribe() takes it; give an id")
         new = _new_subscription(found, task_id, subscriber, delivery, detached)
         return _followed(new, found.schedule(new, args, detached))

@@ -31,9 +31,11 @@ class ManualClock(Clock):
     def __init__(self, start: datetime | str | None = None, *, patience: float = 5.0) -> None:
         moment = datetime.now().astimezone().replace(microsecond=0) if start is None else start
         if isinstance(moment, str):
-            moment = options.read_one("start", moment, datetime.fromisoformat)
+            moment = options.read_one("start", moment, options.iso_time)
         if not isinstance(moment, datetime) or moment.utcoffset() is None:
             raise InvalidSetting("start", start, 'give a zone, as in "2025-01-01T00:00Z"')
+        if not isinstance(patience, int | float):
+            raise InvalidSetting("patience", patience, "pass a number of seconds")
         self._zone = moment.tzinfo
         self._wall_at_zero = self._wall = moment.timestamp()
         self._elapsed = 0.0

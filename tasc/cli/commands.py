@@ -124,10 +124,7 @@ def health(control: ControlPath = None, json: AsJson = False) -> None:
 
 
 def _read_time(text: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
+    moment = options.iso_time(text)
     if not 1970 <= moment.year < 9000:
         raise ValueError("use a year from 1970 to 8999")
     return moment

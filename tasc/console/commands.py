@@ -36,7 +36,7 @@ class Command(NamedTuple):
 
 
 def _help(_: Running, name: str) -> Reply:
-    chosen = {name: _command(name)} if name else COMMANDS
+    chosen = {name.lower(): _command(name.lower())} if name else COMMANDS
     usages = {f"{name} {each.argument}".strip(): each.summary for name, each in chosen.items()}
     return {"commands": usages}
 

@@ -173,7 +173,7 @@ def _nodes(reply: Reply, width: int | None) -> Iterator[Text]:
         [each["name"], each["owns"], each["stands_by"], "this node" if each["is_this"] else ""]
         for each in reply["nodes"]
     ]
-    return _table("node,runs,stands by for,", rows, width)
+    return _table("node,owns,stands by for,", rows, width)
 
 
 def _help(reply: Reply, width: int | None) -> Iterator[Text]:

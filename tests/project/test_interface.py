@@ -1,8 +1,10 @@
 """What is exported is promised for good, so a change to these lists must be meant."""
 
+import asyncio
 import importlib
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
@@ -68,3 +70,12 @@ sys.modules.update(dict.fromkeys(["fcntl", "termios", "resource", "pwd", "grp"])
 """
     done = run(strip + A_SMALL_PROGRAM)
     assert (done.stdout, done.stderr) == ("ran 1\n", "")
+
+
+@pytest.mark.parametrize("timeout", ["5s", timedelta(seconds=5)])
+def test_a_runtime_refuses_a_timeout_that_is_not_in_seconds_and_goes_on(timeout):
+    with tasc.Runtime() as rt:
+        for call in rt.wait, rt.stop, lambda timeout: asyncio.run(rt.astop(timeout)):
+            with pytest.raises(tasc.InvalidSetting, match="a number of seconds"):
+                call(timeout)
+        assert rt.start_pool("p").submit(abs, -1).result() == 1

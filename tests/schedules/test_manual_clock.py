@@ -37,7 +37,8 @@ def test_it_starts_at_the_present_by_default():
     ("misuse", "remedy"),
     [
         (lambda: ManualClock("2025-01-01T00:00"), "give a zone"),
-        (lambda: ManualClock("tomorrow"), "start = 'tomorrow'"),
+        (lambda: ManualClock("tomorrow"), "start = 'tomorrow': write an ISO 8601 time"),
+        (lambda: ManualClock(patience="5s"), "a number of seconds"),
         (lambda: ManualClock().advance(5), 'write "5s"'),
         (lambda: ManualClock().advance("-1s"), "negative"),
         (lambda: ManualClock().jump_wall("1h"), "pass a timedelta"),
