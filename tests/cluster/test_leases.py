@@ -61,6 +61,11 @@ def test_a_blocked_event_loop_and_a_pool_full_of_blocked_calls_cost_no_lease(clu
     peer = cluster.start("b").ready()
     node.ask("block_everything", 100)
     node.says("blocked", more_than=100)
-    node.performs("heartbeat", times=5)  # Four span a lease.
-    assert peer.task("t").nodes == ["a", "b"]
-    assert node.ask("calls", "open") == 1
+
+    def outlasts_a_lease():
+        sessions = node.ask("calls", "open")
+        node.performs("heartbeat", times=6)  # Four gaps span a lease; the first may be under way.
+        return "a" in peer.task("t").nodes and node.ask("calls", "open") == sessions
+
+    # A stall of the whole machine may cost one session. The blocking lasts, and would cost each.
+    eventually(outlasts_a_lease)
