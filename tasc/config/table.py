@@ -17,6 +17,7 @@ from tasc.errors import ConfigError, InvalidSetting, suggest
 
 LARGEST_FILE = 16 * 2**20
 DEEPEST_NESTING = 100
+_TOO_DEEP_A_KEY = re.compile(rf"(?m)^[ \t\[]*+(?:[\w-]++\.){{{DEEPEST_NESTING}}}")
 
 
 class Table:
@@ -33,7 +34,7 @@ class Table:
                 content = stream.read(LARGEST_FILE + 1)
             if len(content) <= LARGEST_FILE:
                 text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
-                return cls(file, "", _check_nesting(tomllib.loads(text)))
+                return cls(file, "", _parse(text))
             problem = "it is over 16 MiB; schedule so many tasks from code"
         except OSError as error:
             problem = f"it cannot be read ({error.strerror}); check the path"
@@ -114,10 +115,17 @@ def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     return "" if may_hold_a_password else f"; the line is {safe_repr(line)}"
 
 
-def _check_nesting(value: object, depth: int = 0) -> object:
+def _parse(text: str) -> dict[str, Any]:
+    """Raises `RecursionError` if it is nested too deep."""
+    if _TOO_DEEP_A_KEY.search(text):  # Over such a key, tomllib takes quadratic time and memory.
+        raise RecursionError
+    _check_nesting(values := tomllib.loads(text))
+    return values
+
+
+def _check_nesting(value: object, depth: int = 0) -> None:
     if depth > DEEPEST_NESTING:
         raise RecursionError
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             _check_nesting(each, depth + 1)
-    return value

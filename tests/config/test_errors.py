@@ -1,4 +1,7 @@
+import dataclasses
+import itertools
 import os
+import re
 import sys
 import threading
 
@@ -6,6 +9,10 @@ import pytest
 
 import tasc
 from tasc.config.table import LARGEST_FILE
+from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings
+from tasc.runtime_settings import RuntimeSettings
+from tasc.tasks.settings import Settings
+from tasc.tasks.subscription import Delivery
 from tests.config.stage import CLEAN, MODULE, changed, refusal
 
 COUNTER = "schedulers.counter"
@@ -118,6 +125,34 @@ def test_args_that_the_store_cannot_keep_are_refused_before_the_start(write, val
         tasc.Runtime.from_config(write(in_memory))
 
 
+TABLES = {
+    "runtime": (RuntimeSettings, ""),
+    COUNTER: (Settings, "behaviour function factory tasks"),
+    "subscribers.log": (Delivery, "actor args to"),
+    "pools.mail": (PoolSettings, " ".join(JOB_DEFAULTS)),
+}
+ODD_VALUES = [
+    *("true", "0", "-1", "1.5", "nan", "inf", "9" * 30, "07:30:00", "2025-01-01"),
+    *('""', '"x"', '"a:b"', '"\\u0000"', "[]", "[[]]", "[{}]", '[1, "x"]', "{}", "{ a = 1 }"),
+]
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_any_kind_of_value_at_any_key_is_read_or_refused(write, table):
+    schema, more_keys = TABLES[table]
+    keys = [field.name for field in dataclasses.fields(schema)] + more_keys.split()
+    for key, value in itertools.product(keys, ODD_VALUES):
+        without_key = rf"(?ms)(^\[{table}\]\n(?:\w[^\n]*\n)*?){key} = [^\n]*\n"
+        config = re.sub(without_key, r"\1", CLEAN)
+        path = write(config.replace(f"[{table}]", f"[{table}]\n{key} = {value}"))
+        try:
+            tasc.Runtime.from_config(path)
+        except tasc.ConfigError as error:
+            problem = str(error)
+            assert problem.startswith(f"{path}: ")
+            assert "not valid TOML" not in problem
+
+
 def test_a_file_with_a_fault_in_its_last_line_starts_nothing(write):
     before = set(threading.enumerate())
     assert refusal(write(changed("size = 5", "size = 0"))).startswith("pools.mail.size")
@@ -207,6 +242,12 @@ def test_the_size_limit_counts_bytes(write):
 @pytest.mark.parametrize("depth", [200, 100_000])
 def test_deep_nesting_is_refused(write, depth):
     assert "nested more than 100 deep" in refusal(write(changed("[7]", "[" * depth + "]" * depth)))
+
+
+@pytest.mark.parametrize("form", ["{} = 1", "[{}]"])
+def test_a_deep_key_is_refused_without_being_parsed(write, form):
+    content = form.format(".".join("a" * 200)) + "\nthe parser would refuse this line"
+    assert "nested more than 100 deep" in refusal(write(content))
 
 
 def test_an_id_may_have_a_thousand_characters_and_the_error_for_more_is_short(write):

@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import json
+import shlex
 import sys
 import uuid
 from datetime import date
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from tasc.console.commands import COMMANDS, Request
 from tasc.console.drawing import draw
 from tasc.console.screen import Screen
-from tasc.console.words import read_id, spell, split_word
+from tasc.console.words import read_id, read_json, spell, split_word
 from tests.console.stage import Holder, fail, start
 from tests.waiting import PATIENCE
 
@@ -152,6 +153,11 @@ _IDS = st.recursive(
     lambda inner: st.lists(inner, max_size=3).map(tuple),
     max_leaves=5,
 )
+_JSON = st.recursive(
+    _TEXT | st.integers() | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_TEXT, inner, max_size=3),
+    max_leaves=5,
+)
 _WORDS = st.sampled_from(
     ["counter", "counter/a", "counter/", "schedulers/", "pools", "-n 0", "[1]"]
 )
@@ -166,6 +172,12 @@ def test_an_id_reads_back_from_its_spelling(id):
 @given(_TEXT)
 def test_splitting_off_a_word_loses_only_spaces(text):
     assert "".join("".join(split_word(text)).split()) == "".join(text.split())
+
+
+@given(_IDS, _JSON, st.sampled_from([str, shlex.quote]))
+def test_an_id_and_its_args_are_told_apart_and_read_back(id, args, quote):
+    id_text, args_text = split_word(f"{id!r}  {quote(json.dumps(args))}")
+    assert (read_id(id_text), read_json(args_text)) == (id, args)
 
 
 @settings(max_examples=300)
