@@ -14,7 +14,7 @@ from supervisors.actor import Actor, cell_of
 from supervisors.cell import Cell
 from supervisors.child import Child, Sibling, check_child
 from supervisors.errors import AlreadyPresent, AlreadyStarted, GaveUp, SupervisorError
-from supervisors.life import Reason, is_clean, release_frames
+from supervisors.life import Reason, is_clean, is_interrupt, release_frames
 from supervisors.log import Throttle, log, summary
 from supervisors.mailbox import Action
 from supervisors.policy import Backoff, Budget, EvictAfter, Strategy, Verdict, judge
@@ -173,6 +173,8 @@ class BaseSupervisor(Actor, Described):
         try:
             cell = starting.construct(seat, self._resolve)
         except BaseException as error:
+            if is_interrupt(error):
+                raise
             self._check_not_superseded()
             release_frames(error)
             return error
@@ -181,6 +183,8 @@ class BaseSupervisor(Actor, Described):
             cell.kill()
             raise _Superseded
         failure = starting.begin(cell)
+        if failure is not None and is_interrupt(failure):
+            raise failure
         self._starting = None
         self._check_not_superseded()
         if failure is not None:

@@ -15,7 +15,7 @@ from supervisors import internals
 from supervisors.future import answer
 from supervisors.internals import PROTOCOL_MESSAGES, Envelope, Stop, pykka_logger
 from supervisors.keepalive import keepalive
-from supervisors.life import Reason, creation_lock, release_frames
+from supervisors.life import Reason, creation_lock, is_interrupt, release_frames
 from supervisors.log import log
 from supervisors.mailbox import ENVELOPES, Action, Mailbox, Runner, refuse
 from supervisors.workers import OwnThread
@@ -129,26 +129,29 @@ class Cell(Mailbox):
         """Call `function(actor, argument)` in turn: on this thread if the actor is idle."""
         token = self._token
         try:
-            token.pop()
-        except IndexError:
-            if not self.closed:
-                self.append(Action(function, argument))
-            return
-        if self.queue:
-            self.append(Action(function, argument))
-        elif self.leaving is None:
             try:
+                token.pop()
+            except IndexError:
+                if not self.closed:
+                    self.append(Action(function, argument))
+                return
+            if self.queue:
+                self.append(Action(function, argument))
+            elif self.leaving is None:
                 function(self.actor, argument)
-            except BaseException as error:
-                del function, argument  # The error's traceback will keep this frame.
-                self._crash(error)
-            # A supervisor waits for its children, which may need a lock that the caller holds.
-            if self.leaving is not None and not hasattr(self.actor, "_stop_children"):
-                self._leave()
-        if not self.closed:
-            token.append(None)
-            if self.queue or self.leaving is not None:
-                self._schedule()
+                # A supervisor waits for its children, which may need a lock that the caller holds.
+                if self.leaving is not None and not hasattr(self.actor, "_stop_children"):
+                    self._leave()
+            if not self.closed:
+                token.append(None)
+                if self.queue or self.leaving is not None:
+                    self._schedule()
+        except BaseException as error:
+            del function, argument  # The error's traceback will keep this frame.
+            if is_interrupt(error):
+                self.kill()  # Its turn is half done, and only a kill needs nothing more of it.
+                raise
+            self._crash(error)
 
     def _take_turn(self) -> None:
         self.thread = get_ident()
@@ -221,11 +224,7 @@ class Cell(Mailbox):
             self.system._abandoned.discard(self)
         else:
             log.warning("actor_abandoned", actor=str(self), thread=self.thread)
-        actor = self.actor
-        if hasattr(actor, "_stop_children"):
-            self.system.workers.submit(lambda: self._clean_up(actor, "killed"))
-        else:
-            self._end("killed")
+        self._clean_up_without_waiting(self.actor, "killed")
 
     def _leave(self) -> None:
         actor, reason = self.actor, self.leaving
@@ -258,7 +257,10 @@ class Cell(Mailbox):
             except BaseException as second:
                 self._report(second)
         release_frames(error)
-        self._clean_up(actor, error)
+        if self.runs_on_this_thread():
+            self._clean_up(actor, error)
+        else:  # In `dispatch`, whose caller may hold a lock that a child needs.
+            self._clean_up_without_waiting(actor, error)
 
     def _report(
         self, error: BaseException, is_reason: bool = False, caller_waits: bool = False
@@ -293,6 +295,12 @@ class Cell(Mailbox):
             if self.leaving == "killed":  # Perhaps while it waited for them.
                 reason = "killed"
         self._end(reason)
+
+    def _clean_up_without_waiting(self, actor: pykka.Actor, reason: Reason) -> None:
+        if hasattr(actor, "_stop_children"):
+            self.system.workers.submit(lambda: self._clean_up(actor, reason))
+        else:
+            self._end(reason)
 
     def _end(self, reason: Reason) -> None:
         try:

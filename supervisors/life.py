@@ -32,6 +32,12 @@ def is_clean(reason: Reason) -> bool:
     return isinstance(reason, str) and reason in ("normal", "shutdown")
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Did a signal's handler raise it, as at a Ctrl-C? Then it belongs to the main program."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(error, KeyboardInterrupt | SystemExit)
+
+
 def release_frames(error: BaseException) -> None:
     """Free the local variables in an exception's tracebacks, which still print as before."""
     seen: set[int] = set()

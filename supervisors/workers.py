@@ -70,10 +70,14 @@ class Workers:
 
     def submit(self, work: Work) -> None:
         """Call `work()` on some worker, soon. It may block."""
-        self._queue.append(work)
-        # A summoned worker clears the flag before it reads the queue, so it cannot miss this.
-        if not self._summoned:
+        try:
+            self._queue.append(work)
+            # A summoned worker clears the flag before it reads the queue, so it cannot miss this.
+            if not self._summoned:
+                self._summon()
+        except BaseException:  # A Ctrl-C may have left the flag up, with no bell rung.
             self._summon()
+            raise
 
     def owns_current_thread(self) -> bool:
         """Is the caller a thread that stopping this system would wait for?"""

@@ -58,10 +58,14 @@ class Executor:
         self._lock = threading.Lock()
 
     def submit(self, call: Call) -> None:
-        self.backlog.append(call)
-        # A lane clears the flag, and returns its slot, before it looks at the backlog.
-        if not self._summoned and self._slots:
+        try:
+            self.backlog.append(call)
+            # A lane clears the flag, and returns its slot, before it looks at the backlog.
+            if not self._summoned and self._slots:
+                self._summon()
+        except BaseException:  # A Ctrl-C may have left the flag up, with no lane on its way.
             self._summon()
+            raise
 
     def cancel(self, call: Call) -> None:
         """Afterwards the call is `abandoned`, or it is over, or it will never start."""

@@ -119,11 +119,14 @@ class Backlog(deque[Any]):
 
     def append(self, call: Any) -> None:
         options = call.job._options
-        if options.priority or options.reschedule_if is not None:  # That one keeps its old place.
-            heappush(self._ranked, (-options.priority, call.order, call))
-        else:
-            self._plain.append(call)
-        _give_ticket(self, None)
+        try:
+            # A call that has asked `reschedule_if` may come back, and takes its old place.
+            if options.priority or options.reschedule_if is not None:
+                heappush(self._ranked, (-options.priority, call.order, call))
+            else:
+                self._plain.append(call)
+        finally:  # One ticket lost to a Ctrl-C would strand the last call for ever after.
+            _give_ticket(self, None)
 
     def popleft(self) -> Call:
         _take_ticket(self)

@@ -343,7 +343,7 @@ def follow_up(jobs: Iterable[AnyJob]) -> None:
     for job in with_callbacks:  # Last, since a callback may wait for any job above.
         callbacks, job._callbacks = job._callbacks, None
         for callback in callbacks or ():
-            job._call_back(callback)
+            job._call_back(callback, BaseException)  # Nothing may keep the job on the ledger.
         del job._dispatcher.ledger.calling_back[job._id]
         _strike_off(job)
 

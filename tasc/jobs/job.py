@@ -157,7 +157,7 @@ class Job(Future[T]):
                 self._callbacks = self._callbacks or []
                 self._callbacks.append(fn)
                 return
-        self._call_back(fn)
+        self._call_back(fn, Exception)  # As with any future, the caller gets a Ctrl-C.
 
     def set_running_or_notify_cancel(self) -> NoReturn:
         raise InvalidStateError(_NOT_YOURS)
@@ -190,10 +190,10 @@ class Job(Future[T]):
                 self._sleepers = []
             return self._sleepers
 
-    def _call_back(self, callback: Callable[[Any], object]) -> None:
+    def _call_back(self, callback: Callable[[Any], object], logged: type[BaseException]) -> None:
         try:
             callback(self)
-        except BaseException as error:  # Nothing may keep the job's dependants from hearing.
+        except logged as error:
             log.error("job_callback_failed", job=self._id, exc_info=error)
 
     # The dispatcher's side. It holds `_condition`.

@@ -152,7 +152,12 @@ def test_a_tree_whose_members_are_killed_at_random_ends_up_whole_with_no_orphan(
     assert len(pykka.ActorRegistry.get_by_class(stage.kind)) == 2
 
 
-def test_a_supervisor_stopped_during_a_dispatch_does_not_wait_on_the_callers_thread():
+@pytest.mark.parametrize(
+    "end",
+    [lambda actor, _: cell_of(actor).signal("shutdown"), lambda actor, _: boom(actor)],
+    ids=["stop", "crash"],
+)
+def test_a_supervisor_that_ends_in_a_dispatch_does_not_wait_on_the_callers_thread(end):
     held_by_the_caller = threading.Lock()
 
     class Needy(Actor):
@@ -165,6 +170,6 @@ def test_a_supervisor_stopped_during_a_dispatch_does_not_wait_on_the_callers_thr
     cell = supervisor.actor_inbox
     eventually(lambda: cell._token)  # It is idle, so the call is made on this thread.
     with held_by_the_caller:
-        cell.dispatch(lambda _actor, _argument: cell.signal("shutdown"), None)
+        cell.dispatch(end, None)
         assert cell.reason is None
     assert stopped.wait(PATIENCE)
