@@ -74,6 +74,10 @@ class BaseSupervisor(Actor, Described):
             event = "child_evicted" if exit.verdict == "evict" else "child_crashed"
             self._log_crash(event, exit.child, exit.reason, action=exit.verdict)
 
+    def on_unclean_stop(self, child: Child, reason: Reason) -> None:
+        """Called for a child that was told to stop, and had crashed, crashes or is killed."""
+        self._log_crash("child_shutdown_failed", child, reason)
+
     def on_receive(self, message: Any) -> None:
         """Ignored, since `ActorRegistry.broadcast` reaches supervisors too."""
 
@@ -333,7 +337,7 @@ class BaseSupervisor(Actor, Described):
         reason = cell.reason
         if reason is not None and not is_clean(reason) and seat.child.shutdown_seconds != 0:
             seat.last_crash = reason
-            self._log_crash("child_shutdown_failed", seat.child, reason)
+            self.on_unclean_stop(seat.child, reason)
 
     def _stop_all(self, seats: Sequence[Seat]) -> None:
         raise NotImplementedError

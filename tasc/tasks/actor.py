@@ -19,6 +19,10 @@ from tasc.tasks.instance import Hosted, checked, overrides
 from tasc.tasks.task import LONG_AGO, Join, Request, Task
 
 
+def killed() -> TascError:
+    return TascError("its actor was killed from outside, as the REPL's kill command does")
+
+
 class TaskActor(Actor):
     registered = False
     reports_health = True
@@ -51,7 +55,7 @@ class TaskActor(Actor):
             if self.cell.closed:  # Killed as it started, and its successor may be here already.
                 return
             if task.actor is not None:  # It was killed, and so ran no hook.
-                task.actor.depart(TascError("killed"))
+                task.actor.depart(killed())
             task.actor, self._grant = self, task.grant
         self._advance(False)
 
@@ -124,8 +128,8 @@ class TaskActor(Actor):
             interval = None if task.interval is None else round(task.interval * 1000)
             args = (task.id, request.args, task.state, interval)
             call = Callback(self, task, "init", instance.init, args)
-            is_first = task.due is None and not task.abandoned
-            if is_first and task.scheduler.has_inert_init and type(request.args) in _PLAIN:
+            is_inert = task.scheduler.has_inert_init and type(request.args) in _PLAIN
+            if is_inert and self._is_open and task.due is None:
                 # Not worth a worker. Only the first, or many joins would overflow the stack.
                 self.call, call.request = call, request
                 call.value, call.error = instance.init(*args), None
@@ -266,11 +270,10 @@ class TaskActor(Actor):
                 progress.refused(task, task.requests[0], error)
             if call.phase == "init" or task.due is None:
                 return
-        if self.cell.leaving is not None:  # Its supervisor is stopping, and will report nothing.
-            task.scheduler.journal.crashed(task, error, 0, None)
-            if task.grant is not None:
-                task.scheduler.home.commit(task, "crashed", error, None)
         self.cell.signal(error)
+        # Read after the signal, since a stop just before it hides the error from the supervisor.
+        if self.cell.leaving is not error:
+            progress.crashed_at_stop(task, error)
 
     def _let_go(self, reason: Reason) -> None:
         """Cancel the call in progress, and close the instance."""

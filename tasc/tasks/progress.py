@@ -93,6 +93,13 @@ def crashed(task: Task, call: Callback, may_retry: bool) -> bool:
     return retries
 
 
+def crashed_at_stop(task: Task, error: BaseException) -> None:
+    """Report a crash that a stopping supervisor will not judge."""
+    task.scheduler.journal.crashed(task, error, 0, None)
+    if task.grant is not None:
+        task.scheduler.home.commit(task, "crashed", error, None)
+
+
 def taken_over(task: Task, schedule_has_changed: bool) -> None:
     """Go on from stored progress."""
     scheduler = task.scheduler

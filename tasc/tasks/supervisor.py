@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from supervisors import Child, DynamicSupervisor, Node
-from supervisors.lowlevel import ChildExit, cell_of, is_clean
-from tasc.errors import TascError
-from tasc.tasks.actor import TaskActor
+from supervisors.lowlevel import ChildExit, Reason, cell_of, is_clean
+from tasc.tasks import progress
+from tasc.tasks.actor import TaskActor, killed
 from tasc.tasks.task import Task
 from tasc.tasks.views import draw_tasks
 
@@ -52,7 +52,7 @@ class TaskSupervisor(DynamicSupervisor):
         if is_clean(exit.reason):
             return
         task, scheduler = cast(Task, exit.child.id), self._scheduler
-        error = exit.reason if isinstance(exit.reason, BaseException) else TascError(exit.reason)
+        error = exit.reason if isinstance(exit.reason, BaseException) else killed()
         is_evicted = exit.verdict == "evict"
         scheduler.journal.crashed(
             task, error, exit.streak, None if is_evicted else exit.delay_seconds
@@ -69,6 +69,13 @@ class TaskSupervisor(DynamicSupervisor):
                 scheduler.home.commit(task, "evicted" if is_evicted else "crashed", error, None)
             if task.requests or task.ending is not None:  # Its poke met a dying actor.
                 self.wake(task)
+
+    def on_unclean_stop(self, child: Child, reason: Reason) -> None:
+        if not isinstance(reason, BaseException):
+            super().on_unclean_stop(child, reason)
+            return
+        with (task := cast(Task, child.id)).lock:  # The stop overtook the news of its crash.
+            progress.crashed_at_stop(task, reason)
 
     def describe(self, node: Node, limit: int | None) -> Node:
         children, counts = draw_tasks(self._scheduler, limit)

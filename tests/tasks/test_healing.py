@@ -32,6 +32,18 @@ def test_killing_any_node_below_the_root_loses_nothing(rt, clock, path):
     assert len(setup.calls) == len(terminate.calls) + 1
 
 
+def test_the_error_of_a_killed_task_says_what_happened(rt, clock):
+    terminate = Spy()
+    start(rt, terminate=terminate)
+    rt.schedule("job", "a")
+    clock.advance()
+    kill(find(rt, "schedulers/job/a"))
+    clock.advance()
+    [(_id, _state, reason)] = terminate.calls
+    for error in (rt.task("job", "a").last_error, reason):
+        assert "its actor was killed from outside" in str(error)
+
+
 @pytest.mark.parametrize("path", ABOVE_A_TASK)
 def test_a_run_that_a_kill_cuts_short_is_repeated_with_its_key(rt, clock, path):
     keys, outcome = [], play(slow(60))

@@ -79,6 +79,29 @@ def test_a_run_that_crashes_during_a_stop_is_reported(logs, rt, clock):
     assert len(named(logs, "task_crashed")) == 1
 
 
+@pytest.mark.parametrize(
+    ("run", "event"),
+    [(slow(5, then=fail), "task_crashed"), (slow(600), "task_timed_out")],
+    ids=["crash", "timeout"],
+)
+def test_a_failure_that_a_stop_overtakes_is_reported_as_any_other(logs, rt, clock, run, event):
+    start(rt, run, timeout="10s")
+    subscription = rt.schedule("job", "a", events=True)
+    clock.advance("1s")
+    scheduler = rt._live.scheduler("job")
+    supervisor, actor = scheduler.supervisor.cell, scheduler.tasks["a"].actor.cell
+    supervisor._token.pop()  # As if it were busy, so that the exit waits in its mailbox.
+    clock.advance("10s")
+    assert actor.wait(PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(rt.stop)
+        eventually(lambda: supervisor.leaving)
+        supervisor._end_turn()
+    assert (len(named(logs, event)), named(logs, "child_shutdown_failed")) == (1, [])
+    assert rt.metrics("job").crashes == 1
+    assert [type(each) for each in last_words(subscription)] == [tasc.TaskFailed, tasc.Stopped]
+
+
 def test_at_its_deadline_a_stop_cancels_runs_and_names_them(logs, new_runtime, clock):
     terminate = Spy()
     with new_runtime(clock=clock, stop_timeout="10ms") as rt:
