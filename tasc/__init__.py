@@ -1,5 +1,6 @@
 """Scheduled tasks as supervised actors."""
 
+from tasc.durations import Duration
 from tasc.errors import (
     AlreadyScheduled,
     BacklogFull,
@@ -31,7 +32,7 @@ from tasc.runtime import Runtime
 from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
 from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
 from tasc.tasks.subscription import ALL, Subscription
-from tasc.tasks.views import Metrics, TaskInfo
+from tasc.tasks.views import Metrics, TaskInfo, Timing
 
 __all__ = [
     "ALL",
@@ -40,6 +41,7 @@ __all__ = [
     "BadResult",
     "ConfigError",
     "Current",
+    "Duration",
     "Emitted",
     "Group",
     "GroupFailed",
@@ -66,6 +68,7 @@ __all__ = [
     "TaskFailed",
     "TaskInfo",
     "TimedOut",
+    "Timing",
     "UnknownJob",
     "UnknownPool",
     "UnknownScheduler",

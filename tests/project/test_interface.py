@@ -12,12 +12,12 @@ import tasc
 
 EXPORTS = {
     "tasc": """
-        ALL AlreadyScheduled BacklogFull BadResult ConfigError Current Emitted Group
+        ALL AlreadyScheduled BacklogFull BadResult ConfigError Current Duration Emitted Group
         GroupFailed InitFailed InitResult InvalidSetting Job JobStatus Lagged Metrics
         NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
-        TimedOut UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied current
-        periodic
+        TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
+        current periodic
     """,
     "supervisors": """
         Actor ActorSystem AlreadyPresent AlreadyStarted Backoff Child ChildNotFound
