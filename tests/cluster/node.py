@@ -10,6 +10,7 @@ import resource
 import sys
 import threading
 import time
+import warnings
 from datetime import datetime
 
 import tasc
@@ -17,6 +18,8 @@ from supervisors import Clock
 from tests.cluster.sabotage import Sabotage
 
 is_stopping = threading.Event()
+# From 3.12 Python warns of a fork beside threads, which is the very misuse that is tested here.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
 
 
 def report(kind, **fields):
