@@ -151,9 +151,10 @@ class Workers:
         self._everyone.discard(worker)
 
     def _stand_by(self) -> None:
-        """Give the GIL back for as long as it comes by force from a worker that is getting on.
+        """Take no work while another worker is finishing turns without blocking.
 
-        Else workers would pile up in mid-turn, and the GIL, which is not fair, starve one of them.
+        A GIL that took a whole switch interval to come was not given up by a blocked worker. To
+        step in then would pile workers up in mid-turn, and the unfair GIL would starve one.
         """
         since, turns = self._summoned_at
         while self.turns > turns + 1 and time.monotonic() - since > sys.getswitchinterval():

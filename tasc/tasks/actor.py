@@ -62,7 +62,7 @@ class TaskActor(Actor):
     def on_stop(self) -> None:
         call = self.call
         if call is not None and call.error is not UNFINISHED and not call.abandoned:
-            self.take_outcome(call)  # A stop overtakes the mailbox, and this run has ended.
+            self.take_outcome(call)  # It ended after the stop was signalled.
         self.depart(self.cell.leaving or "normal")
 
     def on_failure(self, _kind: Any, error: Any, _traceback: Any) -> None:
@@ -220,6 +220,7 @@ class TaskActor(Actor):
     # Taking outcomes
 
     def take_outcome(self, call: Callback) -> None:
+        """On the call's own thread, outside the actor's turns. The task's lock orders the two."""
         task = self._task
         with task.lock:
             if call is not self.call:
@@ -266,7 +267,9 @@ class TaskActor(Actor):
                 # Else a manual clock would hold the restart, and the due runs, to its next step.
                 self.cell.watch(self, lambda _reason: task.poke())
         else:
-            if task.requests:  # It needed the instance, and must not wait for ever.
+            if call.request is not None:
+                progress.refused(task, call.request, error)
+            elif task.requests:  # It needed the instance, and must not wait for ever.
                 progress.refused(task, task.requests[0], error)
             if call.phase == "init" or task.due is None:
                 return

@@ -75,7 +75,6 @@ class Callback(TaskCall):
         return self.phase in ("init", "run") or (self.phase == "setup" and self.error is None)
 
     def on_end(self) -> None:
-        # The task's lock orders this with the actor's turns, so it need not queue for one.
         actor = self.actor
         if actor.cell.leaving is None:
             try:

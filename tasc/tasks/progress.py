@@ -32,8 +32,8 @@ def joined(task: Task, call: Callback) -> None:
     task.detached |= join.detached
     if is_new:
         scheduler.journal.note("task_started", task)
-    scheduler.home.commit(task, "joined", None, join)
     _answered(task, join)
+    scheduler.home.commit(task, "joined", None, join)
 
 
 def refused(task: Task, request: Request, error: BaseException) -> None:
@@ -66,14 +66,14 @@ def ran(task: Task, call: Callback) -> None:
     journal.time_run(call.started - call.wake, now - call.started)
     journal.runs += 1
     task.runs += 1
+    if call.request is not None:
+        _answered(task, call.request)
     try:
         scheduler.home.commit(task, "stopped" if state is NOTHING else "ran", message, call.request)
     except BaseException:
         journal.runs -= 1
         task.runs -= 1
         raise
-    if call.request is not None:
-        _answered(task, call.request)
 
 
 def crashed(task: Task, call: Callback, may_retry: bool) -> bool:
@@ -153,5 +153,6 @@ def _set_due(task: Task, due: float) -> None:
 
 
 def _answered(task: Task, request: Request) -> None:
+    """Comes before the commit, or a poke from a subscriber's `tell` would serve it again."""
     if task.requests and task.requests[0] is request:
         del task.requests[0]

@@ -1,5 +1,6 @@
 import dataclasses
 
+import pykka
 import pytest
 
 import tasc
@@ -196,3 +197,22 @@ def test_the_tree_shows_schedulers_tasks_and_subscribers(rt, clock):
     assert "good  idle  next in 1s" in str(tree)
     assert "bad  evicted  ValueError: boom" in str(tree)
     assert [node.id for node in rt.tree(1)["schedulers"]["job"]] == ["bad"]
+
+
+@pytest.mark.in_memory
+def test_a_subscriber_that_calls_back_from_tell_repeats_no_trigger_and_no_init(rt, clock):
+    class Inline(pykka.ActorRef):
+        def tell(self, message):
+            rt.resume("job", "a")
+
+    run, init = Spy(count), Spy("nochange")
+    start(rt, run, init=init, interval="1h")
+    first, second = Inbox(pykka.ThreadingActor).start().ref, Inbox(pykka.ThreadingActor).start().ref
+    first.__class__ = second.__class__ = Inline
+    rt.schedule("job", "a", subscriber=first)
+    rt.trigger("job", "a")
+    clock.advance()
+    assert (len(run.calls), len(init.calls)) == (1, 1)
+    rt.schedule("job", "a", subscriber=second, replay=True)
+    clock.advance()
+    assert (len(run.calls), len(init.calls)) == (1, 2)
