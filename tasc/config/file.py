@@ -123,7 +123,8 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
         if has_store and blueprint.settings.shared:
             with task.placing_errors():
                 options.read_one("args", task.values.get("args"), Codec().pack)
-    args = {id: task.values.get("args", ()) for id, task in tasks.items()}
+    no_args: object = [] if "function" in found else ()  # With `()` it would keep stored args.
+    args = {id: task.values.get("args", no_args) for id, task in tasks.items()}
     return DeclaredScheduler(blueprint, args)
 
 

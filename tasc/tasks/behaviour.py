@@ -79,7 +79,8 @@ class _Periodic(TascBehaviour):
     def init(self, task_id: Any, args: Any, state: Any, interval: int | None) -> InitResult:
         if not isinstance(args, list | tuple | Mapping):
             raise InvalidSetting("args", args, f"pass a list or a dict, such as [{args!r}]")
-        return ("ok", args) if args or state is None else "nochange"
+        is_given = args != ()  # An empty list is given, and clears the args.
+        return ("ok", args) if is_given or state is None else "nochange"
 
     def run(self, task_id: Any, state: Any) -> Any:
         result = self._call(state)

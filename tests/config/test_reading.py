@@ -128,3 +128,18 @@ def test_a_relative_store_lies_beside_the_file_unless_the_environment_names_anot
     monkeypatch.delenv("TASC_STORE")
     tasc.Runtime.from_config(path).start().stop()
     assert path.with_name("written.db").exists()
+
+
+def test_args_that_are_taken_out_of_the_file_are_not_kept_by_the_store(write):
+    config = """
+    runtime.store = "sqlite:///tasc.db"
+    subscribers.log = { actor = "shop:Listener", args = ["log"], to = "greet" }
+    [schedulers.greet]
+    function = "shop:greet"
+    interval = "1m"
+    timeout = "1m"
+    tasks = [{ id = 1, args = ["you"] }]
+    """
+    assert heard_within("1m", write(config))[-1] == ("log", "hello you")
+    without = config.replace(', args = ["you"]', "")
+    assert heard_within("2m", write(without))[-1] == ("log", "hello world")
