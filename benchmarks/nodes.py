@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tasc
-from benchmarks.gauges import WINDOW_SECONDS, Figures, cpu_seconds, wait_until
+from benchmarks.gauges import WINDOW_SECONDS, Figures, cpu_seconds
 from supervisors import Actor
 
 TASKS, NODES, LEASE_SECONDS = 5000, 3, 5
@@ -25,16 +26,16 @@ class Signed(tasc.TascBehaviour):
 
 
 class Watch(Actor):
-    """Notes when it first hears that this node has run a task that another used to run."""
+    """Notes when it first hears that this node has run each task that node 0 used to run."""
 
-    received, first_takeover = 0, 0.0
+    received = 0
+    taken_at: ClassVar[dict[int, float]] = {}
 
     def on_receive(self, event: Any) -> None:
         if isinstance(event, tasc.Emitted):
             Watch.received += 1
-            is_taken = event.message == sys.argv[2] != str(event.task_id % NODES)
-            if is_taken and not Watch.first_takeover:
-                Watch.first_takeover = time.time()
+            if event.task_id % NODES == 0 and event.message == sys.argv[2] != "0":
+                Watch.taken_at.setdefault(event.task_id, time.time())
 
 
 def _serve(store: str, node: str) -> None:
@@ -48,18 +49,19 @@ def _serve(store: str, node: str) -> None:
                 joins.append(rt.schedule(Signed, id, subscriber=watch, events=True))
             for join in joins:
                 join.ready()
-            print(json.dumps([Watch.received, Watch.first_takeover, time.time()]), flush=True)
+            report = [Watch.received, list(Watch.taken_at.values()), time.time()]
+            print(json.dumps(report), flush=True)
         watch.stop()
 
 
-def _ask(node: subprocess.Popen[str], ids: list[int]) -> list[float]:
+def _ask(node: subprocess.Popen[str], ids: list[int]) -> list[Any]:
     print(json.dumps(ids), file=node.stdin, flush=True)
     return json.loads(node.stdout.readline())
 
 
 @contextlib.contextmanager
 def _nodes(store: str) -> Iterator[list[subprocess.Popen[str]]]:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-m", "benchmarks.nodes", store]
     nodes = [subprocess.Popen([*command, str(n)], text=True, **pipes) for n in range(NODES)]
     try:
@@ -79,13 +81,13 @@ def _share(nodes: list[subprocess.Popen[str]]) -> None:
     time.sleep(2)
 
 
-def _takeover_seconds(nodes: list[subprocess.Popen[str]], blow: signal.Signals) -> float:
-    struck = time.time()
+def _takeover(nodes: list[subprocess.Popen[str]], blow: signal.Signals) -> Figures:
+    struck, lost = time.time(), len(range(0, TASKS, NODES))
     nodes[0].send_signal(blow)
-    with contextlib.suppress(TimeoutError):
-        wait_until(lambda: time.sleep(0.05) or _ask(nodes[1], [])[1], 3 * LEASE_SECONDS)
-    taken = _ask(nodes[1], [])[1]
-    return taken - struck if taken else float("inf")
+    while len(taken := _ask(nodes[1], [])[1]) < lost and time.time() < struck + 3 * LEASE_SECONDS:
+        time.sleep(0.5)
+    waits = [each - struck for each in taken] + [math.inf] * (lost - len(taken))
+    return {"first_s": min(waits), "last_s": max(waits)}
 
 
 def killed(store: str) -> Figures:
@@ -98,13 +100,13 @@ def killed(store: str) -> Figures:
         time.sleep(WINDOW_SECONDS)
         last = _ask(nodes[2], [])
         figures["rate"] = (last[0] - first[0]) / (last[2] - first[2])
-        return figures | {"takeover_s": _takeover_seconds(nodes, signal.SIGKILL)}
+        return figures | _takeover(nodes, signal.SIGKILL)
 
 
 def paused(store: str) -> Figures:
     with _nodes(store) as nodes:
         _share(nodes)
-        return {"takeover_s": _takeover_seconds(nodes, signal.SIGSTOP)}
+        return _takeover(nodes, signal.SIGSTOP)
 
 
 def growth(store: str) -> Figures:

@@ -57,8 +57,8 @@ def steady() -> Figures:
     return gauges.pace_and_lateness(lateness, warm_up=start + 2 - time.time())
 
 
-def idle(jobs: int) -> Figures:
-    scheduler = _started()
+def idle(jobs: int, paused: bool = False) -> Figures:
+    scheduler = _started(paused)
     before = gauges.resident_bytes()
     took = seconds_of(
         lambda: all(scheduler.add_job(count, "interval", hours=1) for _ in range(jobs))

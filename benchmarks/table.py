@@ -26,6 +26,11 @@ def _beside_apscheduler(name: str, ours: Measurement, *rows: tuple[str, str, str
     return [Row(*row, (f"tasks.{name}", *ours), APS, theirs) for row in rows]
 
 
+def _scheduling(work: str, has_init: bool, paused: bool) -> Row:
+    ours, theirs = ("tasks.idle", 100_000, has_init), ("peer.idle", 100_000, paused)
+    return Row(work, "s", "schedule_s", ours, APS, theirs)
+
+
 def _fan(work: str, big: tuple[int, int], small: tuple[int, int]) -> list[Row]:
     return [
         Row(f"{work}: {step}", "s", step, ("tasks.fan", *big), "a tenth", ("tasks.fan", *small))
@@ -53,8 +58,9 @@ def _on_store(name: str, store: str) -> list[Row]:
     return [
         *_beside_apscheduler("flat_out", (store,), (f"{name}: committed runs", "runs/s", "rate")),
         Row(f"{name}: 3 nodes share 5,000 tasks at 1 s", "runs/s", "rate", killed),
-        Row("… takeover after `kill -9`", "s", "takeover_s", killed),
-        Row("… takeover after a pause, lease 5 s", "s", "takeover_s", ("nodes.paused", store)),
+        Row("… first takeover after `kill -9`", "s", "first_s", killed),
+        Row("… until all its tasks have run again", "s", "last_s", killed),
+        Row("… first takeover after a pause, lease 5 s", "s", "first_s", ("nodes.paused", store)),
         Row("… an idle node's CPU", "%", "idle_percent", killed),
     ]
 
@@ -79,21 +85,15 @@ GROUPS = {
     "idle": [
         *_beside_apscheduler(
             "idle",
-            (100_000,),
+            (100_000, False),
             ("100,000 tasks: schedule until ready", "s", "schedule_s"),
             ("… memory for each", "B", "bytes_each"),
             ("… CPU while idle", "%", "cpu_percent"),
             ("… threads", "", "threads"),
             ("… stop", "s", "stop_s"),
         ),
-        Row(
-            "100,000 tasks with an `init`: schedule until ready",
-            "s",
-            "schedule_s",
-            ("tasks.idle", 100_000, True),
-            APS,
-            ("peer.idle", 100_000),
-        ),
+        _scheduling("… schedule, beside a paused peer", has_init=False, paused=True),
+        _scheduling("… schedule, with `__init__` and `init`", has_init=True, paused=False),
     ],
     "million": [
         _tenfold("1,000,000 tasks: schedule until ready", "s", "schedule_s", "tasks.idle", 10**6),

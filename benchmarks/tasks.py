@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import subprocess
 import sys
 import tempfile
@@ -31,8 +32,17 @@ class NoOp(tasc.TascBehaviour):
         return ("continue", None, state)
 
 
+class Counter(tasc.TascBehaviour):
+    def run(self, task_id: Any, state: int | None) -> Any:
+        count = (state or 0) + 1
+        return ("continue", count, count)
+
+
 class Initialised(NoOp):
-    """Its `init` needs a worker and a timeout, which tasc's own does not."""
+    """Its `__init__` and `init` each need a worker and a timeout, which tasc's own do not."""
+
+    def __init__(self) -> None:
+        pass
 
     def init(self, task_id: Any, args: Any, state: Any, interval: Any) -> Any:
         return ("ok", 0)
@@ -50,25 +60,25 @@ class Punctual(tasc.TascBehaviour):
         return ("reschedule", (now + wait / 1000, True), wait)
 
     def run(self, task_id: Any, state: tuple[float, bool]) -> Any:
-        now = time.monotonic()
-        self.lateness.append(now - state[0])
-        return (
-            ("reschedule", (now + 1, False), 1000) if state[1] else ("continue", (now + 1, False))
-        )
+        due, is_first = state
+        self.lateness.append(time.monotonic() - due)
+        state = (due + 1, False)
+        return ("reschedule", state, 1000) if is_first else ("continue", state)
 
 
 def flat_out(store: str | None = None) -> Figures:
     with tasc.Runtime(store) as rt:
-        rt.start_scheduler(NoOp, interval=0, timeout="30s")
+        name = rt.start_scheduler(Counter if store else NoOp, interval=0, timeout="30s")
         tally = Tally.start()
         for n in range(1000):
-            rt.schedule(NoOp, n, subscriber=tally)
+            rt.schedule(name, n, subscriber=tally)
         return gauges.pace(lambda: _received)
 
 
 def spread(rt: tasc.Runtime, name: str, count: int, lateness: list[float]) -> None:
+    factory = functools.partial(Punctual, lateness)
     rt.start_scheduler(
-        Punctual, name=name, factory=lambda: Punctual(lateness), interval="1s", timeout="30s"
+        Punctual, name=name, factory=factory, interval="1s", mode="rate", timeout="30s"
     )
     start = time.monotonic() + 1
     for n in range(count):
