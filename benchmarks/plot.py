@@ -23,7 +23,7 @@ def draw(ratios: list[tuple[Row, float | None]], path: Path) -> None:
     axes.bar_label(drawn, [f"{times:.3g}" for times in bars.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="times better than the peer (log scale)")
-    axes.set_xlim(min(bars.values()) / 2, max(bars.values()) * 3)
+    axes.set_xlim(min(bars.values()) / 4, max(bars.values()) * 3)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110, metadata={"Software": None})
