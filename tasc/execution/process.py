@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from supervisors.lowlevel import summary
 from tasc.errors import TascError, WorkerDied
@@ -20,6 +20,8 @@ from tasc.execution.call import Call, running_call
 
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
+EXEC_FAILED = 255  # The exit status of a child in which Python could not be started.
+MOST_RESPAWNS = 5
 
 preparations: set[Callable[[], object]] = set()
 """Called by each new worker before its first call. A spawned process inherits no setup."""
@@ -68,7 +70,7 @@ class ProcessHost:
         call.watch(pass_on_signal)
         try:
             if is_new:
-                self._receive(None)
+                self._await_boot()
             self._send(order)
             if call.cancelled:  # A signal that came before the order found nothing to cancel.
                 pass_on_signal()
@@ -81,7 +83,7 @@ class ProcessHost:
         order = _pack((bool, (thing,), None, ""))
         self._spawn()
         try:
-            self._receive(None, BOOT_SECONDS)
+            self._await_boot(BOOT_SECONDS)
             self._send(order)
             self._receive(None, BOOT_SECONDS)
         finally:
@@ -93,19 +95,25 @@ class ProcessHost:
     def kill(self) -> None:
         """Kill the process, and all that it has started."""
         self.is_alive = False
+        self._kill_group()
+
+    def close(self) -> None:
+        """End an idle process, and wait for it."""
+        self.is_alive = False
+        self._reap()
+
+    def _kill_group(self) -> None:
         if hasattr(os, "killpg"):
             with contextlib.suppress(OSError):  # It has no group yet, or is gone.
                 os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()
 
-    def close(self) -> None:
-        """End an idle process, and wait for it."""
-        self.is_alive = False
+    def _reap(self) -> None:
         if self._pipe is not None and not self._pipe.closed:
             self._send(worker.FAREWELL)
             self._process.join(EXIT_SECONDS)
             if self._process.exitcode != 0:  # It will not end, or a crash left processes behind.
-                self.kill()
+                self._kill_group()
                 self._process.join()
             with self._sending:
                 self._pipe.close()
@@ -124,6 +132,18 @@ class ProcessHost:
         _pipes.add(ours)
         self._process, self._pipe = process, ours
 
+    def _await_boot(self, patience: float = float("inf")) -> None:
+        deadline, respawns = time.monotonic() + patience, 0
+        while self._next_reply(deadline) is None:
+            self._reap()
+            # CPython's `exec` can fail if another thread changes `os.environ` at that moment.
+            if self._process.exitcode != EXEC_FAILED or respawns == MOST_RESPAWNS:
+                self._report_death()
+            respawns += 1
+            self._spawn()
+            if not self.is_alive:  # Read after spawning: a kill may have hit the process before.
+                self.kill()
+
     def _send(self, message: bytes) -> None:
         # A dead process is reported by `_receive`, which knows its exit status.
         with self._sending, contextlib.suppress(OSError):
@@ -132,7 +152,7 @@ class ProcessHost:
     def _receive(self, call: Call | None, patience: float = float("inf")) -> Any:
         deadline = time.monotonic() + patience
         while True:
-            kind, *body = self._next_reply(deadline)
+            kind, *body = self._next_reply(deadline) or self._report_death()
             if kind == "value":
                 return worker.unpack_value(*body)
             if kind == "error":
@@ -143,7 +163,7 @@ class ProcessHost:
             elif kind == "began" and call is not None:  # Booting and importing are not its time.
                 call.executor.allow(call, call.timeout)
 
-    def _next_reply(self, deadline: float) -> tuple[Any, ...]:
+    def _next_reply(self, deadline: float) -> tuple[Any, ...] | None:
         with contextlib.suppress(EOFError, OSError):
             # Polled, since a process that the worker forked can hold the pipe open.
             while time.monotonic() < deadline:
@@ -152,6 +172,9 @@ class ProcessHost:
                     return reply
                 if self.has_died() and not self._pipe.poll():
                     break
+        return None
+
+    def _report_death(self) -> NoReturn:
         self.close()
         raise WorkerDied(f"the worker process {_how_it_ended(self._process.exitcode)}")
 

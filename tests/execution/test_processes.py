@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+from multiprocessing import resource_tracker, spawn
 
 import pytest
 
@@ -27,6 +28,26 @@ def work(): ...
 def shared():
     with tasc.Runtime() as rt:
         yield Driver(rt, isolation="process")
+
+
+@pytest.fixture
+def failing_python(tmp_path):
+    """Makes the next spawns exit at once. Gives a function that counts the spawns since."""
+    real, script, spawns = spawn.get_executable(), tmp_path / "python", tmp_path / "spawns"
+
+    def fail(times, status):
+        script.write_text(
+            f'#!/bin/sh\necho >> "{spawns}"\n'
+            f'[ $(wc -l < "{spawns}") -le {times} ] && exit {status}\n'
+            f'exec "{os.fsdecode(real)}" "$@"\n'
+        )
+        script.chmod(0o755)
+        resource_tracker.ensure_running()  # It would be the first spawn.
+        spawn.set_executable(script)
+        return lambda: len(spawns.read_text())
+
+    yield fail
+    spawn.set_executable(real)
 
 
 def pids_in(path):
@@ -101,6 +122,27 @@ def test_a_process_that_was_killed_while_idle_is_replaced_after_one_crash(shared
     shared.rt.trigger(Obedient, "a")
     assert "SIGKILL" in str(shared.outcome())
     assert shared.run(os.getpid) != first
+
+
+def test_a_process_whose_exec_fails_is_spawned_again_without_a_crash(rt, failing_python):
+    driver = Driver(rt, isolation="process")
+    spawns = failing_python(times=2, status=255)
+    assert is_running(driver.run(os.getpid))
+    assert (spawns(), rt.metrics(Obedient).crashes) == (3, 0)
+
+
+def test_a_failed_exec_does_not_refuse_the_behaviour(rt, failing_python):
+    spawns = failing_python(times=1, status=255)
+    Driver(rt, isolation="process")
+    assert spawns() == 2
+
+
+@pytest.mark.parametrize(("status", "tries"), [(255, 6), (1, 1)])
+def test_a_process_that_never_boots_is_reported_with_its_status(rt, failing_python, status, tries):
+    spawns = failing_python(times=100, status=status)
+    with pytest.raises(tasc.InvalidSetting, match=f"exited with status {status}"):
+        Driver(rt, isolation="process")
+    assert spawns() == tries
 
 
 def test_an_exception_keeps_its_type_and_shows_the_traceback_of_its_process(shared):
