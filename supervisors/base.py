@@ -55,6 +55,7 @@ class BaseSupervisor(Actor, Described):
         self._budget = Budget(max_restarts, max_seconds)
         super().__init__()
         self._seats: dict[Hashable, Seat] = {}
+        self._failed_starts: dict[Seat, int] = {}
 
     # Hooks for subclasses. They run in the supervisor's turn.
 
@@ -241,10 +242,13 @@ class BaseSupervisor(Actor, Described):
             seat.streak += not excused
         limit = self.eviction_limit(child)
         verdict = judge(child.restart, limit, crashed, seat.streak, self._budget, now)
-        backoff = child.backoff
+        backoff, failures = child.backoff, seat.streak + excused
+        failed_starts = self._failed_starts.pop(seat, 0)
         if backoff is None and failed_start and limit is not None:
-            backoff = _FAILED_START_BACKOFF
-        delay = backoff.delay(seat.streak + excused) if backoff and verdict == "restart" else 0.0
+            # Not the streak: crashes that were restarted at once must not lengthen this pause.
+            backoff, failures = _FAILED_START_BACKOFF, failed_starts + 1
+            self._failed_starts[seat] = failures
+        delay = backoff.delay(failures) if backoff and verdict == "restart" else 0.0
         self.on_child_exit(ChildExit(child, reason, verdict, seat.streak, delay))
         self._check_not_superseded()
         if verdict == "restart":
@@ -363,6 +367,7 @@ class BaseSupervisor(Actor, Described):
 
     def _remove(self, seat: Seat, reason: Reason) -> None:
         del self._seats[seat.child.id]
+        self._failed_starts.pop(seat, None)
         seat.vacate(reason)
 
     # Logging

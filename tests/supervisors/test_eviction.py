@@ -92,6 +92,17 @@ def test_the_failed_starts_of_an_evictable_child_do_not_spin(stage):
     assert statuses(root) == {}
 
 
+def test_only_failed_starts_in_a_row_lengthen_the_pause_between_them(stage):
+    root = stage.supervise(stage.child("a", evict_after="never"))
+    for _ in range(5):
+        stage.script("start", "a", boom, boom)
+        assert stage.tell(root, "a", boom) == ["fail a", "start a"]
+        assert stage.advance(0.11) == ["start a"]
+        assert stage.advance(0.11) == []
+        assert stage.advance(0.11) == ["start a"]
+        assert statuses(root) == {"a": "running"}
+
+
 def test_later_children_of_a_group_wait_out_the_backoff(stage):
     root = stage.supervise(stage.child("a", backoff=1), "b", strategy="rest_for_one")
     assert stage.tell(root, "a", boom) == ["fail a", "stop b"]
