@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import pykka
 from pykka.messages import ProxyGetAttr
 
-from supervisors import Child, ChildNotFound, StartFailed, SupervisorRef
+from supervisors import Child, ChildNotFound, Deadlock, StartFailed, SupervisorRef
 from supervisors.lowlevel import Waiters, life_of, safe_repr, wake_all
 from tasc.branches import Branch, Root
 from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
@@ -187,7 +187,8 @@ class Running:
             raise
 
     def _remove(self, branch: str, id: str) -> None:
-        with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
+        # A branch that is down has no child to stop, and the stopping root cannot wait for it.
+        with contextlib.suppress(ChildNotFound, Deadlock, pykka.ActorDeadError):
             self._branches[branch].terminate_child(id)
 
     def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:

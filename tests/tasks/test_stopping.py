@@ -4,7 +4,8 @@ import pykka
 import pytest
 
 import tasc
-from supervisors import Child
+from supervisors import Child, kill
+from tasc.branches import Branch
 from tests.tasks.kit import (
     Inbox,
     Spy,
@@ -30,6 +31,21 @@ def stop_while_time_passes(rt, clock, duration, stop=None):
         clock._patience = 0.05
         clock.advance(duration)
         stopping.result(PATIENCE)
+
+
+def test_a_stop_is_orderly_while_the_schedulers_branch_is_down(rt, clock, logs, monkeypatch):
+    start(rt)
+    subscription = rt.schedule("job", "a")
+    clock.advance()
+    monkeypatch.setattr(Branch, "initial_children", fail)
+    branch = rt._live.root.child("schedulers")
+    kill(branch)
+    clock.advance()
+    assert branch.tree().status == "restarting"
+    rt.stop()
+    assert len(named(logs, "scheduler_stopped")) == 1
+    with pytest.raises(tasc.TaskEnded):
+        subscription.get(PATIENCE)
 
 
 def test_a_runtime_is_inert_until_started_and_refuses_work_once_stopped(new_runtime, clock):
