@@ -25,6 +25,7 @@ from tasc.store_url import StoreUrl
 _SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
 _DIALECT = {
     "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
+    "row_id": "ctid",
     "among": "= ANY (ARRAY(",
     "now": "extract(epoch FROM clock_timestamp())",
     "lock_may_be_free": f"pg_try_advisory_xact_lock_shared({_SESSION_LOCK.format('id')})",

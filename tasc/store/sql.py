@@ -43,9 +43,11 @@ PUT = f"""
     INSERT INTO tasc_record SELECT :namespace, w.value ->> 0, rev, w.value ->> 2
     {_APPENDED} AND w.value ->> 2 IS NOT NULL
     ON CONFLICT (namespace, key) DO UPDATE SET version = excluded.version, value = excluded.value"""
+# One lookup for each key. Given a list of keys, PostgreSQL may walk a namespace it thinks small.
 DELETE = f"""
-    DELETE FROM tasc_record WHERE namespace = :namespace
-    AND key {{among}} SELECT w.value ->> 0 {_APPENDED} AND w.value ->> 2 IS NULL))"""
+    DELETE FROM tasc_record WHERE {{row_id}} {{among}} SELECT (
+        SELECT {{row_id}} FROM tasc_record WHERE namespace = :namespace AND key = w.value ->> 0)
+    {_APPENDED} AND w.value ->> 2 IS NULL))"""
 
 OPEN = "INSERT INTO tasc_session VALUES (:namespace, :session, {now} + :lease, :cursor, :locks)"
 CLOSE = f"DELETE FROM tasc_session WHERE {_THE_SESSION}"

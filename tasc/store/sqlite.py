@@ -26,6 +26,7 @@ except ImportError:
 
 _DIALECT = {
     "each_write": "json_each(body)",
+    "row_id": "rowid",
     "among": "IN (SELECT * FROM (",
     "now": "(julianday('now') - 2440587.5) * 86400",
     "lock_may_be_free": "TRUE",

@@ -1,9 +1,13 @@
 """The work for an edit or a heartbeat is the same with 100 tasks as with 10,000."""
 
+import uuid
+
+import pytest
+
 from tasc.cluster.mirror import Mirror
 from tasc.store import Store, Write
 from tasc.store.base import new_token
-from tests.store.stage import link_of
+from tests.store.stage import Nodes, link_of
 
 ROWS_READ = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
 
@@ -43,7 +47,8 @@ def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, m
         assert work(db) == with_few == ([2, 2, 2, 3], [1, 1, 2, 2])
 
 
-def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch):
+@pytest.mark.parametrize("statistics", ["as found", "stale"])
+def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statistics):
     def cost(db):
         """In steps of SQLite's machine, or in rows that PostgreSQL read."""
         counts, write, rev = [], db._write, db.read()[0].rev
@@ -64,6 +69,11 @@ def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch):
         return sum(counts)
 
     with nodes.connect() as db:
+        if statistics == "stale":  # They are taken while all rows belong to other namespaces.
+            with Nodes(nodes.url, nodes.clock, uuid.uuid4().hex) as others, others.connect() as old:
+                old.open("s", "node", 600, 0)
+                store_tasks(others, old, "s", range(2_000))
+                others.execute("ANALYZE tasc_record")
         db.open("s", "node", 600, 0)
         store_tasks(nodes, db, "s", range(100))
         with_few = cost(db)
