@@ -134,8 +134,7 @@ class BaseSupervisor(Actor, Described):
     def skip_backoff(self, id: Hashable) -> None:
         """Restart now a child that is waiting out its backoff. Its streak stands."""
         seat = self._seats.get(id)
-        if seat is not None and isinstance(seat.pending, list):
-            seat.cancel_restart()
+        if seat is not None and seat.end_backoff(self._actor_cell):
             self._start_waiting(seat)
 
     # Starting
@@ -221,8 +220,7 @@ class BaseSupervisor(Actor, Described):
         seat = cell.seat
         assert seat is not None
         assert cell.reason is not None
-        if seat.mailbox is cell and seat.status == "running":  # Else this supervisor caused it.
-            seat.status = "restarting"
+        if seat.take_exit(cell, self._actor_cell):
             self._judge(seat, cell.reason, failed_start=False)
 
     def _judge_failed_start(self, seat: Seat) -> None:

@@ -140,6 +140,22 @@ class Seat(Life):
             self.status = "restarting"
             return cell
 
+    def take_exit(self, cell: Cell, supervisor: Cell) -> bool:
+        """Is this an exit for `supervisor` to judge? One that it caused is not."""
+        with _moving:
+            if supervisor.closed or self.mailbox is not cell or self.status != "running":
+                return False
+            self.status = "restarting"
+            return True
+
+    def end_backoff(self, supervisor: Cell) -> bool:
+        """Cancel the backoff, if there is one. A dead `supervisor` must spare its successor's."""
+        with _moving:
+            if supervisor.closed or not isinstance(self.pending, list):
+                return False
+            self.cancel_restart()
+            return True
+
     def report_exit(self, cell: Cell) -> None:
         if not self.supervisor.closed:
             self.supervisor.append(Action(self.supervisor.actor_class._child_exited, cell))  # type: ignore[attr-defined]

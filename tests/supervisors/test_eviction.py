@@ -1,7 +1,7 @@
 import pykka
 import pytest
 
-from supervisors import Backoff, Child, DynamicSupervisor, sibling
+from supervisors import Backoff, Child, DynamicSupervisor, kill, sibling
 from supervisors.lowlevel import excuse_next_crash
 from tests.supervisors.stage import Pooled, boom, logged, statuses
 
@@ -101,6 +101,17 @@ def test_only_failed_starts_in_a_row_lengthen_the_pause_between_them(stage):
         assert stage.advance(0.11) == []
         assert stage.advance(0.11) == ["start a"]
         assert statuses(root) == {"a": "running"}
+
+
+def test_a_killed_supervisor_cannot_cancel_a_backoff_of_its_successor(stage):
+    root = stage.supervise(stage.branch("s", stage.child("a", backoff=1)))
+    branch = root.child("s")
+    killed = branch._cell.actor
+    kill(branch)
+    stage.take()
+    assert stage.tell(branch, "a", boom) == ["fail a"]
+    killed.skip_backoff("a")  # As its abandoned thread may.
+    assert stage.advance(1) == ["start a"]
 
 
 def test_later_children_of_a_group_wait_out_the_backoff(stage):
