@@ -55,7 +55,7 @@ def kill(running: Running, path: str) -> Reply:
         if actor is None or task.ending is not None:
             raise TascError(f"{target.path} is {task.status}, and has no actor here to kill")
         supervisors.kill(actor.actor_ref)
-        _wait_briefly_for(lambda: task.crashes > crashes or task.ending is not None)
+        _wait_briefly_for(lambda: task.ending is not None or _is_judged(task, crashes))
         return _did("killed", target, "; it is evicted" * (task.status == "evicted"))
     life = life_of(target.ref)
     if life.reason is not None:
@@ -134,6 +134,12 @@ def _await_successor(target: Target, ended: Life) -> str:
     if not target.ref.is_alive():
         return "; it stays down"
     return "; it has not come back yet" if life_of(target.ref) is ended else ""
+
+
+def _is_judged(task: Task, earlier_crashes: int) -> bool:
+    # The supervisor counts a crash before it evicts, so its turn must have ended too.
+    supervisor = task.scheduler.supervisor
+    return task.crashes > earlier_crashes and (supervisor is None or supervisor.cell.thread is None)
 
 
 def _wait_briefly_for(condition: Callable[[], bool]) -> None:
