@@ -83,7 +83,7 @@ def sample(rt: tasc.Runtime) -> dict[str, float]:
         "megabytes": resident_bytes() / 1e6,
         "threads": threading.active_count(),
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "timers": len(rt._live.site.system.timers),
+        "timers": len(rt._started_engine.env.system.timers),
     }
 
 

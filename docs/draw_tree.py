@@ -11,8 +11,8 @@ from rich.terminal_theme import MONOKAI
 
 import tasc
 from supervisors import Actor, Child
-from tasc.console.commands import Request, answer
-from tasc.console.drawing import draw
+from tasc.admin.commands import AdminRequest, answer
+from tasc.console.render import draw
 from tasc.testing import ManualClock
 
 WIDTH = 80
@@ -75,7 +75,7 @@ def main(output: Path) -> None:
     clock = ManualClock(datetime(2030, 1, 1, 3, tzinfo=UTC))
     with tasc.Runtime(clock=clock) as rt:
         fill(rt, clock)
-        [reply] = answer(rt._live, Request("tree"))
+        [reply] = answer(rt._started_engine, AdminRequest("tree"))
     for line in draw(reply, WIDTH):
         console.print(line)
     picture = console.export_svg(title="tasc tree", theme=MONOKAI, code_format=TEMPLATE)

@@ -1,9 +1,8 @@
 """OTP-style supervision for pykka, and actors that need no thread of their own."""
 
-from supervisors.actor import Actor
-from supervisors.child import Child, sibling
-from supervisors.clock import Clock
-from supervisors.dynamic import DynamicSupervisor
+from supervisors.actors.actor import Actor
+from supervisors.actors.clock import Clock
+from supervisors.actors.system import ActorSystem
 from supervisors.errors import (
     AlreadyPresent,
     AlreadyStarted,
@@ -17,12 +16,22 @@ from supervisors.errors import (
     SupervisorError,
     TooManyChildren,
 )
-from supervisors.policy import Backoff
-from supervisors.signals import Down, Exit, kill, link, monitor, send_after, start_link, unlink
-from supervisors.supervisor import Supervisor
-from supervisors.supervisor_ref import SupervisorRef
-from supervisors.system import ActorSystem
-from supervisors.tree import Node
+from supervisors.supervision.child import Child, sibling
+from supervisors.supervision.dynamic import DynamicSupervisor
+from supervisors.supervision.policy import Backoff
+from supervisors.supervision.signals import (
+    Down,
+    Exit,
+    kill,
+    link,
+    monitor,
+    send_after,
+    start_link,
+    unlink,
+)
+from supervisors.supervision.supervisor import Supervisor
+from supervisors.supervision.supervisor_ref import SupervisorRef
+from supervisors.supervision.tree import Node
 
 __all__ = [
     "Actor",

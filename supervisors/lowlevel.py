@@ -11,25 +11,25 @@ from typing import Any
 
 import pykka
 
-from supervisors.actor import Actor
-from supervisors.base import ChildExit
-from supervisors.cell import Cell
-from supervisors.child import Child
-from supervisors.life import Life, Reason, fork_safe_lock, is_clean, release_frames
+from supervisors.actors.actor import Actor
+from supervisors.actors.cell import ActorCell
+from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock, is_clean, release_frames
+from supervisors.actors.ref import ChildRef, Ref
+from supervisors.actors.timers import Timer, Timers
+from supervisors.actors.waiting import Waiters, block, suspend, wake_all
+from supervisors.actors.workers import OwnThread, Workers
 from supervisors.log import Log, Throttle, one_line, printable, safe_repr, summary
-from supervisors.ref import ChildRef, Ref
-from supervisors.signals import life_of
-from supervisors.supervisor_ref import SupervisorRef, following
-from supervisors.timers import Timer, Timers
-from supervisors.tree import Described, Node, picture
-from supervisors.waiting import Waiters, block, suspend, wake_all
-from supervisors.workers import OwnThread, Workers
+from supervisors.supervision.base import ChildExit
+from supervisors.supervision.child import Child
+from supervisors.supervision.signals import lifetime_of
+from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref
+from supervisors.supervision.tree import Described, Node, snapshot
 
 __all__ = [
-    "Cell",
+    "ActorCell",
     "ChildExit",
     "Described",
-    "Life",
+    "Lifetime",
     "Log",
     "OwnThread",
     "Reason",
@@ -48,37 +48,37 @@ __all__ = [
     "is_clean",
     "last_crash_of",
     "lasting",
-    "life_of",
+    "lifetime_of",
     "one_line",
-    "picture_of",
     "printable",
     "release_frames",
     "safe_repr",
+    "snapshot_of",
     "summary",
     "suspend",
     "wake_all",
 ]
 
 
-def cell_of(actor: Actor) -> Cell:
+def cell_of(actor: Actor) -> ActorCell:
     """The cell that runs `actor`, for `dispatch` and `signal`."""
     return actor._actor_cell
 
 
 def excuse_next_crash(actor: Actor) -> None:
     """Keep the crash that `actor` is about to have from lengthening its streak."""
-    seat = actor._actor_cell.seat
-    if seat is not None:
-        seat.excused = True
+    record = actor._actor_cell.record
+    if record is not None:
+        record.excused = True
 
 
-def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Life]:
+def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Lifetime]:
     """The ref that follows this actor across restarts, and the life that ends when they do."""
     if isinstance(ref, ChildRef):
-        return ref, ref._seat
-    if isinstance(ref, Ref) and (seat := ref._cell.seat) is not None:
-        return following(seat), seat
-    return ref, life_of(ref)
+        return ref, ref._record
+    if isinstance(ref, Ref) and (record := ref._cell.record) is not None:
+        return child_ref(record), record
+    return ref, lifetime_of(ref)
 
 
 def backlog_gauge(ref: pykka.ActorRef[Any]) -> Callable[[], int]:
@@ -90,19 +90,19 @@ def backlog_gauge(ref: pykka.ActorRef[Any]) -> Callable[[], int]:
 
 def children_of(ref: pykka.ActorRef[Any]) -> dict[Hashable, ChildRef]:
     """A supervisor's children, read without waiting for its turn. Other actors have none."""
-    seats = ref._seat.children if isinstance(ref, ChildRef) else None
-    if seats is None and isinstance(ref, SupervisorRef) and not isinstance(ref, ChildRef):
-        seats = getattr(ref._cell.actor, "_seats", None)
-    return {id: following(seat) for id, seat in (seats or {}).copy().items()}
+    records = ref._record.children if isinstance(ref, ChildRef) else None
+    if records is None and isinstance(ref, SupervisorRef) and not isinstance(ref, ChildRef):
+        records = getattr(ref._cell.actor, "_child_records", None)
+    return {id: child_ref(record) for id, record in (records or {}).copy().items()}
 
 
 def child_of(ref: ChildRef) -> Child:
-    return ref._seat.child
+    return ref._record.child
 
 
 def last_crash_of(ref: pykka.ActorRef[Any]) -> Reason | None:
-    return ref._seat.last_crash if isinstance(ref, ChildRef) else None
+    return ref._record.last_crash if isinstance(ref, ChildRef) else None
 
 
-def picture_of(ref: ChildRef | SupervisorRef, limit: int | None) -> Node:
-    return picture(ref._seat, limit) if isinstance(ref, ChildRef) else ref.tree(limit)
+def snapshot_of(ref: ChildRef | SupervisorRef, limit: int | None) -> Node:
+    return snapshot(ref._record, limit) if isinstance(ref, ChildRef) else ref.tree(limit)

@@ -1,6 +1,5 @@
 """Scheduled tasks as supervised actors."""
 
-from tasc.durations import Duration
 from tasc.errors import (
     AlreadyScheduled,
     BacklogFull,
@@ -29,9 +28,10 @@ from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.pool import Pool
 from tasc.runtime import Runtime
+from tasc.settings.durations import Duration
+from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
+from tasc.subscriptions.subscription import ALL, Subscription
 from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
-from tasc.tasks.events import Emitted, Lagged, Stopped, TaskFailed
-from tasc.tasks.subscription import ALL, Subscription
 from tasc.tasks.views import Metrics, TaskInfo, Timing
 
 __all__ = [

@@ -45,14 +45,14 @@ class Collector(registry.Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[core.Metric]:
-        running = self._runtime._running
-        schedulers = {} if running is None else running.schedulers.copy()
+        engine = self._runtime._engine
+        schedulers = {} if engine is None else engine.schedulers.copy()
         yield from _of_schedulers({name: measure(each) for name, each in schedulers.items()})
         labels = ["pool", "status"]
         unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
         ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
-        for name, pool in ({} if running is None else running.pools.copy()).items():
-            for status, count in pool._dispatcher.ledger.counts.items():
+        for name, pool in ({} if engine is None else engine.pools.copy()).items():
+            for status, count in pool._dispatcher.table.counts.items():
                 if status not in (QUEUED, PURGED):
                     (ended if status in ENDS else unfinished).add_metric(
                         [name, status.value], count

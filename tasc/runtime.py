@@ -14,20 +14,20 @@ import pykka
 
 from supervisors import ActorSystem, Child, Clock, Node, StartFailed
 from supervisors.lowlevel import block, suspend
-from tasc import options
-from tasc.durations import Duration
+from tasc.engine.engine import Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
+from tasc.execution.env import ExecutionEnv, default_node_name
 from tasc.execution.loop import EventLoop
-from tasc.execution.site import Site, default_node_name
 from tasc.jobs.pool import Pool
-from tasc.jobs.settings import plan_pool
-from tasc.running import Running
-from tasc.runtime_settings import RuntimeSettings
+from tasc.jobs.settings import pool_spec
+from tasc.settings import options
+from tasc.settings.durations import Duration
+from tasc.settings.runtime import RuntimeSettings
+from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription, key_of
+from tasc.subscriptions.subscription import ALL, Delivery, Subscription, check_timeout
 from tasc.tasks.behaviour import Message, TascBehaviour
-from tasc.tasks.delivery import ActorSubscription, MailboxSubscription, key_of
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.settings import draw_up
-from tasc.tasks.subscription import ALL, Delivery, Subscription, check_timeout
+from tasc.tasks.settings import scheduler_spec
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Runtime:
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
         self._clock = clock
         self._config: Config | None = None
-        self._running: Running | None = None
+        self._engine: Engine | None = None
         self._starting = threading.RLock()  # Two threads must not start a tree each.
 
     @classmethod
@@ -87,44 +87,44 @@ class Runtime:
         `timeout` stands in for `stop_timeout`. From a callback or an actor it returns at once.
         """
         check_timeout(timeout)
-        running = self._running
-        if running is None or running.site.is_inherited:
+        engine = self._engine
+        if engine is None or engine.env.is_inherited:
             return
-        is_inside = running.site.is_inside()
-        if not is_inside and not running.has_stopped:
-            running.site.loop.forbid_blocking("stop()", "await astop()")
-        running.begin_stop(timeout)
+        is_inside = engine.env.is_inside()
+        if not is_inside and not engine.has_stopped:
+            engine.env.loop.forbid_blocking("stop()", "await astop()")
+        engine.begin_stop(timeout)
         if not is_inside:
             self.wait()
 
     async def astop(self, timeout: float | None = None) -> None:
         """Like `stop`, while the event loop goes on."""
         check_timeout(timeout)
-        running = self._running
-        if running is not None and not running.site.is_inherited:
-            running.begin_stop(timeout)
-            if not running.site.is_inside():
+        engine = self._engine
+        if engine is not None and not engine.env.is_inherited:
+            engine.begin_stop(timeout)
+            if not engine.env.is_inside():
                 await self.await_stop()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the runtime has stopped, and say whether it has."""
         check_timeout(timeout)
-        running = self._live
-        running.site.forbid_inherited()
-        if not running.has_stopped and timeout != 0:
-            running.site.loop.forbid_blocking("wait()", "await await_stop()")
-            if timeout is None and running.site.is_inside():
+        engine = self._started_engine
+        engine.env.forbid_inherited()
+        if not engine.has_stopped and timeout != 0:
+            engine.env.loop.forbid_blocking("wait()", "await await_stop()")
+            if timeout is None and engine.env.is_inside():
                 raise TascError("wait() in a callback would hold up the stop that it waits for")
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         # In short waits, since on Windows nothing else lets Ctrl-C through.
-        while not running.has_stopped and (left := deadline - time.monotonic()) > 0:
-            block(running.stop_waiters, lambda: running.has_stopped, min(left, 1))
-        return running.has_stopped
+        while not engine.has_stopped and (left := deadline - time.monotonic()) > 0:
+            block(engine.stop_waiters, lambda: engine.has_stopped, min(left, 1))
+        return engine.has_stopped
 
     async def await_stop(self) -> None:
         """Like `wait`, while the event loop goes on."""
-        running = self._live
-        await suspend(running.stop_waiters, lambda: running.has_stopped)
+        engine = self._started_engine
+        await suspend(engine.stop_waiters, lambda: engine.has_stopped)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -152,15 +152,15 @@ class Runtime:
         **settings: Any,
     ) -> str:
         """Start a scheduler, and return its name. It needs `interval` or `cron`, and `timeout`."""
-        running = self._live
-        running.check_running()
-        scheduler = running.start_scheduler(draw_up(behaviour, name, factory, settings))
-        scheduler.home.resume_stored()
+        engine = self._started_engine
+        engine.check_running()
+        scheduler = engine.start_scheduler(scheduler_spec(behaviour, name, factory, settings))
+        scheduler.backend.resume_stored()
         return scheduler.name
 
     def stop_scheduler(self, scheduler: SchedulerKey) -> None:
         """End a scheduler's tasks on this node. No message follows the return."""
-        self._live.stop_scheduler(self._live.scheduler(scheduler))
+        self._started_engine.stop_scheduler(self._started_engine.scheduler(scheduler))
 
     def schedule(
         self,
@@ -201,7 +201,9 @@ class Runtime:
         subscriber: pykka.ActorRef[Any] | Subscription[Any],
     ) -> None:
         """Close that subscriber's subscription. Harmless if it has none."""
-        subscription = self._live.scheduler(scheduler).subscription_of(task_id, key_of(subscriber))
+        subscription = self._started_engine.scheduler(scheduler).subscription_of(
+            task_id, key_of(subscriber)
+        )
         if subscription is not None:
             subscription.close()
 
@@ -228,67 +230,67 @@ class Runtime:
 
     def start_child(self, child: Child) -> Any:
         """Put an actor in the tree, and return a ref that follows it across restarts."""
-        return self._live.start_child(child)
+        return self._started_engine.start_child(child)
 
     # Pools
 
     def start_pool(self, name: str, size: int = 100, **settings: Any) -> Pool:
         """Start a pool in the tree. It takes the settings of `Pool`."""
-        return self._live.start_pool(plan_pool(name, {"size": size, **settings}))
+        return self._started_engine.start_pool(pool_spec(name, {"size": size, **settings}))
 
     def pool(self, name: str) -> Pool:
-        return self._live.pool(name)
+        return self._started_engine.pool(name)
 
     # Looking
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
-        return describe_task(self._live.scheduler(scheduler).find(task_id))
+        return describe_task(self._started_engine.scheduler(scheduler).find(task_id))
 
     def tasks(self, scheduler: SchedulerKey) -> list[TaskInfo]:
         """The scheduler's tasks, and its last 100 evicted ones."""
-        return [describe_task(task) for task in self._live.scheduler(scheduler).listed()]
+        return [describe_task(task) for task in self._started_engine.scheduler(scheduler).listed()]
 
     def metrics(self, scheduler: SchedulerKey) -> Metrics:
-        return measure(self._live.scheduler(scheduler))
+        return measure(self._started_engine.scheduler(scheduler))
 
     def tree(self, limit: int | None = None) -> Node:
         """The supervision tree. With `limit`, that many children each, the troubled ones first."""
-        self._live.site.forbid_inherited()
-        return dataclasses.replace(self._live.root.tree(limit), id="runtime")
+        self._started_engine.env.forbid_inherited()
+        return dataclasses.replace(self._started_engine.root.tree(limit), id="runtime")
 
     @property
-    def _live(self) -> Running:
-        if self._running is None:
+    def _started_engine(self) -> Engine:
+        if self._engine is None:
             raise NotRunning("the runtime has not started; use `with tasc.Runtime() as rt:`")
-        return self._running
+        return self._engine
 
     def _open_scheduler(self, key: object) -> Scheduler:
-        running = self._live
-        if running.is_stopping:
-            running.check_running()
-        return running.scheduler(key)
+        engine = self._started_engine
+        if engine.is_stopping:
+            engine.check_running()
+        return engine.scheduler(key)
 
     def _start(self, loop: EventLoop, before_tasks: Callable[[], object] = bool) -> Self:
         with self._starting:
-            if self._running is not None:
-                self._running.check_running()
+            if self._engine is not None:
+                self._engine.check_running()
                 return self
             node = self._settings.node or default_node_name()
-            site = Site(ActorSystem(self._clock), loop, node, self)
+            env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
             try:
-                self._running = Running(self._settings, site)
+                self._engine = Engine(self._settings, env)
                 if self._config is not None:
                     self._start_declared(self._config, before_tasks)
             except BaseException:
                 self.stop(0)
-                site.system.close()
+                env.system.close()
                 raise
         return self
 
     def _start_declared(self, config: Config, before_tasks: Callable[[], object]) -> None:
         for plan in config.pools:
-            self._live.start_pool(plan)
-        schedulers = [self._live.start_scheduler(each.blueprint) for each in config.schedulers]
+            self._started_engine.start_pool(plan)
+        schedulers = [self._started_engine.start_scheduler(each.spec) for each in config.schedulers]
         for subscriber in config.subscribers:
             try:
                 ref = self.start_child(subscriber.child)
@@ -301,7 +303,7 @@ class Runtime:
             scheduler.declared = declared.tasks
             for task_id, args in declared.tasks.items():
                 self.schedule(scheduler.name, task_id, args, detached=True)
-            scheduler.home.resume_stored()  # Last, so that none runs unheard or with old args.
+            scheduler.backend.resume_stored()  # Last, so that none runs unheard or with old args.
 
 
 def _new_subscription(

@@ -9,12 +9,12 @@ import weakref
 from datetime import datetime, timedelta
 
 from supervisors import ActorSystem, Clock
-from tasc import options
-from tasc.durations import Duration, to_seconds
 from tasc.errors import InvalidSetting, TascError
 from tasc.execution.call import running_call
-from tasc.execution.nap import Nap
-from tasc.execution.site import sites
+from tasc.execution.env import envs
+from tasc.execution.sleep import Sleep
+from tasc.settings import options
+from tasc.settings.durations import Duration, to_seconds
 
 __all__ = ["ManualClock"]
 
@@ -93,15 +93,15 @@ class ManualClock(Clock):
         call = running_call.get(None)
         if call is None:
             raise TascError("sleep() is for callbacks and jobs; a test calls advance()")
-        call.executor.site.loop.forbid_blocking("sleep()", "await tasc.current().asleep()")
-        with Nap(call, seconds, ends_on_signal=False) as nap:
+        call.executor.env.loop.forbid_blocking("sleep()", "await tasc.current().asleep()")
+        with Sleep(call, seconds, ends_on_signal=False) as nap:
             nap.take()
 
     def _check_may_block(self) -> None:
-        for site in list(sites):
-            if site.system.clock is self:
-                site.loop.forbid_blocking("advance()", "await aadvance()")
-                if site.is_inside():
+        for env in list(envs):
+            if env.system.clock is self:
+                env.loop.forbid_blocking("advance()", "await aadvance()")
+                if env.is_inside():
                     raise TascError(
                         "a callback would wait for itself; move the clock from the test"
                     )

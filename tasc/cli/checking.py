@@ -10,9 +10,9 @@ from pathlib import Path
 
 from supervisors.lowlevel import one_line
 from tasc.config.file import Config, DeclaredScheduler
-from tasc.durations import in_words
-from tasc.tasks.cron import Cron
-from tasc.tasks.subscription import ALL
+from tasc.schedules.cron import Cron
+from tasc.settings.durations import format_duration
+from tasc.subscriptions.subscription import ALL
 
 NO_TASK = 'it has no task, so nothing will run; add tasks = [{ id = "a" }]'
 NOT_LISTED = "is no task of this file; check its spelling, or schedule it from code"
@@ -22,7 +22,7 @@ def describe(path: Path, config: Config, now: float) -> Iterator[str]:
     lines = [f"{path} is valid." + ("" if config.schedulers else " It declares no scheduler.")]
     for scheduler in config.schedulers:
         lines += ["", *_describe_scheduler(scheduler, now)]
-    tasks = {each.blueprint.name: each.tasks for each in config.schedulers}
+    tasks = {each.spec.name: each.tasks for each in config.schedulers}
     for subscriber in config.subscribers:
         child = subscriber.child
         paths = [name if id is ALL else f"{name}/{id}" for name, id in subscriber.sources]
@@ -40,18 +40,18 @@ def describe(path: Path, config: Config, now: float) -> Iterator[str]:
 
 
 def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[str]:
-    blueprint, settings = scheduler.blueprint, scheduler.blueprint.settings
-    yield f"scheduler {blueprint.name} ({blueprint.behaviour.__name__})"
-    jitter = f", up to {in_words(settings.jitter)} later" if settings.jitter else ""
+    spec, settings = scheduler.spec, scheduler.spec.settings
+    yield f"scheduler {spec.name} ({spec.behaviour.__name__})"
+    jitter = f", up to {format_duration(settings.jitter)} later" if settings.jitter else ""
     yield f"  runs     {settings.schedule_in_words()}{jitter}"
     times = ["at the start"] if settings.immediate or settings.interval == 0 else []
     if settings.cron is not None:
         dues = itertools.islice(Cron(settings.cron, settings.timezone).times_after(now), 3)
         times += [datetime.fromtimestamp(due, settings.timezone).isoformat() for due in dues]
     elif settings.interval:
-        times += [f"after {in_words(settings.interval * count)}" for count in (1, 2, 3)]
+        times += [f"after {format_duration(settings.interval * count)}" for count in (1, 2, 3)]
     yield f"  next     {', '.join(times[:3])}"
-    yield f"  timeout  {'never' if settings.timeout == math.inf else in_words(settings.timeout)}"
+    yield f"  timeout  {'never' if settings.timeout == math.inf else format_duration(settings.timeout)}"
     ids = [str(id) for id in itertools.islice(scheduler.tasks, 10)]
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")

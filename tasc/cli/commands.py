@@ -11,14 +11,14 @@ from typing import Annotated
 
 import typer
 
-from tasc import options
+from tasc.admin.commands import AdminRequest
 from tasc.cli import checking, logs, serving
 from tasc.config import load
 from tasc.console.client import Replies, over_socket
-from tasc.console.commands import Request
 from tasc.console.screen import Screen
-from tasc.durations import to_seconds
-from tasc.tasks.cron import Cron, read_line, read_zone
+from tasc.schedules.cron import Cron, read_line, read_zone
+from tasc.settings import options
+from tasc.settings.durations import to_seconds
 
 app = typer.Typer(
     add_completion=False,
@@ -32,7 +32,7 @@ ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML fil
 ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
-HEALTH_PATIENCE_SECONDS = 5.0
+HEALTH_TIMEOUT = 5.0
 
 
 def _print_version(wanted: bool) -> None:
@@ -97,7 +97,7 @@ def repl(control: ControlPath = None, json: AsJson = False) -> None:
     from tasc.console.repl import converse
 
     ask = over_socket(control)
-    list(ask(Request("help")))  # So that a wrong path is refused before the first prompt.
+    list(ask(AdminRequest("help")))  # So that a wrong path is refused before the first prompt.
     raise typer.Exit(0 if converse(Screen(ask, json)) else 1)
 
 
@@ -110,17 +110,19 @@ def tree(
 ) -> None:
     """Draw a live runtime's supervision tree."""
     screen = Screen(over_socket(control), json)
-    raise typer.Exit(0 if (screen.watch if watch else screen.perform)(Request("tree", path)) else 1)
+    raise typer.Exit(
+        0 if (screen.watch if watch else screen.perform)(AdminRequest("tree", path)) else 1
+    )
 
 
 @app.command()
 def health(control: ControlPath = None, json: AsJson = False) -> None:
     """Exit with 0 only while a live runtime makes progress."""
 
-    def ask(request: Request) -> Replies:  # With --json, finding no runtime is JSON too.
-        return over_socket(control, HEALTH_PATIENCE_SECONDS)(request)
+    def ask(request: AdminRequest) -> Replies:  # With --json, finding no runtime is JSON too.
+        return over_socket(control, HEALTH_TIMEOUT)(request)
 
-    raise typer.Exit(0 if Screen(ask, json).perform(Request("health")) else 1)
+    raise typer.Exit(0 if Screen(ask, json).perform(AdminRequest("health")) else 1)
 
 
 def _read_time(text: str) -> datetime:

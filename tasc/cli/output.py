@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from supervisors import Actor
 from supervisors.lowlevel import one_line, safe_repr
-from tasc.jsonable import to_json
-from tasc.tasks.events import Emitted
+from tasc.subscriptions.events import Emitted
+from tasc.values.jsonable import to_json
 
-LONGEST_LINE = 10_000
+MAX_LINE = 10_000
 
 
 class Printer(Actor):
@@ -38,7 +38,7 @@ def _line(event: Emitted) -> str:
 
 def _as_text(value: object) -> str:
     is_text = isinstance(value, str)
-    return one_line(str(value), LONGEST_LINE) if is_text else safe_repr(value, LONGEST_LINE)
+    return one_line(str(value), MAX_LINE) if is_text else safe_repr(value, MAX_LINE)
 
 
 def _json_line(event: Emitted) -> str:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from supervisors import Child
+from tasc.admin.commands import AdminRequest, answer
 from tasc.cli.checking import NO_TASK
 from tasc.cli.output import Printer
 from tasc.console import sockets
-from tasc.console.commands import Request, answer
 from tasc.console.screen import Screen
 from tasc.errors import TascError
 from tasc.execution.call import log
@@ -56,25 +56,25 @@ def serve(
     _open_a_control_socket(runtime, control)
     runtime._start(EventLoop(), lambda: _print_every_message(runtime, as_json, stop.make))
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    running, status = runtime._live, 0
-    ask = functools.partial(answer, running)
+    engine, status = runtime._started_engine, 0
+    ask = functools.partial(answer, engine)
 
     def is_over() -> bool:
-        return stop.is_made or running.is_stopping or time.monotonic() >= deadline
+        return stop.is_made or engine.is_stopping or time.monotonic() >= deadline
 
     if with_repl:
         status = _converse(Screen(ask, as_json), is_over)
         stop.take_signals()
     while not (with_repl or is_over()):
         runtime.wait(min(deadline - time.monotonic(), 0.1))
-    last_look = next(ask(Request("tree")))
+    last_look = next(ask(AdminRequest("tree")))
     runtime.stop()
     # An abandoned actor may be the printer, stuck on a full pipe.
-    if last_look is not None and not with_repl and not running.site.system.abandoned:
+    if last_look is not None and not with_repl and not engine.env.system.abandoned:
         stream = sys.stderr if as_json else sys.stdout
         print(file=stream)
         Screen(ask, False, stream).show(last_look)
-    if running.has_leftovers():
+    if engine.has_leftovers():
         os._exit(status)  # A thread that prints while the interpreter exits would abort it.
     return status
 
@@ -96,9 +96,9 @@ def _print_every_message(runtime: Runtime, as_json: bool, on_closed: Callable[[]
     assert runtime._config is not None
     printer = runtime.start_child(Child("(stdout)", Printer, (as_json, on_closed)))
     for declared in runtime._config.schedulers:
-        runtime.subscribe(declared.blueprint.name, subscriber=printer, events=True)
+        runtime.subscribe(declared.spec.name, subscriber=printer, events=True)
         if not declared.tasks:
-            log.warning("scheduler_is_empty", scheduler=declared.blueprint.name, remedy=NO_TASK)
+            log.warning("scheduler_is_empty", scheduler=declared.spec.name, remedy=NO_TASK)
 
 
 def _converse(screen: Screen, is_over: Callable[[], bool]) -> int:

@@ -10,113 +10,140 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from tasc.cluster.mirror import Dossier, Mirror
-from tasc.cluster.records import PROGRESS, REQUEST, ROSTER, Ask, Note, Progress, Roster, to_text
+from tasc.cluster.mirror import Mirror, StoredTask
+from tasc.cluster.records import (
+    MEMBERSHIP,
+    PROGRESS,
+    REQUEST,
+    ChangeEvent,
+    Membership,
+    Progress,
+    StoredRequest,
+    to_text,
+)
 from tasc.store import Write
 
 DORMANT_SECONDS = 7 * 86400.0
 
 
-class Outlook(NamedTuple):
+class EditContext(NamedTuple):
     mirror: Mirror
     session: str
     now: float
 
 
 def enrol(
-    id: Any, asks: dict[str, Ask], declared: bool | None, dossier: Dossier, outlook: Outlook
+    id: Any,
+    requests: dict[str, StoredRequest],
+    declared: bool | None,
+    stored: StoredTask,
+    context: EditContext,
 ) -> list[Write]:
     """Join the priority list at the back, unless this node is in it, and leave these requests."""
-    if dossier.damage:
+    if stored.damage:
         return []
-    members = outlook.mirror.members(dossier)
-    roster = replace(
-        dossier.roster or Roster(id),
-        sessions=tuple(dict.fromkeys([*members, outlook.session])),
+    members = context.mirror.members(stored)
+    membership = replace(
+        stored.membership or Membership(id),
+        sessions=tuple(dict.fromkeys([*members, context.session])),
         forget_at=None,
         lingers=False,
     )
     if declared is not None:
-        roster = replace(roster, declared=declared)
-    new = [_put(dossier, REQUEST + t, ask) for t, ask in asks.items() if t not in dossier.asks]
-    return [_put(dossier, ROSTER, roster), *new]
+        membership = replace(membership, declared=declared)
+    new = [
+        _put(stored, REQUEST + t, request)
+        for t, request in requests.items()
+        if t not in stored.requests
+    ]
+    return [_put(stored, MEMBERSHIP, membership), *new]
 
 
-def leave(linger: float | None, dossier: Dossier, outlook: Outlook) -> list[Write]:
+def leave(linger: float | None, stored: StoredTask, context: EditContext) -> list[Write]:
     """With no `linger`, it is the node that leaves, and not its last subscriber."""
-    members = outlook.mirror.members(dossier)
-    if dossier.roster is None or outlook.session not in members:
+    members = context.mirror.members(stored)
+    if stored.membership is None or context.session not in members:
         return []
-    members.remove(outlook.session)
-    roster = replace(dossier.roster, sessions=tuple(members))
-    if members or dossier.is_detached or dossier.damage:
-        return [_put(dossier, ROSTER, roster)]
-    if linger == 0 or dossier.progress is None:
-        return _erase(dossier, Note("forgotten"))
-    forget_at = outlook.now + (DORMANT_SECONDS if linger is None else linger)
-    roster = replace(roster, forget_at=forget_at, lingers=linger is not None)
-    return [_put(dossier, ROSTER, roster), *(_put(dossier, REQUEST + t) for t in dossier.asks)]
+    members.remove(context.session)
+    membership = replace(stored.membership, sessions=tuple(members))
+    if members or stored.is_detached or stored.damage:
+        return [_put(stored, MEMBERSHIP, membership)]
+    if linger == 0 or stored.progress is None:
+        return _erase(stored, ChangeEvent("forgotten"))
+    forget_at = context.now + (DORMANT_SECONDS if linger is None else linger)
+    membership = replace(membership, forget_at=forget_at, lingers=linger is not None)
+    return [
+        _put(stored, MEMBERSHIP, membership),
+        *(_put(stored, REQUEST + t) for t in stored.requests),
+    ]
 
 
-def leave_with_session(dossier: Dossier, outlook: Outlook) -> list[Write]:
+def leave_with_session(stored: StoredTask, context: EditContext) -> list[Write]:
     """The end of the session is about to hand over all that has a future."""
-    if dossier.is_detached or len(outlook.mirror.members(dossier)) > 1:
+    if stored.is_detached or len(context.mirror.members(stored)) > 1:
         return []
-    return leave(None, dossier, outlook)
+    return leave(None, stored, context)
 
 
-def tidy(dossier: Dossier, outlook: Outlook) -> list[Write]:
+def tidy(stored: StoredTask, context: EditContext) -> list[Write]:
     """Give a task that nobody holds a time to be forgotten, or forget it if that has come."""
-    roster = dossier.roster
-    if roster is None or dossier.damage or dossier.is_detached or outlook.mirror.members(dossier):
+    membership = stored.membership
+    if membership is None or stored.damage or stored.is_detached or context.mirror.members(stored):
         return []
-    if dossier.progress is None or (roster.forget_at or outlook.now + 1) <= outlook.now:
-        return _erase(dossier, Note("forgotten"))
-    if roster.forget_at is not None:
+    if stored.progress is None or (membership.forget_at or context.now + 1) <= context.now:
+        return _erase(stored, ChangeEvent("forgotten"))
+    if membership.forget_at is not None:
         return []
-    return [_put(dossier, ROSTER, replace(roster, forget_at=outlook.now + DORMANT_SECONDS))]
+    return [_put(stored, MEMBERSHIP, replace(membership, forget_at=context.now + DORMANT_SECONDS))]
 
 
-def pause(paused: bool, dossier: Dossier, _: Outlook) -> list[Write]:
-    roster = dossier.roster
-    return [_put(dossier, ROSTER, replace(roster, paused=paused))] if roster else []
+def pause(paused: bool, stored: StoredTask, _: EditContext) -> list[Write]:
+    membership = stored.membership
+    return [_put(stored, MEMBERSHIP, replace(membership, paused=paused))] if membership else []
 
 
-def trigger(ticket: str, due: float, dossier: Dossier, _: Outlook) -> list[Write]:
-    if dossier.roster is None or ticket in dossier.asks:
+def trigger(ticket: str, due: float, stored: StoredTask, _: EditContext) -> list[Write]:
+    if stored.membership is None or ticket in stored.requests:
         return []
-    return [_put(dossier, ROSTER, dossier.roster), _put(dossier, REQUEST + ticket, Ask(due=due))]
+    return [
+        _put(stored, MEMBERSHIP, stored.membership),
+        _put(stored, REQUEST + ticket, StoredRequest(due=due)),
+    ]
 
 
-def stop(dossier: Dossier, _: Outlook) -> list[Write]:
-    return _erase(dossier, Note("stopped")) if dossier.versions else []
+def stop(stored: StoredTask, _: EditContext) -> list[Write]:
+    return _erase(stored, ChangeEvent("stopped")) if stored.versions else []
 
 
 def advance(
-    session: str, progress: Progress | None, note: Note, dossier: Dossier, outlook: Outlook
+    session: str,
+    progress: Progress | None,
+    note: ChangeEvent,
+    stored: StoredTask,
+    context: EditContext,
 ) -> list[Write]:
     """Commit what the owner did under `session`, if that session owns the task still."""
-    if session != outlook.session or outlook.mirror.members(dossier)[:1] != [session]:
+    if session != context.session or context.mirror.members(stored)[:1] != [session]:
         return []
     if note.change in ("stopped", "evicted"):
-        return _erase(dossier, replace(note, last=progress))
+        return _erase(stored, replace(note, last=progress))
     # A stop on another node deletes both of these, and so fences this commit.
-    writes = [] if progress is None else [_put(dossier, PROGRESS, progress)]
+    writes = [] if progress is None else [_put(stored, PROGRESS, progress)]
     if note.ticket:
-        writes.append(_put(dossier, REQUEST + note.ticket))
+        writes.append(_put(stored, REQUEST + note.ticket))
     if writes:
         writes[0].note = to_text(note)
     return writes
 
 
-def _put(dossier: Dossier, kind: str, record: object = None) -> Write:
+def _put(stored: StoredTask, kind: str, record: object = None) -> Write:
     text = None if record is None else to_text(record)
-    return Write(f"{dossier.key}\t{kind}", dossier.versions.get(kind, 0), text)
+    return Write(f"{stored.key}\t{kind}", stored.versions.get(kind, 0), text)
 
 
-def _erase(dossier: Dossier, note: Note) -> list[Write]:
+def _erase(stored: StoredTask, note: ChangeEvent) -> list[Write]:
     # Only the roster's version counts, or a task that runs without a pause could not be stopped.
-    roster = _put(dossier, ROSTER)
-    roster.note = to_text(note)
-    others = {PROGRESS, *dossier.versions} - {ROSTER}
-    return [roster, *(Write(f"{dossier.key}\t{kind}", None, None) for kind in sorted(others))]
+    membership = _put(stored, MEMBERSHIP)
+    membership.note = to_text(note)
+    others = {PROGRESS, *stored.versions} - {MEMBERSHIP}
+    return [membership, *(Write(f"{stored.key}\t{kind}", None, None) for kind in sorted(others))]

@@ -6,18 +6,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tasc.cluster.edits import Outlook
-from tasc.cluster.mirror import Dossier, scheduler_of
+from tasc.cluster.edits import EditContext
+from tasc.cluster.mirror import StoredTask, scheduler_of
 from tasc.store import Write
 
-MOST_WRITES = 500
-MOST_BYTES = 2**20
+MAX_WRITES = 500
+MAX_BYTES = 2**20
 
 
 @dataclass(slots=True, eq=False)
 class Intent:
     key: str
-    edit: Callable[[Dossier, Outlook], list[Write]]
+    edit: Callable[[StoredTask, EditContext], list[Write]]
     on_settled: Callable[[], object] | None = None
     """Called once it is in the log and has been acted on, or has come to nothing."""
     error: BaseException | None = None
@@ -48,17 +48,17 @@ class Outbox:
     def add_first(self, intent: Intent) -> None:
         self._waiting.setdefault(intent.key, deque()).appendleft(intent)
 
-    def next_batch(self, outlook: Outlook) -> tuple[list[Write], list[Intent]]:
+    def next_batch(self, context: EditContext) -> tuple[list[Write], list[Intent]]:
         """The writes to send, and the intents that came to nothing."""
         batch: list[Write] = []
         void: list[Intent] = []
         size, served = 0, []
         for key, line in self._waiting.items():
-            if len(batch) + len(void) >= MOST_WRITES or size >= MOST_BYTES:
+            if len(batch) + len(void) >= MAX_WRITES or size >= MAX_BYTES:
                 break
             served.append(key)
             intent = line.popleft()
-            if writes := intent.edit(outlook.mirror.find(key), outlook):
+            if writes := intent.edit(context.mirror.find(key), context):
                 self.in_flight[key] = intent
                 batch += writes
                 size += len(writes[0].value or "") + len(writes[-1].value or writes[0].note or "")

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import msgspec
 
-ROSTER, PROGRESS, REQUEST, SESSION = "roster", "progress", "request ", "session"
-_LONGEST_PART = 400  # PostgreSQL limits the size of an index entry.
+MEMBERSHIP, PROGRESS, REQUEST, SESSION = "roster", "progress", "request ", "session"
+_MAX_PART = 400  # PostgreSQL limits the size of an index entry.
 
 
-class Roster(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Membership(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     id: Any
     sessions: tuple[str, ...] = ()
     """The priority list. Sessions that have ended count for nothing."""
@@ -45,7 +45,7 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     retry: tuple[float, int, bool] | None = None
 
 
-class Ask(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class StoredRequest(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A request that waits for the owner: a join, or with `due` a trigger."""
 
     args: Any = None
@@ -53,7 +53,7 @@ class Ask(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     due: float | None = None
 
 
-class Note(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Why a task's records changed. It is only in the log."""
 
     change: Literal["ran", "stopped", "joined", "crashed", "evicted", "moved", "forgotten"]
@@ -71,7 +71,7 @@ def to_text(record: object) -> str:
 def key_part(plain: Any) -> str:
     """Short ASCII with no tab, whatever the name or id holds."""
     text = json.dumps(plain, separators=(",", ":"))
-    return text if len(text) <= _LONGEST_PART else "#" + hashlib.sha256(text.encode()).hexdigest()
+    return text if len(text) <= _MAX_PART else "#" + hashlib.sha256(text.encode()).hexdigest()
 
 
 def shown_part(part: str) -> Any:

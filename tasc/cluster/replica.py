@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING
 
-from tasc.cluster.edits import Outlook
+from tasc.cluster.edits import EditContext
 from tasc.cluster.mirror import Mirror, scheduler_of
 from tasc.cluster.outbox import Intent, Outbox
 from tasc.store import Entry, Position, Write
@@ -41,8 +41,8 @@ class Replica:
             for follower in list(self.followers.values()):
                 follower.on_lost_session()
 
-    def next_batch(self, outlook: Outlook) -> list[Write]:
-        writes, void = self.outbox.next_batch(outlook)
+    def next_batch(self, context: EditContext) -> list[Write]:
+        writes, void = self.outbox.next_batch(context)
         if writes:
             self.token = new_token()
         for intent in void:
@@ -58,7 +58,7 @@ class Replica:
                     for each in list(self.followers.values()):
                         each.on_peer_gone(change)
                     continue
-                key = change.dossier.key
+                key = change.stored.key
                 if (follower := self.followers.get(scheduler_of(key))) is not None:
                     follower.on_change(change, own.get(key))
                 _settle(own.pop(key, None))

@@ -12,23 +12,23 @@ from typing import Any
 
 from supervisors import Child, InvalidSpec
 from supervisors.lowlevel import safe_repr
-from tasc import options
-from tasc.codec import Codec
 from tasc.config.table import Table
 from tasc.errors import ConfigError, InvalidSetting, suggest
-from tasc.jobs.settings import JOB_DEFAULTS, PoolPlan, PoolSettings, plan_pool
-from tasc.runtime_settings import RuntimeSettings
+from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings, PoolSpec, pool_spec
+from tasc.settings import options
+from tasc.settings.runtime import RuntimeSettings
+from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
-from tasc.tasks.scheduler import LONGEST_ID
-from tasc.tasks.settings import Blueprint, Settings, draw_up
-from tasc.tasks.subscription import ALL, Delivery
+from tasc.tasks.scheduler import MAX_ID
+from tasc.tasks.settings import SchedulerSpec, Settings, scheduler_spec
+from tasc.values.codec import Codec
 
 FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
 @dataclass(frozen=True, slots=True)
 class DeclaredScheduler:
-    blueprint: Blueprint
+    spec: SchedulerSpec
     tasks: Mapping[Hashable, Any]
     """The args of each task, by id."""
 
@@ -46,7 +46,7 @@ class Config:
     runtime: RuntimeSettings
     schedulers: tuple[DeclaredScheduler, ...]
     subscribers: tuple[DeclaredSubscriber, ...]
-    pools: tuple[PoolPlan, ...]
+    pools: tuple[PoolSpec, ...]
 
 
 def load(path: str | os.PathLike[str]) -> Config:
@@ -88,10 +88,10 @@ def _read_runtime(table: Table) -> RuntimeSettings:
     return settings
 
 
-def _read_pool(name: str, table: Table) -> PoolPlan:
+def _read_pool(name: str, table: Table) -> PoolSpec:
     table.allow_only([*_keys_of(PoolSettings), *JOB_DEFAULTS])
     with table.placing_errors():
-        return plan_pool(name, table.values)
+        return pool_spec(name, table.values)
 
 
 def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredScheduler:
@@ -114,18 +114,18 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
     tasks = _read_tasks(table)
     with table.placing_errors(**references):
         behaviour = periodic(found["function"]) if "function" in found else found["behaviour"]
-        blueprint = draw_up(behaviour, name, found.get("factory"), table.values)
+        spec = scheduler_spec(behaviour, name, found.get("factory"), table.values)
     if "function" in found and not tasks:
         tasks = {"default": Table(table.file, f"{table.path}.tasks[0]", {})}
     for task in tasks.values():
         if "function" in found:
             _check_args(task, found["function"], references["function"])
-        if has_store and blueprint.settings.shared:
+        if has_store and spec.settings.shared:
             with task.placing_errors():
                 options.read_one("args", task.values.get("args"), Codec().pack)
     no_args: object = [] if "function" in found else ()  # With `()` it would keep stored args.
     args = {id: task.values.get("args", no_args) for id, task in tasks.items()}
-    return DeclaredScheduler(blueprint, args)
+    return DeclaredScheduler(spec, args)
 
 
 def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
@@ -140,8 +140,8 @@ def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
         if written in ("", []) or not all(type(part) in (str, int) for part in parts):
             remedy = 'give an id: text such as "a", a whole number, or a list of these'
             table.fail("id", written, remedy)
-        if len(str(written)) > LONGEST_ID:
-            table.fail("id", written, f"use at most {LONGEST_ID} characters")
+        if len(str(written)) > MAX_ID:
+            table.fail("id", written, f"use at most {MAX_ID} characters")
         task_id = tuple(written) if isinstance(written, list) else written
         if task_id in tasks:
             table.fail("id", written, "another task has this id; give each its own")

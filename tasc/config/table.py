@@ -15,9 +15,9 @@ from supervisors.lowlevel import one_line, printable, safe_repr
 from tasc.config import imports
 from tasc.errors import ConfigError, InvalidSetting, suggest
 
-LARGEST_FILE = 16 * 2**20
-DEEPEST_NESTING = 100
-_TOO_DEEP_A_KEY = re.compile(rf"(?m)^[ \t\[]*+(?:[\w-]++\.){{{DEEPEST_NESTING}}}")
+MAX_FILE_BYTES = 16 * 2**20
+MAX_NESTING = 100
+_TOO_DEEP_A_KEY = re.compile(rf"(?m)^[ \t\[]*+(?:[\w-]++\.){{{MAX_NESTING}}}")
 
 
 class Table:
@@ -31,8 +31,8 @@ class Table:
     def read(cls, file: Path) -> Table:
         try:
             with file.open("rb") as stream:
-                content = stream.read(LARGEST_FILE + 1)
-            if len(content) <= LARGEST_FILE:
+                content = stream.read(MAX_FILE_BYTES + 1)
+            if len(content) <= MAX_FILE_BYTES:
                 text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
                 return cls(file, "", _parse(text))
             problem = "it is over 16 MiB; schedule so many tasks from code"
@@ -41,7 +41,7 @@ class Table:
         except UnicodeDecodeError:
             problem = "it is not UTF-8; save it as UTF-8"
         except RecursionError:
-            problem = f"a value is nested more than {DEEPEST_NESTING} deep; flatten it"
+            problem = f"a value is nested more than {MAX_NESTING} deep; flatten it"
         except tomllib.TOMLDecodeError as error:
             problem = f"it is not valid TOML: {error}{_quoted_line(text, error)}"
         except ValueError as error:  # Such as a number of thousands of digits.
@@ -124,7 +124,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _check_nesting(value: object, depth: int = 0) -> None:
-    if depth > DEEPEST_NESTING:
+    if depth > MAX_NESTING:
         raise RecursionError
     if isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:

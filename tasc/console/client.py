@@ -10,25 +10,25 @@ from typing import Any
 
 import msgspec
 
+from tasc.admin.commands import AdminRequest
 from tasc.console import sockets
-from tasc.console.commands import Request
 from tasc.errors import TascError
 
-PATIENCE_SECONDS = 10.0
+REPLY_TIMEOUT = 10.0
 
 Replies = Generator[dict[str, Any] | None, None, None]
 """`None` is a sign of life from a command that is still at work."""
-Ask = Callable[[Request], Replies]
+Transport = Callable[[AdminRequest], Replies]
 
 
-def over_socket(path: Path | None, patience: float = PATIENCE_SECONDS) -> Ask:
+def over_socket(path: Path | None, patience: float = REPLY_TIMEOUT) -> Transport:
     """Ask the runtime at `path`, or else the user's only one."""
     sockets.require_unix_sockets()
     address = path or sockets.find_the_only_one()
 
-    def ask(request: Request) -> Replies:
+    def ask(request: AdminRequest) -> Replies:
         question = json.dumps(msgspec.to_builtins(request)).encode() + b"\n"
-        if len(question) > sockets.LARGEST_REQUEST:
+        if len(question) > sockets.MAX_REQUEST_BYTES:
             raise TascError("the command is over 1 MiB; send a shorter one")
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(patience)

@@ -18,8 +18,8 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.patch_stdout import StdoutProxy
 
-from tasc.console.client import Ask
-from tasc.console.commands import COMMANDS, COMPLETE, Request
+from tasc.admin.commands import COMMANDS, COMPLETE, AdminRequest
+from tasc.console.client import Transport
 from tasc.console.screen import Screen
 from tasc.errors import TascError
 
@@ -36,7 +36,7 @@ def converse(screen: Screen, should_leave: ShouldLeave = bool) -> bool:
     interactive, went_well = is_interactive(), True
     lines = _typed_lines(screen.ask, should_leave) if interactive else _piped_lines(should_leave)
     for line in lines:
-        request = Request.typed(line)
+        request = AdminRequest.typed(line)
         if request.command in ("quit", "exit"):
             break
         if request.command and not request.command.startswith("#"):
@@ -67,7 +67,7 @@ def _piped_lines(should_leave: ShouldLeave) -> Iterator[str]:
             yield line
 
 
-def _typed_lines(ask: Ask, should_leave: ShouldLeave) -> Iterator[str]:
+def _typed_lines(ask: Transport, should_leave: ShouldLeave) -> Iterator[str]:
     session = PromptSession[str](
         "tasc> ",
         history=_history(),
@@ -135,7 +135,7 @@ def _history() -> History:
 
 
 class _Completer(Completer):
-    def __init__(self, ask: Ask) -> None:
+    def __init__(self, ask: Transport) -> None:
         self._ask = ask
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
@@ -147,6 +147,8 @@ class _Completer(Completer):
                     yield Completion(word, -len(start), display_meta=command.summary)
             return
         with contextlib.suppress(TascError):
-            for reply in filter(None, self._ask(Request(COMPLETE, document.text_before_cursor))):
+            for reply in filter(
+                None, self._ask(AdminRequest(COMPLETE, document.text_before_cursor))
+            ):
                 for path in reply.get("paths", ()):
                     yield Completion(path, -len(reply["start"]))

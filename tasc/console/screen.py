@@ -15,21 +15,21 @@ from rich.live import Live
 from rich.text import Text
 
 from supervisors.lowlevel import printable
-from tasc.console.client import Ask
-from tasc.console.commands import Request
-from tasc.console.drawing import draw
+from tasc.admin.commands import AdminRequest
+from tasc.console.client import Transport
+from tasc.console.render import draw
 from tasc.errors import TascError
 
 REFRESH_SECONDS = 1.0
 
 
 class Screen:
-    def __init__(self, ask: Ask, as_json: bool, file: TextIO | None = None) -> None:
+    def __init__(self, ask: Transport, as_json: bool, file: TextIO | None = None) -> None:
         self.ask = ask
         self._as_json = as_json
         self._console = Console(file=file, soft_wrap=True)
 
-    def perform(self, request: Request, should_leave: Callable[[], bool] = bool) -> bool:
+    def perform(self, request: AdminRequest, should_leave: Callable[[], bool] = bool) -> bool:
         """Ask, and show each reply. Says whether all went well."""
         went_well = True
         try:
@@ -54,7 +54,7 @@ class Screen:
         else:
             self._console.print(Text("\n").join(draw(reply, self._width)))
 
-    def watch(self, request: Request) -> bool:
+    def watch(self, request: AdminRequest) -> bool:
         """Show the reply afresh each second, until it fails or Ctrl-C is pressed."""
         try:
             if self._console.is_terminal and not self._as_json:
@@ -68,7 +68,7 @@ class Screen:
             return True
         return False
 
-    def _redraw_until_it_fails(self, request: Request) -> dict[str, Any]:
+    def _redraw_until_it_fails(self, request: AdminRequest) -> dict[str, Any]:
         with Live(console=self._console, screen=True, auto_refresh=False) as live:
             while True:
                 [reply] = filter(None, self.ask(request))

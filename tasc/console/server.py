@@ -18,15 +18,15 @@ import msgspec
 
 from supervisors import Actor, Node
 from supervisors.lowlevel import Described
+from tasc.admin.commands import AdminRequest, answer
 from tasc.console import sockets
-from tasc.console.commands import Request, answer
 from tasc.execution.call import log
 
 if TYPE_CHECKING:
-    from tasc.running import Running
+    from tasc.engine.engine import Engine
 
-PATIENCE_SECONDS = 10.0
-MOST_CLIENTS = 64
+REPLY_TIMEOUT = 10.0
+MAX_CLIENTS = 64
 
 _servers: weakref.WeakSet[Server] = weakref.WeakSet()
 
@@ -34,8 +34,8 @@ _servers: weakref.WeakSet[Server] = weakref.WeakSet()
 class Server:
     """Each client has a thread of its own, so none can hold up the runtime or another client."""
 
-    def __init__(self, running: Running, path: Path | None) -> None:
-        self._running = running
+    def __init__(self, engine: Engine, path: Path | None) -> None:
+        self._engine = engine
         self.path = sockets.new_default_path() if path is None else path.absolute()
         self._listener: socket.socket | None = None
         self._clients: dict[socket.socket, bool] = {}
@@ -74,7 +74,7 @@ class Server:
 
     def _admit(self, client: socket.socket) -> None:
         clients = self._clients.copy()
-        if len(clients) >= MOST_CLIENTS:  # The longest silent one makes room.
+        if len(clients) >= MAX_CLIENTS:  # The longest silent one makes room.
             oldest = min(clients, key=clients.__getitem__)
             self._clients.pop(oldest, None)
             _hang_up(oldest)
@@ -85,10 +85,10 @@ class Server:
 
     def _serve(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
-            client.settimeout(PATIENCE_SECONDS)
+            client.settimeout(REPLY_TIMEOUT)
             try:
                 with client.makefile("rb") as stream:
-                    line = stream.readline(sockets.LARGEST_REQUEST + 1)
+                    line = stream.readline(sockets.MAX_REQUEST_BYTES + 1)
                 self._clients[client] = True
                 if line:
                     self._reply(client, line)
@@ -98,14 +98,14 @@ class Server:
 
     def _reply(self, client: socket.socket, line: bytes) -> None:
         try:
-            if len(line) > sockets.LARGEST_REQUEST:
+            if len(line) > sockets.MAX_REQUEST_BYTES:
                 raise ValueError("it is over 1 MiB")
-            request = msgspec.json.decode(line, type=Request)
+            request = msgspec.json.decode(line, type=AdminRequest)
         except (ValueError, RecursionError) as error:
             remedy = 'send one line such as {"command": "tree", "argument": ""}'
             _send(client, {"ok": False, "error": f"bad request ({error}); {remedy}"})
             return
-        with contextlib.closing(answer(self._running, request)) as replies:
+        with contextlib.closing(answer(self._engine, request)) as replies:
             for reply in replies:
                 _send(client, reply)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tasc.errors import TascError
 
-LARGEST_REQUEST = 2**20
+MAX_REQUEST_BYTES = 2**20
 END_OF_REPLIES = b"null\n"
 """Tells a command that has finished from a runtime that died in the middle of it."""
 

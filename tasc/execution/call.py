@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from supervisors.lowlevel import Log, release_frames
 from tasc.errors import TascError
-from tasc.execution.nap import Nap
+from tasc.execution.sleep import Sleep
 
 if TYPE_CHECKING:
     from tasc.execution.executor import Executor
@@ -31,7 +31,7 @@ def tidied(error: BaseException) -> BaseException:
     return error.with_traceback(entry)
 
 
-class Facts(NamedTuple):
+class CallInfo(NamedTuple):
     """What a call may know of itself. It can be sent to a worker process."""
 
     due: datetime
@@ -85,7 +85,7 @@ class Call:
         self.cancelled = self.abandoned = False
         self._watchers: list[Callable[[], object]] | None = None
 
-    def facts(self) -> Facts:
+    def facts(self) -> CallInfo:
         raise NotImplementedError
 
     def logger(self) -> Any:
@@ -149,7 +149,7 @@ class Current:
 
     @property
     def node(self) -> str:
-        return self._call.executor.site.node
+        return self._call.executor.env.node
 
     @property
     def log(self) -> Any:
@@ -159,14 +159,14 @@ class Current:
     @property
     def runtime(self) -> Runtime:
         """The runtime that made this call, for reaching its pools and schedulers."""
-        runtime = self._call.executor.site.runtime
+        runtime = self._call.executor.env.runtime
         if runtime is None:
             raise TascError("a worker process or a standalone pool has no runtime to reach")
         return runtime
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""
-        self._call.executor.site.loop.forbid_blocking("wait()", "await tasc.current().asleep()")
+        self._call.executor.env.loop.forbid_blocking("wait()", "await tasc.current().asleep()")
         with self._nap(seconds) as nap:
             nap.take()
         return self.cancelled
@@ -177,8 +177,8 @@ class Current:
             await nap.atake()
         return self.cancelled
 
-    def _nap(self, seconds: float | None) -> Nap:
-        return Nap(self._call, math.inf if seconds is None else seconds, ends_on_signal=True)
+    def _nap(self, seconds: float | None) -> Sleep:
+        return Sleep(self._call, math.inf if seconds is None else seconds, ends_on_signal=True)
 
 
 def current() -> Current:

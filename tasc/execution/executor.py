@@ -17,14 +17,14 @@ from types import CoroutineType
 from typing import Protocol
 
 from supervisors.lowlevel import Timer, Waiters, block, wake_all
-from tasc.durations import in_words
 from tasc.errors import Stuck, TimedOut
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
-from tasc.execution.site import Site
+from tasc.execution.env import ExecutionEnv
+from tasc.settings.durations import format_duration
 
 CALLS_IN_A_TURN = 64  # Then the worker serves the other schedulers and actors.
-MOST_ABANDONED_EACH = 3
-MOST_ABANDONED = 256
+MAX_ABANDONED_EACH = 3
+MAX_ABANDONED = 256
 
 _set_running_call = running_call.set
 
@@ -38,8 +38,8 @@ class Backlog(Protocol):
 class Executor:
     """The calls of one scheduler or pool. The backlog is unbounded."""
 
-    def __init__(self, site: Site, limit: int, backlog: Backlog | None = None) -> None:
-        self.site = site
+    def __init__(self, env: ExecutionEnv, limit: int, backlog: Backlog | None = None) -> None:
+        self.env = env
         self.limit = limit
         self.backlog: Backlog = deque() if backlog is None else backlog
         self.running: dict[Call, bool] = {}
@@ -47,8 +47,8 @@ class Executor:
         """The calls that have not returned, and whether each was cancelled or else timed out."""
         self.draining = False
         """While true, a call ends unstarted unless it `runs_while_draining`."""
-        self._workers = site.system.workers
-        self._now = site.system.clock.monotonic
+        self._workers = env.system.workers
+        self._now = env.system.clock.monotonic
         self._slots = [None] * limit
         self._summoned = False
         self._idlers: Waiters = []
@@ -78,7 +78,7 @@ class Executor:
 
     def refusal(self, abandoned: int) -> Stuck | None:
         """Why a task or job with this many abandoned calls may start no more, if it may not."""
-        if abandoned < (1 if len(self.abandoned) >= MOST_ABANDONED else MOST_ABANDONED_EACH):
+        if abandoned < (1 if len(self.abandoned) >= MAX_ABANDONED else MAX_ABANDONED_EACH):
             return None
         return Stuck(
             f"not started, since {abandoned} abandoned call(s) have not returned; give blocking "
@@ -154,7 +154,7 @@ class Executor:
                     if type(value) is CoroutineType:
                         call.token = call
                         self._workers.busy.add(call)
-                        self.site.loop.run(call, value, context)
+                        self.env.loop.run(call, value, context)
                         continue
                     call.value, call.error = value, None
             self._finish(call)
@@ -226,7 +226,7 @@ class Executor:
                 if self._alarm is not None:
                     self._alarm.cancel()
                 self._alarm_at = deadline
-                timers = self.site.system.timers
+                timers = self.env.system.timers
                 self._alarm = timers.at(deadline, self._workers.submit, self._patrol)
 
     def _patrol(self) -> None:
@@ -238,5 +238,5 @@ class Executor:
         self._set_alarm(min(later, default=math.inf))
         for call in overdue:
             self._abandon(
-                call, TimedOut(f"{call} ran past its timeout of {in_words(call.timeout)}")
+                call, TimedOut(f"{call} ran past its timeout of {format_duration(call.timeout)}")
             )

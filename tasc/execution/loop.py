@@ -29,7 +29,7 @@ class EventLoop:
         self._incoming: deque[tuple[Call, AnyCoroutine, Context]] = deque()
         # Held here, since the loop holds them only weakly.
         self._tasks: dict[asyncio.Task[None], tuple[Call, AnyCoroutine]] = {}
-        self._rung = self._closed = self._has_stopped = False
+        self._is_notified = self._closed = self._has_stopped = False
         self._starting = threading.Lock()  # Two first coroutines must not start a loop each.
 
     def is_current(self) -> bool:
@@ -44,8 +44,8 @@ class EventLoop:
         """Await `coroutine` on the loop, and then finish `call`."""
         self._incoming.append((call, coroutine, context))
         # The loop clears the flag before it reads the queue, so it cannot miss this.
-        if not self._rung:
-            self._rung = True
+        if not self._is_notified:
+            self._is_notified = True
             try:
                 (self._loop or self._start()).call_soon_threadsafe(self._take_incoming)
             except RuntimeError as error:
@@ -87,7 +87,7 @@ class EventLoop:
 
     def _take_incoming(self) -> None:
         assert self._loop is not None
-        self._rung = False
+        self._is_notified = False
         for _ in range(len(self._incoming)):
             call, coroutine, context = self._incoming.popleft()
             task = self._loop.create_task(self._drive(call, coroutine), context=context)
@@ -103,7 +103,7 @@ class EventLoop:
             _refuse(call, coroutine, asyncio.CancelledError())
 
     def _refuse_incoming(self, error: RuntimeError) -> None:
-        self._rung = False
+        self._is_notified = False
         with contextlib.suppress(IndexError):
             while True:
                 call, coroutine, _ = self._incoming.popleft()

@@ -21,7 +21,7 @@ from tasc.execution.call import Call, running_call
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
 EXEC_FAILED = 255  # The exit status of a child in which Python could not be started.
-MOST_RESPAWNS = 5
+MAX_RESPAWNS = 5
 
 preparations: set[Callable[[], object]] = set()
 """Called by each new worker before its first call. A spawned process inherits no setup."""
@@ -54,7 +54,7 @@ class ProcessHost:
     def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
         """From inside a call: make it in the process, and wait. Abandoning the call kills it."""
         call = running_call.get()
-        order = _pack((function, args, call.facts(), call.executor.site.node))
+        order = _pack((function, args, call.facts(), call.executor.env.node))
 
         def pass_on_signal() -> None:
             if call.abandoned:
@@ -137,7 +137,7 @@ class ProcessHost:
         while self._next_reply(deadline) is None:
             self._reap()
             # CPython's `exec` can fail if another thread changes `os.environ` at that moment.
-            if self._process.exitcode != EXEC_FAILED or respawns == MOST_RESPAWNS:
+            if self._process.exitcode != EXEC_FAILED or respawns == MAX_RESPAWNS:
                 self._report_death()
             respawns += 1
             self._spawn()

@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 from supervisors import ActorSystem
 from supervisors.lowlevel import safe_repr, summary
 from tasc.errors import RemoteError, TascError
-from tasc.execution.call import Call, Facts, running_call, tidied
+from tasc.execution.call import Call, CallInfo, running_call, tidied
+from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
 from tasc.execution.loop import PrivateLoop
-from tasc.execution.site import Site
 
 SIGNAL = b"signal"
 FAREWELL = b"farewell"
@@ -32,10 +32,10 @@ class _Order(Call):
     """A call that the parent has sent."""
 
     __slots__ = ("known", "worker")
-    known: Facts
+    known: CallInfo
     worker: _Worker
 
-    def facts(self) -> Facts:
+    def facts(self) -> CallInfo:
         return self.known
 
     def logger(self) -> Any:
@@ -59,7 +59,7 @@ class _Worker:
         self._pipe = pipe
         self._sending = threading.Lock()  # The call's own threads may log at once.
         self._orders: SimpleQueue[tuple[_Order, bytes] | None] = SimpleQueue()
-        self._executor = Executor(Site(ActorSystem.default()), 1)
+        self._executor = Executor(ExecutionEnv(ActorSystem.default()), 1)
         self._loop = PrivateLoop()
 
     def serve(self) -> None:
@@ -84,7 +84,7 @@ class _Worker:
                 _die()
 
     def _perform(self, call: _Order, packed: bytes) -> Any:
-        function, args, call.known, self._executor.site.node = pickle.loads(packed)
+        function, args, call.known, self._executor.env.node = pickle.loads(packed)
         self.reply("began")
         context = contextvars.Context()
         context.run(running_call.set, call)

@@ -12,8 +12,8 @@ from heapq import heappop, heappush
 from types import CoroutineType
 from typing import Any
 
-from tasc.execution.call import Call, Facts
-from tasc.execution.executor import MOST_ABANDONED
+from tasc.execution.call import Call, CallInfo
+from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.job import Job
 
 _order = itertools.count()
@@ -30,9 +30,9 @@ class JobCall(Call):
     def __str__(self) -> str:
         return str(self.job)
 
-    def facts(self) -> Facts:
+    def facts(self) -> CallInfo:
         job, dispatcher = self.job, self.job._dispatcher
-        return Facts(
+        return CallInfo(
             datetime.fromtimestamp(job._due or job._steps[1], UTC),
             self.number,
             f"{dispatcher.key_prefix}:{job._id}",
@@ -50,7 +50,7 @@ class JobCall(Call):
 
     def _hung_before(self) -> int:
         abandoned, job = self.executor.abandoned, self.job
-        is_crowded = len(abandoned) >= MOST_ABANDONED
+        is_crowded = len(abandoned) >= MAX_ABANDONED
         if self.number == 1 and not is_crowded:
             return 0
         hung = [call.job for call in list(abandoned) if isinstance(call, type(self))]

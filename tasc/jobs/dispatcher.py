@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 from supervisors.lowlevel import Throttle, Waiters, summary, wake_all
 from tasc.errors import BacklogFull, NotRunning
 from tasc.execution.call import log
+from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.execution.site import Site
 from tasc.jobs import lifecycle as to
 from tasc.jobs.attempt import Attempt, Backlog
 from tasc.jobs.job import Job
-from tasc.jobs.ledger import Ledger
 from tasc.jobs.lifecycle import CANCELLABLE, DOING, ENDS, QUEUED, SUCCESS, WAITING, JobStatus
-from tasc.jobs.settings import PoolPlan
+from tasc.jobs.settings import PoolSpec
+from tasc.jobs.table import JobTable
 from tasc.jobs.unread import Unread
 
 if TYPE_CHECKING:
@@ -40,16 +40,16 @@ _end_order = itertools.count(1)
 
 
 class Dispatcher:
-    def __init__(self, plan: PoolPlan, site: Site) -> None:
-        self.plan, self.name, self.site = plan, plan.name, site
-        self.timers, self.wall_time = site.system.timers, site.system.clock.time
-        self.key_prefix = f"{plan.name}:{os.urandom(7).hex()}"
-        self.executor = Executor(site, plan.settings.size, Backlog())
-        self.ledger = Ledger(self.timers)
-        self.throttle = Throttle(log, self.timers, pool=plan.name)
-        self.unread = Unread(site, self.throttle)
+    def __init__(self, spec: PoolSpec, env: ExecutionEnv) -> None:
+        self.spec, self.name, self.env = spec, spec.name, env
+        self.timers, self.wall_time = env.system.timers, env.system.clock.time
+        self.key_prefix = f"{spec.name}:{os.urandom(7).hex()}"
+        self.executor = Executor(env, spec.settings.size, Backlog())
+        self.table = JobTable(self.timers)
+        self.throttle = Throttle(log, self.timers, pool=spec.name)
+        self.unread = Unread(env, self.throttle)
         self.processes: Processes | None = None
-        if plan.settings.isolation == "process":
+        if spec.settings.isolation == "process":
             from tasc.jobs import processes
 
             self.processes = processes.Processes()
@@ -60,14 +60,14 @@ class Dispatcher:
     # Admitting
 
     def check_open(self) -> None:
-        self.site.forbid_inherited()
+        self.env.forbid_inherited()
         if self.is_closed:
             raise NotRunning(f"cannot queue a job after the shutdown of pool {self.name!r}")
 
     def admit_plain(self, job: AnyJob) -> None:
         """`admit`, for a job with no option that bears on its start."""
         try:
-            self.ledger.unfinished[job._id] = job
+            self.table.unfinished[job._id] = job
             if self.is_closed:  # Read after adding, so that a shutdown either sees it or is seen.
                 self.check_open()
             with job._condition:
@@ -79,8 +79,8 @@ class Dispatcher:
 
     def admit_unless_known(self, job: AnyJob, needs: Needs) -> AnyJob:
         """Queue the job and return it, or else return the one that holds its key."""
-        with self.ledger.admitting:
-            holder = self.ledger.keys.get(job._options.key)
+        with self.table.admitting:
+            holder = self.table.keys.get(job._options.key)
             if holder is None:
                 self.admit([(job, needs)])
             return holder or job
@@ -89,10 +89,10 @@ class Dispatcher:
         """Queue all these jobs, or raise and queue none."""
         ended = []
         try:
-            with self.ledger.admitting:
+            with self.table.admitting:
                 self._check_room(jobs)
                 for job, _ in jobs:
-                    self.ledger.open_entry(job)
+                    self.table.open_entry(job)
                 self.check_open()  # After adding, so that a shutdown either sees them or is seen.
                 for job, needs in jobs:
                     job._blockers = len(needs)
@@ -101,7 +101,7 @@ class Dispatcher:
                 for job, _ in jobs:
                     self._release(job)
         except BaseException:
-            self._take_back(job for job, _ in jobs if job._id in self.ledger.unfinished)
+            self._take_back(job for job, _ in jobs if job._id in self.table.unfinished)
             raise
         finally:
             follow_up(ended)
@@ -111,7 +111,7 @@ class Dispatcher:
         follow_up([each for job in jobs for each in self.withdraw(job, "before it was queued")])
 
     def _check_room(self, jobs: Sequence[tuple[AnyJob, Needs]]) -> None:
-        size, limit = self.plan.settings.size, self.plan.settings.max_backlog
+        size, limit = self.spec.settings.size, self.spec.settings.max_backlog
         if limit is None:
             return
         now = self.wall_time()
@@ -119,7 +119,7 @@ class Dispatcher:
             job._options.due_from(now) <= now and all(need.done() for need, _ in needs)
             for job, needs in jobs
         )
-        if self.ledger.backlog_with(size, ready, len(jobs) - ready) > limit:
+        if self.table.backlog_with(size, ready, len(jobs) - ready) > limit:
             raise BacklogFull(
                 f"pool {self.name!r} would pass max_backlog={limit}; "
                 "wait for some jobs to end, or raise it"
@@ -131,7 +131,7 @@ class Dispatcher:
                 dependency._dependants = dependency._dependants or []
                 dependency._dependants.append((job, must_succeed))
                 return []
-        return self.hear_of(job, dependency, must_succeed)
+        return self.on_dependency_done(job, dependency, must_succeed)
 
     def _release(self, job: AnyJob) -> None:
         options = job._options
@@ -153,7 +153,9 @@ class Dispatcher:
 
     # Waiting
 
-    def hear_of(self, job: AnyJob, dependency: AnyJob, must_succeed: bool) -> list[AnyJob]:
+    def on_dependency_done(
+        self, job: AnyJob, dependency: AnyJob, must_succeed: bool
+    ) -> list[AnyJob]:
         """A dependency has ended. Returns the job if that ends it too."""
         if must_succeed and not dependency._has_succeeded():
             why = f"since {dependency} did not succeed"
@@ -216,7 +218,7 @@ class Dispatcher:
                 return
             job._call = None
             if call.abandoned and call.has_begun and job._group is not None:
-                call.abandoned_at = self.site.system.clock.monotonic()
+                call.abandoned_at = self.env.system.clock.monotonic()
                 job._abandoned += (call,)
             if error is not None:
                 self._fail(call, error)
@@ -256,7 +258,7 @@ class Dispatcher:
             return
         job._cause = error
         self._back_off(job, to.RETRYING, job._attempts)
-        if job._doom is not None:
+        if job._cancel_reason is not None:
             self._end(job, to.CANCELLED)
 
     # Ending
@@ -284,7 +286,7 @@ class Dispatcher:
         with job._condition:
             if job.done():
                 return []
-            job._doom = why
+            job._cancel_reason = why
             if job._status is DOING:
                 return []
             if cause is not None:
@@ -295,7 +297,7 @@ class Dispatcher:
     def _expire(self, job: AnyJob) -> None:
         if self.withdraw(job, "at its deadline"):
             # The rest is for a worker, since log handlers and callbacks may block.
-            self.site.system.workers.submit(functools.partial(self._report_expiry, job))
+            self.env.system.workers.submit(functools.partial(self._report_expiry, job))
 
     def _report_expiry(self, job: AnyJob) -> None:
         self.log(logging.WARNING, "job_missed_deadline", job)
@@ -314,11 +316,11 @@ class Dispatcher:
             job._end_order = next(_end_order)
             if status is not SUCCESS:
                 job._group._bar_starts()
-        self.ledger.close_entry(job)
+        self.table.close_entry(job)
         job._resolve(status is to.CANCELLED)
 
     def check_idle(self) -> None:
-        if self.idlers and self.ledger.is_empty():
+        if self.idlers and self.table.is_empty():
             wake_all(self.idlers)
 
     def log(self, level: int, event: str, job: AnyJob, **fields: object) -> None:
@@ -334,23 +336,23 @@ def follow_up(jobs: Iterable[AnyJob]) -> None:
         if job._dependants is not None:
             dependants, job._dependants = job._dependants, None
             for dependant, must_succeed in dependants:
-                ended += dependant._dispatcher.hear_of(dependant, job, must_succeed)
+                ended += dependant._dispatcher.on_dependency_done(dependant, job, must_succeed)
         if job._callbacks is None:
             _strike_off(job)
         else:
-            job._dispatcher.ledger.calling_back[job._id] = threading.get_ident()
+            job._dispatcher.table.calling_back[job._id] = threading.get_ident()
             with_callbacks.append(job)
     for job in with_callbacks:  # Last, since a callback may wait for any job above.
         callbacks, job._callbacks = job._callbacks, None
         for callback in callbacks or ():
             job._call_back(callback, BaseException)  # Nothing may keep the job on the ledger.
-        del job._dispatcher.ledger.calling_back[job._id]
+        del job._dispatcher.table.calling_back[job._id]
         _strike_off(job)
 
 
 def _strike_off(job: AnyJob) -> None:
     """This is what a shutdown waits for."""
     dispatcher = job._dispatcher
-    dispatcher.ledger.unfinished.pop(job._id, None)
+    dispatcher.table.unfinished.pop(job._id, None)
     if dispatcher.idlers:
         dispatcher.check_idle()

@@ -95,7 +95,7 @@ class Group:
         if not self._has_ended():
             self._check_will_end()
             if timeout != 0:
-                self._dispatcher.site.loop.forbid_blocking("wait()", "await group")
+                self._dispatcher.env.loop.forbid_blocking("wait()", "await group")
         return block(self._sleepers, self._has_ended, timeout)
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -121,7 +121,7 @@ class Group:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         with self._lock:
             self._open_on, needs, self._needs = None, self._needs, []
-        self._dispatcher.ledger.groups[self] = None
+        self._dispatcher.table.groups[self] = None
         try:
             if error is None:
                 if (first := self._first_failure) is not None:  # Cancelled inside the block.
@@ -170,7 +170,7 @@ class Group:
                 return
             if self._timer is not None:
                 self._timer.cancel()
-            effects, system = survey(self._members), dispatcher.site.system
+            effects, system = survey(self._members), dispatcher.env.system
             if system.clock.monotonic() < effects.wait_until and not self._is_out_of_time:
                 self._timer = system.timers.at(
                     effects.wait_until, system.workers.submit, self._reconsider
@@ -219,18 +219,18 @@ class Group:
                 return
             for job in self._members:
                 with job._condition:
-                    self._dispatcher.ledger.archive(job)
+                    self._dispatcher.table.archive(job)
                     job._group, job._abandoned = None, ()
             self._status = status
         wake_all(self._sleepers)
-        self._dispatcher.ledger.groups.pop(self, None)
+        self._dispatcher.table.groups.pop(self, None)
         self._dispatcher.check_idle()
 
     def _has_ended(self) -> bool:
         return self._status in ENDS
 
     def _check_will_end(self) -> None:
-        self._dispatcher.site.forbid_inherited()
+        self._dispatcher.env.forbid_inherited()
         if self._open_on is not None or not self._was_entered:
             raise TascError(_NOT_QUEUED)
 
@@ -248,7 +248,7 @@ class Group:
         first = self._first_failure
         facts = [f"{job} failed with {summary(error)}" for job, error in errors.items()][:5]
         if not facts and first is not None:
-            facts = [f"{first} was cancelled {first._doom}"]
+            facts = [f"{first} was cancelled {first._cancel_reason}"]
         facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
         facts += [f"the outcome of {job} is unknown" for job in self._unknown][:5]
         why = "; ".join(facts) or "it was never queued"

@@ -59,7 +59,7 @@ class Job(Future[T]):
     _callbacks: list[Callable[[Any], object]] | None = None
     _sleepers: Waiters | None = None
     _watchers: list[Any] | None = None
-    _doom: str | None = None
+    _cancel_reason: str | None = None
     """Why it is to be cancelled, if it is or if its running attempt fails."""
     _cause: BaseException | None = None
     """What its last attempt raised before a retry, or what failed a dependency."""
@@ -137,16 +137,16 @@ class Job(Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state not in _DONE:
-            site = self._dispatcher.site
-            site.forbid_inherited()
+            env = self._dispatcher.env
+            env.forbid_inherited()
             if timeout != 0:
-                site.loop.forbid_blocking("result()", "await job")
+                env.loop.forbid_blocking("result()", "await job")
             if (group := self._group) is not None and timeout is None:
                 group._forbid_waiting_inside()
             if not block(self._bedroom(), self.done, timeout):
                 raise TimeoutError(f"{self} is still {self._status}")
         if self._state != "FINISHED":
-            raise CancelledError(f"{self} was cancelled {self._doom}") from self._cause
+            raise CancelledError(f"{self} was cancelled {self._cancel_reason}") from self._cause
         if self._exception is not None:
             self._dispatcher.unread.forget(self._id)
         return self._exception
@@ -171,7 +171,7 @@ class Job(Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         """Wait for the result. A waiter that gives up does not cancel the job."""
         if not self.done():
-            self._dispatcher.site.forbid_inherited()
+            self._dispatcher.env.forbid_inherited()
             if (group := self._group) is not None:
                 group._forbid_waiting_inside()
             yield from suspend(self._bedroom(), self.done).__await__()
@@ -201,7 +201,7 @@ class Job(Future[T]):
     def _move(self, status: JobStatus) -> None:
         before, dispatcher, steps = self._status, self._dispatcher, self._steps
         assert status in MOVES[before], f"{self} cannot go from {before} to {status}"
-        counts = dispatcher.ledger.counts  # No lock: threads do not switch inside these updates.
+        counts = dispatcher.table.counts  # No lock: threads do not switch inside these updates.
         counts[status] += 1
         if before in UNDER_WAY:
             counts[before] -= 1

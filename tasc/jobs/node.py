@@ -21,8 +21,8 @@ class PoolNode(Actor, Described):
 
     def describe(self, node: Node, limit: int | None) -> Node:
         dispatcher = self._dispatcher
-        counts = dispatcher.ledger.counts
-        facts = [f"size {dispatcher.plan.settings.size}"]
+        counts = dispatcher.table.counts
+        facts = [f"size {dispatcher.spec.settings.size}"]
         facts += [f"{n:,} {status}" for status, n in counts.items() if n and status is not PURGED]
         status = "closed" if dispatcher.is_closed else node.status
         return dataclasses.replace(node, kind="pool", status=status, detail=", ".join(facts))

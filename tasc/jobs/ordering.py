@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tasc import options
 from tasc.errors import InvalidSetting
 from tasc.jobs.dispatcher import AnyJob, Dispatcher, Needs
 from tasc.jobs.job import Job
 from tasc.jobs.settings import JobOptions
+from tasc.settings import options
 
 Jobs = AnyJob | Iterable[AnyJob] | None
 
@@ -30,8 +30,8 @@ def make_job(
         raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
     if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
         raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
-    plan, keywords = dispatcher.plan, dict(kwargs or {})
-    chosen = options.read(JobOptions, {**plan.job_defaults, **values}) if values else plan.plain_job
+    spec, keywords = dispatcher.spec, dict(kwargs or {})
+    chosen = options.read(JobOptions, {**spec.job_defaults, **values}) if values else spec.plain_job
     job: AnyJob = Job(dispatcher, function, tuple(args), keywords, chosen)
     passed = [each for each in (*args, *keywords.values()) if isinstance(each, Job)]
     job._has_job_arguments = bool(passed)
@@ -39,7 +39,7 @@ def make_job(
     needs += [(each, False) for each in _jobs("after_done", after_done)]
     for dependency, _ in needs:
         if not dependency.done():  # One from before a fork would never end here.
-            dependency._dispatcher.site.forbid_inherited()
+            dependency._dispatcher.env.forbid_inherited()
     return job, needs
 
 

@@ -11,16 +11,16 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from supervisors import ActorSystem, Clock
-from tasc import options as schema
 from tasc.errors import InvalidSetting, TascError, UnknownJob
 from tasc.execution.call import running_call
-from tasc.execution.site import Site
-from tasc.jobs import closing
+from tasc.execution.env import ExecutionEnv
+from tasc.jobs import shutdown as closing
 from tasc.jobs.dispatcher import AnyJob, Dispatcher
 from tasc.jobs.group import Group, OnError
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import Jobs, make_job
-from tasc.jobs.settings import PoolPlan, plan_pool
+from tasc.jobs.settings import PoolSpec, pool_spec
+from tasc.settings import options as schema
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,26 +38,26 @@ class Pool(concurrent.futures.Executor):
     ) -> None:
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
-        self._stand_alone(plan_pool(name, {"size": size, **settings}), clock)
+        self._stand_alone(pool_spec(name, {"size": size, **settings}), clock)
 
     @classmethod
-    def _within(cls, plan: PoolPlan, site: Site) -> Self:
+    def _within(cls, spec: PoolSpec, env: ExecutionEnv) -> Self:
         pool = cls.__new__(cls)
-        pool._dispatcher = Dispatcher(plan, site)
-        pool._closer = closing.Closer(pool._dispatcher, owns_site=False)
+        pool._dispatcher = Dispatcher(spec, env)
+        pool._closer = closing.Closer(pool._dispatcher, owns_env=False)
         return pool
 
-    def _stand_alone(self, plan: PoolPlan, clock: Clock | None) -> None:
+    def _stand_alone(self, spec: PoolSpec, clock: Clock | None) -> None:
         self._clock = clock
         system = ActorSystem.default() if clock is None else ActorSystem(clock)
         if not system.timers.driven:
             system.timers.wake()  # Jobs go on during the exit, when Python 3.12 starts no thread.
-        self._dispatcher = Dispatcher(plan, Site(system))
-        self._closer = closing.Closer(self._dispatcher, owns_site=True)
+        self._dispatcher = Dispatcher(spec, ExecutionEnv(system))
+        self._closer = closing.Closer(self._dispatcher, owns_env=True)
         weakref.finalize(self, self._closer.close_soon).atexit = False
 
     def __repr__(self) -> str:
-        return f"<Pool {self.name!r} of size {self._dispatcher.plan.settings.size}>"
+        return f"<Pool {self.name!r} of size {self._dispatcher.spec.settings.size}>"
 
     @property
     def name(self) -> str:
@@ -72,8 +72,8 @@ class Pool(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AnyJob:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
         dispatcher = self._usable()
-        job: AnyJob = Job(dispatcher, fn, args, kwargs, dispatcher.plan.plain_job)
-        if dispatcher.plan.settings.max_backlog is None:
+        job: AnyJob = Job(dispatcher, fn, args, kwargs, dispatcher.spec.plain_job)
+        if dispatcher.spec.settings.max_backlog is None:
             dispatcher.admit_plain(job)
         else:
             dispatcher.admit([(job, ())])
@@ -108,10 +108,10 @@ class Pool(concurrent.futures.Executor):
 
     def job(self, id: int) -> AnyJob:
         """An unfinished job, or one within its `retention`. Raises `UnknownJob`."""
-        ledger = self._dispatcher.ledger
-        job = ledger.unfinished.get(id)
+        table = self._dispatcher.table
+        job = table.unfinished.get(id)
         if job is None or job.done():
-            job = ledger.retained.get(id)
+            job = table.retained.get(id)
         if job is None:
             remedy = 'an ended one is kept only with retention, as in retention="1h"'
             raise UnknownJob(f"pool {self.name!r} has no job {id!r}; {remedy}")
@@ -120,7 +120,7 @@ class Pool(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more jobs. Those queued go on, delayed ones too, unless `cancel_futures`."""
         dispatcher = self._dispatcher
-        if dispatcher.site.is_inherited:
+        if dispatcher.env.is_inherited:
             return
         if wait:
             self._check_may_wait("shutdown()", "async with pool, or shutdown(wait=False)")
@@ -140,7 +140,7 @@ class Pool(concurrent.futures.Executor):
         if not isinstance(timeout, int | float | None) or math.isnan(timeout or 0):
             raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None")
         dispatcher = self._dispatcher
-        if dispatcher.site.is_inherited:
+        if dispatcher.env.is_inherited:
             return []
         self._check_may_wait("stop()", "await asyncio.to_thread(pool.stop)")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -160,19 +160,19 @@ class Pool(concurrent.futures.Executor):
 
     def _usable(self) -> Dispatcher:
         dispatcher = self._dispatcher
-        if dispatcher.is_closed or dispatcher.site.is_inherited:
-            if dispatcher.is_closed or dispatcher.site.runtime is not None:
+        if dispatcher.is_closed or dispatcher.env.is_inherited:
+            if dispatcher.is_closed or dispatcher.env.runtime is not None:
                 dispatcher.check_open()
-            self._stand_alone(dispatcher.plan, self._clock)  # Its jobs stay with the parent.
+            self._stand_alone(dispatcher.spec, self._clock)  # Its jobs stay with the parent.
             return self._dispatcher
         return dispatcher
 
     def _check_may_wait(self, name: str, awaitable_form: str) -> None:
         dispatcher, call = self._dispatcher, running_call.get(None)
         is_in_job = call is not None and call.executor is dispatcher.executor
-        if is_in_job or threading.get_ident() in dispatcher.ledger.calling_back.values():
+        if is_in_job or threading.get_ident() in dispatcher.table.calling_back.values():
             raise TascError(
                 f"{name} in a job or its callback would wait for itself; use shutdown(wait=False)"
             )
-        if not dispatcher.ledger.is_empty():
-            dispatcher.site.loop.forbid_blocking(name, awaitable_form)
+        if not dispatcher.table.is_empty():
+            dispatcher.env.loop.forbid_blocking(name, awaitable_form)

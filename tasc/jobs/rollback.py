@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from supervisors.lowlevel import Timer, summary
 from tasc.errors import TascError, WorkerDied
-from tasc.execution.call import Facts
+from tasc.execution.call import CallInfo
 from tasc.jobs.attempt import Attempt, JobCall
 from tasc.jobs.dispatcher import AnyJob, Dispatcher
 from tasc.jobs.lifecycle import UNDO_FAILED, UNDOING, UNDONE
 
-PATIENCE_WITHOUT_TIMEOUT = 10.0
+LATE_RETURN_TIMEOUT = 10.0
 
 
 class Effects(NamedTuple):
@@ -46,7 +46,7 @@ def survey(members: Iterable[AnyJob]) -> Effects:
         if running or (not results and any(map(_was_cut_short, returned))):
             unknown.append(job)
         timeout = job._options.longest_call
-        patience = PATIENCE_WITHOUT_TIMEOUT if timeout == math.inf else timeout
+        patience = LATE_RETURN_TIMEOUT if timeout == math.inf else timeout
         wait_until = max([wait_until, *(call.abandoned_at + patience for call in running)])
     return Effects(to_undo, unknown, wait_until)
 
@@ -66,7 +66,7 @@ class _UndoCall(JobCall):
     def __str__(self) -> str:
         return f"the undo of {self.job}"
 
-    def facts(self) -> Facts:
+    def facts(self) -> CallInfo:
         facts = super().facts()
         return facts._replace(key=f"{facts.key}:undo")
 

@@ -9,10 +9,10 @@ from datetime import datetime
 from typing import Any, Literal
 
 from supervisors import Backoff
-from tasc import options
-from tasc.durations import to_seconds
 from tasc.errors import InvalidSetting, suggest
-from tasc.options import above_zero, choice, count, function, option, or_never
+from tasc.settings import options
+from tasc.settings.durations import to_seconds
+from tasc.settings.options import above_zero, choice, count, function, option, or_never
 
 JOB_DEFAULTS = ("timeout", "retries", "backoff", "max_backoff", "retention")
 """The job options that a pool takes too, as defaults."""
@@ -87,7 +87,7 @@ class PoolSettings:
 
 
 @dataclass(frozen=True, slots=True)
-class PoolPlan:
+class PoolSpec:
     """A pool that is ready to start."""
 
     name: str
@@ -96,7 +96,7 @@ class PoolPlan:
     plain_job: JobOptions
 
 
-def plan_pool(name: object, values: Mapping[str, object]) -> PoolPlan:
+def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
     """Check all that a pool is made from. Raises `InvalidSetting`."""
     known = [*(field.name for field in fields(PoolSettings)), *JOB_DEFAULTS]
     for key, value in values.items():
@@ -105,7 +105,7 @@ def plan_pool(name: object, values: Mapping[str, object]) -> PoolPlan:
             raise InvalidSetting(key, value, f"there is no such setting; {remedy}")
     defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
     own = {key: value for key, value in values.items() if key not in defaults}
-    return PoolPlan(
+    return PoolSpec(
         options.read_one("name", name, options.text),
         options.read(PoolSettings, own),
         defaults,

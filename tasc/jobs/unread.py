@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from supervisors.lowlevel import Throttle, Timer, summary
 from tasc.execution import at_exit
-from tasc.execution.site import Site
+from tasc.execution.env import ExecutionEnv
 from tasc.jobs.job import Job
 
 GRACE_SECONDS = 2.0
@@ -25,20 +25,20 @@ class _Failure(NamedTuple):
 class Unread:
     """A failure is logged when its job is dropped, or after the grace, unless it is read first."""
 
-    def __init__(self, site: Site, throttle: Throttle) -> None:
-        self._site = site
+    def __init__(self, env: ExecutionEnv, throttle: Throttle) -> None:
+        self._env = env
         self._throttle = throttle
         self._failures: dict[int, _Failure] = {}
 
     def add(self, job: Job[Any], error: BaseException) -> None:
-        id, site = job._id, self._site
+        id, env = job._id, self._env
 
         def report_soon(_: object) -> None:
-            if not site.is_inherited:
+            if not env.is_inherited:
                 # On a worker, since the collector may interrupt the holder of the log's lock.
-                site.system.workers.submit(lambda: self._report(id))
+                env.system.workers.submit(lambda: self._report(id))
 
-        timer = site.system.timers.after(GRACE_SECONDS, report_soon, None)
+        timer = env.system.timers.after(GRACE_SECONDS, report_soon, None)
         handle = weakref.ref(job, report_soon)
         self._failures[id] = _Failure(handle, job._name, job._attempts, error, timer)
 

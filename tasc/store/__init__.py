@@ -1,7 +1,7 @@
 """Versioned records, a log of their changes, and the sessions that may write them."""
 
+from tasc.settings.store_url import StoreUrl
 from tasc.store.base import Entry, Gap, Position, Store, Write
-from tasc.store_url import StoreUrl
 
 __all__ = ["Entry", "Gap", "Position", "Store", "Write", "connect"]
 

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tasc.errors import StoreError
+from tasc.settings.store_url import StoreUrl
 from tasc.store import sql
-from tasc.store_url import StoreUrl
 
-LEAST_LOG_BYTES = 4 * 2**20
+MIN_LOG_BYTES = 4 * 2**20
 """Kept even when every session has read it, so that a node that returns soon misses nothing."""
-MOST_LOG_BYTES = 64 * 2**20
-MOST_ENTRIES_READ = 100
+MAX_LOG_BYTES = 64 * 2**20
+MAX_ENTRIES_READ = 100
 
 Rows = list[tuple[Any, ...]]
 
@@ -95,7 +95,7 @@ class Store(abc.ABC):
     def heartbeat(self, session: str, lease: float, cursor: int) -> bool:
         """Extend the lease unless it has run out, and trim the log."""
         values = self._values(session=session, lease=lease, cursor=cursor)
-        values |= {"least_kept": LEAST_LOG_BYTES, "most_kept": MOST_LOG_BYTES}
+        values |= {"least_kept": MIN_LOG_BYTES, "most_kept": MAX_LOG_BYTES}
         return bool(self._write([sql.RENEW, sql.TRIM], values)[0])
 
     def dead_peers(self, session: str, by_lease: bool) -> list[str]:
@@ -126,8 +126,8 @@ class Store(abc.ABC):
         return position, [Write(*row) for row in rows if row[0] is not None]
 
     def tail(self, after: Position) -> list[Entry]:
-        """The next entries of the log, up to `MOST_ENTRIES_READ`. Raises `Gap`."""
-        rows = self._read(sql.TAIL, self._values(cursor=after.rev, most=MOST_ENTRIES_READ))
+        """The next entries of the log, up to `MAX_ENTRIES_READ`. Raises `Gap`."""
+        rows = self._read(sql.TAIL, self._values(cursor=after.rev, most=MAX_ENTRIES_READ))
         if not rows or rows[0][:2] != after:
             raise Gap(is_rewound=not rows or rows[0][0] == after.rev)
         try:

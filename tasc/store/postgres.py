@@ -18,9 +18,9 @@ from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
 from tasc.errors import StoreError
+from tasc.settings.store_url import StoreUrl
 from tasc.store import sql
 from tasc.store.base import Rows, Store
-from tasc.store_url import StoreUrl
 
 _SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
 _DIALECT = {

@@ -15,9 +15,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tasc.errors import StoreError
+from tasc.settings.store_url import StoreUrl
 from tasc.store import sql
 from tasc.store.base import Rows, Store
-from tasc.store_url import StoreUrl
 
 try:
     import fcntl

@@ -35,7 +35,7 @@ class TaskActor(Actor):
         self._task = task
         self._is_open = False
         """True once the instance's `setup` has returned."""
-        self._grant: object = None
+        self._owner_token: object = None
         self._timer: Timer | None = None
 
     @property
@@ -46,7 +46,7 @@ class TaskActor(Actor):
             return None
         return "running" if hasattr(call, "started") else "waiting"
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         self.cell.dispatch(TaskActor._advance, False)
 
     def on_start(self) -> None:
@@ -56,7 +56,7 @@ class TaskActor(Actor):
                 return
             if task.actor is not None:  # It was killed, and so ran no hook.
                 task.actor.depart(killed())
-            task.actor, self._grant = self, task.grant
+            task.actor, self._owner_token = self, task.owner_token
         self._advance(False)
 
     def on_stop(self) -> None:
@@ -85,15 +85,15 @@ class TaskActor(Actor):
         if task.ending is not None:
             self.cell.signal("normal")
             return
-        if self._grant is not task.grant:
+        if self._owner_token is not task.owner_token:
             self._let_go("normal")
-            self._grant = task.grant
-        if self.call is not None or self._grant is None or task.held or self.cell.leaving:
+            self._owner_token = task.owner_token
+        if self.call is not None or self._owner_token is None or task.held or self.cell.leaving:
             return
         if task.scheduler.executor.draining:
             self._let_go("shutdown")
             return
-        if task.claim is not None and not task.scheduler.home.holds_lease():
+        if task.claim is not None and not task.scheduler.backend.holds_lease():
             return
         if not self._is_open and self._open_instance():
             return
@@ -109,7 +109,7 @@ class TaskActor(Actor):
             return False
         if task.id in scheduler.held_ids or (not task.requests and self._await_backoff()):
             return True
-        if self.instance is None and scheduler.is_built_inertly:
+        if self.instance is None and scheduler.has_trivial_factory:
             self._take_instance(scheduler.factory())
             if self._is_open:
                 return False
@@ -137,7 +137,7 @@ class TaskActor(Actor):
                 return
         elif task.due is None:  # The `init` ahead of it failed, so there is nothing to run.
             progress.refused(task, request, TascError("the task did not start"))
-            self.poke()
+            self.wake()
             return
         elif task.retry is not None:  # A run's tries come together.
             self._start_retry()
@@ -161,7 +161,7 @@ class TaskActor(Actor):
         wake = due + task.jitter
         if wake > now:
             self._set_timer(
-                scheduler.timers.at(wake, TaskActor.poke, self, timetable.on_wall_clock)
+                scheduler.timers.at(wake, TaskActor.wake, self, timetable.on_wall_clock)
             )
         elif scheduler.timers.driven and not is_step and task.interval == 0:
             self._set_timer(scheduler.timers.next_step(TaskActor._step, self))
@@ -194,7 +194,7 @@ class TaskActor(Actor):
         task = self._task
         if task.abandoned and (refusal := call.executor.refusal(task.abandoned)) is not None:
             self._fail(call, refusal, may_retry=False)
-            self.poke()  # In a later turn, or many waiting joins would overflow the stack.
+            self.wake()  # In a later turn, or many waiting joins would overflow the stack.
         elif self._is_open or call.phase in ("factory", "setup"):
             self.call = call
             call.executor.submit(call)
@@ -206,7 +206,7 @@ class TaskActor(Actor):
         if task.scheduler.clock.monotonic() >= task.not_before:
             task.not_before = LONG_AGO
             return False
-        self._set_timer(task.scheduler.timers.at(task.not_before, TaskActor.poke, self))
+        self._set_timer(task.scheduler.timers.at(task.not_before, TaskActor.wake, self))
         return True
 
     def _step(self) -> None:
@@ -225,7 +225,7 @@ class TaskActor(Actor):
         with task.lock:
             if call is not self.call:
                 return
-            if self._grant is task.grant:
+            if self._owner_token is task.owner_token:
                 self.call = None
                 error: Any = call.reason if call.abandoned else call.error
                 if error is None:
@@ -259,13 +259,13 @@ class TaskActor(Actor):
             self.instance, self._is_open = None, False
         elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
             self._let_go(error)
-        task.scheduler.home.restore(task)
+        task.scheduler.backend.restore(task)
         if call.phase == "run":
             if progress.crashed(task, call, may_retry):
                 excuse_next_crash(self)
             if not task.scheduler.settings.backoff:
                 # Else a manual clock would hold the restart, and the due runs, to its next step.
-                self.cell.watch(self, lambda _reason: task.poke())
+                self.cell.watch(self, lambda _reason: task.wake())
         else:
             if call.request is not None:
                 progress.refused(task, call.request, error)

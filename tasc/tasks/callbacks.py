@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from supervisors.lowlevel import Reason, safe_repr
-from tasc.execution.call import Call, Facts
+from tasc.execution.call import Call, CallInfo
 from tasc.tasks.behaviour import TascBehaviour
 from tasc.tasks.instance import Hosted, overrides
 
@@ -31,10 +31,10 @@ class TaskCall(Call):
     def __str__(self) -> str:
         return f"{self.phase} of task {safe_repr(self.task.id)}"
 
-    def facts(self) -> Facts:
+    def facts(self) -> CallInfo:
         task, scheduler = self.task, self.task.scheduler
         key = f"{scheduler.name}:{task.epoch:x}:{self.number}"
-        return Facts(
+        return CallInfo(
             scheduler.timetable.to_datetime(self.due_on_the_wall()),
             self.attempt,
             key if self.phase == "run" else f"{key}:{self.phase}",
@@ -87,7 +87,7 @@ class Callback(TaskCall):
         if timeout is not None:
             self.reason = timeout
             self.task.timeouts += 1
-            self.task.scheduler.journal.timeouts += 1
+            self.task.scheduler.stats.timeouts += 1
             self.on_end()
 
     def on_late_return(self) -> None:
@@ -95,10 +95,10 @@ class Callback(TaskCall):
         task.abandoned -= 1
         retire(task, self.instance, self.leaves_instance_open, self.reason, keeps_id=False)
         if task.ending is None and task.actor is not None:
-            task.poke()  # It may have been stuck.
+            task.wake()  # It may have been stuck.
 
 
-class Farewell(TaskCall):
+class TerminateCall(TaskCall):
     """A call of `terminate`, which nobody waits for but the next instance under this id."""
 
     __slots__ = ()
@@ -113,7 +113,7 @@ class Farewell(TaskCall):
     def _report(self, error: BaseException | None) -> None:
         scheduler = self.task.scheduler
         if error is not None:
-            scheduler.journal.failed("terminate_failed", self.task, "terminate", error)
+            scheduler.stats.failed("terminate_failed", self.task, "terminate", error)
         scheduler.release_id(self.task.id, self)
 
 
@@ -128,9 +128,9 @@ def retire(
     scheduler = task.scheduler
     executor, timeout = scheduler.executor, scheduler.settings.timeout
     if instance is not None and is_open and needs_retiring(instance):
-        call = Farewell(executor, instance.terminate, (task.id, task.state, reason), timeout)
+        call = TerminateCall(executor, instance.terminate, (task.id, task.state, reason), timeout)
     elif isinstance(instance, Hosted):
-        call = Farewell(executor, instance.close, (), float("inf"))
+        call = TerminateCall(executor, instance.close, (), float("inf"))
     else:
         return
     call.task, call.phase, call.instance = task, "terminate", instance

@@ -31,19 +31,19 @@ def joined(task: Task, call: Callback) -> None:
         task.args = join.args
     task.detached |= join.detached
     if is_new:
-        scheduler.journal.note("task_started", task)
+        scheduler.stats.note("task_started", task)
     _answered(task, join)
-    scheduler.home.commit(task, "joined", None, join)
+    scheduler.backend.commit(task, "joined", None, join)
 
 
 def refused(task: Task, request: Request, error: BaseException) -> None:
     """Fail one request, and leave the task as it was."""
     _answered(task, request)
     if isinstance(request, Join):
-        task.scheduler.journal.failed("init_failed", task, "init", error)
-        task.scheduler.home.commit(task, "joined", error, request)
+        task.scheduler.stats.failed("init_failed", task, "init", error)
+        task.scheduler.backend.commit(task, "joined", error, request)
     else:
-        task.scheduler.home.commit(task, "moved", None, request)
+        task.scheduler.backend.commit(task, "moved", None, request)
 
 
 def ran(task: Task, call: Callback) -> None:
@@ -62,16 +62,18 @@ def ran(task: Task, call: Callback) -> None:
         else:
             _move_on(task, call, interval)
     # Counted before the message goes out, since a subscriber may look at once.
-    journal = scheduler.journal
-    journal.time_run(call.started - call.wake, now - call.started)
-    journal.runs += 1
+    stats = scheduler.stats
+    stats.time_run(call.started - call.wake, now - call.started)
+    stats.runs += 1
     task.runs += 1
     if call.request is not None:
         _answered(task, call.request)
     try:
-        scheduler.home.commit(task, "stopped" if state is NOTHING else "ran", message, call.request)
+        scheduler.backend.commit(
+            task, "stopped" if state is NOTHING else "ran", message, call.request
+        )
     except BaseException:
-        journal.runs -= 1
+        stats.runs -= 1
         task.runs -= 1
         raise
 
@@ -82,22 +84,22 @@ def crashed(task: Task, call: Callback, may_retry: bool) -> bool:
     retries = may_retry and call.attempt <= scheduler.settings.retries
     if may_retry:
         took = scheduler.clock.monotonic() - call.started
-        scheduler.journal.time_run(call.started - call.wake, took)
+        scheduler.stats.time_run(call.started - call.wake, took)
     if retries:
         task.retry = Retry(call.due_on_the_wall(), call.attempt + 1, call.was_due)
     else:
         _move_on(task, call, None)
     if call.request is not None:
         _answered(task, call.request)
-    scheduler.home.commit(task, "moved", None, call.request)
+    scheduler.backend.commit(task, "moved", None, call.request)
     return retries
 
 
 def crashed_at_stop(task: Task, error: BaseException) -> None:
     """Report a crash that a stopping supervisor will not judge."""
-    task.scheduler.journal.crashed(task, error, 0, None)
-    if task.grant is not None:
-        task.scheduler.home.commit(task, "crashed", error, None)
+    task.scheduler.stats.crashed(task, error, 0, None)
+    if task.owner_token is not None:
+        task.scheduler.backend.commit(task, "crashed", error, None)
 
 
 def taken_over(task: Task, schedule_has_changed: bool) -> None:
@@ -108,7 +110,7 @@ def taken_over(task: Task, schedule_has_changed: bool) -> None:
         task.interval, task.retry = scheduler.settings.interval, None
         task.number += 1
         task.due = scheduler.timetable.first(scheduler.timetable.now(), task.interval)
-        scheduler.home.commit(task, "moved", None, None)
+        scheduler.backend.commit(task, "moved", None, None)
     _set_due(task, task.due)
 
 
@@ -120,7 +122,7 @@ def catch_up(task: Task, due: float, now: float, overran: bool = False) -> float
         task.due = chosen
         task.number += skipped  # One may have been cut short, and its key must not be reused.
         first = timetable.to_datetime(timetable.to_wall(due))
-        task.scheduler.journal.skipped(task, skipped, first)
+        task.scheduler.stats.skipped(task, skipped, first)
     return chosen
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Final
 
 from supervisors.lowlevel import safe_repr
-from tasc.durations import milliseconds_to_seconds
 from tasc.errors import BadResult
+from tasc.settings.durations import milliseconds_to_seconds
 
 NOTHING: Final[Any] = object()
 """Stands where a result has no message or no state, since `None` is a value like any other."""

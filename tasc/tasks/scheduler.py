@@ -19,42 +19,45 @@ from tasc.errors import (
     UnknownTask,
     suggest,
 )
+from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.execution.site import Site
+from tasc.schedules.schedule import Schedule
+from tasc.subscriptions.delivery import ActorSubscription
+from tasc.subscriptions.events import Stopped, TaskFailed
+from tasc.subscriptions.subscription import ALL, Subscription
+from tasc.tasks.backend import Change, Command, MemoryBackend
 from tasc.tasks.behaviour import OWN_INITS
-from tasc.tasks.delivery import ActorSubscription
-from tasc.tasks.events import Stopped, TaskFailed
-from tasc.tasks.home import Change, Command, Home
-from tasc.tasks.journal import KEPT_FAILURES, Journal
-from tasc.tasks.listeners import Listeners
 from tasc.tasks.results import NOTHING
-from tasc.tasks.settings import Blueprint
-from tasc.tasks.subscription import ALL, Subscription
+from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.stats import KEPT_FAILURES, SchedulerStats
+from tasc.tasks.subscribers import Listeners
 from tasc.tasks.task import Join, Request, Task
-from tasc.tasks.timetable import Timetable
 
 if TYPE_CHECKING:
     from tasc.tasks.supervisor import TaskSupervisor
 
 T = TypeVar("T")
 
-LONGEST_ID = 1000
+MAX_ID = 1000
 _LOGGED_AS = {"pause": "task_paused", "resume": "task_resumed", "trigger": "task_triggered"}
 
 
 class Scheduler:
     def __init__(
-        self, blueprint: Blueprint, site: Site, home: Callable[[Scheduler], Home] = Home
+        self,
+        spec: SchedulerSpec,
+        env: ExecutionEnv,
+        backend: Callable[[Scheduler], MemoryBackend] = MemoryBackend,
     ) -> None:
-        self.name, self.behaviour = blueprint.name, blueprint.behaviour
-        self.factory, self.settings = blueprint.factory, blueprint.settings
-        self.is_built_inertly = blueprint.is_built_inertly
-        self.has_inert_init = self.is_built_inertly and self.behaviour.init in OWN_INITS
-        self.clock, self.timers = site.system.clock, site.system.timers
+        self.name, self.behaviour = spec.name, spec.behaviour
+        self.factory, self.settings = spec.factory, spec.settings
+        self.has_trivial_factory = spec.has_trivial_factory
+        self.has_inert_init = self.has_trivial_factory and self.behaviour.init in OWN_INITS
+        self.clock, self.timers = env.system.clock, env.system.timers
         self.now = self.clock.monotonic
-        self.executor = Executor(site, blueprint.max_concurrency)
-        self.timetable = Timetable.of(self.settings, self.clock)
-        self.journal = Journal(self.name, site.system)
+        self.executor = Executor(env, spec.max_concurrency)
+        self.timetable = Schedule.of(self.settings, self.clock)
+        self.stats = SchedulerStats(self.name, env.system)
         self.tasks: dict[Hashable, Task] = {}
         self.evicted: dict[Hashable, Task] = {}
         self.declared: Container[Hashable] = ()
@@ -66,7 +69,7 @@ class Scheduler:
         self.is_closed = False
         self._epochs = itertools.count(int.from_bytes(os.urandom(7)))
         self._lock = threading.Lock()  # Tasks that end together share `held_ids` and `evicted`.
-        self.home = home(self)
+        self.backend = backend(self)
 
     @functools.cached_property
     def schedule_in_words(self) -> str:
@@ -76,22 +79,24 @@ class Scheduler:
 
     def check_id(self, task_id: Hashable) -> None:
         if type(task_id) is str:
-            if len(task_id) > LONGEST_ID:
-                raise InvalidSetting("task_id", task_id, f"use at most {LONGEST_ID} characters")
+            if len(task_id) > MAX_ID:
+                raise InvalidSetting("task_id", task_id, f"use at most {MAX_ID} characters")
         else:
             try:
                 hash(task_id)
             except TypeError:
                 remedy = "it is not hashable; use text, a number or a tuple"
                 raise InvalidSetting("task_id", task_id, remedy) from None
-        self.home.check_id(task_id)
+        self.backend.check_id(task_id)
 
     def new_task(self, task_id: Hashable) -> Task:
         return Task(self, task_id, next(self._epochs))
 
     def find(self, task_id: Hashable) -> Task:
         self.check_id(task_id)
-        task = self.tasks.get(task_id) or self.home.elsewhere(task_id) or self.evicted.get(task_id)
+        task = (
+            self.tasks.get(task_id) or self.backend.elsewhere(task_id) or self.evicted.get(task_id)
+        )
         if task is None:
             known = [id for id in itertools.islice(list(self.tasks), 1000) if isinstance(id, str)]
             remedy = suggest(task_id, known, "tasks") if known else "schedule it first"
@@ -101,7 +106,7 @@ class Scheduler:
     def listed(self) -> list[Task]:
         """The live tasks, those of other nodes, and the last evicted ones."""
         others = {task.id: task for task in list(self.evicted.values())}
-        others |= {task.id: task for task in self.home.all_elsewhere()}
+        others |= {task.id: task for task in self.backend.all_elsewhere()}
         return [*self.tasks.values(), *(t for id, t in others.items() if id not in self.tasks)]
 
     def count_subscribers(self, task: Task) -> int:
@@ -128,7 +133,7 @@ class Scheduler:
         subscription._task, subscription._join = task, join
         try:
             self._check_open()  # After entering the table, or a stop could miss the task.
-            self.home.join(task, join)
+            self.backend.join(task, join)
         except BaseException:
             self._release(task, subscription, "normal")
             raise
@@ -150,7 +155,7 @@ class Scheduler:
             self.remove(listener)
             self._check_open()
         for task in past:
-            self.home.replay(task, listener)
+            self.backend.replay(task, listener)
         listener._owed = None
         return listener
 
@@ -194,8 +199,8 @@ class Scheduler:
         with task.lock:
             if task.ending is None:
                 if command != "stop":
-                    self.journal.note(_LOGGED_AS[command], task)
-                self.home.command(task, command, self.clock.time() if due is None else due)
+                    self.stats.note(_LOGGED_AS[command], task)
+                self.backend.command(task, command, self.clock.time() if due is None else due)
             elif command == "stop":
                 self.evicted.pop(task_id, None)
             else:
@@ -205,12 +210,12 @@ class Scheduler:
     # What a task's home decides. The task's lock is held.
 
     def granted(self, task: Task) -> None:
-        task.grant = object()
-        task.poke()
+        task.owner_token = object()
+        task.wake()
 
     def revoked(self, task: Task) -> None:
-        task.grant = None
-        task.poke()
+        task.owner_token = None
+        task.wake()
 
     def committed(self, task: Task, change: Change, detail: Any, request: Request | None) -> None:
         if change == "ran" or change == "stopped":
@@ -241,7 +246,7 @@ class Scheduler:
         """Forget the task. With `carry_over`, joins that still wait start it anew."""
         if task.ending is not None:
             return
-        task.ending, task.grant = reason, None
+        task.ending, task.owner_token = reason, None
         task.requests.clear()
         self.hold_id(task.id, task)  # A successor's messages must not overtake the notices.
         notice: TaskFailed | Stopped = Stopped(self.name, task.id)
@@ -250,7 +255,7 @@ class Scheduler:
             if not goes_on_elsewhere:
                 self._list_as_evicted(task, reason)
         elif reason == "normal" and task.due is not None and not goes_on_elsewhere:
-            self.journal.note("task_stopped", task)
+            self.stats.note("task_stopped", task)
         if self.tasks.get(task.id) is task:
             self._vacate(task, carry_over)
         not_yet = self.listeners.of(task) if goes_on_elsewhere else ()
@@ -265,9 +270,9 @@ class Scheduler:
         task.subscriptions.clear()
         if (actor := task.actor) is not None:
             actor.depart(reason)  # Here, since an actor that is killed now would never let go.
-            actor.poke()
+            actor.wake()
         elif reason != "shutdown":
-            task.poke()
+            task.wake()
         self.release_id(task.id, task)
 
     def hold_id(self, task_id: Hashable, holder: object) -> None:
@@ -282,7 +287,7 @@ class Scheduler:
                 return
         successor = self.tasks.get(task_id)
         if successor is not None and (actor := successor.actor) is not None:
-            actor.poke()
+            actor.wake()
 
     # Delivering
 
@@ -330,7 +335,7 @@ class Scheduler:
         if task.subscriptions.get(subscription._key) is subscription:
             del task.subscriptions[subscription._key]
             if not task.subscriptions and task.ending is None:
-                self.home.leave(task)
+                self.backend.leave(task)
         subscription._end(reason)
 
     def _vacate(self, task: Task, carry_over: bool) -> None:

@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from supervisors import Backoff
 from supervisors.lowlevel import summary
-from tasc import options
-from tasc.durations import in_words, milliseconds_to_seconds, to_seconds
 from tasc.errors import InvalidSetting, WorkerDied
 from tasc.execution.call import log
-from tasc.options import above_zero, choice, count, flag, option, or_never
+from tasc.schedules.cron import Cron, read_line, read_zone
+from tasc.settings import options
+from tasc.settings.durations import format_duration, milliseconds_to_seconds, to_seconds
+from tasc.settings.options import above_zero, choice, count, flag, option, or_never
 from tasc.tasks.behaviour import TascBehaviour, portable_factory
-from tasc.tasks.cron import Cron, read_line, read_zone
 
 _CALLBACKS = {
     "init": ("task_id", "args", "state", "interval"),
@@ -79,14 +79,16 @@ class Settings:
 
     def schedule_in_words(self) -> str:
         if self.cron is not None:
-            return f"{Cron(self.cron, self.timezone).in_words()} ({self.timezone})"
+            return f"{Cron(self.cron, self.timezone).describe()} ({self.timezone})"
         if not self.interval:
             return "without a pause"
-        return f"every {in_words(self.interval)}" + (" at a fixed rate" * (self.mode == "rate"))
+        return f"every {format_duration(self.interval)}" + (
+            " at a fixed rate" * (self.mode == "rate")
+        )
 
 
 @dataclass(frozen=True, slots=True)
-class Blueprint:
+class SchedulerSpec:
     """A scheduler that is ready to start."""
 
     name: str
@@ -95,7 +97,7 @@ class Blueprint:
     settings: Settings
 
     @property
-    def is_built_inertly(self) -> bool:
+    def has_trivial_factory(self) -> bool:
         """True if making an instance runs no user code, and so needs no worker or timeout."""
         kind: Any = self.factory
         if self.settings.isolation != "pool" or kind is not self.behaviour:
@@ -111,9 +113,9 @@ class Blueprint:
         return self.settings.max_concurrency or (10_000 if is_async else 100)
 
 
-def draw_up(
+def scheduler_spec(
     behaviour: Any, name: str | None, factory: Any, values: Mapping[str, object]
-) -> Blueprint:
+) -> SchedulerSpec:
     """Check all that a scheduler is made from. Raises `InvalidSetting`."""
     _check_behaviour(behaviour)
     name = options.read_one("name", behaviour.__name__ if name is None else name, options.text)
@@ -133,7 +135,7 @@ def draw_up(
         if type(value := values.get(key)) is int and 0 < value < 100:
             remedy = f'{key} = {value} is in milliseconds; write "{value}s" or "{value}ms"'
             log.warning("duration_is_milliseconds", scheduler=name, remedy=remedy)
-    return Blueprint(name, behaviour, factory or behaviour, settings)
+    return SchedulerSpec(name, behaviour, factory or behaviour, settings)
 
 
 def _check_behaviour(behaviour: Any) -> None:

@@ -54,7 +54,7 @@ class TaskSupervisor(DynamicSupervisor):
         task, scheduler = cast(Task, exit.child.id), self._scheduler
         error = exit.reason if isinstance(exit.reason, BaseException) else killed()
         is_evicted = exit.verdict == "evict"
-        scheduler.journal.crashed(
+        scheduler.stats.crashed(
             task, error, exit.streak, None if is_evicted else exit.delay_seconds
         )
         with task.lock:
@@ -62,11 +62,11 @@ class TaskSupervisor(DynamicSupervisor):
             if task.actor is not None and task.actor.cell.closed:
                 task.actor.depart(error)
             task.not_before = scheduler.clock.monotonic() + exit.delay_seconds
-            if task.grant is not None:
+            if task.owner_token is not None:
                 if is_evicted:
-                    scheduler.journal.evicted(task, error, exit.streak)
-                scheduler.home.restore(task)
-                scheduler.home.commit(task, "evicted" if is_evicted else "crashed", error, None)
+                    scheduler.stats.evicted(task, error, exit.streak)
+                scheduler.backend.restore(task)
+                scheduler.backend.commit(task, "evicted" if is_evicted else "crashed", error, None)
             if task.requests or task.ending is not None:  # Its poke met a dying actor.
                 self.wake(task)
 

@@ -12,9 +12,9 @@ from supervisors.lowlevel import Reason, safe_repr
 from tasc.tasks.results import NOTHING
 
 if TYPE_CHECKING:
+    from tasc.subscriptions.subscription import Subscription
     from tasc.tasks.actor import TaskActor
     from tasc.tasks.scheduler import Scheduler
-    from tasc.tasks.subscription import Subscription
 
 LONG_AGO = -math.inf
 
@@ -62,7 +62,6 @@ class Task:
         "due",
         "ending",
         "epoch",
-        "grant",
         "held",
         "id",
         "interval",
@@ -72,6 +71,7 @@ class Task:
         "message",
         "not_before",
         "number",
+        "owner_token",
         "paused",
         "requests",
         "retry",
@@ -107,7 +107,7 @@ class Task:
         self.subscriptions: dict[object, Subscription[Any]] = {}
         self.requests: list[Request] = []
         self.actor: TaskActor | None = None
-        self.grant: object = None
+        self.owner_token: object = None
         """While set, this node may run the task. What began under another grant is discarded."""
         self.claim: Any = None
         """What a shared home keeps of it."""
@@ -123,11 +123,11 @@ class Task:
     def __repr__(self) -> str:
         return f"<task {safe_repr(self.id)} of scheduler {self.scheduler.name!r}>"
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """Have the task's actor look at this record again, starting one if need be."""
         actor = self.actor
         if actor is not None:
-            actor.poke()
+            actor.wake()
         elif (supervisor := self.scheduler.supervisor) is not None:
             supervisor.wake(self)
 
@@ -138,8 +138,8 @@ class Task:
             return "evicted" if isinstance(self.ending, BaseException) else "stopped"
         if self.paused:
             return "paused"
-        if self.grant is None:
-            return self.scheduler.home.status_without_grant(self)
+        if self.owner_token is None:
+            return self.scheduler.backend.status_without_grant(self)
         if actor is not None and (status := actor.run_status) is not None:
             return status
         if self.abandoned and self.scheduler.executor.refusal(self.abandoned):

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors import Node
 from supervisors.lowlevel import summary
-from tasc.durations import in_words
-from tasc.tasks.journal import BOUNDS, Tally
+from tasc.settings.durations import format_duration
+from tasc.tasks.stats import BOUNDS, Histogram
 
 if TYPE_CHECKING:
     from tasc.tasks.scheduler import Scheduler
@@ -91,7 +91,7 @@ class Metrics:
 def describe_task(task: Task) -> TaskInfo:
     scheduler = task.scheduler
     with task.lock:
-        nodes, due = scheduler.home.priority_list(task), task.next_due()
+        nodes, due = scheduler.backend.priority_list(task), task.next_due()
         return TaskInfo(
             scheduler=scheduler.name,
             task_id=task.id,
@@ -112,21 +112,21 @@ def describe_task(task: Task) -> TaskInfo:
 
 
 def measure(scheduler: Scheduler) -> Metrics:
-    journal, executor, supervisor = scheduler.journal, scheduler.executor, scheduler.supervisor
-    journal.tally()
+    stats, executor, supervisor = scheduler.stats, scheduler.executor, scheduler.supervisor
+    stats.tally()
     return Metrics(
         count=len(scheduler.tasks),
         message_queue_len=len(executor.backlog) + (supervisor.cell.qsize() if supervisor else 0),
         running=len(executor.running),
         abandoned=len(executor.abandoned),
-        runs=journal.runs,
-        crashes=journal.crashes,
-        timeouts=journal.timeouts,
-        evictions=journal.evictions,
-        dropped=journal.drops,
-        skipped=journal.skips,
-        lateness=_timing(journal.lateness),
-        run_time=_timing(journal.run_time),
+        runs=stats.runs,
+        crashes=stats.crashes,
+        timeouts=stats.timeouts,
+        evictions=stats.evictions,
+        dropped=stats.drops,
+        skipped=stats.skips,
+        lateness=_timing(stats.lateness),
+        run_time=_timing(stats.run_time),
     )
 
 
@@ -156,7 +156,9 @@ def draw_task(task: Task) -> Node:
     if due is not None and status not in ("running", "lingering"):
         left = due - task.scheduler.clock.time()
         detail = (
-            f"next in {in_words(round(left, 1 if left < 60 else 0))}" if left >= 0.05 else "due"
+            f"next in {format_duration(round(left, 1 if left < 60 else 0))}"
+            if left >= 0.05
+            else "due"
         )
     return Node(
         id=task.id,
@@ -169,7 +171,7 @@ def draw_task(task: Task) -> Node:
     )
 
 
-def _timing(tally: Tally) -> Timing:
+def _timing(tally: Histogram) -> Timing:
     so_far, buckets = 0, []
     for bound, count in zip((*BOUNDS, float("inf")), tally.buckets, strict=True):
         so_far += count

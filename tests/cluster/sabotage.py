@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 
-from tasc.cluster import link
+from tasc.cluster import connection as link
 from tasc.store import base, sql
 
 OPERATIONS = ("open", "heartbeat", "dead_peers", "expire", "commit", "read", "tail")
@@ -65,12 +65,12 @@ class Sabotage:
         sql.APPEND_IF_FENCE_HOLDS = f"{append} FROM entry RETURNING rev"
 
     def keep_little_log(self, size):
-        assert size < base.LEAST_LOG_BYTES
-        base.LEAST_LOG_BYTES = size
+        assert size < base.MIN_LOG_BYTES
+        base.MIN_LOG_BYTES = size
 
     def retry_sooner(self, seconds):
-        assert seconds < link.LONGEST_RETRY_SECONDS
-        link.LONGEST_RETRY_SECONDS = seconds
+        assert seconds < link.MAX_RETRY_SECONDS
+        link.MAX_RETRY_SECONDS = seconds
 
     def _intercepted(self, name, operation):
         def call(store, *args, **kwargs):

@@ -8,11 +8,11 @@ import threading
 import pytest
 
 import tasc
-from tasc.config.table import LARGEST_FILE
+from tasc.config.table import MAX_FILE_BYTES
 from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings
-from tasc.runtime_settings import RuntimeSettings
+from tasc.settings.runtime import RuntimeSettings
+from tasc.subscriptions.subscription import Delivery
 from tasc.tasks.settings import Settings
-from tasc.tasks.subscription import Delivery
 from tests.config.stage import CLEAN, MODULE, changed, refusal
 
 COUNTER = "schedulers.counter"
@@ -236,7 +236,7 @@ def test_a_file_over_the_size_limit_is_refused_without_being_read_whole(write):
 
 
 def test_the_size_limit_counts_bytes(write):
-    assert "over 16 MiB" in refusal(write("#" + "é" * (LARGEST_FILE // 2)))
+    assert "over 16 MiB" in refusal(write("#" + "é" * (MAX_FILE_BYTES // 2)))
 
 
 @pytest.mark.parametrize("depth", [200, 100_000])

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import tasc
 from supervisors import Actor
+from tasc.admin.commands import AdminRequest
 from tasc.console.client import over_socket
-from tasc.console.commands import Request
-from tasc.console.drawing import draw
+from tasc.console.render import draw
 from tests.waiting import PATIENCE
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -59,7 +59,7 @@ class Operator:
         self.ask = over_socket(path, PATIENCE)
 
     def reply(self, line):
-        [reply] = self.ask(Request.typed(line))
+        [reply] = self.ask(AdminRequest.typed(line))
         return reply
 
     def __call__(self, line):
@@ -80,6 +80,6 @@ class Operator:
 
     def tail(self, argument):
         """The replies, once the runtime is listening."""
-        replies = self.ask(Request("tail", argument))
+        replies = self.ask(AdminRequest("tail", argument))
         assert next(replies) is None
         return filter(None, replies)

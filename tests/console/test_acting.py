@@ -4,7 +4,7 @@ import pytest
 
 import tasc
 from supervisors import Child, Supervisor
-from tasc.console import acting
+from tasc.admin import actions
 from tests.console.stage import Counter, Forwarder, fail, start
 from tests.waiting import PATIENCE, eventually
 
@@ -95,7 +95,7 @@ def test_restart_brings_back_a_child_that_was_stopped(rt, operator):
 
 
 def test_restart_says_so_if_the_actor_is_too_busy_to_end(rt, operator, gate, monkeypatch):
-    monkeypatch.setattr(acting, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(actions, "REPLY_TIMEOUT", 0.05)
     rt.start_child(Child("audit", Forwarder)).tell(gate.wait)
     eventually(lambda: operator("inspect audit")["mailbox"] == 0)
     assert "has not come back yet" in operator("restart audit")["done"]

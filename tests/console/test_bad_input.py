@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasc.console.commands import COMMANDS, Request
-from tasc.console.drawing import draw
+from tasc.admin.commands import COMMANDS, AdminRequest
+from tasc.admin.words import read_id, read_json, spell, split_word
+from tasc.console.render import draw
 from tasc.console.screen import Screen
-from tasc.console.words import read_id, read_json, spell, split_word
 from tests.console.stage import Holder, fail, start
 from tests.waiting import PATIENCE
 
@@ -109,7 +109,7 @@ def test_markup_and_escapes_are_shown_as_text(rt, clock, operator, hold, monkeyp
         screen.show(reply)
     for line in ("tree", "tasks", "crashes", f"inspect holder/{NASTY!r}", f"kill {NASTY}", NASTY):
         before = output.tell()
-        screen.perform(Request.typed(line))
+        screen.perform(AdminRequest.typed(line))
         assert "[bold" in output.getvalue()[before:]
     assert output.getvalue().replace("\n", "").isprintable()
     assert output.getvalue().count("[bold red]x[/nothing] :smile:") >= 7
@@ -183,7 +183,7 @@ def test_an_id_and_its_args_are_told_apart_and_read_back(id, args, quote):
 @settings(max_examples=300)
 @given(st.sampled_from(sorted(COMMANDS)) | _TEXT, st.lists(_WORDS | _TEXT, max_size=3), _TRICKY)
 def test_any_line_gets_an_answer_or_a_refusal(rt, clock, operator, command, words, glue):
-    request = Request.typed(f"{command} {(glue[:1] or ' ').join(words)}")
+    request = AdminRequest.typed(f"{command} {(glue[:1] or ' ').join(words)}")
     reply = next(operator.ask(request))
     if reply is None:
         assert request.command == "tail"

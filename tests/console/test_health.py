@@ -3,8 +3,8 @@ import threading
 import pytest
 
 import tasc
-from tasc.console import health
-from tasc.console.drawing import draw
+from tasc.admin import health
+from tasc.console.render import draw
 from tests.console.stage import Operator, fail, start
 from tests.waiting import PATIENCE, eventually
 
@@ -41,7 +41,7 @@ def test_a_blocked_event_loop_is_ill_health(rt, operator, gate, monkeypatch):
         gate.wait()
 
     is_blocking = threading.Event()
-    monkeypatch.setattr(health, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(health, "REPLY_TIMEOUT", 0.1)
     start(rt, "feed", block)
     rt.trigger("feed", "x")
     assert is_blocking.wait(PATIENCE)
@@ -51,9 +51,9 @@ def test_a_blocked_event_loop_is_ill_health(rt, operator, gate, monkeypatch):
 
 
 def test_timers_that_do_not_fire_are_ill_health(folder, gate, monkeypatch):
-    monkeypatch.setattr(health, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(health, "REPLY_TIMEOUT", 0.1)
     with tasc.Runtime(control=folder / "real") as rt:
-        rt._live.site.system.timers.after(0, gate.wait, PATIENCE)
+        rt._started_engine.env.system.timers.after(0, gate.wait, PATIENCE)
         eventually(lambda: "the timers do not fire" in problems(Operator(folder / "real")))
         gate.set()
 
@@ -68,7 +68,7 @@ def test_a_runtime_that_is_stopping_is_unhealthy(folder, gate):
 @pytest.mark.parametrize("problem", [None, "disk full"])
 def test_health_follows_the_store(rt, operator, monkeypatch, problem):
     state = {"url": "sqlite:///tasc.db", "problem": problem}
-    monkeypatch.setattr(rt._live, "store_state", lambda: state)
+    monkeypatch.setattr(rt._started_engine, "store_state", lambda: state)
     verdict, *details = (line.plain for line in draw(operator.reply("health"), 80))
     assert verdict.startswith("unhealthy" if problem else "healthy")
     assert verdict.endswith("store sqlite:///tasc.db")

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from supervisors import Child
-from tasc.console.commands import COMMANDS, COMPLETE, Request
-from tasc.console.drawing import draw
+from tasc.admin.commands import COMMANDS, COMPLETE, AdminRequest
+from tasc.console.render import draw
 from tests.console.stage import Counter, Forwarder, fail, start
 from tests.waiting import PATIENCE, eventually
 
@@ -231,5 +231,5 @@ def test_help_lists_every_command_or_one(operator):
 )
 def test_completion_offers_what_the_command_takes(rt, operator, line, offered):
     rt.start_pool("mail")
-    [reply] = operator.ask(Request(COMPLETE, line))
+    [reply] = operator.ask(AdminRequest(COMPLETE, line))
     assert reply["paths"] == offered

@@ -6,9 +6,9 @@ import stat
 import pytest
 
 import tasc
+from tasc.admin.commands import AdminRequest
 from tasc.console import server, sockets
 from tasc.console.client import over_socket
-from tasc.console.commands import Request
 from tests.console.stage import Operator
 from tests.waiting import PATIENCE, eventually
 
@@ -103,7 +103,7 @@ def test_more_than_a_mebibyte_is_refused(operator, connect):
 
 def test_clients_that_stall_make_room_and_disturb_no_other(clock, operator, connect):
     replies = operator.tail("-n 1 counter/a")
-    stalled = [connect() for _ in range(server.MOST_CLIENTS + 5)]
+    stalled = [connect() for _ in range(server.MAX_CLIENTS + 5)]
     stalled[-1].sendall(b'{"command": "tr')
     assert operator("health")["healthy"]
     assert stalled[0].recv(1) == b""
@@ -121,7 +121,7 @@ def test_a_client_that_stops_reading_holds_up_no_task(rt, clock, operator, conne
 
 
 def test_a_client_that_vanishes_leaves_no_subscription(rt, connect):
-    listeners = rt._live.scheduler("counter").listeners
+    listeners = rt._started_engine.scheduler("counter").listeners
     (client := connect()).sendall(b'{"command": "tail", "argument": "counter"}\n')
     eventually(lambda: listeners)
     client.close()
@@ -137,4 +137,4 @@ def test_a_tail_outlasts_a_kill_of_the_control_node(clock, operator):
 
 def test_a_runtime_that_gives_no_answer_is_called_frozen(folder):
     with sockets.listen(folder / "deaf"), pytest.raises(tasc.TascError, match="frozen"):
-        list(over_socket(folder / "deaf", patience=0.05)(Request("health")))
+        list(over_socket(folder / "deaf", patience=0.05)(AdminRequest("health")))

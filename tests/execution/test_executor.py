@@ -9,8 +9,8 @@ import pytest
 
 from supervisors import ActorSystem
 from tasc.execution.call import Call
+from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.execution.site import Site
 from tests.waiting import PATIENCE, eventually
 
 
@@ -30,15 +30,15 @@ class Noted(Call):
 
 
 @pytest.fixture
-def site():
-    site = Site(ActorSystem())
-    yield site
-    site.loop.close()
-    site.system.close()
+def env():
+    env = ExecutionEnv(ActorSystem())
+    yield env
+    env.loop.close()
+    env.system.close()
 
 
-def test_calls_beyond_the_limit_wait_first_in_first_out(site):
-    executor, release, order = Executor(site, 1), threading.Event(), []
+def test_calls_beyond_the_limit_wait_first_in_first_out(env):
+    executor, release, order = Executor(env, 1), threading.Event(), []
     executor.submit(Noted(executor, release.wait, (), PATIENCE))
     for number in range(200):
         executor.submit(Noted(executor, order.append, (number,), PATIENCE))
@@ -49,8 +49,8 @@ def test_calls_beyond_the_limit_wait_first_in_first_out(site):
     assert order == list(range(200))
 
 
-def test_each_call_has_one_fate_however_returns_timeouts_and_cancellations_race(site):
-    executor, chance, calls = Executor(site, 4), random.Random(1), []
+def test_each_call_has_one_fate_however_returns_timeouts_and_cancellations_race(env):
+    executor, chance, calls = Executor(env, 4), random.Random(1), []
     before = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
@@ -62,7 +62,7 @@ def test_each_call_has_one_fate_however_returns_timeouts_and_cancellations_race(
             if chance.random() < 0.3:
                 executor.cancel(chance.choice([*executor.running, calls[-1]]))
         assert executor.wait_until_idle(time.monotonic() + PATIENCE)
-        eventually(lambda: not executor.abandoned and not site.system.workers.busy)
+        eventually(lambda: not executor.abandoned and not env.system.workers.busy)
     finally:
         sys.setswitchinterval(before)
     fates = collections.Counter(" ".join(call.hooks) for call in calls)

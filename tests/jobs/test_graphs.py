@@ -101,7 +101,7 @@ class Play:
             self.clock.advance("1d")
             assert self.faults == []
             assert all(job.done() for job in self.jobs)
-            assert self.pool._dispatcher.ledger.is_empty()
+            assert self.pool._dispatcher.table.is_empty()
         finally:
             self.pool.stop(0)
         for job, spec in zip(self.jobs, self.specs, strict=True):

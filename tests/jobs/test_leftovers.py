@@ -104,7 +104,7 @@ def test_ten_thousand_jobs_leave_no_timer_and_no_entry(pool, clock):
             group.queue(echo, after=group.queue(echo, deadline="1d"))
     clock.advance("1m")
     dispatcher = pool._dispatcher
-    ledger = dispatcher.ledger
+    ledger = dispatcher.table
     assert ledger.counts["success"] + ledger.counts["cancelled"] == 10_000
     assert not any([ledger.unfinished, ledger.retained, ledger.keys, ledger.groups])
     assert len(ledger.recent) == 1000

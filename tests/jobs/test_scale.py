@@ -40,13 +40,13 @@ def pool(new_pool):
 @pytest.fixture
 def notices(monkeypatch):
     """For each time that a job hears of a dependency: the stack's depth, if it was sampled."""
-    depths, hear_of = [], Dispatcher.hear_of
+    depths, on_dependency_done = [], Dispatcher.on_dependency_done
 
     def counting(*args):
         depths.append(0 if len(depths) % 1000 else sum(1 for _ in traceback.walk_stack(None)))
-        return hear_of(*args)
+        return on_dependency_done(*args)
 
-    monkeypatch.setattr(Dispatcher, "hear_of", counting)
+    monkeypatch.setattr(Dispatcher, "on_dependency_done", counting)
     return depths
 
 

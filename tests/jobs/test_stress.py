@@ -37,7 +37,7 @@ def together(*functions):
 
 def assert_settled(pool, jobs):
     assert futures.wait(jobs, PATIENCE).not_done == set()
-    ledger = pool._dispatcher.ledger
+    ledger = pool._dispatcher.table
     eventually(ledger.is_empty)
     assert not any(ledger.counts[status] for status in UNDER_WAY)
     for job in jobs:

@@ -5,7 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasc.durations import LONGEST, in_words, milliseconds_to_seconds, to_seconds
+from tasc.settings.durations import (
+    MAX_SECONDS,
+    format_duration,
+    milliseconds_to_seconds,
+    to_seconds,
+)
 
 UNITS = {"ms": 0.001, "s": 1, "seconds": 1, "m": 60, "min": 60, "h": 3600, "days": 86400}
 
@@ -87,9 +92,9 @@ def test_any_value_is_read_into_range_or_refused(value):
         seconds = milliseconds_to_seconds(value)
     except ValueError:
         return
-    assert 0 <= seconds <= LONGEST
+    assert 0 <= seconds <= MAX_SECONDS
 
 
-@given(st.integers(0, LONGEST * 1000))
+@given(st.integers(0, MAX_SECONDS * 1000))
 def test_a_duration_in_words_reads_back_the_same(milliseconds):
-    assert to_seconds(in_words(milliseconds / 1000)) == milliseconds / 1000
+    assert to_seconds(format_duration(milliseconds / 1000)) == milliseconds / 1000

@@ -7,7 +7,7 @@ import threading
 
 import tasc
 from tasc import store
-from tasc.store_url import read_url
+from tasc.settings.store_url import read_url
 from tests.tasks import kit
 from tests.waiting import PATIENCE, eventually
 
@@ -45,7 +45,7 @@ def with_types(value):
 
 
 def link_of(rt):
-    return rt._running.cluster.link
+    return rt._engine.cluster.connection
 
 
 class Nodes(contextlib.ExitStack):
@@ -110,14 +110,14 @@ class Nodes(contextlib.ExitStack):
         """The node neither reads nor writes the store meanwhile, and its tasks go on."""
         link, is_held, go_on = link_of(rt), threading.Event(), threading.Event()
         self.clock.advance()
-        link._ring = lambda: None  # Else the clock would wait for it.
+        link._notify = lambda: None  # Else the clock would wait for it.
         link.post(lambda: (is_held.set(), go_on.wait(PATIENCE)))
-        link._bell.set()
+        link._wakeup.set()
         assert is_held.wait(PATIENCE)
         try:
             yield
         finally:
-            del link._ring
+            del link._notify
             go_on.set()
 
     @contextlib.contextmanager

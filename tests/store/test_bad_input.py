@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 import tasc
-from tasc.console import health
+from tasc.admin import health
 from tasc.errors import StoreError
 from tests.postgres import free_port
 from tests.store.stage import Nodes, link_of
@@ -93,8 +93,8 @@ def test_the_password_of_a_malformed_url_is_in_no_error(form, tmp_path, monkeypa
 def test_a_store_that_turns_a_node_away_is_reported_without_the_password(form, postgres, logs):
     with tasc.Runtime(form.format(SECRET, live=postgres.port, dead=free_port())) as rt:
         [failure] = named(logs, "store_failed")
-        shown = [logs, rt, rt._settings, rt.tree(), str(rt.tree()), rt._running.store_state()]
-        shown.append(health.health(rt._running, ""))
+        shown = [logs, rt, rt._settings, rt.tree(), str(rt.tree()), rt._engine.store_state()]
+        shown.append(health.health(rt._engine, ""))
     assert "***" in failure["store"]
     assert "connection" in failure["error"]
     assert SECRET not in repr(shown)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tasc.cluster.records import key_part
-from tasc.codec import MOST_BYTES, MOST_DEPTH, Codec
+from tasc.values.codec import MAX_BYTES, MAX_DEPTH, Codec
 from tests.store.stage import Colour, Point, with_types
 
 
@@ -87,7 +87,7 @@ def test_a_value_comes_back_equal_and_of_the_same_types(value):
         {"é\udc80": 1},
         Decimal("1.10"),
         datetime(2025, 10, 26, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")),
-        nested(MOST_DEPTH),
+        nested(MAX_DEPTH),
     ],
     ids=lambda value: ascii(value)[:20],
 )
@@ -104,7 +104,7 @@ def test_awkward_values_come_back_too(value):
         (collections.namedtuple("Point", "x")(1), "type Point"),
         (enum.Enum("Unlisted", "A").A, "type Unlisted; add it to the scheduler's types"),
         (datetime(2025, 1, 1, tzinfo=Homemade()), "zone of type Homemade"),
-        (nested(MOST_DEPTH + 1), "over 100 levels deep"),
+        (nested(MAX_DEPTH + 1), "over 100 levels deep"),
     ],
 )
 def test_any_other_value_is_refused_with_its_type_named(value, words):
@@ -130,10 +130,10 @@ def test_a_value_that_holds_itself_is_refused():
     ],
 )
 def test_the_limit_is_one_mebibyte(make):
-    fits = make(MOST_BYTES - 1024)
+    fits = make(MAX_BYTES - 1024)
     assert there_and_back(fits) == fits
     with pytest.raises(ValueError, match=r"at least 1,0\d\d,\d+ bytes.*at most 1 MiB"):
-        codec.pack(make(MOST_BYTES + 1024))
+        codec.pack(make(MAX_BYTES + 1024))
 
 
 @pytest.mark.parametrize(

@@ -89,16 +89,16 @@ def test_a_join_that_meets_the_leaving_of_the_last_subscriber_is_not_lost(nodes,
 def test_a_schedule_that_is_called_off_does_not_keep_a_detached_task_from_resuming(nodes, clock):
     a, b = nodes.start("ab")
     nodes.schedule([a], detached=True)
-    listener, follower = b.subscribe("job"), b._running.scheduler("job").home._follower
+    listener, follower = b.subscribe("job"), b._engine.scheduler("job").backend._follower
     with nodes.deaf(b):
         nodes.stop(a)
-        short_lived, look_after = b.schedule("job", "t"), follower._look_after
+        short_lived, look_after = b.schedule("job", "t"), follower._resume_or_expire
 
         def close_once_it_has_looked(dossier):
             look_after(dossier)
             short_lived.close()
 
-        follower._look_after = close_once_it_has_looked
+        follower._resume_or_expire = close_once_it_has_looked
     nodes.settle()
     clock.advance("1s")
     assert unread(listener) == ["1b"]

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import tasc
-from tasc import codec
+from tasc.values import codec
 from tests.store.stage import Colour, Nodes, Point, with_types
 from tests.tasks.kit import Spy, at, start, unread
 
@@ -76,4 +76,4 @@ def test_a_store_of_format_1_resumes_whole(old, clock):
         ("dormant", 1),
     ]
     assert rt.task("daily", "report").next_due == at(5 * 3600)
-    assert [node["name"] for node in rt._running.nodes()] == ["new"]
+    assert [node["name"] for node in rt._engine.nodes()] == ["new"]

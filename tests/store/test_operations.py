@@ -5,9 +5,9 @@ import uuid
 import pytest
 
 from tasc import store
+from tasc.settings.store_url import read_url
 from tasc.store import Gap, Write, base
 from tasc.store.base import new_token
-from tasc.store_url import read_url
 from tests.waiting import eventually
 
 
@@ -86,7 +86,7 @@ def test_a_lost_lock_shows_a_death_unless_the_node_is_judged_by_its_lease(connec
 
 
 def test_the_tail_gives_entries_in_order_with_their_tokens_and_notes(connect, monkeypatch):
-    monkeypatch.setattr(base, "MOST_ENTRIES_READ", 2)
+    monkeypatch.setattr(base, "MAX_ENTRIES_READ", 2)
     db, session = connect()
     start = db.read()[0]
     batches = [[Write(f"k{n}", 0, "'\\\"{x}:body%s é", f"note {n}")] for n in range(3)]
@@ -136,7 +136,7 @@ def test_the_log_is_trimmed_behind_the_slowest_cursor_but_never_of_its_newest_ro
     slow.heartbeat(slows, 600, 4)
     db.heartbeat(session, 600, 6)
     assert revisions(db) == [1, 2, 3, 4, 5, 6]
-    monkeypatch.setattr(base, "LEAST_LOG_BYTES", 0)
+    monkeypatch.setattr(base, "MIN_LOG_BYTES", 0)
     db.heartbeat(session, 600, 6)
     assert revisions(db) == [4, 5, 6]
     slow.heartbeat(slows, 600, 6)
@@ -146,7 +146,7 @@ def test_the_log_is_trimmed_behind_the_slowest_cursor_but_never_of_its_newest_ro
 
 
 def test_a_reader_too_far_behind_does_not_hold_the_log_and_is_told_of_the_gap(connect, monkeypatch):
-    monkeypatch.setattr(base, "MOST_LOG_BYTES", 2500)
+    monkeypatch.setattr(base, "MAX_LOG_BYTES", 2500)
     (db, session), (slow, _) = connect(), connect()
     position = slow.read()[0]
     for n in range(5):

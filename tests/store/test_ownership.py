@@ -3,7 +3,7 @@ import pytest
 import supervisors
 import tasc
 from tasc import Emitted, Stopped, TaskFailed
-from tasc.console import acting, looking
+from tasc.admin import actions, queries
 from tests.store.stage import count_and_sign, link_of
 from tests.tasks.kit import Spy, at, fail, ids, last_words, play, slow, start, unread
 
@@ -241,7 +241,7 @@ def test_killing_the_store_node_hands_the_tasks_over_and_loses_no_message(nodes,
     subscriptions = nodes.schedule([a, b])
     clock.advance("1s")
     session = link_of(a).replica.session
-    assert acting.kill(a._running, "store")
+    assert actions.kill(a._engine, "store")
     clock.advance("1s")
     nodes.await_new_session(a, session)
     clock.advance("1s")
@@ -256,7 +256,7 @@ def test_killing_a_scheduler_keeps_its_tasks_where_they_are(nodes, clock):
     subscriptions = nodes.schedule([a, b])
     clock.advance("1s")
     for rt in a, b:
-        supervisors.kill(rt._running.scheduler("job").supervisor.actor_ref)
+        supervisors.kill(rt._engine.scheduler("job").supervisor.actor_ref)
     clock.advance("2s")
     assert [unread(each) for each in subscriptions] == [["1a", "2a", "3a"]] * 2
 
@@ -266,7 +266,7 @@ def test_nodes_lists_who_is_up_and_what_each_holds(nodes):
     nodes.schedule([a, b], "x")
     nodes.schedule([a], "y")
     nodes.stop(c)
-    assert looking.nodes(b._running, "")["nodes"] == [
+    assert queries.nodes(b._engine, "")["nodes"] == [
         {"name": "a", "owns": 2, "stands_by": 0, "is_this": False},
         {"name": "b", "owns": 0, "stands_by": 1, "is_this": True},
     ]

@@ -40,7 +40,7 @@ def test_a_fork_waits_for_a_lock_that_the_child_would_never_get():
     result = run_python("""
         import os, signal, threading
         from supervisors import *
-        from supervisors.life import creation_lock
+        from supervisors.actors.lifetime import creation_lock
 
         held, forking = threading.Event(), threading.Event()
 

@@ -11,7 +11,7 @@ import pytest
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
 
-from supervisors import internals
+from supervisors.actors import pykka_compat
 from tests.supervisors.stage import Boom, Threaded, boom, exit_thread, itself
 from tests.waiting import PATIENCE, eventually
 
@@ -33,7 +33,7 @@ PINNED = {
 
 
 def test_every_private_name_in_the_module_is_pinned_here():
-    nodes = list(ast.walk(ast.parse(Path(internals.__file__).read_text())))
+    nodes = list(ast.walk(ast.parse(Path(pykka_compat.__file__).read_text())))
     names = {getattr(node, "attr", None) or getattr(node, "name", None) or "" for node in nodes}
     ours = {"_actor", "_launch", "__traceback__"}
     assert {name for name in names if name.startswith("_")} - ours == PINNED
@@ -62,7 +62,7 @@ def test_refs_and_proxies_put_envelopes_of_known_messages_in_a_plain_queue(threa
 def test_no_kind_of_protocol_message_is_unknown():
     kinds = {each for each in vars(pykka.messages).values() if isinstance(each, type)}
     ours = {each for each in kinds if each.__module__ == "pykka.messages"}
-    assert ours == internals.PROTOCOL_MESSAGES
+    assert ours == pykka_compat.PROTOCOL_MESSAGES
 
 
 def test_handle_receive_serves_proxies_and_on_receive(threaded):
@@ -71,7 +71,7 @@ def test_handle_receive_serves_proxies_and_on_receive(threaded):
     assert actor._handle_receive(ProxyGetAttr(("name",))) == "b"
     assert actor._handle_receive(ProxyCall(("double",), (2,), {})) == 4
     assert actor._handle_receive("plain") == "plain"
-    assert actor._handle_receive(internals.NO_OP) == actor.actor_urn
+    assert actor._handle_receive(pykka_compat.NO_OP) == actor.actor_urn
 
 
 def test_a_ref_finds_its_actor_through_a_weak_reference(threaded):

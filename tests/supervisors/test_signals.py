@@ -4,7 +4,7 @@ import pykka
 import pytest
 
 from supervisors import Down, Exit, kill, link, monitor, send_after, start_link, unlink
-from supervisors.lowlevel import life_of
+from supervisors.lowlevel import lifetime_of
 from tests.supervisors.stage import Boom, Threaded, boom, exit_thread, incarnation, itself, leave
 from tests.waiting import PATIENCE, eventually
 
@@ -34,7 +34,7 @@ def trap_exits(actor):
 def end(ref, ending):
     """End an actor, and return once all who watch it have been told."""
     told = threading.Event()
-    life_of(ref).watch(told, lambda _reason: told.set())
+    lifetime_of(ref).watch(told, lambda _reason: told.set())
     ref.tell(ending)
     assert told.wait(PATIENCE)
 
@@ -70,7 +70,7 @@ def test_a_monitor_is_one_way_and_goes_with_its_watcher(stage, spawn):
     end(watcher, boom)
     monitor(watcher, target)
     assert received(stage, target, "target") == []
-    assert not life_of(target)._watchers
+    assert not lifetime_of(target)._watchers
 
 
 def test_monitoring_a_dead_actor_delivers_noproc_at_once(stage, spawn):
@@ -193,7 +193,7 @@ def test_an_actor_that_traps_exits_gets_one_message_however_often_it_linked(stag
     link(a, b)
     link(b, a)
     end(a, ending)
-    assert received(stage, b, "b") == [Exit(a, life_of(a).reason)]
+    assert received(stage, b, "b") == [Exit(a, lifetime_of(a).reason)]
 
 
 def test_an_unlinked_actor_is_spared(stage, spawn):
@@ -221,7 +221,7 @@ def test_a_linked_exit_waits_for_the_current_message_and_overtakes_the_rest(stag
     end(a, boom)
     gate.open()
     assert reply.get(timeout=PATIENCE) is None
-    assert life_of(b).wait(PATIENCE)
+    assert lifetime_of(b).wait(PATIENCE)
     assert stage.heard["b"] == []
 
 
@@ -248,7 +248,7 @@ def test_start_link_sees_a_failure_in_the_first_line(stage):
 def test_an_actor_has_left_the_registry_before_anyone_is_told(stage, spawn, ending):
     target, found = spawn("target"), []
     assert pykka.ActorRegistry.get_by_urn(target.actor_urn) is target
-    life_of(target).watch(0, lambda _: found.append(target in pykka.ActorRegistry.get_all()))
+    lifetime_of(target).watch(0, lambda _: found.append(target in pykka.ActorRegistry.get_all()))
     end(target, ending)
     assert found == [False]
 

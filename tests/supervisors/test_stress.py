@@ -9,7 +9,7 @@ import pykka
 import pytest
 
 from supervisors import Actor, Child, Supervisor, kill, monitor
-from supervisors.lowlevel import cell_of, life_of
+from supervisors.lowlevel import cell_of, lifetime_of
 from tests.supervisors.stage import boom, incarnation, itself, statuses
 from tests.waiting import PATIENCE, eventually
 
@@ -30,7 +30,7 @@ def together(*functions):
 
 
 def shut_down(actor):
-    life_of(actor.actor_ref).signal("shutdown")
+    lifetime_of(actor.actor_ref).signal("shutdown")
 
 
 class Ledger:

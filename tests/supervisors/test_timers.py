@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from supervisors import ActorSystem, Clock, monitor, send_after
-from supervisors.lowlevel import life_of
+from supervisors.lowlevel import lifetime_of
 from tests.supervisors.stage import boom, logged
 from tests.waiting import PATIENCE, eventually
 
@@ -32,7 +32,7 @@ def test_a_timer_that_raises_is_logged_and_the_next_still_fires(pooled, caplog):
 
 
 def test_an_earlier_timer_wakes_the_thread(timers, monkeypatch):
-    monkeypatch.setattr("supervisors.timers.LONGEST_SLEEP", 3600)
+    monkeypatch.setattr("supervisors.actors.timers.MAX_SLEEP", 3600)
     timers.after(3600, boom, None)
     for _ in range(20):
         timers.after(0.001, threading.Event.set, fired := threading.Event())
@@ -46,7 +46,7 @@ def test_a_jump_of_the_wall_clock_is_noticed(monkeypatch):
         def time(self):
             return self.wall
 
-    monkeypatch.setattr("supervisors.timers.LONGEST_SLEEP", 0.005)
+    monkeypatch.setattr("supervisors.actors.timers.MAX_SLEEP", 0.005)
     system = ActorSystem(Jumping())
     system.timers.at(3600, threading.Event.set, fired := threading.Event(), wall=True)
     assert not fired.wait(0.01)
@@ -56,7 +56,7 @@ def test_a_jump_of_the_wall_clock_is_noticed(monkeypatch):
 
 
 def test_cancelled_timers_do_not_pile_up_behind_a_live_one(timers, monkeypatch):
-    monkeypatch.setattr("supervisors.timers.LONGEST_SLEEP", 0.005)
+    monkeypatch.setattr("supervisors.actors.timers.MAX_SLEEP", 0.005)
     timers.after(1800, boom, None)
     for _ in range(10_000):
         timers.after(3600, boom, None).cancel()
@@ -72,7 +72,11 @@ def test_delayed_messages_and_monitors_leave_no_entry_behind(pooled):
     pooled.advance(1)
     assert pooled.heard["a"] == ["sent"] * 1000
     pooled.advance(0)
-    assert (len(pooled.system.timers), life_of(a)._watchers, life_of(b)._watchers) == (0, {}, {})
+    assert (len(pooled.system.timers), lifetime_of(a)._watchers, lifetime_of(b)._watchers) == (
+        0,
+        {},
+        {},
+    )
 
 
 def test_a_backoff_of_zero_waits_for_the_next_step_of_a_hand_driven_clock(pooled):

@@ -6,10 +6,10 @@ from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unr
 
 
 def find(rt, path):
-    ref = rt._live.root
+    ref = rt._started_engine.root
     for name in path.split("/"):
         is_task = name == "a"
-        ref = ref.child(rt._live.scheduler("job").tasks[name] if is_task else name)
+        ref = ref.child(rt._started_engine.scheduler("job").tasks[name] if is_task else name)
     return ref
 
 
@@ -75,7 +75,7 @@ def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_kil
     start(rt, terminate=terminate)
     rt.schedule("job", "a")
     clock.advance()
-    task, scheduler = find(rt, "schedulers/job/a"), rt._live.scheduler("job")
+    task, scheduler = find(rt, "schedulers/job/a"), rt._started_engine.scheduler("job")
     with scheduler.tasks["a"].lock:  # Keeps both supervisors from getting in between.
         kill(task)
         rt.stop_task("job", "a")

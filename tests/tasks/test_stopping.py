@@ -5,7 +5,7 @@ import pytest
 
 import tasc
 from supervisors import Child, kill
-from tasc.branches import Branch
+from tasc.engine.tree import Branch
 from tests.tasks.kit import (
     Inbox,
     Spy,
@@ -25,7 +25,7 @@ from tests.waiting import PATIENCE, eventually
 def stop_while_time_passes(rt, clock, duration, stop=None):
     with ThreadPoolExecutor() as pool:
         stopping = pool.submit(stop or rt.stop)
-        eventually(lambda: rt._live.scheduler("job").is_closed)
+        eventually(lambda: rt._started_engine.scheduler("job").is_closed)
         assert not rt.wait(0)
         # The stop waits in real time, on a worker that the clock would wait for in turn.
         clock._patience = 0.05
@@ -38,7 +38,7 @@ def test_a_stop_is_orderly_while_the_schedulers_branch_is_down(rt, clock, logs, 
     subscription = rt.schedule("job", "a")
     clock.advance()
     monkeypatch.setattr(Branch, "initial_children", fail)
-    branch = rt._live.root.child("schedulers")
+    branch = rt._started_engine.root.child("schedulers")
     kill(branch)
     clock.advance()
     assert branch.tree().status == "restarting"
@@ -104,7 +104,7 @@ def test_a_failure_that_a_stop_overtakes_is_reported_as_any_other(logs, rt, cloc
     start(rt, run, timeout="10s")
     subscription = rt.schedule("job", "a", events=True)
     clock.advance("1s")
-    scheduler = rt._live.scheduler("job")
+    scheduler = rt._started_engine.scheduler("job")
     supervisor, actor = scheduler.supervisor.cell, scheduler.tasks["a"].actor.cell
     supervisor._token.pop()  # As if it were busy, so that the exit waits in its mailbox.
     clock.advance("10s")

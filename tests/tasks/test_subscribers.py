@@ -260,7 +260,7 @@ def test_a_callback_may_schedule_even_its_own_task(rt, clock):
 @pytest.mark.in_memory
 def test_ten_thousand_rounds_leave_no_timer_or_subscriber_entry(rt, clock):
     start(rt, interval="1h")
-    scheduler, ref = rt._live.scheduler("job"), Inbox().start().ref
+    scheduler, ref = rt._started_engine.scheduler("job"), Inbox().start().ref
     for _ in range(10):
         held = [rt.schedule("job", n, subscriber=ref if n % 2 else None) for n in range(500)]
         held += [rt.subscribe("job", n, subscriber=None if n % 2 else ref) for n in range(500)]
@@ -271,4 +271,4 @@ def test_ten_thousand_rounds_leave_no_timer_or_subscriber_entry(rt, clock):
     assert len(scheduler.timers) <= 1  # The scheduler's one alarm for timeouts.
     assert (scheduler.tasks, scheduler.listeners, scheduler.held_ids) == ({}, {}, {})
     assert not ref.actor_inbox._watchers
-    assert rt._live.root.child("schedulers").child("job").which_children() == []
+    assert rt._started_engine.root.child("schedulers").child("job").which_children() == []

@@ -96,7 +96,7 @@ def test_one_abandoned_call_is_enough_once_the_scheduler_has_256(rt, clock):
         timeout="1s",
         max_concurrency=300,
     )
-    for task_id in range(executor.MOST_ABANDONED):
+    for task_id in range(executor.MAX_ABANDONED):
         rt.schedule("job", task_id)
     healthy = rt.schedule("job", "healthy")
     clock.advance("3s")

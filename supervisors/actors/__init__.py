@@ -1,0 +1,1 @@
+"""Actors that share a pool of threads, and what they run on."""

@@ -1,0 +1,109 @@
+"""Something that ends once, for a reason, and can be watched."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from supervisors.log import log
+
+Reason = Literal["normal", "shutdown", "killed", "noproc"] | BaseException
+Watcher = Callable[[Reason], object]
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that no other thread holds at a fork, where it would stay held for ever."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+creation_lock = fork_safe_lock()
+"""Two threads may both find a lazily made attribute missing. Only one may make it."""
+
+
+def is_clean(reason: Reason) -> bool:
+    return isinstance(reason, str) and reason in ("normal", "shutdown")
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Did a signal's handler raise it, as at a Ctrl-C? Then it belongs to the main program."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(error, KeyboardInterrupt | SystemExit)
+
+
+def release_frames(error: BaseException) -> None:
+    """Free the local variables in an exception's tracebacks, which still print as before."""
+    seen: set[int] = set()
+    errors: list[BaseException | None] = [error]
+    while errors:
+        each = errors.pop()
+        if each is None or id(each) in seen:
+            continue
+        seen.add(id(each))
+        errors += (each.__cause__, each.__context__)
+        if isinstance(each, BaseExceptionGroup):
+            errors += each.exceptions
+        traceback = each.__traceback__
+        while traceback is not None:
+            # Only a finished frame is tracked. Clearing a suspended one would close its generator.
+            if gc.is_tracked(traceback.tb_frame):
+                traceback.tb_frame.clear()
+            traceback = traceback.tb_next
+
+
+class Lifetime:
+    """Tells each watcher, exactly once, why it ended."""
+
+    __slots__ = ("_watchers", "reason")
+
+    def __init__(self) -> None:
+        self.reason: Reason | None = None
+        self._watchers: dict[Any, Watcher] | None = None
+
+    def watch(self, key: object, watcher: Watcher) -> None:
+        """Call `watcher(reason)` at the end, or with `noproc` now if that has passed."""
+        with creation_lock:
+            if self._watchers is None:
+                self._watchers = {}
+        if self.reason is not None:
+            watcher("noproc")
+            return
+        self._watchers[key] = watcher
+        # The end may have come in between. Whoever removes the watcher calls it.
+        reason = self.reason
+        if reason is not None and self.unwatch(key):
+            watcher(reason)
+
+    def unwatch(self, key: object) -> bool:
+        return self._watchers is not None and self._watchers.pop(key, None) is not None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the end, for at most `timeout` real seconds. Says whether it came."""
+        if self.reason is None:
+            ended = threading.Event()
+            self.watch(ended, lambda _reason: ended.set())
+            ended.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+            self.unwatch(ended)
+        return self.reason is not None
+
+    def signal(self, reason: Reason) -> None:
+        """Ask the actor to end with `reason`, after its current message."""
+        raise NotImplementedError
+
+    def _announce(self, reason: Reason) -> None:
+        self.reason = reason
+        watchers = self._watchers
+        if watchers:
+            for key in list(watchers):
+                if (watcher := watchers.pop(key, None)) is not None:
+                    try:
+                        watcher(reason)
+                    except Exception as error:
+                        log.error("watcher_failed", exc_info=error)

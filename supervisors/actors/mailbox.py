@@ -1,0 +1,121 @@
+"""A queue of messages that is read by one thread at a time.
+
+Whoever holds the mailbox's *token* may handle its messages. A sender appends and then tries for
+the token; the holder puts the token back and then looks at the queue again. In that order a
+message can be neither stranded nor handled on two threads at once.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import pykka
+
+from supervisors.actors.future import answer
+from supervisors.actors.lifetime import Lifetime, Reason, creation_lock
+from supervisors.actors.pykka_compat import Envelope, Stop
+
+# A deque weighs more than the rest of an actor, so each makes its own only when first needed.
+NO_QUEUE: deque[Any] = deque(maxlen=0)
+
+
+class ChildEnvelope(Envelope[Any]):
+    """A message for a supervised child, whichever incarnation comes to handle it."""
+
+    __slots__ = ()
+
+
+class Action(Envelope[Any]):
+    """A call of `function(actor, message)`, made in the actor's turn."""
+
+    __slots__ = ("function",)
+
+    def __init__(self, function: Callable[[Any, Any], object], argument: object) -> None:
+        self.function = function
+        self.message = argument
+        self.reply_to = None
+
+
+ENVELOPES = frozenset({Envelope, ChildEnvelope, Action})
+
+
+class Runner(Protocol):
+    def submit(self, work: Callable[[], object]) -> None: ...
+
+
+def refuse(entry: object, recipient: object) -> None:
+    """Answer a message that will never be handled, if it wants an answer."""
+    if isinstance(entry, Envelope) and entry.reply_to is not None:
+        if type(entry.message) is Stop:
+            answer(entry.reply_to, None)
+        else:
+            error = pykka.ActorDeadError(f"{recipient} stopped before handling the message")
+            answer(entry.reply_to, None, error)
+
+
+class Mailbox(Lifetime):
+    """An unbounded queue of bare messages and envelopes. It starts without its token."""
+
+    __slots__ = ("_runner", "_token", "closed", "leaving", "queue")
+    _runner: Runner
+
+    def __init__(self) -> None:
+        self.reason = None
+        self._watchers = None
+        self.queue = NO_QUEUE
+        self.closed = False
+        self.leaving: Reason | None = None
+        """Set once the actor is to handle no further message."""
+        self._token: list[None] = []
+
+    def append(self, entry: object) -> None:
+        queue = self.queue
+        if queue is NO_QUEUE:
+            queue = self._make_queue()
+        queue.append(entry)
+        if self._token:
+            self._schedule()
+
+    def put(self, envelope: Envelope[Any]) -> None:
+        """pykka's way in. An envelope that wants an answer always gets one."""
+        self.append(envelope)
+        if self.closed:  # It may have arrived after the closing sweep.
+            refuse(envelope, self)
+
+    def qsize(self) -> int:
+        return len(self.queue)
+
+    def empty(self) -> bool:
+        return not self.queue
+
+    def signal(self, reason: Reason) -> None:
+        if self.leaving is None:
+            self.leaving = reason
+        self._schedule()
+
+    def take_all(self) -> list[Any]:
+        entries = []
+        while self.queue:
+            try:
+                entries.append(self.queue.popleft())
+            except IndexError:  # A killed actor's thread took the last one.
+                break
+        return entries
+
+    def _make_queue(self) -> deque[Any]:
+        with creation_lock:
+            if self.queue is NO_QUEUE:
+                self.queue = deque()
+        return self.queue
+
+    def _schedule(self) -> None:
+        try:
+            self._token.pop()
+        except IndexError:
+            return
+        self._runner.submit(self._take_turn)
+
+    def _take_turn(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,61 @@
+"""Waiting for something that another thread will do, from a thread or from a coroutine."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+Waiters = list[Callable[[], object]]
+
+
+def wake_all(waiters: Waiters | None) -> None:
+    """Wake everyone who waits. Make their condition true first."""
+    while waiters:
+        try:
+            wake = waiters.pop()
+        except IndexError:  # The last one timed out just now.
+            return
+        wake()
+
+
+def block(waiters: Waiters, ready: Callable[[], object], timeout: float | None) -> bool:
+    """Sleep until `wake_all(waiters)` or the timeout, unless `ready()`. Returns `ready()`."""
+    wakeup = threading.Lock()
+    wakeup.acquire()
+    wake = wakeup.release
+    waiters.append(wake)
+    woken = False
+    try:
+        # Asked after joining the list, so that a wake-up just before it is not missed.
+        if not ready():
+            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            woken = wakeup.acquire(timeout=seconds)
+    finally:
+        if not woken:
+            _leave(waiters, wake)
+    return bool(ready())
+
+
+async def suspend(waiters: Waiters, ready: Callable[[], object]) -> None:
+    """Like `block`, while the event loop goes on."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    wakeup = asyncio.Event()
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The waiter's loop has closed.
+            loop.call_soon_threadsafe(wakeup.set)
+
+    waiters.append(wake)
+    try:
+        if not ready():
+            await wakeup.wait()
+    finally:
+        _leave(waiters, wake)
+
+
+def _leave(waiters: Waiters, wake: Callable[[], object]) -> None:
+    with contextlib.suppress(ValueError):
+        waiters.remove(wake)

@@ -1,0 +1,1 @@
+"""Supervisors, and the links and monitors between actors."""

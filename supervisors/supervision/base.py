@@ -1,0 +1,396 @@
+"""What static and dynamic supervisors share: starting, judging and stopping children."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from supervisors.actors.actor import Actor, cell_of
+from supervisors.actors.cell import ActorCell
+from supervisors.actors.lifetime import Reason, is_clean, is_interrupt, release_frames
+from supervisors.actors.mailbox import Action
+from supervisors.actors.system import ActorSystem
+from supervisors.errors import AlreadyPresent, AlreadyStarted, GaveUp, SupervisorError
+from supervisors.log import Throttle, log, summary
+from supervisors.supervision import starting, stopping
+from supervisors.supervision.child import Child, Sibling, check_child
+from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.policy import (
+    Backoff,
+    Decision,
+    EvictAfter,
+    RestartIntensity,
+    Strategy,
+    decide_restart,
+)
+from supervisors.supervision.starting import start_failed
+from supervisors.supervision.supervisor_ref import ChildInfo, SupervisorRef, child_ref, not_found
+from supervisors.supervision.tree import Described, Node, snapshot_children
+
+# No budget ends the retries of a child with `evict_after`, so they must not spin.
+_FAILED_START_BACKOFF = Backoff(0.1)
+
+
+@dataclass(frozen=True, slots=True)
+class ChildExit:
+    """A child's exit, and what its supervisor is about to do."""
+
+    child: Child
+    reason: Reason
+    verdict: Decision
+    streak: int
+    delay_seconds: float
+
+
+class _Superseded(BaseException):
+    """Unwinds a supervisor that was killed while it waited. Its seats are no longer its own."""
+
+
+class BaseSupervisor(Actor, Described):
+    """A subclass says which children restart together, and how they are all stopped."""
+
+    _ref_class = SupervisorRef
+    _keeps_stopped_children: ClassVar[bool]
+    _strategy: Strategy = "one_for_one"
+    _starting: ChildRecord | None = None
+
+    def __init__(self, max_restarts: int, max_seconds: float) -> None:
+        self._intensity = RestartIntensity(max_restarts, max_seconds)
+        super().__init__()
+        self._child_records: dict[Hashable, ChildRecord] = {}
+        self._failed_starts: dict[ChildRecord, int] = {}
+
+    # Hooks for subclasses. They run in the supervisor's turn.
+
+    def initial_children(self) -> Sequence[Child]:
+        """The children that each incarnation of this supervisor begins with."""
+        return ()
+
+    def eviction_limit(self, child: Child) -> EvictAfter:
+        """The `evict_after` that applies to `child` now."""
+        return child.evict_after
+
+    def on_child_exit(self, exit: ChildExit) -> None:
+        """Called for each exit that the supervisor did not cause. By default it is logged."""
+        if is_clean(exit.reason):
+            log.info("child_exited", child=exit.child.id, reason=exit.reason, action=exit.verdict)
+        else:
+            event = "child_evicted" if exit.verdict == "evict" else "child_crashed"
+            self._log_crash(event, exit.child, exit.reason, action=exit.verdict)
+
+    def on_unclean_stop(self, child: Child, reason: Reason) -> None:
+        """Called for a child that was told to stop, and had crashed, crashes or is killed."""
+        self._log_crash("child_shutdown_failed", child, reason)
+
+    def on_receive(self, message: Any) -> None:
+        """Ignored, since `ActorRegistry.broadcast` reaches supervisors too."""
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        children, counts = snapshot_children(list(self._child_records.values()), limit)
+        return dataclasses.replace(node, strategy=self._strategy, children=children, counts=counts)
+
+    # Managing children. `SupervisorRef` calls these in the supervisor's turn.
+
+    def start_child(self, child: Child) -> Any:
+        check_child(child)
+        taken = self._child_records.get(child.id)
+        if taken is not None and taken.status == "running":
+            error = AlreadyStarted(f"child {child.id!r} is already running", child.id)
+            error.ref = child_ref(taken)
+            raise error
+        if taken is not None:
+            raise AlreadyPresent(
+                f"child {child.id!r} is {taken.status}: restart or delete it, or use another id",
+                child.id,
+            )
+        return child_ref(self._start_unchecked(child))
+
+    def _start_unchecked(self, child: Child) -> ChildRecord:
+        """For a subclass that makes its own children, each with a free id."""
+        record = self._child_records[child.id] = ChildRecord(child, self._actor_cell)
+        if (cause := self._start(record)) is not None:
+            self._remove(record, cause)
+            raise start_failed(child, cause)
+        return record
+
+    def terminate_child(self, id: Hashable) -> None:
+        record = self._record(id)
+        self._stop_one(record)
+        self._check_not_superseded()
+        self._leave_stopped(record, "shutdown")
+        self._start_waiting(record)
+
+    def which_children(self) -> list[ChildInfo]:
+        return [
+            ChildInfo(
+                id,
+                record.status,
+                record.current_cell().ref if record.status == "running" else None,
+                "supervisor" if record.child.is_supervisor else "worker",
+            )
+            for id, record in self._child_records.items()
+        ]
+
+    def has_child(self, id: Hashable) -> bool:
+        return id in self._child_records
+
+    def skip_backoff(self, id: Hashable) -> None:
+        """Restart now a child that is waiting out its backoff. Its streak stands."""
+        record = self._child_records.get(id)
+        if record is not None and record.end_backoff(self._actor_cell):
+            self._start_waiting(record)
+
+    # Starting
+
+    def _launch(self, system: ActorSystem) -> None:
+        cell = cell_of(self)
+        cell.prepare(system, system.workers)
+        begun = self._create_future()
+        system.workers.submit(lambda: begun.set(cell.begin(caller_waits=True)))
+        if (error := begun.get()) is not None:
+            raise error
+
+    def on_start(self) -> None:
+        own_record = self._actor_cell.record
+        inherited = dict(own_record.children or {}) if own_record else {}
+        # Every seat exists before any child starts, so `sibling` can name a later one.
+        for child in self.initial_children():
+            record = inherited.pop(child.id, None) or ChildRecord(child, self._actor_cell)
+            record.hand_over(child, self._actor_cell)
+            self._child_records[child.id] = record
+        if own_record is not None:
+            own_record.children = self._child_records
+        for record in inherited.values():
+            record.vacate("shutdown")
+        try:
+            for record in list(self._child_records.values()):
+                if (cause := self._start(record)) is not None:
+                    self._initial_start_failed(record, cause)
+        except _Superseded:
+            raise SupervisorError(f"{self._name} was killed while it started") from None
+
+    def _initial_start_failed(self, record: ChildRecord, cause: BaseException) -> None:
+        raise start_failed(record.child, cause)
+
+    def _start(self, record: ChildRecord) -> BaseException | None:
+        """Construct the child and run its `on_start`. Returns what either raised."""
+        own = self._actor_cell
+        self._check_not_superseded()
+        record.restarts += isinstance(record.mailbox, ActorCell)
+        try:
+            cell = starting.construct(record, self._resolve)
+        except BaseException as error:
+            if is_interrupt(error):
+                raise
+            self._check_not_superseded()
+            release_frames(error)
+            return error
+        self._starting = record
+        if not record.occupy(cell, own):
+            cell.kill()
+            raise _Superseded
+        failure = starting.begin(cell)
+        if failure is not None and is_interrupt(failure):
+            raise failure
+        self._starting = None
+        self._check_not_superseded()
+        if failure is not None:
+            record.status = "restarting"
+            cell.wait()  # A supervisor that was killed as it started may still have children.
+            self._check_not_superseded()
+        return failure
+
+    def _resolve(self, record: ChildRecord, sibling: Sibling) -> Any:
+        if sibling.id in self._child_records or record.restarts == 0:
+            return child_ref(self._record(sibling.id))
+        # It has been removed since. That must not fail every restart of those who named it.
+        gone = ChildRecord(Child(sibling.id, Actor), self._actor_cell)
+        gone.vacate("noproc")
+        return child_ref(gone)
+
+    def _record(self, id: Hashable) -> ChildRecord:
+        if id not in self._child_records:
+            raise not_found(id, self._child_records)
+        return self._child_records[id]
+
+    def _check_not_superseded(self) -> None:
+        if self._actor_cell.closed:
+            raise _Superseded
+
+    # Restarting
+
+    def _child_exited(self, cell: ActorCell) -> None:
+        record = cell.record
+        assert record is not None
+        assert cell.reason is not None
+        if record.take_exit(cell, self._actor_cell):
+            self._handle_exit(record, cell.reason, failed_start=False)
+
+    def _handle_failed_start(self, record: ChildRecord) -> None:
+        cause = record.pending
+        # `terminate_child` or a group restart may have come first.
+        if isinstance(cause, BaseException):
+            record.pending = None
+            self._handle_exit(record, cause, failed_start=True)
+
+    def _handle_exit(self, record: ChildRecord, reason: Reason, failed_start: bool) -> None:
+        child, now = record.child, self._actor_cell.system.clock.monotonic()
+        crashed, excused, record.excused = not is_clean(reason), record.excused, False
+        if not failed_start:
+            self._forgive_if_long_lived(record)
+        if crashed:
+            record.last_crash = reason
+            record.streak += not excused
+        limit = self.eviction_limit(child)
+        decision = decide_restart(
+            child.restart, limit, crashed, record.streak, self._intensity, now
+        )
+        backoff, failures = child.backoff, record.streak + excused
+        failed_starts = self._failed_starts.pop(record, 0)
+        if backoff is None and failed_start and limit is not None:
+            # Not the streak: crashes that were restarted at once must not lengthen this pause.
+            backoff, failures = _FAILED_START_BACKOFF, failed_starts + 1
+            self._failed_starts[record] = failures
+        delay = backoff.delay(failures) if backoff and decision == "restart" else 0.0
+        self.on_child_exit(ChildExit(child, reason, decision, record.streak, delay))
+        self._check_not_superseded()
+        if decision == "restart":
+            self._restart(record, delay if backoff else None)
+        elif decision == "give_up":
+            self._give_up(record, reason)
+        else:
+            (self._remove if decision == "evict" else self._leave_stopped)(record, reason)
+            self._start_waiting(record)
+
+    def _forgive_if_long_lived(self, record: ChildRecord) -> None:
+        if record.streak and not getattr(record.child.actor_class, "reports_health", False):
+            age = self._actor_cell.system.clock.monotonic() - record.started_at
+            if age >= self._intensity.max_seconds:
+                record.streak = 0
+
+    def _restart(self, record: ChildRecord, delay: float | None) -> None:
+        self._stop_group_of(record)
+        if delay is None:
+            self._start_waiting(record)
+            return
+        timers, cell = self._actor_cell.system.timers, self._actor_cell
+        action = Action(BaseSupervisor._backoff_ended, (record, record.restarts))
+        if delay == 0 and timers.driven:
+            record.pending = timers.next_step(cell.append, action)
+        else:
+            record.pending = timers.after(delay, cell.append, action)
+
+    def _backoff_ended(self, ticket: tuple[ChildRecord, int]) -> None:
+        record, restarts = ticket
+        if record.restarts == restarts and self._child_records.get(record.child.id) is record:
+            self.skip_backoff(record.child.id)
+
+    def _stop_group_of(self, record: ChildRecord) -> None:
+        """Stop the siblings that restart along with `record`, and mark them as restarting."""
+
+    def _start_waiting(self, record: ChildRecord) -> None:
+        """Start whoever can start, now that `record` no longer holds anyone up."""
+        if record.status == "restarting":
+            self._start_again(record)
+
+    def _start_again(self, record: ChildRecord) -> bool:
+        cause = self._start(record)
+        if cause is not None:
+            # Judged in a later turn, so that the mailbox is served between attempts.
+            record.pending = cause
+            self._actor_cell.append(Action(BaseSupervisor._handle_failed_start, record))
+        return cause is None
+
+    def _give_up(self, record: ChildRecord, reason: Reason) -> None:
+        intensity, cause = self._intensity, self._cause_of(record, reason)
+        error = GaveUp(
+            f"{self._name} gave up: child {record.child.id!r} ended with {summary(cause)} after "
+            f"{intensity.max_restarts} restarts within {intensity.max_seconds:g} s",
+            record.child.id,
+        )
+        error.__cause__ = cause if isinstance(cause, BaseException) else None
+        self.actor_ref._gave_up = error  # type: ignore[attr-defined]
+        log.error(
+            "supervisor_gave_up", supervisor=self._name, child=record.child.id, cause=summary(cause)
+        )
+        self._actor_cell.signal("shutdown")
+
+    @staticmethod
+    def _cause_of(record: ChildRecord, reason: Reason) -> Reason:
+        # A supervisor that gave up exits with plain `shutdown`, which would hide the first cause.
+        cell = record.mailbox
+        return (isinstance(cell, ActorCell) and getattr(cell.ref, "_gave_up", None)) or reason
+
+    # Stopping
+
+    def _stop_one(self, record: ChildRecord) -> None:
+        self._await_stop(record, self._ask_to_stop(record), record.child.shutdown_seconds)
+
+    def _ask_to_stop(self, record: ChildRecord) -> ActorCell | None:
+        cell = record.release(self._actor_cell)
+        if cell is None:
+            return None
+        self._forgive_if_long_lived(record)
+        if record.child.shutdown_seconds == 0:
+            cell.kill()
+        else:
+            cell.signal("shutdown")
+        return cell
+
+    def _await_stop(
+        self, record: ChildRecord, cell: ActorCell | None, seconds: float | None
+    ) -> None:
+        if cell is None:
+            return
+        stopping.await_end(cell, seconds, self._actor_cell)
+        reason = cell.reason
+        if reason is not None and not is_clean(reason) and record.child.shutdown_seconds != 0:
+            record.last_crash = reason
+            self.on_unclean_stop(record.child, reason)
+
+    def _stop_all(self, records: Sequence[ChildRecord]) -> None:
+        raise NotImplementedError
+
+    def _stop_children(self) -> None:
+        """Called by the cell on every way out, so that no child outlives its supervisor."""
+        records = list(self._child_records.values())
+        if self._actor_cell.leaving == "killed":
+            for record in reversed(records):
+                stopping.kill_if_midway(record, self._actor_cell, record is self._starting)
+        self._stop_all(records)
+        if self._actor_cell.record is None:  # Else the next incarnation may take the seats over.
+            for record in records:
+                record.vacate("shutdown")
+        if "_crash_log" in vars(self):
+            self._crash_log.flush()
+
+    def _leave_stopped(self, record: ChildRecord, reason: Reason) -> None:
+        if self._keeps_stopped_children and record.child.restart != "temporary":
+            record.vacate(reason)
+        else:
+            self._remove(record, reason)
+
+    def _remove(self, record: ChildRecord, reason: Reason) -> None:
+        del self._child_records[record.child.id]
+        self._failed_starts.pop(record, None)
+        record.vacate(reason)
+
+    # Logging
+
+    @property
+    def _name(self) -> str:
+        record = self._actor_cell.record
+        return type(self).__name__ if record is None else str(record.child.id)
+
+    @functools.cached_property
+    def _crash_log(self) -> Throttle:
+        return Throttle(log, self._actor_cell.system.timers, supervisor=self._name)
+
+    def _log_crash(self, event: str, child: Child, reason: Reason, **fields: object) -> None:
+        if isinstance(reason, BaseException):
+            fields["exc_info"] = reason
+        self._crash_log.emit(logging.ERROR, event, child=child.id, reason=summary(reason), **fields)

@@ -1,0 +1,135 @@
+"""How a child is declared."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pykka
+
+from supervisors.actors.actor import Actor
+from supervisors.errors import InvalidSpec
+from supervisors.supervision.policy import (
+    Backoff,
+    EvictAfter,
+    Restart,
+    require_choice,
+    require_count,
+    require_seconds,
+)
+
+_BY_KIND: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Sibling:
+    id: Hashable
+
+
+def sibling(id: Hashable) -> Any:
+    """In a child's `args` or `kwargs`, stands for the ref of the child with this id."""
+    return Sibling(id)
+
+
+class Child:
+    """A recipe for one supervised actor.
+
+    `shutdown_seconds` is how long it may take to stop before it is killed: 5 by default, and no
+    limit (`None`) for a supervisor. With `evict_after` it spends none of its supervisor's
+    restarts, and is removed at that many crashes in a row. `backoff` delays each restart.
+    """
+
+    __slots__ = (
+        "actor_class",
+        "args",
+        "backoff",
+        "evict_after",
+        "id",
+        "kwargs",
+        "restart",
+        "shutdown_seconds",
+    )
+
+    def __init__(
+        self,
+        id: Hashable,
+        actor_class: type[pykka.Actor],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        restart: Restart = "permanent",
+        shutdown_seconds: float | None = _BY_KIND,
+        evict_after: EvictAfter = None,
+        backoff: float | Backoff | None = None,
+    ) -> None:
+        self.id = id
+        self.actor_class = actor_class
+        self.args = args
+        self.kwargs = kwargs
+        self.restart = restart
+        if shutdown_seconds is _BY_KIND:
+            shutdown_seconds = None if self.is_supervisor else 5
+        self.shutdown_seconds = shutdown_seconds
+        self.evict_after = evict_after
+        try:
+            self.backoff = backoff if isinstance(backoff, Backoff | None) else Backoff(backoff)
+            self._check()
+        except InvalidSpec as error:
+            raise InvalidSpec(f"child {id!r}: {error}") from None
+
+    def __repr__(self) -> str:
+        return f"Child({self.id!r}, {self.actor_class.__name__}, restart={self.restart!r})"
+
+    @property
+    def is_supervisor(self) -> bool:
+        return hasattr(self.actor_class, "_stop_children")
+
+    def like(self, id: Hashable, args: Sequence[Any]) -> Self:
+        """The same recipe under another id, with other arguments."""
+        twin = object.__new__(type(self))
+        twin.id, twin.args = id, args
+        twin.actor_class, twin.kwargs, twin.restart = self.actor_class, self.kwargs, self.restart
+        twin.shutdown_seconds, twin.backoff = self.shutdown_seconds, self.backoff
+        twin.evict_after = self.evict_after
+        return twin
+
+    def _check(self) -> None:
+        try:
+            hash(self.id)
+        except TypeError:
+            raise InvalidSpec("the id is not hashable: use text, a number or a tuple") from None
+        kinds = (Actor, pykka.ThreadingActor)
+        if not (isinstance(self.actor_class, type) and issubclass(self.actor_class, kinds)):
+            raise InvalidSpec(
+                f"actor_class is {self.actor_class!r}: pass a subclass of supervisors.Actor or "
+                "pykka.ThreadingActor, not an instance or a ref"
+            )
+        if not isinstance(self.args, (tuple, list)):
+            raise InvalidSpec(f"args is {self.args!r}: pass a tuple, such as ({self.args!r},)")
+        if not isinstance(self.kwargs, Mapping | None):
+            raise InvalidSpec(f"kwargs is {self.kwargs!r}: pass a dict")
+        require_choice("restart", self.restart, ("permanent", "transient", "temporary"))
+        if self.shutdown_seconds is not None:
+            require_seconds(
+                "shutdown_seconds", self.shutdown_seconds, zero=True, otherwise=", or None"
+            )
+        if self.evict_after not in (None, "never"):
+            require_count("evict_after", self.evict_after, 1, ', or "never"')
+
+
+def check_child(child: object) -> None:
+    if not isinstance(child, Child):
+        raise InvalidSpec(f"{child!r} is not a Child: write Child(id, actor_class, args)")
+    actor_class = child.actor_class
+    if child.is_supervisor and actor_class.__init__.__module__.startswith("supervisors."):
+        kwargs = child.kwargs or {}
+        if any(isinstance(argument, Iterator) for argument in (*child.args, *kwargs.values())):
+            raise InvalidSpec(
+                f"child {child.id!r}: an iterator would be empty at a restart: pass a list"
+            )
+        # These constructors only check their arguments, so a nested mistake is found up front.
+        try:
+            actor_class(*child.args, **kwargs)
+        except (InvalidSpec, TypeError) as error:
+            raise InvalidSpec(f"child {child.id!r}: {error}") from None

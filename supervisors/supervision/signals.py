@@ -1,0 +1,203 @@
+"""Monitors, links and delayed messages. They work with every kind of pykka ref."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import pykka
+
+from supervisors.actors import pykka_compat
+from supervisors.actors.actor import Actor, cell_of
+from supervisors.actors.cell import ActorCell
+from supervisors.actors.lifetime import Lifetime, Reason
+from supervisors.actors.pykka_compat import Envelope
+from supervisors.actors.ref import ChildRef, Ref
+from supervisors.actors.system import ActorSystem
+from supervisors.actors.threaded import ForeignLifetime
+from supervisors.errors import InvalidSpec
+from supervisors.supervision.policy import require_seconds
+
+AnyRef = pykka.ActorRef[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Down:
+    """Told to a watcher when the actor that it monitors has ended."""
+
+    ref: AnyRef
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """Told to an actor with `trap_exits` when a linked actor has ended."""
+
+    ref: AnyRef
+    reason: Reason
+
+
+def lifetime_of(ref: AnyRef) -> Lifetime:
+    """The incarnation that `ref` stands for at this moment."""
+    if isinstance(ref, ChildRef) and not isinstance(ref._record.mailbox, ActorCell):
+        never_started = Lifetime()
+        never_started.reason = "noproc"
+        return never_started
+    if isinstance(ref, Ref):
+        return ref._cell
+    if not isinstance(ref, pykka.ActorRef):
+        raise TypeError(f"expected a pykka.ActorRef, got {ref!r}: pass what start() returned")
+    return ForeignLifetime.of(ref)
+
+
+def _lasting_lifetime_of(ref: AnyRef) -> Lifetime:
+    return ref._record if isinstance(ref, ChildRef) else lifetime_of(ref)
+
+
+def _tell_if_alive(ref: AnyRef, message: object) -> None:
+    with contextlib.suppress(pykka.ActorDeadError):
+        ref.tell(message)
+
+
+class Monitor:
+    """One actor's watch on another. See `monitor`."""
+
+    def __init__(self, watcher: AnyRef, target: AnyRef) -> None:
+        self._watcher, self._target = watcher, target
+        self._lifetimes = (_lasting_lifetime_of(watcher), lifetime_of(target))
+        self._sent: Envelope[Any] | None = None
+        self._active = True
+        self._lock = threading.Lock()  # No `Down` may be queued after `cancel` has returned.
+        self._lifetimes[0].watch(self, lambda _reason: self.cancel())
+        self._lifetimes[1].watch((self, "target"), self._send_down)
+        if not self._active:  # The watcher ended before the target was watched.
+            self.cancel()
+
+    def cancel(self, *, flush: bool = False) -> None:
+        """Stop watching. With `flush`, a `Down` that is already queued is dropped too."""
+        with self._lock:
+            self._active = False
+            if flush and self._sent is not None:
+                self._sent.message = pykka_compat.NO_OP
+        self._lifetimes[0].unwatch(self)
+        self._lifetimes[1].unwatch((self, "target"))
+
+    def _send_down(self, reason: Reason) -> None:
+        with self._lock:
+            if self._active and self._watcher.is_alive():
+                envelope = Envelope[Any](Down(self._target, reason))
+                inbox: Any = self._watcher.actor_inbox
+                self._sent = inbox.put(envelope) or envelope
+        self.cancel()
+
+
+def monitor(watcher: AnyRef, target: AnyRef) -> Monitor:
+    """Tell `watcher` one `Down(target, reason)` when `target` ends; `noproc` if it already has."""
+    return Monitor(watcher, target)
+
+
+def link(a: AnyRef, b: AnyRef) -> None:
+    """Tie two actors: when one ends for any reason but `normal`, so does the other."""
+    first, second = lifetime_of(a), lifetime_of(b)
+    if first is not second:
+        _pass_on_exit(a, first, b, second)
+        _pass_on_exit(b, second, a, first)
+
+
+def unlink(a: AnyRef, b: AnyRef) -> None:
+    """Undo `link`. It is harmless if there is none."""
+    first, second = lifetime_of(a), lifetime_of(b)
+    first.unwatch(second)
+    second.unwatch(first)
+
+
+def _pass_on_exit(
+    source: AnyRef, source_lifetime: Lifetime, partner: AnyRef, partner_lifetime: Lifetime
+) -> None:
+    def pass_on(reason: Reason) -> None:
+        partner_lifetime.unwatch(source_lifetime)
+        if getattr(pykka_compat.actor_behind(partner), "trap_exits", False):
+            _tell_if_alive(partner, Exit(source, reason))
+        elif reason != "normal":
+            partner_lifetime.signal(reason)
+
+    if partner_lifetime.reason is None:
+        source_lifetime.watch(partner_lifetime, pass_on)
+
+
+def start_link(
+    parent: AnyRef, actor_class: type[pykka.Actor], /, *args: Any, **kwargs: Any
+) -> AnyRef:
+    """Start an actor that is linked to `parent` before its first line runs.
+
+    A supervisor started so shuts down when `parent` ends, even normally.
+    """
+    if not issubclass(actor_class, (Actor, pykka.ThreadingActor)):
+        raise InvalidSpec(f"{actor_class!r} is neither a supervisors.Actor nor a ThreadingActor")
+    actor = actor_class(*args, **kwargs)
+    link(parent, actor.actor_ref)
+    if isinstance(actor, Actor):
+        cell, parent_lifetime = cell_of(actor), lifetime_of(parent)
+        if hasattr(actor, "_stop_children"):
+            parent_lifetime.watch((cell, "parent"), lambda _reason: cell.signal("shutdown"))
+            cell.watch(parent, lambda _reason: parent_lifetime.unwatch((cell, "parent")))
+        actor._launch(_system_of(parent))
+    else:
+        pykka_compat.start_thread(actor)
+    return actor.actor_ref
+
+
+def kill(ref: AnyRef) -> None:
+    """End a pooled or supervised actor now, with reason `killed` and no clean-up.
+
+    A handler that is running is abandoned. A `ThreadingActor` with no supervisor ends after its
+    current message instead.
+    """
+    lifetime = lifetime_of(ref)
+    if isinstance(lifetime, ActorCell):
+        lifetime.kill()
+    elif lifetime.reason is None:
+        lifetime.signal("killed")
+
+
+class Delayed:
+    """A message that is waiting to be sent. See `send_after`."""
+
+    def __init__(self, seconds: float, ref: AnyRef, message: object) -> None:
+        self._lifetime = _lasting_lifetime_of(ref)
+        self._letter = [(ref, message)]  # Sending races cancelling. Whoever pops it has won.
+        self._timer = _system_of(ref).timers.after(seconds, Delayed._send, self)
+        self._lifetime.watch(self, lambda _reason: self.cancel())
+        if not self._letter:  # Sent before the watch was in place.
+            self._lifetime.unwatch(self)
+
+    def cancel(self) -> bool:
+        """True if the message had not been sent, and now never will be."""
+        self._timer.cancel()
+        return self._take() is not None
+
+    def _send(self) -> None:
+        if (letter := self._take()) is not None:
+            _tell_if_alive(*letter)
+
+    def _take(self) -> tuple[AnyRef, object] | None:
+        try:
+            return self._letter.pop()
+        except IndexError:
+            return None
+        finally:
+            self._lifetime.unwatch(self)
+
+
+def send_after(seconds: float, ref: AnyRef, message: object) -> Delayed:
+    """Tell `ref` the message after a delay on its system's clock, unless it has ended by then."""
+    require_seconds("send_after: seconds", seconds, zero=True)
+    return Delayed(seconds, ref, message)
+
+
+def _system_of(ref: AnyRef) -> ActorSystem:
+    if isinstance(ref, ChildRef):
+        return ref._record.supervisor.system
+    return ref._cell.system if isinstance(ref, Ref) else ActorSystem.default()

@@ -1,0 +1,65 @@
+"""Whether a runtime is making progress."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tasc.admin.paths import path_of
+from tasc.admin.queries import Reply
+
+if TYPE_CHECKING:
+    from tasc.engine.engine import Engine
+
+REPLY_TIMEOUT = 2.0
+
+
+def health(engine: Engine, _: str) -> Reply:
+    problems = ["it is stopping"] if engine.is_stopping else list(_problems(engine))
+    return {
+        "ok": not problems,
+        "healthy": not problems,
+        "problems": problems,
+        "node": engine.env.node,
+        "schedulers": len(engine.schedulers),
+        "tasks": sum(len(each.tasks) for each in list(engine.schedulers.values())),
+        "store": engine.store_state(),
+    }
+
+
+def _problems(engine: Engine) -> Iterator[str]:
+    system = engine.env.system
+    probes: dict[str, Callable[[Callable[[], object]], object]] = {
+        "no worker takes work": system.workers.submit,
+        "the event loop is blocked": lambda done: _ping(engine.env.loop._loop, done),
+    }
+    if not system.timers.driven:
+        probes["the timers do not fire"] = lambda done: system.timers.after(0, _call, done)
+    answers = {problem: threading.Event() for problem in probes}
+    for problem, probe in probes.items():
+        probe(answers[problem].set)
+    deadline = time.monotonic() + REPLY_TIMEOUT
+    for problem, answer in answers.items():
+        if not answer.wait(deadline - time.monotonic()):
+            yield problem
+    for scheduler in list(engine.schedulers.values()):
+        calls: list[Any] = list(scheduler.executor.abandoned)
+        stuck = sorted({path_of(call.task) for call in calls if call.task.status == "stuck"})
+        if stuck:
+            others = f", and so are {len(stuck) - 1:,} more" if stuck[1:] else ""
+            yield f"{stuck[0]} is stuck{others}; `stack` shows where"
+    if (store := engine.store_state()) is not None and store["problem"]:
+        yield f"the store {store['url']} fails: {store['problem']}"
+
+
+def _ping(loop: Any, done: Callable[[], object]) -> None:
+    if loop is None:  # No coroutine has needed one.
+        done()
+    elif not loop.is_closed():
+        loop.call_soon_threadsafe(done)
+
+
+def _call(function: Callable[[], object]) -> None:
+    function()

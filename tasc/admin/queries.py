@@ -1,0 +1,229 @@
+"""The commands that change nothing. Each returns plain JSON values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import reprlib
+import traceback
+from collections import Counter
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from supervisors import Node
+from supervisors.lowlevel import last_crash_of, one_line, safe_repr, snapshot_of, summary
+from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
+from tasc.admin.words import spell, unquoted
+from tasc.jobs.lifecycle import ENDS, ERROR, QUEUED, UNDO_FAILED
+from tasc.jobs.table import JobRecord, JobTable, record_of
+from tasc.settings.durations import format_duration
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import Task
+from tasc.tasks.views import describe_task, draw_task, measure, troubled_first
+from tasc.values.jsonable import plain
+
+if TYPE_CHECKING:
+    from tasc.engine.engine import Engine
+
+Reply = dict[str, Any]
+
+CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
+MAX_TASKS, MAX_JOBS, MAX_CRASHES = 1000, 50, 10
+MAX_VALUE, MAX_TRACEBACK = 2000, 20_000
+_BROKEN = ("evicted", "stuck", "unreadable")
+_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
+
+
+class _Abridger(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fillvalue = _GAP
+        self.maxlevel, self.maxstring, self.maxlong = 4, 300, 100
+        self.maxdict = self.maxlist = self.maxtuple = self.maxset = 30
+
+    def repr_instance(self, value: object, level: int) -> str:
+        return safe_repr(value, MAX_VALUE + 1)
+
+
+def tree(engine: Engine, path: str) -> Reply:
+    target = resolve(engine, path)
+    return {"tree": _node(_picture(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))}
+
+
+def tasks(engine: Engine, name: str) -> Reply:
+    listed = [task for scheduler in _schedulers(engine, name) for task in scheduler.listed()]
+    shown, counts = troubled_first(listed, MAX_TASKS)
+    rows = sorted(map(_task, shown), key=_calm)
+    return {"tasks": rows, "counts": dict(counts.most_common())}
+
+
+def metrics(engine: Engine, name: str) -> Reply:
+    rows = []
+    for scheduler in _schedulers(engine, name):
+        row = dataclasses.asdict(measured := measure(scheduler))
+        for key, timing in {"lateness": measured.lateness, "run_time": measured.run_time}.items():
+            row[key] = {"mean": timing.mean, "longest": timing.longest}
+        rows.append({"scheduler": scheduler.name, **row})
+    return {"metrics": rows}
+
+
+def inspect(engine: Engine, path: str) -> Reply:
+    target = resolve(engine, path)
+    if (task := target.task) is not None:
+        with task.lock:
+            keys = [each._key for each in task.subscriptions.values() if each._is_open]
+        names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
+        return _task(task) | value_fields("state", task.state) | {"subscriber_names": names}
+    node = _node(_picture(target, 0))
+    facts = {key: node[key] for key in node if key not in ("name", "children")}
+    if target.scheduler is not None:
+        settings = target.scheduler.settings
+        values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
+        facts["settings"] = {key: _setting(v) for key, v in values.items() if v is not None}
+    return {"path": target.path, **facts}
+
+
+def crashes(engine: Engine, path: str) -> Reply:
+    target, found = resolve(engine, path), []
+    for each in [target] if target.task else filter(target.contains, above_tasks(engine)):
+        found += _crashes_of(each)
+    # Repeats are folded, or one task that keeps crashing would crowd out the rest.
+    latest: dict[tuple[str, str], tuple[float | None, object, int]] = {}
+    for at, where, error in sorted(found, key=lambda crash: crash[0] or 0.0):
+        times = latest.pop(key := (where, summary(error)), (None, None, 0))[2]
+        latest[key] = at, error, times + 1
+    rows = [
+        {"path": where, "at": _iso(at), "times": times, "error": text, "traceback": _trace(error)}
+        for (where, text), (at, error, times) in list(latest.items())[-MAX_CRASHES:]
+    ]
+    return {"total": len(latest), "crashes": rows}
+
+
+def jobs(engine: Engine, name: str) -> Reply:
+    pools = [engine.pool(unquoted(name).removeprefix("pools/"))] if name else engine.pools.values()
+    records, counts = [], Counter[str]()
+    for pool in list(pools):
+        table = pool._dispatcher.table
+        records += [(record, pool.name) for record in _some_records(table)]
+        counts.update({status: n for status, n in table.counts.items() if status is not QUEUED})
+    records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
+    rows = [
+        {"pool": pool, **record._asdict(), "at": _iso(record.at)}
+        for record, pool in sorted(records[:MAX_JOBS])
+    ]
+    return {"jobs": rows, "counts": dict(+counts)}
+
+
+def nodes(engine: Engine, _: str) -> Reply:
+    return {"nodes": engine.nodes()}
+
+
+def value_fields(name: str, value: object) -> Reply:
+    """A user's value for people, and if it is small for scripts too."""
+    try:
+        draft = _Abridger().repr(value)
+        text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
+        whole = plain(value) if draft == text else text
+    except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
+        whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+    is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
+    return {name: whole if is_small else text, f"{name}_text": text}
+
+
+def _setting(value: object) -> object:
+    """As it would be written in a config file."""
+    if isinstance(value, float):
+        return "never" if value == math.inf else format_duration(value)
+    if isinstance(value, tuple):
+        return [each.__name__ for each in value]
+    return value if isinstance(value, int) else str(value)
+
+
+def _some_records(table: JobTable) -> list[JobRecord]:
+    """Of a million jobs, those that would be next and those that have just ended."""
+    unfinished, retained = list(table.unfinished.values()), list(table.retained.values())
+    members = [job for group in list(table.groups)[:MAX_JOBS] for job in group.jobs[:MAX_JOBS]]
+    live = map(record_of, (*unfinished[:MAX_JOBS], *retained[-MAX_JOBS:], *members))
+    return list({record.id: record for record in (*table.ended(), *live)}.values())
+
+
+def _schedulers(engine: Engine, name: str) -> list[Scheduler]:
+    if not name:
+        return list(engine.schedulers.values())
+    name = name if name in engine.schedulers else unquoted(name).removeprefix("schedulers/")
+    return [engine.scheduler(name)]
+
+
+def _picture(target: Target, limit: int) -> Node:
+    node = snapshot_of(target.ref, limit) if target.task is None else draw_task(target.task)
+    return dataclasses.replace(node, id=ROOT) if target.parent is None else node
+
+
+def _node(node: Node) -> Reply:
+    children = [_node(child) for child in node.children]
+    if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
+        children.sort(key=_calm)
+    return {
+        "name": spell(node.id),
+        "kind": node.kind,
+        "status": node.status,
+        "strategy": node.strategy,
+        "detail": node.detail,
+        "restarts": node.restarts,
+        "mailbox": node.mailbox,
+        "last_error": node.last_error,
+        "counts": dict(node.counts),
+        "children": children,
+    }
+
+
+def _calm(task: Reply) -> tuple[bool, bool]:
+    return task["status"] not in _BROKEN, task["last_error"] is None
+
+
+def _task(task: Task) -> Reply:
+    info = describe_task(task)
+    counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
+    return {
+        "path": path_of(task),
+        "status": info.status,
+        "next_due": info.next_due and info.next_due.isoformat(timespec="seconds"),
+        "owner": info.owner,
+        "nodes": list(info.nodes),
+        "mailbox": draw_task(task).mailbox,
+        **{name: getattr(info, name) for name in counts},
+        "last_error": None if info.last_error is None else summary(info.last_error),
+    }
+
+
+def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
+    found: list[tuple[float | None, str, object]] = []
+    if (scheduler := target.scheduler) is not None:
+        for failure in list(scheduler.stats.failures):
+            if target.task is None or failure.task_id == target.task.id:
+                path = f"{scheduler.name}/{spell(failure.task_id)}"
+                found.append((failure.at, path, failure.error))
+        # One that has left the journal, or happened on another node.
+        seen = {path for _, path, _ in found}
+        for task in [target.task] if target.task else list(scheduler.evicted.values()):
+            if task.last_error is not None and path_of(task) not in seen:
+                found.append((None, path_of(task), task.last_error))
+    if target.pool is not None:
+        for record in _some_records(target.pool._dispatcher.table):
+            if record.status in (ERROR, UNDO_FAILED):
+                found.append((record.at, f"{target.path} job {record.id}", record.error))
+    if target.ref is not None and (reason := last_crash_of(target.ref)) is not None:
+        found.append((None, target.path, reason))
+    return found
+
+
+def _trace(error: object) -> str:
+    if not isinstance(error, BaseException):
+        return ""
+    text, half = "".join(traceback.format_exception(error)), MAX_TRACEBACK // 2
+    return text if len(text) <= MAX_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"
+
+
+def _iso(time: float | None) -> str | None:
+    return None if time is None else datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,58 @@
+"""The `tail` command: messages and events as they come."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from supervisors.lowlevel import summary
+from tasc.admin.paths import resolve
+from tasc.admin.queries import Reply, value_fields
+from tasc.admin.words import spell
+from tasc.errors import TascError, TaskEnded, TaskEvicted
+from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
+from tasc.subscriptions.subscription import ALL
+
+if TYPE_CHECKING:
+    from tasc.engine.engine import Engine
+
+BUFFER = 1000
+
+
+def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
+    left, path = split_count(text)
+    target = resolve(engine, path)
+    if target.scheduler is None:
+        raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
+    name, task_id = target.scheduler.name, ALL if target.task is None else target.id
+    with engine.runtime.subscribe(name, task_id, events=True, buffer=BUFFER) as events:
+        yield None
+        while left > 0:
+            try:
+                yield _describe(events.get(0.25), target.path)
+                left -= 1
+            except TimeoutError:
+                yield None
+            except (TaskEnded, TaskEvicted):
+                return
+
+
+def split_count(text: str) -> tuple[float, str]:
+    """The count of `-n COUNT PATH`, which is endless if it is left out, and the path."""
+    option = re.match(r"-n\s*(\d{1,9})\s+", text)
+    return (int(option[1]), text[option.end() :]) if option else (math.inf, text)
+
+
+def _describe(event: Emitted | TaskFailed | Stopped | Lagged, tailed: str) -> Reply:
+    if isinstance(event, Lagged):
+        return {"event": "lagged", "path": tailed, "missed": event.missed}
+    path = f"{event.scheduler}/{spell(event.task_id)}"
+    match event:
+        case Emitted(seq=seq, message=message):
+            return {"event": "emitted", "path": path, "seq": seq} | value_fields("message", message)
+        case TaskFailed(phase=phase, reason=reason, evicted=evicted):
+            kind = "evicted" if evicted else "init_failed" if phase == "init" else "crashed"
+            return {"event": kind, "path": path, "error": summary(reason)}
+    return {"event": "stopped", "path": path}

@@ -1,0 +1,284 @@
+"""The one thread that talks to the store, and the session that it keeps there.
+
+It runs no user code. Its times are real, whatever the runtime's clock is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from supervisors import ActorSystem
+from supervisors.lowlevel import printable, summary
+from tasc import store
+from tasc.cluster.edits import EditContext
+from tasc.cluster.outbox import Intent
+from tasc.cluster.records import key_part
+from tasc.cluster.replica import Replica
+from tasc.errors import StoreError
+from tasc.execution.call import log
+from tasc.settings.store_url import StoreUrl
+from tasc.store.base import MAX_ENTRIES_READ, new_token
+
+BUSY_POLL_SECONDS = 0.02
+IDLE_POLL_SECONDS = 0.1
+MAX_RETRY_SECONDS = 1.0
+MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
+COMPLAIN_EVERY_SECONDS = 30.0
+_LAPSED = (
+    "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
+    'CPU may be the cause: give them isolation="process", or lengthen the lease'
+)
+_SILENT = "it has not answered within the lease"
+_SILENT_FILE = f"{_SILENT}; a process that is paused may be holding its lock"
+_on_manual_clocks: weakref.WeakSet[StoreConnection] = weakref.WeakSet()
+
+
+class StoreConnection:
+    def __init__(
+        self, url: StoreUrl, namespace: str, node: str, lease: float, system: ActorSystem
+    ) -> None:
+        self.url, self.replica = url.pinned(), Replica()
+        self.is_leaving = False
+        """True once the session is about to end, which will hand over every task."""
+        self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
+        self._lease, self._system = lease, system
+        self._inbox: deque[Intent | Callable[[], object]] = deque()
+        self._wakeup = threading.Event()
+        self._busy_tokens: deque[object] = deque()
+        self._first_try_ended = threading.Event()
+        self._has_ended = threading.Event()
+        self._is_closed = False
+        self._refusal: StoreError | None = None
+        self._problem: str | None = "it has not answered yet"
+        self._must_reconnect: str | None = None
+        self._lease_ends = self._complained_at = -math.inf
+        self._odd_refusals = 0
+        self._unexpired: list[str] = []
+        """Sessions of this node that the store may still hold."""
+        self._thread = threading.Thread(target=self._serve, name="tasc-store", daemon=True)
+
+    # For any thread
+
+    def start(self) -> None:
+        """Raises `StoreError` if only a person can mend it. Else it keeps trying."""
+        if self._system.timers.driven:
+            _on_manual_clocks.add(self)
+        self._thread.start()
+        if self.url.file is not None:
+            threading.Thread(target=self._watch, name="tasc-store-watch", daemon=True).start()
+        self._first_try_ended.wait(2 * self._lease)
+        self._first_try_ended.set()  # From now on a refusal is logged, since nobody would raise it.
+        if self._refusal is not None:
+            self._thread.join()
+            raise self._refusal
+
+    def close(self, deadline: float) -> None:
+        """End the session, so that the next nodes take over at once."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._notify()
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        untaken = sum(isinstance(work, Intent) for work in self._inbox.copy())
+        if unsent := untaken + len(self.replica.outbox):
+            log.warning("store_writes_abandoned", store=str(self.url), count=unsent)
+
+    def post(self, work: Intent | Callable[[], object]) -> None:
+        """Queue an intent, or a function for the link's thread to call."""
+        self._inbox.append(work)
+        self._notify()
+
+    def reconnect(self, reason: str) -> None:
+        self._must_reconnect = reason
+        self._notify()
+
+    def holds_lease(self) -> bool:
+        if time.monotonic() < self._lease_ends:
+            return True
+        if self._lease_ends > -math.inf:  # Else a late renewal would leave the caller waiting.
+            self.reconnect(_LAPSED)
+        return False
+
+    @property
+    def problem(self) -> str | None:
+        is_silent = time.monotonic() >= self._lease_ends
+        return self._problem or (_SILENT if is_silent else None)
+
+    def _watch(self) -> None:
+        """Speak for the link's thread, which waits for a file's lock as long as it takes."""
+        times = 0
+        while not self._has_ended.wait(self._lease / 2):
+            times = times + 1 if self.problem and self._complained_at == -math.inf else 0
+            if times == 2:  # Not at the first, or this process's own pause would count.
+                log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
+
+    def _notify(self) -> None:
+        if self._system.timers.driven and not self._is_closed:
+            # A manual clock must not move on while the store owes an answer.
+            self._system.workers.busy.add(token := object())
+            self._busy_tokens.append(token)
+        if not self._wakeup.is_set():
+            self._wakeup.set()
+
+    # The link's thread
+
+    def _serve(self) -> None:
+        pause, patience = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
+        while not self._is_closed:
+            began = time.monotonic()
+            try:
+                with contextlib.closing(store.connect(self.url, self._namespace, patience)) as db:
+                    self._hold_session(db)
+            except Exception as error:
+                self._on_failure(error)
+                is_fresh = time.monotonic() - began > 2 * MAX_RETRY_SECONDS
+                pause = 0 if is_fresh else min(pause * 2 + 0.02, MAX_RETRY_SECONDS)
+                self._idle_until(time.monotonic() + pause)
+        self._release(len(self._busy_tokens))
+        self._has_ended.set()
+
+    def _hold_session(self, db: store.Store) -> None:
+        replica, session, is_first = self.replica, new_token(), not self._first_try_ended.is_set()
+        self._expire_own(db)  # After this, the log says for good whether the last batch landed.
+        self._unexpired.append(session)
+        probed_at = news_at = opened_at = time.monotonic()
+        renewed_at = -math.inf  # At once, so that a store that refuses renewals never looks well.
+        db.open(session, self._node, self._lease, replica.position.rev if replica.position else 0)
+        self._must_reconnect, self._lease_ends = None, opened_at + self._lease
+        self._catch_up(db)
+        replica.begin(session)
+        while not self._is_closed:
+            tokens, now = self._take_inbox(), time.monotonic()
+            if self._must_reconnect or now >= self._lease_ends:
+                raise TimeoutError(self._must_reconnect or _LAPSED)
+            if now - renewed_at >= self._lease / 4:
+                renewed_at = self._renew(db, session)
+            if now - probed_at >= IDLE_POLL_SECONDS * 0.9 or probed_at == opened_at:
+                probed_at = now
+                # After an outage, the others get one lease to come back.
+                self._expire_peers(db, session, is_first or now - opened_at > self._lease)
+            writes = replica.next_batch(
+                EditContext(replica.mirror, session, self._system.clock.time())
+            )
+            has_sent = bool(writes) and db.commit(session, replica.token, writes)
+            if self._catch_up(db, session):
+                news_at = now
+            if writes:
+                self._check_refusal([] if has_sent else writes)
+            replica.outbox.take_back()
+            if has_sent:
+                self._tell_neighbours()
+            if not replica.outbox and not self._inbox:
+                self._note_health()
+                self._release(tokens)
+                self._wakeup.wait(BUSY_POLL_SECONDS if now - news_at < 1 else IDLE_POLL_SECONDS)
+            elif has_sent:
+                self._note_health()
+        self._expire_own(db)
+        self._tell_neighbours()
+
+    def _renew(self, db: store.Store, session: str) -> float:
+        assert self.replica.position is not None
+        asked_at = time.monotonic()
+        if not db.heartbeat(session, self._lease, self.replica.position.rev):
+            raise TimeoutError(_LAPSED)
+        self._lease_ends = asked_at + self._lease
+        return asked_at
+
+    def _expire_peers(self, db: store.Store, session: str, by_lease: bool) -> None:
+        nodes = self.replica.mirror.nodes
+        for peer in db.dead_peers(session, by_lease) if len(nodes) > 1 else ():
+            db.expire(peer)
+            log.warning("node_lost", node=nodes.get(peer, peer))
+
+    def _expire_own(self, db: store.Store) -> None:
+        while self._unexpired:
+            db.expire(self._unexpired[-1])
+            self._unexpired.pop()
+
+    def _check_refusal(self, refused: list[store.Write]) -> None:
+        """Writes that the log gives no reason to refuse would be sent again for ever."""
+        is_odd = bool(refused) and all(map(self.replica.mirror.would_accept, refused))
+        self._odd_refusals = self._odd_refusals + 1 if is_odd else 0
+        if self._odd_refusals >= 3:  # Not at the first: a record may have come and gone.
+            self._odd_refusals, self.replica.is_in_doubt = 0, True
+            raise OSError("its records were changed behind its log")
+
+    def _catch_up(self, db: store.Store, session: str | None = None) -> bool:
+        """Read the log to its end. Says whether there was anything new."""
+        replica, before = self.replica, self.replica.position
+        while True:
+            if replica.position is None or replica.is_in_doubt:
+                replica.reload(*db.read(), is_rewound=True)
+                break
+            try:
+                entries = db.tail(replica.position)
+            except store.Gap as gap:
+                if session is not None:  # Only a new session makes sure of the batch in flight.
+                    raise OSError("its log no longer goes on from where this node was") from None
+                log.warning("store_log_gap", cause="restored" if gap.is_rewound else "trimmed")
+                replica.reload(*db.read(), is_rewound=gap.is_rewound)
+                break
+            for entry in entries:
+                replica.take(entry)
+            if len(entries) < MAX_ENTRIES_READ:
+                break
+        if session is not None and session not in replica.mirror.nodes:
+            raise OSError("another node found this one dead")
+        return replica.position != before
+
+    def _take_inbox(self) -> int:
+        """Returns how many busy tokens stand for the work that has now been taken."""
+        self._wakeup.clear()  # Before the reading, or a post in between would ring for nobody.
+        tokens = len(self._busy_tokens)
+        for _ in range(len(self._inbox)):
+            if isinstance(work := self._inbox.popleft(), Intent):
+                self.replica.outbox.add(work)
+            else:
+                work()
+        return tokens
+
+    def _release(self, tokens: int) -> None:
+        for _ in range(tokens):
+            self._system.workers.busy.discard(self._busy_tokens.popleft())
+
+    def _tell_neighbours(self) -> None:
+        """Runtimes that share a manual clock must all have read this before it moves."""
+        if self._system.timers.driven:
+            for connection in list(_on_manual_clocks):
+                if connection is not self and connection._system.clock is self._system.clock:
+                    connection._notify()
+
+    def _note_health(self) -> None:
+        if self._problem is not None:
+            level = logging.WARNING if self._complained_at > -math.inf else logging.INFO
+            log.emit(level, "store_connected", store=str(self.url), node=self._node)
+            self._problem, self._complained_at = None, -math.inf
+            self._first_try_ended.set()
+
+    def _on_failure(self, error: Exception) -> None:
+        self._lease_ends = -math.inf
+        self._problem = str(error) if isinstance(error, OSError | StoreError) else summary(error)
+        self.replica.end()
+        if isinstance(error, StoreError) and not self._first_try_ended.is_set():
+            self._refusal, self._is_closed = error, True
+        elif time.monotonic() - self._complained_at >= COMPLAIN_EVERY_SECONDS:
+            self._complained_at = time.monotonic()
+            details = {} if isinstance(error, OSError | StoreError) else {"exc_info": error}
+            log.error("store_failed", store=str(self.url), error=self._problem, **details)
+        self._first_try_ended.set()
+
+    def _idle_until(self, deadline: float) -> None:
+        while not self._is_closed:
+            tokens = self._take_inbox()
+            if deadline - time.monotonic() <= 0:
+                return
+            self._release(tokens)
+            self._wakeup.wait(deadline - time.monotonic())

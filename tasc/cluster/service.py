@@ -1,0 +1,82 @@
+"""A runtime's part in a cluster, and how it shows in the tree."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+from supervisors import Actor, Node
+from supervisors.lowlevel import Described
+from tasc.cluster.backend import StoreBackend
+from tasc.cluster.connection import StoreConnection
+from tasc.cluster.records import shown_part
+from tasc.execution.env import ExecutionEnv
+from tasc.settings.runtime import RuntimeSettings
+from tasc.tasks.scheduler import Scheduler
+
+
+class Cluster:
+    def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
+        """Raises `StoreError`."""
+        assert settings.store is not None
+        self.connection = StoreConnection(
+            settings.store, settings.namespace, env.node, settings.lease, env.system
+        )
+        self.has_a_node = False
+        self.connection.start()
+
+    def backend(self, scheduler: Scheduler) -> StoreBackend:
+        return StoreBackend(self.connection, scheduler)
+
+    def close(self, deadline: float) -> None:
+        self.connection.close(deadline)
+
+    def state(self) -> dict[str, Any]:
+        return {"url": str(self.connection.url), "problem": self.connection.problem}
+
+    def nodes(self) -> list[dict[str, Any]]:
+        mirror, this = self.connection.replica.mirror, self.connection.replica.session
+        owns, stands_by = Counter[str](), Counter[str]()
+        for scheduler in list(mirror.schedulers):
+            for stored in mirror.of(scheduler):
+                members = mirror.members(stored)
+                owns.update(members[:1])
+                stands_by.update(members[1:])
+        return [
+            {"name": name, "owns": owns[id], "stands_by": stands_by[id], "is_this": id == this}
+            for id, name in mirror.nodes.copy().items()
+        ]
+
+
+class StoreNode(Actor, Described):
+    """A restart of it gives the node a new session. It lists what no scheduler here follows."""
+
+    registered = False
+
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__()
+        self._connection = cluster.connection
+        if cluster.has_a_node:
+            self._connection.reconnect("the store's node in the tree was restarted")
+        cluster.has_a_node = True
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        replica, problem = self._connection.replica, self._connection.problem
+        strangers = [
+            Node(
+                id=shown_part(name),
+                kind="stored",
+                status="not started here",
+                detail=f"{len(stored_tasks):,} stored task{'s' * (len(stored_tasks) > 1)}",
+            )
+            for name, stored_tasks in replica.mirror.schedulers.copy().items()
+            if stored_tasks and name not in replica.followers
+        ]
+        return dataclasses.replace(
+            node,
+            status="down" if problem else node.status,
+            last_error=problem or node.last_error,
+            detail=str(self._connection.url),
+            children=tuple(strangers[:limit]),
+        )

@@ -1,0 +1,269 @@
+"""Replies as lines for people. All is built from `Text`, so markup and escapes do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from supervisors.lowlevel import one_line, printable
+from tasc.admin.words import counted
+from tasc.settings.durations import format_duration
+
+Reply = dict[str, Any]
+
+_STATUS_STYLES = {
+    status: style
+    for style, statuses in {
+        "green": "running idle doing success emitted",
+        "yellow": "paused restarting starting retrying undoing undone cancelled lagged closed",
+        "bold red": "evicted stuck error undo_failed crashed init_failed unreadable",
+    }.items()
+    for status in statuses.split()
+}
+_ALWAYS_INSPECTED = ("next_due", "last_error", "mailbox", "subscribers", "runs", "shared")
+
+
+def draw(reply: Reply, width: int | None) -> Iterable[Text]:
+    """`width` is the room that tables and trees have, if it is limited."""
+    if "done" in reply:
+        return [_text(reply["done"])]
+    if reply["command"] == "tree":
+        return _fitted(_tree(reply["tree"], width), width)
+    if reply["command"] in _TABLES:
+        return _fitted(_TABLES[reply["command"]](reply, width), width)
+    return _PROSE[reply["command"]](reply)
+
+
+def _text(value: object, style: str = "") -> Text:
+    is_count = isinstance(value, int) and not isinstance(value, bool)
+    text = "-" if value is None else f"{value:,}" if is_count else str(value)
+    return Text(one_line(text, 5000), style)
+
+
+def _status(status: str) -> Text:
+    return _text(status, _STATUS_STYLES.get(status, "cyan"))
+
+
+def _counts(counts: dict[str, int]) -> Text:
+    return Text(", ").join(Text(f"{n:,} ") + _status(status) for status, n in counts.items())
+
+
+def _fitted(lines: Iterable[Text], width: int | None) -> Iterator[Text]:
+    for line in lines:
+        line.rstrip()
+        if width is not None:
+            line.truncate(width, overflow="ellipsis")
+        yield line
+
+
+def _columns(rows: Sequence[Sequence[Text]], width: int | None) -> Iterator[Text]:
+    """Aligned rows. In little room no column but the last takes over two fifths of it."""
+    widest = 60 if width is None else max(width * 2 // 5, 10)
+    sizes = [
+        min(max(cell.cell_len for cell in column), widest) for column in zip(*rows, strict=True)
+    ]
+    for row in rows:
+        for cell, size in zip(row[:-1], sizes, strict=False):
+            if width is not None or cell.cell_len <= size:
+                cell.truncate(size, overflow="ellipsis", pad=True)
+        yield Text("  ").join(row)
+
+
+def _table(headings: str, rows: list[list[Any]], width: int | None) -> Iterator[Text]:
+    cells = [[each if isinstance(each, Text) else _text(each) for each in row] for row in rows]
+    header = [Text(name, "bold") for name in headings.split(",")]
+    return _columns([header, *cells] if cells else [], width)
+
+
+# The tree
+
+
+def _tree(root: Reply, width: int | None) -> Iterator[Text]:
+    entries = list(_branches(root, "", ""))
+    aligned = _columns([entry for entry in entries if isinstance(entry, list)], width)
+    return (next(aligned) if isinstance(entry, list) else entry for entry in entries)
+
+
+def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]:
+    facts = [
+        _text(f"{key} {node[key]:,}", "yellow") for key in ("restarts", "mailbox") if node[key]
+    ]
+    facts += [_text(node[key], "dim") for key in ("strategy", "detail") if node[key]]
+    name = Text.assemble((first, "dim"), _text(node["name"], "bold" if node["strategy"] else ""))
+    yield [name, _status(node["status"]), Text("  ").join(facts)]
+    children, total = node["children"], sum(node["counts"].values())
+    trunk = (rest + ("│  " if children else "   "), "dim")
+    if node["last_error"]:
+        yield Text.assemble(trunk, _text(node["last_error"], "red"))
+    if total > len(children):
+        yield Text.assemble(trunk, f"{total:,} in all: ", _counts(node["counts"]))
+    for index, child in enumerate(children, 1):
+        branch, below = (
+            ("└─ ", "   ") if index == total or total < index == len(children) else ("├─ ", "│  ")
+        )
+        yield from _branches(child, rest + branch, rest + below)
+    if total > len(children):
+        yield Text(f"{rest}└─ … {total - len(children):,} more", "dim")
+
+
+# Tables
+
+
+def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
+    tasks = reply["tasks"]
+    rows = [
+        [t["path"], _status(t["status"]), t["runs"], t["crashes"], t["next_due"]] for t in tasks
+    ]
+    table = _table("task,status,runs,crashes,next due", rows, width)
+    yield from _with_errors(table, [task["last_error"] for task in tasks])
+    yield _total(reply["counts"], len(rows), "task")
+
+
+def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
+    jobs = reply["jobs"]
+    rows = [[str(j["id"]), j["pool"], j["name"], _status(j["status"]), j["attempts"]] for j in jobs]
+    table = _table("job,pool,function,status,tries", rows, width)
+    yield from _with_errors(table, [job["error"] for job in jobs])
+    yield _counts(reply["counts"]) if reply["counts"] else Text("no jobs")
+
+
+def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Text]:
+    """Each error goes below its row, since 80 columns leave it no room at the side."""
+    for line, error in zip(table, [None, *errors], strict=False):
+        yield line
+        if error:
+            yield _text(f"  {error}", "red")
+
+
+def _total(counts: dict[str, int], shown: int, noun: str) -> Text:
+    total = sum(counts.values())
+    part = "" if shown >= total else f"{shown:,} of "
+    start = Text(f"{part}{counted(total, noun)}: ")
+    return start + _counts(counts) if counts else Text(f"no {noun}s")
+
+
+def _metrics(reply: Reply, width: int | None) -> Iterator[Text]:
+    # A column for each scheduler, since there are more figures than would fit across.
+    room = 4 if width is None else max((width - 20) // 16, 1)
+    for start in range(0, len(reply["metrics"]), room):
+        if start:
+            yield Text()
+        group = reply["metrics"][start : start + room]
+        rows = [[Text(""), *(_text(each["scheduler"], "bold") for each in group)]]
+        for key in list(group[0])[1:]:
+            values = [each[key] for each in group]
+            if isinstance(values[0], dict):
+                for part in values[0]:
+                    rows += [[_text(f"{key} {part}"), *(_text(_time(v[part])) for v in values)]]
+            else:
+                rows += [[_text(key), *map(_text, values)]]
+        yield from _columns(rows, width)
+    if not reply["metrics"]:
+        yield Text("no schedulers")
+
+
+def _time(seconds: float) -> str:
+    return format_duration(round(seconds, 5))
+
+
+def _nodes(reply: Reply, width: int | None) -> Iterator[Text]:
+    rows = [
+        [each["name"], each["owns"], each["stands_by"], "this node" if each["is_this"] else ""]
+        for each in reply["nodes"]
+    ]
+    return _table("node,owns,stands by for,", rows, width)
+
+
+def _help(reply: Reply, width: int | None) -> Iterator[Text]:
+    for usage, summary in reply["commands"].items():
+        yield Text.assemble((f"{usage:<34}", "bold"), summary)
+    yield Text("A PATH is a scheduler, scheduler/task, or any path that tree shows.", "dim")
+
+
+_TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
+    "tasks": _tasks,
+    "jobs": _jobs,
+    "metrics": _metrics,
+    "nodes": _nodes,
+    "help": _help,
+}
+
+
+# What must not be cut short
+
+
+def _inspect(reply: Reply) -> Iterator[Text]:
+    facts = {key: value for key, value in reply.items() if key not in ("ok", "command", "state")}
+    facts |= facts.pop("settings", {})
+    if isinstance(facts.get("interval"), int):  # A task's own, in milliseconds.
+        facts["interval"] = format_duration(facts["interval"] / 1000)
+    for key, value in facts.items():
+        if value or key in _ALWAYS_INSPECTED:
+            label = key.removesuffix("_text").replace("_", " ")
+            yield Text.assemble((f"{label:<17}", "bold"), _fact(key, value))
+
+
+def _fact(key: str, value: Any) -> Text:
+    if key == "status":
+        return _status(value)
+    if isinstance(value, dict):
+        return _counts(value)
+    if isinstance(value, bool):
+        return Text("yes" if value else "no")
+    return _text(", ".join(value) if isinstance(value, list) else value)
+
+
+def _indented(text: str) -> Iterator[Text]:
+    return (Text(f"  {line}") for line in printable(text).splitlines())
+
+
+def _crashes(reply: Reply) -> Iterator[Text]:
+    if (older := reply["total"] - len(reply["crashes"])) > 0:
+        yield Text(f"… {older:,} older", "dim")
+    for crash in reply["crashes"]:
+        repeats = [f"{crash['times']:,} times"] if crash["times"] > 1 else []
+        when = ", last at ".join(filter(None, [*repeats, crash["at"]]))
+        yield Text.assemble(_text(crash["path"], "bold red"), (when and f"  {when}", "dim"))
+        yield from _indented(crash["traceback"] or crash["error"])
+    if not reply["crashes"]:
+        yield Text("no crashes")
+
+
+def _stack(reply: Reply) -> Iterator[Text]:
+    for call in reply["calls"]:
+        age = "" if call["seconds"] is None else f" for {format_duration(call['seconds'])}"
+        state = "abandoned, and running" if call["abandoned"] else "running"
+        yield Text.assemble(_text(call["path"], "bold"), _text(f": {call['call']}, {state}{age}"))
+        yield from _indented(call["stack"])
+    if (more := reply["total"] - len(reply["calls"])) > 0:
+        yield Text(f"… {more:,} more", "dim")
+    if not reply["calls"]:
+        yield _text(f"{reply['path']} is in no call")
+
+
+def _tail(reply: Reply) -> Iterator[Text]:
+    path = _text(reply["path"], "bold")
+    if reply["event"] == "emitted":
+        yield Text.assemble(path, (f"  #{reply['seq']}  ", "dim"), _text(reply["message_text"]))
+    else:
+        detail = f"missed {reply['missed']:,}" if "missed" in reply else reply.get("error", "")
+        yield Text.assemble(path, "  ", _status(reply["event"]), _text(detail and f"  {detail}"))
+
+
+def _health(reply: Reply) -> Iterator[Text]:
+    decision = Text("healthy", "green") if reply["healthy"] else Text("unhealthy", "bold red")
+    store = f", store {reply['store']['url']}" if reply["store"] else ""
+    sizes = f"{counted(reply['schedulers'], 'scheduler')}, {counted(reply['tasks'], 'task')}"
+    yield Text.assemble(decision, _text(f": node {reply['node']}, {sizes}{store}"))
+    yield from (_text(f"  {problem}") for problem in reply["problems"])
+
+
+_PROSE: dict[str, Callable[[Reply], Iterator[Text]]] = {
+    "inspect": _inspect,
+    "crashes": _crashes,
+    "stack": _stack,
+    "tail": _tail,
+    "health": _health,
+}

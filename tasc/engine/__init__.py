@@ -1,0 +1,1 @@
+"""A started runtime: its tree, what is in it, and its orderly stop."""

@@ -1,0 +1,63 @@
+"""A sleep inside a call, on the system's clock. To a manual clock a sleeping call is idle."""
+
+from __future__ import annotations
+
+import math
+import threading
+from typing import TYPE_CHECKING, Self
+
+from supervisors.lowlevel import Timer, Waiters, block, suspend, wake_all
+
+if TYPE_CHECKING:
+    from tasc.execution.call import Call
+
+
+class Sleep:
+    def __init__(self, call: Call, seconds: float, *, ends_on_signal: bool) -> None:
+        self._call = call
+        self._seconds = seconds
+        self._ends_on_signal = ends_on_signal
+        self._system = call.executor.env.system
+        self._timer: Timer | None = None
+        self._waiters: Waiters = []
+        self._over = seconds <= 0
+        # A wake-up just before lying down must not leave a running call counted as idle.
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        if 0 < self._seconds < math.inf:
+            self._timer = self._system.timers.after(self._seconds, Sleep._wake, self)
+        if self._ends_on_signal:
+            self._call.watch(self._wake)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._wake()
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._ends_on_signal:
+            self._call.unwatch(self._wake)
+
+    def take(self) -> None:
+        self._lie_down()
+        block(self._waiters, lambda: self._over, None)
+
+    async def atake(self) -> None:
+        self._lie_down()
+        await suspend(self._waiters, lambda: self._over)
+
+    def _lie_down(self) -> None:
+        with self._lock:
+            if not self._over and self._call_goes_on():
+                self._system.workers.busy.discard(self._call.token)
+
+    def _wake(self) -> None:
+        with self._lock:
+            if not self._over and self._call_goes_on():
+                self._system.workers.busy.add(self._call.token)
+            self._over = True
+        wake_all(self._waiters)
+
+    def _call_goes_on(self) -> bool:
+        """False in a thread or an asyncio task that has outlived the call which started it."""
+        return self._call.function is not None

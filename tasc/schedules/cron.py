@@ -1,0 +1,164 @@
+"""Cron lines, read as Debian's cron reads them. Times are seconds since the epoch."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta, tzinfo
+
+from tasc.errors import suggest
+
+COUNTED_EXACTLY = 1000
+_MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
+_LAST_YEAR = 9900
+_MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_FIELDS = (
+    "write five fields, minute (0-59) hour (0-23) day (1-31) month (1-12) weekday (0-7), "
+    'such as "0 6 * * mon-fri"; a sixth, in front, is the second'
+)
+
+
+def read_line(value: object) -> str:
+    """A cron line in its plain form. Raises `ValueError` with the remedy."""
+    from cronsim import CronSim, CronSimError
+
+    if not isinstance(value, str) or len(value) > 1000:
+        raise ValueError(_FIELDS)
+    line = " ".join(value.split())
+    if line.startswith("@"):
+        if line.lower() not in _MACROS:
+            raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")
+        return _MACROS[line.lower()]
+    try:
+        next(CronSim(line, datetime(2000, 1, 1, tzinfo=UTC)))
+    except (CronSimError, ValueError) as error:
+        raise ValueError(f"{str(error).lower()}; {_FIELDS}") from None
+    except StopIteration:
+        raise ValueError("no date matches it; check its day, month and weekday") from None
+    return line
+
+
+def read_zone(value: object) -> tzinfo:
+    """A time zone by its IANA name. Raises `ValueError` with the remedy."""
+    # A pytz zone gives wrong offsets to `datetime.replace`, so it is looked up by its name.
+    if isinstance(value, tzinfo) and not hasattr(value, "localize"):
+        return value
+    import zoneinfo
+
+    try:
+        return zoneinfo.ZoneInfo(str(value).strip())
+    except (KeyError, ValueError, OSError):
+        import difflib
+
+        zones = {zone.lower(): zone for zone in sorted(zoneinfo.available_timezones())}
+        zones |= {name.rpartition("/")[2]: zone for name, zone in zones.items()}
+        nearest = difflib.get_close_matches(str(value).lower()[:100], zones, n=1)
+        remedy = 'use an IANA name such as "Europe/Berlin"'
+        remedy = f"did you mean {zones[nearest[0]]!r}?" if nearest else remedy
+        raise ValueError(f"there is no such time zone; {remedy}") from None
+
+
+class Cron:
+    """The times that a checked line stands for in one zone.
+
+    When the clocks change, a line with a fixed hour and minute runs once: at the end of a gap, or
+    the first time round. Any other line follows what the clocks show.
+    """
+
+    def __init__(self, line: str, zone: tzinfo) -> None:
+        self.line, self.zone = line, zone
+        self._is_fixed = not any(field.startswith("*") for field in line.split()[-5:-3])
+        self._gap = (math.inf, math.inf)  # A scheduler's tasks mostly ask the same question.
+
+    def describe(self) -> str:
+        from cronsim import CronSim
+
+        words: str = CronSim(self.line, datetime(2000, 1, 1)).explain()
+        return words[:1].lower() + words[1:]
+
+    def after(self, time: float) -> float:
+        """The first due time that is strictly later."""
+        start, end = self._gap
+        if not start <= time < end:
+            end = next(self.times_after(time), math.inf)
+            self._gap = (time, end)
+        return end
+
+    def times_after(self, time: float) -> Iterator[float]:
+        begin = self._reading_at(time)
+        if not self._is_fixed:  # What the clock has just shown, it may be about to show again.
+            first, second = self._times_of(begin)
+            begin -= timedelta(seconds=second - first if time < second else 0)
+        for found in self._times_from(begin):
+            if found > time:
+                time = found
+                yield found
+
+    def last_before(self, start: float, end: float, count: int) -> deque[float]:
+        """The last `count` times up to `end`, of `start` and the due times after it."""
+        steps = count
+        while True:
+            # Walking back only finds a place to begin. It knows nothing of a change of the clocks.
+            back = (self._times_of(each)[0] for each in self._matches(self._reading_at(end), True))
+            earlier = itertools.takewhile(lambda time: time > start, back)
+            anchor = next(itertools.islice(earlier, steps, None), start)
+            later = itertools.takewhile(lambda time: time <= end, self.times_after(anchor))
+            times = deque(itertools.chain([start] if anchor == start else [], later), maxlen=count)
+            if len(times) == count or anchor == start:
+                return times
+            steps *= 2
+
+    def count(self, start: float, end: float) -> int:
+        """How many times lie from `start` up to, but not at, `end`. Over 1,000 is an estimate."""
+        times = itertools.chain([start], self.times_after(start))
+        for counted, time in enumerate(times):
+            if time >= end:
+                return counted
+            if counted == COUNTED_EXACTLY:
+                return round(counted * (end - start) / (time - start))
+        return 0
+
+    def _times_from(self, begin: datetime) -> Iterator[float]:
+        repeats: deque[float] = deque()
+        for reading in self._matches(begin):
+            first, second = self._times_of(reading)
+            if first > second:
+                if not self._is_fixed or first - second > _MAX_CHANGE:
+                    continue
+                first = second = self._end_of_gap(reading)
+            while repeats and repeats[0] < first:
+                yield repeats.popleft()
+            yield first
+            if second > first and not self._is_fixed:
+                repeats.append(second)
+
+    def _matches(self, begin: datetime, reverse: bool = False) -> Iterator[datetime]:
+        from cronsim import CronSim
+
+        # Given a zone, cronsim can miss times or loop for ever where the clocks change.
+        matches = CronSim(self.line, begin, reverse=reverse)
+        return itertools.takewhile(lambda reading: reading.year < _LAST_YEAR, matches)
+
+    def _reading_at(self, time: float) -> datetime:
+        """What the zone's clocks show."""
+        return datetime.fromtimestamp(math.floor(time), self.zone).replace(tzinfo=None, fold=0)
+
+    def _times_of(self, reading: datetime) -> tuple[float, float]:
+        """Equal on most days. In order if the clocks show it twice, and reversed if never."""
+        moment = reading.replace(tzinfo=self.zone)
+        return moment.timestamp(), moment.replace(fold=1).timestamp()
+
+    def _end_of_gap(self, reading: datetime) -> float:
+        after, before = map(int, self._times_of(reading))
+        return before + bisect.bisect(range(before, after), reading, key=self._reading_at)

@@ -1,0 +1,128 @@
+"""When a task is next due. Nothing here starts a timer: the time comes in as an argument.
+
+A due time is on the monotonic clock for an interval, and on the wall clock for cron.
+"""
+
+from __future__ import annotations
+
+import math
+from datetime import datetime
+
+from supervisors import Clock
+from tasc.schedules.cron import Cron
+from tasc.tasks.settings import Settings
+
+GRACE_SECONDS = 2.0  # A due time that is noticed later than this was missed.
+MAX_CAUGHT_UP = 1000
+
+
+class Schedule:
+    """Counts each interval from the end of a run. The subclasses keep to fixed times."""
+
+    on_wall_clock = False
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        self._settings = settings
+        self._clock = clock
+        self.now = clock.time if self.on_wall_clock else clock.monotonic
+        self.can_miss = type(self) is not Schedule or settings.misfire == "skip"
+        self.is_plain = not self.can_miss and not settings.jitter
+        self._wall_offset = math.inf
+
+    @staticmethod
+    def of(settings: Settings, clock: Clock) -> Schedule:
+        if settings.cron is not None:
+            return _Calendar(settings, clock)
+        return (_FixedRate if settings.mode == "rate" else Schedule)(settings, clock)
+
+    def first(self, now: float, interval: float | None) -> float:
+        assert interval is not None
+        return now + interval
+
+    def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
+        """The next due time. A run that was not due was triggered."""
+        return now + interval  # type: ignore[operator]
+
+    def catch_up(
+        self, due: float, now: float, interval: float | None, overran: bool = False
+    ) -> tuple[float, int]:
+        """The due time to go on with, now that `due` has passed, and how many that skips."""
+        if interval and now - due > GRACE_SECONDS and self._settings.misfire == "skip":
+            return now + interval, 1
+        return due, 0
+
+    def to_wall(self, due: float) -> float:
+        return due if self.on_wall_clock else round(due + self._offset(), 3)
+
+    def from_wall(self, time: float) -> float:
+        return time if self.on_wall_clock else time - self._offset()
+
+    def to_datetime(self, wall_time: float) -> datetime:
+        return datetime.fromtimestamp(wall_time, self._settings.timezone)
+
+    def _offset(self) -> float:
+        # Held steady between jumps of the wall clock, so that a due time always reads the same.
+        offset = self._clock.time() - self._clock.monotonic()
+        if abs(offset - self._wall_offset) > 0.05:
+            self._wall_offset = self._clock.time() - self._clock.monotonic()
+        return self._wall_offset
+
+
+class _FixedRate(Schedule):
+    def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
+        if interval == 0:
+            return now
+        return self._following(due, interval) if was_due else due
+
+    def catch_up(
+        self, due: float, now: float, interval: float | None, overran: bool = False
+    ) -> tuple[float, int]:
+        misfire = self._settings.misfire
+        if interval == 0:
+            return due, 0
+        chosen = due
+        if self._following(due, interval) <= now:
+            chosen = self._recent(due, now, interval, MAX_CAUGHT_UP if misfire == "all" else 1)
+        if misfire == "skip" and (overran or now - chosen > GRACE_SECONDS):
+            chosen = self._following(chosen, interval)
+        return chosen, 0 if chosen == due else self._count(due, chosen, interval)
+
+    def _following(self, due: float, interval: float | None) -> float:
+        assert interval
+        return due + interval
+
+    def _recent(self, due: float, now: float, interval: float | None, count: int) -> float:
+        """The earliest of the last `count` due times."""
+        assert interval
+        return due + max(math.floor((now - due) / interval + 1e-9) - count + 1, 0) * interval
+
+    def _count(self, start: float, end: float, interval: float | None) -> int:
+        assert interval
+        return round((end - start) / interval)
+
+
+class _Calendar(_FixedRate):
+    on_wall_clock = True
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        assert settings.cron is not None
+        self._cron = Cron(settings.cron, settings.timezone)
+        self._window = (math.inf, -math.inf, math.inf)
+
+    def first(self, now: float, interval: float | None) -> float:
+        return self._cron.after(now)
+
+    def _following(self, due: float, interval: float | None) -> float:
+        return self._cron.after(due)
+
+    def _recent(self, due: float, now: float, interval: float | None, count: int) -> float:
+        # Remembered until the next due time, or catching up on n runs would walk n * n times.
+        start, end, earliest = self._window
+        if not (start <= due and now < end and earliest <= now):
+            times = self._cron.last_before(due, now, count)
+            start, end, earliest = self._window = due, self._cron.after(times[-1]), times[0]
+        return max(due, earliest)
+
+    def _count(self, start: float, end: float, interval: float | None) -> int:
+        return self._cron.count(start, end)

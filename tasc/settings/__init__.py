@@ -1,0 +1,1 @@
+"""Reading and checking settings, whether they come from code or from TOML."""

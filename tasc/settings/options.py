@@ -1,0 +1,129 @@
+"""One schema for settings, whether they come from code or from TOML.
+
+A schema is a dataclass whose fields are made by `option`. A reader turns the user's value into
+the stored one, or raises `ValueError` with the remedy.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, TypeVar
+
+from supervisors import Backoff
+from tasc.errors import InvalidSetting, suggest
+from tasc.settings.durations import format_duration, to_seconds
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+
+def option(reader: Reader, default: Any = None) -> Any:
+    """A field that `reader` fills. Where the default is `None`, so may the value be."""
+    return dataclasses.field(default=default, metadata={"reader": reader})
+
+
+def read(schema: type[T], values: Mapping[str, object]) -> T:
+    """Check `values` against a schema. Raises `InvalidSetting` for the first that is wrong."""
+    fields = _fields_of(schema)  # type: ignore[arg-type]
+    checked = {}
+    for name, value in values.items():
+        if (field := fields.get(name)) is None:
+            remedy = suggest(name, fields, "settings")
+            raise InvalidSetting(name, value, f"there is no such setting; {remedy}")
+        if value is not None or field.default is not None:
+            checked[name] = read_one(name, value, field.metadata["reader"])
+    return schema(**checked)
+
+
+def read_one(name: str, value: object, reader: Callable[[Any], T]) -> T:
+    try:
+        return reader(value)
+    except InvalidSetting:
+        raise
+    except ValueError as error:
+        raise InvalidSetting(name, value, str(error)) from None
+
+
+@functools.cache
+def _fields_of(schema: type[Any]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(schema)}
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("use true or false" + ", without quotes" * isinstance(value, str))
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or len(value) > 200:
+        raise ValueError("use text of 1 to 200 characters")
+    return value
+
+
+def iso_time(value: str) -> datetime:
+    try:
+        return datetime.fromisoformat(value.strip())
+    except ValueError:
+        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
+
+
+def function(value: object) -> object:
+    if not callable(value):
+        raise ValueError("pass a function, without calling it")
+    return value
+
+
+def count(least: int, most: int = 10**9) -> Reader:
+    def reader(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            hint = ", without quotes" if isinstance(value, str) else ""
+            raise ValueError(f"use a whole number from {least:,} to {most:,}{hint}")
+        return value
+
+    return reader
+
+
+def choice(*choices: str) -> Reader:
+    def reader(value: object) -> object:
+        if value not in choices:
+            raise ValueError(f"it is not a choice; {suggest(value, choices, 'choices')}")
+        return value
+
+    return reader
+
+
+def or_never(inner: Reader, never: object = math.inf) -> Reader:
+    def reader(value: object) -> object:
+        if isinstance(value, str) and value.strip().lower() == "never":
+            return never
+        try:
+            return inner(value)
+        except ValueError as error:
+            raise ValueError(f'{error}; "never" is allowed too') from None
+
+    return reader
+
+
+def above_zero(inner: Reader = to_seconds) -> Reader:
+    def reader(value: object) -> float:
+        seconds: float = inner(value)
+        if seconds <= 0:
+            raise ValueError("use a duration above 0")
+        return seconds
+
+    return reader
+
+
+def backoff_between(first: float, longest: float | None) -> Backoff:
+    """The backoff that the `backoff` and `max_backoff` settings describe."""
+    if longest is not None and longest < first:
+        problem = (
+            f"it is shorter than backoff, which is {format_duration(first)}; raise it or omit it"
+        )
+        raise InvalidSetting("max_backoff", format_duration(longest), problem)
+    return Backoff(first, max(30.0, first) if longest is None else longest)

@@ -1,0 +1,1 @@
+"""How a task's messages reach a reader or an actor."""

@@ -1,0 +1,46 @@
+"""The steps of stopping a scheduler, in their order. Deadlines are on `time.monotonic()`."""
+
+from __future__ import annotations
+
+import time
+
+from tasc.execution.call import log
+from tasc.tasks.callbacks import TaskCall, needs_retiring
+from tasc.tasks.scheduler import Scheduler
+
+
+def start_no_more(scheduler: Scheduler) -> None:
+    """Refuse new tasks and runs, and close the instances that are idle."""
+    scheduler.is_closed = scheduler.executor.draining = True
+    for task in list(scheduler.tasks.values()):
+        if (actor := task.actor) is not None and needs_retiring(actor.instance):
+            actor.wake()
+
+
+def name_unfinished(scheduler: Scheduler) -> None:
+    for call in list(scheduler.executor.running):
+        assert isinstance(call, TaskCall)
+        scheduler.stats.warn("call_cancelled_at_stop", call.task.id, callback=call.phase)
+
+
+def end_tasks(scheduler: Scheduler, deadline: float) -> None:
+    """Once the actors have stopped: hand the tasks over, and release their subscribers."""
+    scheduler.backend.close(deadline)
+    for task in list(scheduler.tasks.values()):
+        with task.lock:
+            scheduler.end(task, "shutdown")
+    for listener in scheduler.listeners.everyone():
+        scheduler.remove(listener)
+    log.info("scheduler_stopped", scheduler=scheduler.name)
+
+
+def await_farewells(scheduler: Scheduler, deadline: float, cancelled_deadline: float) -> None:
+    """Wait for `terminate`, which for a cancelled call comes once that call has returned."""
+    executor = scheduler.executor
+    executor.wait_for_cancelled(cancelled_deadline)
+    if not executor.wait_until_idle(max(deadline, cancelled_deadline)):
+        name_unfinished(scheduler)
+        executor.cancel_all()
+        executor.wait_for_cancelled(time.monotonic() + 0.1)
+    executor.close()
+    scheduler.stats.flush()

@@ -1,0 +1,137 @@
+"""What a scheduler counts, logs and remembers of its tasks."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from supervisors import ActorSystem
+from supervisors.lowlevel import Throttle, summary
+from tasc.errors import Stuck, TimedOut
+from tasc.execution.call import log
+from tasc.settings.durations import format_duration
+
+if TYPE_CHECKING:
+    from tasc.subscriptions.subscription import Subscription
+    from tasc.tasks.task import Task
+
+KEPT_FAILURES = 100
+TALLIED_TOGETHER = 1000
+BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 300.0)
+"""The upper ends of the buckets that times are counted in, in seconds."""
+_CRASH_EVENTS: dict[type, str] = {TimedOut: "task_timed_out", Stuck: "task_stuck"}
+
+
+class Failure(NamedTuple):
+    at: float
+    task_id: Hashable
+    phase: str
+    error: BaseException
+
+
+class Histogram:
+    """Times, counted in buckets."""
+
+    __slots__ = ("buckets", "longest", "total")
+
+    def __init__(self) -> None:
+        self.buckets = [0] * (len(BOUNDS) + 1)
+        self.total = self.longest = 0.0
+
+    def add(self, times: list[float]) -> None:
+        times.sort()
+        self.total += sum(times)
+        self.longest = max(self.longest, times[-1])
+        edges = [0, *(bisect_right(times, bound) for bound in BOUNDS), len(times)]
+        for index, (start, end) in enumerate(itertools.pairwise(edges)):
+            self.buckets[index] += end - start
+
+
+class SchedulerStats:
+    """The counters take no lock: under the GIL no thread switch falls inside `x += 1`."""
+
+    def __init__(self, name: str, system: ActorSystem) -> None:
+        self._name = name
+        self._clock = system.clock
+        self._throttle = Throttle(log, system.timers, scheduler=name)
+        self._drop_logged_at = -float("inf")
+        self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
+        self.lateness, self.run_time = Histogram(), Histogram()
+        self._untallied: list[float] = []
+        self._tallying = threading.Lock()  # Two threads must not both count the same times.
+        self.runs = self.crashes = self.timeouts = self.evictions = self.drops = self.skips = 0
+
+    def flush(self) -> None:
+        self._throttle.flush()
+
+    def note(self, event: str, task: Task, **fields: object) -> None:
+        """Log an ordinary change in a task's life."""
+        if log.wants(logging.INFO):
+            log.info(event, scheduler=self._name, task_id=task.id, **fields)
+
+    def warn(self, event: str, task_id: Hashable, **fields: object) -> None:
+        self._throttle.emit(logging.WARNING, event, task_id=task_id, **fields)
+
+    def time_run(self, late: float, took: float) -> None:
+        times = self._untallied
+        times += late, took
+        if len(times) > TALLIED_TOGETHER:
+            self.tally(blocking=False)  # Workers that queued for the lock would form a convoy.
+
+    def tally(self, blocking: bool = True) -> None:
+        """Bring `lateness` and `run_time` up to date. In bulk that costs a run far less."""
+        if self._tallying.acquire(blocking):
+            try:
+                times = self._untallied[:]
+                del self._untallied[: len(times)]
+                if times:
+                    self.lateness.add(times[::2])
+                    self.run_time.add(times[1::2])
+            finally:
+                self._tallying.release()
+
+    def crashed(self, task: Task, error: BaseException, streak: int, delay: float | None) -> None:
+        """`delay` is the backoff, if a restart follows."""
+        self.crashes += 1
+        task.crashes += 1
+        event = _CRASH_EVENTS.get(type(error), "task_crashed")
+        backoff = {} if delay is None else {"backoff": format_duration(delay)}
+        self.failed(event, task, "run", error, streak=streak, **backoff)
+
+    def failed(
+        self, event: str, task: Task, phase: str, error: BaseException, **fields: object
+    ) -> None:
+        task.last_error = error
+        self.failures.append(Failure(self._clock.time(), task.id, phase, error))
+        if error.__traceback__ is not None or error.__cause__ is not None:
+            fields["exc_info"] = error
+        self._throttle.emit(logging.ERROR, event, task_id=task.id, error=summary(error), **fields)
+
+    def evicted(self, task: Task, error: BaseException, streak: int) -> None:
+        self.evictions += 1
+        self._throttle.emit(
+            logging.ERROR, "task_evicted", task_id=task.id, error=summary(error), crashes=streak
+        )
+
+    def skipped(self, task: Task, count: int, first: object) -> None:
+        self.skips += count
+        self.warn("due_times_skipped", task.id, count=count, first=str(first))
+
+    def dropped(self, subscription: Subscription[Any], count: int) -> None:
+        self.drops += count
+        now = time.monotonic()
+        if now - self._drop_logged_at >= Throttle.WINDOW_SECONDS:
+            self._drop_logged_at = now
+            log.warning(
+                "messages_dropped",
+                scheduler=self._name,
+                task_id=subscription._task_id,
+                dropped=self.drops,
+                remedy="read faster, or raise buffer",
+            )

@@ -1,0 +1,1 @@
+"""Users' values as JSON: exactly for a store, and readably for scripts."""
