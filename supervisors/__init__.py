@@ -1,8 +1,7 @@
 """OTP-style supervision for pykka, and actors that need no thread of their own."""
 
 from supervisors.actors.actor import Actor
-from supervisors.actors.clock import Clock
-from supervisors.actors.system import ActorSystem
+from supervisors.actors.system import ActorSystem, Clock
 from supervisors.errors import (
     AlreadyPresent,
     AlreadyStarted,
@@ -20,8 +19,10 @@ from supervisors.supervision.child import Child, sibling
 from supervisors.supervision.dynamic import DynamicSupervisor
 from supervisors.supervision.policy import Backoff
 from supervisors.supervision.signals import (
+    Delayed,
     Down,
     Exit,
+    Monitor,
     kill,
     link,
     monitor,
@@ -30,7 +31,7 @@ from supervisors.supervision.signals import (
     unlink,
 )
 from supervisors.supervision.supervisor import Supervisor
-from supervisors.supervision.supervisor_ref import SupervisorRef
+from supervisors.supervision.supervisor_ref import ChildCounts, ChildInfo, SupervisorRef
 from supervisors.supervision.tree import Node
 
 __all__ = [
@@ -40,16 +41,20 @@ __all__ = [
     "AlreadyStarted",
     "Backoff",
     "Child",
+    "ChildCounts",
+    "ChildInfo",
     "ChildNotFound",
     "ChildRestarting",
     "ChildRunning",
     "Clock",
     "Deadlock",
+    "Delayed",
     "Down",
     "DynamicSupervisor",
     "Exit",
     "GaveUp",
     "InvalidSpec",
+    "Monitor",
     "Node",
     "StartFailed",
     "Supervisor",

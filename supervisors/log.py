@@ -1,52 +1,143 @@
-"""Log events that follow the application's set-up, and a limit on how many."""
+"""Log events that follow the application's set-up.
+
+A log handler may block for any time, and events arise under locks and on the timer thread. So an
+event is queued, and a worker calls the handlers.
+"""
 
 from __future__ import annotations
 
+import atexit
+import contextvars
+import functools
 import logging
-import re
 import sys
 import threading
-import traceback
-from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from supervisors.actors.timers import Timer, Timers
+from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
 
-_CONTROLS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
+MAX_QUEUED = 100_000
+"""Beyond this many waiting events, new ones are only counted. Warnings get twice the room."""
+EXIT_TIMEOUT = 5.0
 
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+_RESERVED_BY_LOGGING = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
-def safe_repr(value: object, limit: int = 200) -> str:
-    """A `repr` that is short, is one line and cannot raise."""
-    try:
-        text = repr(value)
-    except Exception as error:
-        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
-    return one_line(text, limit)
+class LogQueue:
+    """The events of all loggers, which one worker at a time writes in order."""
+
+    def __init__(self) -> None:
+        self._submit: Callable[[Callable[[], object]], object] = lambda write: write()
+        self.reset()
+
+    def reset(self) -> None:
+        """Start empty. A forked child must not repeat its parent's events."""
+        self._writes: deque[Callable[[], object]] = deque()
+        self._dropped = 0
+        self._writing = threading.Lock()  # Two writers at once would reorder the events.
+
+    def write_through(self, submit: Callable[[Callable[[], object]], object]) -> None:
+        self._submit = submit
+
+    def put(self, write: Callable[[], object], level: int) -> None:
+        if len(self._writes) >= MAX_QUEUED * (1 if level < logging.WARNING else 2):
+            self._dropped += 1
+            return
+        self._writes.append(write)
+        if not self._writing.locked():
+            self._submit(self._write_all)
+
+    def flush(self, timeout: float = 0.5) -> None:
+        """Wait until the events so far are written, for at most `timeout` seconds."""
+        if self._writes:
+            written = threading.Lock()
+            written.acquire()
+            self.put(written.release, logging.CRITICAL)
+            written.acquire(timeout=timeout)
+
+    def keep_up(self) -> None:
+        """Let the event just queued be written before what follows, unless a handler is slow."""
+        if len(self._writes) == 1:
+            self.flush(0.25)
+
+    def flush_at_exit(self) -> None:
+        self._write_all()  # On this thread, since Python 3.12 may refuse to start a worker now.
+        self.flush(EXIT_TIMEOUT)
+
+    def _write_all(self) -> None:
+        # Checked again after the release: `put` submits nothing while the lock is held.
+        while self._writes and self._writing.acquire(blocking=False):
+            try:
+                while self._writes:
+                    self._writes[0]()  # It stays queued until written, so that `flush` waits.
+                    self._writes.popleft()
+                if dropped := self._dropped:
+                    self._dropped -= dropped
+                    log.write(logging.WARNING, "log_events_suppressed", name="*", count=dropped)
+            finally:
+                self._writing.release()
 
 
-def one_line(text: str, limit: int = 200) -> str:
-    """`text` as one printable line of at most about `limit` characters."""
-    short = text if len(text) <= limit else text[: limit - 1] + "…"
-    return printable(short).replace("\n", "\\n").replace("\t", "\\t")
+class Log:
+    """Events go to structlog if the application configured it, and else to `logging`.
+
+    With neither set up, `logging` writes warnings and errors to stderr. A field that holds an
+    exception is shown as its `summary`, so the exception's `__str__` runs on the writer too.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._logger = logging.getLogger(name)
+
+    def bind(self, **fields: object) -> Any:
+        """A structlog logger that carries `fields`, and calls the handlers itself."""
+        import structlog
+
+        if _structlog_is_configured():
+            return structlog.get_logger(self._name).bind(**fields)
+        return structlog.stdlib.BoundLogger(self._logger, [_render_for_logging], fields)
+
+    def wants(self, level: int) -> bool:
+        """False if an event of this level would surely be thrown away."""
+        return self._logger.isEnabledFor(level) or _structlog_is_configured()
+
+    def emit(self, level: int, event: str, **fields: object) -> None:
+        """Queue `event`. It never blocks, and runs no user code."""
+        if self.wants(level):
+            run = contextvars.copy_context().run
+            log_queue.put(functools.partial(run, self.write, level, event, **fields), level)
+
+    def info(self, event: str, **fields: object) -> None:
+        self.emit(logging.INFO, event, **fields)
+
+    def warning(self, event: str, **fields: object) -> None:
+        self.emit(logging.WARNING, event, **fields)
+
+    def error(self, event: str, **fields: object) -> None:
+        self.emit(logging.ERROR, event, **fields)
+
+    def write(self, level: int, event: str, **fields: object) -> None:
+        """Call the handlers now. A broken one is reported on stderr."""
+        try:
+            for key, value in fields.items():
+                if isinstance(value, BaseException):
+                    fields[key] = formattable(value) if key == "exc_info" else summary(value)
+            method = getattr(self.bind(), logging.getLevelName(level).lower())
+            try:
+                method(event, **fields)
+            except KeyError:  # `render_to_log_kwargs` passed `logging` a name that it reserves.
+                renamed = {key: f"{key}_" for key in _RESERVED_BY_LOGGING - {"exc_info"}}
+                method(event, **{renamed.get(key, key): each for key, each in fields.items()})
+        except BaseException as error:
+            report_broken_handler(event, error)
 
 
-def summary(reason: object) -> str:
-    """An exit reason in one line: `ValueError: bad price`, or `killed`."""
-    if not isinstance(reason, BaseException):
-        return one_line(str(reason))
-    try:
-        text = str(reason)
-    except Exception:
-        text = "<its str() raised>"
-    return one_line(f"{type(reason).__name__}: {text}" if text else type(reason).__name__, 400)
+def report_broken_handler(event: str, error: BaseException) -> None:
+    if logging.lastResort:
+        text = printable(f"could not log {event}\n{format_traceback(error)}")
+        logging.lastResort.handle(logging.makeLogRecord({"msg": text.rstrip()}))
 
 
 def _structlog_is_configured() -> bool:
@@ -60,93 +151,14 @@ def _render_for_logging(
 ) -> tuple[tuple[str], dict[str, Any]]:
     exc_info = event.pop("exc_info", None)
     words = [one_line(str(event.pop("event", "")), 2000)]
-    words += [f"{key}={safe_repr(value, 2000)}" for key, value in event.items()]
+    words += [f"{one_line(str(key))}={safe_repr(value, 2000)}" for key, value in event.items()]
     line = " ".join(words)
     if isinstance(exc_info, BaseException) and not logger.hasHandlers():
         # Python's last-resort handler would pass the exception's text to the terminal raw.
-        return (printable(f"{line}\n{''.join(traceback.format_exception(exc_info))}").rstrip(),), {}
+        return (printable(f"{line}\n{format_traceback(exc_info)}").rstrip(),), {}
     return (line,), {"exc_info": exc_info}
 
 
-class Log:
-    """Events go to structlog if the application configured it, and else to `logging`.
-
-    With neither set up, `logging` writes warnings and errors to stderr.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._logger = logging.getLogger(name)
-
-    def bind(self, **fields: object) -> Any:
-        """A structlog logger that carries `fields`."""
-        import structlog
-
-        if _structlog_is_configured():
-            return structlog.get_logger(self._name).bind(**fields)
-        return structlog.stdlib.BoundLogger(self._logger, [_render_for_logging], fields)
-
-    def wants(self, level: int) -> bool:
-        """False if an event of this level would surely be thrown away."""
-        return self._logger.isEnabledFor(level) or _structlog_is_configured()
-
-    def emit(self, level: int, event: str, **fields: object) -> None:
-        """Log `event`. A broken handler is reported on stderr and harms no actor."""
-        if self.wants(level):
-            try:
-                getattr(self.bind(), logging.getLevelName(level).lower())(event, **fields)
-            except Exception:
-                if logging.lastResort:
-                    record = {"msg": f"could not log {event}", "exc_info": sys.exc_info()}
-                    logging.lastResort.handle(logging.makeLogRecord(record))
-
-    def debug(self, event: str, **fields: object) -> None:
-        self.emit(logging.DEBUG, event, **fields)
-
-    def info(self, event: str, **fields: object) -> None:
-        self.emit(logging.INFO, event, **fields)
-
-    def warning(self, event: str, **fields: object) -> None:
-        self.emit(logging.WARNING, event, **fields)
-
-    def error(self, event: str, **fields: object) -> None:
-        self.emit(logging.ERROR, event, **fields)
-
-
-class Throttle:
-    """Logs the first few events of each name in a window, then how many more there were."""
-
-    BURST = 10
-    WINDOW_SECONDS = 10.0
-
-    def __init__(self, log: Log, timers: Timers, **fields: object) -> None:
-        self._log = log
-        self._timers = timers
-        self._fields = fields
-        self._counts: dict[str, int] = {}
-        self._window: Timer | None = None
-        self._lock = threading.Lock()  # A count added during a flush would never be reported.
-
-    def emit(self, level: int, event: str, **fields: object) -> None:
-        with self._lock:
-            count = self._counts[event] = self._counts.get(event, 0) + 1
-            if self._window is None:
-                self._window = self._timers.after(self.WINDOW_SECONDS, Throttle.flush, self)
-        if count <= self.BURST:
-            self._log.emit(level, event, **self._fields, **fields)
-
-    def flush(self) -> None:
-        """End the window, and report what it held back."""
-        with self._lock:
-            counts, self._counts = self._counts, {}
-            if self._window is not None:
-                self._window.cancel()
-                self._window = None
-        for event, count in counts.items():
-            if count > self.BURST:
-                self._log.warning(
-                    "log_events_suppressed", **self._fields, name=event, count=count - self.BURST
-                )
-
-
 log = Log("supervisors")
+log_queue = LogQueue()
+atexit.register(log_queue.flush_at_exit)

@@ -11,98 +11,74 @@ from typing import Any
 
 import pykka
 
-from supervisors.actors.actor import Actor
+from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock, is_clean, release_frames
-from supervisors.actors.ref import ChildRef, Ref
+from supervisors.actors.mailbox import Action
+from supervisors.actors.throttle import Throttle
 from supervisors.actors.timers import Timer, Timers
-from supervisors.actors.waiting import Waiters, block, suspend, wake_all
-from supervisors.actors.workers import OwnThread, Workers
-from supervisors.log import Log, Throttle, one_line, printable, safe_repr, summary
+from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
+from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
+from supervisors.log import Log, log_queue
 from supervisors.supervision.base import ChildExit
 from supervisors.supervision.child import Child
+from supervisors.supervision.child_record import record_of
+from supervisors.supervision.child_ref import ChildRef
 from supervisors.supervision.signals import lifetime_of
-from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref
+from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref, records_under
 from supervisors.supervision.tree import Described, Node, snapshot
+from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
 
 __all__ = [
-    "ActorCell",
-    "ChildExit",
-    "Described",
-    "Lifetime",
-    "Log",
-    "OwnThread",
-    "Reason",
-    "Throttle",
-    "Timer",
-    "Timers",
-    "Waiters",
-    "Workers",
-    "backlog_gauge",
-    "block",
-    "cell_of",
-    "child_of",
-    "children_of",
-    "excuse_next_crash",
-    "fork_safe_lock",
-    "is_clean",
-    "last_crash_of",
-    "lasting",
-    "lifetime_of",
-    "one_line",
-    "printable",
-    "release_frames",
-    "safe_repr",
-    "snapshot_of",
-    "summary",
-    "suspend",
-    "wake_all",
-]
-
-
-def cell_of(actor: Actor) -> ActorCell:
-    """The cell that runs `actor`, for `dispatch` and `signal`."""
-    return actor._actor_cell
+    "Action", "ChildExit", "Described", "Lifetime", "Log", "Reason", "Throttle", "Timer", "Timers",
+    "Waiters", "Wakeup", "backlog_gauge", "block", "cell_of", "child_of", "children_of",
+    "excuse_next_crash", "fork_safe_lock", "format_traceback", "formattable", "is_clean",
+    "last_crash_of", "lasting", "lifetime_of", "log_queue", "one_line", "printable",
+    "release_frames", "run_or_repair", "run_shielded", "safe_repr", "shielded_packages",
+    "snapshot_of", "summary", "suspend", "wake_all",
+]  # fmt: skip
 
 
 def excuse_next_crash(actor: Actor) -> None:
     """Keep the crash that `actor` is about to have from lengthening its streak."""
-    record = actor._actor_cell.record
-    if record is not None:
-        record.excused = True
+    if (record := record_of(cell_of(actor))) is not None:
+        record.excuse_next_crash()
 
 
 def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Lifetime]:
-    """The ref that follows this actor across restarts, and the life that ends when they do."""
+    """The ref that follows this actor across restarts, and the lifetime that ends when they do."""
     if isinstance(ref, ChildRef):
-        return ref, ref._record
-    if isinstance(ref, Ref) and (record := ref._cell.record) is not None:
+        return ref, ref.actor_inbox
+    lifetime = lifetime_of(ref)
+    if isinstance(lifetime, ActorCell) and (record := record_of(lifetime)) is not None:
         return child_ref(record), record
-    return ref, lifetime_of(ref)
+    return ref, lifetime
 
 
 def backlog_gauge(ref: pykka.ActorRef[Any]) -> Callable[[], int]:
     """A function that says how many messages wait for the actor."""
-    if isinstance(ref, Ref) and not isinstance(ref, ChildRef):
-        return ref._cell._make_queue().__len__
-    return getattr(ref.actor_inbox, "qsize", int)
+    inbox: Any = ref.actor_inbox
+    if isinstance(inbox, ActorCell):
+        return inbox.ensure_queue().__len__
+    return getattr(inbox, "qsize", lambda: 0)
 
 
 def children_of(ref: pykka.ActorRef[Any]) -> dict[Hashable, ChildRef]:
     """A supervisor's children, read without waiting for its turn. Other actors have none."""
-    records = ref._record.children if isinstance(ref, ChildRef) else None
-    if records is None and isinstance(ref, SupervisorRef) and not isinstance(ref, ChildRef):
-        records = getattr(ref._cell.actor, "_child_records", None)
-    return {id: child_ref(record) for id, record in (records or {}).copy().items()}
+    if isinstance(ref, ChildRef):
+        records = ref.actor_inbox.children or {}
+    else:
+        records = records_under(ref.actor_inbox) if isinstance(ref, SupervisorRef) else {}
+    return {id: child_ref(record) for id, record in records.copy().items()}
 
 
 def child_of(ref: ChildRef) -> Child:
-    return ref._record.child
+    return ref.actor_inbox.child
 
 
 def last_crash_of(ref: pykka.ActorRef[Any]) -> Reason | None:
-    return ref._record.last_crash if isinstance(ref, ChildRef) else None
+    return ref.actor_inbox.last_crash if isinstance(ref, ChildRef) else None
 
 
 def snapshot_of(ref: ChildRef | SupervisorRef, limit: int | None) -> Node:
-    return snapshot(ref._record, limit) if isinstance(ref, ChildRef) else ref.tree(limit)
+    return snapshot(ref.actor_inbox, limit) if isinstance(ref, ChildRef) else ref.tree(limit)

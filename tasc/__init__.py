@@ -1,11 +1,11 @@
 """Scheduled tasks as supervised actors."""
 
+from tasc.context import Current, current
 from tasc.errors import (
     AlreadyScheduled,
     BacklogFull,
     BadResult,
     ConfigError,
-    GroupFailed,
     InitFailed,
     InvalidSetting,
     NotRunning,
@@ -22,9 +22,9 @@ from tasc.errors import (
     UnknownTask,
     WorkerDied,
 )
-from tasc.execution.call import Current, current
+from tasc.jobs.errors import GroupFailed
 from tasc.jobs.group import Group
-from tasc.jobs.job import Job
+from tasc.jobs.job import Job, Step
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.pool import Pool
 from tasc.runtime import Runtime
@@ -57,6 +57,7 @@ __all__ = [
     "RemoteError",
     "RunResult",
     "Runtime",
+    "Step",
     "Stopped",
     "StoreError",
     "Stuck",

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import Self
 
-from supervisors.lowlevel import safe_repr
-
-if TYPE_CHECKING:
-    from tasc.jobs.job import Job
-    from tasc.jobs.lifecycle import JobStatus
+from supervisors.lowlevel import formattable, safe_repr
 
 
 class TascError(Exception):
@@ -93,18 +89,6 @@ class BacklogFull(TascError):
     """The pool has `max_backlog` jobs without a worker. Nothing was queued."""
 
 
-class GroupFailed(TascError):
-    """A group did not succeed. Its first failure is the `__cause__`."""
-
-    status: JobStatus
-    errors: Mapping[Job[Any], BaseException]
-    """The members that failed."""
-    undo_errors: Mapping[Job[Any], BaseException]
-    """The members whose undo failed."""
-    unknown: tuple[Job[Any], ...]
-    """The members that were cut short, and may or may not have had their effect."""
-
-
 class RemoteError(TascError):
     """An exception from another process or node: its `type_name`, `text` and `traceback`."""
 
@@ -121,7 +105,7 @@ class RemoteError(TascError):
         """What can be said of `error` to a process that may not have its class."""
         if isinstance(error, cls):
             return error
-        report = traceback.TracebackException.from_exception(error)
+        report = traceback.TracebackException.from_exception(formattable(error))
         return cls(type(error).__name__, str(report), "".join(report.format()))
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from supervisors.lowlevel import printable
 from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
-from tasc.runtime import Runtime
+from tasc.runtime import Runtime, engine_of
 from tasc.tasks.views import Metrics, measure
 
 try:
@@ -45,18 +46,17 @@ class Collector(registry.Collector):
         self._runtime = runtime
 
     def collect(self) -> Iterator[core.Metric]:
-        engine = self._runtime._engine
-        schedulers = {} if engine is None else engine.schedulers.copy()
-        yield from _of_schedulers({name: measure(each) for name, each in schedulers.items()})
+        engine = engine_of(self._runtime)
+        schedulers = [] if engine is None else list(engine.schedulers.values())
+        yield from _of_schedulers({printable(each.name): measure(each) for each in schedulers})
         labels = ["pool", "status"]
         unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
         ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
         for name, pool in ({} if engine is None else engine.pools.copy()).items():
-            for status, count in pool._dispatcher.table.counts.items():
+            for status, count in pool.dispatcher.table.counts.items():
                 if status not in (QUEUED, PURGED):
-                    (ended if status in ENDS else unfinished).add_metric(
-                        [name, status.value], count
-                    )
+                    family = ended if status in ENDS else unfinished
+                    family.add_metric([printable(name), status.value], count)
         yield from (unfinished, ended)
 
 

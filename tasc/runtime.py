@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack, overload
 
 import pykka
 
 from supervisors import ActorSystem, Child, Clock, Node, StartFailed
-from supervisors.lowlevel import block, suspend
-from tasc.engine.engine import Engine
+from supervisors.lowlevel import block, run_or_repair, run_shielded, suspend
+from tasc.engine.engine import NOT_STARTED, Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import ExecutionEnv, default_node_name
 from tasc.execution.loop import EventLoop
 from tasc.jobs.pool import Pool
-from tasc.jobs.settings import pool_spec
+from tasc.jobs.settings import PoolOptions, pool_spec
 from tasc.settings import options
 from tasc.settings.durations import Duration
+from tasc.settings.options import check_timeout
 from tasc.settings.runtime import RuntimeSettings
-from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription, key_of
-from tasc.subscriptions.subscription import ALL, Delivery, Subscription, check_timeout
-from tasc.tasks.behaviour import Message, TascBehaviour
-from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.settings import scheduler_spec
+from tasc.subscriptions.delivery import key_of
+from tasc.subscriptions.events import Event, Message
+from tasc.subscriptions.subscription import ALL, DeliveryOptions, Subscription
+from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.settings import SchedulerOptions, scheduler_spec
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 if TYPE_CHECKING:
@@ -36,7 +40,7 @@ if TYPE_CHECKING:
 SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str
 """A scheduler's behaviour class, or its name."""
 
-_PLAIN_DELIVERY = Delivery()
+Subscriber: TypeAlias = pykka.ActorRef[Any] | None
 
 
 class Runtime:
@@ -64,22 +68,21 @@ class Runtime:
         self._clock = clock
         self._config: Config | None = None
         self._engine: Engine | None = None
-        self._starting = threading.RLock()  # Two threads must not start a tree each.
+        self._making = threading.RLock()  # Two threads must not make an engine each.
+        self._starting = threading.RLock()  # A second `start` must wait for the first to end.
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], *, clock: Clock | None = None) -> Self:
         """The runtime that a TOML file declares. Raises `ConfigError`, having started nothing."""
         from tasc.config import load
 
-        runtime, config = cls(clock=clock), load(path)
-        runtime._config, runtime._settings = config, config.runtime
-        return runtime
+        return cls(clock=clock)._configure(load(path))
 
     # Starting and stopping
 
     def start(self) -> Self:
         """Start the tree, and all that the config file declares. Harmless while it is running."""
-        return self._start(EventLoop())
+        return self._start(self._ensure_engine(EventLoop()))
 
     def stop(self, timeout: float | None = None) -> None:
         """Start no new run, wait for those in progress, then cancel and name the rest.
@@ -93,18 +96,22 @@ class Runtime:
         is_inside = engine.env.is_inside()
         if not is_inside and not engine.has_stopped:
             engine.env.loop.forbid_blocking("stop()", "await astop()")
-        engine.begin_stop(timeout)
+        run_shielded(engine.begin_stop, timeout)
         if not is_inside:
-            self.wait()
+            _wait_for_stop(engine, engine.overrun_left)
 
     async def astop(self, timeout: float | None = None) -> None:
         """Like `stop`, while the event loop goes on."""
+        import asyncio
+
         check_timeout(timeout)
         engine = self._engine
         if engine is not None and not engine.env.is_inherited:
-            engine.begin_stop(timeout)
+            run_shielded(engine.begin_stop, timeout)
             if not engine.env.is_inside():
-                await self.await_stop()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(engine.overrun_left()):
+                        await suspend(engine.stop_waiters, lambda: engine.has_stopped)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the runtime has stopped, and say whether it has."""
@@ -115,11 +122,8 @@ class Runtime:
             engine.env.loop.forbid_blocking("wait()", "await await_stop()")
             if timeout is None and engine.env.is_inside():
                 raise TascError("wait() in a callback would hold up the stop that it waits for")
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-        # In short waits, since on Windows nothing else lets Ctrl-C through.
-        while not engine.has_stopped and (left := deadline - time.monotonic()) > 0:
-            block(engine.stop_waiters, lambda: engine.has_stopped, min(left, 1))
-        return engine.has_stopped
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        return _wait_for_stop(engine, lambda: deadline - time.monotonic())
 
     async def await_stop(self) -> None:
         """Like `wait`, while the event loop goes on."""
@@ -135,8 +139,14 @@ class Runtime:
     async def __aenter__(self) -> Self:
         import asyncio
 
-        # Off the loop, since starting may wait for a store or a worker process.
-        return await asyncio.to_thread(self._start, EventLoop(asyncio.get_running_loop()))
+        engine = self._ensure_engine(EventLoop(asyncio.get_running_loop()))
+        was_running = engine.has_started
+        try:  # Off the loop, since starting may wait for a store or a worker process.
+            return await asyncio.to_thread(self._start, engine)
+        except asyncio.CancelledError:
+            if not was_running:  # No `__aexit__` will follow.
+                await self.astop(0)
+            raise
 
     async def __aexit__(self, *_: object) -> None:
         await self.astop()
@@ -149,50 +159,69 @@ class Runtime:
         *,
         name: str | None = None,
         factory: Callable[[], TascBehaviour] | None = None,
-        **settings: Any,
+        **settings: Unpack[SchedulerOptions],
     ) -> str:
         """Start a scheduler, and return its name. It needs `interval` or `cron`, and `timeout`."""
         engine = self._started_engine
         engine.check_running()
-        scheduler = engine.start_scheduler(scheduler_spec(behaviour, name, factory, settings))
-        scheduler.backend.resume_stored()
-        return scheduler.name
+        spec = scheduler_spec(behaviour, name, factory, settings)
+        run_shielded(lambda: engine.start_scheduler(spec).backend.resume_stored())
+        return spec.name
 
     def stop_scheduler(self, scheduler: SchedulerKey) -> None:
         """End a scheduler's tasks on this node. No message follows the return."""
         self._started_engine.stop_scheduler(self._started_engine.scheduler(scheduler))
 
+    # fmt: off
+    @overload
     def schedule(
-        self,
-        scheduler: SchedulerKey[Message],
-        task_id: Hashable,
-        args: Any = (),
-        *,
-        subscriber: pykka.ActorRef[Any] | None = None,
-        detached: bool = False,
-        **delivery: Any,
-    ) -> Subscription[Message]:
+        self, scheduler: SchedulerKey[Message], task_id: Hashable, args: Any = (), *,
+        subscriber: Subscriber = None, detached: bool = False, events: Literal[False] = False,
+        **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Message]: ...
+    @overload
+    def schedule(
+        self, scheduler: SchedulerKey[Message], task_id: Hashable, args: Any = (), *,
+        subscriber: Subscriber = None, detached: bool = False, events: Literal[True],
+        **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Event[Message]]: ...
+    @overload
+    def schedule(
+        self, scheduler: SchedulerKey, task_id: Hashable, args: Any = (), *,
+        subscriber: Subscriber = None, detached: bool = False, events: bool,
+        **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Any]: ...
+    def schedule(
+        self, scheduler: SchedulerKey, task_id: Hashable, args: Any = (), *,
+        subscriber: Subscriber = None, detached: bool = False, **delivery: Any,
+    ) -> Subscription[Any]:
         """Start the task or join it, which calls its `init`. It never blocks."""
-        found = self._open_scheduler(scheduler)
-        if type(detached) is not bool:
-            raise InvalidSetting("detached", detached, "use true or false")
-        if task_id is ALL:
-            raise InvalidSetting("task_id", task_id, "only subscribe() takes it; give an id")
-        new = _new_subscription(found, task_id, subscriber, delivery, detached)
-        return _followed(new, found.schedule(new, args, detached))
+        engine = self._started_engine
+        return engine.schedule(scheduler, task_id, args, subscriber, detached, delivery)
 
+    @overload
     def subscribe(
-        self,
-        scheduler: SchedulerKey[Message],
-        task_id: Hashable = ALL,
-        *,
-        subscriber: pykka.ActorRef[Any] | None = None,
-        **delivery: Any,
-    ) -> Subscription[Message]:
+        self, scheduler: SchedulerKey[Message], task_id: Hashable = ALL, *,
+        subscriber: Subscriber = None, events: Literal[False] = False,
+        **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Message]: ...
+    @overload
+    def subscribe(
+        self, scheduler: SchedulerKey[Message], task_id: Hashable = ALL, *,
+        subscriber: Subscriber = None, events: Literal[True], **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Event[Message]]: ...
+    @overload
+    def subscribe(
+        self, scheduler: SchedulerKey, task_id: Hashable = ALL, *,
+        subscriber: Subscriber = None, events: bool, **delivery: Unpack[DeliveryOptions],
+    ) -> Subscription[Any]: ...
+    def subscribe(
+        self, scheduler: SchedulerKey, task_id: Hashable = ALL, *,
+        subscriber: Subscriber = None, **delivery: Any,
+    ) -> Subscription[Any]:
         """Listen to one task or to all, now and later. It calls no `init`, and keeps none alive."""
-        found = self._open_scheduler(scheduler)
-        new = _new_subscription(found, task_id, subscriber, delivery, False)
-        return _followed(new, found.subscribe(new))
+        return self._started_engine.subscribe(scheduler, task_id, subscriber, delivery)
+    # fmt: on
 
     def unschedule(
         self,
@@ -201,23 +230,21 @@ class Runtime:
         subscriber: pykka.ActorRef[Any] | Subscription[Any],
     ) -> None:
         """Close that subscriber's subscription. Harmless if it has none."""
-        subscription = self._started_engine.scheduler(scheduler).subscription_of(
-            task_id, key_of(subscriber)
-        )
-        if subscription is not None:
+        found = self._started_engine.scheduler(scheduler)
+        if (subscription := found.subscription_of(task_id, key_of(subscriber))) is not None:
             subscription.close()
 
     def stop_task(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """End the task for every subscriber, and cancel a run in progress."""
-        self._open_scheduler(scheduler).command(task_id, "stop")
+        self._started_engine.open_scheduler(scheduler).command(task_id, "stop")
 
     def pause(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """Start no due run until `resume`. A run in progress goes on."""
-        self._open_scheduler(scheduler).command(task_id, "pause")
+        self._started_engine.open_scheduler(scheduler).command(task_id, "pause")
 
     def resume(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """Let a paused task go on. `misfire` decides about the due times that it missed."""
-        self._open_scheduler(scheduler).command(task_id, "resume")
+        self._started_engine.open_scheduler(scheduler).command(task_id, "resume")
 
     def trigger(
         self, scheduler: SchedulerKey, task_id: Hashable, *, due: datetime | None = None
@@ -226,7 +253,7 @@ class Runtime:
         if due is not None and (not isinstance(due, datetime) or due.utcoffset() is None):
             raise InvalidSetting("due", due, "pass a datetime with a time zone")
         wall_time = None if due is None else due.timestamp()
-        self._open_scheduler(scheduler).command(task_id, "trigger", wall_time)
+        self._started_engine.open_scheduler(scheduler).command(task_id, "trigger", wall_time)
 
     def start_child(self, child: Child) -> Any:
         """Put an actor in the tree, and return a ref that follows it across restarts."""
@@ -234,9 +261,10 @@ class Runtime:
 
     # Pools
 
-    def start_pool(self, name: str, size: int = 100, **settings: Any) -> Pool:
+    def start_pool(self, name: str, size: int = 100, **settings: Unpack[PoolOptions]) -> Pool:
         """Start a pool in the tree. It takes the settings of `Pool`."""
-        return self._started_engine.start_pool(pool_spec(name, {"size": size, **settings}))
+        engine = self._started_engine
+        return run_shielded(engine.start_pool, pool_spec(name, {"size": size, **settings}))
 
     def pool(self, name: str) -> Pool:
         return self._started_engine.pool(name)
@@ -244,84 +272,95 @@ class Runtime:
     # Looking
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
-        return describe_task(self._started_engine.scheduler(scheduler).find(task_id))
+        found = self._started_engine.scheduler(scheduler)
+        return describe_task(found.env, found.find(task_id))
 
     def tasks(self, scheduler: SchedulerKey) -> list[TaskInfo]:
         """The scheduler's tasks, and its last 100 evicted ones."""
-        return [describe_task(task) for task in self._started_engine.scheduler(scheduler).listed()]
+        found = self._started_engine.scheduler(scheduler)
+        return [describe_task(found.env, task) for task in found.listed()]
 
     def metrics(self, scheduler: SchedulerKey) -> Metrics:
-        return measure(self._started_engine.scheduler(scheduler))
+        return run_shielded(measure, self._started_engine.scheduler(scheduler))
 
     def tree(self, limit: int | None = None) -> Node:
         """The supervision tree. With `limit`, that many children each, the troubled ones first."""
         self._started_engine.env.forbid_inherited()
-        return dataclasses.replace(self._started_engine.root.tree(limit), id="runtime")
+        root = self._started_engine.tree.root
+        return dataclasses.replace(run_shielded(root.tree, limit), id="runtime")
 
     @property
     def _started_engine(self) -> Engine:
         if self._engine is None:
-            raise NotRunning("the runtime has not started; use `with tasc.Runtime() as rt:`")
+            raise NotRunning(NOT_STARTED)
         return self._engine
 
-    def _open_scheduler(self, key: object) -> Scheduler:
-        engine = self._started_engine
-        if engine.is_stopping:
-            engine.check_running()
-        return engine.scheduler(key)
-
-    def _start(self, loop: EventLoop, before_tasks: Callable[[], object] = bool) -> Self:
-        with self._starting:
-            if self._engine is not None:
-                self._engine.check_running()
-                return self
-            node = self._settings.node or default_node_name()
-            env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
-            try:
-                self._engine = Engine(self._settings, env)
-                if self._config is not None:
-                    self._start_declared(self._config, before_tasks)
-            except BaseException:
-                self.stop(0)
-                env.system.close()
-                raise
+    def _configure(self, config: Config) -> Self:
+        self._config, self._settings = config, config.runtime
         return self
 
-    def _start_declared(self, config: Config, before_tasks: Callable[[], object]) -> None:
-        for plan in config.pools:
-            self._started_engine.start_pool(plan)
-        schedulers = [self._started_engine.start_scheduler(each.spec) for each in config.schedulers]
+    def _ensure_engine(self, loop: EventLoop) -> Engine:
+        """It exists before it starts, so that a `stop` during the start has something to stop."""
+        with self._making:
+            if self._engine is None:
+                node = self._settings.node or default_node_name()
+                env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
+                self._engine = Engine(self._settings, env)
+            return self._engine
+
+    def _start(self, engine: Engine) -> Self:
+        with self._starting:
+            if engine.has_started:
+                engine.check_running()
+            else:
+                run_or_repair(lambda: self._undo_start(engine), self._start_all, engine)
+        return self
+
+    def _undo_start(self, engine: Engine) -> None:
+        may_try_again = not engine.has_started and not engine.is_stopping
+        engine.begin_stop(0)
+        _wait_for_stop(engine, engine.overrun_left)
+        if may_try_again:
+            self._engine = None
+
+    def _start_all(self, engine: Engine) -> None:
+        services: list[Service] = []
+        if control := self._settings.control:
+            from tasc.console.server import Server
+
+            services.append(Server(engine, control if isinstance(control, Path) else None))
+        run_shielded(engine.start, services)
+        if (config := self._config) is None:
+            return
+        for spec in config.pools:
+            run_shielded(engine.start_pool, spec)
+        for declared in config.schedulers:
+            run_shielded(engine.start_scheduler, declared.spec, declared.tasks)
         for subscriber in config.subscribers:
             try:
-                ref = self.start_child(subscriber.child)
+                ref = engine.start_child(subscriber.child)
             except StartFailed as error:
                 raise TascError(f"a subscriber of the config file: {error}") from error.__cause__
             for name, task_id in subscriber.sources:
-                self.subscribe(name, task_id, subscriber=ref, **subscriber.delivery)
-        before_tasks()
-        for scheduler, declared in zip(schedulers, config.schedulers, strict=True):
-            scheduler.declared = declared.tasks
+                engine.subscribe(name, task_id, ref, subscriber.delivery)
+        for declared in config.schedulers:
             for task_id, args in declared.tasks.items():
-                self.schedule(scheduler.name, task_id, args, detached=True)
-            scheduler.backend.resume_stored()  # Last, so that none runs unheard or with old args.
+                engine.schedule(declared.spec.name, task_id, args)
+            # Last, so that no stored task runs unheard or with old args.
+            engine.scheduler(declared.spec.name).backend.resume_stored()
 
 
-def _new_subscription(
-    scheduler: Scheduler,
-    task_id: Hashable,
-    subscriber: object,
-    values: dict[str, Any],
-    detached: bool,
-) -> Subscription[Any]:
-    if task_id is not ALL:
-        scheduler.check_id(task_id)
-    delivery = options.read(Delivery, values) if values else _PLAIN_DELIVERY
-    if subscriber is None:
-        return MailboxSubscription(scheduler, task_id, delivery, detached)
-    return ActorSubscription(scheduler, task_id, delivery, subscriber)
+def configured(config: Config) -> Runtime:
+    """For the command line, which adds to what a file declares."""
+    return Runtime()._configure(config)
 
 
-def _followed(new: Subscription[Any], accepted: Subscription[Any]) -> Subscription[Any]:
-    if accepted is new and isinstance(new, ActorSubscription):
-        new.follow_subscriber()
-    return accepted
+def engine_of(runtime: Runtime) -> Engine | None:
+    return runtime._engine
+
+
+def _wait_for_stop(engine: Engine, seconds_left: Callable[[], float]) -> bool:
+    # In short waits, since on Windows nothing else lets Ctrl-C through.
+    while not engine.has_stopped and (left := seconds_left()) > 0:
+        block(engine.stop_waiters, lambda: engine.has_stopped, min(left, 1))
+    return engine.has_stopped

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from supervisors import ActorSystem, Clock
+from supervisors.lowlevel import run_or_repair, run_shielded
 from tasc.errors import InvalidSetting, TascError
 from tasc.execution.call import running_call
 from tasc.execution.env import envs
@@ -64,12 +67,7 @@ class ManualClock(Clock):
         """
         seconds = 0.0 if duration == 0 else options.read_one("duration", duration, to_seconds)
         self._check_may_block()
-        with self._advancing:
-            end = round(self._elapsed + seconds, 6)
-            self._settle()
-            for system in list(self._systems):
-                system.timers.begin_step()
-            self._run_until(end)
+        self._move_shielded(self._advance, seconds)
 
     async def aadvance(self, duration: Duration = "0s") -> None:
         """Like `advance`, while the event loop goes on. For tests under `async with`."""
@@ -82,11 +80,7 @@ class ManualClock(Clock):
         if not isinstance(delta, timedelta):
             raise InvalidSetting("delta", delta, "pass a timedelta")
         self._check_may_block()
-        with self._advancing:
-            self._settle()
-            self._wall_at_zero += delta.total_seconds()
-            self._wall += delta.total_seconds()
-            self._run_until(self._elapsed)
+        self._move_shielded(self._jump_wall, delta.total_seconds())
 
     def sleep(self, seconds: float) -> None:
         """In a callback or a job: block on this clock, deaf to cancellation, as a hung call is."""
@@ -94,8 +88,31 @@ class ManualClock(Clock):
         if call is None:
             raise TascError("sleep() is for callbacks and jobs; a test calls advance()")
         call.executor.env.loop.forbid_blocking("sleep()", "await tasc.current().asleep()")
-        with Sleep(call, seconds, ends_on_signal=False) as nap:
-            nap.take()
+        with Sleep(call, call.executor.env.system, seconds, ends_on_signal=False) as sleep:
+            sleep.wait()
+
+    def _move_shielded(self, move: Callable[[float], None], seconds: float) -> None:
+        """Timers fire inside `move`, so an interrupt ends it only between two of them."""
+        is_interrupted = threading.Event()
+
+        def run() -> None:
+            with self._advancing, contextlib.suppress(InterruptedError):
+                self._is_interrupted = is_interrupted.is_set
+                self._settle()
+                move(seconds)
+
+        run_or_repair(is_interrupted.set, run_shielded, run)
+
+    def _advance(self, seconds: float) -> None:
+        end = round(self._elapsed + seconds, 6)
+        for system in list(self._systems):
+            system.timers.begin_step()
+        self._run_until(end)
+
+    def _jump_wall(self, seconds: float) -> None:
+        self._wall_at_zero += seconds
+        self._wall += seconds
+        self._run_until(self._elapsed)
 
     def _check_may_block(self) -> None:
         for env in list(envs):
@@ -130,17 +147,19 @@ class ManualClock(Clock):
         # The default system too, since that is where a subscriber from `Actor.start` runs.
         pools = [system.workers for system in (*self._systems, ActorSystem.default())]
         seen, since, pause = None, time.monotonic(), 0.0
-        while True:
+        while not self._is_interrupted():
             turns = [pool.turns for pool in pools]
-            busy = [frozenset(pool.busy) for pool in pools]
+            busy = [pool.holds() for pool in pools]
             # Work that passed from one pool to another in between shows in `turns`.
-            if not any(busy) and not any(pool.busy for pool in pools):
+            if not any(busy) and not any(pool.holds() for pool in pools):
                 if turns == [pool.turns for pool in pools]:
                     return
             elif (turns, busy) != seen:
                 seen, since, pause = (turns, busy), time.monotonic(), 0.0
             elif time.monotonic() - since > self._patience:
                 for pool, tokens in zip(pools, busy, strict=True):
-                    pool.busy.difference_update(tokens)
+                    for token in tokens:
+                        pool.release(token)
             time.sleep(pause)
             pause = min(pause * 2 + 2e-5, 0.005)
+        raise InterruptedError

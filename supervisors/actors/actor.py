@@ -8,14 +8,15 @@ from typing import Any, ClassVar, Self
 import pykka
 
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.pykka_compat import ActorBase
+from supervisors.actors.future import Future
 from supervisors.actors.ref import Ref
 from supervisors.actors.system import ActorSystem
+from supervisors.interrupts import run_or_repair
 
 _default_system = ActorSystem.default()
 
 
-class Actor(ActorBase):
+class Actor(pykka.Actor):
     """A `pykka.Actor` that runs on a shared pool and owns no thread.
 
     It handles one message at a time, but not always on the same thread. Handlers may block.
@@ -34,6 +35,7 @@ class Actor(ActorBase):
     """True says that only `report_healthy`, and not staying alive, ends a streak of crashes."""
 
     _ref_class: ClassVar[type[Ref]] = Ref
+    _supervises_children: ClassVar[bool] = False
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         # pykka's own __init__ makes a uuid and an Event, which would double an actor's memory.
@@ -63,14 +65,29 @@ class Actor(ActorBase):
 
     def report_healthy(self) -> None:
         """End this child's streak of crashes."""
-        record = self._actor_cell.record
-        if record is not None:
-            record.streak = 0
+        if (parent := self._actor_cell.parent) is not None:
+            parent.reset_failures()
 
     def _launch(self, system: ActorSystem) -> None:
-        cell = cell_of(self)
-        cell.prepare(system, system.workers)
-        system.workers.submit(cell.begin)
+        # An actor that is prepared but never begun would hold the process open for ever.
+        run_or_repair(cell_of(self).kill, self._start_in_system, system)
+
+    def _start_in_system(self, system: ActorSystem) -> None:
+        self._actor_cell.prepare(system, system.workers)
+        system.workers.submit(self._actor_cell.begin)
+
+    # pykka's hooks for a new kind of actor
+
+    @staticmethod
+    def _create_actor_inbox() -> Any:
+        raise NotImplementedError("a pooled actor makes its mailbox in __init__")
+
+    @staticmethod
+    def _create_future() -> pykka.Future[Any]:
+        return Future()
+
+    def _start_actor_loop(self) -> None:
+        raise NotImplementedError("a pooled actor has no loop: call start()")
 
 
 def cell_of(actor: Actor) -> ActorCell:

@@ -7,24 +7,35 @@ import threading
 import uuid
 from collections.abc import Callable
 from threading import get_ident
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pykka
 
 from supervisors.actors import pykka_compat
 from supervisors.actors.future import answer
 from supervisors.actors.keepalive import keepalive
-from supervisors.actors.lifetime import Reason, creation_lock, is_interrupt, release_frames
+from supervisors.actors.lifetime import Reason, creation_lock, release_frames
 from supervisors.actors.mailbox import ENVELOPES, Action, Mailbox, Runner, refuse
 from supervisors.actors.pykka_compat import PROTOCOL_MESSAGES, Envelope, Stop, pykka_logger
+from supervisors.actors.system import ActorSystem
 from supervisors.actors.workers import OwnThread
-from supervisors.log import log
-
-if TYPE_CHECKING:
-    from supervisors.actors.system import ActorSystem
-    from supervisors.supervision.child_record import ChildRecord
+from supervisors.log import log, report_broken_handler
+from supervisors.text import formattable
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
+
+
+class ParentLink(Protocol):
+    """A supervised actor's line to its supervisor."""
+
+    def report_exit(self, cell: ActorCell) -> None: ...
+    def reset_failures(self) -> None: ...
+    def take_unkept(self, cell: ActorCell) -> list[Any]:
+        """Take from a dead mailbox the messages that are not kept for the next incarnation."""
+
+
+def is_supervisor(actor_class: type) -> bool:
+    return getattr(actor_class, "_supervises_children", False)
 
 
 class ActorCell(Mailbox):
@@ -39,7 +50,8 @@ class ActorCell(Mailbox):
         "_urn",
         "actor",
         "actor_class",
-        "record",
+        "exit_cause",
+        "parent",
         "system",
         "thread",
     )
@@ -49,13 +61,16 @@ class ActorCell(Mailbox):
         self.actor: Any = actor
         self.actor_class = type(actor)
         self.system = system
-        self.record: ChildRecord | None = None
+        self.parent: ParentLink | None = None
         self.thread: int | None = None
+        """The thread that is in the actor's turn."""
+        self.exit_cause: BaseException | None = None
+        """The error behind an exit whose reason is plain `shutdown`."""
         self._asked: Envelope[Any] | None = None
         self._ref: pykka.ActorRef[Any] | None = None
         self._urn: str | None = None
         self._stopped: threading.Event | None = None
-        # A kill can race the actor's own exit. Deleting an attribute succeeds for only one.
+        # A kill can race the actor's own exit. Only one of the two can delete each of these.
         self._unclosed = self._unended = True
 
     def __str__(self) -> str:
@@ -91,22 +106,28 @@ class ActorCell(Mailbox):
     def runs_on_this_thread(self) -> bool:
         return self.thread == get_ident()
 
+    def lend_to(self, thread: int) -> None:
+        """Have deadlock detection treat `thread` as the one that is in the actor's turn."""
+        self.thread = thread
+
     # Starting
 
-    def prepare(self, system: ActorSystem, runner: Runner) -> None:
-        """Give the actor its place. `begin` must follow, on the runner's thread or in its stead."""
-        self.system, self._runner = system, runner
+    def prepare(
+        self, system: ActorSystem, runner: Runner, parent: ParentLink | None = None
+    ) -> None:
+        """Say where the actor runs. `begin` must follow."""
+        self.system, self.runner, self.parent = system, runner, parent
         if self.closed:  # Killed through a ref that its constructor gave away.
             if type(runner) is OwnThread:
                 runner.close()
             return
         if getattr(self.actor, "registered", True):
-            if self.record is None:
+            if parent is None:
                 pykka.ActorRegistry.register(self.ref)
             else:
                 pykka_compat.register_last_to_stop(self.ref)
             pykka_logger.debug("Starting %s", self.actor)
-        if self.record is None and not self.actor.use_daemon_thread:
+        if parent is None and not self.actor.use_daemon_thread:
             keepalive.hold(self)
 
     def begin(self, caller_waits: bool = False) -> BaseException | None:
@@ -126,34 +147,29 @@ class ActorCell(Mailbox):
     # Handling
 
     def dispatch(self, function: Callable[[Any, Any], object], argument: object) -> None:
-        """Call `function(actor, argument)` in turn: on this thread if the actor is idle."""
-        token = self._token
-        try:
-            try:
-                token.pop()
-            except IndexError:
-                if not self.closed:
-                    self.append(Action(function, argument))
-                return
-            if self.queue:
-                self.append(Action(function, argument))
-            elif self.leaving is None:
-                function(self.actor, argument)
-                # A supervisor waits for its children, which may need a lock that the caller holds.
-                if self.leaving is not None and not hasattr(self.actor, "_stop_children"):
-                    self._leave()
+        """Call `function(actor, argument)` in turn: on this thread if the actor is idle.
+
+        It is for the timer thread, and for a worker that holds no lock. Others use `append`.
+        """
+        if self.queue or not self._take_token():
             if not self.closed:
-                token.append(None)
-                if self.queue or self.leaving is not None:
-                    self._schedule()
+                self.append(Action(function, argument))
+            return
+        try:
+            if self.leaving is None:
+                function(self.actor, argument)
+                # A supervisor's exit waits for its children, and so is left to a worker.
+                if self.leaving is not None and not is_supervisor(self.actor_class):
+                    self._leave()
         except BaseException as error:
             del function, argument  # The error's traceback will keep this frame.
-            if is_interrupt(error):
-                self.kill()  # Its turn is half done, and only a kill needs nothing more of it.
-                raise
             self._crash(error)
+        if not self.closed:
+            self._return_token()
 
     def _take_turn(self) -> None:
+        if not self._take_token():
+            return
         self.thread = get_ident()
         actor, queue = self.actor, self.queue
         try:
@@ -191,7 +207,7 @@ class ActorCell(Mailbox):
             try:
                 value = pykka_compat.handle(actor, message)
             except Exception as error:
-                pykka_logger.info("Exception returned from %s to caller:", actor, exc_info=error)
+                _tell_pykka(logging.INFO, "Exception returned from %s to caller:", actor, error)
                 failure = error
             if not self.closed:  # Else it was killed meanwhile, and `_end` refuses the ask.
                 answer(reply, value, failure)
@@ -203,13 +219,16 @@ class ActorCell(Mailbox):
             self._leave()
         self.thread = None
         if self.closed:
-            self.system._abandoned.discard(self)
-            return
-        self._token.append(None)
-        if self.queue or self.leaving is not None:
-            self._schedule()
+            self.system.workers.abandoned.discard(self)
+        else:
+            self._return_token()
 
     # Ending
+
+    def give_up(self, cause: BaseException) -> None:
+        """Exit with `shutdown`, as a supervisor does that has run out of restarts."""
+        self.exit_cause = cause
+        self.signal("shutdown")
 
     def kill(self) -> None:
         """End the actor now, from any thread, with no clean-up. A running handler is abandoned."""
@@ -218,10 +237,10 @@ class ActorCell(Mailbox):
         self._claim()  # First, or the actor's own thread would see `leaving` and run `on_stop`.
         self.leaving = "killed"
         self._close()
-        self.system._abandoned.add(self)
-        # Read after adding: a turn that ends now either sees the entry or is seen to have ended.
+        self.system.workers.abandoned.add(self)
+        # Read after adding: a turn that ends now either removes the entry or is seen to be over.
         if self.thread is None:
-            self.system._abandoned.discard(self)
+            self.system.workers.abandoned.discard(self)
         else:
             log.warning("actor_abandoned", actor=str(self), thread=self.thread)
         self._clean_up_without_waiting(self.actor, "killed")
@@ -231,7 +250,7 @@ class ActorCell(Mailbox):
         if reason is None or not self._claim():
             return
         self._close()
-        if pykka_logger.isEnabledFor(logging.DEBUG):
+        if getattr(actor, "registered", True):
             pykka_logger.debug("Stopped %s", actor)
         try:
             actor.on_stop()
@@ -259,16 +278,16 @@ class ActorCell(Mailbox):
         release_frames(error)
         if self.runs_on_this_thread():
             self._clean_up(actor, error)
-        else:  # In `dispatch`, whose caller may hold a lock that a child needs.
+        else:  # In `dispatch`, perhaps on the timer thread, which must not wait for children.
             self._clean_up_without_waiting(actor, error)
 
     def _report(
         self, error: BaseException, is_reason: bool = False, caller_waits: bool = False
     ) -> None:
         # A supervisor logs its children's exit reasons, and limits how many.
-        supervised = is_reason and self.record is not None
+        supervised = is_reason and self.parent is not None
         if not supervised or getattr(self.actor_class, "registered", True):
-            pykka_logger.error("Unhandled exception in %s:", self, exc_info=error)
+            _tell_pykka(logging.ERROR, "Unhandled exception in %s:", self, error)
         # pykka's logger is mute until logging is set up.
         if not (supervised or caller_waits or _reaches_a_handler(pykka_logger)):
             log.error("actor_crashed", actor=str(self), exc_info=error)
@@ -289,15 +308,14 @@ class ActorCell(Mailbox):
             self._stopped.set()
 
     def _clean_up(self, actor: pykka.Actor, reason: Reason) -> None:
-        stop_children = getattr(actor, "_stop_children", None)
-        if stop_children is not None:
-            stop_children()
+        if is_supervisor(type(actor)):
+            actor._stop_children()  # type: ignore[attr-defined]
             if self.leaving == "killed":  # Perhaps while it waited for them.
                 reason = "killed"
         self._end(reason)
 
     def _clean_up_without_waiting(self, actor: pykka.Actor, reason: Reason) -> None:
-        if hasattr(actor, "_stop_children"):
+        if is_supervisor(type(actor)):
             self.system.workers.submit(lambda: self._clean_up(actor, reason))
         else:
             self._end(reason)
@@ -308,19 +326,27 @@ class ActorCell(Mailbox):
         except AttributeError:
             return
         self.actor = None
-        record, asked, self._asked = self.record, self._asked, None
+        parent, asked, self._asked = self.parent, self._asked, None
         if self.queue:
-            for entry in self.take_all() if record is None else record.sift(self):
+            for entry in self.take_all() if parent is None else parent.take_unkept(self):
                 refuse(entry, self)
         self.reason = reason
-        if record is not None:  # First, so that the supervisor knows before anyone can ask it.
-            record.report_exit(self)
-        self._announce(reason)
+        if parent is not None:  # Before the watchers, who may ask the supervisor about the exit.
+            parent.report_exit(self)
+        self.announce(reason)
         refuse(asked, self)
-        runner = getattr(self, "_runner", None)  # It has none if killed in its constructor.
-        if type(runner) is OwnThread:
-            runner.close()
+        if type(self.runner) is OwnThread:
+            self.runner.close()
         keepalive.release(self)
+
+
+def _tell_pykka(level: int, message: str, subject: object, error: BaseException) -> None:
+    """Write the record that pykka would. A handler that raises must not cut a crash short."""
+    try:
+        if pykka_logger.isEnabledFor(level):
+            pykka_logger.log(level, message, subject, exc_info=formattable(error))
+    except Exception as failure:
+        report_broken_handler(message.partition(" %s")[0], failure)
 
 
 def _reaches_a_handler(logger: logging.Logger | None) -> bool:

@@ -6,7 +6,7 @@ import queue
 import sys
 from collections.abc import Generator
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pykka
 
@@ -14,20 +14,22 @@ from supervisors.actors.pykka_compat import has_get_hook
 from supervisors.actors.waiting import Waiters, block, suspend, wake_all
 from supervisors.errors import Deadlock
 
-if TYPE_CHECKING:
-    from supervisors.actors.cell import ActorCell
-    from supervisors.supervision.child_record import ChildRecord
-
 T = TypeVar("T")
 
 blocked_on: dict[int | None, Future[Any]] = {}
 """The reply that each thread is waiting for, by thread id."""
 
 
+class Responder(Protocol):
+    """The inbox that a question was put in."""
+
+    def runs_on_this_thread(self) -> bool: ...
+
+
 class Future(pykka.Future[T]):
     """A `pykka.Future` that can be awaited without blocking the event loop."""
 
-    def __init__(self, asked: ActorCell | ChildRecord | None = None) -> None:
+    def __init__(self, asked: Responder | None = None) -> None:
         super().__init__()
         self.asked = asked
         # A reply can race the actor's death. Both are appended, and the first one counts.
@@ -80,6 +82,9 @@ class Future(pykka.Future[T]):
         wake_all(self._waiters)
         return self._outcomes[0] is outcome
 
+    def has_outcome(self) -> bool:
+        return bool(self._outcomes)
+
     def __await__(self) -> Generator[Any, None, T]:
         return self._awaited().__await__()
 
@@ -95,7 +100,7 @@ class Future(pykka.Future[T]):
 
 
 def is_settled(reply: pykka.Future[Any] | None) -> bool:
-    return isinstance(reply, Future) and bool(reply._outcomes)
+    return isinstance(reply, Future) and reply.has_outcome()
 
 
 def answer(reply: pykka.Future[Any], value: Any, error: BaseException | None = None) -> None:

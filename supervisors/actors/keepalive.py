@@ -4,6 +4,9 @@ import contextlib
 import os
 import threading
 
+from supervisors.actors.waiting import Wakeup
+from supervisors.interrupts import run_shielded
+
 
 class KeepAlive:
     """One ordinary thread that lives for as long as anyone holds it."""
@@ -14,30 +17,34 @@ class KeepAlive:
     def reset(self) -> None:
         self._holders: set[object] = set()
         self._running = False
+        self._wakeup = Wakeup()
         # A holder that arrives as the thread ends must either keep it or start the next.
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
 
     def hold(self, holder: object) -> None:
-        with self._changed:
+        with self._lock:
             self._holders.add(holder)
             if not self._running:
-                with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
-                    threading.Thread(
-                        target=self._wait, name="actor-keepalive", daemon=False
-                    ).start()
-                    self._running = True
+                run_shielded(self._start_thread)
 
     def release(self, holder: object) -> None:
         if holder in self._holders:
-            with self._changed:
-                self._holders.discard(holder)
-                if not self._holders:
-                    self._changed.notify()
+            self._holders.discard(holder)
+            if not self._holders:
+                self._wakeup.notify()
+
+    def _start_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
+            threading.Thread(target=self._wait, name="actor-keepalive", daemon=False).start()
+            self._running = True
 
     def _wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._holders)
-            self._running = False
+        while True:
+            with self._lock:
+                if not self._holders:
+                    self._running = False
+                    return
+            self._wakeup.wait(threading.TIMEOUT_MAX)
 
 
 keepalive = KeepAlive()

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
+from supervisors.actors.waiting import Waiters, block, wake_all
 from supervisors.log import log
 
 Reason = Literal["normal", "shutdown", "killed", "noproc"] | BaseException
@@ -30,12 +31,6 @@ creation_lock = fork_safe_lock()
 
 def is_clean(reason: Reason) -> bool:
     return isinstance(reason, str) and reason in ("normal", "shutdown")
-
-
-def is_interrupt(error: BaseException) -> bool:
-    """Did a signal's handler raise it, as at a Ctrl-C? Then it belongs to the main program."""
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and isinstance(error, KeyboardInterrupt | SystemExit)
 
 
 def release_frames(error: BaseException) -> None:
@@ -63,8 +58,8 @@ class Lifetime:
 
     __slots__ = ("_watchers", "reason")
 
-    def __init__(self) -> None:
-        self.reason: Reason | None = None
+    def __init__(self, reason: Reason | None = None) -> None:
+        self.reason = reason
         self._watchers: dict[Any, Watcher] | None = None
 
     def watch(self, key: object, watcher: Watcher) -> None:
@@ -87,17 +82,18 @@ class Lifetime:
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the end, for at most `timeout` real seconds. Says whether it came."""
         if self.reason is None:
-            ended = threading.Event()
-            self.watch(ended, lambda _reason: ended.set())
-            ended.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
-            self.unwatch(ended)
+            waiters: Waiters = []
+            self.watch(key := object(), lambda _reason: wake_all(waiters))
+            block(waiters, lambda: self.reason is not None, timeout)
+            self.unwatch(key)
         return self.reason is not None
 
     def signal(self, reason: Reason) -> None:
         """Ask the actor to end with `reason`, after its current message."""
         raise NotImplementedError
 
-    def _announce(self, reason: Reason) -> None:
+    def announce(self, reason: Reason) -> None:
+        """Record the end, and tell the watchers."""
         self.reason = reason
         watchers = self._watchers
         if watchers:

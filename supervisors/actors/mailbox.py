@@ -1,8 +1,9 @@
 """A queue of messages that is read by one thread at a time.
 
-Whoever holds the mailbox's *token* may handle its messages. A sender appends and then tries for
-the token; the holder puts the token back and then looks at the queue again. In that order a
-message can be neither stranded nor handled on two threads at once.
+Whoever holds the mailbox's *token* may handle its messages. A sender appends, and submits a turn
+if the mailbox is idle; a turn puts the token back, marks the mailbox idle, and then looks at the
+queue again. In that order no message is stranded. The turn takes the token, not the sender, so a
+sender that was interrupted can submit again: a turn too many finds no token, and does nothing.
 """
 
 from __future__ import annotations
@@ -58,30 +59,34 @@ def refuse(entry: object, recipient: object) -> None:
 class Mailbox(Lifetime):
     """An unbounded queue of bare messages and envelopes. It starts without its token."""
 
-    __slots__ = ("_runner", "_token", "closed", "leaving", "queue")
-    _runner: Runner
+    __slots__ = ("_is_idle", "_token", "closed", "leaving", "queue", "runner")
 
-    def __init__(self) -> None:
+    def __init__(self, closed: bool = False) -> None:
         self.reason = None
         self._watchers = None
         self.queue = NO_QUEUE
-        self.closed = False
+        self.closed = closed
         self.leaving: Reason | None = None
         """Set once the actor is to handle no further message."""
-        self._token: list[None] = []
+        self.runner: Runner | None = None
+        self._is_idle = False
 
     def append(self, entry: object) -> None:
         queue = self.queue
         if queue is NO_QUEUE:
-            queue = self._make_queue()
-        queue.append(entry)
-        if self._token:
+            queue = self.ensure_queue()
+        try:
+            queue.append(entry)
+            if self._is_idle:
+                self._schedule()
+        except BaseException:  # An interrupt may have come before the turn was submitted.
             self._schedule()
+            raise
 
     def put(self, envelope: Envelope[Any]) -> None:
         """pykka's way in. An envelope that wants an answer always gets one."""
         self.append(envelope)
-        if self.closed:  # It may have arrived after the closing sweep.
+        if self.closed:  # The dying actor may have refused its backlog just before this append.
             refuse(envelope, self)
 
     def qsize(self) -> int:
@@ -93,7 +98,8 @@ class Mailbox(Lifetime):
     def signal(self, reason: Reason) -> None:
         if self.leaving is None:
             self.leaving = reason
-        self._schedule()
+        if self._is_idle:
+            self._schedule()
 
     def take_all(self) -> list[Any]:
         entries = []
@@ -104,18 +110,30 @@ class Mailbox(Lifetime):
                 break
         return entries
 
-    def _make_queue(self) -> deque[Any]:
+    def ensure_queue(self) -> deque[Any]:
         with creation_lock:
             if self.queue is NO_QUEUE:
                 self.queue = deque()
         return self.queue
 
     def _schedule(self) -> None:
+        if self.runner is not None:
+            self._is_idle = False
+            self.runner.submit(self._take_turn)
+
+    def _take_token(self) -> bool:
         try:
-            self._token.pop()
-        except IndexError:
-            return
-        self._runner.submit(self._take_turn)
+            del self._token  # Of several threads that delete an attribute, only one succeeds.
+        except AttributeError:
+            return False
+        self._is_idle = False
+        return True
+
+    def _return_token(self) -> None:
+        self._token = True
+        self._is_idle = True
+        if self.queue or self.leaving is not None:
+            self._schedule()
 
     def _take_turn(self) -> None:
         raise NotImplementedError

@@ -9,14 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
-
-if TYPE_CHECKING:
-    from supervisors.actors.system import ActorSystem
 
 __all__ = ["Envelope", "ProxyCall", "Stop"]
 
@@ -29,26 +26,6 @@ THREAD_GRACE_SECONDS = 0.5
 """How long a registered actor may have no thread before it is taken for dead."""
 
 pykka_logger = logging.getLogger("pykka")
-
-
-class ActorBase(pykka.Actor):
-    """Answers pykka's hooks for new kinds of actor."""
-
-    @staticmethod
-    def _create_actor_inbox() -> Any:
-        raise NotImplementedError("a pooled actor makes its mailbox in __init__")
-
-    @staticmethod
-    def _create_future() -> pykka.Future[Any]:
-        from supervisors.actors.future import Future
-
-        return Future()
-
-    def _start_actor_loop(self) -> None:
-        raise NotImplementedError("a pooled actor has no loop: call start()")
-
-    def _launch(self, system: ActorSystem) -> None:
-        raise NotImplementedError
 
 
 class RefBase(pykka.ActorRef[Any]):
@@ -162,13 +139,13 @@ def observe(
             time.sleep(0.005)
             thread = find_thread(loop)
         while thread is not None and thread in threading.enumerate():
-            with contextlib.suppress(
-                RuntimeError
-            ):  # It is listed a moment before it can be joined.
+            # A thread is listed a moment before it can be joined.
+            with contextlib.suppress(RuntimeError):
                 thread.join()
         finish()
 
-    # The loop is replaced first, so an actor that starts after the look below reports by itself.
+    # Replace the loop before searching for its thread. An actor that starts after the search then
+    # runs the replacement, and reports its own end.
     vars(actor).update(_handle_failure=note_failure, _stop=stop_alone, _actor_loop=loop_and_finish)
     registered = actor.actor_ref in pykka.ActorRegistry.get_all()
     thread = find_thread(loop)

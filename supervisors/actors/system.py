@@ -3,21 +3,45 @@
 from __future__ import annotations
 
 import os
+import time as real
 import weakref
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from supervisors.actors.clock import Clock
+import pykka
+
 from supervisors.actors.timers import Timers
 from supervisors.actors.workers import Workers
+from supervisors.log import log_queue
 
-if TYPE_CHECKING:
-    import pykka
-
-    from supervisors.actors.actor import Actor
-
-A = TypeVar("A", bound="Actor")
+A = TypeVar("A", bound=pykka.Actor)
 
 _systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
+
+
+class Clock:
+    """Real time. A subclass that moves time by hand overrides all three methods."""
+
+    if TYPE_CHECKING:
+
+        def monotonic(self) -> float:
+            """Seconds on a clock that never jumps."""
+
+        def time(self) -> float:
+            """Seconds since the epoch on the wall clock."""
+
+    else:  # Bound directly, since every run reads them.
+        monotonic = staticmethod(real.monotonic)
+        time = staticmethod(real.time)
+
+    def drives(self, system: ActorSystem) -> bool:
+        """Asked once by each system. True says that this clock fires its timers."""
+        return False
+
+
+class Launchable(Protocol):
+    """A `supervisors.Actor`. The name is private, since a proxy exposes each public one."""
+
+    def _launch(self, system: ActorSystem) -> None: ...
 
 
 class ActorSystem:
@@ -26,9 +50,9 @@ class ActorSystem:
     def __init__(self, clock: Clock | None = None) -> None:
         self.clock = clock or Clock()
         self.workers = Workers()
-        self.timers = Timers(self.clock)
-        self._abandoned: set[object] = set()
-        self.timers.driven = self.clock.drives(self)
+        self.timers = Timers(self.clock.monotonic, self.clock.time)
+        if self.clock.drives(self):
+            self.timers.leave_to_clock()
         _systems.add(self)
 
     @staticmethod
@@ -39,12 +63,12 @@ class ActorSystem:
     @property
     def abandoned(self) -> int:
         """How many killed actors are still inside a handler."""
-        return len(self._abandoned)
+        return len(self.workers.abandoned)
 
     def start(self, actor_class: type[A], /, *args: Any, **kwargs: Any) -> pykka.ActorRef[A]:
         """Like `actor_class.start(*args, **kwargs)`, in this system."""
         actor = actor_class(*args, **kwargs)
-        actor._launch(self)
+        cast(Launchable, actor)._launch(self)
         return actor.actor_ref
 
     def close(self) -> None:
@@ -54,11 +78,13 @@ class ActorSystem:
 
 
 def _reset_in_forked_child() -> None:
+    log_queue.reset()
     for system in _systems:
         system.workers.reset()
         system.timers.reset()
 
 
 _default = ActorSystem()
+log_queue.write_through(_default.workers.submit)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_in_forked_child)

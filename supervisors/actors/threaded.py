@@ -21,14 +21,12 @@ def adopt(actor: pykka.ThreadingActor, system: ActorSystem) -> ActorCell:
     cell.take_identity(ref, actor.actor_urn, actor.actor_stopped)
     inbox, actor.actor_inbox = actor.actor_inbox, cell  # type: ignore[assignment]
     # The ref is changed in place, since __init__ may already have given it away.
-    ref._cell = cell
     ref.__class__ = Ref
+    Ref.__init__(ref, cell)
     while not inbox.empty():
         cell.put(inbox.get())
     if (early := vars(ref).get("_outsider")) is not None:
-        cell.watch(early, early._announce)
-        if early._cause is not None:
-            cell.signal(early._cause)
+        early.follow(cell)
     return cell
 
 
@@ -55,10 +53,16 @@ class ForeignLifetime(Lifetime):
             foreign: ForeignLifetime = vars(ref)["_outsider"]
             return foreign
 
+    def follow(self, cell: ActorCell) -> None:
+        """The actor was linked or watched in its constructor, and a supervisor has adopted it."""
+        cell.watch(self, self.announce)
+        if self._cause is not None:
+            cell.signal(self._cause)
+
     def signal(self, reason: Reason) -> None:
         self._note(reason)
         if isinstance(self._ref, Ref):  # Linked in its constructor, and adopted since.
-            self._ref._cell.signal(reason)
+            self._ref.actor_inbox.signal(reason)
         else:
             pykka_compat.stop_ahead_of_backlog(self._ref)
 
@@ -66,7 +70,7 @@ class ForeignLifetime(Lifetime):
         # With neither a cause nor a stop seen, it was already on its way out when first watched.
         self._note("normal" if stopped else "noproc")
         assert self._cause is not None
-        self._announce(self._cause)
+        self.announce(self._cause)
 
     def _note(self, cause: Reason) -> None:
         if self._cause is None:

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from typing import Any
 
-from supervisors.actors.clock import Clock
+from supervisors.actors.waiting import Wakeup
+from supervisors.interrupts import run_shielded
 from supervisors.log import log
 
 MAX_SLEEP = 1.0  # Bounds how late a jump of the wall clock, or a suspend, is noticed.
@@ -28,11 +29,16 @@ class Timer(list[Any]):
 
     __slots__ = ()
 
+    @property
+    def when(self) -> float:
+        when: float = self[_WHEN]
+        return when
+
     def cancel(self) -> None:
         """Drop the call. One that is being fired at this moment may still happen."""
         if self[_CALLBACK] is not None:
             self[_CALLBACK] = self[_ARGUMENT] = None
-            self[_LINE].cancelled += 1
+            self[_LINE].count_cancelled()
 
 
 class _Timeline:
@@ -44,6 +50,12 @@ class _Timeline:
         self.heap: list[Timer] = []
         self.cancelled = 0
         self.wakes_at = math.inf
+
+    def count_cancelled(self) -> None:
+        self.cancelled += 1
+
+    def sleep_for(self, seconds: float) -> None:
+        self.wakes_at = self.now() + seconds
 
     def tidy(self) -> float:
         """Take in new timers, shed cancelled ones, and return the earliest time."""
@@ -79,20 +91,23 @@ class _Timeline:
 class Timers:
     """Calls `callback(argument)` at a time, on the timer thread. Callbacks must not block."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, monotonic: Callable[[], float], wall_time: Callable[[], float]) -> None:
+        self._monotonic, self._wall_time = monotonic, wall_time
         self.driven = False
         """True when a manual clock fires the timers, and there is no thread."""
         self.reset()
 
+    def leave_to_clock(self) -> None:
+        self.driven = True
+
     def reset(self) -> None:
         """Start empty. A forked child has no timer thread, and none of the actors."""
-        self._steady = _Timeline(self._clock.monotonic)
-        self._wall = _Timeline(self._clock.time)
-        self._next_step = _Timeline(self._clock.monotonic)
+        self._steady = _Timeline(self._monotonic)
+        self._wall = _Timeline(self._wall_time)
+        self._next_step = _Timeline(self._monotonic)
         self._order = itertools.count()
-        self._wakeup = threading.Lock()
-        self._unstarted = threading.Lock()
+        self._wakeup = Wakeup()
+        self._has_thread = threading.Lock()  # Two first timers must not start a thread each.
         self._closed = False
 
     def __len__(self) -> int:
@@ -100,7 +115,7 @@ class Timers:
         return sum(len(line.heap) + len(line.incoming) for line in (self._steady, self._wall))
 
     def after(self, seconds: float, callback: Callable[[Any], object], argument: object) -> Timer:
-        return self.at(self._clock.monotonic() + seconds, callback, argument)
+        return self.at(self._monotonic() + seconds, callback, argument)
 
     def at(
         self, when: float, callback: Callable[[Any], object], argument: object, wall: bool = False
@@ -134,18 +149,22 @@ class Timers:
 
     def wake(self) -> None:
         """Make the thread look at its timers, starting it if need be."""
-        if self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="actor-timers", daemon=True).start()
-        elif self._wakeup.locked():
-            try:
-                self._wakeup.release()
-            except RuntimeError:  # Another thread rang first.
-                return
+        if not self._has_thread.locked() and not self._closed:
+            run_shielded(self._start_thread)
+        self._wakeup.notify()
 
     def close(self) -> None:
         self._closed = True
-        if not self._unstarted.acquire(blocking=False):
-            self.wake()
+        self._wakeup.notify()
+
+    def _start_thread(self) -> None:
+        if self._has_thread.acquire(blocking=False):
+            try:
+                threading.Thread(target=self._serve, name="actor-timers", daemon=True).start()
+            except RuntimeError as error:  # The caller is halfway through a change, and goes on.
+                self._has_thread.release()
+                if threading.main_thread().is_alive():
+                    log.error("timer_failed", exc_info=error)
 
     def _serve(self) -> None:
         lines = (self._steady, self._wall)
@@ -154,11 +173,11 @@ class Timers:
             sleep = min(MAX_SLEEP, *(line.tidy() - line.now() for line in lines))
             sleep = max(sleep, MIN_SLEEP) if sleep > 0 else 0
             for line in lines:
-                line.wakes_at = line.now() + sleep
+                line.sleep_for(sleep)
             # A timer added since `tidy` compared itself with the old `wakes_at`.
             if any(line.incoming for line in lines):
                 sleep = min(sleep, MIN_SLEEP)
-            self._wakeup.acquire(timeout=sleep)
+            self._wakeup.wait(sleep)
         for line in lines:
             line.heap.clear()
             line.incoming.clear()

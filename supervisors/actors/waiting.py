@@ -9,6 +9,24 @@ from collections.abc import Callable
 Waiters = list[Callable[[], object]]
 
 
+class Wakeup:
+    """Wakes one thread from its sleep. Unlike a `threading.Event`, no interrupt can jam it."""
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+
+    def notify(self) -> None:
+        """End the present `wait`, or else the next one."""
+        if self._asleep.locked():
+            try:
+                self._asleep.release()
+            except RuntimeError:  # Another thread was first.
+                return
+
+    def wait(self, seconds: float) -> None:
+        self._asleep.acquire(timeout=max(seconds, 0))
+
+
 def wake_all(waiters: Waiters | None) -> None:
     """Wake everyone who waits. Make their condition true first."""
     while waiters:
@@ -27,7 +45,7 @@ def block(waiters: Waiters, ready: Callable[[], object], timeout: float | None) 
     waiters.append(wake)
     woken = False
     try:
-        # Asked after joining the list, so that a wake-up just before it is not missed.
+        # Checked after joining the list, so that a wake-up just before joining is not missed.
         if not ready():
             seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
             woken = wakeup.acquire(timeout=seconds)

@@ -1,44 +1,40 @@
 """The threads that actors run on.
 
-The pool keeps one promise: while work is queued, one worker has been *summoned* and has not yet
-taken any. That worker needs the GIL, so it steps in the moment the running one blocks, or
-hogs the CPU. Nothing has to detect blocking, and the pool is as large as the number of
-handlers that are blocked at once. It has no upper bound.
+The pool keeps one promise: while work is queued, one worker has been woken and has not yet taken
+any. That worker needs the GIL, so it steps in the moment the running one blocks, or hogs the CPU.
+Nothing has to detect blocking, and the pool is as large as the number of handlers that are blocked
+at once. It has no upper bound.
 """
 
 from __future__ import annotations
 
-import queue
+import logging
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 
+from supervisors.interrupts import run_shielded
 from supervisors.log import log
 
 Work = Callable[[], object]
+_Wakeup = SimpleQueue[None]
 
 IDLE_SECONDS = 2.0
 STAND_BY_SECONDS = 0.0001
-# Python 3.12 starts no thread once the main one has ended, and an orderly stop at exit needs a
-# worker for each level of the tree.
 RESERVE = 5
+"""Idle workers that are kept. An orderly stop needs one for each level of the tree."""
+# Python 3.12 starts no thread once the main one has ended, so there the reserve is started early.
+_STARTS_RESERVE = sys.version_info[:2] == (3, 12)
+_WAKING = object()
 
 
 class _Thread(threading.Thread):
     def __init__(self, workers: Workers, name: str, target: Callable[[], None]) -> None:
         super().__init__(name=name, target=target, daemon=True)
         self.workers = workers
-
-
-class _Worker:
-    __slots__ = ("ident", "wakeup")
-
-    def __init__(self) -> None:
-        self.wakeup = threading.Lock()
-        self.wakeup.acquire()
-        self.ident: int | None = None
 
 
 class Workers:
@@ -49,21 +45,18 @@ class Workers:
 
     def reset(self) -> None:
         """Start empty. A forked child has none of its parent's threads."""
-        self.busy: set[object] = set()
-        """A token for each piece of work in progress; a worker's is its thread id.
-
-        Whoever hands work on adds the next token before dropping its own, so an empty set means
-        that the system is idle.
-        """
         self.turns = 0
+        self.abandoned: set[object] = set()
+        """The killed actors that are still inside a handler."""
+        self._holds: set[object] = set()
+        """What `hold` was given, each working thread's id, and `_WAKING` while one is woken."""
         self._queue: deque[Work] = deque()
-        self._parked: list[_Worker] = []
-        self._everyone: set[_Worker] = set()
-        self._summoned = False
-        self._summoned_at = 0.0, 0
-        self._latest: _Worker | None = None
-        self._closed = False
-        self._starved = False
+        self._parked: deque[_Wakeup] = deque()
+        """The idle workers, the most recently used first."""
+        self._everyone: set[_Wakeup] = set()
+        self._woken_at = 0.0, 0
+        self._latest: _Wakeup | None = None
+        self._closed = self._starved = False
 
     def __len__(self) -> int:
         return len(self._everyone)
@@ -72,11 +65,11 @@ class Workers:
         """Call `work()` on some worker, soon. It may block."""
         try:
             self._queue.append(work)
-            # A summoned worker clears the flag before it reads the queue, so it cannot miss this.
-            if not self._summoned:
-                self._summon()
-        except BaseException:  # A Ctrl-C may have left the flag up, with no bell rung.
-            self._summon()
+            # A woken worker removes the mark before it reads the queue, so it cannot miss this.
+            if _WAKING not in self._holds:
+                self._wake_worker()
+        except BaseException:  # An interrupt may have left the mark set, with no worker woken.
+            self._wake_worker()
             raise
 
     def owns_current_thread(self) -> bool:
@@ -86,69 +79,99 @@ class Workers:
     def close(self) -> None:
         """Let each worker end as soon as it is idle."""
         self._closed = True
-        while (worker := self._unpark()) is not None:
-            worker.wakeup.release()
+        for wakeup in self._parked.copy():
+            wakeup.put(None)
 
-    def _unpark(self) -> _Worker | None:
+    # What a manual clock waits for. Whoever hands work on takes the next hold before releasing
+    # its own, so no holds means that the system is idle.
+
+    def hold(self, token: object) -> None:
+        """Count as busy until `release(token)`. A worker holds its thread id while it works."""
+        self._holds.add(token)
+
+    def release(self, token: object) -> None:
+        self._holds.discard(token)
+
+    def holds(self) -> frozenset[object]:
+        return frozenset(self._holds)
+
+    def _wake_worker(self) -> None:
+        self._holds.add(_WAKING)
+        self._woken_at = time.monotonic(), self.turns
+        while not self._notify_parked():
+            if not self._spawn_worker():
+                self._holds.discard(_WAKING)
+                self._notify_parked()  # One may have parked meanwhile, trusting the mark.
+                return
+
+    def _notify_parked(self) -> bool:
+        # The worker takes itself off the list, so an interrupt here cannot lose it.
         try:
-            return self._parked.pop()
+            self._parked[0].put(None)
         except IndexError:
-            return None
+            return False
+        return True
 
-    def _summon(self) -> None:
-        # Others rely on the flag at once, so the system must not look idle until the bell rings.
-        token, worker = object(), None
-        self.busy.add(token)
-        self._summoned = True
-        self._summoned_at = time.monotonic(), self.turns
+    def _spawn_worker(self) -> bool:
         try:
-            worker = self._unpark() or self._hire()
-        finally:  # A Ctrl-C while a thread starts must not leave the flag up for ever.
-            if worker is None:
-                self._summoned = False
-                self.busy.discard(token)
-            else:
-                self.busy.add(worker.ident)
-                self.busy.discard(token)
-                worker.wakeup.release()
-
-    def _hire(self) -> _Worker | None:
-        try:
-            while len(self._everyone) < RESERVE - 1 and not self._closed:
-                self._parked.append(self._start_thread())
-            worker = self._start_thread()
+            run_shielded(self._start_thread)
         except RuntimeError as error:
-            if not self._starved:
+            if "new thread" not in str(error):  # A signal handler raised it.
+                raise
+            if not self._starved and threading.main_thread().is_alive():
                 self._starved = True
-                log.warning("worker_not_started", error=str(error), workers=len(self))
-            return self._unpark()
+                # Not queued, since the queue needs a worker too.
+                fields = {"error": str(error), "workers": len(self)}
+                log.write(logging.WARNING, "worker_not_started", **fields)
+            return False
         self._starved = False
-        return worker
+        return True
 
-    def _start_thread(self) -> _Worker:
-        # The thread waits for its bell. `start` gives up the GIL, and a thread that went straight
-        # to work would hire the next before its own first turn, and so on down the whole queue.
-        worker = _Worker()
-        thread = _Thread(self, "actor-worker", lambda: self._serve(worker))
-        thread.start()
-        worker.ident = thread.ident
-        self._everyone.add(worker)
-        return worker
+    def _start_thread(self) -> None:
+        # The thread waits to be woken. `start` gives up the GIL, and a thread that went straight
+        # to work would spawn the next before its own first turn, and so on down the whole queue.
+        wakeup = _Wakeup()
+        _Thread(self, "actor-worker", lambda: self._serve(wakeup)).start()
+        self._everyone.add(wakeup)
+        self._parked.append(wakeup)
+        if _STARTS_RESERVE and len(self._parked) <= RESERVE and not self._closed:
+            self._spawn_worker()
 
-    def _serve(self, worker: _Worker) -> None:
-        while self._await_bell(worker):
+    def _serve(self, wakeup: _Wakeup) -> None:
+        ident = threading.get_ident()
+        while self._await_wakeup(wakeup):
+            self._holds.add(ident)
             self._stand_by()
-            self._summoned = False
-            self._work(worker)
-            self.busy.discard(worker.ident)
-            self._parked.append(worker)
-            # Read after parking: `close`, or a summons that could start no thread, may have
-            # looked for a parked worker just before this one arrived.
-            if self._closed and self._retire(worker):
+            self._holds.discard(_WAKING)
+            self._work(wakeup)
+            if self._closed and not self._queue:
+                self._holds.discard(ident)
                 break
-            if self._queue and not self._summoned:
-                self._summon()
-        self._everyone.discard(worker)
+            self._parked.appendleft(wakeup)
+            # Read after parking: `close`, or a waker that could start no thread, may have looked
+            # for a parked worker just before this one arrived.
+            if self._queue and _WAKING not in self._holds:
+                self._wake_worker()
+            if self._closed:
+                wakeup.put(None)
+            self._holds.discard(ident)
+        self._everyone.discard(wakeup)
+
+    def _await_wakeup(self, wakeup: _Wakeup) -> bool:
+        """False if this worker has idled for long enough to end."""
+        while True:
+            try:
+                wakeup.get(timeout=IDLE_SECONDS)
+                break
+            except Empty:
+                if (self._closed or len(self._parked) > RESERVE) and wakeup in self._parked:
+                    self._parked.remove(wakeup)
+                    # Read after leaving the list: a waker may have picked this worker just before.
+                    return _WAKING in self._holds
+        self._parked.remove(wakeup)
+        if _STARTS_RESERVE and len(self._parked) < RESERVE and not self._closed:
+            self._spawn_worker()
+        return True
 
     def _stand_by(self) -> None:
         """Take no work while another worker is finishing turns without blocking.
@@ -156,61 +179,47 @@ class Workers:
         A GIL that took a whole switch interval to come was not given up by a blocked worker. To
         step in then would pile workers up in mid-turn, and the unfair GIL would starve one.
         """
-        since, turns = self._summoned_at
+        since, turns = self._woken_at
         while self.turns > turns + 1 and time.monotonic() - since > sys.getswitchinterval():
             if not self._queue:
                 return
             since, turns = time.monotonic(), self.turns
             time.sleep(STAND_BY_SECONDS)
 
-    def _work(self, worker: _Worker) -> None:
-        pending = self._queue
+    def _work(self, worker: _Wakeup) -> None:
+        pending, holds = self._queue, self._holds
         while pending:
             try:
                 work = pending.popleft()
             except IndexError:
                 return
-            if pending and not self._summoned:
-                self._summon()
+            if pending and _WAKING not in holds:
+                self._wake_worker()
             self._latest = worker
             self.turns += 1
             try:
                 work()
             except BaseException as error:
                 log.error("worker_failed", exc_info=error)
-            if self._latest is not worker and self._summoned:
+            if self._latest is not worker and _WAKING in holds:
                 return  # Another worker took over. Two would only fight for the GIL.
-
-    def _await_bell(self, worker: _Worker) -> bool:
-        while not worker.wakeup.acquire(timeout=IDLE_SECONDS):
-            if (self._closed or len(self._everyone) > RESERVE) and self._retire(worker):
-                return False
-        return True
-
-    def _retire(self, worker: _Worker) -> bool:
-        try:
-            self._parked.remove(worker)
-        except ValueError:  # Summoned at this very moment: the bell is about to ring.
-            return False
-        self._everyone.discard(worker)
-        return True
 
 
 class OwnThread:
     """One daemon thread that does the work it is given, in order."""
 
     def __init__(self, workers: Workers, name: str) -> None:
-        self._busy = workers.busy
+        self._workers = workers
         self._closed = False
-        self._queue: queue.SimpleQueue[tuple[Work, object] | None] = queue.SimpleQueue()
+        self._queue: SimpleQueue[tuple[Work, object] | None] = SimpleQueue()
         _Thread(workers, name, self._serve).start()
 
     def submit(self, work: Work) -> None:
         token = object()
-        self._busy.add(token)
+        self._workers.hold(token)
         self._queue.put((work, token))
         if self._closed:  # The work may never run, and the system would look busy for ever.
-            self._busy.discard(token)
+            self._workers.release(token)
 
     def close(self) -> None:
         """End the thread after the work it already has."""
@@ -222,5 +231,5 @@ class OwnThread:
             try:
                 item[0]()
             finally:
-                self._busy.discard(item[1])
+                self._workers.release(item[1])
                 del item

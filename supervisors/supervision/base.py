@@ -1,24 +1,25 @@
-"""What static and dynamic supervisors share: starting, judging and stopping children."""
+"""What static and dynamic supervisors share: starting, restarting and stopping children."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, ParamSpec, cast, overload
 
-from supervisors.actors.actor import Actor, cell_of
+from supervisors.actors.actor import Actor
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.lifetime import Reason, is_clean, is_interrupt, release_frames
+from supervisors.actors.lifetime import Reason, is_clean, release_frames
 from supervisors.actors.mailbox import Action
 from supervisors.actors.system import ActorSystem
+from supervisors.actors.throttle import Throttle
 from supervisors.errors import AlreadyPresent, AlreadyStarted, GaveUp, SupervisorError
-from supervisors.log import Throttle, log, summary
+from supervisors.log import log, log_queue
 from supervisors.supervision import starting, stopping
 from supervisors.supervision.child import Child, Sibling, check_child
-from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.child_record import ChildRecord, record_of
 from supervisors.supervision.policy import (
     Backoff,
     Decision,
@@ -30,8 +31,11 @@ from supervisors.supervision.policy import (
 from supervisors.supervision.starting import start_failed
 from supervisors.supervision.supervisor_ref import ChildInfo, SupervisorRef, child_ref, not_found
 from supervisors.supervision.tree import Described, Node, snapshot_children
+from supervisors.text import summary
 
-# No budget ends the retries of a child with `evict_after`, so they must not spin.
+P = ParamSpec("P")
+
+# `max_restarts` does not end the retries of a child with `evict_after`, so they must not spin.
 _FAILED_START_BACKOFF = Backoff(0.1)
 
 
@@ -47,13 +51,14 @@ class ChildExit:
 
 
 class _Superseded(BaseException):
-    """Unwinds a supervisor that was killed while it waited. Its seats are no longer its own."""
+    """Unwinds a supervisor that was killed while it waited. Its successor has its records."""
 
 
 class BaseSupervisor(Actor, Described):
     """A subclass says which children restart together, and how they are all stopped."""
 
     _ref_class = SupervisorRef
+    _supervises_children = True
     _keeps_stopped_children: ClassVar[bool]
     _strategy: Strategy = "one_for_one"
     _starting: ChildRecord | None = None
@@ -63,6 +68,21 @@ class BaseSupervisor(Actor, Described):
         super().__init__()
         self._child_records: dict[Hashable, ChildRecord] = {}
         self._failed_starts: dict[ChildRecord, int] = {}
+
+    @overload
+    @classmethod
+    def start(cls: Callable[P, Any], *args: P.args, **kwargs: P.kwargs) -> SupervisorRef: ...
+    @overload
+    @classmethod
+    def start(cls, *args: Any, system: ActorSystem | None, **kwargs: Any) -> SupervisorRef: ...
+    @classmethod
+    def start(cls: Any, *args: Any, **kwargs: Any) -> SupervisorRef:
+        """Start the supervisor and all its children. The arguments are the constructor's.
+
+        Raises `StartFailed`, having stopped the earlier children, if one fails to start.
+        """
+        system = kwargs.pop("system", None) or ActorSystem.default()
+        return cast(SupervisorRef, system.start(cls, *args, **kwargs))
 
     # Hooks for subclasses. They run in the supervisor's turn.
 
@@ -78,6 +98,7 @@ class BaseSupervisor(Actor, Described):
         """Called for each exit that the supervisor did not cause. By default it is logged."""
         if is_clean(exit.reason):
             log.info("child_exited", child=exit.child.id, reason=exit.reason, action=exit.verdict)
+            log_queue.keep_up()
         else:
             event = "child_evicted" if exit.verdict == "evict" else "child_crashed"
             self._log_crash(event, exit.child, exit.reason, action=exit.verdict)
@@ -146,8 +167,8 @@ class BaseSupervisor(Actor, Described):
 
     # Starting
 
-    def _launch(self, system: ActorSystem) -> None:
-        cell = cell_of(self)
+    def _start_in_system(self, system: ActorSystem) -> None:
+        cell = self._actor_cell
         cell.prepare(system, system.workers)
         begun = self._create_future()
         system.workers.submit(lambda: begun.set(cell.begin(caller_waits=True)))
@@ -155,17 +176,17 @@ class BaseSupervisor(Actor, Described):
             raise error
 
     def on_start(self) -> None:
-        own_record = self._actor_cell.record
+        own_record = record_of(self._actor_cell)
         inherited = dict(own_record.children or {}) if own_record else {}
-        # Every seat exists before any child starts, so `sibling` can name a later one.
+        # Every record exists before any child starts, so `sibling` can name a later one.
         for child in self.initial_children():
             record = inherited.pop(child.id, None) or ChildRecord(child, self._actor_cell)
             record.hand_over(child, self._actor_cell)
             self._child_records[child.id] = record
         if own_record is not None:
-            own_record.children = self._child_records
+            own_record.keep_children(self._child_records)
         for record in inherited.values():
-            record.vacate("shutdown")
+            record.mark_stopped("shutdown")
         try:
             for record in list(self._child_records.values()):
                 if (cause := self._start(record)) is not None:
@@ -180,26 +201,22 @@ class BaseSupervisor(Actor, Described):
         """Construct the child and run its `on_start`. Returns what either raised."""
         own = self._actor_cell
         self._check_not_superseded()
-        record.restarts += isinstance(record.mailbox, ActorCell)
+        record.count_start()
         try:
             cell = starting.construct(record, self._resolve)
         except BaseException as error:
-            if is_interrupt(error):
-                raise
             self._check_not_superseded()
             release_frames(error)
             return error
         self._starting = record
-        if not record.occupy(cell, own):
+        if not record.mark_running(cell, own):
             cell.kill()
             raise _Superseded
         failure = starting.begin(cell)
-        if failure is not None and is_interrupt(failure):
-            raise failure
         self._starting = None
         self._check_not_superseded()
         if failure is not None:
-            record.status = "restarting"
+            record.mark_restarting()
             cell.wait()  # A supervisor that was killed as it started may still have children.
             self._check_not_superseded()
         return failure
@@ -207,9 +224,9 @@ class BaseSupervisor(Actor, Described):
     def _resolve(self, record: ChildRecord, sibling: Sibling) -> Any:
         if sibling.id in self._child_records or record.restarts == 0:
             return child_ref(self._record(sibling.id))
-        # It has been removed since. That must not fail every restart of those who named it.
+        # The sibling has been removed. The children that name it must still be able to restart.
         gone = ChildRecord(Child(sibling.id, Actor), self._actor_cell)
-        gone.vacate("noproc")
+        gone.mark_stopped("noproc")
         return child_ref(gone)
 
     def _record(self, id: Hashable) -> ChildRecord:
@@ -224,35 +241,31 @@ class BaseSupervisor(Actor, Described):
     # Restarting
 
     def _child_exited(self, cell: ActorCell) -> None:
-        record = cell.record
+        record = record_of(cell)
         assert record is not None
         assert cell.reason is not None
         if record.take_exit(cell, self._actor_cell):
-            self._handle_exit(record, cell.reason, failed_start=False)
+            self._decide_about_exit(record, cell.reason, failed_start=False)
 
-    def _handle_failed_start(self, record: ChildRecord) -> None:
-        cause = record.pending
-        # `terminate_child` or a group restart may have come first.
-        if isinstance(cause, BaseException):
-            record.pending = None
-            self._handle_exit(record, cause, failed_start=True)
+    def _decide_about_failed_start(self, record: ChildRecord) -> None:
+        if (cause := record.take_failed_start()) is not None:
+            self._decide_about_exit(record, cause, failed_start=True)
 
-    def _handle_exit(self, record: ChildRecord, reason: Reason, failed_start: bool) -> None:
+    def _decide_about_exit(self, record: ChildRecord, reason: Reason, failed_start: bool) -> None:
         child, now = record.child, self._actor_cell.system.clock.monotonic()
-        crashed, excused, record.excused = not is_clean(reason), record.excused, False
+        crashed = not is_clean(reason)
         if not failed_start:
             self._forgive_if_long_lived(record)
         if crashed:
-            record.last_crash = reason
-            record.streak += not excused
-        limit = self.eviction_limit(child)
+            record.count_crash(reason)
+        limit, excused = self.eviction_limit(child), record.take_excuse()
         decision = decide_restart(
             child.restart, limit, crashed, record.streak, self._intensity, now
         )
         backoff, failures = child.backoff, record.streak + excused
         failed_starts = self._failed_starts.pop(record, 0)
         if backoff is None and failed_start and limit is not None:
-            # Not the streak: crashes that were restarted at once must not lengthen this pause.
+            # Only failed starts lengthen this pause. The streak also counts ordinary crashes.
             backoff, failures = _FAILED_START_BACKOFF, failed_starts + 1
             self._failed_starts[record] = failures
         delay = backoff.delay(failures) if backoff and decision == "restart" else 0.0
@@ -270,7 +283,7 @@ class BaseSupervisor(Actor, Described):
         if record.streak and not getattr(record.child.actor_class, "reports_health", False):
             age = self._actor_cell.system.clock.monotonic() - record.started_at
             if age >= self._intensity.max_seconds:
-                record.streak = 0
+                record.reset_failures()
 
     def _restart(self, record: ChildRecord, delay: float | None) -> None:
         self._stop_group_of(record)
@@ -280,9 +293,9 @@ class BaseSupervisor(Actor, Described):
         timers, cell = self._actor_cell.system.timers, self._actor_cell
         action = Action(BaseSupervisor._backoff_ended, (record, record.restarts))
         if delay == 0 and timers.driven:
-            record.pending = timers.next_step(cell.append, action)
+            record.mark_restarting(timers.next_step(cell.append, action))
         else:
-            record.pending = timers.after(delay, cell.append, action)
+            record.mark_restarting(timers.after(delay, cell.append, action))
 
     def _backoff_ended(self, ticket: tuple[ChildRecord, int]) -> None:
         record, restarts = ticket
@@ -300,9 +313,9 @@ class BaseSupervisor(Actor, Described):
     def _start_again(self, record: ChildRecord) -> bool:
         cause = self._start(record)
         if cause is not None:
-            # Judged in a later turn, so that the mailbox is served between attempts.
-            record.pending = cause
-            self._actor_cell.append(Action(BaseSupervisor._handle_failed_start, record))
+            # Decided in a later turn, so that the mailbox is served between attempts.
+            record.mark_restarting(cause)
+            self._actor_cell.append(Action(BaseSupervisor._decide_about_failed_start, record))
         return cause is None
 
     def _give_up(self, record: ChildRecord, reason: Reason) -> None:
@@ -313,17 +326,15 @@ class BaseSupervisor(Actor, Described):
             record.child.id,
         )
         error.__cause__ = cause if isinstance(cause, BaseException) else None
-        self.actor_ref._gave_up = error  # type: ignore[attr-defined]
-        log.error(
-            "supervisor_gave_up", supervisor=self._name, child=record.child.id, cause=summary(cause)
-        )
-        self._actor_cell.signal("shutdown")
+        log.error("supervisor_gave_up", supervisor=self._name, child=record.child.id, cause=cause)
+        log_queue.keep_up()
+        self._actor_cell.give_up(error)
 
     @staticmethod
     def _cause_of(record: ChildRecord, reason: Reason) -> Reason:
         # A supervisor that gave up exits with plain `shutdown`, which would hide the first cause.
         cell = record.mailbox
-        return (isinstance(cell, ActorCell) and getattr(cell.ref, "_gave_up", None)) or reason
+        return (isinstance(cell, ActorCell) and cell.exit_cause) or reason
 
     # Stopping
 
@@ -349,7 +360,7 @@ class BaseSupervisor(Actor, Described):
         stopping.await_end(cell, seconds, self._actor_cell)
         reason = cell.reason
         if reason is not None and not is_clean(reason) and record.child.shutdown_seconds != 0:
-            record.last_crash = reason
+            record.note_unclean_stop(reason)
             self.on_unclean_stop(record.child, reason)
 
     def _stop_all(self, records: Sequence[ChildRecord]) -> None:
@@ -362,28 +373,29 @@ class BaseSupervisor(Actor, Described):
             for record in reversed(records):
                 stopping.kill_if_midway(record, self._actor_cell, record is self._starting)
         self._stop_all(records)
-        if self._actor_cell.record is None:  # Else the next incarnation may take the seats over.
+        if self._actor_cell.parent is None:  # Else its next incarnation may take the records over.
             for record in records:
-                record.vacate("shutdown")
+                record.mark_stopped("shutdown")
         if "_crash_log" in vars(self):
             self._crash_log.flush()
+            log_queue.keep_up()
 
     def _leave_stopped(self, record: ChildRecord, reason: Reason) -> None:
         if self._keeps_stopped_children and record.child.restart != "temporary":
-            record.vacate(reason)
+            record.mark_stopped(reason)
         else:
             self._remove(record, reason)
 
     def _remove(self, record: ChildRecord, reason: Reason) -> None:
         del self._child_records[record.child.id]
         self._failed_starts.pop(record, None)
-        record.vacate(reason)
+        record.mark_stopped(reason)
 
     # Logging
 
     @property
     def _name(self) -> str:
-        record = self._actor_cell.record
+        record = record_of(self._actor_cell)
         return type(self).__name__ if record is None else str(record.child.id)
 
     @functools.cached_property
@@ -393,4 +405,5 @@ class BaseSupervisor(Actor, Described):
     def _log_crash(self, event: str, child: Child, reason: Reason, **fields: object) -> None:
         if isinstance(reason, BaseException):
             fields["exc_info"] = reason
-        self._crash_log.emit(logging.ERROR, event, child=child.id, reason=summary(reason), **fields)
+        self._crash_log.emit(logging.ERROR, event, child=child.id, reason=reason, **fields)
+        log_queue.keep_up()

@@ -9,6 +9,7 @@ from typing import Any, Self
 import pykka
 
 from supervisors.actors.actor import Actor
+from supervisors.actors.cell import is_supervisor
 from supervisors.errors import InvalidSpec
 from supervisors.supervision.policy import (
     Backoff,
@@ -83,7 +84,7 @@ class Child:
 
     @property
     def is_supervisor(self) -> bool:
-        return hasattr(self.actor_class, "_stop_children")
+        return is_supervisor(self.actor_class)
 
     def like(self, id: Hashable, args: Sequence[Any]) -> Self:
         """The same recipe under another id, with other arguments."""

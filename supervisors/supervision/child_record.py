@@ -1,9 +1,9 @@
-"""A child's place under its supervisor. It outlasts each incarnation that sits in it."""
+"""What a supervisor keeps of one child. It outlasts each of the child's incarnations."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, cast
 
 import pykka
 
@@ -12,23 +12,27 @@ from supervisors.actors.future import is_settled
 from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock
 from supervisors.actors.mailbox import Action, ChildEnvelope, Mailbox, refuse
 from supervisors.actors.pykka_compat import Envelope
-
-if TYPE_CHECKING:
-    from supervisors.actors.timers import Timer
-    from supervisors.supervision.child import Child
+from supervisors.actors.timers import Timer
+from supervisors.interrupts import run_shielded
+from supervisors.supervision.child import Child
 
 Status = Literal["running", "restarting", "stopped"]
 
-# Held while messages move out of a dead mailbox. Two movers at once would reorder them.
-# Also held while a seat changes hands, which the thread of a killed supervisor could race.
+# Held while messages move out of a dead mailbox, since two movers at once would reorder them.
+# Also held while a record changes supervisor: a killed one's thread may still be acting on it.
 _moving = fork_safe_lock()
+
+
+def record_of(cell: ActorCell) -> ChildRecord | None:
+    """`None` if the actor has no supervisor."""
+    return cast("ChildRecord | None", cell.parent)
 
 
 class ChildRecord(Lifetime):
     """The supervisor's record of one child, and the inbox of the ref that follows it.
 
-    While the child is down, its messages wait in the dead incarnation's mailbox. As a `Lifetime`, the
-    seat ends when the child has stopped and is not about to be restarted.
+    While the child is down, its messages wait in the dead incarnation's mailbox. As a `Lifetime`,
+    the record ends when the child has stopped and is not about to be restarted.
     """
 
     __slots__ = (
@@ -54,10 +58,10 @@ class ChildRecord(Lifetime):
         self.status: Status = "restarting"
         self.mailbox: Mailbox | None = None
         self.actor: pykka.Actor | None = None
-        self.pending: Timer | Reason | None = None
-        """What a restart is waiting for: its backoff, or the verdict on a failed start."""
+        self.pending: Timer | BaseException | None = None
+        """What a restart is waiting for: its backoff, or the decision about a failed start."""
         self.children: dict[Hashable, ChildRecord] | None = None
-        """A supervisor's seats, kept here so that its next incarnation can take them over."""
+        """A supervisor's records, kept here so that its next incarnation can take them over."""
         self.last_crash: Reason | None = None
         self.excused = False
         self.restarts = self.streak = 0
@@ -83,9 +87,47 @@ class ChildRecord(Lifetime):
         own = self.supervisor
         if self.mailbox is not None and not self.mailbox.closed:
             return False
-        return own is supervisor or bool(
-            own.closed and own.record and own.record.waits_for(supervisor)
-        )
+        above = record_of(own)
+        return own is supervisor or bool(own.closed and above and above.waits_for(supervisor))
+
+    # Crashes and restarts
+
+    def count_start(self) -> None:
+        self.restarts += isinstance(self.mailbox, ActorCell)
+
+    def count_crash(self, reason: Reason) -> None:
+        self.last_crash = reason
+        self.streak += not self.excused
+
+    def note_unclean_stop(self, reason: Reason) -> None:
+        self.last_crash = reason
+
+    def excuse_next_crash(self) -> None:
+        self.excused = True
+
+    def take_excuse(self) -> bool:
+        excused, self.excused = self.excused, False
+        return excused
+
+    def reset_failures(self) -> None:
+        self.streak = 0
+
+    def mark_restarting(self, pending: Timer | BaseException | None = None) -> None:
+        self.status = "restarting"
+        if pending is not None:
+            self.pending = pending
+
+    def take_failed_start(self) -> BaseException | None:
+        """What the last start raised, unless `terminate_child` or a group restart came since."""
+        if not isinstance(cause := self.pending, BaseException):
+            return None
+        self.pending = None
+        return cause
+
+    def keep_children(self, records: dict[Hashable, ChildRecord]) -> None:
+        self.children = records
+
+    # Messages
 
     def qsize(self) -> int:
         return 0 if self.mailbox is None else len(self.mailbox.queue)
@@ -96,15 +138,16 @@ class ChildRecord(Lifetime):
         return kept
 
     def send(self, kept: ChildEnvelope) -> None:
-        mailbox = self.mailbox or self._waiting_room()
+        mailbox = self.mailbox or self._ensure_mailbox()
         mailbox.append(kept)
         # The mailbox may have been emptied, for the last time, just before that append.
         if mailbox.closed:
             with _moving:
-                self._forward(mailbox)
+                is_stranded = mailbox is not self.mailbox or self.status == "stopped"
+            if is_stranded:
+                run_shielded(self._forward, mailbox)
 
-    def sift(self, cell: ActorCell) -> list[Any]:
-        """Take from a dead incarnation's mailbox all that was meant for it alone."""
+    def take_unkept(self, cell: ActorCell) -> list[Any]:
         with _moving:
             entries = cell.take_all()
             cell.queue.extendleft(
@@ -112,16 +155,18 @@ class ChildRecord(Lifetime):
             )
         return [entry for entry in entries if type(entry) is not ChildEnvelope]
 
+    # Incarnations
+
     def hand_over(self, child: Child, supervisor: ActorCell) -> None:
-        """Give the seat to a new incarnation of its supervisor."""
+        """Give the record to a new incarnation of its supervisor."""
         with _moving:
             self.cancel_restart()
             self.child, self.supervisor = child, supervisor
             self.status, self.reason = "restarting", None
             self.streak, self.excused = 0, False
 
-    def occupy(self, cell: ActorCell, supervisor: ActorCell) -> bool:
-        """Seat a new incarnation, with the messages that waited, unless `supervisor` is dead."""
+    def mark_running(self, cell: ActorCell, supervisor: ActorCell) -> bool:
+        """Give a new incarnation the messages that waited. False if `supervisor` is dead."""
         with _moving:
             if supervisor.closed:
                 return False
@@ -147,7 +192,7 @@ class ChildRecord(Lifetime):
             return cell
 
     def take_exit(self, cell: ActorCell, supervisor: ActorCell) -> bool:
-        """Is this an exit for `supervisor` to judge? One that it caused is not."""
+        """Must `supervisor` decide about this exit? Not if it caused the exit itself."""
         with _moving:
             if supervisor.closed or self.mailbox is not cell or self.status != "running":
                 return False
@@ -157,7 +202,7 @@ class ChildRecord(Lifetime):
     def end_backoff(self, supervisor: ActorCell) -> bool:
         """Cancel the backoff, if there is one. A dead `supervisor` must spare its successor's."""
         with _moving:
-            if supervisor.closed or not isinstance(self.pending, list):
+            if supervisor.closed or not isinstance(self.pending, Timer):
                 return False
             self.cancel_restart()
             return True
@@ -166,40 +211,39 @@ class ChildRecord(Lifetime):
         if not self.supervisor.closed:
             self.supervisor.append(Action(self.supervisor.actor_class._child_exited, cell))  # type: ignore[attr-defined]
 
-    def vacate(self, reason: Reason) -> None:
+    def mark_stopped(self, reason: Reason) -> None:
         """Record that no incarnation will follow, unless `restart_child` asks for one."""
         self.cancel_restart()
         self.status, self.actor = "stopped", None
         if self.mailbox is not None and self.mailbox.queue:
-            with _moving:
-                self._forward(self.mailbox)
+            self._forward(self.mailbox)
         if self.children:
             for record in list(self.children.values()):
-                record.vacate("shutdown")
-        self._announce(reason)
+                record.mark_stopped("shutdown")
+        self.announce(reason)
 
     def cancel_restart(self) -> None:
         pending, self.pending = self.pending, None
-        if isinstance(pending, list):
+        if isinstance(pending, Timer):
             pending.cancel()
 
-    def _waiting_room(self) -> Mailbox:
+    def _ensure_mailbox(self) -> Mailbox:
+        """Before the first start, messages wait in a mailbox that has no actor."""
         with _moving:
             if self.mailbox is None:
-                room = Mailbox()
-                room.closed = True
-                self.mailbox = room
+                self.mailbox = Mailbox(closed=True)
             return self.mailbox
 
     def _forward(self, dead: Mailbox) -> None:
-        current = self.mailbox
-        assert current is not None
-        if current is not dead:
-            self._move(dead, current)
-        # Read after the move: `vacate` may have found the mailbox empty just before it.
-        if self.status == "stopped":
-            for entry in current.take_all():
-                refuse(entry, self)
+        with _moving:
+            current = self.mailbox
+            assert current is not None
+            if current is not dead:
+                self._move(dead, current)
+            # Read after the move: `mark_stopped` may have found the mailbox empty just before.
+            if self.status == "stopped":
+                for entry in current.take_all():
+                    refuse(entry, self)
 
     def _move(self, source: Mailbox, target: Mailbox) -> None:
         for entry in source.take_all():

@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
-from supervisors.actors.system import ActorSystem
 from supervisors.errors import SupervisorError, TooManyChildren
 from supervisors.supervision.base import BaseSupervisor
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import ChildRecord
 from supervisors.supervision.policy import require_count
-from supervisors.supervision.supervisor_ref import SupervisorRef
 
 
 class DynamicSupervisor(BaseSupervisor):
@@ -28,11 +26,6 @@ class DynamicSupervisor(BaseSupervisor):
             require_count("max_children", max_children, 0, ", or None")
         super().__init__(max_restarts, max_seconds)
         self._max_children = max_children
-
-    @classmethod
-    def start(cls, *args: Any, system: ActorSystem | None = None, **kwargs: Any) -> SupervisorRef:
-        """Start the supervisor. The arguments are the constructor's."""
-        return cast(SupervisorRef, (system or ActorSystem.default()).start(cls, *args, **kwargs))
 
     def start_child(self, child: Child) -> Any:
         limit = self._max_children
@@ -51,7 +44,7 @@ class DynamicSupervisor(BaseSupervisor):
         raise SupervisorError("a DynamicSupervisor keeps no stopped children: use terminate_child")
 
     def _initial_start_failed(self, record: ChildRecord, cause: BaseException) -> None:
-        self._handle_exit(record, cause, failed_start=True)  # The others do not depend on it.
+        self._decide_about_exit(record, cause, failed_start=True)  # The others do not depend on it.
 
     def _stop_all(self, records: Sequence[ChildRecord]) -> None:
         began = time.monotonic()

@@ -11,13 +11,16 @@ import pykka
 
 from supervisors.actors import pykka_compat
 from supervisors.actors.actor import Actor, cell_of
-from supervisors.actors.cell import ActorCell
+from supervisors.actors.cell import ActorCell, is_supervisor
 from supervisors.actors.lifetime import Lifetime, Reason
 from supervisors.actors.pykka_compat import Envelope
-from supervisors.actors.ref import ChildRef, Ref
+from supervisors.actors.ref import Ref
 from supervisors.actors.system import ActorSystem
 from supervisors.actors.threaded import ForeignLifetime
 from supervisors.errors import InvalidSpec
+from supervisors.interrupts import run_shielded
+from supervisors.log import log_queue
+from supervisors.supervision.child_ref import ChildRef
 from supervisors.supervision.policy import require_seconds
 
 AnyRef = pykka.ActorRef[Any]
@@ -41,19 +44,16 @@ class Exit:
 
 def lifetime_of(ref: AnyRef) -> Lifetime:
     """The incarnation that `ref` stands for at this moment."""
-    if isinstance(ref, ChildRef) and not isinstance(ref._record.mailbox, ActorCell):
-        never_started = Lifetime()
-        never_started.reason = "noproc"
-        return never_started
     if isinstance(ref, Ref):
-        return ref._cell
+        cell = ref.actor_inbox.mailbox if isinstance(ref, ChildRef) else ref.actor_inbox
+        return cell if isinstance(cell, ActorCell) else Lifetime("noproc")
     if not isinstance(ref, pykka.ActorRef):
         raise TypeError(f"expected a pykka.ActorRef, got {ref!r}: pass what start() returned")
     return ForeignLifetime.of(ref)
 
 
 def _lasting_lifetime_of(ref: AnyRef) -> Lifetime:
-    return ref._record if isinstance(ref, ChildRef) else lifetime_of(ref)
+    return ref.actor_inbox if isinstance(ref, ChildRef) else lifetime_of(ref)
 
 
 def _tell_if_alive(ref: AnyRef, message: object) -> None:
@@ -95,19 +95,27 @@ class Monitor:
 
 def monitor(watcher: AnyRef, target: AnyRef) -> Monitor:
     """Tell `watcher` one `Down(target, reason)` when `target` ends; `noproc` if it already has."""
-    return Monitor(watcher, target)
+    return run_shielded(Monitor, watcher, target)
 
 
 def link(a: AnyRef, b: AnyRef) -> None:
     """Tie two actors: when one ends for any reason but `normal`, so does the other."""
+    run_shielded(_link, a, b)
+
+
+def unlink(a: AnyRef, b: AnyRef) -> None:
+    """Undo `link`. It is harmless if there is none."""
+    run_shielded(_unlink, a, b)
+
+
+def _link(a: AnyRef, b: AnyRef) -> None:
     first, second = lifetime_of(a), lifetime_of(b)
     if first is not second:
         _pass_on_exit(a, first, b, second)
         _pass_on_exit(b, second, a, first)
 
 
-def unlink(a: AnyRef, b: AnyRef) -> None:
-    """Undo `link`. It is harmless if there is none."""
+def _unlink(a: AnyRef, b: AnyRef) -> None:
     first, second = lifetime_of(a), lifetime_of(b)
     first.unwatch(second)
     second.unwatch(first)
@@ -120,7 +128,7 @@ def _pass_on_exit(
         partner_lifetime.unwatch(source_lifetime)
         if getattr(pykka_compat.actor_behind(partner), "trap_exits", False):
             _tell_if_alive(partner, Exit(source, reason))
-        elif reason != "normal":
+        elif isinstance(reason, BaseException) or reason != "normal":
             partner_lifetime.signal(reason)
 
     if partner_lifetime.reason is None:
@@ -140,7 +148,7 @@ def start_link(
     link(parent, actor.actor_ref)
     if isinstance(actor, Actor):
         cell, parent_lifetime = cell_of(actor), lifetime_of(parent)
-        if hasattr(actor, "_stop_children"):
+        if is_supervisor(actor_class):
             parent_lifetime.watch((cell, "parent"), lambda _reason: cell.signal("shutdown"))
             cell.watch(parent, lambda _reason: parent_lifetime.unwatch((cell, "parent")))
         actor._launch(_system_of(parent))
@@ -155,6 +163,11 @@ def kill(ref: AnyRef) -> None:
     A handler that is running is abandoned. A `ThreadingActor` with no supervisor ends after its
     current message instead.
     """
+    run_shielded(_kill, ref)
+    log_queue.keep_up()
+
+
+def _kill(ref: AnyRef) -> None:
     lifetime = lifetime_of(ref)
     if isinstance(lifetime, ActorCell):
         lifetime.kill()
@@ -199,5 +212,5 @@ def send_after(seconds: float, ref: AnyRef, message: object) -> Delayed:
 
 def _system_of(ref: AnyRef) -> ActorSystem:
     if isinstance(ref, ChildRef):
-        return ref._record.supervisor.system
-    return ref._cell.system if isinstance(ref, Ref) else ActorSystem.default()
+        return ref.actor_inbox.supervisor.system
+    return ref.actor_inbox.system if isinstance(ref, Ref) else ActorSystem.default()

@@ -11,9 +11,9 @@ from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.workers import OwnThread
 from supervisors.errors import StartFailed
-from supervisors.log import summary
 from supervisors.supervision.child import Child, Sibling
-from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.child_record import ChildRecord, record_of
+from supervisors.text import summary
 
 
 def construct(record: ChildRecord, resolve: Callable[[ChildRecord, Sibling], object]) -> ActorCell:
@@ -29,30 +29,29 @@ def construct(record: ChildRecord, resolve: Callable[[ChildRecord, Sibling], obj
     pooled = isinstance(actor, Actor)
     cell = cell_of(actor) if pooled else threaded.adopt(actor, system)
     runner = system.workers if pooled else OwnThread(system.workers, type(actor).__name__)
-    cell.record = record
-    cell.prepare(system, runner)
+    cell.prepare(system, runner, record)
     return cell
 
 
 def begin(cell: ActorCell) -> BaseException | None:
     """Run `on_start`, and return what it raised. A pooled child's runs on this thread."""
-    thread = cell._runner
+    thread = cell.runner
     if not isinstance(thread, OwnThread):
         return cell.begin()
-    # These wait for the child's thread, so it stands in for theirs: to ask them is a `Deadlock`.
     waiting, above = [], cell
-    while above.record is not None and (above := above.record.supervisor).runs_on_this_thread():
+    while (record := record_of(above)) and (above := record.supervisor).runs_on_this_thread():
         waiting.append(above)
     errors: list[BaseException | None] = [None]
     over, own_thread = threading.Event(), threading.get_ident()
-    # After a kill, a loan could otherwise be made when the supervisors have moved on.
+    # Deadlock detection treats the child's thread as its waiting supervisors' thread. The lock
+    # stops a killed child from taking that role once they no longer wait.
     lending = threading.Lock()
 
     def run_on(ident: int) -> None:
         with lending:
             if not over.is_set():
                 for supervisor in waiting:
-                    supervisor.thread = ident
+                    supervisor.lend_to(ident)
             if ident == own_thread:
                 over.set()
 

@@ -9,15 +9,15 @@ import pykka
 
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import blocked_on
-from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.child_record import ChildRecord, record_of
 
-LOOK_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> None:
     """Return once `cell` has ended. It is killed after `seconds` of real time."""
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    while not cell.wait(min(deadline - time.monotonic(), LOOK_SECONDS)):
+    while not cell.wait(min(deadline - time.monotonic(), POLL_SECONDS)):
         if time.monotonic() >= deadline:
             cell.kill()
             cell.wait()  # Only a supervisor takes any time: its children go first.
@@ -27,19 +27,21 @@ def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> 
 
 def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -> None:
     """Kill a child that a killed supervisor was starting or stopping: it may be what hung."""
-    cell = record.mailbox  # Read first, so that it cannot be the child of a next supervisor.
+    # Read before `record.supervisor`, or the cell could be one that the successor has started.
+    cell = record.mailbox
     midway = starting or record.status != "running"
     if isinstance(cell, ActorCell) and midway and record.supervisor is supervisor:
         cell.kill()
 
 
 def _fail_hopeless_ask(cell: ActorCell, supervisor: ActorCell) -> None:
-    """Free a stopping child that waits for one that cannot be restarted until it has stopped."""
+    """Fail the `ask` of a stopping child, if the child that it asked restarts only afterwards."""
     reply = blocked_on.get(cell.thread)
     if reply is None or not isinstance(asked := reply.asked, ChildRecord):
         return
     while not asked.waits_for(supervisor):
-        if supervisor.record is None or supervisor.record.status == "running":
+        record = record_of(supervisor)
+        if record is None or record.status == "running":
             return
-        supervisor = supervisor.record.supervisor  # It is waiting for this one in turn.
+        supervisor = record.supervisor  # That one is stopping this supervisor, and so waits too.
     reply.offer(None, pykka.ActorDeadError(f"{asked} is down until {cell} has stopped"))

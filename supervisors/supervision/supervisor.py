@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
-from supervisors.actors.system import ActorSystem
 from supervisors.errors import ChildRestarting, ChildRunning, InvalidSpec
 from supervisors.supervision.base import BaseSupervisor
 from supervisors.supervision.child import Child, Sibling, check_child
 from supervisors.supervision.child_record import ChildRecord
 from supervisors.supervision.policy import Strategy, require_choice, restart_group
 from supervisors.supervision.starting import start_failed
-from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref
+from supervisors.supervision.supervisor_ref import child_ref
 
 
 class Supervisor(BaseSupervisor):
@@ -36,22 +35,14 @@ class Supervisor(BaseSupervisor):
         super().__init__(max_restarts, max_seconds)
         self._strategy = strategy
 
-    @classmethod
-    def start(cls, *args: Any, system: ActorSystem | None = None, **kwargs: Any) -> SupervisorRef:
-        """Start the supervisor and all its children. The arguments are the constructor's.
-
-        Raises `StartFailed`, having stopped the earlier children, if one fails to start.
-        """
-        return cast(SupervisorRef, (system or ActorSystem.default()).start(cls, *args, **kwargs))
-
     def initial_children(self) -> Sequence[Child]:
         return self._children
 
     def restart_child(self, id: Hashable) -> Any:
         record = self._stopped_record(id)
-        record.status = "restarting"
+        record.mark_restarting()
         if (cause := self._start(record)) is not None:
-            record.vacate(cause)
+            record.mark_stopped(cause)
             raise start_failed(record.child, cause)
         return child_ref(record)
 
@@ -74,7 +65,7 @@ class Supervisor(BaseSupervisor):
             if other.child.restart == "temporary":
                 self._remove(other, "shutdown")
             else:
-                other.status = "restarting"
+                other.mark_restarting()
 
     def _start_waiting(self, record: ChildRecord) -> None:
         if self._strategy == "one_for_one":

@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import pykka
 
+from supervisors.actors.cell import ActorCell
 from supervisors.actors.pykka_compat import ProxyCall
-from supervisors.actors.ref import ChildRef, Ref
-from supervisors.errors import ChildNotFound, GaveUp
+from supervisors.actors.ref import Ref
+from supervisors.errors import ChildNotFound
 from supervisors.supervision.child import Child
-from supervisors.supervision.child_record import ChildRecord, Status
+from supervisors.supervision.child_record import ChildRecord, Status, record_of
+from supervisors.supervision.child_ref import ChildRef
 from supervisors.supervision.tree import Node, snapshot
 
 
@@ -38,8 +40,6 @@ class ChildCounts:
 
 class SupervisorRef(Ref):
     """A supervisor's ref. `child` and `tree` never wait; the other calls wait for their turn."""
-
-    _gave_up: GaveUp | None = None
 
     def start_child(self, child: Child) -> Any:
         """Add a child at the end of the order, and return a ref that follows it."""
@@ -70,16 +70,14 @@ class SupervisorRef(Ref):
 
     def child(self, id: Hashable) -> Any:
         """A ref that follows the child across restarts. A supervisor's is a `SupervisorRef`."""
-        record, actor = self._cell.record, self._cell.actor
-        records = actor._child_records if actor is not None else {}
-        found = records.get(id) or (record.children.get(id) if record and record.children else None)
-        if found is None:
+        records = records_under(self._cell)
+        if (found := records.get(id)) is None:
             raise not_found(id, records)
         return child_ref(found)
 
     def tree(self, limit: int | None = None) -> Node:
         """A snapshot of this supervisor and all below it, with at most `limit` children each."""
-        record, actor = self._cell.record, self._cell.actor
+        record, actor = record_of(self._cell), self._cell.actor
         if record is not None:
             return snapshot(record, limit)
         node = Node(
@@ -98,9 +96,8 @@ class SupervisorRef(Ref):
         cell = self._cell
         if not cell.wait(timeout):
             return False
-        gave_up = getattr(cell.ref, "_gave_up", None)
-        if gave_up is not None:
-            raise gave_up
+        if cell.exit_cause is not None:
+            raise cell.exit_cause
         return True
 
     def _call(self, method: str, *args: object) -> Any:
@@ -113,6 +110,14 @@ class _ChildSupervisorRef(ChildRef, SupervisorRef):
 
 def child_ref(record: ChildRecord) -> ChildRef:
     return _ChildSupervisorRef(record) if record.child.is_supervisor else ChildRef(record)
+
+
+def records_under(supervisor: ActorCell) -> dict[Hashable, ChildRecord]:
+    """A supervisor's records. While it is being restarted, those that it will take over."""
+    record = record_of(supervisor)
+    if record is not None and record.children:
+        return record.children
+    return getattr(supervisor.actor, "_child_records", {})
 
 
 def not_found(id: Hashable, records: dict[Hashable, ChildRecord]) -> ChildNotFound:

@@ -1,4 +1,4 @@
-"""A frozen picture of a supervision tree."""
+"""A frozen snapshot of a supervision tree."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ import heapq
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from supervisors.log import one_line, safe_repr, summary
-
-if TYPE_CHECKING:
-    from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.child_record import ChildRecord
+from supervisors.text import one_line, safe_repr, summary
 
 DRAWN_CHILDREN = 20
 
@@ -97,7 +94,7 @@ def snapshot(record: ChildRecord, limit: int | None) -> Node:
 def snapshot_children(
     records: Sequence[ChildRecord], limit: int | None
 ) -> tuple[tuple[Node, ...], tuple[tuple[str, int], ...]]:
-    """Nodes for the seats, the troubled ones first if not all fit, and counts of them all."""
+    """Nodes for the records, the troubled ones first if not all fit, and counts of them all."""
     counts = tuple(Counter(record.status for record in records).items())
     if limit is not None and len(records) > limit:
         records = heapq.nsmallest(limit, records, key=lambda record: record.last_crash is None)

@@ -6,30 +6,27 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of, safe_repr
-from tasc.admin.paths import Target, path_of, resolve
+from tasc.admin.paths import Target, resolve
 from tasc.admin.queries import Reply
 from tasc.admin.words import counted, read_id, read_json, spell, split_word, unquoted
+from tasc.engine.engine import Engine, new_receiver
 from tasc.errors import TascError, UnknownJob, UnknownTask
-from tasc.subscriptions.subscription import Subscription
-from tasc.tasks.backend import Command
-from tasc.tasks.task import LONG_AGO, Task
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
+from tasc.tasks.backend import TaskCommand
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import Task
 
 REPLY_TIMEOUT = 3.0
 _DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
 
 
-def steer(command: Command) -> Callable[[Engine, str], Reply]:
+def steer(command: TaskCommand) -> Callable[[Engine, str], Reply]:
     return functools.partial(_steer, command)
 
 
-def _steer(command: Command, engine: Engine, path: str) -> Reply:
+def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
     target = resolve(engine, path)
     scheduler = target.scheduler
     if scheduler is None:
@@ -51,12 +48,18 @@ def _steer(command: Command, engine: Engine, path: str) -> Reply:
 def kill(engine: Engine, path: str) -> Reply:
     target = _below_the_root(engine, path)
     if (task := target.task) is not None:
-        crashes, actor = task.crashes, task.actor
-        if actor is None or task.ending is not None:
-            raise TascError(f"{target.path} is {task.status}, and has no actor here to kill")
-        supervisors.kill(actor.actor_ref)
-        _wait_briefly_for(lambda: task.ending is not None or _is_judged(task, crashes))
-        return _did("killed", target, "; it is evicted" * (task.status == "evicted"))
+        crashes, actor = task.stats.crashes, task.actor
+        if actor is None or task.end_reason is not None:
+            raise TascError(f"{target.path} is {target.task_status}, and has no actor here to kill")
+        actor.cell.kill()
+        # The supervisor counts a crash before it evicts, so its turn must have ended too.
+        _wait_briefly_for(
+            lambda: (
+                task.end_reason is not None
+                or (task.stats.crashes > crashes and _is_idle(lifetime_of(target.parent)))
+            )
+        )
+        return _did("killed", target, "; it is evicted" * task.is_evicted)
     lifetime = lifetime_of(target.ref)
     if lifetime.reason is not None:
         raise TascError(f"{target.path} is down already")
@@ -66,11 +69,16 @@ def kill(engine: Engine, path: str) -> Reply:
 
 def restart(engine: Engine, path: str) -> Reply:
     target, remark = _below_the_root(engine, path), ""
-    if target.task is not None:
-        if target.task.status == "evicted":
-            _revive(engine, target.task)
+    scheduler = target.scheduler
+    if scheduler is not None and (task := target.task) is not None:
+        if task.is_evicted:
+            _revive(engine, scheduler, task)
             return _did("revived", target, "; it is detached now")
-        _renew(target.task)
+        with task.lock:
+            if task.owner_token is None:
+                remedy = "only the node that runs it can restart it"
+                raise TascError(f"{target.path} is {target.task_status} here; {remedy}")
+            task.restart()
     elif not target.ref.is_alive():
         target.parent.restart_child(target.id)
     elif child_of(target.ref).restart != "permanent":
@@ -78,9 +86,9 @@ def restart(engine: Engine, path: str) -> Reply:
     else:
         (lifetime := lifetime_of(target.ref)).signal("shutdown")
         remark = _await_successor(target, lifetime)
-        for task in target.scheduler.listed() if target.scheduler else ():
-            if task.status == "evicted":
-                _revive(engine, task)
+        if scheduler is not None:
+            for evicted in [task for task in scheduler.listed() if task.is_evicted]:
+                _revive(engine, scheduler, evicted)
     return _did("restarted", target, remark)
 
 
@@ -92,7 +100,7 @@ def schedule(engine: Engine, text: str) -> Reply:
     name, task_id = unquoted(name), read_id(id_text)
     args = read_json(args_text) if args_text else ()
     target = Target(f"{name}/{spell(task_id)}")
-    with engine.runtime.schedule(name, task_id, args, detached=True) as subscription:
+    with engine.schedule(name, task_id, args) as subscription:
         try:
             subscription.ready(REPLY_TIMEOUT)
         except TimeoutError:
@@ -119,6 +127,10 @@ def _below_the_root(engine: Engine, path: str) -> Target:
     target = resolve(engine, path)
     if target.parent is None:
         raise TascError("nothing supervises the root; send the process SIGTERM to stop it")
+    if target.eviction is not None:
+        raise TascError(
+            f"{target.path} is evicted; start it again from code, or restart the process"
+        )
     return target
 
 
@@ -127,8 +139,7 @@ def _await_successor(target: Target, ended: Lifetime) -> str:
 
     def is_settled() -> bool:
         lifetime = lifetime_of(target.ref)
-        has_started = lifetime is not ended and getattr(lifetime, "thread", None) is None
-        return has_started or not target.ref.is_alive()
+        return (lifetime is not ended and _is_idle(lifetime)) or not target.ref.is_alive()
 
     _wait_briefly_for(is_settled)
     if not target.ref.is_alive():
@@ -136,10 +147,8 @@ def _await_successor(target: Target, ended: Lifetime) -> str:
     return "; it has not come back yet" if lifetime_of(target.ref) is ended else ""
 
 
-def _is_judged(task: Task, earlier_crashes: int) -> bool:
-    # The supervisor counts a crash before it evicts, so its turn must have ended too.
-    supervisor = task.scheduler.supervisor
-    return task.crashes > earlier_crashes and (supervisor is None or supervisor.cell.thread is None)
+def _is_idle(actor: Lifetime) -> bool:
+    return getattr(actor, "thread", None) is None
 
 
 def _wait_briefly_for(condition: Callable[[], bool]) -> None:
@@ -148,24 +157,8 @@ def _wait_briefly_for(condition: Callable[[], bool]) -> None:
         time.sleep(0.005)
 
 
-def _renew(task: Task) -> None:
-    with task.lock:
-        if task.owner_token is None:
-            remedy = "only the node that runs it can restart it"
-            raise TascError(f"{path_of(task)} is {task.status} here; {remedy}")
-        task.not_before = LONG_AGO
-        task.scheduler.granted(task)
-
-
-def _revive(engine: Engine, evicted: Task) -> None:
-    scheduler = evicted.scheduler
+def _revive(engine: Engine, scheduler: Scheduler, evicted: Task) -> None:
     engine.check_running()
-
-    def schedule_with_its_state(task: Task) -> Subscription[object]:
-        if task.due is None:
-            task.state, task.interval = evicted.state, evicted.interval
-        return engine.runtime.schedule(scheduler.name, task.id, evicted.args, detached=True)
-
-    subscription = scheduler.with_task(evicted.id, schedule_with_its_state)
+    scheduler.revive(evicted, receiver := new_receiver(scheduler, evicted.id, None, None, True))
     with contextlib.suppress(TimeoutError):
-        subscription.ready(REPLY_TIMEOUT)
+        receiver.ready(REPLY_TIMEOUT)

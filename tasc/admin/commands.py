@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
 from tasc.admin import actions, health, paths, queries, stacks, tail
 from tasc.admin.queries import Reply
+from tasc.engine.engine import Engine
 from tasc.errors import TascError, suggest
-from tasc.execution.call import log
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
+from tasc.log import log
 
 
 class AdminRequest(msgspec.Struct, frozen=True):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
 
 from tasc.admin.paths import path_of
 from tasc.admin.queries import Reply
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
+from tasc.engine.engine import Engine
+from tasc.tasks.views import status_of
 
 REPLY_TIMEOUT = 2.0
 
@@ -33,10 +33,10 @@ def _problems(engine: Engine) -> Iterator[str]:
     system = engine.env.system
     probes: dict[str, Callable[[Callable[[], object]], object]] = {
         "no worker takes work": system.workers.submit,
-        "the event loop is blocked": lambda done: _ping(engine.env.loop._loop, done),
+        "the event loop is blocked": engine.env.loop.ping,
     }
     if not system.timers.driven:
-        probes["the timers do not fire"] = lambda done: system.timers.after(0, _call, done)
+        probes["the timers do not fire"] = functools.partial(system.timers.after, 0, operator.call)
     answers = {problem: threading.Event() for problem in probes}
     for problem, probe in probes.items():
         probe(answers[problem].set)
@@ -45,21 +45,12 @@ def _problems(engine: Engine) -> Iterator[str]:
         if not answer.wait(deadline - time.monotonic()):
             yield problem
     for scheduler in list(engine.schedulers.values()):
-        calls: list[Any] = list(scheduler.executor.abandoned)
-        stuck = sorted({path_of(call.task) for call in calls if call.task.status == "stuck"})
+        tasks = filter(
+            None, map(scheduler.tasks.get, list(scheduler.executor.abandoned_by_subject))
+        )
+        stuck = sorted(path_of(task) for task in tasks if status_of(scheduler.env, task) == "stuck")
         if stuck:
             others = f", and so are {len(stuck) - 1:,} more" if stuck[1:] else ""
             yield f"{stuck[0]} is stuck{others}; `stack` shows where"
     if (store := engine.store_state()) is not None and store["problem"]:
         yield f"the store {store['url']} fails: {store['problem']}"
-
-
-def _ping(loop: Any, done: Callable[[], object]) -> None:
-    if loop is None:  # No coroutine has needed one.
-        done()
-    elif not loop.is_closed():
-        loop.call_soon_threadsafe(done)
-
-
-def _call(function: Callable[[], object]) -> None:
-    function()

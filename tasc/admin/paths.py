@@ -6,20 +6,19 @@ import contextlib
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from supervisors.lowlevel import children_of, safe_repr
+from supervisors.lowlevel import Reason, children_of, safe_repr
 from tasc.admin.words import read_id, spell, unquoted
+from tasc.engine.engine import Engine
+from tasc.engine.tree import BRANCHES
 from tasc.errors import TascError, suggest
-from tasc.jobs.pool import Pool
+from tasc.jobs.pool import RuntimePool
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
+from tasc.tasks.views import status_of
 
 ROOT = "runtime"
-_BRANCHES = ("schedulers", "subscribers", "pools")
 _MAX_SUGGESTED_FROM = 2000
 
 
@@ -33,7 +32,15 @@ class Target:
     id: Hashable = ROOT
     scheduler: Scheduler | None = None
     task: Task | None = None
-    pool: Pool | None = None
+    pool: RuntimePool | None = None
+    eviction: Reason | None = None
+    """Why this subscriber was evicted. It has no `ref` either."""
+
+    @property
+    def task_status(self) -> str:
+        assert self.scheduler is not None
+        assert self.task is not None
+        return status_of(self.scheduler.env, self.task)
 
     def contains(self, other: Target) -> bool:
         is_branch_of = self.path == "schedulers" and other.scheduler is not None
@@ -57,7 +64,7 @@ def resolve(engine: Engine, text: str) -> Target:
 
 def above_tasks(engine: Engine) -> Iterator[Target]:
     """Every node but the tasks, parents first."""
-    root = Target(ROOT, engine.root)
+    root = Target(ROOT, engine.tree.root)
     yield root
     yield from _below(engine, root)
 
@@ -68,7 +75,7 @@ def task_paths(target: Target) -> Iterator[str]:
 
 
 def path_of(task: Task) -> str:
-    return f"{task.scheduler.name}/{spell(task.id)}"
+    return f"{task.path[0]}/{spell(task.id)}"
 
 
 def complete(engine: Engine, start: str, limit: int = 50) -> list[str]:
@@ -84,7 +91,10 @@ def complete(engine: Engine, start: str, limit: int = 50) -> list[str]:
 
 
 def _below(engine: Engine, parent: Target) -> Iterator[Target]:
-    is_branch = parent.parent is engine.root
+    is_branch = parent.parent is engine.tree.root
+    if is_branch and parent.id == "subscribers":
+        for id, reason in engine.tree.evicted_subscribers.copy().items():
+            yield Target(f"{parent.path}/{spell(id)}", None, parent.ref, id, eviction=reason)
     for id, ref in children_of(parent.ref).items():
         if is_branch and parent.id == "schedulers":
             if (scheduler := engine.schedulers.get(str(id))) is not None:
@@ -115,7 +125,7 @@ def _find(targets: list[Target], text: str) -> Target | None:
 def _other_spellings(text: str) -> Iterator[str]:
     yield (text := text.removeprefix(f"{ROOT}/") or ROOT)
     yield text.removeprefix("schedulers/")
-    yield from (f"{branch}/{text}" for branch in _BRANCHES[1:])
+    yield from (f"{branch}/{text}" for branch in BRANCHES[1:])
 
 
 def _find_task(scheduler: Scheduler, text: str) -> Task | None:

@@ -6,25 +6,30 @@ import dataclasses
 import json
 import math
 import reprlib
-import traceback
 from collections import Counter
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from supervisors import Node
-from supervisors.lowlevel import last_crash_of, one_line, safe_repr, snapshot_of, summary
+from supervisors.lowlevel import (
+    format_traceback,
+    last_crash_of,
+    one_line,
+    safe_repr,
+    snapshot_of,
+    summary,
+)
 from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
 from tasc.admin.words import spell, unquoted
+from tasc.engine.engine import Engine
+from tasc.engine.tree import evicted_node
 from tasc.jobs.lifecycle import ENDS, ERROR, QUEUED, UNDO_FAILED
-from tasc.jobs.table import JobRecord, JobTable, record_of
 from tasc.settings.durations import format_duration
+from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
-from tasc.tasks.views import describe_task, draw_task, measure, troubled_first
+from tasc.tasks.views import describe_task, measure, task_node, troubled_first
 from tasc.values.jsonable import plain
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
 
 Reply = dict[str, Any]
 
@@ -48,13 +53,13 @@ class _Abridger(reprlib.Repr):
 
 def tree(engine: Engine, path: str) -> Reply:
     target = resolve(engine, path)
-    return {"tree": _node(_picture(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))}
+    return {"tree": _node(_snapshot(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))}
 
 
 def tasks(engine: Engine, name: str) -> Reply:
-    listed = [task for scheduler in _schedulers(engine, name) for task in scheduler.listed()]
+    listed = [(each.env, task) for each in _schedulers(engine, name) for task in each.listed()]
     shown, counts = troubled_first(listed, MAX_TASKS)
-    rows = sorted(map(_task, shown), key=_calm)
+    rows = sorted((_task(*pair) for pair in shown), key=_calm)
     return {"tasks": rows, "counts": dict(counts.most_common())}
 
 
@@ -70,12 +75,12 @@ def metrics(engine: Engine, name: str) -> Reply:
 
 def inspect(engine: Engine, path: str) -> Reply:
     target = resolve(engine, path)
-    if (task := target.task) is not None:
-        with task.lock:
-            keys = [each._key for each in task.subscriptions.values() if each._is_open]
+    if target.scheduler is not None and (task := target.task) is not None:
+        keys = [each.key for each in task.subscribers.all() if each.is_open]
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
-        return _task(task) | value_fields("state", task.state) | {"subscriber_names": names}
-    node = _node(_picture(target, 0))
+        state = value_fields("state", task.state.value)
+        return _task(target.scheduler.env, task) | state | {"subscriber_names": names}
+    node = _node(_snapshot(target, 0))
     facts = {key: node[key] for key in node if key not in ("name", "children")}
     if target.scheduler is not None:
         settings = target.scheduler.settings
@@ -104,8 +109,8 @@ def jobs(engine: Engine, name: str) -> Reply:
     pools = [engine.pool(unquoted(name).removeprefix("pools/"))] if name else engine.pools.values()
     records, counts = [], Counter[str]()
     for pool in list(pools):
-        table = pool._dispatcher.table
-        records += [(record, pool.name) for record in _some_records(table)]
+        table = pool.dispatcher.table
+        records += [(record, pool.name) for record in table.summaries(MAX_JOBS)]
         counts.update({status: n for status, n in table.counts.items() if status is not QUEUED})
     records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
     rows = [
@@ -140,14 +145,6 @@ def _setting(value: object) -> object:
     return value if isinstance(value, int) else str(value)
 
 
-def _some_records(table: JobTable) -> list[JobRecord]:
-    """Of a million jobs, those that would be next and those that have just ended."""
-    unfinished, retained = list(table.unfinished.values()), list(table.retained.values())
-    members = [job for group in list(table.groups)[:MAX_JOBS] for job in group.jobs[:MAX_JOBS]]
-    live = map(record_of, (*unfinished[:MAX_JOBS], *retained[-MAX_JOBS:], *members))
-    return list({record.id: record for record in (*table.ended(), *live)}.values())
-
-
 def _schedulers(engine: Engine, name: str) -> list[Scheduler]:
     if not name:
         return list(engine.schedulers.values())
@@ -155,8 +152,12 @@ def _schedulers(engine: Engine, name: str) -> list[Scheduler]:
     return [engine.scheduler(name)]
 
 
-def _picture(target: Target, limit: int) -> Node:
-    node = snapshot_of(target.ref, limit) if target.task is None else draw_task(target.task)
+def _snapshot(target: Target, limit: int) -> Node:
+    if target.eviction is not None:
+        return evicted_node(target.id, target.eviction)
+    if target.scheduler is not None and target.task is not None:
+        return task_node(target.scheduler.env, target.task)
+    node = snapshot_of(target.ref, limit)
     return dataclasses.replace(node, id=ROOT) if target.parent is None else node
 
 
@@ -182,8 +183,8 @@ def _calm(task: Reply) -> tuple[bool, bool]:
     return task["status"] not in _BROKEN, task["last_error"] is None
 
 
-def _task(task: Task) -> Reply:
-    info = describe_task(task)
+def _task(env: TaskEnv, task: Task) -> Reply:
+    info = describe_task(env, task)
     counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
     return {
         "path": path_of(task),
@@ -191,7 +192,7 @@ def _task(task: Task) -> Reply:
         "next_due": info.next_due and info.next_due.isoformat(timespec="seconds"),
         "owner": info.owner,
         "nodes": list(info.nodes),
-        "mailbox": draw_task(task).mailbox,
+        "mailbox": task_node(env, task).mailbox,
         **{name: getattr(info, name) for name in counts},
         "last_error": None if info.last_error is None else summary(info.last_error),
     }
@@ -204,16 +205,16 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
             if target.task is None or failure.task_id == target.task.id:
                 path = f"{scheduler.name}/{spell(failure.task_id)}"
                 found.append((failure.at, path, failure.error))
-        # One that has left the journal, or happened on another node.
+        # A failure that is too old for that list, or happened on another node.
         seen = {path for _, path, _ in found}
         for task in [target.task] if target.task else list(scheduler.evicted.values()):
-            if task.last_error is not None and path_of(task) not in seen:
-                found.append((None, path_of(task), task.last_error))
+            if task.stats.last_error is not None and path_of(task) not in seen:
+                found.append((None, path_of(task), task.stats.last_error))
     if target.pool is not None:
-        for record in _some_records(target.pool._dispatcher.table):
+        for record in target.pool.dispatcher.table.summaries(MAX_JOBS):
             if record.status in (ERROR, UNDO_FAILED):
                 found.append((record.at, f"{target.path} job {record.id}", record.error))
-    if target.ref is not None and (reason := last_crash_of(target.ref)) is not None:
+    if (reason := target.eviction if target.ref is None else last_crash_of(target.ref)) is not None:
         found.append((None, target.path, reason))
     return found
 
@@ -221,7 +222,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
 def _trace(error: object) -> str:
     if not isinstance(error, BaseException):
         return ""
-    text, half = "".join(traceback.format_exception(error)), MAX_TRACEBACK // 2
+    text, half = format_traceback(error), MAX_TRACEBACK // 2
     return text if len(text) <= MAX_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"
 
 

@@ -6,15 +6,13 @@ import sys
 import traceback
 from collections.abc import Iterator
 from types import CoroutineType, FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from supervisors.lowlevel import lifetime_of
 from tasc.admin.paths import Target, above_tasks, resolve
 from tasc.admin.queries import Reply
+from tasc.engine.engine import Engine
 from tasc.execution.call import Call
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
 
 MAX_CALLS = 20
 _OURS = ("tasc.", "supervisors.", "threading", "asyncio.")
@@ -23,13 +21,13 @@ _OURS = ("tasc.", "supervisors.", "threading", "asyncio.")
 def stack(engine: Engine, path: str) -> Reply:
     target, now = resolve(engine, path), engine.env.system.clock.monotonic()
     within = [target] if target.task else list(filter(target.contains, above_tasks(engine)))
-    calls = sorted(((call, each) for each in within for call in _calls(each)), key=_age)
+    calls = sorted(((call, each) for each in within for call in _calls(each)), key=_start_of)
     rows = [
         {
             "path": each.path,
             "call": str(call),
             "abandoned": call.abandoned,
-            "seconds": round(now - call.started, 3),
+            "seconds": round(now - _start_of((call, each)), 3),
             "stack": _describe(call.place),
         }
         for call, each in calls[:MAX_CALLS]
@@ -41,7 +39,7 @@ def stack(engine: Engine, path: str) -> Reply:
 
 
 def _calls(target: Target) -> list[Call]:
-    owner = target.scheduler if target.pool is None else target.pool._dispatcher
+    owner = target.scheduler if target.pool is None else target.pool.dispatcher
     if owner is None:
         return []
     calls: list[Any] = [*owner.executor.abandoned.copy(), *owner.executor.running.copy()]
@@ -49,8 +47,8 @@ def _calls(target: Target) -> list[Call]:
     return [call for call in calls if target.task is None or call.task.id == target.task.id]
 
 
-def _age(pair: tuple[Call, Target]) -> float:
-    return pair[0].started
+def _start_of(pair: tuple[Call, Target]) -> float:
+    return pair[0].started or 0.0
 
 
 def _describe(place: object) -> str:

@@ -5,18 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from supervisors.lowlevel import summary
 from tasc.admin.paths import resolve
 from tasc.admin.queries import Reply, value_fields
 from tasc.admin.words import spell
+from tasc.engine.engine import Engine
 from tasc.errors import TascError, TaskEnded, TaskEvicted
-from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
+from tasc.subscriptions.events import Emitted, Event, Lagged, TaskFailed
 from tasc.subscriptions.subscription import ALL
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
 
 BUFFER = 1000
 
@@ -27,7 +24,7 @@ def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
     if target.scheduler is None:
         raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
     name, task_id = target.scheduler.name, ALL if target.task is None else target.id
-    with engine.runtime.subscribe(name, task_id, events=True, buffer=BUFFER) as events:
+    with engine.subscribe(name, task_id, None, {"events": True, "buffer": BUFFER}) as events:
         yield None
         while left > 0:
             try:
@@ -45,7 +42,7 @@ def split_count(text: str) -> tuple[float, str]:
     return (int(option[1]), text[option.end() :]) if option else (math.inf, text)
 
 
-def _describe(event: Emitted | TaskFailed | Stopped | Lagged, tailed: str) -> Reply:
+def _describe(event: Event, tailed: str) -> Reply:
     if isinstance(event, Lagged):
         return {"event": "lagged", "path": tailed, "missed": event.missed}
     path = f"{event.scheduler}/{spell(event.task_id)}"

@@ -51,7 +51,8 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     elif settings.interval:
         times += [f"after {format_duration(settings.interval * count)}" for count in (1, 2, 3)]
     yield f"  next     {', '.join(times[:3])}"
-    yield f"  timeout  {'never' if settings.timeout == math.inf else format_duration(settings.timeout)}"
+    timeout = "never" if settings.timeout == math.inf else format_duration(settings.timeout)
+    yield f"  timeout  {timeout}"
     ids = [str(id) for id in itertools.islice(scheduler.tasks, 10)]
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import sys
-import traceback
 from collections.abc import MutableMapping
 from typing import Any, TextIO
 
-from supervisors.lowlevel import one_line, printable, safe_repr
+from supervisors.lowlevel import format_traceback, one_line, printable, safe_repr
 from tasc.execution import process
 
 
@@ -44,14 +43,15 @@ class _Stderr:
 
 
 def _keep_text_as_text(_logger: object, _method: str, event: MutableMapping[str, Any]) -> Any:
-    for key, value in event.items():
-        if isinstance(value, str):
-            event[key] = one_line(value, 4000)
-        elif key != "exc_info" and not isinstance(value, int | float | None):
-            event[key] = safe_repr(value, 4000)
-    return event
+    return {one_line(str(key)): _as_text(key, value) for key, value in event.items()}
+
+
+def _as_text(key: str, value: object) -> object:
+    if key == "exc_info" or isinstance(value, int | float | None):
+        return value
+    return one_line(value, 4000) if isinstance(value, str) else safe_repr(value, 4000)
 
 
 def _write_traceback(stream: TextIO, exc_info: Any) -> None:
-    lines = printable("".join(traceback.format_exception(*exc_info))).splitlines()
+    lines = printable(format_traceback(exc_info[1])).splitlines()
     stream.write("".join(f"\n    {line}" for line in lines))

@@ -13,15 +13,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from supervisors import Child
+from supervisors.lowlevel import log_queue
 from tasc.admin.commands import AdminRequest, answer
 from tasc.cli.checking import NO_TASK
 from tasc.cli.output import Printer
+from tasc.config.file import Config, DeclaredSubscriber, load
 from tasc.console import sockets
 from tasc.console.screen import Screen
 from tasc.errors import TascError
-from tasc.execution.call import log
-from tasc.execution.loop import EventLoop
-from tasc.runtime import Runtime
+from tasc.log import log
+from tasc.runtime import configured, engine_of
+from tasc.subscriptions.subscription import ALL
 
 
 class _StopRequest:
@@ -50,13 +52,14 @@ def serve(
 ) -> int:
     """Returns the exit status."""
     stop = _StopRequest()
-    runtime = Runtime.from_config(path)
+    config = load(path)
     if stop.is_made:  # Importing the tasks' modules may have taken a while.
         return 0
-    _open_a_control_socket(runtime, control)
-    runtime._start(EventLoop(), lambda: _print_every_message(runtime, as_json, stop.make))
+    config = _with_printer(_with_control_socket(config, control), as_json, stop.make)
+    runtime = configured(config).start()
     deadline = math.inf if seconds is None else time.monotonic() + seconds
-    engine, status = runtime._started_engine, 0
+    engine, status = engine_of(runtime), 0
+    assert engine is not None
     ask = functools.partial(answer, engine)
 
     def is_over() -> bool:
@@ -75,30 +78,32 @@ def serve(
         print(file=stream)
         Screen(ask, False, stream).show(last_look)
     if engine.has_leftovers():
+        log_queue.flush()
         os._exit(status)  # A thread that prints while the interpreter exits would abort it.
     return status
 
 
-def _open_a_control_socket(runtime: Runtime, path: Path | None) -> None:
-    if path is None and runtime._settings.control is None:
+def _with_control_socket(config: Config, path: Path | None) -> Config:
+    if path is None and config.runtime.control is None:
         try:
             path = sockets.new_default_path()
             sockets.listen(path).close()
         except (TascError, OSError) as error:  # Nobody asked for it, so it is not worth a failure.
             log.warning("control_socket_not_opened", error=str(error))
-            return
+            return config
         path.unlink()
-    if path is not None:
-        runtime._settings = dataclasses.replace(runtime._settings, control=path)
+    settings = dataclasses.replace(config.runtime, control=path or config.runtime.control)
+    return dataclasses.replace(config, runtime=settings)
 
 
-def _print_every_message(runtime: Runtime, as_json: bool, on_closed: Callable[[], None]) -> None:
-    assert runtime._config is not None
-    printer = runtime.start_child(Child("(stdout)", Printer, (as_json, on_closed)))
-    for declared in runtime._config.schedulers:
-        runtime.subscribe(declared.spec.name, subscriber=printer, events=True)
+def _with_printer(config: Config, as_json: bool, on_closed: Callable[[], None]) -> Config:
+    for declared in config.schedulers:
         if not declared.tasks:
             log.warning("scheduler_is_empty", scheduler=declared.spec.name, remedy=NO_TASK)
+    child = Child("(stdout)", Printer, (as_json, on_closed))
+    sources = tuple((each.spec.name, ALL) for each in config.schedulers)
+    printer = DeclaredSubscriber(child, sources, {"events": True})
+    return dataclasses.replace(config, subscribers=(*config.subscribers, printer))
 
 
 def _converse(screen: Screen, is_over: Callable[[], bool]) -> int:

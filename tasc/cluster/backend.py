@@ -1,7 +1,5 @@
 """The outward half of a shared scheduler: what its tasks ask for becomes intents."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 import time
@@ -10,169 +8,184 @@ from functools import partial
 from typing import Any
 
 from tasc.cluster import edits
+from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.connection import StoreConnection
 from tasc.cluster.follower import Follower
 from tasc.cluster.mirror import StoredTask
 from tasc.cluster.outbox import Intent
 from tasc.cluster.records import ChangeEvent, StoredRequest
-from tasc.cluster.serializer import Claim, TaskSerializer, pack_error
+from tasc.cluster.serializer import TaskSerializer
 from tasc.store import Write
 from tasc.store.base import new_token
-from tasc.subscriptions.subscription import Subscription
-from tasc.tasks.backend import Change, Command, MemoryBackend
+from tasc.subscriptions.receiver import Receiver
+from tasc.tasks.backend import CommitKind, TaskBackend, TaskCommand, replay_from
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Join, Request, Task
+from tasc.tasks.task import Join, Task, TaskRequest
 
 _RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}
 
 
-class StoreBackend(MemoryBackend):
+class StoreBackend(TaskBackend):
     def __init__(self, connection: StoreConnection, scheduler: Scheduler) -> None:
-        super().__init__(scheduler)
-        self.connection, self.replica, self.serializer = (
-            connection,
-            connection.replica,
-            TaskSerializer(scheduler),
-        )
-        self._follower = Follower(self)
+        self._connection, self._replica = connection, connection.replica
+        self._scheduler, self._serializer = scheduler, TaskSerializer(scheduler)
+        self._claims: dict[Task, Claim] = {}
+        self._follower = Follower(self, scheduler, self._serializer, connection)
         self._ticket_stem, self._tickets = new_token(), itertools.count()
 
     def open(self) -> None:
-        self._follower.attach()
+        self._replica.add_listener(self._serializer.name, self._follower)
 
     def resume_stored(self) -> None:
-        self.connection.post(self._follower.start_resuming)
+        self._connection.post(self._follower.start_resuming)
 
     def close(self, deadline: float) -> None:
-        connection, tasks = self.connection, list(self.scheduler.tasks.values())
+        connection = self._connection
         edit = edits.leave_with_session if connection.is_leaving else partial(edits.leave, None)
-        # Its intents come after all earlier ones, and so does the end of this wait.
-        flushed = threading.Event()
-        keys = {task.claim.key for task in tasks if task.claim is not None}
-        connection.post(partial(self._follower.detach, keys, edit, flushed.set))
+        flushed = threading.Event()  # Set once this and every earlier intent is settled.
+        connection.post(partial(self._follower.detach, self._keys(), edit, flushed.set))
         while not flushed.wait(0.02):
             if connection.problem is not None or time.monotonic() >= deadline:
                 return
 
     def holds_lease(self) -> bool:
-        return self.connection.holds_lease()
+        return self._connection.holds_lease()
 
     def check_id(self, task_id: Hashable) -> None:
         if type(task_id) is not str:
-            self.serializer.key_of(task_id)
+            self._serializer.key_of(task_id)
 
     def join(self, task: Task, join: Join) -> None:
-        request = StoredRequest(self.serializer.pack_args(join.args), join.detached)
-        join.ticket = self._new_ticket()
-        self.claim_of(task).joins[join.ticket] = join
-        declared = task.id in self.scheduler.declared if join.detached else None
-        self.connection.post(self.enrolment(task, {join.ticket: request}, declared))
+        request = StoredRequest(self._serializer.pack_args(join.args), join.detached)
+        claim, ticket = self._claim_of(task), self._new_ticket()
+        claim.joins[ticket] = join
+        declared = task.id in self._scheduler.declared if join.detached else None
+        self._connection.post(self.enrolment(claim, {ticket: request}, declared))
 
     def leave(self, task: Task) -> None:
-        if not task.detached:
-            self.withdraw(task, "normal", partial(edits.leave, self.scheduler.settings.linger))
+        if not task.state.detached:
+            edit = partial(edits.leave, self._scheduler.settings.linger)
+            self.withdraw(self._claim_of(task), "normal", edit)
 
-    def command(self, task: Task, command: Command, due: float) -> None:
+    def command(self, task: Task, command: TaskCommand, due: float) -> None:
+        claim = self._claim_of(task)
         if command == "stop":
-            self.withdraw(task, "normal", edits.stop)
+            self.withdraw(claim, "normal", edits.stop)
             return
         if command == "trigger":
             edit = partial(edits.trigger, self._new_ticket(), due)
         else:
-            task.paused |= command == "pause"  # At once, so that no run starts here meanwhile.
             edit = partial(edits.pause, command == "pause")
-        self.connection.post(Intent(self.claim_of(task).key, edit))
+        if command == "pause":  # At once, so that no run starts here while the write is under way.
+            task.state.set_paused(True)
+        self._connection.post(Intent(claim.key, edit))
 
-    def commit(self, task: Task, change: Change, detail: Any, request: Request | None) -> None:
-        claim: Claim = task.claim
-        has_run = change == "ran" or change == "stopped"
+    def prepare_error(self, task: Task, error: BaseException) -> None:
+        if (claim := self._claims.get(task)) is not None:
+            claim.pack_error(error)
+
+    def commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        claim, has_run = self._claims[task], kind == "ran" or kind == "stopped"
         error = None if has_run else detail
-        if error is None:
-            claim.latest = self.serializer.pack(task, claim.latest, change)
-        if change == "ran" and request is None:
+        progress = (
+            self._serializer.pack(task, claim.latest, kind) if error is None else claim.latest
+        )
+        if kind == "ran" and request is None:
             note = _RAN[detail is not NOTHING]
         else:
-            told = None if error is None else pack_error(error)
+            packed = None if error is None else claim.pack_error(error)
             emitted, ticket = has_run and detail is not NOTHING, request.ticket if request else ""
-            note = ChangeEvent(change, emitted, ticket, told)
-        claim.unconfirmed += 1
-        task.held = True
-        edit = partial(edits.advance, claim.session, claim.latest, note)
-        self.connection.post(Intent(claim.key, edit, partial(_on_confirmed, task), error))
+            during_run = isinstance(request, Join) and request.during_run
+            note = ChangeEvent(kind, emitted, ticket, packed, during_run=during_run)
+        claim.begin_commit(progress)
+        edit = partial(edits.advance, claim.session, progress, note)
+        self._connection.post(Intent(claim.key, edit, claim.end_commit, error))
 
-    def restore(self, task: Task) -> None:
+    def rollback(self, task: Task) -> None:
         if task.owner_token is not None:
-            self.serializer.unpack(task, task.claim.latest)
-            task.detached &= task.claim.latest is not None
+            latest = self._claims[task].latest
+            self._serializer.unpack(task, latest)
+            if latest is None:
+                task.state.forget_detached()
 
-    def replay(self, task: Task, listener: Subscription[Any]) -> None:
-        with self.replica.lock:  # From the mirror, since the task may be ahead of the log.
+    def forget(self, task: Task) -> None:
+        self._claims.pop(task, None)
+
+    # These read the mirror, since the task's own record may be ahead of the log.
+
+    def last_message(self, task: Task) -> tuple[int, Any]:
+        progress = self._replica.mirror.find(self._claim_of(task).key).progress
+        return (progress.seq, self._serializer.message_of(progress)) if progress else (0, NOTHING)
+
+    def replay(self, task: Task, listener: Receiver) -> None:
+        with self._replica.lock:
             if (committed := self.elsewhere(task.id)) is not None:
-                super().replay(committed, listener)
+                replay_from(committed, listener)
 
     def elsewhere(self, task_id: Hashable) -> Task | None:
-        stored = self.replica.mirror.find(self.serializer.key_of(task_id))
-        return self.serializer.snapshot(stored) if stored.versions else None
+        stored = self._replica.mirror.find(self._serializer.key_of(task_id))
+        return self._serializer.snapshot(stored) if stored.versions else None
 
     def all_elsewhere(self) -> Iterable[Task]:
-        here = {task.claim.key for task in list(self.scheduler.tasks.values()) if task.claim}
-        stored_tasks = self.replica.mirror.of(self.serializer.name)
-        return [self.serializer.snapshot(each) for each in stored_tasks if each.key not in here]
+        here, stored_tasks = self._keys(), self._replica.mirror.of(self._serializer.name)
+        return [self._serializer.snapshot(each) for each in stored_tasks if each.key not in here]
 
     def priority_list(self, task: Task) -> tuple[str, ...]:
-        mirror = self.replica.mirror
-        if task.claim is None or task.ending is not None or self.replica.session is None:
+        claim, mirror = (
+            task if isinstance(task, TaskCopy) else self._claims.get(task),
+            self._replica.mirror,
+        )
+        if claim is None or self._replica.session is None:
             return ()
-        members = mirror.members(mirror.find(task.claim.key))
-        return tuple(mirror.nodes.get(session, session) for session in members)
+        return tuple(
+            mirror.nodes.get(each, each) for each in mirror.members(mirror.find(claim.key))
+        )
 
-    def status_without_grant(self, task: Task) -> str:
-        claim, mirror = task.claim, self.replica.mirror
-        if claim is not None and claim.is_unreadable:
+    def status_when_not_owned(self, task: Task) -> str:
+        if not isinstance(task, TaskCopy):
+            return "starting" if task.state.due is None else "standby"
+        if task.is_unreadable:
             return "unreadable"
-        if claim is None or self.scheduler.tasks.get(task.id) is task:
-            return "starting" if task.due is None else "standby"
-        stored = mirror.find(claim.key)
-        if mirror.members(stored):
+        stored = self._replica.mirror.find(task.key)
+        if self._replica.mirror.members(stored):
             return "remote"
         return "lingering" if stored.membership and stored.membership.lingers else "dormant"
 
     # For the follower too
 
-    def claim_of(self, task: Task) -> Claim:
-        if task.claim is None:
-            task.claim = Claim(self.serializer.key_of(task.id))
-        claim: Claim = task.claim
-        return claim
+    def claim_if_new(self, task: Task) -> Claim | None:
+        return None if task in self._claims else self._claim_of(task)
 
     def enrolment(
-        self, task: Task, requests: dict[str, StoredRequest], declared: bool | None = None
+        self, claim: Claim, requests: dict[str, StoredRequest], declared: bool | None = None
     ) -> Intent:
-        packed_id = self.serializer.codec.pack(task.id)
+        packed_id = self._serializer.codec.pack(claim.task.id)
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            if task.ending is not None:  # Its joins have been carried over, or called off.
+            if claim.task.end_reason is not None:  # Its joins were carried over, or called off.
                 return []
             return edits.enrol(packed_id, requests, declared, stored, context)
 
-        return Intent(task.claim.key, edit, partial(self._follower.bind, task, requests))
+        return Intent(claim.key, edit, partial(self._follower.bind, claim, requests))
 
-    def withdraw(self, task: Task, reason: Any, edit: Any) -> None:
+    def withdraw(self, claim: Claim, reason: Any, edit: Any) -> None:
         """End the task here at once. Listeners hear of it only if the log says that it is over."""
-        key = self.claim_of(task).key
         # Posted first: once the task has ended, a new one may post its join.
-        self.connection.post(Intent(key, edit, partial(self._follower.on_withdrawn, task)))
-        self.scheduler.end(task, reason, goes_on_elsewhere=True)
+        self._connection.post(Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim)))
+        self._scheduler.end(claim.task, reason, goes_on_elsewhere=True)
+
+    def _claim_of(self, task: Task) -> Claim:
+        if isinstance(task, TaskCopy):
+            return Claim(task, task.key)
+        if task not in self._claims:
+            self._claims[task] = Claim(task, self._serializer.key_of(task.id))
+        return self._claims[task]
+
+    def _keys(self) -> set[str]:
+        return {claim.key for claim in list(self._claims.values())}
 
     def _new_ticket(self) -> str:
         return f"{self._ticket_stem}.{next(self._tickets)}"
-
-
-def _on_confirmed(task: Task) -> None:
-    with task.lock:
-        task.claim.unconfirmed -= 1
-        if not task.claim.unconfirmed:
-            task.held = False
-            if task.actor is not None or task.requests:  # Else it is waiting out a backoff.
-                task.wake()

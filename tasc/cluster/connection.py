@@ -15,14 +15,14 @@ from collections import deque
 from collections.abc import Callable
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import printable, summary
+from supervisors.lowlevel import Wakeup, printable, summary
 from tasc import store
 from tasc.cluster.edits import EditContext
 from tasc.cluster.outbox import Intent
 from tasc.cluster.records import key_part
 from tasc.cluster.replica import Replica
 from tasc.errors import StoreError
-from tasc.execution.call import log
+from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store.base import MAX_ENTRIES_READ, new_token
 
@@ -44,13 +44,13 @@ class StoreConnection:
     def __init__(
         self, url: StoreUrl, namespace: str, node: str, lease: float, system: ActorSystem
     ) -> None:
-        self.url, self.replica = url.pinned(), Replica()
+        self.url, self.replica, self.clock = url.pinned(), Replica(), system.clock
         self.is_leaving = False
         """True once the session is about to end, which will hand over every task."""
         self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
         self._lease, self._system = lease, system
         self._inbox: deque[Intent | Callable[[], object]] = deque()
-        self._wakeup = threading.Event()
+        self._wakeup = Wakeup()
         self._busy_tokens: deque[object] = deque()
         self._first_try_ended = threading.Event()
         self._has_ended = threading.Event()
@@ -84,20 +84,25 @@ class StoreConnection:
         if self._is_closed:
             return
         self._is_closed = True
-        self._notify()
-        self._thread.join(max(deadline - time.monotonic(), 0))
+        self._first_try_ended.set()
+        self.wake()
+        if self._thread.is_alive():
+            self._thread.join(max(deadline - time.monotonic(), 0))
         untaken = sum(isinstance(work, Intent) for work in self._inbox.copy())
         if unsent := untaken + len(self.replica.outbox):
             log.warning("store_writes_abandoned", store=str(self.url), count=unsent)
 
+    def begin_leaving(self) -> None:
+        self.is_leaving = True
+
     def post(self, work: Intent | Callable[[], object]) -> None:
-        """Queue an intent, or a function for the link's thread to call."""
+        """Queue an intent, or a function for the store thread to call."""
         self._inbox.append(work)
-        self._notify()
+        self.wake()
 
     def reconnect(self, reason: str) -> None:
         self._must_reconnect = reason
-        self._notify()
+        self.wake()
 
     def holds_lease(self) -> bool:
         if time.monotonic() < self._lease_ends:
@@ -112,22 +117,21 @@ class StoreConnection:
         return self._problem or (_SILENT if is_silent else None)
 
     def _watch(self) -> None:
-        """Speak for the link's thread, which waits for a file's lock as long as it takes."""
+        """Log a failure when the store thread is stuck on SQLite's lock, which has no timeout."""
         times = 0
         while not self._has_ended.wait(self._lease / 2):
             times = times + 1 if self.problem and self._complained_at == -math.inf else 0
             if times == 2:  # Not at the first, or this process's own pause would count.
                 log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
 
-    def _notify(self) -> None:
+    def wake(self) -> None:
         if self._system.timers.driven and not self._is_closed:
             # A manual clock must not move on while the store owes an answer.
-            self._system.workers.busy.add(token := object())
+            self._system.workers.hold(token := object())
             self._busy_tokens.append(token)
-        if not self._wakeup.is_set():
-            self._wakeup.set()
+        self._wakeup.notify()
 
-    # The link's thread
+    # The store thread
 
     def _serve(self) -> None:
         pause, patience = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
@@ -164,9 +168,7 @@ class StoreConnection:
                 probed_at = now
                 # After an outage, the others get one lease to come back.
                 self._expire_peers(db, session, is_first or now - opened_at > self._lease)
-            writes = replica.next_batch(
-                EditContext(replica.mirror, session, self._system.clock.time())
-            )
+            writes = replica.next_batch(EditContext(replica.mirror, session, self.clock.time()))
             has_sent = bool(writes) and db.commit(session, replica.token, writes)
             if self._catch_up(db, session):
                 news_at = now
@@ -208,7 +210,8 @@ class StoreConnection:
         is_odd = bool(refused) and all(map(self.replica.mirror.would_accept, refused))
         self._odd_refusals = self._odd_refusals + 1 if is_odd else 0
         if self._odd_refusals >= 3:  # Not at the first: a record may have come and gone.
-            self._odd_refusals, self.replica.is_in_doubt = 0, True
+            self._odd_refusals = 0
+            self.replica.doubt()
             raise OSError("its records were changed behind its log")
 
     def _catch_up(self, db: store.Store, session: str | None = None) -> bool:
@@ -236,7 +239,7 @@ class StoreConnection:
 
     def _take_inbox(self) -> int:
         """Returns how many busy tokens stand for the work that has now been taken."""
-        self._wakeup.clear()  # Before the reading, or a post in between would ring for nobody.
+        self._wakeup.wait(0)  # Reset before the reading, or a post in between would wake nobody.
         tokens = len(self._busy_tokens)
         for _ in range(len(self._inbox)):
             if isinstance(work := self._inbox.popleft(), Intent):
@@ -247,14 +250,14 @@ class StoreConnection:
 
     def _release(self, tokens: int) -> None:
         for _ in range(tokens):
-            self._system.workers.busy.discard(self._busy_tokens.popleft())
+            self._system.workers.release(self._busy_tokens.popleft())
 
     def _tell_neighbours(self) -> None:
         """Runtimes that share a manual clock must all have read this before it moves."""
         if self._system.timers.driven:
             for connection in list(_on_manual_clocks):
-                if connection is not self and connection._system.clock is self._system.clock:
-                    connection._notify()
+                if connection is not self and connection.clock is self.clock:
+                    connection.wake()
 
     def _note_health(self) -> None:
         if self._problem is not None:

@@ -1,7 +1,7 @@
 """Who owns a task, and when it is forgotten: the writes that each intent comes to.
 
-These are plain functions of a dossier and an outlook. Each one that depends on who is in the
-roster rewrites it, so that the store refuses the later of two that race.
+These are plain functions of what is stored of a task. Each one that depends on the task's
+membership rewrites it, so that the store refuses the later of two that race.
 """
 
 from __future__ import annotations
@@ -142,7 +142,7 @@ def _put(stored: StoredTask, kind: str, record: object = None) -> Write:
 
 
 def _erase(stored: StoredTask, note: ChangeEvent) -> list[Write]:
-    # Only the roster's version counts, or a task that runs without a pause could not be stopped.
+    # Only the membership's version counts, or a task that never pauses could not be stopped.
     membership = _put(stored, MEMBERSHIP)
     membership.note = to_text(note)
     others = {PROGRESS, *stored.versions} - {MEMBERSHIP}

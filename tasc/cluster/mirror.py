@@ -1,4 +1,4 @@
-"""This node's copy of the store's records. Only the link's thread changes it."""
+"""This node's copy of the store's records. Only the store thread changes it."""
 
 from __future__ import annotations
 

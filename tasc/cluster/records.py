@@ -1,7 +1,7 @@
 """What a store holds of a task, and under which keys. This is part of the store's format.
 
-A key is `scheduler TAB task TAB kind`. The roster is apart from the progress, so that joins do
-not conflict with runs.
+A key is `scheduler TAB task TAB kind`. The membership is apart from the progress, so that joins
+do not conflict with runs.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     error: tuple[str, str, str] | None = None
     last: Progress | None = None
     """The progress of a task whose records this deletes."""
+    during_run: bool = False
 
 
 def to_text(record: object) -> str:

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tasc.cluster.edits import EditContext
-from tasc.cluster.mirror import Mirror, scheduler_of
+from tasc.cluster.mirror import Mirror, StoredChange, scheduler_of
 from tasc.cluster.outbox import Intent, Outbox
 from tasc.store import Entry, Position, Write
 from tasc.store.base import new_token
 
-if TYPE_CHECKING:
-    from tasc.cluster.follower import Follower
+
+class ChangeListener(Protocol):
+    """One scheduler's `Follower`."""
+
+    def on_new_session(self) -> None: ...
+    def on_lost_session(self) -> None: ...
+    def on_peer_gone(self, session: str) -> None: ...
+    def on_change(self, change: StoredChange, intent: Intent | None) -> None: ...
+    def on_reload(self, before: Mirror, is_rewound: bool) -> None: ...
 
 
 class Replica:
-    """Any thread may read it. Only the link's thread calls its methods."""
+    """Any thread may read it, or add a listener. Only the store thread calls the rest."""
 
     def __init__(self) -> None:
         self.mirror, self.outbox = Mirror(), Outbox()
-        self.followers: dict[str, Follower] = {}
+        self.followers: dict[str, ChangeListener] = {}
         self.position: Position | None = None
         self.session: str | None = None
         self.token = ""
@@ -28,6 +35,18 @@ class Replica:
         self.is_in_doubt = False
         """True if the mirror may differ from the store in a way that the log will not mend."""
         self.lock = threading.RLock()  # A replay must not fall between a change and its delivery.
+
+    def add_listener(self, scheduler: str, listener: ChangeListener) -> None:
+        with self.lock:
+            self.followers[scheduler] = listener
+
+    def remove_listener(self, scheduler: str, listener: ChangeListener) -> None:
+        with self.lock:
+            if self.followers.get(scheduler) is listener:  # Else it has been started anew.
+                del self.followers[scheduler]
+
+    def doubt(self) -> None:
+        self.is_in_doubt = True
 
     def begin(self, session: str) -> None:
         self.outbox.take_back()

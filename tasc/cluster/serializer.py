@@ -4,36 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
+from tasc.cluster.claim import TaskCopy
 from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress, StoredRequest, key_part, shown_part
-from tasc.errors import BadResult, InvalidSetting, RemoteError, StoreError
-from tasc.tasks.backend import Change
+from tasc.cluster.records import Membership, Progress, key_part, shown_part
+from tasc.errors import BadResult, InvalidSetting, StoreError
+from tasc.tasks.backend import CommitKind
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Join, Retry, Task
+from tasc.tasks.state import Retry, Snapshot
+from tasc.tasks.task import Task
 from tasc.values.codec import Codec
-
-MAX_TRACEBACK = 20_000
-
-
-@dataclass(slots=True, eq=False)
-class Claim:
-    """What a shared task has on this node besides its record."""
-
-    key: str
-    joins: dict[str, Join] = field(default_factory=dict)
-    """Made on this node and not yet answered, by ticket."""
-    stored: dict[str, StoredRequest] = field(default_factory=dict)
-    """Those of them that have reached the store."""
-    session: str = ""
-    """The session under which the task was last granted."""
-    latest: Progress | None = None
-    """What was last committed, or sent to be."""
-    unconfirmed: int = 0
-    is_unreadable: bool = False
 
 
 class TaskSerializer:
@@ -44,7 +26,7 @@ class TaskSerializer:
         self.schedule = str(settings.interval)
         if settings.cron is not None:
             self.schedule = f"{settings.cron} {settings.timezone}"
-        self._scheduler, self._timetable = scheduler, scheduler.timetable
+        self._scheduler = scheduler
 
     def key_of(self, task_id: Hashable) -> str:
         try:
@@ -58,61 +40,76 @@ class TaskSerializer:
         except ValueError as error:
             raise InvalidSetting("args", ..., str(error)) from None
 
-    def pack(self, task: Task, before: Progress | None, change: Change) -> Progress | None:
+    def pack(self, task: Task, before: Progress | None, kind: CommitKind) -> Progress | None:
         """Raises `BadResult`."""
-        if task.due is None:
+        state = task.state
+        if state.due is None:
             return None
         if before is None:
-            args, state, message = self._pack("args", task.args), None, None
+            args, value, message = self._pack("args", state.args), None, None
         else:
-            args, state, message = before.args, before.state, before.message
-        if change != "moved":
-            state = self._pack("state", task.state)
-            if before is not None and change == "joined":
-                args = self._pack("args", task.args)
-            if before is not None and task.seq != before.seq:
-                message = self._pack("message", task.message)
-        due = None if task.due == math.inf else self._timetable.to_wall(task.due)
+            args, value, message = before.args, before.state, before.message
+        if kind != "moved":
+            # A join can be answered during a run, which may be changing the value in place.
+            if kind != "joined" or task.actor is None or task.actor.run_status is None:
+                value = self._pack("state", state.value)
+            if before is not None and kind == "joined":
+                args = self._pack("args", state.args)
+            if before is not None and state.seq != before.seq:
+                message = self._pack("message", state.message)
+        schedule = self._scheduler.env.schedule_of(task)
+        due = None if state.due == math.inf else schedule.to_wall(state.due)
         return Progress(
-            *(task.epoch, self.schedule, due, task.interval, args, state),
-            *(task.number, task.seq, message, task.detached, task.retry),
+            *(state.epoch, self.schedule, due, state.interval, args, value),
+            *(state.number, state.seq, message, state.detached, state.retry),
         )
 
     def unpack(self, task: Task, progress: Progress | None) -> None:
         """Raises `ValueError`, having changed nothing."""
+        state, unpack = task.state, self.codec.unpack
         if progress is None:
-            if task.due is not None:
-                task.epoch = self._scheduler.new_task(task.id).epoch
-                task.state, task.due, task.retry, task.message = None, None, None, NOTHING
-                task.interval, task.number, task.seq = self._scheduler.settings.interval, 0, 0
+            if state.due is not None:
+                new = self._scheduler.new_state()
+                state.load(Snapshot(new.epoch, new.interval, state.args, detached=state.detached))
             return
-        unpack = self.codec.unpack
-        values = unpack(progress.args), unpack(progress.state), unpack(progress.message)
-        task.args, task.state, task.message = values if progress.seq else (*values[:2], NOTHING)
-        task.epoch, task.number, task.seq = progress.epoch, progress.number, progress.seq
-        task.interval, task.detached = progress.interval, progress.detached
-        task.due = math.inf if progress.due is None else self._timetable.from_wall(progress.due)
-        task.retry = None if progress.retry is None else Retry(*progress.retry)
+        schedule = self._scheduler.env.schedule_of(task)
+        due = math.inf if progress.due is None else schedule.from_wall(progress.due)
+        retry = None if progress.retry is None else Retry(*progress.retry)
+        args, value, message = (
+            unpack(progress.args),
+            unpack(progress.state),
+            self.message_of(progress),
+        )
+        rest = progress.number, progress.seq, message, progress.detached
+        state.load(Snapshot(progress.epoch, progress.interval, args, value, due, retry, *rest))
+
+    def message_of(self, progress: Progress) -> Any:
+        return self.codec.unpack(progress.message) if progress.seq else NOTHING
 
     def snapshot(
         self,
         stored: StoredTask,
         membership: Membership | None = None,
         progress: Progress | None = None,
-    ) -> Task:
-        """A task that is in no table, to look at and to deliver from."""
+    ) -> TaskCopy:
         membership = membership or stored.membership
-        task = self._scheduler.new_task(shown_part(stored.key.partition("\t")[2]))
-        task.claim = Claim(stored.key)
+        problem: object = stored.damage or (None if membership else "its roster is missing")
+        task_id = shown_part(stored.key.partition("\t")[2])
         try:
             if membership is not None:
-                hash(task_id := self.codec.unpack(membership.id))
-                task.id, task.paused = task_id, membership.paused
-            if stored.damage or membership is None:
-                raise ValueError(stored.damage or "its roster is missing")
-            self.unpack(task, progress or stored.progress)
+                hash(unpacked := self.codec.unpack(membership.id))
+                task_id = unpacked
         except (ValueError, TypeError) as error:
-            task.claim.is_unreadable, task.last_error = True, unreadable(error)
+            problem = error
+        task = TaskCopy(self._scheduler, task_id, self._scheduler.new_state(), stored.key)
+        task.state.set_paused(membership is not None and membership.paused)
+        try:
+            if problem is None:
+                self.unpack(task, progress or stored.progress)
+        except (ValueError, TypeError) as error:
+            problem = error
+        if problem is not None:
+            task.stats.note_error(unreadable(problem))
         return task
 
     def _pack(self, name: str, value: object) -> Any:
@@ -124,12 +121,3 @@ class TaskSerializer:
 
 def unreadable(cause: object) -> StoreError:
     return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")
-
-
-def pack_error(error: BaseException) -> tuple[str, str, str]:
-    remote = RemoteError.of(error)
-    name, text, traceback = (
-        part[-MAX_TRACEBACK:].encode(errors="backslashreplace").decode()
-        for part in (remote.type_name, remote.text, remote.traceback)
-    )
-    return name, text, traceback

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from supervisors import Actor, Node
+from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described
 from tasc.cluster.backend import StoreBackend
 from tasc.cluster.connection import StoreConnection
@@ -18,13 +20,13 @@ from tasc.tasks.scheduler import Scheduler
 
 class Cluster:
     def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
-        """Raises `StoreError`."""
         assert settings.store is not None
         self.connection = StoreConnection(
             settings.store, settings.namespace, env.node, settings.lease, env.system
         )
-        self.has_a_node = False
-        self.connection.start()
+
+    def child_spec(self) -> Child:
+        return Child("store", StoreNode, (self.connection, itertools.count()), evict_after="never")
 
     def backend(self, scheduler: Scheduler) -> StoreBackend:
         return StoreBackend(self.connection, scheduler)
@@ -54,12 +56,11 @@ class StoreNode(Actor, Described):
 
     registered = False
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, connection: StoreConnection, starts: Iterator[int]) -> None:
         super().__init__()
-        self._connection = cluster.connection
-        if cluster.has_a_node:
-            self._connection.reconnect("the store's node in the tree was restarted")
-        cluster.has_a_node = True
+        self._connection = connection
+        if next(starts) > 0:
+            connection.reconnect("the store's node in the tree was restarted")
 
     def describe(self, node: Node, limit: int | None) -> Node:
         replica, problem = self._connection.replica, self._connection.problem

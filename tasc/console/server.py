@@ -12,18 +12,15 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from supervisors import Actor, Node
+from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described
 from tasc.admin.commands import AdminRequest, answer
 from tasc.console import sockets
-from tasc.execution.call import log
-
-if TYPE_CHECKING:
-    from tasc.engine.engine import Engine
+from tasc.engine.engine import Engine
+from tasc.log import log
 
 REPLY_TIMEOUT = 10.0
 MAX_CLIENTS = 64
@@ -42,6 +39,9 @@ class Server:
         """Whether each has sent its request, oldest first."""
         _servers.add(self)
 
+    def child_spec(self) -> Child:
+        return Child("control", ControlNode, (self,), evict_after="never")
+
     def open(self) -> None:
         self._stop_listening()
         self._listener = listener = sockets.listen(self.path)
@@ -53,6 +53,11 @@ class Server:
         self._stop_listening()
         for client in list(self._clients):
             _hang_up(client)
+
+    def close_inherited(self) -> None:
+        """In a forked child. Else a dead parent's socket would seem served while it lives."""
+        for connection in filter(None, (self._listener, *self._clients)):
+            connection.close()
 
     def _stop_listening(self) -> None:
         listener, self._listener = self._listener, None
@@ -138,10 +143,8 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 def _close_in_forked_child() -> None:
-    # Else a dead parent's socket would seem to be served for as long as the child lives.
     for server in _servers:
-        for connection in filter(None, (server._listener, *server._clients)):
-            connection.close()
+        server.close_inherited()
 
 
 if hasattr(os, "register_at_fork"):

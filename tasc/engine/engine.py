@@ -1,32 +1,44 @@
-"""A runtime that has started: its tree, what is in it, and its orderly stop."""
+"""A runtime from its start to its stop: its tree, and the schedulers and pools in it."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
 import threading
 import time
-from collections.abc import Callable, Hashable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections import deque
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pykka
-from pykka.messages import ProxyGetAttr
 
-from supervisors import Child, ChildNotFound, Deadlock, StartFailed, SupervisorRef
-from supervisors.lowlevel import Waiters, lifetime_of, safe_repr, wake_all
-from tasc.engine.tree import Branch, Root
+from supervisors import Child
+from supervisors.lowlevel import (
+    Lifetime,
+    Waiters,
+    block,
+    lifetime_of,
+    log_queue,
+    run_shielded,
+    safe_repr,
+    wake_all,
+)
+from tasc.engine.deadline import Deadline, after_grace
+from tasc.engine.tree import Tree
 from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
 from tasc.execution import at_exit
-from tasc.execution.call import log
 from tasc.execution.env import ExecutionEnv
-from tasc.jobs import shutdown as pool_closing
+from tasc.jobs import shutdown as pool_shutdown
 from tasc.jobs.node import PoolNode
-from tasc.jobs.pool import Pool
+from tasc.jobs.pool import RuntimePool
 from tasc.jobs.settings import PoolSpec
+from tasc.log import log
+from tasc.settings import options
 from tasc.settings.runtime import RuntimeSettings
-from tasc.tasks import shutdown as closing
+from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription
+from tasc.subscriptions.receiver import Receiver
+from tasc.subscriptions.subscription import ALL, Delivery
+from tasc.tasks import shutdown
 from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.settings import SchedulerSpec
@@ -34,62 +46,80 @@ from tasc.tasks.supervisor import TaskSupervisor
 
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
-    from tasc.runtime import Runtime
 
-GRACE_SECONDS = 0.5
-"""How long past its deadline a stop waits for cancelled calls to return and close."""
+KEPT_ENDED_POOLS = 10
+MAX_OVERRUN_SECONDS = 5.0
+"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
+NOT_STARTED = "the runtime has not started; use `with tasc.Runtime() as rt:`"
+
+_PLAIN_DELIVERY = Delivery()
+
+
+class Service(Protocol):
+    """A part with a node in the tree, which lasts until the runtime has stopped."""
+
+    def child_spec(self) -> Child: ...
+    def close(self) -> None: ...
 
 
 class Engine:
     def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
         self.settings, self.env = settings, env
         self.schedulers: dict[str, Scheduler] = {}
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, RuntimePool] = {}
         self.is_stopping = self.has_stopped = False
         self.stop_waiters: Waiters = []
-        self._by_class: dict[type, Scheduler] = {}
-        self._subscribers: dict[Hashable, Child] = {}
-        self._deadline = math.inf
-        self._naming = threading.Lock()  # Two schedulers must not take one name, or miss a stop.
-        children = [
-            Child("schedulers", Branch, ({},), evict_after="never"),
-            Child("subscribers", Branch, (self._subscribers,), evict_after="never"),
-            Child("pools", Branch, ({},), evict_after="never"),
-        ]
-        self._closers: list[Callable[[], object]] = []
         self.cluster: Cluster | None = None
-        if settings.control:
-            children.append(self._control_child(settings.control))
         if settings.store is not None:
-            children.insert(0, self._store_child())
-        try:
-            self.root: SupervisorRef = Root.start(children, self._wind_down, system=env.system)
-        except StartFailed as error:
-            self._close_the_rest()
-            raise error.__cause__ or error from None
-        self._branches = {child.id: self.root.child(child.id) for child in children}
-        lifetime_of(self.root).watch(self, lambda _reason: self._finish())
-        at_exit.register(self._stop_at_exit)
-        log.info("runtime_started", node=env.node)
+            from tasc.cluster import service
 
-    def _store_child(self) -> Child:
-        from tasc.cluster.service import Cluster, StoreNode
+            self.cluster = service.Cluster(settings, env)
+        self._tree: Tree | None = None
+        self._services: Sequence[Service] = ()
+        self._by_class: dict[type, dict[str, Scheduler]] = {}
+        self._removals = weakref.WeakKeyDictionary[Scheduler, Lifetime]()
+        self._ended_pools: deque[RuntimePool] = deque()
+        self._deadline, self._wound_down = Deadline(), Lifetime()
+        # Two schedulers or pools must not take one name, or miss a stop. Their branch is asked
+        # under it too, so that it hears of a name's starts and stops in the same order.
+        self._naming = threading.RLock()
+        self._starting = threading.Lock()  # A stop must see the whole tree, or none of it.
 
-        self.cluster = Cluster(self.settings, self.env)
-        self._closers.append(functools.partial(self.cluster.close, 0))
-        return Child("store", StoreNode, (self.cluster,), evict_after="never")
-
-    def _control_child(self, control: bool | Path) -> Child:
-        from tasc.console.server import ControlNode, Server
-
-        server = Server(self, control if isinstance(control, Path) else None)
-        self._closers.append(server.close)
-        return Child("control", ControlNode, (server,), evict_after="never")
+    def start(self, services: Sequence[Service]) -> None:
+        with self._starting:
+            self._check_not_stopping()
+            self._services, system = services, self.env.system
+            if not system.timers.driven:
+                system.timers.wake()  # Now, since Python 3.12 starts no thread at exit.
+            if self.cluster is not None:
+                self.cluster.connection.start()
+                self._check_not_stopping()
+            first = [] if self.cluster is None else [self.cluster.child_spec()]
+            last = [each.child_spec() for each in services]
+            self._tree = Tree(first, last, self._stop_before_the_root, system)
+            lifetime_of(self._tree.root).watch(self, lambda _reason: self.begin_stop(0))
+            at_exit.register(self._stop_at_exit)
+            log.info("runtime_started", node=self.env.node)
 
     @property
-    def runtime(self) -> Runtime:
-        assert self.env.runtime is not None
-        return self.env.runtime
+    def has_started(self) -> bool:
+        return self._tree is not None
+
+    @property
+    def tree(self) -> Tree:
+        if self._tree is None:
+            raise NotRunning(NOT_STARTED)
+        return self._tree
+
+    def check_running(self) -> None:
+        self._check_not_stopping()
+        if self._tree is None:
+            raise NotRunning(NOT_STARTED)
+
+    def _check_not_stopping(self) -> None:
+        self.env.forbid_inherited()
+        if self.is_stopping:
+            raise NotRunning("the runtime has stopped; make a new one")
 
     def nodes(self) -> list[dict[str, Any]]:
         if self.cluster is not None:
@@ -100,205 +130,257 @@ class Engine:
     def store_state(self) -> dict[str, Any] | None:
         return None if self.cluster is None else self.cluster.state()
 
-    def check_running(self) -> None:
-        self.env.forbid_inherited()
-        if self.is_stopping:
-            raise NotRunning("the runtime has stopped; make a new one")
-
     def has_leftovers(self) -> bool:
         """Is any abandoned call or actor still running?"""
         executors = [each.executor for each in list(self.schedulers.values())]
-        executors += [each._dispatcher.executor for each in list(self.pools.values())]
+        executors += [each.dispatcher.executor for each in list(self.pools.values())]
         return bool(self.env.system.abandoned) or any(each.abandoned for each in executors)
 
-    # What is in the tree
+    # Schedulers
 
     def scheduler(self, key: object) -> Scheduler:
         self.env.forbid_inherited()
-        found = self._by_class.get(key) if isinstance(key, type) else None
-        found = self.schedulers.get(key) if isinstance(key, str) else found
-        if found is not None:
+        if isinstance(key, str) and (found := self.schedulers.get(key)) is not None:
             return found
+        if isinstance(key, type) and (named := self._by_class.get(key, {}).copy()):
+            if len(named) == 1 or key.__name__ in named:
+                return named.get(key.__name__) or named.popitem()[1]
+            raise UnknownScheduler(f"{key!r} has several schedulers; name one of {list(named)}")
         self.check_running()
-        names = [name for name, each in list(self.schedulers.items()) if each.behaviour is key]
-        if names:
-            raise UnknownScheduler(f"{key!r} has several schedulers; name one of {names}")
         name = getattr(key, "__name__", key)
         remedy = suggest(name, self.schedulers, "schedulers") if self.schedulers else ""
         raise UnknownScheduler(
             f"there is no scheduler {safe_repr(name)}; {remedy or 'call start_scheduler first'}"
         )
 
-    def start_scheduler(self, spec: SchedulerSpec) -> Scheduler:
+    def open_scheduler(self, key: object) -> Scheduler:
+        if self.is_stopping:
+            self.check_running()
+        return self.scheduler(key)
+
+    def start_scheduler(self, spec: SchedulerSpec, declared: Container[Hashable] = ()) -> Scheduler:
         backend = self.cluster.backend if self.cluster and spec.settings.shared else MemoryBackend
-        scheduler = Scheduler(spec, self.env, backend)
+        scheduler = Scheduler(spec, self.env, backend, declared)
         with self._naming:
             self.check_running()
             if self.schedulers.setdefault(spec.name, scheduler) is not scheduler:
                 remedy = "a scheduler of this name is running; pass another name, or stop it first"
                 raise InvalidSetting("name", spec.name, remedy)
+            self._by_class.setdefault(spec.behaviour, {})[spec.name] = scheduler
             scheduler.backend.open()
-            self._index_classes()
-        child = Child(scheduler.name, TaskSupervisor, (scheduler,))
-        self._add("schedulers", child)
-        log.info("scheduler_started", scheduler=scheduler.name)
+            added = self.tree.add("schedulers", Child(spec.name, TaskSupervisor, (scheduler,)))
+        self._await_child(added)
+        log.info("scheduler_started", scheduler=spec.name)
         return scheduler
 
     def stop_scheduler(self, scheduler: Scheduler) -> None:
-        closing.start_no_more(scheduler)
-        deadline = time.monotonic() + self.settings.stop_timeout
-        self._remove_scheduler(scheduler, deadline)
-        self._off_the_loop(
-            lambda: closing.await_farewells(scheduler, deadline, time.monotonic() + GRACE_SECONDS)
-        )
+        deadline, env = time.monotonic() + self.settings.stop_timeout, self.env
+        has_closed = Lifetime()
 
-    def pool(self, name: str) -> Pool:
-        if name not in self.pools:
-            remedy = suggest(name, self.pools, "pools") if self.pools else "call start_pool first"
-            raise UnknownPool(f"there is no pool {safe_repr(name)}; {remedy}")
-        return self.pools[name]
+        def close_instances() -> None:
+            shutdown.await_terminates(scheduler, deadline, after_grace())
+            log_queue.flush()
+            has_closed.announce("normal")
 
-    def start_pool(self, plan: PoolSpec) -> Pool:
-        pool = Pool._within(plan, self.env)
+        def stop() -> None:
+            shutdown.start_no_more(scheduler)
+            self._remove_scheduler(scheduler, max(deadline, after_grace()))
+            env.system.workers.submit(close_instances)
+
+        run_shielded(stop)
+        if not env.is_inside() and not env.loop.is_current():  # Else it may wait for its caller.
+            has_closed.wait(deadline + MAX_OVERRUN_SECONDS - time.monotonic())
+
+    def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
+        removal = self._removals.setdefault(scheduler, own := Lifetime())
+        if removal is not own:  # Done twice, it could hit a new scheduler of the same name.
+            removal.wait(deadline - time.monotonic())
+            return
+        with self._naming:  # Its start has asked the branch by now.
+            tree = self.tree
+        tree.remove_scheduler(scheduler.name, deadline)
+        shutdown.end_tasks(scheduler, deadline)
         with self._naming:
-            self.check_running()
-            earlier = self.pools.get(plan.name)
-            if earlier is not None and not (
-                earlier._dispatcher.is_closed and earlier._dispatcher.table.is_empty()
-            ):
-                remedy = "a pool of this name is running; pass another name, or shut it down first"
-                raise InvalidSetting("name", plan.name, remedy)
-            self.pools[plan.name] = pool
-        if earlier is not None:
-            self._remove("pools", plan.name)
-        self._add("pools", Child(plan.name, PoolNode, (pool._dispatcher,)))
-        log.info("pool_started", pool=plan.name)
-        return pool
+            if not self.is_stopping:
+                del self.schedulers[scheduler.name]
+                del self._by_class[scheduler.behaviour][scheduler.name]
+                if not self._by_class[scheduler.behaviour]:
+                    del self._by_class[scheduler.behaviour]
+        own.announce("normal")
+
+    # Tasks
+
+    def schedule(
+        self,
+        key: object,
+        task_id: Hashable,
+        args: Any,
+        subscriber: object = None,
+        detached: bool = True,
+        delivery: Mapping[str, object] | None = None,
+    ) -> Receiver:
+        scheduler = self.open_scheduler(key)
+        if type(detached) is not bool:
+            raise InvalidSetting("detached", detached, "use true or false")
+        if task_id is ALL:
+            raise InvalidSetting("task_id", task_id, "only subscribe() takes it; give an id")
+        receiver = new_receiver(scheduler, task_id, subscriber, delivery, detached)
+        return scheduler.schedule(receiver, args, detached)
+
+    def subscribe(
+        self, key: object, task_id: Hashable, subscriber: object, delivery: Mapping[str, object]
+    ) -> Receiver:
+        scheduler = self.open_scheduler(key)
+        listener = new_receiver(scheduler, task_id, subscriber, delivery, False)
+        return run_shielded(scheduler.subscribe, listener)
 
     def start_child(self, child: Child) -> Any:
         self.check_running()
-        return self._add("subscribers", child)
+        return self._await_child(self.tree.add("subscribers", child))
 
-    def _add(self, branch: str, child: Child) -> Any:
+    def _await_child(self, added: pykka.Future[Any]) -> Any:
         try:
-            return self._branches[branch].start_child(child)
+            return added.get()
         except pykka.ActorDeadError:
             self.check_running()
             raise
 
-    def _remove(self, branch: str, id: str) -> None:
-        # A branch that is down has no child to stop, and the stopping root cannot wait for it.
-        with contextlib.suppress(ChildNotFound, Deadlock, pykka.ActorDeadError):
-            self._branches[branch].terminate_child(id)
+    # Pools
 
-    def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
-        self._remove("schedulers", scheduler.name)
-        closing.end_tasks(scheduler, deadline)
+    def pool(self, name: str) -> RuntimePool:
+        if (pool := self.pools.get(name)) is None:
+            remedy = suggest(name, self.pools, "pools") if self.pools else "call start_pool first"
+            raise UnknownPool(f"there is no pool {safe_repr(name)}; {remedy}")
+        return pool
+
+    def start_pool(self, spec: PoolSpec) -> RuntimePool:
+        pool: RuntimePool = RuntimePool(spec, self.env, lambda: self._on_pool_ended(pool))
         with self._naming:
-            if self.schedulers.get(scheduler.name) is scheduler and not self.is_stopping:
-                del self.schedulers[scheduler.name]
-                self._index_classes()
+            self.check_running()
+            if (earlier := self.pools.get(spec.name)) is not None:
+                if not (earlier.dispatcher.is_closed and earlier.dispatcher.table.is_empty()):
+                    remedy = (
+                        "a pool of this name is running; pass another name, or shut it down first"
+                    )
+                    raise InvalidSetting("name", spec.name, remedy)
+                self._forget_pool(earlier)
+            self.pools[spec.name] = pool
+            added = self.tree.add("pools", Child(spec.name, PoolNode, (pool.dispatcher,)))
+        self._await_child(added)
+        log.info("pool_started", pool=spec.name)
+        return pool
 
-    def _index_classes(self) -> None:
-        classes = [each.behaviour for each in self.schedulers.values()]
-        self._by_class = {
-            each.behaviour: each
-            for each in self.schedulers.values()
-            if classes.count(each.behaviour) == 1 or each.name == each.behaviour.__name__
-        }
+    def _on_pool_ended(self, pool: RuntimePool) -> None:
+        with self._naming:
+            if pool not in self._ended_pools and not self.is_stopping:
+                self._ended_pools.append(pool)
+                if len(self._ended_pools) > KEPT_ENDED_POOLS:
+                    self._forget_pool(self._ended_pools.popleft())
 
-    def _off_the_loop(self, wait: Callable[[], None]) -> None:
-        if self.env.is_inside() or self.env.loop.is_current():
-            self.env.system.workers.submit(wait)
-        else:
-            wait()
+    def _forget_pool(self, pool: RuntimePool) -> None:
+        if self.pools.get(pool.name) is pool:
+            del self.pools[pool.name]
+            self.tree.remove("pools", pool.name)
 
     # Stopping
 
     def begin_stop(self, timeout: float | None) -> None:
-        seconds = self.settings.stop_timeout if timeout is None else timeout
         with self._naming:
-            self._deadline = min(self._deadline, time.monotonic() + seconds)
-            self.is_stopping = True
+            self._deadline.limit_to(self.settings.stop_timeout if timeout is None else timeout)
+            was_stopping, self.is_stopping = self.is_stopping, True
         for scheduler in list(self.schedulers.values()):
-            scheduler.executor.draining = True  # Here, so that no run starts after this returns.
-        lifetime_of(self.root).signal("shutdown")
+            scheduler.executor.start_draining()  # Here, so that no run starts after this returns.
+        if not was_stopping:
+            self.env.system.workers.submit(self._stop)
 
-    def _wind_down(self) -> None:
+    def overrun_left(self) -> float:
+        """For how many more seconds it is worth waiting for the stop."""
+        return self._deadline.at + MAX_OVERRUN_SECONDS - time.monotonic()
+
+    def _stop_before_the_root(self) -> None:
         self.begin_stop(None)
-        log.info("runtime_stopping", node=self.env.node)
-        schedulers = list(self.schedulers.values())
-        for scheduler in schedulers:
-            closing.start_no_more(scheduler)
-        for scheduler in schedulers:
-            self._until_deadline(scheduler.executor.wait_until_idle)
-        if self.cluster is not None:
-            self.cluster.connection.is_leaving = True
-        for scheduler in schedulers:
-            closing.name_unfinished(scheduler)
-            self._remove_scheduler(scheduler, self._with_grace())
-        if self.cluster is not None:
-            self.cluster.close(self._with_grace())
-        # Pools come last, since runs and subscribers hand them work.
-        grace = time.monotonic() + GRACE_SECONDS
-        for scheduler in schedulers:
-            closing.await_farewells(scheduler, self._deadline, grace)
-        self._let_subscribers_catch_up(max(self._deadline, grace + 0.1))
-        self._stop_pools()
-
-    def _stop_pools(self) -> None:
-        dispatchers = [pool._dispatcher for pool in self.pools.values()]
-        for dispatcher in dispatchers:
-            pool_closing.begin_stop(dispatcher)
-        for dispatcher in dispatchers:
-            self._until_deadline(functools.partial(pool_closing.wait_until_empty, dispatcher))
-        for dispatcher in dispatchers:
-            pool_closing.end_stop(dispatcher)
-        grace = time.monotonic() + GRACE_SECONDS
-        for dispatcher in dispatchers:
-            dispatcher.executor.wait_for_cancelled(grace)
-            pool_closing.release(dispatcher)
-
-    def _until_deadline(self, wait: Callable[[float], bool]) -> None:
-        # In short waits, since a second `stop` may bring the deadline forward.
-        while not wait(min(self._deadline, time.monotonic() + 0.1)):
-            if time.monotonic() >= self._deadline:
-                return
-
-    def _with_grace(self) -> float:
-        return max(self._deadline, time.monotonic() + GRACE_SECONDS)
-
-    def _let_subscribers_catch_up(self, deadline: float) -> None:
-        # A supervisor's shutdown overtakes the backlog. This question waits behind it.
-        replies = {}
-        for id in list(self._subscribers):
-            with contextlib.suppress(ChildNotFound):
-                ref = self._branches["subscribers"].child(id)
-                replies[id] = ref, ref.ask(ProxyGetAttr(("actor_urn",)), block=False)
-        for id, (ref, reply) in replies.items():
-            try:
-                reply.get(timeout=deadline - time.monotonic())
-            except pykka.Timeout:
-                log.warning(
-                    "subscriber_behind_at_stop", child=id, unread=ref.actor_inbox.qsize() - 1
-                )
-            except pykka.ActorDeadError:
-                continue
-
-    def _finish(self) -> None:
-        self.is_stopping = True
-        at_exit.unregister(self._stop_at_exit)
-        self._close_the_rest()
-        self.env.loop.close()
-        self.env.system.close()
-        log.info("runtime_stopped", node=self.env.node)
-        self.has_stopped = True
-        wake_all(self.stop_waiters)
-
-    def _close_the_rest(self) -> None:
-        while self._closers:
-            self._closers.pop()()
+        self._wound_down.wait()
 
     def _stop_at_exit(self) -> None:
         self.begin_stop(None)
-        lifetime_of(self.root).wait(self.settings.stop_timeout + 10)
+        block(self.stop_waiters, lambda: self.has_stopped, self.overrun_left())
+
+    def _stop(self) -> None:
+        if self.cluster is not None and self._tree is None:
+            self.cluster.close(after_grace())  # `start` may be waiting for the store.
+        with self._starting:
+            tree = self._tree
+        try:
+            if tree is not None:
+                self._wind_down(tree)
+        finally:
+            self._wound_down.announce("normal")
+            if tree is not None:
+                (root := lifetime_of(tree.root)).signal("shutdown")
+                if not self._deadline.wait(
+                    lambda at: root.wait(at - time.monotonic()), after_grace()
+                ):
+                    tree.kill_what_hangs()
+            self._finish()
+
+    def _wind_down(self, tree: Tree) -> None:
+        log.info("runtime_stopping", node=self.env.node)
+        schedulers, deadline = list(self.schedulers.values()), self._deadline
+        for scheduler in schedulers:
+            shutdown.start_no_more(scheduler)
+        for scheduler in schedulers:
+            deadline.wait(scheduler.executor.wait_until_idle)
+        if self.cluster is not None:
+            self.cluster.connection.begin_leaving()
+        for scheduler in schedulers:
+            shutdown.name_unfinished(scheduler)
+            self._remove_scheduler(scheduler, deadline.or_grace())
+        if self.cluster is not None:
+            self.cluster.close(deadline.or_grace())
+        grace = after_grace()
+        for scheduler in schedulers:
+            shutdown.await_terminates(scheduler, deadline.at, grace)
+        tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
+        self._stop_pools()  # Last, since runs and subscribers hand them work.
+
+    def _stop_pools(self) -> None:
+        pools = list(self.pools.values())
+        for pool in pools:
+            pool_shutdown.begin_stop(pool.dispatcher)
+        for pool in pools:
+            self._deadline.wait(functools.partial(pool_shutdown.wait_until_empty, pool.dispatcher))
+        for pool in pools:
+            pool_shutdown.end_stop(pool.dispatcher)
+        grace = after_grace()
+        for pool in pools:
+            pool.dispatcher.executor.wait_for_cancelled(grace)
+            pool.closer.release()
+
+    def _finish(self) -> None:
+        at_exit.unregister(self._stop_at_exit)
+        for service in self._services:
+            service.close()
+        if self.cluster is not None:
+            self.cluster.close(0)
+        self.env.loop.close()
+        self.env.system.close()
+        if self._tree is not None:
+            log.info("runtime_stopped", node=self.env.node)
+        log_queue.flush()
+        self.has_stopped = True
+        wake_all(self.stop_waiters)
+
+
+def new_receiver(
+    scheduler: Scheduler,
+    task_id: Hashable,
+    subscriber: object,
+    values: Mapping[str, object] | None,
+    detached: bool,
+) -> Receiver:
+    if task_id is not ALL:
+        scheduler.check_id(task_id)
+    delivery = options.read(Delivery, values) if values else _PLAIN_DELIVERY
+    if subscriber is None:
+        return MailboxSubscription(scheduler, task_id, delivery, detached)
+    return ActorSubscription(scheduler, task_id, delivery, subscriber)

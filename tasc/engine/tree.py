@@ -1,13 +1,29 @@
-"""The supervisors at the top of a runtime's tree."""
+"""The supervisors at the top of a runtime's tree. Deadlines are on `time.monotonic()`."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from supervisors import Child, DynamicSupervisor, Node, Supervisor
-from supervisors.lowlevel import ChildExit, children_of, snapshot_of
+import pykka
+from pykka.messages import ProxyCall, ProxyGetAttr
+
+from supervisors import (
+    ActorSystem,
+    Child,
+    ChildNotFound,
+    DynamicSupervisor,
+    Node,
+    StartFailed,
+    Supervisor,
+    kill,
+)
+from supervisors.lowlevel import ChildExit, Reason, children_of, lifetime_of, snapshot_of, summary
+from tasc.log import log
+
+BRANCHES = ("schedulers", "subscribers", "pools")
+KEPT_EVICTIONS = 100
 
 
 class Root(Supervisor):
@@ -15,7 +31,7 @@ class Root(Supervisor):
 
     use_daemon_thread = True
 
-    def __init__(self, children: Sequence[Child], wind_down: Callable[[], None]) -> None:
+    def __init__(self, children: Sequence[Child], wind_down: Callable[[], object]) -> None:
         super().__init__(children)
         self._wind_down = wind_down
 
@@ -33,28 +49,110 @@ class Branch(DynamicSupervisor):
 
     registered = False
 
-    def __init__(self, records: dict[Hashable, Child]) -> None:
+    def __init__(self, specs: dict[Hashable, Child], evicted: dict[Hashable, Reason]) -> None:
         super().__init__()
-        self._records = records
+        self._specs, self._evicted = specs, evicted
 
     def initial_children(self) -> Sequence[Child]:
-        return list(self._records.values())
+        return list(self._specs.values())
 
     def start_child(self, child: Child) -> Any:
         ref = super().start_child(child)
+        self._evicted.pop(child.id, None)
         if child.restart != "temporary":
-            self._records[child.id] = child
+            self._specs[child.id] = child
         return ref
 
     def terminate_child(self, id: Hashable) -> None:
-        self._records.pop(id, None)
-        super().terminate_child(id)
+        self._specs.pop(id, None)
+        if self._evicted.pop(id, None) is None:
+            super().terminate_child(id)
 
     def eviction_limit(self, child: Child) -> Any:
-        # With a shared budget, one crashing child would take the others down with it.
+        # With a shared restart intensity, one crashing child would take the others down with it.
         return child.evict_after or "never"
 
     def on_child_exit(self, exit: ChildExit) -> None:
         super().on_child_exit(exit)
         if exit.verdict != "restart":
-            self._records.pop(exit.child.id, None)
+            self._specs.pop(exit.child.id, None)
+        if exit.verdict == "evict":
+            self._evicted[exit.child.id] = exit.reason
+            for id in list(self._evicted)[:-KEPT_EVICTIONS]:
+                del self._evicted[id]
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        node = super().describe(node, limit)
+        evicted = [evicted_node(*pair) for pair in self._evicted.copy().items()]
+        counts = (*node.counts, ("evicted", len(evicted))) if evicted else node.counts
+        return dataclasses.replace(node, children=(*evicted, *node.children)[:limit], counts=counts)
+
+
+def evicted_node(id: Hashable, reason: Reason) -> Node:
+    return Node(id=id, kind="worker", status="evicted", last_error=summary(reason))
+
+
+class Tree:
+    def __init__(
+        self,
+        first: Sequence[Child],
+        last: Sequence[Child],
+        wind_down: Callable[[], object],
+        system: ActorSystem,
+    ) -> None:
+        self.evicted_subscribers: dict[Hashable, Reason] = {}
+        records = {"subscribers": self.evicted_subscribers}
+        branches = [
+            Child(name, Branch, ({}, records.get(name, {})), evict_after="never")
+            for name in BRANCHES
+        ]
+        try:
+            self.root = Root.start([*first, *branches, *last], wind_down, system=system)
+        except StartFailed as error:
+            raise error.__cause__ or error from None
+        self._branches = {name: self.root.child(name) for name in BRANCHES}
+
+    def add(self, branch: str, child: Child) -> pykka.Future[Any]:
+        return self._ask(branch, "start_child", child)
+
+    def remove(self, branch: str, id: str) -> pykka.Future[Any]:
+        return self._ask(branch, "terminate_child", id)
+
+    def remove_scheduler(self, name: str, deadline: float) -> None:
+        reply, branch = self.remove("schedulers", name), self._branches["schedulers"]
+        # A branch that is down has no child to stop, and may never be back to reply.
+        while time.monotonic() < deadline and lifetime_of(branch).reason is None:
+            with contextlib.suppress(pykka.Timeout):
+                with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
+                    reply.get(timeout=0.05)
+                return
+
+    def let_subscribers_catch_up(self, deadline: float) -> None:
+        # A supervisor's shutdown overtakes the backlog. This question waits behind it.
+        question = ProxyGetAttr(("actor_urn",))
+        refs = children_of(self._branches["subscribers"])
+        replies = {id: ref.ask(question, block=False) for id, ref in refs.items()}
+        for id, reply in replies.items():
+            try:
+                reply.get(timeout=deadline - time.monotonic())
+            except pykka.Timeout:
+                unread = refs[id].actor_inbox.qsize() - 1
+                log.warning("subscriber_behind_at_stop", child=id, unread=unread)
+            except pykka.ActorDeadError:
+                continue
+
+    def kill_what_hangs(self) -> None:
+        """Kill the subscribers, from the leaves up, until the stopping root is free to end."""
+        levels: list[list[Any]] = [[self.root], [self._branches["subscribers"]]]
+        while below := [child for ref in levels[-1] for child in children_of(ref).values()]:
+            levels.append(below)
+        for level in reversed(levels):
+            for ref in level:
+                with contextlib.suppress(pykka.ActorDeadError):
+                    kill(ref)
+            if lifetime_of(self.root).wait(0.1):
+                return
+
+    def _ask(self, branch: str, method: str, argument: object) -> pykka.Future[Any]:
+        ref: pykka.ActorRef[Any] = self._branches[branch]
+        return ref.ask(ProxyCall((method,), (argument,), {}), block=False)

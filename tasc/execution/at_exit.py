@@ -11,17 +11,13 @@ _stops: dict[Callable[[], object], None] = {}
 
 def register(stop: Callable[[], object]) -> None:
     _stops[stop] = None
-    run_before_the_others()
+    # Exit handlers run last in, first out, and running callbacks may need what the others end.
+    atexit.unregister(_stop_all)
+    atexit.register(_stop_all)
 
 
 def unregister(stop: Callable[[], object]) -> None:
     _stops.pop(stop, None)
-
-
-def run_before_the_others() -> None:
-    """Exit handlers run last in, first out, and running callbacks may need what those end."""
-    atexit.unregister(_stop_all)
-    atexit.register(_stop_all)
 
 
 def _stop_all() -> None:

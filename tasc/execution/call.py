@@ -1,22 +1,16 @@
-"""One call of user code, and what `tasc.current()` shows of it."""
+"""One call of user code."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from supervisors.lowlevel import Log, release_frames
+from supervisors.lowlevel import release_frames
 from tasc.errors import TascError
-from tasc.execution.sleep import Sleep
+from tasc.log import log
 
-if TYPE_CHECKING:
-    from tasc.execution.executor import Executor
-    from tasc.runtime import Runtime
-
-log = Log("tasc")
 running_call: ContextVar[Call] = ContextVar("tasc_call")
 
 UNFINISHED = TascError("the call did not finish")
@@ -37,13 +31,26 @@ class CallInfo(NamedTuple):
     due: datetime
     attempt: int
     key: str
+    node: str
     log_fields: Mapping[str, object]
 
 
-class Call:
-    """`function(*args)`, and what became of it.
+class CallOwner(Protocol):
+    """The `Executor`, as those see it who run its calls."""
 
-    Its executor calls either `on_end`, or `on_abandon` and then, if the function ever returns,
+    env: Any
+    slots: Any
+
+    def lend_slot(self, call: Call) -> None: ...
+    def finish(self, call: Call, value: object, error: BaseException | None) -> None: ...
+    def extend_timeout(self, call: Call, seconds: float) -> None: ...
+    def warn_if_never_run(self, call: Call, result: object) -> None: ...
+
+
+class Call:
+    """`function(*args)`, and what became of it, which only its executor writes.
+
+    The executor calls either `on_end`, or `on_abandon` and then, if the function ever returns,
     `on_late_return`. None of them may raise.
     """
 
@@ -67,29 +74,37 @@ class Call:
     deadline: float
     place: Any
     """Where it runs: a thread's id, a coroutine or a worker process."""
-    started: float
-    token: object
-    """Stands for this call among the system's busy ones."""
 
-    runs_while_draining = False
+    runs_while_draining = lends_slot = False
 
     def __init__(
-        self, executor: Executor, function: Callable[..., Any], args: Any, timeout: float
+        self, executor: CallOwner, function: Callable[..., Any] | None, args: Any, timeout: float
     ) -> None:
         self.executor = executor
-        self.function = function
+        self.function: Any = function
         self.args = args
         self.timeout = timeout
+        self.started: float | None = None
+        self.token: object = None
+        """What it holds among the workers, so that a manual clock waits for it."""
         self.value: Any = None
         self.error: BaseException | None = UNFINISHED
         self.cancelled = self.abandoned = False
         self._watchers: list[Callable[[], object]] | None = None
 
-    def facts(self) -> CallInfo:
+    @property
+    def subject(self) -> Hashable:
+        """The task or job whose abandoned calls this one counts among."""
+        return None
+
+    def info(self) -> CallInfo:
         raise NotImplementedError
 
     def logger(self) -> Any:
-        return log.bind(**self.facts().log_fields)
+        return log.bind(**self.info().log_fields)
+
+    def runs_in(self, place: object) -> None:
+        self.place = place
 
     def on_end(self) -> None:
         """`value` or `error` is the outcome. `UNFINISHED` says that it was never started."""
@@ -117,76 +132,3 @@ class Call:
     def unwatch(self, watcher: Callable[[], object]) -> None:
         if self._watchers is not None:
             self._watchers.remove(watcher)
-
-
-class Current:
-    """The callback or job that is running here."""
-
-    __slots__ = ("_call",)
-
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
-    @property
-    def cancelled(self) -> bool:
-        """True once the call should end. Long work can poll it."""
-        return self._call.cancelled
-
-    @property
-    def due(self) -> datetime:
-        """When this run was due, in its scheduler's zone. The same for every try."""
-        return self._call.facts().due
-
-    @property
-    def attempt(self) -> int:
-        """Which try this is, from 1."""
-        return self._call.facts().attempt
-
-    @property
-    def key(self) -> str:
-        """Names this run on every try and every node, so that a repeat can be made harmless."""
-        return self._call.facts().key
-
-    @property
-    def node(self) -> str:
-        return self._call.executor.env.node
-
-    @property
-    def log(self) -> Any:
-        """A structlog logger that is bound to this task or job."""
-        return self._call.logger()
-
-    @property
-    def runtime(self) -> Runtime:
-        """The runtime that made this call, for reaching its pools and schedulers."""
-        runtime = self._call.executor.env.runtime
-        if runtime is None:
-            raise TascError("a worker process or a standalone pool has no runtime to reach")
-        return runtime
-
-    def wait(self, seconds: float | None = None) -> bool:
-        """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""
-        self._call.executor.env.loop.forbid_blocking("wait()", "await tasc.current().asleep()")
-        with self._nap(seconds) as nap:
-            nap.take()
-        return self.cancelled
-
-    async def asleep(self, seconds: float | None = None) -> bool:
-        """Like `wait`, for a coroutine."""
-        with self._nap(seconds) as nap:
-            await nap.atake()
-        return self.cancelled
-
-    def _nap(self, seconds: float | None) -> Sleep:
-        return Sleep(self._call, math.inf if seconds is None else seconds, ends_on_signal=True)
-
-
-def current() -> Current:
-    """The callback or job that is running here. Raises `TascError` anywhere else."""
-    call = running_call.get(None)
-    if call is None:
-        raise TascError(
-            "tasc.current() works only inside a callback or a job; "
-            "for a thread of your own, call it first and pass the result"
-        )
-    return Current(call)

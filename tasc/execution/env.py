@@ -5,16 +5,14 @@ from __future__ import annotations
 import os
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import shielded_packages
 from tasc.errors import NotRunning
 from tasc.execution.call import running_call
 from tasc.execution.loop import EventLoop
 
-if TYPE_CHECKING:
-    from tasc.runtime import Runtime
-
+shielded_packages.add("tasc")
 envs: weakref.WeakSet[ExecutionEnv] = weakref.WeakSet()
 _forks = 0
 
@@ -39,7 +37,8 @@ class ExecutionEnv:
     system: ActorSystem
     loop: EventLoop = field(default_factory=EventLoop)
     node: str = field(default_factory=default_node_name)
-    runtime: Runtime | None = None
+    runtime: object = None
+    """For `tasc.current().runtime`. A standalone pool has none."""
     _forks: int = field(default_factory=lambda: _forks)
 
     def __post_init__(self) -> None:

@@ -1,25 +1,28 @@
 """Admits calls up to a limit, runs them on the actor system's workers, and times them out.
 
-A *slot* is the right to run one call. A *lane* is a worker that takes calls from the backlog for
-a while. Whoever removes a call from `running` decides its fate: its own thread as it returns, or
+A *slot* is the right to run one call. A worker *drains* the backlog for as long as it finds a slot
+and a call. Whoever removes a call from `running` decides its fate: its own thread as it returns, or
 a timeout or a cancellation just before.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from contextvars import Context
-from types import CoroutineType
 from typing import Protocol
 
 from supervisors.lowlevel import Timer, Waiters, block, wake_all
 from tasc.errors import Stuck, TimedOut
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
+from tasc.execution.deferred import describe_unrun, is_coroutine, may_be_deferred
 from tasc.execution.env import ExecutionEnv
+from tasc.execution.slots import Slots
+from tasc.log import log
 from tasc.settings.durations import format_duration
 
 CALLS_IN_A_TURN = 64  # Then the worker serves the other schedulers and actors.
@@ -29,7 +32,7 @@ MAX_ABANDONED = 256
 _set_running_call = running_call.set
 
 
-class Backlog(Protocol):
+class CallQueue(Protocol):
     def append(self, call: Call, /) -> None: ...
     def popleft(self) -> Call: ...
     def __len__(self) -> int: ...
@@ -38,43 +41,56 @@ class Backlog(Protocol):
 class Executor:
     """The calls of one scheduler or pool. The backlog is unbounded."""
 
-    def __init__(self, env: ExecutionEnv, limit: int, backlog: Backlog | None = None) -> None:
+    def __init__(self, env: ExecutionEnv, limit: int, backlog: CallQueue | None = None) -> None:
         self.env = env
-        self.limit = limit
-        self.backlog: Backlog = deque() if backlog is None else backlog
+        self.backlog: CallQueue = deque() if backlog is None else backlog
         self.running: dict[Call, bool] = {}
+        self.slots = Slots(limit, self.running)
         self.abandoned: dict[Call, bool] = {}
         """The calls that have not returned, and whether each was cancelled or else timed out."""
+        self.abandoned_by_subject = Counter[Hashable]()
         self.draining = False
         """While true, a call ends unstarted unless it `runs_while_draining`."""
         self._workers = env.system.workers
         self._now = env.system.clock.monotonic
-        self._slots = [None] * limit
-        self._summoned = False
+        self._is_waking = False
         self._idlers: Waiters = []
         self._alarm: Timer | None = None
         self._alarm_at = math.inf
+        self._warned_of: set[str] = set()
         # Off the hot path. It orders a timeout, a cancellation and a late return of one call.
         self._lock = threading.Lock()
 
     def submit(self, call: Call) -> None:
         try:
             self.backlog.append(call)
-            # A lane clears the flag, and returns its slot, before it looks at the backlog.
-            if not self._summoned and self._slots:
-                self._summon()
-        except BaseException:  # A Ctrl-C may have left the flag up, with no lane on its way.
-            self._summon()
+            # `_drain` clears the flag, and frees its slot, before it looks at the backlog.
+            if not self._is_waking and self.slots.free:
+                self._wake_worker()
+        except BaseException:  # An interrupt may have left the flag set, with no worker woken.
+            self._wake_worker()
             raise
 
     def cancel(self, call: Call) -> None:
         """Afterwards the call is `abandoned`, or it is over, or it will never start."""
         self._abandon(call, None)
 
-    def allow(self, call: Call, seconds: float) -> None:
+    def cancel_all(self) -> None:
+        for call in list(self.running):
+            self.cancel(call)
+
+    def start_draining(self) -> None:
+        self.draining = True
+
+    def extend_timeout(self, call: Call, seconds: float) -> None:
         """Start a running call's timeout again."""
         call.deadline = deadline = self._now() + seconds
         self._set_alarm(deadline)
+
+    def lend_slot(self, call: Call) -> None:
+        """Let another call run while this one waits. `slots.reclaim` must follow."""
+        if self.slots.lend(call):
+            self._on_slot_freed()
 
     def refusal(self, abandoned: int) -> Stuck | None:
         """Why a task or job with this many abandoned calls may start no more, if it may not."""
@@ -85,9 +101,16 @@ class Executor:
             'calls a timeout of their own, or use isolation="process", which can be killed'
         )
 
+    def warn_if_never_run(self, call: Call, result: object) -> None:
+        """Say, once for each function, that a call returned a body which nothing will run."""
+        if (unrun := describe_unrun(result)) is not None and unrun not in self._warned_of:
+            self._warned_of.add(unrun)
+            remedy = "use return and not yield, or await it in an `async def`"
+            log.warning("body_not_run", **call.info().log_fields, returned=unrun, remedy=remedy)
+
     def is_idle(self) -> bool:
         # The backlog is read on both sides: a call may leave it, or end and add one, in between.
-        return not self.backlog and len(self._slots) == self.limit and not self.backlog
+        return not self.backlog and self.slots.are_all_free() and not self.backlog
 
     def wait_until_idle(self, deadline: float) -> bool:
         """Block until no call waits or runs, or until `time.monotonic()` reaches the deadline."""
@@ -97,9 +120,11 @@ class Executor:
         """Likewise, until the calls that were cancelled, not timed out, have returned."""
         return self._wait_for(lambda: not any(list(self.abandoned.values())), deadline)
 
-    def cancel_all(self) -> None:
-        for call in list(self.running):
-            self.cancel(call)
+    def close(self) -> None:
+        with self._lock:
+            self._alarm_at = math.inf
+            if self._alarm is not None:
+                self._alarm.cancel()
 
     def _wait_for(self, ready: Callable[[], bool], deadline: float) -> bool:
         while not block(self._idlers, ready, deadline - time.monotonic()):
@@ -107,35 +132,38 @@ class Executor:
                 return False
         return True
 
-    def close(self) -> None:
-        with self._lock:
-            self._alarm_at = math.inf
-            if self._alarm is not None:
-                self._alarm.cancel()
-
     # Running
 
-    def _summon(self) -> None:
-        self._summoned = True
-        self._workers.submit(self._lane)
+    def finish(self, call: Call, value: object, error: BaseException | None) -> None:
+        """Take the outcome of a coroutine, on its event loop."""
+        call.value, call.error = value, error
+        if error is None:
+            self._finish_coroutine(call)
+        else:  # Reporting an error calls its `__str__`, which must not hold up the loop.
+            self._workers.submit(functools.partial(self._finish_coroutine, call))
 
-    def _lane(self) -> None:
-        self._summoned = False
-        backlog, slots, running, now = self.backlog, self._slots, self.running, self._now
+    def _wake_worker(self) -> None:
+        self._is_waking = True
+        self._workers.submit(self._drain)
+
+    def _drain(self) -> None:
+        self._is_waking = False
+        backlog, free, running, now = self.backlog, self.slots.free, self.running, self._now
         thread = threading.get_ident()
         for _ in range(CALLS_IN_A_TURN):
             try:
-                slots.pop()
+                free.pop()
             except IndexError:
                 break
             try:
                 call = backlog.popleft()
             except IndexError:
-                self._free_slot()
+                self.slots.give_back(None)
+                self._on_slot_freed()
                 break
-            # This call may block, so another lane must stand ready for the rest.
-            if backlog and not self._summoned and slots:
-                self._summon()
+            # This call may block, so another worker must stand ready for the rest.
+            if not self._is_waking and free and backlog:
+                self._wake_worker()
             call.token = call.place = thread
             call.started = started = now()
             call.deadline = deadline = started + call.timeout
@@ -148,46 +176,46 @@ class Executor:
                 context.run(_set_running_call, call)
                 try:
                     value = context.run(call.function, *call.args)
+                    if type(value) is not tuple and may_be_deferred(value):
+                        if is_coroutine(value):
+                            call.token = call
+                            self._workers.hold(call)
+                            self.env.loop.run(call, value, context)
+                            continue
+                        self.warn_if_never_run(call, value)
+                    call.value, call.error = value, None
                 except BaseException as error:
                     call.error = error
-                else:
-                    if type(value) is CoroutineType:
-                        call.token = call
-                        self._workers.busy.add(call)
-                        self.env.loop.run(call, value, context)
-                        continue
-                    call.value, call.error = value, None
             self._finish(call)
         call = context = value = None  # type: ignore[assignment]  # A kept error keeps this frame.
-        if backlog and not self._summoned and slots:
-            self._summon()
+        if not self._is_waking and free and backlog:
+            self._wake_worker()
 
-    def finish_coroutine(self, call: Call) -> None:
+    def _finish_coroutine(self, call: Call) -> None:
         self._finish(call)
-        if self.backlog and not self._summoned:
-            self._summon()
-        self._workers.busy.discard(call)
+        if not self._is_waking and self.backlog:
+            self._wake_worker()
+        self._workers.release(call)
         call.token = call.place = None
 
     def _finish(self, call: Call) -> None:
-        call.function = call.args = None  # type: ignore[assignment]
+        call.function = call.args = None
         if call.error is not None and call.error is not UNFINISHED:
             tidied(call.error)
         if self.running.pop(call, False):
             try:
                 call.on_end()
             finally:
-                self._slots.append(None)  # Last, so that "idle" means that all was reported.
+                self.slots.give_back(call)  # Last, so that "idle" means that all was reported.
                 if self._idlers:
                     wake_all(self._idlers)
         else:
-            self._workers.busy.add(call.token)  # A manual clock may have given up on it.
+            self._workers.hold(call.token)  # A manual clock may have given up waiting for it.
             self._arrive(call)
 
-    def _free_slot(self) -> None:
-        self._slots.append(None)
-        if self.backlog and not self._summoned:
-            self._summon()
+    def _on_slot_freed(self) -> None:
+        if not self._is_waking and self.backlog:
+            self._wake_worker()
         wake_all(self._idlers)
 
     # Abandoning
@@ -200,20 +228,27 @@ class Executor:
                 return
             call.abandoned, call.arrivals = True, 0
             self.abandoned[call] = timeout is None
+            self.abandoned_by_subject[call.subject] += 1
         try:
             call.signal()
             call.on_abandon(timeout)
         finally:
             self._arrive(call)
-            self._free_slot()
+            self.slots.give_back(call)
+            self._on_slot_freed()
 
     def _arrive(self, call: Call) -> None:
-        # Both the abandoning and the return come here, so `on_late_return` follows `on_abandon`.
+        """Called after `on_abandon` and at the call's return. The later one reports the return."""
         with self._lock:
             call.arrivals += 1
             if call.arrivals == 1:
                 return
-            self.abandoned[call] = True  # Still listed, until what follows it has been submitted.
+            # A stop must wait for it now, since `on_late_return` may submit a `terminate`.
+            self.abandoned[call] = True
+            if (left := self.abandoned_by_subject[call.subject] - 1) > 0:
+                self.abandoned_by_subject[call.subject] = left
+            else:
+                del self.abandoned_by_subject[call.subject]
         try:
             call.on_late_return()
         finally:
@@ -227,16 +262,18 @@ class Executor:
                     self._alarm.cancel()
                 self._alarm_at = deadline
                 timers = self.env.system.timers
-                self._alarm = timers.at(deadline, self._workers.submit, self._patrol)
+                self._alarm = timers.at(deadline, self._workers.submit, self._expire_overdue)
 
-    def _patrol(self) -> None:
+    def _expire_overdue(self) -> None:
         # Cleared first: a call that starts now is either in the list below or sets its own alarm.
         self._alarm_at = math.inf
         now, calls = self._now(), list(self.running)
         overdue = [call for call in calls if call.deadline <= now]
         later = (call.deadline for call in calls if call.deadline > now)
         self._set_alarm(min(later, default=math.inf))
-        for call in overdue:
-            self._abandon(
-                call, TimedOut(f"{call} ran past its timeout of {format_duration(call.timeout)}")
-            )
+        for call in overdue:  # A worker each, since a job's done-callback may block.
+            self._workers.submit(functools.partial(self._time_out, call))
+
+    def _time_out(self, call: Call) -> None:
+        limit = format_duration(call.timeout)
+        self._abandon(call, TimedOut(f"{call} ran past its timeout of {limit}"))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import Context
-from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from tasc.errors import TascError
-from tasc.execution.call import Call, log
+from tasc.execution.call import Call
+from tasc.execution.deferred import is_coroutine
+from tasc.log import log
 
 if TYPE_CHECKING:
     import asyncio
@@ -29,6 +30,7 @@ class EventLoop:
         self._incoming: deque[tuple[Call, AnyCoroutine, Context]] = deque()
         # Held here, since the loop holds them only weakly.
         self._tasks: dict[asyncio.Task[None], tuple[Call, AnyCoroutine]] = {}
+        self._unstarted: set[Call] = set()
         self._is_notified = self._closed = self._has_stopped = False
         self._starting = threading.Lock()  # Two first coroutines must not start a loop each.
 
@@ -51,6 +53,13 @@ class EventLoop:
             except RuntimeError as error:
                 self._refuse_incoming(error)
 
+    def ping(self, answer: Callable[[], object]) -> None:
+        """Call `answer()` once the loop gets to it, or now if no coroutine has needed a loop."""
+        if self._loop is None:
+            answer()
+        elif not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(answer)
+
     def close(self) -> None:
         with self._starting:  # A loop that is starting just now must be stopped too.
             was_closed, self._closed = self._closed, True
@@ -58,7 +67,9 @@ class EventLoop:
             self._loop.call_soon_threadsafe(self._stop, self._loop)
 
     def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._has_stopped = True  # Only now, or this call could interrupt the runner's clean-up.
+        # Not set in `close`: `_serve` could then leave first, and this `stop` would cut short the
+        # runner's own clean-up.
+        self._has_stopped = True
         loop.stop()
 
     def _start(self) -> asyncio.AbstractEventLoop:
@@ -90,6 +101,7 @@ class EventLoop:
         self._is_notified = False
         for _ in range(len(self._incoming)):
             call, coroutine, context = self._incoming.popleft()
+            self._unstarted.add(call)
             task = self._loop.create_task(self._drive(call, coroutine), context=context)
             self._tasks[task] = call, coroutine
             task.add_done_callback(self._forget)
@@ -97,8 +109,10 @@ class EventLoop:
     def _forget(self, task: asyncio.Task[None]) -> None:
         call, coroutine = self._tasks.pop(task)
         # The application may have cancelled the task before its first step.
-        if task.cancelled() and call.token is call:
+        if call in self._unstarted:
             import asyncio
+
+            self._unstarted.remove(call)
 
             _refuse(call, coroutine, asyncio.CancelledError())
 
@@ -110,21 +124,20 @@ class EventLoop:
                 _refuse(call, coroutine, error)
 
     async def _drive(self, call: Call, coroutine: AnyCoroutine) -> None:
+        self._unstarted.remove(call)
         try:
-            call.value = await await_for(call, coroutine)
-            call.error = None
+            value = await await_for(call, coroutine)
         except BaseException as error:  # `SystemExit` would end the whole loop.
-            call.error = error
-        interrupted = isinstance(call.error, KeyboardInterrupt)
-        call.executor.finish_coroutine(call)
-        if interrupted and self._is_borrowed:
-            raise KeyboardInterrupt
+            call.executor.finish(call, None, error)
+            if isinstance(error, KeyboardInterrupt) and self._is_borrowed:
+                raise KeyboardInterrupt from None
+        else:
+            call.executor.finish(call, value, None)
 
 
 def _refuse(call: Call, coroutine: AnyCoroutine, error: BaseException) -> None:
     coroutine.close()
-    call.error = error
-    call.executor.finish_coroutine(call)
+    call.executor.finish(call, None, error)
 
 
 async def await_for(call: Call, coroutine: AnyCoroutine) -> Any:
@@ -142,8 +155,8 @@ async def await_for(call: Call, coroutine: AnyCoroutine) -> Any:
     call.watch(cancel)
     try:
         value: Any = coroutine
-        while isinstance(value, CoroutineType):
-            call.place = value
+        while type(value) is not tuple and is_coroutine(value):
+            call.runs_in(value)
             value = await value
         return value
     finally:
@@ -157,9 +170,9 @@ class PrivateLoop:
         self._runner: asyncio.Runner | None = None
 
     def run(self, call: Call, context: Context, function: Any, args: Any) -> Any:
-        call.place = threading.get_ident()
+        call.runs_in(threading.get_ident())
         value = context.run(function, *args)
-        if not isinstance(value, CoroutineType):
+        if not is_coroutine(value):
             return value
         import asyncio
 

@@ -54,7 +54,7 @@ class ProcessHost:
     def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
         """From inside a call: make it in the process, and wait. Abandoning the call kills it."""
         call = running_call.get()
-        order = _pack((function, args, call.facts(), call.executor.env.node))
+        order = _pack((function, args, call.info()))
 
         def pass_on_signal() -> None:
             if call.abandoned:
@@ -64,9 +64,9 @@ class ProcessHost:
 
         is_new = self._process is None
         if is_new:
-            call.executor.allow(call, max(call.timeout, BOOT_SECONDS))
+            call.executor.extend_timeout(call, max(call.timeout, BOOT_SECONDS))
             self._spawn()
-        call.place = self
+        call.runs_in(self)
         call.watch(pass_on_signal)
         try:
             if is_new:
@@ -80,7 +80,7 @@ class ProcessHost:
 
     def check_loadable(self, thing: object) -> None:
         """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
-        order = _pack((bool, (thing,), None, ""))
+        order = _pack((id, (thing,), None))
         self._spawn()
         try:
             self._await_boot(BOOT_SECONDS)
@@ -110,7 +110,7 @@ class ProcessHost:
 
     def _reap(self) -> None:
         if self._pipe is not None and not self._pipe.closed:
-            self._send(worker.FAREWELL)
+            self._send(worker.EXIT)
             self._process.join(EXIT_SECONDS)
             if self._process.exitcode != 0:  # It will not end, or a crash left processes behind.
                 self._kill_group()
@@ -124,7 +124,7 @@ class ProcessHost:
         process = context.Process(
             target=worker.serve, args=(theirs, preparations), name="tasc", daemon=True
         )
-        with theirs, _deaf_to_ctrl_c():
+        with theirs, _blocking_stop_signals():
             process.start()
         # multiprocessing would reap it from any thread, losing its exit status, and would end it
         # at exit: before the runtimes have stopped, and even at the exit of a forked child.
@@ -141,7 +141,7 @@ class ProcessHost:
                 self._report_death()
             respawns += 1
             self._spawn()
-            if not self.is_alive:  # Read after spawning: a kill may have hit the process before.
+            if not self.is_alive:  # Read after spawning: a kill may have hit the old process.
                 self.kill()
 
     def _send(self, message: bytes) -> None:
@@ -160,8 +160,8 @@ class ProcessHost:
             if kind == "log" and call is not None:
                 method, fields = body
                 getattr(call.logger(), method)(**fields)
-            elif kind == "began" and call is not None:  # Booting and importing are not its time.
-                call.executor.allow(call, call.timeout)
+            elif kind == "began" and call is not None:  # The timeout leaves out booting.
+                call.executor.extend_timeout(call, call.timeout)
 
     def _next_reply(self, deadline: float) -> tuple[Any, ...] | None:
         with contextlib.suppress(EOFError, OSError):
@@ -197,15 +197,15 @@ def _how_it_ended(status: int | None) -> str:
 
 
 @contextlib.contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A process that is started in here boots with SIGINT blocked, so it prints no traceback."""
+def _blocking_stop_signals() -> Iterator[None]:
+    """A process that is started in here boots with them blocked, until it has set its handlers."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
     from multiprocessing import resource_tracker
 
-    resource_tracker.ensure_running()  # Starting it unblocks the signal.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    resource_tracker.ensure_running()  # First, since starting it unblocks the signals.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, worker.STOP_SIGNALS)
     try:
         yield
     finally:

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, Waiters, block, suspend, wake_all
-
-if TYPE_CHECKING:
-    from tasc.execution.call import Call
+from tasc.execution.call import Call
 
 
 class Sleep:
-    def __init__(self, call: Call, seconds: float, *, ends_on_signal: bool) -> None:
+    def __init__(
+        self, call: Call, system: ActorSystem, seconds: float, *, ends_on_signal: bool
+    ) -> None:
         self._call = call
+        self._system = system
         self._seconds = seconds
         self._ends_on_signal = ends_on_signal
-        self._system = call.executor.env.system
         self._timer: Timer | None = None
         self._waiters: Waiters = []
         self._over = seconds <= 0
-        # A wake-up just before lying down must not leave a running call counted as idle.
+        # If the timer fires before the sleep starts, the call must stay marked busy, or
+        # `ManualClock` advances too early.
         self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -38,23 +40,23 @@ class Sleep:
         if self._ends_on_signal:
             self._call.unwatch(self._wake)
 
-    def take(self) -> None:
-        self._lie_down()
+    def wait(self) -> None:
+        self._mark_idle()
         block(self._waiters, lambda: self._over, None)
 
-    async def atake(self) -> None:
-        self._lie_down()
+    async def await_end(self) -> None:
+        self._mark_idle()
         await suspend(self._waiters, lambda: self._over)
 
-    def _lie_down(self) -> None:
+    def _mark_idle(self) -> None:
         with self._lock:
             if not self._over and self._call_goes_on():
-                self._system.workers.busy.discard(self._call.token)
+                self._system.workers.release(self._call.token)
 
     def _wake(self) -> None:
         with self._lock:
             if not self._over and self._call_goes_on():
-                self._system.workers.busy.add(self._call.token)
+                self._system.workers.hold(self._call.token)
             self._over = True
         wake_all(self._waiters)
 

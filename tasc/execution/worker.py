@@ -11,13 +11,12 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, MutableMapping
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import safe_repr, summary
+from supervisors.lowlevel import format_traceback, safe_repr, summary
 from tasc.errors import RemoteError, TascError
 from tasc.execution.call import Call, CallInfo, running_call, tidied
 from tasc.execution.env import ExecutionEnv
@@ -25,18 +24,26 @@ from tasc.execution.executor import Executor
 from tasc.execution.loop import PrivateLoop
 
 SIGNAL = b"signal"
-FAREWELL = b"farewell"
+EXIT = b"exit"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Order(Call):
     """A call that the parent has sent."""
 
-    __slots__ = ("known", "worker")
-    known: CallInfo
-    worker: _Worker
+    __slots__ = ("_info", "_reply")
 
-    def facts(self) -> CallInfo:
-        return self.known
+    def __init__(self, executor: Executor, packed: bytes, reply: Callable[..., None]) -> None:
+        super().__init__(executor, self._unpack, packed, math.inf)
+        self._reply = reply
+
+    def _unpack(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        function, args, self._info = pickle.loads(self.args)
+        return function, args
+
+    def info(self) -> CallInfo:
+        info: CallInfo = self._info
+        return info
 
     def logger(self) -> Any:
         import structlog
@@ -46,11 +53,11 @@ class _Order(Call):
     def _relay(self, _logger: object, method: str, event: MutableMapping[str, Any]) -> NoReturn:
         import structlog
 
-        if event.pop("exc_info", method == "exception") and sys.exception() is not None:
-            event["traceback"] = traceback.format_exc()
+        if event.pop("exc_info", method == "exception") and (error := sys.exception()) is not None:
+            event["traceback"] = format_traceback(error)
         plain = (str, int, float, bool, type(None))
         fields = {k: v if type(v) in plain else safe_repr(v, 2000) for k, v in event.items()}
-        self.worker.reply("log", "error" if method == "exception" else method, fields)
+        self._reply("log", "error" if method == "exception" else method, fields)
         raise structlog.DropEvent
 
 
@@ -58,16 +65,16 @@ class _Worker:
     def __init__(self, pipe: Any) -> None:
         self._pipe = pipe
         self._sending = threading.Lock()  # The call's own threads may log at once.
-        self._orders: SimpleQueue[tuple[_Order, bytes] | None] = SimpleQueue()
+        self._orders: SimpleQueue[_Order | None] = SimpleQueue()
         self._executor = Executor(ExecutionEnv(ActorSystem.default()), 1)
         self._loop = PrivateLoop()
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="tasc-parent", daemon=True).start()
         self.reply("value", pickle.dumps(None))
-        while (item := self._orders.get()) is not None:
+        while (call := self._orders.get()) is not None:
             try:
-                reply: tuple[object, ...] = ("value", _pack_value(self._perform(*item)))
+                reply: tuple[object, ...] = ("value", _pack_value(self._perform(call)))
             except BaseException as error:
                 reply = ("error", *_pack_error(tidied(error)))
             for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -83,8 +90,8 @@ class _Worker:
             except OSError:
                 _die()
 
-    def _perform(self, call: _Order, packed: bytes) -> Any:
-        function, args, call.known, self._executor.env.node = pickle.loads(packed)
+    def _perform(self, call: _Order) -> Any:
+        function, args = call.function()
         self.reply("began")
         context = contextvars.Context()
         context.run(running_call.set, call)
@@ -93,11 +100,9 @@ class _Worker:
     def _listen(self) -> None:
         call = None
         try:
-            while (message := self._pipe.recv_bytes()) != FAREWELL:
+            while (message := self._pipe.recv_bytes()) != EXIT:
                 if message != SIGNAL:
-                    call = _Order(self._executor, bool, (), math.inf)
-                    call.worker, call.token = self, None
-                    self._orders.put((call, message))
+                    self._orders.put(call := _Order(self._executor, message, self.reply))
                 elif call is not None:
                     call.signal()
         except (EOFError, OSError):
@@ -108,20 +113,37 @@ class _Worker:
 def serve(pipe: Any, preparations: Iterable[Callable[[], object]]) -> None:
     """The main function of a worker process."""
     multiprocessing.current_process().daemon = False  # So that it may start processes too.
-    _leave_the_terminal()
+    _leave_stopping_to_the_parent()
     _die_with_parent()
     for prepare in preparations:
         prepare()
     _Worker(pipe).serve()
 
 
-def _leave_the_terminal() -> None:
-    # Ctrl-C is for the parent, which stops its workers in order. Unlike `SIG_IGN`, a handler is
-    # not passed on to the programs that a call starts.
-    signal.signal(signal.SIGINT, lambda *_: None)
+def _leave_stopping_to_the_parent() -> None:
+    # A terminal's Ctrl-C and systemd's SIGTERM go to every process, and the parent stops its
+    # workers in order. Unlike `SIG_IGN`, a handler is not passed on to programs that a call starts.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
     if hasattr(os, "setsid"):
         os.setsid()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        # A fork keeps handlers, and `multiprocessing.Pool` ends its workers with SIGTERM.
+        os.register_at_fork(before=_block_sigterm, after_in_parent=_unblock_sigterm)
+        os.register_at_fork(after_in_child=_obey_sigterm)
+
+
+def _block_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _unblock_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _obey_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _unblock_sigterm()
 
 
 def _die_with_parent() -> None:
@@ -179,5 +201,5 @@ def unpack_error(packed: bytes, remote: RemoteError) -> BaseException:
         error: BaseException = pickle.loads(packed)
     except Exception:
         return remote
-    error.__cause__ = remote
+    object.__setattr__(error, "__cause__", remote)  # Its class may be a frozen dataclass.
     return error

@@ -1,61 +1,68 @@
 """The calls that are made on behalf of a job, and the order in which they wait."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from heapq import heappop, heappush
-from types import CoroutineType
 from typing import Any
 
 from tasc.execution.call import Call, CallInfo
+from tasc.execution.deferred import is_coroutine
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.job import Job
+from tasc.jobs.record import JobRecord
 
 _order = itertools.count()
 
 
 class JobCall(Call):
-    __slots__ = ("job", "number", "order")
+    __slots__ = ("job", "number", "rank")
+    lends_slot = True
 
-    def __init__(self, job: Job[Any], number: int, function: Callable[..., Any], args: Any) -> None:
-        timeout = job._options.timeout or math.inf
-        Call.__init__(self, job._dispatcher.executor, function, args, timeout)
-        self.job, self.number, self.order = job, number, next(_order)
+    def __init__(
+        self, job: JobRecord, number: int, function: Callable[..., Any], args: Any
+    ) -> None:
+        Call.__init__(self, job.owner.executor, function, args, job.settings.timeout or math.inf)
+        self.job, self.number = job, number
+        self.rank: tuple[float, int] = (-job.settings.priority, next(_order))
+        """The lowest runs first."""
 
     def __str__(self) -> str:
         return str(self.job)
 
-    def facts(self) -> CallInfo:
-        job, dispatcher = self.job, self.job._dispatcher
+    @property
+    def subject(self) -> Hashable:
+        return self.job.id
+
+    def info(self) -> CallInfo:
+        job, owner = self.job, self.job.owner
         return CallInfo(
-            datetime.fromtimestamp(job._due or job._steps[1], UTC),
+            datetime.fromtimestamp(job.state.due or job.state.steps[1], UTC),
             self.number,
-            f"{dispatcher.key_prefix}:{job._id}",
-            {"pool": dispatcher.name, "job": job._id},
+            f"{owner.key_prefix}:{job.id}",
+            owner.executor.env.node,
+            {"pool": owner.name, "job": job.id},
         )
 
     def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """On this call's worker: call the user's function where the pool runs them."""
-        if self.executor.abandoned and (refusal := self.executor.refusal(self._hung_before())):
+        owner = self.job.owner
+        if owner.executor.abandoned and (refusal := owner.executor.refusal(self._hung_before())):
             raise refusal
-        processes = self.job._dispatcher.processes
-        if processes is None:
+        if owner.processes is None:
             return function(*args, **kwargs)
-        return processes.invoke(self, functools.partial(function, *args, **kwargs))
+        return owner.processes.invoke(self, functools.partial(function, *args, **kwargs))
 
     def _hung_before(self) -> int:
-        abandoned, job = self.executor.abandoned, self.job
-        is_crowded = len(abandoned) >= MAX_ABANDONED
-        if self.number == 1 and not is_crowded:
-            return 0
-        hung = [call.job for call in list(abandoned) if isinstance(call, type(self))]
+        executor = self.job.owner.executor
+        if len(executor.abandoned) < MAX_ABANDONED:
+            return executor.abandoned_by_subject.get(self.subject, 0)
         # A new job has abandoned nothing, so in a crowded pool its function stands for it.
-        return sum(each._name == job._name if is_crowded else each is job for each in hung)
+        hung = (call for call in list(executor.abandoned) if isinstance(call, type(self)))
+        return sum(call.job.name == self.job.name for call in hung)
 
 
 class Attempt(JobCall):
@@ -64,35 +71,44 @@ class Attempt(JobCall):
     __slots__ = ("abandoned_at", "has_begun", "has_returned", "question")
     abandoned_at: float
 
-    def __init__(self, job: Job[Any]) -> None:
-        JobCall.__init__(self, job, job._attempts + 1, self._perform, ())
-        self.question = job._options.reschedule_if
+    def __init__(
+        self, job: JobRecord, rank: tuple[float, int] | None = None, asks: bool = True
+    ) -> None:
+        JobCall.__init__(self, job, job.state.attempts + 1, self._perform, ())
+        self.question = job.settings.reschedule_if if asks else None
         self.has_begun = self.has_returned = False
+        self.rank = rank or self.rank
+
+    def mark_begun(self) -> None:
+        self.has_begun = True
+
+    def mark_abandoned(self, now: float) -> None:
+        self.abandoned_at = now
 
     def on_end(self) -> None:
-        self.job._dispatcher.take_outcome(self, self.error)
+        self.job.owner.on_outcome(self, self.error)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
-        self.job._dispatcher.take_outcome(self, timeout)
+        self.job.owner.on_outcome(self, timeout)
 
     def on_late_return(self) -> None:
         self.has_returned = True
-        if (group := self.job._group) is not None:
-            group._reconsider()
+        if (group := self.job.group) is not None:
+            group.late_return()
 
     def _perform(self) -> Any:
         job = self.job
-        if self.question is not None and job._call is self:
+        if self.question is not None and job.call is self:
             answer = self.question()
-            if isinstance(answer, CoroutineType):
+            if is_coroutine(answer):
                 return _truth_of(answer)
             if answer:
                 return True
-        work = job._dispatcher.begin(self)
+        work = job.owner.begin(self)
         if work is None:
             return None
         function, args, kwargs = work
-        if job._has_job_arguments:
+        if job.takes_results:
             args = [_result_of(each) for each in args]
             kwargs = {name: _result_of(each) for name, each in kwargs.items()}
         return self.invoke(function, args, kwargs)
@@ -103,41 +119,43 @@ async def _truth_of(answer: Awaitable[object]) -> bool:
 
 
 def _result_of(argument: object) -> object:
-    return argument._result if isinstance(argument, Job) else argument
+    return argument.result() if isinstance(argument, Job) else argument
 
 
-class Backlog(deque[Any]):
+class JobBacklog:
     """Higher priority first, and otherwise first in, first out.
 
-    As a deque it holds one ticket for each call, and whoever takes a ticket may take a call. A
-    cancelled job's call stays until a worker reaches it, since removing one would need a lock.
+    It holds one ticket for each call, and whoever takes a ticket may take a call. A cancelled
+    job's call stays until a worker reaches it, since removing one would need a lock.
     """
 
     def __init__(self) -> None:
+        self._tickets: deque[None] = deque()
         self._plain: deque[JobCall] = deque()
-        self._ranked: list[tuple[int, int, JobCall]] = []  # A heap, which is too slow for all.
+        self._ranked: list[tuple[Any, int, JobCall]] = []  # A heap, which is too slow for all.
+
+    def __len__(self) -> int:
+        return len(self._tickets)
 
     def append(self, call: Any) -> None:
-        options = call.job._options
+        # A call that has asked `reschedule_if` may come back, and takes its old place.
+        is_ranked = call.rank[0] or call.job.settings.reschedule_if is not None
+        entry = (call.rank, id(call), call) if is_ranked else None
         try:
-            # A call that has asked `reschedule_if` may come back, and takes its old place.
-            if options.priority or options.reschedule_if is not None:
-                heappush(self._ranked, (-options.priority, call.order, call))
-            else:
+            if entry is None:
                 self._plain.append(call)
-        finally:  # One ticket lost to a Ctrl-C would strand the last call for ever after.
-            _give_ticket(self, None)
+            else:
+                heappush(self._ranked, entry)
+        finally:  # One ticket lost to an interrupt would strand the last call for ever after.
+            self._tickets.append(None)
 
     def popleft(self) -> Call:
-        _take_ticket(self)
+        self._tickets.popleft()
         plain, ranked = self._plain, self._ranked
         while True:
             try:
-                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
+                if ranked and (not plain or ranked[0][0] < plain[0].rank):
                     return heappop(ranked)[2]
                 return plain.popleft()
             except IndexError:  # Another worker took that one, so this one's is in the other line.
                 continue
-
-
-_give_ticket, _take_ticket = deque.append, deque.popleft

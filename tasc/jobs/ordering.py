@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tasc.errors import InvalidSetting
-from tasc.jobs.dispatcher import AnyJob, Dispatcher, Needs
-from tasc.jobs.job import Job
-from tasc.jobs.settings import JobOptions
+from tasc.jobs.dispatcher import Dispatcher
+from tasc.jobs.job import Job, record_of
+from tasc.jobs.record import JobRecord
+from tasc.jobs.settings import JobSettings
 from tasc.settings import options
 
-Jobs = AnyJob | Iterable[AnyJob] | None
+Jobs = Job[Any] | Iterable[Job[Any]] | None
 
 
 def make_job(
@@ -21,8 +22,8 @@ def make_job(
     kwargs: object,
     after: Jobs,
     after_done: Jobs,
-    values: Mapping[str, object],
-) -> tuple[AnyJob, Needs]:
+    values: Any,
+) -> Job[Any]:
     """Raises `InvalidSetting` or `NotRunning`."""
     dispatcher.check_open()
     options.read_one("function", function, options.function)
@@ -31,22 +32,22 @@ def make_job(
     if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
         raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
     spec, keywords = dispatcher.spec, dict(kwargs or {})
-    chosen = options.read(JobOptions, {**spec.job_defaults, **values}) if values else spec.plain_job
-    job: AnyJob = Job(dispatcher, function, tuple(args), keywords, chosen)
-    passed = [each for each in (*args, *keywords.values()) if isinstance(each, Job)]
-    job._has_job_arguments = bool(passed)
-    needs = [(each, True) for each in (*passed, *_jobs("after", after))]
-    needs += [(each, False) for each in _jobs("after_done", after_done)]
-    for dependency, _ in needs:
-        if not dependency.done():  # One from before a fork would never end here.
-            dependency._dispatcher.env.forbid_inherited()
-    return job, needs
+    settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
+    passed = [record_of(each) for each in (*args, *keywords.values()) if isinstance(each, Job)]
+    needs = dict.fromkeys([*passed, *_jobs("after", after)], True)
+    for dependency in _jobs("after_done", after_done):
+        needs.setdefault(dependency, False)
+    for dependency in needs:
+        if dependency.ended_as is None:  # One from before a fork would never end here.
+            dependency.owner.executor.env.forbid_inherited()
+    work = (function, tuple(args), keywords)
+    return Job(JobRecord(dispatcher, work, settings, needs or None, bool(passed)))
 
 
-def _jobs(name: str, value: Jobs) -> list[AnyJob]:
+def _jobs(name: str, value: Jobs) -> list[JobRecord]:
     if value is None:
         return []
-    jobs = list(value) if isinstance(value, Iterable) else [value]
+    jobs: list[Any] = list(value) if isinstance(value, Iterable) else [value]
     if not all(isinstance(job, Job) for job in jobs):
         raise InvalidSetting(name, value, "pass a job from a tasc pool, or a list of them")
-    return jobs
+    return [record_of(job) for job in jobs]

@@ -8,18 +8,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, ParamSpec, Self, TypeVar, overload
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from supervisors import ActorSystem, Clock
+from supervisors.lowlevel import log_queue, run_or_repair, run_shielded, suspend
 from tasc.errors import InvalidSetting, TascError, UnknownJob
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
-from tasc.jobs import shutdown as closing
-from tasc.jobs.dispatcher import AnyJob, Dispatcher
-from tasc.jobs.group import Group, OnError
-from tasc.jobs.job import Job
+from tasc.jobs import shutdown
+from tasc.jobs.dispatcher import Dispatcher
+from tasc.jobs.follow_up import calling_back, end_for_caller
+from tasc.jobs.group import Group
+from tasc.jobs.group_run import OnError
+from tasc.jobs.job import Job, record_of
 from tasc.jobs.ordering import Jobs, make_job
-from tasc.jobs.settings import PoolSpec, pool_spec
+from tasc.jobs.record import JobRecord
+from tasc.jobs.settings import JobOptions, PoolOptions, PoolSpec, pool_spec
 from tasc.settings import options as schema
 
 P = ParamSpec("P")
@@ -34,18 +38,16 @@ class Pool(concurrent.futures.Executor):
     """
 
     def __init__(
-        self, size: int = 100, *, name: str = "pool", clock: Clock | None = None, **settings: Any
+        self,
+        size: int = 100,
+        *,
+        name: str = "pool",
+        clock: Clock | None = None,
+        **settings: Unpack[PoolOptions],
     ) -> None:
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
-        self._stand_alone(pool_spec(name, {"size": size, **settings}), clock)
-
-    @classmethod
-    def _within(cls, spec: PoolSpec, env: ExecutionEnv) -> Self:
-        pool = cls.__new__(cls)
-        pool._dispatcher = Dispatcher(spec, env)
-        pool._closer = closing.Closer(pool._dispatcher, owns_env=False)
-        return pool
+        run_shielded(self._stand_alone, pool_spec(name, {"size": size, **settings}), clock)
 
     def _stand_alone(self, spec: PoolSpec, clock: Clock | None) -> None:
         self._clock = clock
@@ -53,7 +55,7 @@ class Pool(concurrent.futures.Executor):
         if not system.timers.driven:
             system.timers.wake()  # Jobs go on during the exit, when Python 3.12 starts no thread.
         self._dispatcher = Dispatcher(spec, ExecutionEnv(system))
-        self._closer = closing.Closer(self._dispatcher, owns_env=True)
+        self._closer = shutdown.Closer(self._dispatcher, None)
         weakref.finalize(self, self._closer.close_soon).atexit = False
 
     def __repr__(self) -> str:
@@ -69,49 +71,44 @@ class Pool(concurrent.futures.Executor):
     ) -> Job[T]: ...
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AnyJob:
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
         dispatcher = self._usable()
-        job: AnyJob = Job(dispatcher, fn, args, kwargs, dispatcher.spec.plain_job)
+        record = JobRecord(dispatcher, (fn, args, kwargs), dispatcher.spec.plain_job)
+        job: Job[Any] = Job(record)
         if dispatcher.spec.settings.max_backlog is None:
-            dispatcher.admit_plain(job)
+            dispatcher.admit_plain(record)
         else:
-            dispatcher.admit([(job, ())])
+            dispatcher.admit([record])
         return job
 
     def queue(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Coroutine[Any, Any, T]] | Callable[..., T],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
         after: Jobs = None,
         after_done: Jobs = None,
-        **options: Any,
-    ) -> AnyJob:
-        """Queue a job with options. A job among the arguments is waited for, and its result passed.
-
-        The options are `delay`, `at`, `priority`, `reschedule_if`, `retries`, `retry_on`,
-        `backoff`, `max_backoff`, `timeout`, `deadline`, `undo`, `retention` and `key`.
-        """
+        **options: Unpack[JobOptions],
+    ) -> Job[T]:
+        """Queue a job with options. A job among the arguments stands for its result."""
         dispatcher = self._usable()
-        job, needs = make_job(dispatcher, function, args, kwargs, after, after_done, options)
-        if job._options.key is not None:
-            return dispatcher.admit_unless_known(job, needs)
-        dispatcher.admit([(job, needs)])
-        return job
+        job = make_job(dispatcher, function, args, kwargs, after, after_done, options)
+        return dispatcher.admit([record_of(job)]) or job
 
     def group(self, on_error: OnError = "stop") -> Group:
         """A `with` block whose jobs are queued together when it ends, or not at all."""
         schema.read_one("on_error", on_error, schema.choice("continue", "stop", "undo"))
         return Group(self, self._usable(), on_error)
 
-    def job(self, id: int) -> AnyJob:
+    def job(self, id: int) -> Job[Any]:
         """An unfinished job, or one within its `retention`. Raises `UnknownJob`."""
         table = self._dispatcher.table
-        job = table.unfinished.get(id)
-        if job is None or job.done():
-            job = table.retained.get(id)
+        record = table.unfinished.get(id)
+        if record is None or record.ended_as is not None:
+            record = table.retained.get(id)
+        job: Job[Any] | None = None if record is None else record.handle
         if job is None:
             remedy = 'an ended one is kept only with retention, as in retention="1h"'
             raise UnknownJob(f"pool {self.name!r} has no job {id!r}; {remedy}")
@@ -124,15 +121,9 @@ class Pool(concurrent.futures.Executor):
             return
         if wait:
             self._check_may_wait("shutdown()", "async with pool, or shutdown(wait=False)")
-        dispatcher.is_closed = True
-        if cancel_futures:
-            closing.cancel_backlog(dispatcher)
-        if wait:
-            self._closer.close()
-        else:
-            self._closer.close_soon()
+        run_or_repair(self._closer.close_soon, self._shut_down, wait, cancel_futures)
 
-    def stop(self, timeout: float | None = 10) -> list[AnyJob]:
+    def stop(self, timeout: float | None = 10) -> list[Job[Any]]:
         """Cancel the backlog, signal the running jobs, and wait for at most `timeout` seconds.
 
         Returns the jobs that were still running then, which it aborts.
@@ -144,35 +135,67 @@ class Pool(concurrent.futures.Executor):
             return []
         self._check_may_wait("stop()", "await asyncio.to_thread(pool.stop)")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        closing.begin_stop(dispatcher)
-        closing.wait_until_empty(dispatcher, deadline)
-        unfinished = closing.end_stop(dispatcher)
-        self._closer.release()
-        return unfinished
+        return run_or_repair(self._closer.close_soon, self._stop, deadline)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        import asyncio
+        self._forbid_waiting_for_itself("shutdown()")
+        self.shutdown(wait=False)
+        if not self._dispatcher.env.is_inherited:
+            await suspend(self._closer.waiters, lambda: self._closer.is_released)
 
-        await asyncio.to_thread(self.shutdown)
+    def _shut_down(self, wait: bool, cancel_futures: bool) -> None:
+        dispatcher = self._dispatcher
+        dispatcher.close()
+        if cancel_futures:
+            end_for_caller(dispatcher.env, lambda: shutdown.cancel_backlog(dispatcher))
+        if wait:
+            shutdown.wait_until_empty(dispatcher, math.inf)
+            run_shielded(self._closer.release)
+            log_queue.flush()
+        else:
+            self._closer.close_soon()
+
+    def _stop(self, deadline: float) -> list[Job[Any]]:
+        run_shielded(shutdown.begin_stop, self._dispatcher)
+        shutdown.wait_until_empty(self._dispatcher, deadline)
+        unfinished = run_shielded(shutdown.end_stop, self._dispatcher)
+        run_shielded(self._closer.release)
+        log_queue.flush()
+        return unfinished
 
     def _usable(self) -> Dispatcher:
         dispatcher = self._dispatcher
         if dispatcher.is_closed or dispatcher.env.is_inherited:
             if dispatcher.is_closed or dispatcher.env.runtime is not None:
                 dispatcher.check_open()
-            self._stand_alone(dispatcher.spec, self._clock)  # Its jobs stay with the parent.
+            # In a forked child it starts afresh, and its jobs stay with the parent.
+            run_shielded(self._stand_alone, dispatcher.spec, self._clock)
             return self._dispatcher
         return dispatcher
 
     def _check_may_wait(self, name: str, awaitable_form: str) -> None:
+        self._forbid_waiting_for_itself(name)
+        if not self._dispatcher.table.is_empty():
+            self._dispatcher.env.loop.forbid_blocking(name, awaitable_form)
+
+    def _forbid_waiting_for_itself(self, name: str) -> None:
         dispatcher, call = self._dispatcher, running_call.get(None)
+        called_back = (job.id for job in calling_back.get(threading.get_ident(), ()))
         is_in_job = call is not None and call.executor is dispatcher.executor
-        if is_in_job or threading.get_ident() in dispatcher.table.calling_back.values():
+        if is_in_job or any(id in dispatcher.table.unfinished for id in called_back):
             raise TascError(
                 f"{name} in a job or its callback would wait for itself; use shutdown(wait=False)"
             )
-        if not dispatcher.table.is_empty():
-            dispatcher.env.loop.forbid_blocking(name, awaitable_form)
+
+
+class RuntimePool(Pool):
+    """A pool in a runtime's tree. Only the runtime uses `dispatcher` and `closer`."""
+
+    def __init__(
+        self, spec: PoolSpec, env: ExecutionEnv, on_released: Callable[[], object]
+    ) -> None:
+        self.dispatcher = self._dispatcher = Dispatcher(spec, env)
+        self.closer = self._closer = shutdown.Closer(self.dispatcher, on_released)

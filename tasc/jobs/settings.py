@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from supervisors import Backoff
 from tasc.errors import InvalidSetting, suggest
 from tasc.settings import options
-from tasc.settings.durations import to_seconds
+from tasc.settings.durations import Duration, to_seconds
 from tasc.settings.options import above_zero, choice, count, function, option, or_never
 
-JOB_DEFAULTS = ("timeout", "retries", "backoff", "max_backoff", "retention")
-"""The job options that a pool takes too, as defaults."""
+
+class JobDefaults(TypedDict, total=False):
+    """The job options that a pool takes too, as defaults."""
+
+    timeout: Duration | None
+    retries: int
+    backoff: Duration
+    max_backoff: Duration | None
+    retention: Duration | None
+
+
+class JobOptions(JobDefaults, total=False):
+    """The keywords of `JobSettings`, as users write them."""
+
+    delay: Duration | None
+    at: datetime | None
+    priority: int
+    reschedule_if: Callable[[], object] | None
+    retry_on: type[BaseException] | Collection[type[BaseException]]
+    deadline: Duration | None
+    undo: Callable[[Any], object] | None
+    key: Hashable
+
+
+class PoolOptions(JobDefaults, total=False):
+    isolation: Literal["pool", "thread", "process"]
+    max_backlog: int | None
+
+
+JOB_DEFAULTS = tuple(JobDefaults.__annotations__)
 
 
 def _moment(value: object) -> float:
@@ -40,7 +67,7 @@ def _hashable(value: object) -> object:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class JobOptions:
+class JobSettings:
     """Durations are seconds, and `at` is a wall time."""
 
     delay: float | None = option(to_seconds)
@@ -62,10 +89,6 @@ class JobOptions:
             raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
         if self.max_backoff is not None:
             self.retry_backoff()
-
-    @property
-    def longest_call(self) -> float:
-        return self.timeout or math.inf
 
     def due_from(self, now: float) -> float:
         return now + (self.delay or 0) if self.at is None else self.at
@@ -92,8 +115,8 @@ class PoolSpec:
 
     name: str
     settings: PoolSettings
-    job_defaults: Mapping[str, object]
-    plain_job: JobOptions
+    job_defaults: dict[str, object]
+    plain_job: JobSettings
 
 
 def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
@@ -109,5 +132,5 @@ def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
         options.read_one("name", name, options.text),
         options.read(PoolSettings, own),
         defaults,
-        options.read(JobOptions, defaults),
+        options.read(JobSettings, defaults),
     )

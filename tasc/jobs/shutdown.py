@@ -1,37 +1,39 @@
 """Shutting a pool down, and stopping it. Deadlines are on `time.monotonic()`."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
-import math
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
+from typing import Any
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import block
+from supervisors.lowlevel import Waiters, block, wake_all
 from tasc.execution import at_exit
 from tasc.jobs.attempt import Attempt
-from tasc.jobs.dispatcher import AnyJob, Dispatcher, dispatchers, follow_up
+from tasc.jobs.dispatcher import Dispatcher, dispatchers
+from tasc.jobs.follow_up import follow_up
+from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import DELAYED, MOVES, RESCHEDULE, JobStatus
+from tasc.jobs.record import JobRecord
 
 _WHY = "at the shutdown of its pool"
 _POSTPONED = (DELAYED, RESCHEDULE)
 
 
-def cancel_backlog(dispatcher: Dispatcher, statuses: Container[JobStatus] = MOVES) -> int:
-    """Cancel the jobs that have these statuses, and count them. Running ones lose their retries."""
-    jobs = [job for job in list(dispatcher.table.unfinished.values()) if job._status in statuses]
-    ended = [each for job in jobs for each in dispatcher.withdraw(job, _WHY)]
-    follow_up(ended)
-    return len(ended)
+def cancel_backlog(
+    dispatcher: Dispatcher, statuses: Container[JobStatus] = MOVES
+) -> list[JobRecord]:
+    """Cancel the jobs with these statuses, for `follow_up`. Running ones lose their retries."""
+    jobs = list(dispatcher.table.unfinished.values())
+    return dispatcher.withdraw_all([job for job in jobs if job.state.status in statuses], _WHY)
 
 
 def begin_stop(dispatcher: Dispatcher) -> None:
     """Cancel the backlog, and ask the running jobs to end."""
-    dispatcher.is_closed = True
+    dispatcher.close()
     if cancelled := cancel_backlog(dispatcher):
-        dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_stop", count=cancelled)
+        follow_up(cancelled)
+        dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_stop", count=len(cancelled))
     for call in list(dispatcher.executor.running):
         if isinstance(call, Attempt):
             call.signal()
@@ -45,69 +47,66 @@ def wait_until_empty(dispatcher: Dispatcher, deadline: float) -> bool:
     return True
 
 
-def end_stop(dispatcher: Dispatcher) -> list[AnyJob]:
+def end_stop(dispatcher: Dispatcher) -> list[Job[Any]]:
     """Abort and name the jobs that are still running, and return them."""
-    unfinished = [job for job in list(dispatcher.table.unfinished.values()) if not job.done()]
+    handles = {job: job.handle for job in list(dispatcher.table.unfinished.values())}
+    unfinished = {job: each for job, each in handles.items() if each and job.ended_as is None}
     for group in list(dispatcher.table.groups):  # First, or an abort would begin an undo.
-        group._give_up()
+        group.give_up()
     for job in unfinished:
         dispatcher.log(logging.WARNING, "job_aborted_at_stop", job)
-        dispatcher.abort(job, _WHY)
+        follow_up(dispatcher.abort(job, _WHY))
     dispatcher.executor.cancel_all()  # The `reschedule_if` of a cancelled job may still be running.
     dispatcher.unread.report_all()
-    return unfinished
-
-
-def release(dispatcher: Dispatcher) -> None:
-    """End what an empty pool still holds."""
-    dispatcher.executor.close()
-    if dispatcher.processes is not None:
-        dispatcher.processes.close()
-    dispatcher.unread.close()
-    dispatcher.throttle.flush()
+    return list(unfinished.values())
 
 
 class Closer:
     """Ends a pool once it is empty. It holds no reference to the `Pool`, which may be dropped."""
 
-    def __init__(self, dispatcher: Dispatcher, owns_env: bool) -> None:
-        self._dispatcher = dispatcher
-        self._owns_env = owns_env
-        self._is_released = False
-        if owns_env:
+    def __init__(self, dispatcher: Dispatcher, on_released: Callable[[], object] | None) -> None:
+        """A pool with no `on_released` stands alone, and owns its environment."""
+        self.is_released = False
+        self.waiters: Waiters = []
+        self._dispatcher, self._on_released = dispatcher, on_released or self._close_env
+        if on_released is None:
             at_exit.register(self._close_at_exit)
-
-    def close(self) -> None:
-        self._dispatcher.is_closed = True
-        wait_until_empty(self._dispatcher, math.inf)
-        self.release()
 
     def close_soon(self) -> None:
         dispatcher = self._dispatcher
-        if not self._is_released and not dispatcher.env.is_inherited:
-            dispatcher.is_closed = True
-            dispatcher.idlers.append(self._close_on_a_worker)
+        if not self.is_released and not dispatcher.env.is_inherited:
+            dispatcher.close()
+            dispatcher.idlers.append(self._release_on_a_worker)
             dispatcher.check_idle()
 
     def release(self) -> None:
-        self._is_released = True
+        """End what an empty pool still holds."""
+        dispatcher = self._dispatcher
         with contextlib.suppress(ValueError):
-            self._dispatcher.idlers.remove(self._close_on_a_worker)
-        release(self._dispatcher)
-        if self._owns_env:
-            at_exit.unregister(self._close_at_exit)
-            env = self._dispatcher.env
-            env.loop.close()
-            if env.system is not ActorSystem.default():
-                env.system.close()
+            dispatcher.idlers.remove(self._release_on_a_worker)
+        dispatcher.executor.close()
+        if dispatcher.processes is not None:
+            dispatcher.processes.close()
+        dispatcher.unread.close()
+        dispatcher.throttle.flush()
+        self._on_released()
+        self.is_released = True
+        wake_all(self.waiters)
 
-    def _close_on_a_worker(self) -> None:
-        self._dispatcher.env.system.workers.submit(self.close)
+    def _release_on_a_worker(self) -> None:
+        self._dispatcher.env.system.workers.submit(self.release)
+
+    def _close_env(self) -> None:
+        at_exit.unregister(self._close_at_exit)
+        env = self._dispatcher.env
+        env.loop.close()
+        if env.system is not ActorSystem.default():
+            env.system.close()
 
     def _close_at_exit(self) -> None:
         # As with the standard pools, the exit waits for work. It does not wait for a later time.
         dispatcher = self._dispatcher
-        dispatcher.is_closed = True
+        dispatcher.close()
         if dispatcher.timers.driven:  # Nobody will advance the clock now.
             begin_stop(dispatcher)
             end_stop(dispatcher)
@@ -122,5 +121,6 @@ def _cancel_postponed_jobs() -> None:
     for dispatcher in filter(None, [ref() for ref in dispatchers.copy()]):
         has_some = any(dispatcher.table.counts[status] for status in _POSTPONED)
         if has_some and not dispatcher.env.is_inherited:
-            count = cancel_backlog(dispatcher, _POSTPONED)
-            dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_exit", count=count)
+            ended = cancel_backlog(dispatcher, _POSTPONED)
+            follow_up(ended, calls_back_here=True)  # Python 3.12 starts no worker at exit.
+            dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_exit", count=len(ended))

@@ -1,34 +1,20 @@
 """Which jobs a pool has, and what it remembers of those that have ended."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from supervisors.lowlevel import Timers, summary
+from supervisors import ActorSystem
+from tasc.jobs import lifecycle as to
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import (
-    BLOCKED,
-    CANCELLED,
-    DELAYED,
-    DOING,
-    PURGED,
-    RESCHEDULE,
-    RETRYING,
-    SUCCESS,
-    WAITING,
-    JobStatus,
-)
+from tasc.jobs.lifecycle import CANCELLED, UNDER_WAY, JobStatus
+from tasc.jobs.record import JobRecord
 
-if TYPE_CHECKING:
-    from tasc.jobs.group import Group
-
-KEPT_RECORDS = 1000
+KEPT_SUMMARIES = 1000
 
 
-class JobRecord(NamedTuple):
+class JobSummary(NamedTuple):
     """A job without its arguments or its result."""
 
     id: int
@@ -39,31 +25,26 @@ class JobRecord(NamedTuple):
     error: str | None
 
 
-def record_of(job: Job[Any]) -> JobRecord:
-    status, why = job._status, None
-    if status is CANCELLED:
-        why = f"cancelled {job._cancel_reason}"
-    elif (error := job._root_error()) is not None:
-        why = summary(error)
-    at = job._steps[-1] if job._steps else 0.0
-    return JobRecord(job._id, job._name, status, job._attempts, at, why)
+def _fields_of(job: JobRecord) -> tuple[Any, ...]:
+    state = job.state
+    why = f"cancelled {state.cancel_reason}" if state.status is CANCELLED else state.error_text
+    at = state.steps[-1] if state.steps else 0.0
+    return job.id, job.name, state.status, state.attempts, at, why
 
 
 class JobTable:
     """`unfinished` is unbounded without `max_backlog`, and `retained` is bounded by time alone."""
 
-    def __init__(self, timers: Timers) -> None:
-        self.unfinished: dict[int, Job[Any]] = {}
-        self.retained: dict[int, Job[Any]] = {}
-        self.groups: dict[Group, None] = {}
-        self.recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_RECORDS)
+    def __init__(self, system: ActorSystem) -> None:
+        self.unfinished: dict[int, JobRecord] = {}
+        self.retained: dict[int, JobRecord] = {}
+        self.groups: dict[Any, None] = {}
         self.keys: dict[Hashable, Job[Any]] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
-        self.calling_back: dict[int, int] = {}
-        """Ended jobs whose callbacks have yet to return, each with the thread that calls them."""
         self.admitting = threading.RLock()  # Two callers must not take one key or the last place.
-        self._timers = timers
+        self._recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_SUMMARIES)
+        self._timers, self._now = system.timers, system.clock.time
 
     def is_empty(self) -> bool:
         return not self.unfinished and not self.groups
@@ -71,52 +52,65 @@ class JobTable:
     def backlog_with(self, size: int, ready: int, unready: int) -> int:
         """How many jobs would be left without a worker, if these were added."""
         counts = self.counts
-        unready += counts[DELAYED] + counts[BLOCKED] + counts[RESCHEDULE] + counts[RETRYING]
-        return unready + max(counts[WAITING] + counts[DOING] + ready - size, 0)
+        unready += sum(
+            counts[each] for each in (to.DELAYED, to.BLOCKED, to.RESCHEDULE, to.RETRYING)
+        )
+        return unready + max(counts[to.WAITING] + counts[to.DOING] + ready - size, 0)
 
-    def open_entry(self, job: Job[Any]) -> None:
-        with job._condition:  # A member that is cancelled just now must not stay listed for ever.
-            if not job.done():
-                self.unfinished[job._id] = job
-                if job._options.key is not None:
-                    self.keys[job._options.key] = job
+    def summaries(self, limit: int) -> list[JobSummary]:
+        """Of a million jobs, those that would be next and those that have just ended."""
+        unfinished, retained = list(self.unfinished.values()), list(self.retained.values())
+        members = [job for group in list(self.groups)[:limit] for job in group.members[:limit]]
+        live = map(_fields_of, (*unfinished[:limit], *retained[-limit:], *members))
+        return list({each[0]: JobSummary(*each) for each in (*self._recent.copy(), *live)}.values())
 
-    def close_entry(self, job: Job[Any]) -> None:
-        """The job has ended, and its waiters are about to hear. Its lock is held."""
-        options = job._options
-        if options.retention is not None:
-            self.retained[job._id] = job
-        elif options.key is not None:
+    def add(self, job: JobRecord) -> None:
+        self.unfinished[job.id] = job
+        if job.settings.key is not None:
+            self.keys[job.settings.key] = job.handle
+
+    def remove(self, job: JobRecord) -> None:
+        self.unfinished.pop(job.id, None)
+
+    def add_group(self, group: object) -> None:
+        self.groups[group] = None
+
+    def remove_group(self, group: object) -> None:
+        self.groups.pop(group, None)
+
+    # The job's lock is held for the rest.
+
+    def move(self, job: JobRecord, status: JobStatus) -> None:
+        before = job.state.status
+        job.state.move(status, self._now())
+        self.counts[status] += 1  # No lock: under the GIL no thread switch falls inside these.
+        if before in UNDER_WAY:
+            self.counts[before] -= 1
+
+    def close_entry(self, job: JobRecord) -> None:
+        """The job has ended, and its waiters are about to hear."""
+        if job.settings.retention is not None:
+            self.retained[job.id] = job
+        elif job.settings.key is not None:
             self._free_key(job)
-        if job._group is None:
+        if job.group is None:
             self.archive(job)
 
-    def archive(self, job: Job[Any]) -> None:
+    def archive(self, job: JobRecord) -> None:
         """The job's status is final, but for purging."""
-        retention = job._options.retention
-        if retention is not None:
-            self._timers.after(retention, self._purge, job)
-        elif job._status is SUCCESS:  # A bare tuple, since every job pays for this.
-            self.recent.append((job._id, job._name, SUCCESS, job._attempts, job._steps[-1], None))
+        if job.settings.retention is None:
+            self._recent.append(_fields_of(job))
+            job.set_handle(None)  # So that dropping the `Job` frees it at once.
         else:
-            self.recent.append(record_of(job))
+            self._timers.after(job.settings.retention, self._purge, job)
 
-    def ended(self) -> list[JobRecord]:
-        return [JobRecord(*fields) for fields in self.recent.copy()]
-
-    def records(self) -> list[JobRecord]:
-        jobs = self.retained.copy() | self.unfinished.copy()
-        for group in list(self.groups):
-            jobs |= {job._id: job for job in group.jobs}
-        ended = [record for record in self.ended() if record.id not in jobs]
-        return sorted([*ended, *map(record_of, jobs.values())])
-
-    def _purge(self, job: Job[Any]) -> None:
-        with job._condition:
-            del self.retained[job._id]
+    def _purge(self, job: JobRecord) -> None:
+        with job.lock:
+            del self.retained[job.id]
             self._free_key(job)
-            job._move(PURGED)
+            self.move(job, to.PURGED)
+            job.set_handle(None)
 
-    def _free_key(self, job: Job[Any]) -> None:
-        if self.keys.get(job._options.key) is job:
-            del self.keys[job._options.key]
+    def _free_key(self, job: JobRecord) -> None:
+        if self.keys.get(job.settings.key, False) is job.handle:
+            del self.keys[job.settings.key]

@@ -6,16 +6,16 @@ import logging
 import weakref
 from typing import Any, NamedTuple
 
-from supervisors.lowlevel import Throttle, Timer, summary
+from supervisors.lowlevel import Throttle, Timer
 from tasc.execution import at_exit
 from tasc.execution.env import ExecutionEnv
-from tasc.jobs.job import Job
+from tasc.jobs.record import JobRecord
 
 GRACE_SECONDS = 2.0
 
 
 class _Failure(NamedTuple):
-    job: weakref.ref[Job[Any]]
+    job: weakref.ref[Any]
     name: str
     attempts: int
     error: BaseException
@@ -30,17 +30,17 @@ class Unread:
         self._throttle = throttle
         self._failures: dict[int, _Failure] = {}
 
-    def add(self, job: Job[Any], error: BaseException) -> None:
-        id, env = job._id, self._env
+    def add(self, job: JobRecord, error: BaseException) -> None:
+        id, env = job.id, self._env
 
         def report_soon(_: object) -> None:
             if not env.is_inherited:
-                # On a worker, since the collector may interrupt the holder of the log's lock.
+                # On a worker, since the collector may interrupt the holder of the throttle's lock.
                 env.system.workers.submit(lambda: self._report(id))
 
         timer = env.system.timers.after(GRACE_SECONDS, report_soon, None)
-        handle = weakref.ref(job, report_soon)
-        self._failures[id] = _Failure(handle, job._name, job._attempts, error, timer)
+        handle = weakref.ref(job.handle, report_soon)
+        self._failures[id] = _Failure(handle, job.name, job.state.attempts, error, timer)
 
     def forget(self, id: int) -> _Failure | None:
         failure = self._failures.pop(id, None)
@@ -72,6 +72,6 @@ class Unread:
                 job=id,
                 function=failure.name,
                 attempts=failure.attempts,
-                error=summary(failure.error),
+                error=failure.error,
                 exc_info=failure.error,
             )

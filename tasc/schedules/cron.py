@@ -79,7 +79,8 @@ class Cron:
     def __init__(self, line: str, zone: tzinfo) -> None:
         self.line, self.zone = line, zone
         self._is_fixed = not any(field.startswith("*") for field in line.split()[-5:-3])
-        self._gap = (math.inf, math.inf)  # A scheduler's tasks mostly ask the same question.
+        # The last question and answer of `after`, which a scheduler's tasks mostly share.
+        self._gap = (math.inf, math.inf)
 
     def describe(self) -> str:
         from cronsim import CronSim
@@ -109,7 +110,7 @@ class Cron:
         """The last `count` times up to `end`, of `start` and the due times after it."""
         steps = count
         while True:
-            # Walking back only finds a place to begin. It knows nothing of a change of the clocks.
+            # Walking back ignores daylight saving, so it only picks where to walk forward from.
             back = (self._times_of(each)[0] for each in self._matches(self._reading_at(end), True))
             earlier = itertools.takewhile(lambda time: time > start, back)
             anchor = next(itertools.islice(earlier, steps, None), start)

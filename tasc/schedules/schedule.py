@@ -6,34 +6,28 @@ A due time is on the monotonic clock for an interval, and on the wall clock for 
 from __future__ import annotations
 
 import math
-from datetime import datetime
+from datetime import datetime, tzinfo
+from typing import Literal
 
 from supervisors import Clock
 from tasc.schedules.cron import Cron
-from tasc.tasks.settings import Settings
+
+Misfire = Literal["once", "skip", "all"]
 
 GRACE_SECONDS = 2.0  # A due time that is noticed later than this was missed.
 MAX_CAUGHT_UP = 1000
 
 
 class Schedule:
-    """Counts each interval from the end of a run. The subclasses keep to fixed times."""
+    """The rule for a task's due times, and the clock that they are on."""
 
     on_wall_clock = False
+    can_miss = True
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
-        self._settings = settings
-        self._clock = clock
+    def __init__(self, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
         self.now = clock.time if self.on_wall_clock else clock.monotonic
-        self.can_miss = type(self) is not Schedule or settings.misfire == "skip"
-        self.is_plain = not self.can_miss and not settings.jitter
+        self._clock, self._zone, self._misfire = clock, zone, misfire
         self._wall_offset = math.inf
-
-    @staticmethod
-    def of(settings: Settings, clock: Clock) -> Schedule:
-        if settings.cron is not None:
-            return _Calendar(settings, clock)
-        return (_FixedRate if settings.mode == "rate" else Schedule)(settings, clock)
 
     def first(self, now: float, interval: float | None) -> float:
         assert interval is not None
@@ -41,15 +35,13 @@ class Schedule:
 
     def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
         """The next due time. A run that was not due was triggered."""
-        return now + interval  # type: ignore[operator]
+        raise NotImplementedError
 
     def catch_up(
         self, due: float, now: float, interval: float | None, overran: bool = False
     ) -> tuple[float, int]:
         """The due time to go on with, now that `due` has passed, and how many that skips."""
-        if interval and now - due > GRACE_SECONDS and self._settings.misfire == "skip":
-            return now + interval, 1
-        return due, 0
+        raise NotImplementedError
 
     def to_wall(self, due: float) -> float:
         return due if self.on_wall_clock else round(due + self._offset(), 3)
@@ -58,7 +50,7 @@ class Schedule:
         return time if self.on_wall_clock else time - self._offset()
 
     def to_datetime(self, wall_time: float) -> datetime:
-        return datetime.fromtimestamp(wall_time, self._settings.timezone)
+        return datetime.fromtimestamp(wall_time, self._zone)
 
     def _offset(self) -> float:
         # Held steady between jumps of the wall clock, so that a due time always reads the same.
@@ -68,7 +60,27 @@ class Schedule:
         return self._wall_offset
 
 
-class _FixedRate(Schedule):
+class Delay(Schedule):
+    """Counts each interval from the end of a run."""
+
+    def __init__(self, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
+        super().__init__(clock, zone, misfire)
+        self.can_miss = misfire == "skip"
+
+    def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
+        return now + interval  # type: ignore[operator]
+
+    def catch_up(
+        self, due: float, now: float, interval: float | None, overran: bool = False
+    ) -> tuple[float, int]:
+        if interval and now - due > GRACE_SECONDS and self._misfire == "skip":
+            return now + interval, 1
+        return due, 0
+
+
+class FixedRate(Schedule):
+    """Counts each interval from the last due time."""
+
     def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
         if interval == 0:
             return now
@@ -77,7 +89,7 @@ class _FixedRate(Schedule):
     def catch_up(
         self, due: float, now: float, interval: float | None, overran: bool = False
     ) -> tuple[float, int]:
-        misfire = self._settings.misfire
+        misfire = self._misfire
         if interval == 0:
             return due, 0
         chosen = due
@@ -101,13 +113,12 @@ class _FixedRate(Schedule):
         return round((end - start) / interval)
 
 
-class _Calendar(_FixedRate):
+class CronSchedule(FixedRate):
     on_wall_clock = True
 
-    def __init__(self, settings: Settings, clock: Clock) -> None:
-        super().__init__(settings, clock)
-        assert settings.cron is not None
-        self._cron = Cron(settings.cron, settings.timezone)
+    def __init__(self, line: str, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
+        super().__init__(clock, zone, misfire)
+        self._cron = Cron(line, zone)
         self._window = (math.inf, -math.inf, math.inf)
 
     def first(self, now: float, interval: float | None) -> float:

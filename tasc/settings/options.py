@@ -53,6 +53,11 @@ def _fields_of(schema: type[Any]) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(schema)}
 
 
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not isinstance(timeout, (int, float)):
+        raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None for no limit")
+
+
 def flag(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("use true or false" + ", without quotes" * isinstance(value, str))

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import pykka
 
@@ -19,22 +19,20 @@ from supervisors.lowlevel import (
     lifetime_of,
     wake_all,
 )
-from tasc.errors import InvalidSetting
+from tasc.errors import InvalidSetting, TascError
+from tasc.settings.options import check_timeout
 from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
-from tasc.subscriptions.subscription import Delivery, Subscription, check_timeout
-from tasc.tasks.results import NOTHING
-
-if TYPE_CHECKING:
-    from tasc.tasks.scheduler import Scheduler
-    from tasc.tasks.task import Task
+from tasc.subscriptions.receiver import Receiver, Source
+from tasc.subscriptions.subscription import Delivery
 
 _EMPTY: deque[Any] = deque(maxlen=0)  # A deque is heavy, and many mailboxes never need one.
-_SELDOM_USED = fork_safe_lock()  # One for all the mailboxes that get no messages.
+_NO_ENTRY = object()
+_DETACHED_LOCK = fork_safe_lock()  # Detached mailboxes get no messages, so they can share one.
 
 
 def key_of(subscriber: object) -> object:
     """What identifies a subscriber, across its restarts too."""
-    return subscriber._key if isinstance(subscriber, Subscription) else lasting(_ref(subscriber))[0]
+    return subscriber.key if isinstance(subscriber, Receiver) else lasting(_ref(subscriber))[0]
 
 
 def _ref(subscriber: object) -> pykka.ActorRef[Any]:
@@ -44,94 +42,100 @@ def _ref(subscriber: object) -> pykka.ActorRef[Any]:
     return subscriber
 
 
-class ActorSubscription(Subscription[Any]):
+class ActorSubscription(Receiver):
     """Tells an actor. One that is `buffer` messages behind loses the newest."""
 
     __slots__ = ("_backlog", "_incarnation", "_lifetime", "_missed")
-    _key: pykka.ActorRef[Any]
 
     def __init__(
-        self, scheduler: Scheduler, task_id: Hashable, delivery: Delivery, subscriber: Any
+        self, source: Source, task_id: Hashable, delivery: Delivery, subscriber: Any
     ) -> None:
-        super().__init__(scheduler, task_id, delivery)
-        self._key, self._lifetime = lasting(_ref(subscriber))
-        self._backlog = backlog_gauge(self._key)
+        super().__init__(source, task_id, delivery)
+        self.key, self._lifetime = lasting(_ref(subscriber))
+        self._backlog = backlog_gauge(self.key)
         self._missed = 0
-        self._incarnation: object = None
-        if self._key is not subscriber:
-            self._incarnation = lifetime_of(subscriber)
+        self._incarnation = None if self.key is subscriber else lifetime_of(subscriber)
+
+    def get(self, timeout: float | None = None) -> NoReturn:
+        raise TascError("these messages go to an actor; leave out subscriber= to read them here")
+
+    async def aget(self, timeout: float | None = None) -> NoReturn:
+        self.get()
 
     def follow_subscriber(self) -> None:
         """Close when the subscriber ends for good, which may be now."""
         self._lifetime.watch(self, self._on_subscriber_end)
-        if self._ending is not None:  # It ended before the watch was in place.
+        if self.end_reason is not None:  # It ended before the watch was in place.
             self._lifetime.unwatch(self)
 
-    def continues(self, earlier: Subscription[Any]) -> bool:
-        """Is this a restarted actor asking again, in `on_start` say, for what it still has?"""
+    def continues(self, earlier: Receiver) -> bool:
         assert isinstance(earlier, ActorSubscription)
-        if self._incarnation is None or earlier._incarnation in (None, self._incarnation):
+        return self._incarnation is not None and earlier.pass_to(self._incarnation)
+
+    def pass_to(self, incarnation: Any) -> bool:
+        """Let a later incarnation of the actor have this subscription. False if it is not later."""
+        if self._incarnation in (None, incarnation):
             return False
-        earlier._incarnation = self._incarnation
+        self._incarnation = incarnation
         return True
 
-    def _on_subscriber_end(self, _reason: Reason) -> None:
-        self._scheduler.remove(self)
-
-    def _deliver(self, task: Task) -> None:
-        if not self._is_open:
+    def deliver(self, task_id: Hashable, seq: int, message: object) -> None:
+        if not self.is_open:
             return
-        delivery = self._delivery
+        delivery = self.delivery
         if delivery.buffer is not None and self._backlog() >= delivery.buffer:
-            self._note_gap(1)
+            self.note_gap(1)
         elif delivery.events:
-            self._tell(Emitted(self._scheduler.name, task.id, task.seq, task.message))
+            self._tell(Emitted(self._source.name, task_id, seq, message))
         else:
             try:
-                self._key.tell(task.message)
+                self.key.tell(message)
             except pykka.ActorDeadError:
                 return
 
-    def _notify(self, notice: TaskFailed | Stopped) -> None:
-        is_final = isinstance(notice, TaskFailed) and (notice.evicted or not self._is_admitted)
-        if self._delivery.events or is_final:
+    def notify(self, notice: TaskFailed | Stopped) -> None:
+        is_final = isinstance(notice, TaskFailed) and (notice.evicted or not self.is_admitted)
+        if self.delivery.events or is_final:
             self._tell(notice)
 
-    def _note_gap(self, missed: int) -> None:
+    def note_gap(self, missed: int) -> None:
         self._missed += missed
-        self._count_lost(missed)
+        super().note_gap(missed)
 
-    def _end(self, reason: Reason) -> None:
-        super()._end(reason)
+    def end(self, reason: Reason) -> None:
+        super().end(reason)
         self._lifetime.unwatch(self)
+
+    def _on_subscriber_end(self, _reason: Reason) -> None:
+        self._source.unsubscribe(self)
 
     def _tell(self, event: object) -> None:
         missed, self._missed = self._missed, 0
         with contextlib.suppress(pykka.ActorDeadError):
-            if missed and self._delivery.events:
-                self._key.tell(Lagged(missed))
-            self._key.tell(event)
+            if missed and self.delivery.events:
+                self.key.tell(Lagged(missed))
+            self.key.tell(event)
 
 
-class MailboxSubscription(Subscription[Any]):
+class MailboxSubscription(Receiver):
     """Keeps the newest `buffer` messages, and every notice, for `get`."""
 
     __slots__ = ("_lock", "_queue", "_spared")
 
     def __init__(
-        self, scheduler: Scheduler, task_id: Hashable, delivery: Delivery, detached: bool
+        self, source: Source, task_id: Hashable, delivery: Delivery, detached: bool
     ) -> None:
-        Subscription.__init__(self, scheduler, task_id, delivery)
+        Receiver.__init__(self, source, task_id, delivery)
         self._queue = _EMPTY
         self._spared = _EMPTY
         """Notices that were older than a dropped message, and the `Lagged` among them."""
         # A reader must not get between a drop and its `Lagged`.
-        self._lock = _SELDOM_USED if detached else threading.Lock()
+        self._lock = _DETACHED_LOCK if detached else threading.Lock()
 
     def get(self, timeout: float | None = None) -> Any:
         self._check_may_block(timeout, "get")
         deadline = None if timeout is None else time.monotonic() + timeout
-        while (entry := self._take()) is NOTHING:
+        while (entry := self._take()) is _NO_ENTRY:
             left = None if deadline is None else max(deadline - time.monotonic(), 0)
             self._block(self._has_news, left, "get")
         return entry
@@ -142,7 +146,7 @@ class MailboxSubscription(Subscription[Any]):
         check_timeout(timeout)
         await asyncio.sleep(0)  # A reader that never has to wait would starve the loop.
         async with asyncio.timeout(timeout):
-            while (entry := self._take()) is NOTHING:
+            while (entry := self._take()) is _NO_ENTRY:
                 await self._suspend(self._has_news, None)
         return entry
 
@@ -151,40 +155,39 @@ class MailboxSubscription(Subscription[Any]):
         with self._lock:
             self._queue = self._spared = _EMPTY
 
+    def deliver(self, task_id: Hashable, seq: int, message: object) -> None:
+        if self.is_open:
+            is_event = self.delivery.events
+            self._put(Emitted(self._source.name, task_id, seq, message) if is_event else message)
+
+    def notify(self, notice: TaskFailed | Stopped) -> None:
+        if self.delivery.events and (self.is_open or not self.is_admitted):
+            self._put(notice, is_message=False)
+
+    def note_gap(self, missed: int) -> None:
+        if self.delivery.events:
+            self._put(Lagged(missed), is_message=False)
+        super().note_gap(missed)
+
     def _has_news(self) -> bool:
-        # Asked at each wake-up, since a reader may have begun to wait before `init` detached it.
-        if self._is_admitted and not self._is_open and self._ending is None:
-            self._scheduler.await_end(self)
-        return bool(self._queue or self._spared or self._ending is not None)
+        # A task forgets a detached subscription, so a reader must ask to hear of the task's end.
+        # Checked at each wake-up, since the reader may have begun to wait before `init` returned.
+        if self.is_admitted and not self.is_open and self.end_reason is None:
+            self._source.await_end(self)
+        return bool(self._queue or self._spared or self.end_reason is not None)
 
     def _take(self) -> Any:
-        has_ended = self._ending is not None  # Read first: the last message comes before the end.
+        # Read before the queue, or a last message that comes with the end would be missed.
+        has_ended = self.end_reason is not None
         with self._lock:
             if self._spared or self._queue:
                 return (self._spared or self._queue).popleft()
         if has_ended:
             raise self._final_error()
-        return NOTHING
-
-    def _deliver(self, task: Task) -> None:
-        if not self._is_open:
-            return
-        if self._delivery.events:
-            self._put(Emitted(self._scheduler.name, task.id, task.seq, task.message))
-        else:
-            self._put(task.message)
-
-    def _notify(self, notice: TaskFailed | Stopped) -> None:
-        if self._delivery.events and (self._is_open or not self._is_admitted):
-            self._put(notice, is_message=False)
-
-    def _note_gap(self, missed: int) -> None:
-        if self._delivery.events:
-            self._put(Lagged(missed), is_message=False)
-        self._count_lost(missed)
+        return _NO_ENTRY
 
     def _put(self, entry: object, is_message: bool = True) -> None:
-        buffer, lost = self._delivery.buffer, False
+        buffer, lost = self.delivery.buffer, False
         with self._lock:
             if self._queue is _EMPTY:
                 self._queue = deque()
@@ -192,14 +195,14 @@ class MailboxSubscription(Subscription[Any]):
                 lost |= self._drop_oldest()
             self._queue.append(entry)
         if lost:
-            self._count_lost(1)
+            super().note_gap(1)
         if self._waiters:
             wake_all(self._waiters)
 
     def _drop_oldest(self) -> bool:
         """Make room. Says whether that cost a message."""
         oldest = self._queue.popleft()
-        if not self._delivery.events:
+        if not self.delivery.events:
             return True
         if self._spared is _EMPTY:
             self._spared = deque()

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias
+
+if TYPE_CHECKING or sys.version_info < (3, 13):
+    from typing_extensions import TypeVar
+else:
+    from typing import TypeVar
+
+Message = TypeVar("Message", default=Any)
 
 
 @dataclass(frozen=True, slots=True)
-class Emitted:
+class Emitted(Generic[Message]):
     """A task's message. `seq` counts them from 1."""
 
     scheduler: str
     task_id: Hashable
     seq: int
-    message: Any
+    message: Message
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +49,6 @@ class Lagged:
     """This many messages were lost at this point."""
 
     missed: int
+
+
+Event: TypeAlias = Emitted[Message] | TaskFailed | Stopped | Lagged

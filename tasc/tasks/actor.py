@@ -6,17 +6,27 @@ the next thing that the record calls for.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from supervisors import Actor
 from supervisors.lowlevel import Reason, Timer, cell_of, excuse_next_crash
-from tasc.errors import TascError
+from tasc.errors import BadResult, TascError
 from tasc.execution.call import UNFINISHED, tidied
-from tasc.tasks import progress
-from tasc.tasks.behaviour import TascBehaviour
-from tasc.tasks.callbacks import Callback, retire
+from tasc.tasks import outcomes
+from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour
+from tasc.tasks.callbacks import Callback, Phase, close_instance
+from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, checked, overrides
-from tasc.tasks.task import LONG_AGO, Join, Request, Task
+from tasc.tasks.results import read_init, read_run
+from tasc.tasks.task import NO_BACKOFF, Join, Task, TaskRequest
+
+_READERS: dict[Phase, Callable[[Any], Any]] = {
+    "factory": checked,
+    "setup": lambda _ignored: None,
+    "init": read_init,
+    "run": read_run,
+}
 
 
 def killed() -> TascError:
@@ -27,190 +37,222 @@ class TaskActor(Actor):
     registered = False
     reports_health = True
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, env: TaskEnv, task: Task) -> None:
         super().__init__()
         self.cell = cell_of(self)
-        self.instance: TascBehaviour | None = None
-        self.call: Callback | None = None
-        self._task = task
+        self._env, self._task = env, task
+        self._instance: TascBehaviour | None = None
         self._is_open = False
         """True once the instance's `setup` has returned."""
+        self._call: Callback | None = None
         self._owner_token: object = None
         self._timer: Timer | None = None
 
     @property
     def run_status(self) -> str | None:
         """Whether a run is in progress, or waits for `max_concurrency`."""
-        call = self.call
+        call = self._call
         if call is None or call.phase != "run":
             return None
-        return "running" if hasattr(call, "started") else "waiting"
+        return "waiting" if call.started is None else "running"
+
+    @property
+    def has_instance_to_close(self) -> bool:
+        instance = self._instance
+        return instance is not None and overrides(instance, "terminate")
 
     def wake(self) -> None:
-        self.cell.dispatch(TaskActor._advance, False)
+        # Not a message, since a mailbox's queue would add a third to the memory of each task.
+        self._env.system.workers.submit(self._take_turn)
 
     def on_start(self) -> None:
         task = self._task
         with task.lock:
             if self.cell.closed:  # Killed as it started, and its successor may be here already.
                 return
-            if task.actor is not None:  # It was killed, and so ran no hook.
-                task.actor.depart(killed())
-            task.actor, self._owner_token = self, task.owner_token
-        self._advance(False)
+            if task.actor is not None:  # The last actor was killed, and so ran no hook.
+                task.actor.release(killed())
+            task.set_actor(self)
+            self._owner_token = task.owner_token
+            self._do_next(task, False)
 
     def on_stop(self) -> None:
-        call = self.call
+        call, reason = self._call, self.cell.leaving
         if call is not None and call.error is not UNFINISHED and not call.abandoned:
-            self.take_outcome(call)  # It ended after the stop was signalled.
-        self.depart(self.cell.leaving or "normal")
+            self._take_outcome(call)  # The call ended after the stop was signalled.
+        self.release("normal" if reason is None else reason)
 
     def on_failure(self, _kind: Any, error: Any, _traceback: Any) -> None:
-        self.depart(error)
+        self.release(error)
 
-    def depart(self, reason: Reason) -> None:
+    def release(self, reason: Reason) -> None:
+        """Stop being the task's actor."""
         task = self._task
         with task.lock:
             if task.actor is self:
-                task.actor = None
-                self._let_go(reason)
+                task.set_actor(None)
+                self._close(reason)
 
     # Deciding what comes next
+
+    def _take_turn(self) -> None:
+        self.cell.dispatch(TaskActor._advance, False)
+
+    def _take_step(self) -> None:
+        self.cell.dispatch(TaskActor._advance, True)
 
     def _advance(self, is_step: bool) -> None:
         with self._task.lock:
             self._do_next(self._task, is_step)
 
     def _do_next(self, task: Task, is_step: bool) -> None:
-        if task.ending is not None:
+        env = self._env
+        if task.end_reason is not None:
             self.cell.signal("normal")
             return
         if self._owner_token is not task.owner_token:
-            self._let_go("normal")
+            self._close("normal")
             self._owner_token = task.owner_token
-        if self.call is not None or self._owner_token is None or task.held or self.cell.leaving:
+        if self._owner_token is None or task.commit_pending or self.cell.leaving is not None:
             return
-        if task.scheduler.executor.draining:
-            self._let_go("shutdown")
-            return
-        if task.claim is not None and not task.scheduler.backend.holds_lease():
-            return
-        if not self._is_open and self._open_instance():
-            return
-        if task.requests:
-            self._serve(task.requests[0])
-        elif task.due is not None and not task.paused:
-            self._run_when_due(task, task.due, is_step)
+        if self._call is not None:
+            if self._call.phase == "run" and not env.executor.draining:
+                self._serve_builtin_joins()
+        elif env.executor.draining:
+            self._close("shutdown")
+        elif env.backend.holds_lease() and (self._is_open or not self._open_instance()):
+            if task.requests:
+                self._serve(task.requests[0])
+            elif task.state.due is not None and (not task.state.paused or task.state.may_run):
+                self._run_when_due(task, is_step)
 
     def _open_instance(self) -> bool:
         """Take the next step toward an open instance. False if there is nothing to wait for."""
-        task, scheduler = self._task, self._task.scheduler
-        if task.abandoned and scheduler.executor.refusal(task.abandoned):
+        env, task = self._env, self._task
+        if env.executor.abandoned and env.refusal(task):
             return False
-        if task.id in scheduler.held_ids or (not task.requests and self._await_backoff()):
+        if task.id in env.held_ids.holders or (not task.requests and self._await_backoff()):
             return True
-        if self.instance is None and scheduler.has_trivial_factory:
-            self._take_instance(scheduler.factory())
+        if self._instance is None and env.has_trivial_factory:
+            self._take_instance(env.spec.factory())
             if self._is_open:
                 return False
-        if self.instance is not None:
-            self._submit(Callback(self, task, "setup", self.instance.setup, (task.id,)))
-        elif scheduler.settings.isolation == "pool":
-            self._submit(Callback(self, task, "factory", scheduler.factory, ()))
-        else:
-            self.instance = hosted = Hosted(scheduler.settings.isolation)
-            self._submit(Callback(self, task, "factory", hosted.build, (scheduler.factory,)))
+        if self._instance is not None:
+            self._submit(self._new_call("setup", (task.id,)))
+            return True
+        function, args = env.spec.factory, ()
+        if env.settings.isolation != "pool":
+            self._instance = hosted = Hosted(env.settings.isolation)
+            function, args = hosted.build, (env.spec.factory,)  # type: ignore[assignment]
+        self._submit(Callback(env, task, self, self._instance, "factory", function, args))
         return True
 
-    def _serve(self, request: Request) -> None:
-        task, instance = self._task, _STAND_IN if self.instance is None else self.instance
+    def _serve(self, request: TaskRequest) -> None:
+        task, state = self._task, self._task.state
         if isinstance(request, Join):
-            interval = None if task.interval is None else round(task.interval * 1000)
-            args = (task.id, request.args, task.state, interval)
-            call = Callback(self, task, "init", instance.init, args)
-            is_inert = task.scheduler.has_inert_init and type(request.args) in _PLAIN
-            if is_inert and self._is_open and task.due is None:
-                # Not worth a worker. Only the first, or many joins would overflow the stack.
-                self.call, call.request = call, request
-                call.value, call.error = instance.init(*args), None
-                self.take_outcome(call)
-                return
-        elif task.due is None:  # The `init` ahead of it failed, so there is nothing to run.
-            progress.refused(task, request, TascError("the task did not start"))
+            if self._serve_builtin_joins():
+                self._do_next(task, False)
+            else:
+                args = (task.id, request.args, state.value, state.interval_ms)
+                self._submit(self._new_call("init", args, request))
+        elif state.due is None:  # The `init` ahead of it failed, so there is nothing to run.
+            outcomes.refused(self._env, task, request, TascError("the task did not start"))
             self.wake()
-            return
-        elif task.retry is not None:  # A run's tries come together.
-            self._start_retry()
-            return
+        elif state.retry is not None:  # A run's tries come together.
+            self._run_now(*state.retry)
         else:
-            call = self._new_run_now(request.due, was_due=False)
-        call.request = request
-        self._submit(call)
+            self._run_now(request.due, 1, False, request)
 
-    def _run_when_due(self, task: Task, due: float, is_step: bool) -> None:
-        scheduler = task.scheduler
-        timetable = scheduler.timetable
-        if task.not_before is not LONG_AGO and self._await_backoff():
+    def _serve_builtin_joins(self) -> bool:
+        """Answer the first joins, if `init` runs no user code. Says whether there were any."""
+        env, task, call = self._env, self._task, self._call
+        kind: Any = type(self._instance)
+        if kind is Hosted and call is not None and not env.spec.has_own_factory:
+            kind = env.spec.behaviour  # Otherwise its host checks that the args can be sent.
+        if not self._is_open or kind.init not in BUILTIN_INITS:
+            return False
+        served = False
+        for request in task.requests[:]:
+            if task.commit_pending or task.owner_token is None:
+                break
+            if call is not None and request is call.request:
+                continue
+            if not isinstance(request, Join):
+                break
+            result = outcomes.builtin_result(kind.init, task, request, call is not None)
+            if result is None:
+                break
+            if call is not None:
+                request.mark_during_run()
+            try:
+                outcomes.joined(env, task, request, result)
+            except TascError as refusal:  # It cannot be stored.
+                env.backend.rollback(task)
+                outcomes.refused(env, task, request, tidied(refusal))
+            served = True
+        return served
+
+    def _run_when_due(self, task: Task, is_step: bool) -> None:
+        env, state = self._env, task.state
+        if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
             return
-        if task.retry is not None:
-            self._start_retry()
+        if state.retry is not None:
+            self._run_now(*state.retry)
             return
-        now = timetable.now()
-        if timetable.can_miss and due + task.jitter <= now:
-            due = progress.catch_up(task, due, now)
-        wake = due + task.jitter
-        if wake > now:
-            self._set_timer(
-                scheduler.timers.at(wake, TaskActor.wake, self, timetable.on_wall_clock)
-            )
-        elif scheduler.timers.driven and not is_step and task.interval == 0:
-            self._set_timer(scheduler.timers.next_step(TaskActor._step, self))
+        schedule, timers = env.schedule_of(task), env.system.timers
+        now, due = schedule.now(), state.due
+        assert due is not None
+        if schedule.can_miss and due + task.jitter <= now:
+            outcomes.catch_up(env, task, now)
+            due = state.due
+            assert due is not None
+        start_at = due + task.jitter
+        if start_at > now:
+            self._set_timer(timers.at(start_at, TaskActor._take_turn, self, schedule.on_wall_clock))
+        elif timers.driven and not is_step and state.interval == 0:
+            self._set_timer(timers.next_step(TaskActor._take_step, self))
         else:
-            if timetable.on_wall_clock:
-                wake += scheduler.clock.monotonic() - now
-            instance = _STAND_IN if self.instance is None else self.instance
-            call = Callback(self, task, "run", instance.run, (task.id, task.state))
-            call.due, call.wake, call.was_due = due, wake, True
-            if task.abandoned or not self._is_open:
+            if schedule.on_wall_clock:
+                start_at += env.system.clock.monotonic() - now
+            instance, args = self._instance, (task.id, state.value)
+            run = None if instance is None else instance.run
+            call = Callback(env, task, self, instance, "run", run, args, None, start_at, due)
+            if env.executor.abandoned or not self._is_open:
                 self._submit(call)
-            else:  # All that `_submit` would do.
-                self.call = call
-                scheduler.executor.submit(call)
+            else:  # All that `_submit` would do, without its cost on every run.
+                self._call = call
+                env.executor.submit(call)
 
-    def _start_retry(self) -> None:
-        retry = self._task.retry
-        assert retry is not None
-        call = self._new_run_now(retry.due, retry.was_due)
-        call.attempt = retry.attempt
+    def _run_now(
+        self, wall_due: float, attempt: int, was_due: bool, request: TaskRequest | None = None
+    ) -> None:
+        call = self._new_call("run", (self._task.id, self._task.state.value), request)
+        call.stand_for(wall_due, attempt, was_due)
         self._submit(call)
 
-    def _new_run_now(self, wall_due: float, was_due: bool) -> Callback:
-        task, instance = self._task, _STAND_IN if self.instance is None else self.instance
-        call = Callback(self, task, "run", instance.run, (task.id, task.state))
-        call.wall_due, call.wake, call.was_due = wall_due, task.scheduler.clock.monotonic(), was_due
-        return call
+    def _new_call(self, phase: Phase, args: Any, request: TaskRequest | None = None) -> Callback:
+        """A stuck task has no instance. Its call has no function, and `_submit` refuses it."""
+        env, instance = self._env, self._instance
+        function, now = getattr(instance, phase, None), env.system.clock.monotonic()
+        return Callback(env, self._task, self, instance, phase, function, args, request, now)
 
     def _submit(self, call: Callback) -> None:
-        task = self._task
-        if task.abandoned and (refusal := call.executor.refusal(task.abandoned)) is not None:
-            self._fail(call, refusal, may_retry=False)
+        if (refusal := self._env.refusal(self._task)) is not None:
+            self._fail(call, refusal)
             self.wake()  # In a later turn, or many waiting joins would overflow the stack.
         elif self._is_open or call.phase in ("factory", "setup"):
-            self.call = call
-            call.executor.submit(call)
+            self._call = call
+            self._env.executor.submit(call)
         else:  # An abandoned call returned a moment ago, and the task is no longer stuck.
-            self._advance(False)
+            self._do_next(self._task, False)
 
     def _await_backoff(self) -> bool:
-        task = self._task
-        if task.scheduler.clock.monotonic() >= task.not_before:
-            task.not_before = LONG_AGO
+        task, system = self._task, self._env.system
+        if system.clock.monotonic() >= task.backoff_ends:
+            task.end_backoff()
             return False
-        self._set_timer(task.scheduler.timers.at(task.not_before, TaskActor.wake, self))
+        self._set_timer(system.timers.at(task.backoff_ends, TaskActor._take_turn, self))
         return True
-
-    def _step(self) -> None:
-        self.cell.dispatch(TaskActor._advance, True)
 
     def _set_timer(self, timer: Timer | None) -> None:
         if self._timer is not None:
@@ -219,81 +261,91 @@ class TaskActor(Actor):
 
     # Taking outcomes
 
-    def take_outcome(self, call: Callback) -> None:
+    def on_outcome(self, call: Callback) -> None:
         """On the call's own thread, outside the actor's turns. The task's lock orders the two."""
-        task = self._task
+        if self.cell.leaving is None:
+            try:
+                self._take_outcome(call)
+            except BaseException as error:
+                self.cell.signal(error)
+
+    def _take_outcome(self, call: Callback) -> None:
+        env, task = self._env, self._task
+        error: Any = call.reason if call.abandoned else call.error
+        # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
+        if error is None:
+            try:
+                result = _READERS[call.phase](call.value)
+            except BadResult as refusal:
+                error = tidied(refusal)
+        elif isinstance(error, BaseException) and error is not UNFINISHED:
+            env.backend.prepare_error(task, error)
         with task.lock:
-            if call is not self.call:
+            if call is not self._call:
                 return
             if self._owner_token is task.owner_token:
-                self.call = None
-                error: Any = call.reason if call.abandoned else call.error
+                self._call = None
                 if error is None:
                     try:
                         if call.phase != "run":
-                            self._take_preparation(call)
+                            self._take_preparation(call, result)
                         else:
-                            progress.ran(task, call)
-                            if task.crashes:
+                            outcomes.ran(env, task, call, result)
+                            if task.stats.crashes:
                                 self.report_healthy()
-                    except TascError as refusal:  # A bad result, or one that cannot be stored.
+                    except TascError as refusal:  # The result cannot be stored.
                         error = tidied(refusal)
                 if error is not None and error is not UNFINISHED:
                     self._fail(call, error)
             self._do_next(task, False)
 
-    def _take_preparation(self, call: Callback) -> None:
-        if call.phase == "init":
-            progress.joined(self._task, call)
+    def _take_preparation(self, call: Callback, result: Any) -> None:
+        if isinstance(call.request, Join):
+            outcomes.joined(self._env, self._task, call.request, result)
         elif call.phase == "factory":
-            self._take_instance(checked(call.value))
+            self._take_instance(result)
         else:
             self._is_open = True
 
     def _take_instance(self, instance: TascBehaviour) -> None:
-        self.instance, self._is_open = instance, not overrides(instance, "setup")
+        self._instance, self._is_open = instance, not overrides(instance, "setup")
 
-    def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
-        task, instance = self._task, self.instance
+    def _fail(self, call: Callback, error: BaseException) -> None:
+        env, task, instance = self._env, self._task, self._instance
         if call.abandoned:
-            self.instance, self._is_open = None, False
+            self._instance, self._is_open = None, False
         elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
-            self._let_go(error)
-        task.scheduler.backend.restore(task)
+            self._close(error)
+        env.backend.rollback(task)
         if call.phase == "run":
-            if progress.crashed(task, call, may_retry):
+            if outcomes.crashed(env, task, call):
                 excuse_next_crash(self)
-            if not task.scheduler.settings.backoff:
-                # Else a manual clock would hold the restart, and the due runs, to its next step.
+            if not env.settings.backoff:
+                # A manual clock holds a restart with no delay until its next step, and the runs
+                # that fall due before then would be late. A wake-up brings the restart forward.
                 self.cell.watch(self, lambda _reason: task.wake())
         else:
-            if call.request is not None:
-                progress.refused(task, call.request, error)
-            elif task.requests:  # It needed the instance, and must not wait for ever.
-                progress.refused(task, task.requests[0], error)
-            if call.phase == "init" or task.due is None:
+            # If `factory` or `setup` failed, the first request must not wait for them for ever.
+            request = call.request or next(iter(task.requests), None)
+            if request is not None:
+                outcomes.refused(env, task, request, error)
+            if call.phase == "init" or task.state.due is None:
                 return
         self.cell.signal(error)
-        # Read after the signal, since a stop just before it hides the error from the supervisor.
+        # If a stop was signalled first, the actor exits with that reason, and the supervisor never
+        # sees this error.
         if self.cell.leaving is not error:
-            progress.crashed_at_stop(task, error)
+            outcomes.crashed_at_stop(env, task, error)
 
-    def _let_go(self, reason: Reason) -> None:
+    def _close(self, reason: Reason) -> None:
         """Cancel the call in progress, and close the instance."""
-        call, instance, is_open = self.call, self.instance, self._is_open
-        self.call, self.instance, self._is_open = None, None, False
+        call, instance, is_open = self._call, self._instance, self._is_open
+        self._call, self._instance, self._is_open = None, None, False
         self._set_timer(None)
         if call is not None:
-            if not call.abandoned:
-                call.reason = reason
-            call.executor.cancel(call)
+            call.cancel(reason)
             if call.abandoned:
                 return
             is_open = call.leaves_instance_open
         if instance is not None:
-            retire(self._task, instance, is_open, reason)
-
-
-_PLAIN = (tuple, list, dict)
-_STAND_IN: TascBehaviour = TascBehaviour()
-"""Gives a stuck task, which has no instance, a call to be refused."""
+            close_instance(self._env, self._task, instance, is_open, reason)

@@ -1,119 +1,170 @@
-"""The seam between a task and wherever it is decided who runs it.
+"""Where it is decided who runs a task, and where its progress is kept.
 
-`join`, `leave`, `command` and `commit` go out through a `MemoryBackend`. `granted`, `revoked` and
-`committed` come back in through the `Scheduler`. All are called with the task's lock held.
+A task's requests and commits go out through a `TaskBackend`. The answers come back through
+`TaskEvents`, and as calls of `Task.grant` and `Task.revoke`. The task's lock is held both ways.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-from supervisors.lowlevel import Timer
-from tasc.subscriptions.subscription import Subscription
+from supervisors.lowlevel import Reason, Timer
+from tasc.execution.env import ExecutionEnv
+from tasc.subscriptions.receiver import Receiver
 from tasc.tasks.results import NOTHING
-from tasc.tasks.task import Join, Request, Task, Trigger
+from tasc.tasks.settings import Settings
+from tasc.tasks.task import Join, Task, TaskRequest, Trigger
 
-if TYPE_CHECKING:
-    from tasc.tasks.scheduler import Scheduler
-
-Command = Literal["pause", "resume", "trigger", "stop"]
-Change = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
+TaskCommand = Literal["pause", "resume", "trigger", "stop"]
+CommitKind = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
 """What a commit is for. The first two carry a message, and the next three an error, if any."""
 
 
-class MemoryBackend:
-    """Keeps tasks in this process, and answers at once."""
+class TaskEvents(Protocol):
+    """The scheduler, as its backend sees it."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        self._lingering: dict[Task, Timer] = {}
+    settings: Settings
+    execution: ExecutionEnv
+
+    def committed(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None: ...
+    def end(self, task: Task, reason: Reason) -> None: ...
+
+
+class TaskBackend(Protocol):
+    """The methods with a body are those that only a store needs."""
+
+    def join(self, task: Task, join: Join) -> None: ...
+    def command(self, task: Task, command: TaskCommand, due: float) -> None: ...
+    def leave(self, task: Task) -> None:
+        """The task has lost its last subscriber on this node."""
+
+    def commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        """Make the task's state last, and then tell its subscribers."""
+
+    def forget(self, task: Task) -> None:
+        """The task has ended on this node."""
+
+    def last_message(self, task: Task) -> tuple[int, Any]:
+        """The last committed message, which may be `NOTHING`, with its number."""
+
+    def replay(self, task: Task, listener: Receiver) -> None:
+        """Give a new listener the task's last message, unless it has had a newer one."""
+
+    def priority_list(self, task: Task) -> tuple[str, ...]:
+        """The nodes that would run the task, its owner first."""
+
+    def status_when_not_owned(self, task: Task) -> str: ...
 
     def open(self) -> None:
         """The scheduler has started."""
+        return
 
     def resume_stored(self) -> None:
         """From now on, take up the stored tasks that no node runs."""
+        return
 
     def close(self, deadline: float) -> None:
         """The scheduler's actors have stopped. The deadline is on `time.monotonic()`."""
-        for timer in list(self._lingering.values()):
-            timer.cancel()
+        return
 
     def holds_lease(self) -> bool:
-        """If not, no callback may start, and every grant is about to be revoked."""
+        """If not, no callback may start, and every task is about to be revoked."""
         return True
 
     def check_id(self, task_id: Hashable) -> None:
         """Raise if no task can have this id here."""
+        return
 
-    def join(self, task: Task, join: Join) -> None:
-        task.requests.append(join)
-        if task.owner_token is None:
-            self._stop_lingering(task)
-            self.scheduler.granted(task)
-        else:
-            task.wake()
+    def prepare_error(self, task: Task, error: BaseException) -> None:
+        """Called with no lock held before an error is committed, since its `__str__` may block."""
+        return
 
-    def leave(self, task: Task) -> None:
-        """The task has lost its last subscriber on this node."""
-        linger = self.scheduler.settings.linger
-        if task.detached:
-            return
-        if not linger or task.due is None:
-            self.scheduler.end(task, "normal")
-            return
-        task.requests.clear()
-        self.scheduler.revoked(task)
-        deadline = self.scheduler.clock.monotonic() + linger
-        self._lingering[task] = self.scheduler.timers.at(deadline, self._forget, (task, deadline))
-
-    def command(self, task: Task, command: Command, due: float) -> None:
-        if command == "stop":
-            self._stop_lingering(task)
-            self.scheduler.end(task, "normal")
-            return
-        if command == "trigger":
-            task.requests.append(Trigger(due))
-        else:
-            task.paused = command == "pause"
-        task.wake()
-
-    def commit(self, task: Task, change: Change, detail: Any, request: Request | None) -> None:
-        """Make the task's progress last, and then tell its subscribers."""
-        self.scheduler.committed(task, change, detail, request)
-
-    def restore(self, task: Task) -> None:
-        """Undo what was done to the task's progress since its last commit, where that can be."""
-
-    def replay(self, task: Task, listener: Subscription[Any]) -> None:
-        """Give a new listener the task's last message, unless it has had a newer one."""
-        with task.lock:
-            if task.id in (listener._owed or ()) and task.message is not NOTHING:
-                listener._deliver(task)
+    def rollback(self, task: Task) -> None:
+        """Undo what was done to the task's state since its last commit, where that can be."""
+        return
 
     def elsewhere(self, task_id: Hashable) -> Task | None:
-        """A picture of a task that this node has no part in."""
+        """A snapshot of a task that this node has no part in."""
         return None
 
     def all_elsewhere(self) -> Iterable[Task]:
         return ()
 
-    def priority_list(self, task: Task) -> tuple[str, ...]:
-        """The nodes that would run the task, its owner first."""
-        return () if task.owner_token is None else (self.scheduler.executor.env.node,)
 
-    def status_without_grant(self, task: Task) -> str:
-        return "starting" if task.due is None else "lingering"
+def replay_from(task: Task, listener: Receiver) -> None:
+    with task.lock:
+        if task.id in (listener.owed or ()) and task.state.message is not NOTHING:
+            listener.deliver(task.id, task.state.seq, task.state.message)
 
-    def _stop_lingering(self, task: Task) -> None:
+
+class MemoryBackend(TaskBackend):
+    """Keeps tasks in this process, and answers at once."""
+
+    def __init__(self, events: TaskEvents) -> None:
+        self._events, self._system = events, events.execution.system
+        self._lingering: dict[Task, Timer] = {}
+
+    def join(self, task: Task, join: Join) -> None:
+        task.add_request(join)
+        if task.owner_token is None:
+            self.forget(task)
+            task.grant()
+        else:
+            task.wake()
+
+    def leave(self, task: Task) -> None:
+        linger = self._events.settings.linger
+        if task.state.detached:
+            return
+        if not linger or task.state.due is None:
+            self._events.end(task, "normal")
+            return
+        task.revoke()
+        deadline = self._system.clock.monotonic() + linger
+        expire = functools.partial(self._end_lingering, task, deadline)
+        self._lingering[task] = self._system.timers.at(
+            deadline, self._system.workers.submit, expire
+        )
+
+    def command(self, task: Task, command: TaskCommand, due: float) -> None:
+        if command == "stop":
+            self._events.end(task, "normal")
+            return
+        if command == "trigger":
+            task.add_request(Trigger(due))
+        else:
+            task.state.set_paused(command == "pause")
+        task.wake()
+
+    def commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        self._events.committed(task, kind, detail, request)
+
+    def forget(self, task: Task) -> None:
         if (timer := self._lingering.pop(task, None)) is not None:
             timer.cancel()
 
-    def _forget(self, ticket: tuple[Task, float]) -> None:
-        task, deadline = ticket
+    def last_message(self, task: Task) -> tuple[int, Any]:
+        return task.state.seq, task.state.message
+
+    def replay(self, task: Task, listener: Receiver) -> None:
+        replay_from(task, listener)
+
+    def priority_list(self, task: Task) -> tuple[str, ...]:
+        return () if task.owner_token is None else (self._events.execution.node,)
+
+    def status_when_not_owned(self, task: Task) -> str:
+        return "starting" if task.state.due is None else "lingering"
+
+    def _end_lingering(self, task: Task, deadline: float) -> None:
         with task.lock:
             timer = self._lingering.get(task)
-            if timer is not None and timer[0] == deadline:  # Else a join came as this fired.
-                del self._lingering[task]
-                self.scheduler.end(task, "normal")
+            if timer is not None and timer.when == deadline:  # Else a join came as it fired.
+                self._events.end(task, "normal")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
 
 from tasc.errors import InvalidSetting
+from tasc.execution.call import running_call
+from tasc.execution.deferred import is_coroutine, may_be_deferred
+from tasc.subscriptions.events import Message
 
 if TYPE_CHECKING or sys.version_info < (3, 13):
     from typing_extensions import TypeVar
@@ -17,7 +20,6 @@ else:
     from typing import TypeVar
 
 State = TypeVar("State", default=Any)
-Message = TypeVar("Message", default=Any)
 
 Interval: TypeAlias = int | timedelta | str
 """A whole number of milliseconds, a `timedelta`, or text such as `"1.5s"`."""
@@ -84,16 +86,21 @@ class _Periodic(TascBehaviour):
 
     def run(self, task_id: Any, state: Any) -> Any:
         result = self._call(state)
-        if isinstance(result, Coroutine):
-            return self._finish(result, state)
-        return ("continue", state) if result is None else ("continue", result, state)
+        if result is None:
+            return ("continue", state)
+        if may_be_deferred(result):
+            if is_coroutine(result):
+                return self._finish(result, state)
+            if (call := running_call.get(None)) is not None:
+                call.executor.warn_if_never_run(call, result)
+        return ("continue", result, state)
 
     def _call(self, args: Any) -> Any:
         function = type(self).function
         return function(*args) if isinstance(args, list | tuple) else function(**args)
 
     async def _finish(self, result: Any, state: Any) -> RunResult:
-        while isinstance(result, Coroutine):
+        while is_coroutine(result):
             result = await result
         return ("continue", state) if result is None else ("continue", result, state)
 
@@ -126,7 +133,7 @@ def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
     )
 
 
-OWN_INITS = (TascBehaviour.init, _Periodic.init)
+BUILTIN_INITS = (TascBehaviour.init, _Periodic.init)
 """Given a plain list, tuple or dict, these run no user code and cannot fail."""
 
 

@@ -2,107 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
 
 from supervisors.lowlevel import Reason, safe_repr
 from tasc.execution.call import Call, CallInfo
 from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, overrides
-
-if TYPE_CHECKING:
-    from tasc.tasks.actor import TaskActor
-    from tasc.tasks.task import Request, Task
+from tasc.tasks.task import Task, TaskRequest, TaskRunner
 
 Phase = Literal["factory", "setup", "init", "run", "terminate"]
 
 
 class TaskCall(Call):
-    __slots__ = ("attempt", "due", "instance", "number", "phase", "task", "wall_due")
-    due: float
-    """On the timetable's clock. Unused once there is a `wall_due`."""
-    instance: TascBehaviour | None
+    __slots__ = ("_env", "_wall_due", "attempt", "due", "number", "phase", "task")
+    _env: TaskEnv
+    _wall_due: float | None
+    attempt: int
+    due: float | None
+    """On the schedule's clock. Only a run that starts at its due time has one."""
+    number: int
     phase: Phase
     task: Task
-    attempt: int
-    number: int
-    wall_due: float | None
 
     def __str__(self) -> str:
         return f"{self.phase} of task {safe_repr(self.task.id)}"
 
-    def facts(self) -> CallInfo:
-        task, scheduler = self.task, self.task.scheduler
-        key = f"{scheduler.name}:{task.epoch:x}:{self.number}"
+    @property
+    def subject(self) -> Hashable:
+        return self.task.id
+
+    def info(self) -> CallInfo:
+        env, task = self._env, self.task
+        key = f"{env.spec.name}:{task.state.epoch:x}:{self.number}"
         return CallInfo(
-            scheduler.timetable.to_datetime(self.due_on_the_wall()),
+            env.schedule_of(task).to_datetime(self.wall_due()),
             self.attempt,
             key if self.phase == "run" else f"{key}:{self.phase}",
-            {"scheduler": scheduler.name, "task_id": task.id},
+            env.executor.env.node,
+            {"scheduler": env.spec.name, "task_id": task.id},
         )
 
-    def due_on_the_wall(self) -> float:
-        if self.wall_due is None:
-            scheduler = self.task.scheduler
-            is_run = self.phase == "run"
-            time = scheduler.timetable.to_wall(self.due) if is_run else scheduler.clock.time()
-            self.wall_due = time
-        return self.wall_due
+    def wall_due(self) -> float:
+        if self._wall_due is None:
+            schedule, clock = self._env.schedule_of(self.task), self._env.system.clock
+            self._wall_due = clock.time() if self.due is None else schedule.to_wall(self.due)
+        return self._wall_due
 
 
 class Callback(TaskCall):
-    """A call whose outcome the task's actor waits for. If abandoned, it takes the instance."""
+    """A call whose outcome the task's actor waits for. If abandoned, it closes the instance."""
 
-    __slots__ = ("actor", "reason", "request", "wake", "was_due")
+    __slots__ = ("_actor", "_instance", "reason", "request", "start_at", "was_due")
     reason: Reason
     """Why it was abandoned."""
-    wake: float
-    """When a run should have started, on the monotonic clock."""
-    was_due: bool
 
     def __init__(
-        self, actor: TaskActor, task: Task, phase: Phase, function: Callable[..., Any], args: Any
+        self,
+        env: TaskEnv,
+        task: Task,
+        actor: TaskRunner,
+        instance: TascBehaviour | None,
+        phase: Phase,
+        function: Callable[..., Any] | None,
+        args: Any,
+        request: TaskRequest | None = None,
+        start_at: float = 0.0,
+        due: float | None = None,
     ) -> None:
-        scheduler = task.scheduler
-        Call.__init__(self, scheduler.executor, function, args, scheduler.settings.timeout)
-        self.actor, self.task, self.phase = actor, task, phase
-        self.instance, self.number, self.attempt = actor.instance, task.number, 1
-        self.request: Request | None = None
-        self.wall_due = None
+        Call.__init__(self, env.executor, function, args, env.settings.timeout)
+        self._env, self._actor, self._instance = env, actor, instance
+        self.task, self.phase, self.request = task, phase, request
+        self.start_at = start_at
+        """When a run should have started, on the monotonic clock."""
+        self.due, self.was_due = due, due is not None
+        self.number, self.attempt, self._wall_due = task.state.number, 1, None
+
+    def stand_for(self, wall_due: float, attempt: int, was_due: bool) -> None:
+        """Make it a triggered run or a retry, which keeps the due time that it was given."""
+        self._wall_due, self.attempt, self.was_due = wall_due, attempt, was_due
 
     @property
     def leaves_instance_open(self) -> bool:
         return self.phase in ("init", "run") or (self.phase == "setup" and self.error is None)
 
+    def cancel(self, reason: Reason) -> None:
+        if not self.abandoned:
+            self.reason = reason
+        self._env.executor.cancel(self)
+
     def on_end(self) -> None:
-        actor = self.actor
-        if actor.cell.leaving is None:
-            try:
-                actor.take_outcome(self)
-            except BaseException as error:
-                actor.cell.signal(error)
+        self._actor.on_outcome(self)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
-        self.task.abandoned += 1
         if timeout is not None:
             self.reason = timeout
-            self.task.timeouts += 1
-            self.task.scheduler.stats.timeouts += 1
+            self._env.stats.timed_out(self.task.stats)
             self.on_end()
 
     def on_late_return(self) -> None:
-        task = self.task
-        task.abandoned -= 1
-        retire(task, self.instance, self.leaves_instance_open, self.reason, keeps_id=False)
-        if task.ending is None and task.actor is not None:
-            task.wake()  # It may have been stuck.
+        is_open = self.leaves_instance_open
+        close_instance(self._env, self.task, self._instance, is_open, self.reason, holds_id=False)
+        self._env.wake_task(self.task.id)  # It may have been stuck.
 
 
 class TerminateCall(TaskCall):
-    """A call of `terminate`, which nobody waits for but the next instance under this id."""
+    """Nobody waits for it but the next instance under this id."""
 
     __slots__ = ()
     runs_while_draining = True
+
+    def __init__(
+        self, env: TaskEnv, task: Task, function: Callable[..., Any], args: Any, timeout: float
+    ) -> None:
+        super().__init__(env.executor, function, args, timeout)
+        self._env, self.task, self.phase = env, task, "terminate"
+        self.number, self.attempt, self.due, self._wall_due = task.state.number, 1, None, None
+
+    @property
+    def subject(self) -> Hashable:
+        return self  # A hung `terminate` does not make the task stuck.
 
     def on_end(self) -> None:
         self._report(self.error)
@@ -111,30 +132,27 @@ class TerminateCall(TaskCall):
         self._report(timeout)
 
     def _report(self, error: BaseException | None) -> None:
-        scheduler = self.task.scheduler
         if error is not None:
-            scheduler.stats.failed("terminate_failed", self.task, "terminate", error)
-        scheduler.release_id(self.task.id, self)
+            self._env.stats.failed("terminate_failed", self.task.stats, "terminate", error)
+        self._env.held_ids.release(self.task.id, self)
 
 
-def needs_retiring(instance: TascBehaviour | None) -> bool:
-    return instance is not None and overrides(instance, "terminate")
-
-
-def retire(
-    task: Task, instance: TascBehaviour | None, is_open: bool, reason: Reason, keeps_id: bool = True
+def close_instance(
+    env: TaskEnv,
+    task: Task,
+    instance: TascBehaviour | None,
+    is_open: bool,
+    reason: Reason,
+    holds_id: bool = True,
 ) -> None:
     """Call `terminate` if the instance was set up, and end its thread or process."""
-    scheduler = task.scheduler
-    executor, timeout = scheduler.executor, scheduler.settings.timeout
-    if instance is not None and is_open and needs_retiring(instance):
-        call = TerminateCall(executor, instance.terminate, (task.id, task.state, reason), timeout)
+    if instance is not None and is_open and overrides(instance, "terminate"):
+        args = (task.id, task.state.value, reason)
+        call = TerminateCall(env, task, instance.terminate, args, env.settings.timeout)
     elif isinstance(instance, Hosted):
-        call = TerminateCall(executor, instance.close, (), float("inf"))
+        call = TerminateCall(env, task, instance.close, (), math.inf)
     else:
         return
-    call.task, call.phase, call.instance = task, "terminate", instance
-    call.number, call.attempt, call.wall_due = task.number, 1, None
-    if keeps_id:
-        scheduler.hold_id(task.id, call)
-    executor.submit(call)
+    if holds_id:
+        env.held_ids.hold(task.id, call)
+    env.executor.submit(call)

@@ -7,10 +7,10 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Container, Hashable
+from typing import Any, Protocol, TypeVar
 
-from supervisors.lowlevel import Reason, safe_repr
+from supervisors.lowlevel import Reason, run_or_repair, run_shielded, safe_repr
 from tasc.errors import (
     AlreadyScheduled,
     InvalidSetting,
@@ -21,20 +21,18 @@ from tasc.errors import (
 )
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.schedules.schedule import Schedule
-from tasc.subscriptions.delivery import ActorSubscription
 from tasc.subscriptions.events import Stopped, TaskFailed
-from tasc.subscriptions.subscription import ALL, Subscription
-from tasc.tasks.backend import Change, Command, MemoryBackend
-from tasc.tasks.behaviour import OWN_INITS
+from tasc.subscriptions.receiver import Receiver
+from tasc.subscriptions.subscription import ALL
+from tasc.tasks import outcomes
+from tasc.tasks.backend import CommitKind, TaskBackend, TaskCommand
+from tasc.tasks.env import HeldIds, TaskEnv
 from tasc.tasks.results import NOTHING
 from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.state import TaskState
 from tasc.tasks.stats import KEPT_FAILURES, SchedulerStats
 from tasc.tasks.subscribers import Listeners
-from tasc.tasks.task import Join, Request, Task
-
-if TYPE_CHECKING:
-    from tasc.tasks.supervisor import TaskSupervisor
+from tasc.tasks.task import Join, Task, TaskRequest
 
 T = TypeVar("T")
 
@@ -42,38 +40,73 @@ MAX_ID = 1000
 _LOGGED_AS = {"pause": "task_paused", "resume": "task_resumed", "trigger": "task_triggered"}
 
 
+class ActorSupervisor(Protocol):
+    """The supervisor of the scheduler's task actors."""
+
+    cell: Any
+
+    def ensure_actor(self, task: Task) -> None: ...
+
+
 class Scheduler:
     def __init__(
         self,
         spec: SchedulerSpec,
-        env: ExecutionEnv,
-        backend: Callable[[Scheduler], MemoryBackend] = MemoryBackend,
+        execution: ExecutionEnv,
+        new_backend: Callable[[Scheduler], TaskBackend],
+        declared: Container[Hashable] = (),
     ) -> None:
-        self.name, self.behaviour = spec.name, spec.behaviour
-        self.factory, self.settings = spec.factory, spec.settings
-        self.has_trivial_factory = spec.has_trivial_factory
-        self.has_inert_init = self.has_trivial_factory and self.behaviour.init in OWN_INITS
-        self.clock, self.timers = env.system.clock, env.system.timers
-        self.now = self.clock.monotonic
-        self.executor = Executor(env, spec.max_concurrency)
-        self.timetable = Schedule.of(self.settings, self.clock)
-        self.stats = SchedulerStats(self.name, env.system)
+        self.name, self.behaviour, self.settings = spec.name, spec.behaviour, spec.settings
+        self.execution = execution
+        self.declared = declared
+        """The ids that a config file lists."""
         self.tasks: dict[Hashable, Task] = {}
         self.evicted: dict[Hashable, Task] = {}
-        self.declared: Container[Hashable] = ()
-        """The ids that a config file lists."""
         self.listeners = Listeners()
-        self.held_ids: dict[Hashable, set[object]] = {}
-        """Ids whose last instance is still closing, so that the next one must wait."""
-        self.supervisor: TaskSupervisor | None = None
+        self.supervisor: ActorSupervisor | None = None
         self.is_closed = False
+        self.executor = Executor(execution, spec.max_concurrency)
+        self.stats = SchedulerStats(self.name, execution.system)
+        self.backend = new_backend(self)
+        self.env = TaskEnv(
+            spec=spec,
+            settings=spec.settings,
+            has_trivial_factory=spec.has_trivial_factory,
+            system=execution.system,
+            executor=self.executor,
+            backend=self.backend,
+            stats=self.stats,
+            default_schedule=spec.settings.new_schedule(execution.system.clock),
+            held_ids=HeldIds(self._wake_task),
+            wake_task=self._wake_task,
+        )
+        self._starts_without_user_code = spec.starts_without_user_code
         self._epochs = itertools.count(int.from_bytes(os.urandom(7)))
-        self._lock = threading.Lock()  # Tasks that end together share `held_ids` and `evicted`.
-        self.backend = backend(self)
+        self._joined_during_run: set[Task] = set()
+        self._evicting = threading.Lock()  # Tasks that are evicted together trim one list.
 
     @functools.cached_property
     def schedule_in_words(self) -> str:
         return self.settings.schedule_in_words()
+
+    def close(self) -> None:
+        """Refuse new tasks and runs."""
+        self.is_closed = True
+        self.executor.start_draining()
+
+    # Actors
+
+    def set_supervisor(self, supervisor: ActorSupervisor) -> None:
+        self.supervisor = supervisor
+
+    def ensure_actor(self, task: Task) -> None:
+        if (supervisor := self.supervisor) is not None:
+            supervisor.ensure_actor(task)
+
+    def _wake_task(self, task_id: Hashable) -> None:
+        task = self.tasks.get(task_id)
+        if task is not None and (actor := task.actor) is not None:
+            actor.wake()
 
     # Finding tasks
 
@@ -89,15 +122,13 @@ class Scheduler:
                 raise InvalidSetting("task_id", task_id, remedy) from None
         self.backend.check_id(task_id)
 
-    def new_task(self, task_id: Hashable) -> Task:
-        return Task(self, task_id, next(self._epochs))
+    def new_state(self) -> TaskState:
+        return TaskState(next(self._epochs), self.settings.interval)
 
     def find(self, task_id: Hashable) -> Task:
         self.check_id(task_id)
-        task = (
-            self.tasks.get(task_id) or self.backend.elsewhere(task_id) or self.evicted.get(task_id)
-        )
-        if task is None:
+        task = self.tasks.get(task_id) or self.backend.elsewhere(task_id)
+        if (task := task or self.evicted.get(task_id)) is None:
             known = [id for id in itertools.islice(list(self.tasks), 1000) if isinstance(id, str)]
             remedy = suggest(task_id, known, "tasks") if known else "schedule it first"
             raise UnknownTask(f"scheduler {self.name!r} has no task {safe_repr(task_id)}; {remedy}")
@@ -109,261 +140,293 @@ class Scheduler:
         others |= {task.id: task for task in self.backend.all_elsewhere()}
         return [*self.tasks.values(), *(t for id, t in others.items() if id not in self.tasks)]
 
-    def count_subscribers(self, task: Task) -> int:
-        return sum(each._is_open for each in task.subscriptions.values())
-
     def with_task(self, task_id: Hashable, function: Callable[..., T], *args: Any) -> T:
         """Call `function(task, *args)` under the lock of the live task, made if need be."""
         while True:
-            task = self.tasks.get(task_id) or self.tasks.setdefault(task_id, self.new_task(task_id))
+            task = self.tasks.get(task_id)
+            task = task or self.tasks.setdefault(task_id, Task(self, task_id, self.new_state()))
             with task.lock:
-                if task.ending is None:
+                if task.end_reason is None:
                     return function(task, *args)
+
+    def _if_live(self, task_id: Hashable, function: Callable[[Task], T]) -> T | None:
+        """Like `with_task`, but it makes none."""
+        while (task := self.tasks.get(task_id)) is not None:
+            with task.lock:
+                if task.end_reason is None:  # Else its joins may have gone to a successor.
+                    return function(task)
+        return None
+
+    def forget_evicted(self, task_id: Hashable) -> None:
+        self.evicted.pop(task_id, None)
 
     # What users ask for
 
-    def schedule(self, subscription: Subscription[Any], args: Any, detached: bool) -> Any:
-        join = Join(args, detached, subscription)
-        return self.with_task(subscription._task_id, self._join, subscription, join)
+    def schedule(self, receiver: Receiver, args: Any, detached: bool) -> Receiver:
+        """Returns the earlier subscription instead, if a restarted actor asks again."""
+        call_off = functools.partial(self._call_off, receiver)
+        return run_or_repair(call_off, self._schedule, receiver, Join(args, detached, receiver))
 
-    def _join(self, task: Task, subscription: Subscription[Any], join: Join) -> Any:
-        earlier = task.subscriptions.setdefault(subscription._key, subscription)
-        if earlier is not subscription:
-            return self._second_time(subscription, earlier)
-        subscription._task, subscription._join = task, join
-        try:
-            self._check_open()  # After entering the table, or a stop could miss the task.
-            self.backend.join(task, join)
-        except BaseException:
-            self._release(task, subscription, "normal")
-            raise
-        if self.evicted:  # Under the lock, or this could strike off the new task's eviction.
-            self.evicted.pop(task.id, None)
-        return subscription
+    def revive(self, evicted: Task, receiver: Receiver) -> None:
+        """Schedule an evicted task anew, detached, with the state that it had."""
 
-    def subscribe(self, listener: Subscription[Any]) -> Any:
-        task_id, past = listener._task_id, []
-        if listener._delivery.replay:
+        def join_with_its_state(task: Task) -> None:
+            if task.state.due is None:
+                task.state.inherit(evicted.state)
+            self._join(task, receiver, Join(evicted.state.args, True, receiver))
+
+        call_off = functools.partial(self._call_off, receiver)
+        run_or_repair(call_off, self.with_task, evicted.id, join_with_its_state)
+
+    def subscribe(self, listener: Receiver) -> Receiver:
+        task_id, past = listener.task_id, []
+        if listener.delivery.replay:
             with contextlib.suppress(UnknownTask):
                 past = self.listed() if task_id is ALL else [self.find(task_id)]
-            listener._owed = {task.id for task in past}
-        listener._admit()
+            listener.expect_replays(task.id for task in past)
+        listener.admit()
         earlier = self.listeners.add(listener)
         if earlier is not listener:
-            return self._second_time(listener, earlier)
-        if self.is_closed:
-            self.remove(listener)
+            return _second_time(listener, earlier)
+        if self.is_closed:  # Read after adding, or a stop could miss the listener.
+            self.unsubscribe(listener)
             self._check_open()
         for task in past:
             self.backend.replay(task, listener)
-        listener._owed = None
+        listener.expect_replays(None)
+        listener.follow_subscriber()
         return listener
 
-    def remove(self, subscription: Subscription[Any]) -> None:
-        while (task := subscription._task) is not None:
+    def unsubscribe(self, receiver: Receiver) -> None:
+        while (task := receiver.task) is not None:
             with task.lock:
-                if task is subscription._task:  # Else its join was carried over to a new task.
-                    if subscription._join is None or not subscription._join.detached:
-                        self._release(task, subscription, "normal")
-                    elif subscription._ending is None:
-                        # It holds the task until its `init`, but no longer in an actor's name.
-                        subscription._end("normal")
-                        task.subscriptions[subscription] = task.subscriptions.pop(subscription._key)
-                        subscription._key = subscription
+                if task is receiver.task:  # Else its join was carried over to a new task.
+                    if receiver.join is None or not receiver.join.detached:
+                        self._release(task, receiver, "normal")
+                    elif receiver.end_reason is None:
+                        # A detached join must last until `init` runs. Change its key, so that
+                        # the same actor can subscribe again.
+                        receiver.end("normal")
+                        task.subscribers.remove(receiver)
+                        receiver.forget_subscriber()
+                        task.subscribers.add(receiver)
                     return
-        self.listeners.remove(subscription)
-        subscription._end("normal")
+        self.listeners.remove(receiver)
+        receiver.end("normal")
 
-    def subscription_of(self, task_id: Hashable, key: object) -> Subscription[Any] | None:
+    def subscription_of(self, task_id: Hashable, key: object) -> Receiver | None:
         if task_id is not ALL:
             self.check_id(task_id)
-        held = None
-        while (task := self.tasks.get(task_id)) is not None:
-            with task.lock:
-                if task.ending is None:  # Else the join may have been carried over to a new task.
-                    held = task.subscriptions.get(key)
-                    break
-        return held or self.listeners.get(task_id, {}).get(key)
+        held = self._if_live(task_id, lambda task: task.subscribers.get(key))
+        return held or self.listeners.get(task_id, key)
 
-    def await_end(self, subscription: Subscription[Any]) -> None:
+    def await_end(self, receiver: Receiver) -> None:
         """Have a detached subscription, which its task has forgotten, told of the task's end."""
-        assert subscription._task is not None
-        with (task := subscription._task).lock:
-            if task.ending is not None:
-                subscription._end(task.ending)
-            elif subscription._ending is None:
-                task.subscriptions[subscription._key] = subscription
+        with (task := receiver.task).lock:
+            if task.end_reason is not None:
+                receiver.end(task.end_reason)
+            elif receiver.end_reason is None:
+                task.subscribers.add(receiver)
 
-    def command(self, task_id: Hashable, command: Command, due: float | None = None) -> None:
+    def count_lost(self, task_id: Hashable, count: int) -> None:
+        self.stats.dropped(task_id, count)
+
+    def command(self, task_id: Hashable, command: TaskCommand, due: float | None = None) -> None:
+        due = self.execution.system.clock.time() if due is None else due
+        if command == "trigger":  # It is one append and a wake-up, and may be called often.
+            wake = functools.partial(self._if_live, task_id, Task.wake)
+            run_or_repair(wake, self._command, task_id, command, due)
+        else:
+            run_shielded(self._command, task_id, command, due)
+
+    def _command(self, task_id: Hashable, command: TaskCommand, due: float) -> None:
         task = self.find(task_id)
         with task.lock:
-            if task.ending is None:
+            if task.end_reason is None:
                 if command != "stop":
-                    self.stats.note(_LOGGED_AS[command], task)
-                self.backend.command(task, command, self.clock.time() if due is None else due)
+                    self.stats.note(_LOGGED_AS[command], task_id)
+                self.backend.command(task, command, due)
             elif command == "stop":
-                self.evicted.pop(task_id, None)
+                self.forget_evicted(task_id)
             else:
                 name = f"task {safe_repr(task_id)} of scheduler {self.name!r}"
-                raise UnknownTask(f"{name} is {task.status}; schedule it anew")
+                status = "evicted" if task.is_evicted else "stopped"
+                raise UnknownTask(f"{name} is {status}; schedule it anew")
 
-    # What a task's home decides. The task's lock is held.
+    def _schedule(self, receiver: Receiver, join: Join) -> Receiver:
+        accepted = self.with_task(receiver.task_id, self._join, receiver, join)
+        if accepted is receiver:
+            receiver.follow_subscriber()
+        return accepted
 
-    def granted(self, task: Task) -> None:
-        task.owner_token = object()
-        task.wake()
+    def _join(self, task: Task, receiver: Receiver, join: Join) -> Receiver:
+        earlier = task.subscribers.add(receiver)
+        if earlier is not receiver:
+            return _second_time(receiver, earlier)
+        receiver.attach(task, join)
+        self._check_open()  # After the task is in the table, or a stop could miss it.
+        self.backend.join(task, join)
+        if self.evicted:  # Under the lock, or this could hide an eviction of the new task.
+            self.forget_evicted(task.id)
+        # With nothing to wait for, the task has its due time when `schedule` returns.
+        is_first = task.state.due is None and task.requests == [join]
+        if is_first and self._starts_without_user_code and task.id not in self.env.held_ids.holders:
+            result = outcomes.builtin_result(self.behaviour.init, task, join, False)
+            if result is not None:
+                outcomes.joined(self.env, task, join, result)
+        return receiver
 
-    def revoked(self, task: Task) -> None:
-        task.owner_token = None
-        task.wake()
+    def _call_off(self, receiver: Receiver) -> None:
+        """Clean up after a `schedule` that raised or was interrupted, however far it had come."""
 
-    def committed(self, task: Task, change: Change, detail: Any, request: Request | None) -> None:
-        if change == "ran" or change == "stopped":
+        def clean_up(task: Task) -> None:
+            if task.subscribers.get(receiver.key) is receiver:
+                self._release(task, receiver, "normal")
+            elif not task.subscribers and task.state.due is None:
+                self.backend.leave(task)
+            task.wake()
+
+        self._if_live(receiver.task_id, clean_up)
+        receiver.end("normal")
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise UnknownScheduler(f"scheduler {self.name!r} has stopped")
+
+    # What the backend reports. The task's lock is held.
+
+    def committed(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        if self._joined_during_run and (kind == "ran" or kind == "crashed"):
+            self._settle_joins(task)
+        if kind == "ran" or kind == "stopped":
             if detail is not NOTHING:
-                own = task.subscriptions
-                for each in self._audience(task, True) if self.listeners else tuple(own.values()):
-                    each._deliver(task)
-            if change == "stopped":
+                id, state = task.id, task.state
+                for each in self.listeners.with_subscribers(id, task.subscribers, True):
+                    each.deliver(id, state.seq, state.message)
+            if kind == "stopped":
                 self.end(task, "normal", carry_over=True)
-        elif change == "joined":
+        elif kind == "joined":
             assert isinstance(request, Join)
-            self._answer(task, request.subscription, request.detached, detail)
-        elif change == "crashed":
-            for each in self._audience(task):
-                if each._is_open:
-                    each._notify(TaskFailed(self.name, task.id, "run", detail, False))
-        elif change == "evicted":
+            self._answer(task, request, detail)
+        elif kind == "crashed":
+            for each in self._open_audience(task):
+                each.notify(TaskFailed(self.name, task.id, "run", detail, False))
+        elif kind == "evicted":
             self.end(task, detail, carry_over=True)
 
     def report_gap(self, task: Task, missed: int) -> None:
-        for each in self._audience(task):
-            if each._is_open:
-                each._note_gap(missed)
+        for each in self._open_audience(task):
+            each.note_gap(missed)
 
     def end(
         self, task: Task, reason: Reason, carry_over: bool = False, goes_on_elsewhere: bool = False
     ) -> None:
         """Forget the task. With `carry_over`, joins that still wait start it anew."""
-        if task.ending is not None:
+        if task.end_reason is not None:
             return
-        task.ending, task.owner_token = reason, None
-        task.requests.clear()
-        self.hold_id(task.id, task)  # A successor's messages must not overtake the notices.
+        task.end(reason)
+        self.backend.forget(task)
+        self._joined_during_run.discard(task)
+        # A successor must not run yet, or its messages could overtake the notices below.
+        self.env.held_ids.hold(task.id, task)
         notice: TaskFailed | Stopped = Stopped(self.name, task.id)
         if isinstance(reason, BaseException):
             notice = TaskFailed(self.name, task.id, "run", reason, True)
             if not goes_on_elsewhere:
                 self._list_as_evicted(task, reason)
-        elif reason == "normal" and task.due is not None and not goes_on_elsewhere:
-            self.stats.note("task_stopped", task)
+        elif reason == "normal" and task.state.due is not None and not goes_on_elsewhere:
+            self.stats.note("task_stopped", task.id)
         if self.tasks.get(task.id) is task:
-            self._vacate(task, carry_over)
-        not_yet = self.listeners.of(task) if goes_on_elsewhere else ()
-        for each in self._audience(task):
-            if each._ending is None and each._key not in not_yet:
-                each._notify(notice)
-                if each._task is None and each._key is each and each._task_id is not ALL:
+            self._remove_from_table(task, carry_over)
+        still_listening = self.listeners.of(task.id) if goes_on_elsewhere else ()
+        for each in self.listeners.with_subscribers(task.id, task.subscribers):
+            if each.end_reason is None and each.key not in still_listening:
+                each.notify(notice)
+                # A reader that listens to this one task would otherwise wait for ever.
+                if each.task is None and each.key is each and each.task_id is not ALL:
                     self.listeners.remove(each)
-                    each._end(reason)
-        for each in task.subscriptions.values():
-            each._end(reason)
-        task.subscriptions.clear()
+                    each.end(reason)
+        for each in task.subscribers.all():
+            each.end(reason)
+        task.subscribers.clear()
         if (actor := task.actor) is not None:
-            actor.depart(reason)  # Here, since an actor that is killed now would never let go.
+            actor.release(reason)  # Here, since an actor that is killed now would never do it.
             actor.wake()
         elif reason != "shutdown":
             task.wake()
-        self.release_id(task.id, task)
+        self.env.held_ids.release(task.id, task)
 
-    def hold_id(self, task_id: Hashable, holder: object) -> None:
-        with self._lock:
-            self.held_ids.setdefault(task_id, set()).add(holder)
+    def _open_audience(self, task: Task) -> list[Receiver]:
+        audience = self.listeners.with_subscribers(task.id, task.subscribers)
+        return [each for each in audience if each.is_open]
 
-    def release_id(self, task_id: Hashable, holder: object) -> None:
-        with self._lock:
-            holders = self.held_ids.get(task_id, set())
-            holders.discard(holder)
-            if holders or self.held_ids.pop(task_id, None) is None:
-                return
-        successor = self.tasks.get(task_id)
-        if successor is not None and (actor := successor.actor) is not None:
-            actor.wake()
-
-    # Delivering
-
-    def _audience(self, task: Task, is_message: bool = False) -> Iterable[Subscription[Any]]:
-        if not self.listeners:
-            return tuple(task.subscriptions.values())
-        audience = self.listeners.of(task)
-        if is_message:
-            for listener in audience.values():
-                if owed := listener._owed:  # This one is newer than what it would be replayed.
-                    owed.discard(task.id)
-        for key, each in task.subscriptions.items():
-            if each._is_open or key not in audience:
-                audience[key] = each
-        return audience.values()
-
-    def _answer(
-        self, task: Task, joiner: Subscription[Any] | None, detached: bool, error: Any
-    ) -> None:
-        if joiner is not None and joiner._task is not task:
-            joiner = None
+    def _answer(self, task: Task, join: Join, error: BaseException | None) -> None:
+        joiner = join.receiver if join.receiver and join.receiver.task is task else None
         if error is not None:
             failure = TaskFailed(self.name, task.id, "init", error, False)
-            for key, listener in self.listeners.of(task).items():
-                if joiner is None or key != joiner._key:
-                    listener._notify(failure)
+            for key, listener in self.listeners.of(task.id).items():
+                if joiner is None or key != joiner.key:
+                    listener.notify(failure)
             if joiner is not None:
-                if joiner._ending is None:
-                    joiner._notify(failure)
+                if joiner.end_reason is None:
+                    joiner.notify(failure)
                 self._release(task, joiner, error)
         elif joiner is not None:
-            if detached and (joiner._key is joiner or joiner._ending is not None):
-                task.subscriptions.pop(joiner._key, None)
-                if not task.subscriptions:
-                    task.subscriptions.clear()  # Frees the table, which `pop` keeps.
-                joiner._admit(receives=False)
-            else:
-                if joiner._delivery.replay and task.message is not NOTHING:
-                    joiner._is_open = joiner._ending is None
-                    joiner._deliver(task)
-                joiner._admit()
+            if joiner.delivery.replay and not joiner.only_starts_the_task:
+                seq, message = self.backend.last_message(task)
+                if message is not NOTHING:
+                    joiner.open()  # Before `admit`, whose waiters may expect the message at once.
+                    joiner.deliver(task.id, seq, message)
+            if join.during_run:
+                self._joined_during_run.add(task)
+            self._admit(task, joiner, keeps_join=join.during_run)
 
-    def _release(self, task: Task, subscription: Subscription[Any], reason: Reason) -> None:
-        subscription._is_open, subscription._join = False, None
-        if task.subscriptions.get(subscription._key) is subscription:
-            del task.subscriptions[subscription._key]
-            if not task.subscriptions and task.ending is None:
-                self.backend.leave(task)
-        subscription._end(reason)
+    def _admit(self, task: Task, joiner: Receiver, keeps_join: bool = False) -> None:
+        if joiner.only_starts_the_task and not keeps_join:
+            task.subscribers.remove(joiner)
+        joiner.admit(keeps_join)
 
-    def _vacate(self, task: Task, carry_over: bool) -> None:
-        """Take an ended task out of the table, and hand the waiting joins to a new one."""
-        joins = [(s, s._join) for s in task.subscriptions.values() if s._join and carry_over]
-        if not joins:
+    def _settle_joins(self, task: Task) -> None:
+        """The task has outlasted the run that these joins came in."""
+        if task in self._joined_during_run:
+            self._joined_during_run.discard(task)
+            for each in task.subscribers.all():
+                if each.join is not None and each.join.during_run:
+                    self._admit(task, each)
+
+    def _release(self, task: Task, receiver: Receiver, reason: Reason) -> None:
+        receiver.withdraw()
+        if task.subscribers.remove(receiver) and not task.subscribers and task.end_reason is None:
+            self.backend.leave(task)
+        receiver.end(reason)
+
+    def _remove_from_table(self, task: Task, carry_over: bool) -> None:
+        waiting = [each for each in task.subscribers.all() if each.join and carry_over]
+        if not waiting:
             del self.tasks[task.id]
             return
-        # In one step, or an `unschedule` in between would find nothing to close.
-        with (successor := self.new_task(task.id)).lock:
+        # Replaced in one step, or an `unschedule` in between would find nothing to close.
+        with (successor := Task(self, task.id, self.new_state())).lock:
             self.tasks[task.id] = successor
-            for subscription, join in joins:
-                del task.subscriptions[subscription._key]
-                with contextlib.suppress(TascError):  # `schedule` has ended it then.
-                    self.schedule(subscription, join.args, join.detached)
-
-    def _second_time(self, new: Subscription[Any], earlier: Subscription[Any]) -> Any:
-        if isinstance(new, ActorSubscription) and new.continues(earlier):
-            return earlier
-        raise AlreadyScheduled(f"{new._key} is on {new._name} already; unschedule it first")
+            for receiver in waiting:
+                task.subscribers.remove(receiver)
+                join = Join(receiver.join.args, receiver.join.detached, receiver)
+                try:
+                    self.with_task(task.id, self._join, receiver, join)
+                except TascError:  # The scheduler has closed.
+                    self._call_off(receiver)
 
     def _list_as_evicted(self, task: Task, error: BaseException) -> None:
-        task.last_error = error
-        with self._lock:
+        task.stats.note_error(error)
+        with self._evicting:
             self.evicted[task.id] = task
             for task_id in list(self.evicted)[:-KEPT_FAILURES]:
-                self.evicted.pop(task_id, None)
+                self.forget_evicted(task_id)
 
-    def _check_open(self) -> None:
-        if self.is_closed:
-            raise UnknownScheduler(f"scheduler {self.name!r} has stopped")
+
+def _second_time(new: Receiver, earlier: Receiver) -> Receiver:
+    if new.continues(earlier):
+        return earlier
+    raise AlreadyScheduled(f"{new.key} is on {new.subject} already; unschedule it first")

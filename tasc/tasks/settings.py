@@ -5,20 +5,22 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
-from supervisors import Backoff
+from supervisors import Backoff, Clock
 from supervisors.lowlevel import summary
 from tasc.errors import InvalidSetting, WorkerDied
-from tasc.execution.call import log
+from tasc.log import log
 from tasc.schedules.cron import Cron, read_line, read_zone
+from tasc.schedules.schedule import CronSchedule, Delay, FixedRate, Misfire, Schedule
 from tasc.settings import options
-from tasc.settings.durations import format_duration, milliseconds_to_seconds, to_seconds
+from tasc.settings.durations import Duration, format_duration, milliseconds_to_seconds, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, option, or_never
-from tasc.tasks.behaviour import TascBehaviour, portable_factory
+from tasc.tasks.behaviour import BUILTIN_INITS, Interval, TascBehaviour, portable_factory
 
 _CALLBACKS = {
     "init": ("task_id", "args", "state", "interval"),
@@ -58,7 +60,7 @@ class Settings:
     linger: float = option(to_seconds, 0.0)
     mode: Literal["delay", "rate"] = option(choice("delay", "rate"), "delay")
     timezone: tzinfo = option(read_zone, UTC)
-    misfire: Literal["once", "skip", "all"] = option(choice("once", "skip", "all"), "once")
+    misfire: Misfire = option(choice("once", "skip", "all"), "once")
     jitter: float | None = option(to_seconds)
     shared: bool = option(flag, True)
     types: tuple[type, ...] | None = option(_storable_types)
@@ -77,6 +79,11 @@ class Settings:
     def restart_backoff(self) -> Backoff:
         return options.backoff_between(self.backoff, self.max_backoff)
 
+    def new_schedule(self, clock: Clock) -> Schedule:
+        if self.cron is not None:
+            return CronSchedule(self.cron, clock, self.timezone, self.misfire)
+        return (FixedRate if self.mode == "rate" else Delay)(clock, self.timezone, self.misfire)
+
     def schedule_in_words(self) -> str:
         if self.cron is not None:
             return f"{Cron(self.cron, self.timezone).describe()} ({self.timezone})"
@@ -87,6 +94,28 @@ class Settings:
         )
 
 
+class SchedulerOptions(TypedDict, total=False):
+    """The keywords of `Settings`, as users write them."""
+
+    interval: Interval | None
+    cron: str | None
+    timeout: Interval
+    evict_after: int | Literal["never"] | None
+    backoff: Duration
+    max_backoff: Duration | None
+    retries: int
+    max_concurrency: int | None
+    isolation: Literal["pool", "thread", "process"]
+    immediate: bool
+    linger: Duration
+    mode: Literal["delay", "rate"]
+    timezone: str | tzinfo
+    misfire: Misfire
+    jitter: Duration | None
+    shared: bool
+    types: Sequence[type] | None
+
+
 @dataclass(frozen=True, slots=True)
 class SchedulerSpec:
     """A scheduler that is ready to start."""
@@ -95,6 +124,13 @@ class SchedulerSpec:
     behaviour: type[TascBehaviour]
     factory: Callable[[], TascBehaviour]
     settings: Settings
+    has_own_factory: bool
+
+    @property
+    def starts_without_user_code(self) -> bool:
+        """True if no constructor, `setup` or `init` of the user's comes before the first run."""
+        has_setup = self.behaviour.setup is not TascBehaviour.setup
+        return self.has_trivial_factory and self.behaviour.init in BUILTIN_INITS and not has_setup
 
     @property
     def has_trivial_factory(self) -> bool:
@@ -120,7 +156,7 @@ def scheduler_spec(
     _check_behaviour(behaviour)
     name = options.read_one("name", behaviour.__name__ if name is None else name, options.text)
     settings = options.read(Settings, values)
-    if factory is not None:
+    if has_own_factory := factory is not None:
         options.read_one("factory", factory, options.function)
         if not _accepts(factory, ()):
             remedy = "it is called with no arguments; bind them with functools.partial"
@@ -134,8 +170,9 @@ def scheduler_spec(
     for key in ("interval", "timeout"):
         if type(value := values.get(key)) is int and 0 < value < 100:
             remedy = f'{key} = {value} is in milliseconds; write "{value}s" or "{value}ms"'
-            log.warning("duration_is_milliseconds", scheduler=name, remedy=remedy)
-    return SchedulerSpec(name, behaviour, factory or behaviour, settings)
+            # Not queued, so that reading a config file before a fork starts no thread.
+            log.write(logging.WARNING, "duration_is_milliseconds", scheduler=name, remedy=remedy)
+    return SchedulerSpec(name, behaviour, factory or behaviour, settings, has_own_factory)
 
 
 def _check_behaviour(behaviour: Any) -> None:

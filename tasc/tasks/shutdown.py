@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 
-from tasc.execution.call import log
-from tasc.tasks.callbacks import TaskCall, needs_retiring
+from tasc.log import log
+from tasc.tasks.callbacks import TaskCall
 from tasc.tasks.scheduler import Scheduler
 
 
 def start_no_more(scheduler: Scheduler) -> None:
     """Refuse new tasks and runs, and close the instances that are idle."""
-    scheduler.is_closed = scheduler.executor.draining = True
+    scheduler.close()
     for task in list(scheduler.tasks.values()):
-        if (actor := task.actor) is not None and needs_retiring(actor.instance):
+        if (actor := task.actor) is not None and actor.has_instance_to_close:
             actor.wake()
 
 
@@ -30,11 +30,11 @@ def end_tasks(scheduler: Scheduler, deadline: float) -> None:
         with task.lock:
             scheduler.end(task, "shutdown")
     for listener in scheduler.listeners.everyone():
-        scheduler.remove(listener)
+        scheduler.unsubscribe(listener)
     log.info("scheduler_stopped", scheduler=scheduler.name)
 
 
-def await_farewells(scheduler: Scheduler, deadline: float, cancelled_deadline: float) -> None:
+def await_terminates(scheduler: Scheduler, deadline: float, cancelled_deadline: float) -> None:
     """Wait for `terminate`, which for a cancelled call comes once that call has returned."""
     executor = scheduler.executor
     executor.wait_for_cancelled(cancelled_deadline)

@@ -9,20 +9,16 @@ import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Throttle, summary
+from supervisors.lowlevel import Throttle
 from tasc.errors import Stuck, TimedOut
-from tasc.execution.call import log
+from tasc.log import log
 from tasc.settings.durations import format_duration
 
-if TYPE_CHECKING:
-    from tasc.subscriptions.subscription import Subscription
-    from tasc.tasks.task import Task
-
 KEPT_FAILURES = 100
-TALLIED_TOGETHER = 1000
+BATCHED_TIMES = 1000
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 300.0)
 """The upper ends of the buckets that times are counted in, in seconds."""
 _CRASH_EVENTS: dict[type, str] = {TimedOut: "task_timed_out", Stuck: "task_stuck"}
@@ -33,6 +29,20 @@ class Failure(NamedTuple):
     task_id: Hashable
     phase: str
     error: BaseException
+
+
+class TaskStats:
+    """One task's counts on this node. `SchedulerStats` counts for both."""
+
+    __slots__ = ("crashes", "last_error", "runs", "task_id", "timeouts")
+
+    def __init__(self, task_id: Hashable) -> None:
+        self.task_id = task_id
+        self.runs = self.crashes = self.timeouts = 0
+        self.last_error: BaseException | None = None
+
+    def note_error(self, error: BaseException) -> None:
+        self.last_error = error
 
 
 class Histogram:
@@ -63,40 +73,53 @@ class SchedulerStats:
         self._drop_logged_at = -float("inf")
         self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
         self.lateness, self.run_time = Histogram(), Histogram()
-        self._untallied: list[float] = []
-        self._tallying = threading.Lock()  # Two threads must not both count the same times.
+        self._new_times: list[float] = []
+        self._counting = threading.Lock()  # Two threads must not both count the same times.
         self.runs = self.crashes = self.timeouts = self.evictions = self.drops = self.skips = 0
 
     def flush(self) -> None:
         self._throttle.flush()
 
-    def note(self, event: str, task: Task, **fields: object) -> None:
+    def note(self, event: str, task_id: Hashable) -> None:
         """Log an ordinary change in a task's life."""
         if log.wants(logging.INFO):
-            log.info(event, scheduler=self._name, task_id=task.id, **fields)
+            log.info(event, scheduler=self._name, task_id=task_id)
 
     def warn(self, event: str, task_id: Hashable, **fields: object) -> None:
         self._throttle.emit(logging.WARNING, event, task_id=task_id, **fields)
 
-    def time_run(self, late: float, took: float) -> None:
-        times = self._untallied
+    def timed(self, task: TaskStats, late: float, took: float, has_returned: bool) -> None:
+        """Count a run, or with `has_returned` false only its times."""
+        self.runs += has_returned
+        task.runs += has_returned
+        times = self._new_times
         times += late, took
-        if len(times) > TALLIED_TOGETHER:
-            self.tally(blocking=False)  # Workers that queued for the lock would form a convoy.
+        if len(times) > BATCHED_TIMES:
+            self.update_histograms(blocking=False)  # Workers must not queue for the lock.
 
-    def tally(self, blocking: bool = True) -> None:
+    def take_back_run(self, task: TaskStats) -> None:
+        self.runs -= 1
+        task.runs -= 1
+
+    def update_histograms(self, blocking: bool = True) -> None:
         """Bring `lateness` and `run_time` up to date. In bulk that costs a run far less."""
-        if self._tallying.acquire(blocking):
+        if self._counting.acquire(blocking):
             try:
-                times = self._untallied[:]
-                del self._untallied[: len(times)]
+                times = self._new_times[:]
+                del self._new_times[: len(times)]
                 if times:
                     self.lateness.add(times[::2])
                     self.run_time.add(times[1::2])
             finally:
-                self._tallying.release()
+                self._counting.release()
 
-    def crashed(self, task: Task, error: BaseException, streak: int, delay: float | None) -> None:
+    def timed_out(self, task: TaskStats) -> None:
+        self.timeouts += 1
+        task.timeouts += 1
+
+    def crashed(
+        self, task: TaskStats, error: BaseException, streak: int, delay: float | None
+    ) -> None:
         """`delay` is the backoff, if a restart follows."""
         self.crashes += 1
         task.crashes += 1
@@ -105,25 +128,25 @@ class SchedulerStats:
         self.failed(event, task, "run", error, streak=streak, **backoff)
 
     def failed(
-        self, event: str, task: Task, phase: str, error: BaseException, **fields: object
+        self, event: str, task: TaskStats, phase: str, error: BaseException, **fields: object
     ) -> None:
-        task.last_error = error
-        self.failures.append(Failure(self._clock.time(), task.id, phase, error))
+        task.note_error(error)
+        self.failures.append(Failure(self._clock.time(), task.task_id, phase, error))
         if error.__traceback__ is not None or error.__cause__ is not None:
             fields["exc_info"] = error
-        self._throttle.emit(logging.ERROR, event, task_id=task.id, error=summary(error), **fields)
+        self._throttle.emit(logging.ERROR, event, task_id=task.task_id, error=error, **fields)
 
-    def evicted(self, task: Task, error: BaseException, streak: int) -> None:
+    def evicted(self, task_id: Hashable, error: BaseException, streak: int) -> None:
         self.evictions += 1
         self._throttle.emit(
-            logging.ERROR, "task_evicted", task_id=task.id, error=summary(error), crashes=streak
+            logging.ERROR, "task_evicted", task_id=task_id, error=error, crashes=streak
         )
 
-    def skipped(self, task: Task, count: int, first: object) -> None:
+    def skipped(self, task_id: Hashable, count: int, first: object) -> None:
         self.skips += count
-        self.warn("due_times_skipped", task.id, count=count, first=str(first))
+        self.warn("due_times_skipped", task_id, count=count, first=str(first))
 
-    def dropped(self, subscription: Subscription[Any], count: int) -> None:
+    def dropped(self, task_id: Hashable, count: int) -> None:
         self.drops += count
         now = time.monotonic()
         if now - self._drop_logged_at >= Throttle.WINDOW_SECONDS:
@@ -131,7 +154,7 @@ class SchedulerStats:
             log.warning(
                 "messages_dropped",
                 scheduler=self._name,
-                task_id=subscription._task_id,
+                task_id=task_id,
                 dropped=self.drops,
                 remedy="read faster, or raise buffer",
             )

@@ -1,43 +1,100 @@
-"""The subscriptions that listen to a scheduler's tasks and keep none alive."""
+"""Who receives from a task: the subscribers that keep it alive, and those that only listen."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Hashable
-from typing import Any
 
-from tasc.subscriptions.subscription import ALL, Subscription
-from tasc.tasks.task import Task
-
-Audience = dict[object, Subscription[Any]]
+from tasc.subscriptions.receiver import Receiver
+from tasc.subscriptions.subscription import ALL
 
 
-class Listeners(dict[Hashable, Audience]):
-    """For each task id, and for `ALL`, the listeners by subscriber."""
+class SubscriberSet:
+    """Subscriptions, at most one for each subscriber."""
+
+    __slots__ = ("_by_key",)
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()  # An id's last listener must not take a new one with it.
+        self._by_key: dict[object, Receiver] = {}
 
-    def add(self, listener: Subscription[Any]) -> Subscription[Any]:
+    def __bool__(self) -> bool:
+        return bool(self._by_key)
+
+    def all(self) -> tuple[Receiver, ...]:
+        return tuple(self._by_key.values())
+
+    def by_key(self) -> dict[object, Receiver]:
+        return self._by_key.copy()
+
+    def get(self, key: object) -> Receiver | None:
+        return self._by_key.get(key)
+
+    def add(self, receiver: Receiver) -> Receiver:
         """Returns the subscriber's earlier subscription instead, if it has one."""
-        with self._lock:
-            return self.setdefault(listener._task_id, {}).setdefault(listener._key, listener)
+        return self._by_key.setdefault(receiver.key, receiver)
 
-    def remove(self, listener: Subscription[Any]) -> None:
-        with self._lock:
-            group = self.get(listener._task_id, {})
-            if group.get(listener._key) is listener:
-                del group[listener._key]
-                if not group:
-                    del self[listener._task_id]
+    def remove(self, receiver: Receiver) -> bool:
+        """Says whether it was here."""
+        if self._by_key.get(receiver.key) is not receiver:
+            return False
+        del self._by_key[receiver.key]
+        if not self._by_key:
+            self.clear()  # Frees the hash table, which `del` keeps.
+        return True
 
-    def everyone(self) -> list[Subscription[Any]]:
-        with self._lock:
-            return [listener for group in self.values() for listener in group.values()]
+    def clear(self) -> None:
+        self._by_key.clear()
 
-    def of(self, task: Task) -> Audience:
+
+class Listeners:
+    """A scheduler's subscriptions that keep no task alive."""
+
+    def __init__(self) -> None:
+        self.by_task: dict[Hashable, SubscriberSet] = {}
+        """For each task id that has some, and for `ALL`."""
+        # Removing an id's last listener drops its set, which must not lose one added meanwhile.
+        self._lock = threading.Lock()
+
+    def __bool__(self) -> bool:
+        return bool(self.by_task)
+
+    def add(self, listener: Receiver) -> Receiver:
+        with self._lock:
+            return self.by_task.setdefault(listener.task_id, SubscriberSet()).add(listener)
+
+    def remove(self, listener: Receiver) -> None:
+        with self._lock:
+            group = self.by_task.get(listener.task_id)
+            if group is not None and group.remove(listener) and not group:
+                del self.by_task[listener.task_id]
+
+    def get(self, task_id: Hashable, key: object) -> Receiver | None:
+        group = self.by_task.get(task_id)
+        return None if group is None else group.get(key)
+
+    def everyone(self) -> list[Receiver]:
+        with self._lock:
+            return [listener for group in self.by_task.values() for listener in group.all()]
+
+    def of(self, task_id: Hashable) -> dict[object, Receiver]:
         """Who listens to the task, each subscriber once."""
-        audience = self.get(ALL, {}).copy()
-        if (group := self.get(task.id)) is not None:
-            audience.update(group.copy())
+        group = self.by_task.get(ALL)
+        audience = {} if group is None else group.by_key()
+        if (group := self.by_task.get(task_id)) is not None:
+            audience.update(group.by_key())
         return audience
+
+    def with_subscribers(
+        self, task_id: Hashable, subscribers: SubscriberSet, is_message: bool = False
+    ) -> tuple[Receiver, ...]:
+        """All who hear from a task. A subscriber that listens too is there once."""
+        if not self.by_task:
+            return subscribers.all()
+        audience = self.of(task_id)
+        for listener in audience.values() if is_message else ():
+            if owed := listener.owed:  # This message is newer than the one to be replayed.
+                owed.discard(task_id)
+        for each in subscribers.all():
+            if each.is_open or each.key not in audience:
+                audience[each.key] = each
+        return tuple(audience.values())

@@ -1,22 +1,23 @@
-"""The plain record of a task. It outlasts the task's actors, and runs no user code."""
+"""The plain record of a task on this node. It outlasts the task's actors, and runs no user code."""
 
 from __future__ import annotations
 
 import math
+import random
 from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 from supervisors.lowlevel import Reason, safe_repr
-from tasc.tasks.results import NOTHING
+from tasc.subscriptions.receiver import Receiver
+from tasc.tasks.state import TaskState
+from tasc.tasks.stats import TaskStats
+from tasc.tasks.subscribers import SubscriberSet
 
-if TYPE_CHECKING:
-    from tasc.subscriptions.subscription import Subscription
-    from tasc.tasks.actor import TaskActor
-    from tasc.tasks.scheduler import Scheduler
+NO_BACKOFF = -math.inf
 
-LONG_AGO = -math.inf
+_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 
 
 @dataclass(slots=True, eq=False)
@@ -25,9 +26,15 @@ class Join:
 
     args: Any
     detached: bool
-    subscription: Subscription[Any] | None
-    """`None` if it was made on another node."""
+    receiver: Receiver | None = None
+    """`None` if it came through a store."""
     ticket: str = ""
+    """Names it in the store."""
+    during_run: bool = False
+    """It was answered during a run. If that run ends the task, the join starts it anew."""
+
+    def mark_during_run(self) -> None:
+        self.during_run = True
 
 
 @dataclass(slots=True, eq=False)
@@ -38,123 +45,124 @@ class Trigger:
     ticket: str = ""
 
 
-Request = Join | Trigger
+TaskRequest = Join | Trigger
 
 
-class Retry(NamedTuple):
-    """A run that is to be tried again."""
+class TaskRunner(Protocol):
+    """A task's actor."""
 
-    due: float
-    attempt: int
-    was_due: bool
+    cell: Any
+
+    @property
+    def run_status(self) -> str | None: ...
+    @property
+    def has_instance_to_close(self) -> bool: ...
+    def wake(self) -> None: ...
+    def on_outcome(self, call: Any) -> None: ...
+    def release(self, reason: Reason) -> None: ...
+
+
+class Spawner(Protocol):
+    """A task's scheduler."""
+
+    name: str
+
+    def ensure_actor(self, task: Task) -> None: ...
 
 
 class Task:
     """`lock` guards all that changes, so that no message can overtake a join, a leave or an end."""
 
     __slots__ = (
-        "abandoned",
+        "_spawner",
         "actor",
-        "args",
-        "claim",
-        "crashes",
-        "detached",
-        "due",
-        "ending",
-        "epoch",
-        "held",
+        "backoff_ends",
+        "commit_pending",
+        "end_reason",
         "id",
-        "interval",
         "jitter",
-        "last_error",
         "lock",
-        "message",
-        "not_before",
-        "number",
         "owner_token",
-        "paused",
         "requests",
-        "retry",
-        "runs",
-        "scheduler",
-        "seq",
         "state",
-        "subscriptions",
-        "timeouts",
+        "stats",
+        "subscribers",
     )
 
-    def __init__(self, scheduler: Scheduler, id: Hashable, epoch: int) -> None:
-        self.scheduler = scheduler
+    def __init__(self, spawner: Spawner, id: Hashable, state: TaskState) -> None:
         self.id = id
         self.lock = RLock()
-
-        # Its progress, which a store keeps.
-        self.epoch = epoch
-        """Tells this life of the id from earlier ones."""
-        self.args: Any = ()
-        self.state: Any = None
-        self.interval = scheduler.settings.interval
-        self.due: float | None = None
-        """On the timetable's clock. `None` until the first `init` has returned."""
-        self.retry: Retry | None = None
-        self.number = 0
-        """How many runs are over, with all their tries, or were skipped."""
-        self.seq = 0
-        self.message: Any = NOTHING
-        self.paused = self.detached = False
-
-        # Its life on this node.
-        self.subscriptions: dict[object, Subscription[Any]] = {}
-        self.requests: list[Request] = []
-        self.actor: TaskActor | None = None
+        self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
+        self.requests: list[TaskRequest] = []
+        self.actor: TaskRunner | None = None
         self.owner_token: object = None
-        """While set, this node may run the task. What began under another grant is discarded."""
-        self.claim: Any = None
-        """What a shared home keeps of it."""
-        self.held = False
-        """True while a commit is on its way to the store."""
-        self.ending: Reason | None = None
+        """While set, this node may run the task. What began under another token is discarded."""
+        self.commit_pending = False
+        """True while a commit is on its way to the store. No callback starts meanwhile."""
+        self.end_reason: Reason | None = None
         self.jitter = 0.0
-        self.not_before = LONG_AGO
-        """The end of the backoff, on the monotonic clock."""
-        self.last_error: BaseException | None = None
-        self.runs = self.crashes = self.timeouts = self.abandoned = 0
+        """How long after its due time the next run starts."""
+        self.backoff_ends = NO_BACKOFF
+        """On the monotonic clock."""
+        self._spawner = spawner
 
     def __repr__(self) -> str:
-        return f"<task {safe_repr(self.id)} of scheduler {self.scheduler.name!r}>"
+        return f"<task {safe_repr(self.id)} of scheduler {self._spawner.name!r}>"
+
+    @property
+    def path(self) -> tuple[str, Hashable]:
+        return self._spawner.name, self.id
+
+    @property
+    def is_evicted(self) -> bool:
+        return isinstance(self.end_reason, BaseException)
 
     def wake(self) -> None:
-        """Have the task's actor look at this record again, starting one if need be."""
+        """Have the task's actor, started if need be, look at this record again on a worker."""
         actor = self.actor
         if actor is not None:
             actor.wake()
-        elif (supervisor := self.scheduler.supervisor) is not None:
-            supervisor.wake(self)
+        else:
+            self._spawner.ensure_actor(self)
 
-    @property
-    def status(self) -> str:
-        actor = self.actor
-        if self.ending is not None:
-            return "evicted" if isinstance(self.ending, BaseException) else "stopped"
-        if self.paused:
-            return "paused"
-        if self.owner_token is None:
-            return self.scheduler.backend.status_without_grant(self)
-        if actor is not None and (status := actor.run_status) is not None:
-            return status
-        if self.abandoned and self.scheduler.executor.refusal(self.abandoned):
-            return "stuck"
-        if self.due is None:
-            return "starting"
-        return "restarting" if actor is None and self.crashes else "idle"
+    def set_actor(self, actor: TaskRunner | None) -> None:
+        self.actor = actor
 
-    def next_due(self) -> float | None:
-        """The wall time of the next run, jitter and backoff included."""
-        if self.due is None or self.ending is not None or self.paused:
-            return None
-        clock, timetable = self.scheduler.clock, self.scheduler.timetable
-        backoff_ends = self.not_before - clock.monotonic() + clock.time()
-        if self.retry is not None:
-            return max(backoff_ends, self.retry.due)
-        due = timetable.to_wall(self.due + self.jitter)
-        return max(due, backoff_ends) if due < math.inf else None
+    def grant(self) -> None:
+        """Let this node run the task, with a new instance."""
+        self.owner_token = object()
+        self.wake()
+
+    def revoke(self) -> None:
+        self.owner_token = None
+        self.requests.clear()
+        self.wake()
+
+    def restart(self) -> None:
+        self.end_backoff()
+        self.grant()
+
+    def end(self, reason: Reason) -> None:
+        self.end_reason, self.owner_token = reason, None
+        self.requests.clear()
+
+    def add_request(self, request: TaskRequest) -> None:
+        self.requests.append(request)
+
+    def remove_request(self, request: TaskRequest | None) -> None:
+        if request in self.requests:
+            self.requests.remove(request)
+
+    def set_commit_pending(self, is_pending: bool) -> None:
+        self.commit_pending = is_pending
+
+    def back_off(self, until: float) -> None:
+        self.backoff_ends = until
+
+    def end_backoff(self) -> None:
+        self.backoff_ends = NO_BACKOFF
+
+    def on_new_due_time(self, max_jitter: float | None) -> None:
+        self.backoff_ends = NO_BACKOFF
+        if max_jitter:
+            self.jitter = _random.uniform(0, max_jitter)

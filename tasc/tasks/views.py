@@ -1,23 +1,22 @@
-"""Frozen pictures of tasks and schedulers."""
+"""Frozen snapshots of tasks and schedulers."""
 
 from __future__ import annotations
 
 import heapq
-import traceback
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from supervisors import Node
-from supervisors.lowlevel import summary
+from supervisors.lowlevel import format_traceback, summary
 from tasc.settings.durations import format_duration
+from tasc.tasks.env import TaskEnv
+from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import BOUNDS, Histogram
-
-if TYPE_CHECKING:
-    from tasc.tasks.scheduler import Scheduler
-    from tasc.tasks.task import Task
+from tasc.tasks.task import Task
 
 _TROUBLE = {"evicted": 0, "stuck": 0, "unreadable": 0, "restarting": 1, "paused": 3}
 
@@ -48,7 +47,7 @@ class TaskInfo:
     def traceback(self) -> str | None:
         """The last error with its traceback, as Python prints it."""
         error = self.last_error
-        return None if error is None else "".join(traceback.format_exception(error))
+        return None if error is None else format_traceback(error)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,32 +87,49 @@ class Metrics:
     run_time: Timing
 
 
-def describe_task(task: Task) -> TaskInfo:
-    scheduler = task.scheduler
+def status_of(env: TaskEnv, task: Task) -> str:
+    actor = task.actor
+    if task.end_reason is not None:
+        return "evicted" if task.is_evicted else "stopped"
+    if task.state.paused:
+        return "paused"
+    if task.owner_token is None:
+        return env.backend.status_when_not_owned(task)
+    if actor is not None and (status := actor.run_status) is not None:
+        return status
+    if env.refusal(task):
+        return "stuck"
+    if task.state.due is None:
+        return "starting"
+    return "restarting" if actor is None and task.stats.crashes else "idle"
+
+
+def describe_task(env: TaskEnv, task: Task) -> TaskInfo:
+    state, stats = task.state, task.stats
     with task.lock:
-        nodes, due = scheduler.backend.priority_list(task), task.next_due()
+        nodes, due = env.backend.priority_list(task), _next_due(env, task)
         return TaskInfo(
-            scheduler=scheduler.name,
+            scheduler=env.spec.name,
             task_id=task.id,
-            status=task.status,
-            state=task.state,
-            interval=None if task.interval is None else round(task.interval * 1000),
-            next_due=None if due is None else scheduler.timetable.to_datetime(due),
+            status=status_of(env, task),
+            state=state.value,
+            interval=state.interval_ms,
+            next_due=None if due is None else env.schedule_of(task).to_datetime(due),
             owner=nodes[0] if nodes else None,
             nodes=nodes,
-            subscribers=scheduler.count_subscribers(task),
-            detached=task.detached,
-            last_error=task.last_error,
-            runs=task.runs,
-            crashes=task.crashes,
-            timeouts=task.timeouts,
-            abandoned=task.abandoned,
+            subscribers=sum(each.is_open for each in task.subscribers.all()),
+            detached=state.detached,
+            last_error=stats.last_error,
+            runs=stats.runs,
+            crashes=stats.crashes,
+            timeouts=stats.timeouts,
+            abandoned=env.abandoned_calls(task),
         )
 
 
 def measure(scheduler: Scheduler) -> Metrics:
     stats, executor, supervisor = scheduler.stats, scheduler.executor, scheduler.supervisor
-    stats.tally()
+    stats.update_histograms()
     return Metrics(
         count=len(scheduler.tasks),
         message_queue_len=len(executor.backlog) + (supervisor.cell.qsize() if supervisor else 0),
@@ -130,50 +146,62 @@ def measure(scheduler: Scheduler) -> Metrics:
     )
 
 
-def troubled_first(tasks: list[Task], limit: int | None) -> tuple[list[Task], Counter[str]]:
+def troubled_first(
+    tasks: list[tuple[TaskEnv, Task]], limit: int | None
+) -> tuple[list[tuple[TaskEnv, Task]], Counter[str]]:
     """At most `limit` tasks, and how many of them all have each status."""
-    statuses = [task.status for task in tasks]
+    statuses = [status_of(env, task) for env, task in tasks]
     if limit is not None and len(tasks) > limit:
         ranks = [
-            _TROUBLE.get(status, 4 if task.last_error is None else 2)
-            for task, status in zip(tasks, statuses, strict=True)
+            _TROUBLE.get(status, 4 if task.stats.last_error is None else 2)
+            for (_, task), status in zip(tasks, statuses, strict=True)
         ]
         chosen = heapq.nsmallest(limit, range(len(tasks)), key=ranks.__getitem__)
         tasks = [tasks[index] for index in chosen]
     return tasks, Counter(statuses)
 
 
-def draw_tasks(
+def task_nodes(
     scheduler: Scheduler, limit: int | None
 ) -> tuple[tuple[Node, ...], tuple[tuple[str, int], ...]]:
-    tasks, counts = troubled_first(scheduler.listed(), limit)
-    return tuple(map(draw_task, tasks)), tuple(counts.most_common())
+    tasks, counts = troubled_first([(scheduler.env, task) for task in scheduler.listed()], limit)
+    return tuple(task_node(*pair) for pair in tasks), tuple(counts.most_common())
 
 
-def draw_task(task: Task) -> Node:
-    status, actor, due, error = task.status, task.actor, task.next_due(), task.last_error
+def task_node(env: TaskEnv, task: Task) -> Node:
+    status, actor, due, stats = status_of(env, task), task.actor, _next_due(env, task), task.stats
     detail = ""
     if due is not None and status not in ("running", "lingering"):
-        left = due - task.scheduler.clock.time()
-        detail = (
-            f"next in {format_duration(round(left, 1 if left < 60 else 0))}"
-            if left >= 0.05
-            else "due"
-        )
+        left = due - env.system.clock.time()
+        rounded = round(left, 1 if left < 60 else 0)
+        detail = f"next in {format_duration(rounded)}" if left >= 0.05 else "due"
     return Node(
         id=task.id,
         kind="task",
         status=status,
-        restarts=task.crashes - (status == "evicted" and task.crashes > 0),
+        restarts=stats.crashes - (status == "evicted" and stats.crashes > 0),
         mailbox=len(task.requests) + (0 if actor is None else actor.cell.qsize()),
-        last_error=None if error is None else summary(error),
+        last_error=None if (error := stats.last_error) is None else summary(error),
         detail=detail,
     )
 
 
-def _timing(tally: Histogram) -> Timing:
+def _next_due(env: TaskEnv, task: Task) -> float | None:
+    """The wall time of the next run, jitter and backoff included."""
+    state, clock = task.state, env.system.clock
+    due, retry = state.due, state.retry
+    if due is None or task.end_reason is not None or not state.may_run:
+        return None
+    backoff_ends = task.backoff_ends - clock.monotonic() + clock.time()
+    if retry is not None:
+        return max(backoff_ends, retry.due)
+    due = env.schedule_of(task).to_wall(due + task.jitter)
+    return max(due, backoff_ends) if due < math.inf else None
+
+
+def _timing(times: Histogram) -> Timing:
     so_far, buckets = 0, []
-    for bound, count in zip((*BOUNDS, float("inf")), tally.buckets, strict=True):
+    for bound, count in zip((*BOUNDS, math.inf), times.buckets, strict=True):
         so_far += count
         buckets.append((bound, so_far))
-    return Timing(count=so_far, total=tally.total, longest=tally.longest, buckets=tuple(buckets))
+    return Timing(count=so_far, total=times.total, longest=times.longest, buckets=tuple(buckets))

@@ -23,8 +23,8 @@ def complaint(node):
 def heals(cluster, node):
     node.leads()
     assert complaint(node) == ""
+    eventually(lambda: "store_connected" in node.stderr)
     assert "store_failed" in node.stderr
-    assert "store_connected" in node.stderr
     assert "Traceback" not in node.stderr
     assert violations(*cluster.wind_up()) == []
 

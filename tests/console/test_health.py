@@ -1,6 +1,6 @@
+import contextlib
+import sqlite3
 import threading
-
-import pytest
 
 import tasc
 from tasc.admin import health
@@ -65,11 +65,20 @@ def test_a_runtime_that_is_stopping_is_unhealthy(folder, gate):
         gate.set()
 
 
-@pytest.mark.parametrize("problem", [None, "disk full"])
-def test_health_follows_the_store(rt, operator, monkeypatch, problem):
-    state = {"url": "sqlite:///tasc.db", "problem": problem}
-    monkeypatch.setattr(rt._started_engine, "store_state", lambda: state)
-    verdict, *details = (line.plain for line in draw(operator.reply("health"), 80))
-    assert verdict.startswith("unhealthy" if problem else "healthy")
-    assert verdict.endswith("store sqlite:///tasc.db")
-    assert details == ["  the store sqlite:///tasc.db fails: disk full"] * bool(problem)
+def test_health_follows_the_store(folder):
+    url, operator = f"sqlite:///{folder}/tasc.db", Operator(folder / "stored")
+
+    def shown():
+        return [line.plain for line in draw(operator.reply("health"), 200)]
+
+    with tasc.Runtime(url, control=folder / "stored"):
+        [verdict] = shown()
+        assert verdict.startswith("healthy")
+        assert verdict.endswith(f"store {url}")
+        with contextlib.closing(sqlite3.connect(folder / "tasc.db", isolation_level=None)) as db:
+            db.execute("UPDATE tasc_format SET version = 99")
+            db.execute("DELETE FROM tasc_log")
+            eventually(lambda: "format 99" in shown()[-1])
+        verdict, detail = shown()
+        assert verdict.startswith("unhealthy")
+        assert detail.startswith(f"  the store {url} fails: ")

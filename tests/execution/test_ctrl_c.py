@@ -24,7 +24,7 @@ JOB_CALLS = {
 
 
 def settle(rt):
-    eventually(lambda: not rt._started_engine.env.system.workers.busy)
+    eventually(lambda: not rt._started_engine.env.system.workers.holds())
 
 
 def interrupt(work, place):

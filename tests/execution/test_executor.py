@@ -62,7 +62,7 @@ def test_each_call_has_one_fate_however_returns_timeouts_and_cancellations_race(
             if chance.random() < 0.3:
                 executor.cancel(chance.choice([*executor.running, calls[-1]]))
         assert executor.wait_until_idle(time.monotonic() + PATIENCE)
-        eventually(lambda: not executor.abandoned and not env.system.workers.busy)
+        eventually(lambda: not executor.abandoned and not env.system.workers.holds())
     finally:
         sys.setswitchinterval(before)
     fates = collections.Counter(" ".join(call.hooks) for call in calls)

@@ -5,6 +5,7 @@ import threading
 from datetime import UTC, datetime
 
 import tasc
+from supervisors.lowlevel import log_queue
 from tests.waiting import PATIENCE
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
@@ -82,4 +83,5 @@ def times_of(job, status):
 
 
 def events(logs, name):
+    log_queue.flush(PATIENCE)
     return [entry for entry in list(logs) if entry["event"] == name]

@@ -122,10 +122,10 @@ def test_a_running_member_of_a_stopped_group_is_not_retried(pool, clock):
 def test_no_member_starts_once_a_failure_can_be_seen(new_pool, gate, monkeypatch):
     pool, follow_up, may_follow_up = new_pool(clock=None), dispatcher.follow_up, threading.Event()
 
-    def late_after_a_failure(jobs):
-        if any(job.status == "error" for job in jobs):
+    def late_after_a_failure(jobs, **how):
+        if any(job.ended_as == "error" for job in jobs):
             assert may_follow_up.wait(PATIENCE)
-        follow_up(jobs)
+        follow_up(jobs, **how)
 
     monkeypatch.setattr(dispatcher, "follow_up", late_after_a_failure)
     with pool.group() as group:
@@ -134,7 +134,7 @@ def test_no_member_starts_once_a_failure_can_be_seen(new_pool, gate, monkeypatch
         following = group.queue(echo, after=running)
     failing.exception()
     gate.open()
-    eventually(lambda: following.status != "blocked" and following._call is None)
+    eventually(lambda: following.status != "blocked" and following._record.call is None)
     may_follow_up.set()
     assert group.wait(PATIENCE)
     assert (following.status, following.attempts) == ("cancelled", 0)

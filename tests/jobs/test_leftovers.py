@@ -104,10 +104,10 @@ def test_ten_thousand_jobs_leave_no_timer_and_no_entry(pool, clock):
             group.queue(echo, after=group.queue(echo, deadline="1d"))
     clock.advance("1m")
     dispatcher = pool._dispatcher
-    ledger = dispatcher.table
-    assert ledger.counts["success"] + ledger.counts["cancelled"] == 10_000
-    assert not any([ledger.unfinished, ledger.retained, ledger.keys, ledger.groups])
-    assert len(ledger.recent) == 1000
+    table = dispatcher.table
+    assert table.counts["success"] + table.counts["cancelled"] == 10_000
+    assert not any([table.unfinished, table.retained, table.keys, table.groups])
+    assert len(table.summaries(50)) == 1000
     assert len(dispatcher.timers) <= 1  # One alarm serves all the pool's timeouts.
     pool.shutdown()
     clock.advance()

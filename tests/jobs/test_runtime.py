@@ -41,7 +41,7 @@ def test_killing_the_node_of_a_pool_costs_no_job(rt, clock, logs):
     pool = rt.start_pool("mail", size=1)
     jobs = [pool.submit(work, 1, n) for n in range(2)]
     clock.advance()
-    kill(children_of(children_of(rt._started_engine.root)["pools"])["mail"])
+    kill(children_of(children_of(rt._started_engine.tree.root)["pools"])["mail"])
     clock.advance("2s")
     assert any("killed" in str(entry) for entry in logs)
     assert [job.result(0) for job in jobs] == [0, 1]

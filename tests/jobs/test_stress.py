@@ -37,9 +37,9 @@ def together(*functions):
 
 def assert_settled(pool, jobs):
     assert futures.wait(jobs, PATIENCE).not_done == set()
-    ledger = pool._dispatcher.table
-    eventually(ledger.is_empty)
-    assert not any(ledger.counts[status] for status in UNDER_WAY)
+    table = pool._dispatcher.table
+    eventually(table.is_empty)
+    assert not any(table.counts[status] for status in UNDER_WAY)
     for job in jobs:
         path = ["queued", *(step.status for step in job.history)]
         assert all(to in MOVES[source] for source, to in itertools.pairwise(path))

@@ -17,9 +17,10 @@ EXPORTS = {
         NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
         TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
-        current periodic
+        current periodic Step
     """,
     "supervisors": """
+        ChildCounts ChildInfo Delayed Monitor
         Actor ActorSystem AlreadyPresent AlreadyStarted Backoff Child ChildNotFound
         ChildRestarting ChildRunning Clock Deadlock Down DynamicSupervisor Exit GaveUp
         InvalidSpec Node StartFailed Supervisor SupervisorError SupervisorRef

@@ -89,7 +89,7 @@ class Nodes(contextlib.ExitStack):
     def settle(self):
         """Have every node read the log, whoever wrote to it."""
         for rt in self._runtimes:
-            link_of(rt).post(bool)
+            link_of(rt).post(lambda: None)
         self.clock.advance()
 
     def connect(self):
@@ -110,14 +110,14 @@ class Nodes(contextlib.ExitStack):
         """The node neither reads nor writes the store meanwhile, and its tasks go on."""
         link, is_held, go_on = link_of(rt), threading.Event(), threading.Event()
         self.clock.advance()
-        link._notify = lambda: None  # Else the clock would wait for it.
+        link.wake = lambda: None  # Else the clock would wait for it.
         link.post(lambda: (is_held.set(), go_on.wait(PATIENCE)))
-        link._wakeup.set()
+        link._wakeup.notify()
         assert is_held.wait(PATIENCE)
         try:
             yield
         finally:
-            del link._notify
+            del link.wake
             go_on.set()
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ from pathlib import Path
 import pykka
 
 from supervisors import Actor, ActorSystem, Child, Clock, DynamicSupervisor, Supervisor
+from supervisors.lowlevel import log_queue
 from tests.waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -155,7 +156,8 @@ class Stage:
         return gate
 
     def settle(self):
-        eventually(lambda: not self.system.workers.busy)
+        eventually(lambda: not self.system.workers.holds())
+        log_queue.flush(PATIENCE)
 
     def take(self):
         """The events since the last call, once all is quiet."""
@@ -208,6 +210,7 @@ def incarnation(root, name):
 
 
 def logged(caplog, event):
+    log_queue.flush(PATIENCE)
     return [record for record in caplog.records if record.getMessage().startswith(event)]
 
 

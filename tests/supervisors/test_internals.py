@@ -1,4 +1,4 @@
-"""Pins what `supervisors.internals` takes from pykka's private side."""
+"""Pins what `pykka_compat` takes from pykka's private side."""
 
 import ast
 import queue
@@ -22,8 +22,6 @@ PINNED = {
     "_actor_refs",
     "_actor_refs_lock",
     "_actor_weakref",
-    "_create_actor_inbox",
-    "_create_future",
     "_get_hook",
     "_handle_failure",
     "_handle_receive",

@@ -168,7 +168,7 @@ def test_a_supervisor_that_ends_in_a_dispatch_does_not_wait_on_the_callers_threa
     stopped = threading.Event()
     supervisor = Supervisor.start([Child("needy", Needy, shutdown_seconds=PATIENCE)])
     cell = supervisor.actor_inbox
-    eventually(lambda: cell._token)  # It is idle, so the call is made on this thread.
+    eventually(lambda: cell._is_idle)  # It is idle, so the call is made on this thread.
     with held_by_the_caller:
         cell.dispatch(end, None)
         assert cell.reason is None

@@ -10,6 +10,7 @@ import pytest
 
 import tasc
 from supervisors import Actor
+from supervisors.lowlevel import log_queue
 from tests.waiting import PATIENCE
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
@@ -111,6 +112,7 @@ def ids(rt, scheduler="job"):
 
 
 def named(logs, event):
+    log_queue.flush(PATIENCE)
     return [entry for entry in list(logs) if entry["event"] == event]
 
 
@@ -155,7 +157,7 @@ class Inbox:
 
         def wait(_actor):
             if (workers := getattr(threading.current_thread(), "workers", None)) is not None:
-                workers.busy.clear()
+                workers.release(threading.get_ident())
             stalled.set()
             go_on.wait(PATIENCE)
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import tasc
@@ -6,7 +8,7 @@ from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unr
 
 
 def find(rt, path):
-    ref = rt._started_engine.root
+    ref = rt._started_engine.tree.root
     for name in path.split("/"):
         is_task = name == "a"
         ref = ref.child(rt._started_engine.scheduler("job").tasks[name] if is_task else name)
@@ -76,10 +78,15 @@ def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_kil
     rt.schedule("job", "a")
     clock.advance()
     task, scheduler = find(rt, "schedulers/job/a"), rt._started_engine.scheduler("job")
-    with scheduler.tasks["a"].lock:  # Keeps both supervisors from getting in between.
-        kill(task)
-        rt.stop_task("job", "a")
-        kill(find(rt, "schedulers/job"))
+
+    def kill_both():
+        with scheduler.tasks["a"].lock:  # Keeps both supervisors from getting in between.
+            kill(task)
+            rt.stop_task("job", "a")
+            kill(find(rt, "schedulers/job"))
+
+    with ThreadPoolExecutor() as pool:  # The main thread's calls are made on another.
+        pool.submit(kill_both).result()
     clock.advance()
     again = rt.schedule("job", "a")
     clock.advance("1s")

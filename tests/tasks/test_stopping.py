@@ -38,7 +38,7 @@ def test_a_stop_is_orderly_while_the_schedulers_branch_is_down(rt, clock, logs, 
     subscription = rt.schedule("job", "a")
     clock.advance()
     monkeypatch.setattr(Branch, "initial_children", fail)
-    branch = rt._started_engine.root.child("schedulers")
+    branch = rt._started_engine.tree.root.child("schedulers")
     kill(branch)
     clock.advance()
     assert branch.tree().status == "restarting"
@@ -106,7 +106,7 @@ def test_a_failure_that_a_stop_overtakes_is_reported_as_any_other(logs, rt, cloc
     clock.advance("1s")
     scheduler = rt._started_engine.scheduler("job")
     supervisor, actor = scheduler.supervisor.cell, scheduler.tasks["a"].actor.cell
-    supervisor._token.pop()  # As if it were busy, so that the exit waits in its mailbox.
+    supervisor._take_token()  # As if it were busy, so that the exit waits in its mailbox.
     clock.advance("10s")
     assert actor.wait(PATIENCE)
     with ThreadPoolExecutor() as pool:

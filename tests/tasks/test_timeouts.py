@@ -76,7 +76,7 @@ def test_the_due_times_that_a_stuck_task_misses_evict_it(rt, clock):
 
 
 def test_joins_to_a_stuck_task_fail_however_many_wait(rt, clock):
-    start(rt, hung(clock, 600), timeout="1s")
+    start(rt, hung(clock, 600), timeout="1s", init=Spy("nochange"))
     rt.schedule("job", "a")
     clock.advance("5.5s")
     joiners = [rt.schedule("job", "a") for _ in range(400)]

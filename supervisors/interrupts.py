@@ -1,0 +1,81 @@
+"""Keeping an exception from a signal handler, such as Ctrl-C, from splitting a change.
+
+Python runs signal handlers on the main thread alone, at any call or loop. A public call protects
+its change in one of two ways: `run_shielded` makes it on another thread, and `run_or_repair`, for
+calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
+workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
+"""
+
+from __future__ import annotations
+
+import _thread
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+FINISH_TIMEOUT = 1.0
+"""How long an interrupt is held back for a change to finish. A slower one goes on by itself."""
+
+shielded_packages = {"supervisors"}
+"""The packages whose locks a shielded change may need."""
+
+
+def run_shielded(change: Callable[..., T], *args: Any) -> T:
+    """Return `change(*args)`. An interrupt reaches the caller, and the change is still made."""
+    if threading.get_ident() != threading.main_thread().ident or _is_nested():
+        return change(*args)
+    outcome: list[Any] = []
+    ended = threading.Lock()
+    ended.acquire()
+
+    def run() -> None:
+        try:
+            outcome.extend((change(*args), None))
+        except BaseException as error:
+            outcome.extend((None, error))
+        ended.release()
+
+    try:
+        # Not `threading.Thread`: an interrupt inside its `start` can leave a lock held.
+        _thread.start_new_thread(run, ())
+        ended.acquire()
+    except BaseException as error:
+        if _is_refusal(error):
+            return change(*args)
+        if not outcome:
+            ended.acquire(timeout=FINISH_TIMEOUT)
+        raise
+    if outcome[1] is not None:
+        raise outcome.pop()
+    result: T = outcome[0]
+    return result
+
+
+def run_or_repair(repair: Callable[[], object], change: Callable[..., T], *args: Any) -> T:
+    """Return `change(*args)`. If it raises, `repair()` must finish or undo any part of it."""
+    try:
+        return change(*args)
+    except BaseException:
+        run_shielded(repair)
+        raise
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Did Python refuse to start a thread, as at a process limit or while it exits?"""
+    return isinstance(error, RuntimeError) and "new thread" in str(error)
+
+
+def _is_nested() -> bool:
+    """Was the caller, a signal handler say, itself called from inside a shielded package?
+
+    The outer call may hold a lock that another thread would wait for, while this one waits for it.
+    """
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    inside = (module.partition(".")[0] in shielded_packages for module in modules)
+    return sum(is_inside for is_inside, _ in itertools.groupby(inside)) > 1

@@ -1,0 +1,87 @@
+"""What `tasc.current()` shows of the call that is running."""
+
+from __future__ import annotations
+
+import math
+from datetime import datetime
+from typing import Any, cast
+
+from tasc.errors import TascError
+from tasc.execution.call import Call, running_call
+from tasc.execution.env import ExecutionEnv
+from tasc.execution.sleep import Sleep
+from tasc.runtime import Runtime
+
+
+class Current:
+    """The callback or job that is running here."""
+
+    __slots__ = ("_call", "_env")
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._env: ExecutionEnv = call.executor.env
+
+    @property
+    def cancelled(self) -> bool:
+        """True once the call should end. Long work can poll it."""
+        return self._call.cancelled
+
+    @property
+    def due(self) -> datetime:
+        """When this run was due, in its scheduler's zone. The same for every try."""
+        return self._call.info().due
+
+    @property
+    def attempt(self) -> int:
+        """Which try this is, from 1."""
+        return self._call.info().attempt
+
+    @property
+    def key(self) -> str:
+        """Names this run on every try and every node, so that a repeat can be made harmless."""
+        return self._call.info().key
+
+    @property
+    def node(self) -> str:
+        return self._call.info().node
+
+    @property
+    def log(self) -> Any:
+        """A structlog logger that is bound to this task or job."""
+        return self._call.logger()
+
+    @property
+    def runtime(self) -> Runtime:
+        """The runtime that made this call, for reaching its pools and schedulers."""
+        if self._env.runtime is None:
+            raise TascError("a worker process or a standalone pool has no runtime to reach")
+        return cast(Runtime, self._env.runtime)
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""
+        self._env.loop.forbid_blocking("wait()", "await tasc.current().asleep()")
+        with self._sleep(seconds) as sleep:
+            sleep.wait()
+        return self.cancelled
+
+    async def asleep(self, seconds: float | None = None) -> bool:
+        """Like `wait`, for a coroutine."""
+        with self._sleep(seconds) as sleep:
+            await sleep.await_end()
+        return self.cancelled
+
+    def _sleep(self, seconds: float | None) -> Sleep:
+        seconds = math.inf if seconds is None else seconds
+        return Sleep(self._call, self._env.system, seconds, ends_on_signal=True)
+
+
+def current() -> Current:
+    """The callback or job that is running here. Raises `TascError` anywhere else."""
+    call = running_call.get(None)
+    if call is None:
+        raise TascError(
+            "tasc.current() works only inside a callback or a job; "
+            "for a thread of your own, call it first and pass the result"
+        )
+    return Current(call)

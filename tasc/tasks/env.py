@@ -1,0 +1,65 @@
+"""What the actors and calls of one scheduler's tasks share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from supervisors import ActorSystem
+from tasc.errors import Stuck
+from tasc.execution.executor import Executor
+from tasc.schedules.schedule import Schedule
+from tasc.tasks.backend import TaskBackend
+from tasc.tasks.settings import SchedulerSpec, Settings
+from tasc.tasks.stats import SchedulerStats
+from tasc.tasks.task import Task
+
+
+class HeldIds:
+    """Ids whose last task or instance is still closing, so that the next one must wait."""
+
+    def __init__(self, on_free: Callable[[Hashable], None]) -> None:
+        self.holders: dict[Hashable, set[object]] = {}
+        self._on_free = on_free
+        # Releasing an id's last holder drops its set, which must not lose one added meanwhile.
+        self._lock = threading.Lock()
+
+    def hold(self, task_id: Hashable, holder: object) -> None:
+        with self._lock:
+            self.holders.setdefault(task_id, set()).add(holder)
+
+    def release(self, task_id: Hashable, holder: object) -> None:
+        with self._lock:
+            holders = self.holders.get(task_id, set())
+            holders.discard(holder)
+            if holders or self.holders.pop(task_id, None) is None:
+                return
+        self._on_free(task_id)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskEnv:
+    spec: SchedulerSpec
+    settings: Settings
+    has_trivial_factory: bool
+    system: ActorSystem
+    executor: Executor
+    backend: TaskBackend
+    stats: SchedulerStats
+    default_schedule: Schedule
+    held_ids: HeldIds
+    wake_task: Callable[[Hashable], None]
+    """Wakes the actor of whichever task has this id now."""
+
+    def schedule_of(self, task: Task) -> Schedule:
+        return self.default_schedule
+
+    def abandoned_calls(self, task: Task) -> int:
+        """Those of earlier tasks with its id too, or leaving and joining would reset the limit."""
+        return self.executor.abandoned_by_subject.get(task.id, 0)
+
+    def refusal(self, task: Task) -> Stuck | None:
+        """Why the task may start no call, if it is stuck."""
+        abandoned = self.abandoned_calls(task)
+        return self.executor.refusal(abandoned) if abandoned else None
