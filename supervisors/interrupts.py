@@ -6,8 +6,6 @@ calls that must be cheap, makes it in place and cleans up afterwards. Both rest 
 workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
 """
 
-from __future__ import annotations
-
 import _thread
 import itertools
 import sys

@@ -4,8 +4,6 @@ A log handler may block for any time, and events arise under locks and on the ti
 event is queued, and a worker calls the handlers.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextvars
 import functools

@@ -4,8 +4,6 @@ This module is the seam between `supervisors` and `tasc`, which are released tog
 covered by the promise of compatibility.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Users' values and exceptions as text that is safe to show. Nothing here raises."""
 
-from __future__ import annotations
-
 import re
 import traceback
 

@@ -1,7 +1,5 @@
 """What `tasc.current()` shows of the call that is running."""
 
-from __future__ import annotations
-
 import math
 from datetime import datetime
 from typing import Any, cast

@@ -1,7 +1,5 @@
 """What `tasc` raises."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Iterable
 from typing import Self

@@ -1,7 +1,5 @@
 """A runtime's figures for Prometheus. It needs the `prometheus` extra."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from supervisors.lowlevel import printable

@@ -1,7 +1,5 @@
 """The pooled actor."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any, ClassVar, Self
 

@@ -6,8 +6,6 @@ queue again. In that order no message is stranded. The turn takes the token, not
 sender that was interrupted can submit again: a turn too many finds no token, and does nothing.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol

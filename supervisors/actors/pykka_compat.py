@@ -1,7 +1,5 @@
 """Every use of a private name of pykka's. `tests/supervisors/test_internals.py` pins them."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import queue

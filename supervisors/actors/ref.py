@@ -1,7 +1,5 @@
 """The ref of one incarnation of an actor."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

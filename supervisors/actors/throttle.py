@@ -1,7 +1,5 @@
 """A limit on how many log events of one kind are written."""
 
-from __future__ import annotations
-
 import threading
 
 from supervisors.actors.timers import Timer, Timers

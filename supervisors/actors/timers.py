@@ -4,8 +4,6 @@ Other threads only append to a queue; the heaps belong to whoever fires. So addi
 no lock that workers could pile up behind.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 import threading

@@ -1,7 +1,5 @@
 """Waiting for something that another thread will do, from a thread or from a coroutine."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable

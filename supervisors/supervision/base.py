@@ -1,7 +1,5 @@
 """What static and dynamic supervisors share: starting, restarting and stopping children."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging

@@ -1,7 +1,5 @@
 """The ref that follows a child across restarts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import pykka

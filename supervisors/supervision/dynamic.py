@@ -1,7 +1,5 @@
 """The supervisor of any number of independent children."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Hashable, Sequence

@@ -1,7 +1,5 @@
 """What a supervisor decides. Nothing here touches a thread or reads a clock."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Sequence

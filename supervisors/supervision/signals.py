@@ -1,7 +1,5 @@
 """Monitors, links and delayed messages. They work with every kind of pykka ref."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Making one incarnation of a child, and waiting for its `on_start`."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import Any

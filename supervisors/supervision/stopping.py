@@ -1,7 +1,5 @@
 """Waiting for a child to stop, and killing one that takes too long."""
 
-from __future__ import annotations
-
 import math
 import time
 

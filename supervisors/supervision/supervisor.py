@@ -1,7 +1,5 @@
 """The supervisor of a fixed, ordered list of children."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 

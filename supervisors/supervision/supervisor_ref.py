@@ -1,7 +1,5 @@
 """The ref of a supervisor, through which its children are managed."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The commands that steer a runtime. Each says in a sentence what it did."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time
@@ -48,6 +46,8 @@ def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
 def kill(engine: Engine, path: str) -> Reply:
     target = _below_the_root(engine, path)
     if (task := target.task) is not None:
+        # A task that was scheduled a moment ago is still getting its actor.
+        _wait_briefly_for(lambda: task.actor is not None or target.task_status != "idle")
         crashes, actor = task.stats.crashes, task.actor
         if actor is None or task.end_reason is not None:
             raise TascError(f"{target.path} is {target.task_status}, and has no actor here to kill")

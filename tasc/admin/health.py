@@ -1,7 +1,5 @@
 """Whether a runtime is making progress."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import threading

@@ -1,7 +1,5 @@
 """The commands that change nothing. Each returns plain JSON values."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

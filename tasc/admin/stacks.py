@@ -1,7 +1,5 @@
 """The `stack` command: where a call is at this moment."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 from collections.abc import Iterator

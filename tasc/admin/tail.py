@@ -1,7 +1,5 @@
 """The `tail` command: messages and events as they come."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator

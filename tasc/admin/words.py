@@ -1,7 +1,5 @@
 """How ids and arguments are spelt at the prompt. Nothing that is typed is ever evaluated."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """What `tasc check` says of a config file."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator

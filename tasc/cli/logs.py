@@ -1,7 +1,5 @@
 """The log of the `tasc` command. A config's own modules may set structlog up differently."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

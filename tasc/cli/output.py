@@ -1,7 +1,5 @@
 """The subscriber that prints every message of `tasc run`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

@@ -1,7 +1,5 @@
 """`tasc run`: a runtime in the foreground, until a signal or its time is up."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

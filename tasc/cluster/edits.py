@@ -4,8 +4,6 @@ These are plain functions of what is stored of a task. Each one that depends on 
 membership rewrites it, so that the store refuses the later of two that race.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """This node's copy of the store's records. Only the store thread changes it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

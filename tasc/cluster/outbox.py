@@ -1,7 +1,5 @@
 """The intents that wait for the store: in order for each task, and one in flight for each."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass

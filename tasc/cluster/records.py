@@ -4,8 +4,6 @@ A key is `scheduler TAB task TAB kind`. The membership is apart from the progres
 do not conflict with runs.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any, Literal

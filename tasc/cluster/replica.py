@@ -1,7 +1,5 @@
 """The mirror, the outbox, and the schedulers that follow them. It does no I/O."""
 
-from __future__ import annotations
-
 import threading
 from typing import Protocol
 

@@ -1,7 +1,5 @@
 """A task's progress, to and from its stored form. The caller holds the task's lock."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from typing import Any

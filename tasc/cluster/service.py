@@ -1,7 +1,5 @@
 """A runtime's part in a cluster, and how it shows in the tree."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections import Counter

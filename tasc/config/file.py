@@ -1,7 +1,5 @@
 """What a config file declares. It is checked whole before anything starts."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import os

@@ -1,7 +1,5 @@
 """Finding what `module:name` stands for, in the config file's folder first."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

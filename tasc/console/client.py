@@ -1,7 +1,5 @@
 """Asking a runtime, be it in this process or behind a control socket."""
 
-from __future__ import annotations
-
 import json
 import socket
 from collections.abc import Callable, Generator

@@ -1,7 +1,5 @@
 """Replies as lines for people. All is built from `Text`, so markup and escapes do nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 

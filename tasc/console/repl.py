@@ -1,7 +1,5 @@
 """The read-and-answer loop, at a prompt or on a pipe."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

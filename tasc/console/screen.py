@@ -1,7 +1,5 @@
 """Showing replies on stdout, to people or to scripts."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Where control sockets live, and how one is opened and found."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Stops, in order, whatever is still running when the interpreter exits."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Callable

@@ -5,8 +5,6 @@ and a call. Whoever removes a call from `running` decides its fate: its own thre
 a timeout or a cancellation just before.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import threading

@@ -1,7 +1,5 @@
 """A sleep inside a call, on the system's clock. To a manual clock a sleeping call is idle."""
 
-from __future__ import annotations
-
 import math
 import threading
 from typing import Self

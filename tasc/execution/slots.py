@@ -1,7 +1,5 @@
 """An executor's limit on calls at once, which leaves out those that wait for another call."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Container
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, Self
 
 from tasc.execution.call import Call, CallInfo
 from tasc.execution.deferred import is_coroutine
@@ -19,16 +19,19 @@ _order = itertools.count()
 
 
 class JobCall(Call):
-    __slots__ = ("job", "number", "rank")
+    __slots__ = ("job", "number", "order", "priority")
     lends_slot = True
 
     def __init__(
         self, job: JobRecord, number: int, function: Callable[..., Any], args: Any
     ) -> None:
         Call.__init__(self, job.owner.executor, function, args, job.settings.timeout or math.inf)
-        self.job, self.number = job, number
-        self.rank: tuple[float, int] = (-job.settings.priority, next(_order))
-        """The lowest runs first."""
+        self.job, self.number, self.order = job, number, next(_order)
+        self.priority: float = job.settings.priority
+
+    def placed_at(self, priority: float, order: int) -> Self:
+        self.priority, self.order = priority, order
+        return self
 
     def __str__(self) -> str:
         return str(self.job)
@@ -40,7 +43,7 @@ class JobCall(Call):
     def info(self) -> CallInfo:
         job, owner = self.job, self.job.owner
         return CallInfo(
-            datetime.fromtimestamp(job.state.due or job.state.steps[1], UTC),
+            datetime.fromtimestamp(job.due or job.steps[1], UTC),
             self.number,
             f"{owner.key_prefix}:{job.id}",
             owner.executor.env.node,
@@ -71,19 +74,10 @@ class Attempt(JobCall):
     __slots__ = ("abandoned_at", "has_begun", "has_returned", "question")
     abandoned_at: float
 
-    def __init__(
-        self, job: JobRecord, rank: tuple[float, int] | None = None, asks: bool = True
-    ) -> None:
-        JobCall.__init__(self, job, job.state.attempts + 1, self._perform, ())
+    def __init__(self, job: JobRecord, asks: bool = True) -> None:
+        JobCall.__init__(self, job, job.attempts + 1, self._perform, ())
         self.question = job.settings.reschedule_if if asks else None
         self.has_begun = self.has_returned = False
-        self.rank = rank or self.rank
-
-    def mark_begun(self) -> None:
-        self.has_begun = True
-
-    def mark_abandoned(self, now: float) -> None:
-        self.abandoned_at = now
 
     def on_end(self) -> None:
         self.job.owner.on_outcome(self, self.error)
@@ -132,15 +126,15 @@ class JobBacklog:
     def __init__(self) -> None:
         self._tickets: deque[None] = deque()
         self._plain: deque[JobCall] = deque()
-        self._ranked: list[tuple[Any, int, JobCall]] = []  # A heap, which is too slow for all.
+        self._ranked: list[tuple[float, int, int, JobCall]] = []  # A heap: too slow for all.
 
     def __len__(self) -> int:
         return len(self._tickets)
 
     def append(self, call: Any) -> None:
         # A call that has asked `reschedule_if` may come back, and takes its old place.
-        is_ranked = call.rank[0] or call.job.settings.reschedule_if is not None
-        entry = (call.rank, id(call), call) if is_ranked else None
+        is_ranked = call.priority or call.job.settings.reschedule_if is not None
+        entry = (-call.priority, call.order, id(call), call) if is_ranked else None
         try:
             if entry is None:
                 self._plain.append(call)
@@ -154,8 +148,8 @@ class JobBacklog:
         plain, ranked = self._plain, self._ranked
         while True:
             try:
-                if ranked and (not plain or ranked[0][0] < plain[0].rank):
-                    return heappop(ranked)[2]
+                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
+                    return heappop(ranked)[-1]
                 return plain.popleft()
             except IndexError:  # Another worker took that one, so this one's is in the other line.
                 continue

@@ -65,20 +65,20 @@ class Dispatcher:
 
     # Admitting
 
-    def admit_plain(self, job: JobRecord) -> None:
-        """`admit`, for a job with no option that bears on its start."""
-        run_or_repair(lambda: self._take_back([job]), self._admit_plain, job)
+    def admit(self, jobs: Sequence[JobRecord], is_plain: bool = False) -> Job[Any] | None:
+        """Queue all these jobs, or raise and queue none. Or return the job that holds their key.
 
-    def admit(self, jobs: Sequence[JobRecord]) -> Job[Any] | None:
-        """Queue all these jobs, or raise and queue none. Or return the job that holds their key."""
-        return run_or_repair(lambda: self._take_back(jobs), self._admit, jobs)
+        `is_plain` says that it is one job, with no option that bears on its start.
+        """
+        admit = self._admit_plain if is_plain else self._admit
+        return run_or_repair(lambda: self._take_back(jobs), admit, jobs)
 
-    def _admit_plain(self, job: JobRecord) -> None:
-        self.table.add(job)
+    def _admit_plain(self, jobs: Sequence[JobRecord]) -> None:
+        self.table.add(job := jobs[0])
         if self.is_closed:  # Read after adding, so that a shutdown either sees it or is seen.
             self.check_open()
         with job.lock:
-            if job.state.status is QUEUED:
+            if job.status is QUEUED:
                 self._offer(job)
 
     def _admit(self, jobs: Sequence[JobRecord]) -> Job[Any] | None:
@@ -92,7 +92,7 @@ class Dispatcher:
                         self.table.add(job)
             self.check_open()  # After adding, so that a shutdown either sees them or is seen.
             for job in jobs:
-                for dependency in list(job.state.blockers or ()):
+                for dependency in list(job.blockers or ()):
                     if not dependency.add_dependant(job):
                         self._take_ended_dependency(job, dependency)
             for job in jobs:
@@ -117,7 +117,7 @@ class Dispatcher:
         now = self.env.system.clock.time()
         ready = sum(
             job.settings.due_from(now) <= now
-            and all(need.ended_as is not None for need in list(job.state.blockers or ()))
+            and all(need.ended_as is not None for need in list(job.blockers or ()))
             for job in jobs
         )
         if self.table.backlog_with(size, ready, len(jobs) - ready) > limit:
@@ -129,29 +129,29 @@ class Dispatcher:
     def _release(self, job: JobRecord) -> None:
         settings, timers, now = job.settings, self.timers, self.env.system.clock.time()
         with job.lock:
-            if job.state.status is not QUEUED:
+            if job.status is not QUEUED:
                 return
             if settings.deadline is not None:
-                job.set_deadline(timers.after(settings.deadline, self._expire, job))
-            job.state.set_due(due := settings.due_from(now))
+                job.deadline = timers.after(settings.deadline, self._expire, job)
+            job.set_due(due := settings.due_from(now))
             if due <= now:
                 self._offer_when_unblocked(job)
                 return
             self.table.move(job, to.DELAYED)
             if settings.delay:
-                job.set_timer(timers.after(settings.delay, self._wake, job))
+                job.timer = timers.after(settings.delay, self._wake, job)
             else:
-                job.set_timer(timers.at(due, self._wake, job, wall=True))
+                job.timer = timers.at(due, self._wake, job, wall=True)
 
     # Waiting
 
     def on_dependency_done(self, job: JobRecord, dependency: JobRecord) -> list[JobRecord]:
         """Returns the job if that ends it too."""
         with job.lock:
-            if job.state.unblock(dependency) and dependency.ended_as is not SUCCESS:
+            if job.unblock(dependency) and dependency.ended_as is not SUCCESS:
                 why = f"since {dependency} did not succeed"
                 return self.withdraw(job, why, dependency.error)
-            if not job.state.blockers and job.state.status is to.BLOCKED:
+            if not job.blockers and job.status is to.BLOCKED:
                 self._offer(job)
         return []
 
@@ -164,34 +164,35 @@ class Dispatcher:
         for job in jobs if waiter is not None and waiter.executor is self.executor else ():
             with job.lock:
                 if isinstance(call := job.call, Attempt) and call.started is None:
-                    self._submit(Attempt(job, (-math.inf, call.rank[1])))
+                    self._submit(Attempt(job).placed_at(math.inf, call.order))
 
     def _wake(self, job: JobRecord) -> None:
         with job.lock:
-            if job.state.status in CANCELLABLE:
+            if job.status in CANCELLABLE:
                 self._offer_when_unblocked(job)
 
     def _offer_when_unblocked(self, job: JobRecord) -> None:
-        if job.state.blockers:
+        if job.blockers:
             self.table.move(job, to.BLOCKED)
         else:
             self._offer(job)
 
     def _offer(self, job: JobRecord) -> None:
         self.table.move(job, WAITING)
-        self._submit(Attempt(job))
+        job.call = call = Attempt(job)
+        self.executor.submit(call)
 
     def _submit(self, call: Attempt) -> None:
-        call.job.set_call(call)
+        call.job.call = call
         self.executor.submit(call)
 
     def _back_off(self, job: JobRecord, status: JobStatus, failures: int) -> None:
         self.table.move(job, status)
         delay = job.settings.retry_backoff().delay(failures)
         if delay == 0 and status is to.RESCHEDULE and self.timers.driven:
-            job.set_timer(self.timers.next_step(self._wake, job))
+            job.timer = self.timers.next_step(self._wake, job)
         else:
-            job.set_timer(self.timers.after(delay, self._wake, job))
+            job.timer = self.timers.after(delay, self._wake, job)
 
     # Running
 
@@ -202,10 +203,10 @@ class Dispatcher:
             if job.call is not call or call.abandoned:
                 return None
             if job.group is not None and job.group.is_stopping:
-                job.set_call(None)  # Its cancellation is on the way, from the member that failed.
+                job.call = None  # Its cancellation is on the way, from the member that failed.
                 return None
             self.table.move(job, DOING)
-            call.mark_begun()
+            call.has_begun = True
             return job.work
 
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
@@ -216,7 +217,7 @@ class Dispatcher:
             if job.call is not call:
                 return
             if call.abandoned and call.has_begun and job.group is not None:
-                call.mark_abandoned(self.env.system.clock.monotonic())
+                call.abandoned_at = self.env.system.clock.monotonic()
                 job.keep_abandoned(call)
             if error is not None:
                 self._fail(call, error, text)
@@ -225,13 +226,13 @@ class Dispatcher:
             elif call.has_begun:
                 self._end(job, SUCCESS, call.value)
             elif call.value:
-                job.set_call(None)
+                job.call = None
                 self._back_off(job, to.RESCHEDULE, 1)
             else:
                 # An async `reschedule_if` returned false on the event loop. Queue the job again
                 # at its old position, to run on a worker.
-                self._submit(Attempt(job, call.rank, asks=False))
-            status = job.state.status
+                self._submit(Attempt(job, asks=False).placed_at(call.priority, call.order))
+            status = job.status
         if status is SUCCESS and job.group is None and not (job.dependants or job.callbacks):
             self.remove_finished(job)  # All that `follow_up` would do.
         elif status in ENDS:
@@ -240,18 +241,18 @@ class Dispatcher:
 
     def _fail(self, call: Attempt, error: BaseException, text: str) -> None:
         job = call.job
-        job.set_call(None)
+        job.call = None
         if not call.has_begun:  # `reschedule_if` itself failed.
             self.table.move(job, DOING)
-        job.state.note_failure(text)
-        job.set_error(error)
-        if not job.settings.allows_retry(error, job.state.attempts):
+        job.note_failure(text)
+        job.error = error
+        if not job.settings.allows_retry(error, job.attempts):
             self.unread.add(job, error)
             self._end(job, to.ERROR)
             return
         self.log(logging.WARNING, "job_attempt_failed", job, attempt=call.number, error=text)
-        self._back_off(job, to.RETRYING, job.state.attempts)
-        if job.state.cancel_reason is not None:
+        self._back_off(job, to.RETRYING, job.attempts)
+        if job.cancel_reason is not None:
             self._end(job, to.CANCELLED)
 
     # Ending
@@ -261,7 +262,7 @@ class Dispatcher:
             if aborts:
                 return self.abort(job, "by abort()")
             with job.lock:
-                return self.withdraw(job, "by cancel()") if job.state.status in CANCELLABLE else []
+                return self.withdraw(job, "by cancel()") if job.status in CANCELLABLE else []
 
         if job.ended_as is None:
             end_for_caller(self.env, end)
@@ -282,11 +283,11 @@ class Dispatcher:
         with job.lock:
             if job.ended_as is not None:
                 return []
-            job.state.ask_to_cancel(why)
-            if job.state.status is DOING:
+            job.ask_to_cancel(why)
+            if job.status is DOING:
                 return []
             if cause is not None:
-                job.set_error(cause)
+                job.error = cause
             self._end(job, to.CANCELLED)
         return [job]
 
@@ -300,12 +301,18 @@ class Dispatcher:
             self.env.system.workers.submit(functools.partial(follow_up, ended))
 
     def _end(self, job: JobRecord, status: JobStatus, result: object = None) -> None:
-        handle = job.handle
+        handle, job.call = job.handle, None
+        if job.timer is not None:
+            job.timer.cancel()
+        if job.deadline is not None:
+            job.deadline.cancel()
+        if status is SUCCESS and job.error is not None:
+            job.error = None
         self.table.move(job, status)
         if job.group is not None:
             job.group.member_ending(job)
         self.table.close_entry(job)
-        job.finish(status, result, handle)
+        job.settle(status, result, handle)
 
     def mark_read(self, job: JobRecord) -> None:
         self.unread.forget(job.id)

@@ -1,23 +1,20 @@
 """Jobs that are queued together, and stop or are undone together."""
 
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import Generator
+from typing import Any, Self
 
 from supervisors.lowlevel import run_shielded
 from tasc.errors import InvalidSetting, TascError
 from tasc.jobs import waiting
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.group_run import NOT_QUEUED, GroupRun, OnError
-from tasc.jobs.job import Job, record_of
+from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import SUCCESS, JobStatus
-from tasc.jobs.ordering import Jobs, make_job
+from tasc.jobs.ordering import JobQueue
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import JobOptions
-
-T = TypeVar("T")
 
 
-class Group:
+class Group(JobQueue):
     """What `pool.group()` returns. Its members are queued when the `with` block ends."""
 
     def __init__(self, pool: object, dispatcher: Dispatcher, on_error: OnError) -> None:
@@ -37,25 +34,6 @@ class Group:
     @property
     def jobs(self) -> tuple[Job[Any], ...]:
         return tuple(self._jobs[member] for member in self._run.members)
-
-    def queue(
-        self,
-        function: Callable[..., Coroutine[Any, Any, T]] | Callable[..., T],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        after: Jobs = None,
-        after_done: Jobs = None,
-        **options: Unpack[JobOptions],
-    ) -> Job[T]:
-        """Add a member. It takes the options of `Pool.queue`, less `key`."""
-        if options.get("key") is not None:
-            remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
-            raise InvalidSetting("key", options["key"], remedy)
-        job = make_job(self._dispatcher, function, args, kwargs, after, after_done, options)
-        self._jobs[record_of(job)] = job
-        self._run.add(record_of(job))
-        return job
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the group has ended, and say whether it has."""
@@ -93,6 +71,17 @@ class Group:
             run_shielded(self._run.close, error is None)
         finally:
             self._pool = None
+
+    def _usable(self) -> Dispatcher:
+        return self._dispatcher
+
+    def _add(self, record: JobRecord) -> Job[Any]:
+        if record.settings.key is not None:
+            remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
+            raise InvalidSetting("key", record.settings.key, remedy)
+        self._jobs[record] = record.handle
+        self._run.add(record)
+        return self._jobs[record]
 
     def _prepare_wait(self, timeout: float | None) -> None:
         self._dispatcher.env.forbid_inherited()

@@ -89,7 +89,7 @@ class GroupRun:
         first, unknown = self._first_failure, tuple(handles[job] for job in self._unknown)
         facts = [f"{job} failed with {summary(error)}" for job, error in errors.items()][:5]
         if not facts and first is not None:
-            facts = [f"{first} was cancelled {first.state.cancel_reason}"]
+            facts = [f"{first} was cancelled {first.cancel_reason}"]
         facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
         facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
         error = GroupFailed(
@@ -109,7 +109,7 @@ class GroupRun:
     def member_ending(self, job: JobRecord) -> None:
         """Under the job's lock. Other members could start between this and `member_ended`."""
         self._end_order.append(job)
-        if job.state.status is not SUCCESS:
+        if job.status is not SUCCESS:
             self.is_stopping = self._on_error != "continue"
 
     def member_ended(self, job: JobRecord) -> list[JobRecord]:

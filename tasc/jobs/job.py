@@ -25,10 +25,9 @@ class Job(Future[T]):
     def __init__(self, record: JobRecord) -> None:
         # `Future.__init__` makes a `Condition`, which is slow and weighs more than the rest.
         self._record = record
-        record.set_handle(self)
 
     def __repr__(self) -> str:
-        return f"<Job {self.id} {self._record.name}: {self._record.state.status}>"
+        return f"<Job {self.id} {self._record.name}: {self._record.status}>"
 
     def __str__(self) -> str:
         return str(self._record)
@@ -41,16 +40,16 @@ class Job(Future[T]):
     @property
     def status(self) -> JobStatus:
         with self._record.lock:  # So that an end is never seen before the future is done.
-            return self._record.state.status
+            return self._record.status
 
     @property
     def attempts(self) -> int:
-        return self._record.state.attempts
+        return self._record.attempts
 
     @property
     def history(self) -> tuple[Step, ...]:
         """Each `status` with its time `at`: the first, and the last 99."""
-        steps = self._record.state.steps.copy()
+        steps = self._record.steps
         return tuple(map(Step, steps[::2], (datetime.fromtimestamp(at, UTC) for at in steps[1::2])))
 
     def cancel(self) -> bool:
@@ -67,7 +66,7 @@ class Job(Future[T]):
         return self._record.ended_as is CANCELLED
 
     def running(self) -> bool:
-        return self._record.state.status is DOING
+        return self._record.status is DOING
 
     def done(self) -> bool:
         return self._record.ended_as is not None
@@ -87,9 +86,9 @@ class Job(Future[T]):
         if record.ended_as is None:
             wait = (record.owner.executor, record.prepare_wait(timeout), self.done)
             if not waiting.block_for(*wait, timeout, "result()", "await job"):
-                raise TimeoutError(f"{self} is still {record.state.status}")
+                raise TimeoutError(f"{self} is still {record.status}")
         if record.ended_as is CANCELLED:
-            why = record.state.cancel_reason
+            why = record.cancel_reason
             raise CancelledError(f"{self} was cancelled {why}") from record.error
         if record.error is not None:
             record.owner.mark_read(record)

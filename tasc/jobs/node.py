@@ -1,7 +1,5 @@
 """A pool's place in the supervision tree."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from supervisors import Actor, Node

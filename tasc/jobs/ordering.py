@@ -1,18 +1,49 @@
 """Turning the arguments of `queue` into a job and its dependencies."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack, overload
 
 from tasc.errors import InvalidSetting
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import JobSettings
+from tasc.jobs.settings import JobOptions, JobSettings
 from tasc.settings import options
 
+T = TypeVar("T")
 Jobs = Job[Any] | Iterable[Job[Any]] | None
+
+
+class JobQueue:
+    """A pool or a group: what jobs are queued on."""
+
+    # fmt: off
+    @overload
+    def queue(
+        self, function: Callable[..., Coroutine[Any, Any, T]], args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    @overload
+    def queue(
+        self, function: Callable[..., T], args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    def queue(
+        self, function: Any, args: Any = (), kwargs: Any = None, *, after: Jobs = None,
+        after_done: Jobs = None, **options: Any,
+    ) -> Job[Any]:
+        """Queue a job with options. A job among the arguments stands for its result."""
+        job = make_job(self._usable(), function, args, kwargs, after, after_done, options)
+        return self._add(job)
+    # fmt: on
+
+    def _usable(self) -> Dispatcher:
+        raise NotImplementedError
+
+    def _add(self, record: JobRecord) -> Job[Any]:
+        raise NotImplementedError
 
 
 def make_job(
@@ -23,7 +54,7 @@ def make_job(
     after: Jobs,
     after_done: Jobs,
     values: Any,
-) -> Job[Any]:
+) -> JobRecord:
     """Raises `InvalidSetting` or `NotRunning`."""
     dispatcher.check_open()
     options.read_one("function", function, options.function)
@@ -40,8 +71,10 @@ def make_job(
     for dependency in needs:
         if dependency.ended_as is None:  # One from before a fork would never end here.
             dependency.owner.executor.env.forbid_inherited()
-    work = (function, tuple(args), keywords)
-    return Job(JobRecord(dispatcher, work, settings, needs or None, bool(passed)))
+    job = JobRecord(dispatcher, (function, tuple(args), keywords), settings, Job)
+    if needs:
+        job.depend_on(needs, takes_results=bool(passed))
+    return job
 
 
 def _jobs(name: str, value: Jobs) -> list[JobRecord]:

@@ -1,13 +1,11 @@
 """A pool of workers for one-off jobs."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 
 from supervisors import ActorSystem, Clock
@@ -20,17 +18,17 @@ from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.follow_up import calling_back, end_for_caller
 from tasc.jobs.group import Group
 from tasc.jobs.group_run import OnError
-from tasc.jobs.job import Job, record_of
-from tasc.jobs.ordering import Jobs, make_job
+from tasc.jobs.job import Job
+from tasc.jobs.ordering import JobQueue
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import JobOptions, PoolOptions, PoolSpec, pool_spec
+from tasc.jobs.settings import PoolOptions, PoolSpec, pool_spec
 from tasc.settings import options as schema
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Pool(concurrent.futures.Executor):
+class Pool(JobQueue, concurrent.futures.Executor):
     """Runs at most `size` jobs at once. The backlog is unbounded unless `max_backlog` is set.
 
     It also takes `isolation`, and defaults for its jobs' `timeout`, `retries`, `backoff`,
@@ -74,28 +72,10 @@ class Pool(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
         dispatcher = self._usable()
-        record = JobRecord(dispatcher, (fn, args, kwargs), dispatcher.spec.plain_job)
-        job: Job[Any] = Job(record)
-        if dispatcher.spec.settings.max_backlog is None:
-            dispatcher.admit_plain(record)
-        else:
-            dispatcher.admit([record])
+        record = JobRecord(dispatcher, (fn, args, kwargs), dispatcher.spec.plain_job, Job)
+        job: Job[Any] = record.handle
+        dispatcher.admit([record], is_plain=dispatcher.spec.settings.max_backlog is None)
         return job
-
-    def queue(
-        self,
-        function: Callable[..., Coroutine[Any, Any, T]] | Callable[..., T],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        after: Jobs = None,
-        after_done: Jobs = None,
-        **options: Unpack[JobOptions],
-    ) -> Job[T]:
-        """Queue a job with options. A job among the arguments stands for its result."""
-        dispatcher = self._usable()
-        job = make_job(dispatcher, function, args, kwargs, after, after_done, options)
-        return dispatcher.admit([record_of(job)]) or job
 
     def group(self, on_error: OnError = "stop") -> Group:
         """A `with` block whose jobs are queued together when it ends, or not at all."""
@@ -165,6 +145,10 @@ class Pool(concurrent.futures.Executor):
         run_shielded(self._closer.release)
         log_queue.flush()
         return unfinished
+
+    def _add(self, record: JobRecord) -> Job[Any]:
+        job: Job[Any] = record.handle
+        return self._dispatcher.admit([record]) or job
 
     def _usable(self) -> Dispatcher:
         dispatcher = self._dispatcher

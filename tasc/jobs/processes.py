@@ -1,7 +1,5 @@
 """The worker processes of a pool, which are reused from job to job."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""A job as its pool sees it. Its `Dispatcher` moves it along, holding `lock`."""
+"""A job as its pool sees it. Its `Dispatcher` moves it along and assigns to it, holding `lock`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import itertools
 from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from supervisors.lowlevel import Timer, Waiters, wake_all
@@ -47,77 +48,67 @@ class GroupHooks(Protocol):
     def late_return(self) -> None: ...
 
 
-class JobRecord:
-    # Defaults live on the class, so that a job pays only for what it uses.
-    handle: Any = None
+@dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
+class JobRecord(JobState):
+    id: int
+    name: str
+    lock: RLock
+    owner: JobOwner
+    settings: JobSettings
+    work: Any
+    """The function, its args and its kwargs."""
+    takes_results: bool
+    """True if a job among its arguments stands for that job's result."""
+    handle: Any
     """The caller's `Job`, for as long as the pool may have to hand it out."""
-    call: Call | None = None
+    call: Call | None
     """The attempt that waits or runs. Any other is ignored."""
-    ended_as: JobStatus | None = None
+    timer: Timer | None
+    deadline: Timer | None
+    ended_as: JobStatus | None
     """How the future was settled. The status may move on, through an undo or a purge."""
-    result: Any = None
-    error: BaseException | None = None
+    result: Any
+    error: BaseException | None
     """What its last attempt raised, or what failed a dependency."""
-    group: GroupHooks | None = None
-    abandoned: tuple[Any, ...] = ()
+    group: GroupHooks | None
+    abandoned: tuple[Any, ...]
     """Attempts that are kept for its group, which may have to undo them."""
-    dependants: dict[JobRecord, None] | None = None
-    callbacks: list[Callable[[], object]] | None = None
-    _timer: Timer | None = None
-    _deadline: Timer | None = None
-    _waiters: Waiters | None = None
-    _future_waiters: list[Any] | None = None
+    dependants: dict[JobRecord, None] | None
+    callbacks: list[Callable[[], object]] | None
+    _waiters: Waiters | None
+    _future_waiters: list[Any] | None
 
     def __init__(
-        self,
-        owner: JobOwner,
-        work: tuple[Callable[..., Any], Any, Any],
-        settings: JobSettings,
-        needs: dict[JobRecord, bool] | None = None,
-        takes_results: bool = False,
+        self, owner: JobOwner, work: Any, settings: JobSettings, new_handle: Callable[..., Any]
     ) -> None:
-        self.id, self.lock = next(_ids), RLock()
-        self.owner, self.settings, self.state = owner, settings, JobState(needs)
-        self.name: str = getattr(work[0], "__qualname__", None) or _name_of(work[0])
-        self.work: Any = work
-        """The function, its args and its kwargs."""
-        self.takes_results = takes_results
-        """True if a job among its arguments stands for that job's result."""
+        JobState.__init__(self)
+        self.id, self.lock, self.handle = next(_ids), RLock(), new_handle(self)
+        self.name = getattr(work[0], "__qualname__", None) or _name_of(work[0])
+        self.owner, self.work, self.settings = owner, work, settings
+        self.takes_results, self.abandoned = False, ()
+        self.call = self.timer = self.deadline = self.ended_as = self.result = self.error = None
+        self.group = self.dependants = self.callbacks = self._waiters = self._future_waiters = None
 
     def __str__(self) -> str:
         return f"job {self.id} ({self.name})"
 
-    def set_handle(self, handle: object) -> None:
-        self.handle = handle
+    def depend_on(self, needs: dict[JobRecord, bool], takes_results: bool) -> None:
+        self.block_on(needs)
+        self.takes_results = takes_results
+
+    def forget_handle(self) -> None:
+        """So that dropping the `Job` frees it at once."""
+        self.handle = None
 
     def set_group(self, group: GroupHooks | None) -> None:
         self.group, self.abandoned = group, ()
 
-    def set_call(self, call: Call | None) -> None:
-        self.call = call
-
     def keep_abandoned(self, call: Call) -> None:
         self.abandoned += (call,)
 
-    def set_timer(self, timer: Timer) -> None:
-        self._timer = timer
-
-    def set_deadline(self, timer: Timer) -> None:
-        self._deadline = timer
-
-    def set_error(self, error: BaseException) -> None:
-        self.error = error
-
-    def finish(self, status: JobStatus, result: object, handle: object) -> None:
-        """Settle the future."""
-        self.work = self.call = None
-        if self._timer is not None:
-            self._timer.cancel()
-        if self._deadline is not None:
-            self._deadline.cancel()
-        if status is SUCCESS:
-            self.result, self.error = result, None
-        self.ended_as = status
+    def settle(self, status: JobStatus, result: object, handle: object) -> None:
+        """End the future."""
+        self.work, self.result, self.ended_as = None, result, status
         for waiter in self._future_waiters or ():
             if status is CANCELLED:
                 waiter.add_cancelled(handle)
@@ -162,7 +153,7 @@ class JobRecord:
         """Once it has ended: the jobs that it waited for, and those that wait for it."""
         with self.lock:
             dependants, self.dependants = self.dependants, None
-            return self.state.take_blockers(), dependants or {}
+            return self.take_blockers(), dependants or {}
 
     def add_callback(self, callback: Callable[[], object]) -> None:
         with self.lock:

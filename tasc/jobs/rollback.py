@@ -146,7 +146,7 @@ class Rollback:
     def _conclude(self, error: BaseException | None) -> None:
         job, _ = self._remaining.pop()
         with job.lock:
-            if job.state.status is not UNDOING:
+            if job.status is not UNDOING:
                 self._dispatcher.table.move(job, UNDOING)
             self._dispatcher.table.move(job, UNDONE if error is None else UNDO_FAILED)
         if error is not None:

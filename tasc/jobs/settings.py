@@ -1,7 +1,5 @@
 """The settings of a pool, and the options of a job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime

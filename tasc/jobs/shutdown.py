@@ -25,7 +25,7 @@ def cancel_backlog(
 ) -> list[JobRecord]:
     """Cancel the jobs with these statuses, for `follow_up`. Running ones lose their retries."""
     jobs = list(dispatcher.table.unfinished.values())
-    return dispatcher.withdraw_all([job for job in jobs if job.state.status in statuses], _WHY)
+    return dispatcher.withdraw_all([job for job in jobs if job.status in statuses], _WHY)
 
 
 def begin_stop(dispatcher: Dispatcher) -> None:

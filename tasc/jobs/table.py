@@ -26,10 +26,8 @@ class JobSummary(NamedTuple):
 
 
 def _fields_of(job: JobRecord) -> tuple[Any, ...]:
-    state = job.state
-    why = f"cancelled {state.cancel_reason}" if state.status is CANCELLED else state.error_text
-    at = state.steps[-1] if state.steps else 0.0
-    return job.id, job.name, state.status, state.attempts, at, why
+    why = f"cancelled {job.cancel_reason}" if job.status is CANCELLED else job.error_text
+    return job.id, job.name, job.status, job.attempts, job.steps[-1] if job.steps else 0.0, why
 
 
 class JobTable:
@@ -81,8 +79,8 @@ class JobTable:
     # The job's lock is held for the rest.
 
     def move(self, job: JobRecord, status: JobStatus) -> None:
-        before = job.state.status
-        job.state.move(status, self._now())
+        before = job.status
+        job.move(status, self._now())
         self.counts[status] += 1  # No lock: under the GIL no thread switch falls inside these.
         if before in UNDER_WAY:
             self.counts[before] -= 1
@@ -100,7 +98,7 @@ class JobTable:
         """The job's status is final, but for purging."""
         if job.settings.retention is None:
             self._recent.append(_fields_of(job))
-            job.set_handle(None)  # So that dropping the `Job` frees it at once.
+            job.forget_handle()
         else:
             self._timers.after(job.settings.retention, self._purge, job)
 
@@ -109,7 +107,7 @@ class JobTable:
             del self.retained[job.id]
             self._free_key(job)
             self.move(job, to.PURGED)
-            job.set_handle(None)
+            job.forget_handle()
 
     def _free_key(self, job: JobRecord) -> None:
         if self.keys.get(job.settings.key, False) is job.handle:

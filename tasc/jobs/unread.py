@@ -40,7 +40,7 @@ class Unread:
 
         timer = env.system.timers.after(GRACE_SECONDS, report_soon, None)
         handle = weakref.ref(job.handle, report_soon)
-        self._failures[id] = _Failure(handle, job.name, job.state.attempts, error, timer)
+        self._failures[id] = _Failure(handle, job.name, job.attempts, error, timer)
 
     def forget(self, id: int) -> _Failure | None:
         failure = self._failures.pop(id, None)

@@ -1,7 +1,5 @@
 """Cron lines, read as Debian's cron reads them. Times are seconds since the epoch."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

@@ -3,8 +3,6 @@
 A due time is on the monotonic clock for an interval, and on the wall clock for cron.
 """
 
-from __future__ import annotations
-
 import math
 from datetime import datetime, tzinfo
 from typing import Literal

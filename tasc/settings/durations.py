@@ -1,7 +1,5 @@
 """Reading and writing lengths of time. Inside tasc they are seconds."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from datetime import timedelta

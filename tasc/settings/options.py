@@ -4,8 +4,6 @@ A schema is a dataclass whose fields are made by `option`. A reader turns the us
 the stored one, or raises `ValueError` with the remedy.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

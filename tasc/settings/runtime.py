@@ -1,7 +1,5 @@
 """The arguments of a `Runtime`, which are also the keys of `[runtime]`."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path

@@ -3,8 +3,6 @@
 Any operation may raise `OSError`, and the store must then be closed.
 """
 
-from __future__ import annotations
-
 import abc
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """A store in PostgreSQL, shared by many hosts."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import math

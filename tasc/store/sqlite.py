@@ -4,8 +4,6 @@ It uses the rollback journal: WAL is reported to lose commits in most releases b
 holds locks while idle, which a forked child would inherit.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

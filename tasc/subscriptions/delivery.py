@@ -1,7 +1,5 @@
 """The two kinds of subscription: one tells an actor, and the other is itself a mailbox."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

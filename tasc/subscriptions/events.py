@@ -1,7 +1,5 @@
 """The records that subscribers are told."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A subscription as its owner sees it, and its options."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, Literal, Self, TypedDict

@@ -4,8 +4,6 @@ It keeps no queue of things to do. Whatever happens, it looks at the task's reco
 the next thing that the record calls for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +23,6 @@ _READERS: dict[Phase, Callable[[Any], Any]] = {
     "factory": checked,
     "setup": lambda _ignored: None,
     "init": read_init,
-    "run": read_run,
 }
 
 
@@ -275,7 +272,7 @@ class TaskActor(Actor):
         # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
         if error is None:
             try:
-                result = _READERS[call.phase](call.value)
+                result = (read_run if call.phase == "run" else _READERS[call.phase])(call.value)
             except BadResult as refusal:
                 error = tidied(refusal)
         elif isinstance(error, BaseException) and error is not UNFINISHED:

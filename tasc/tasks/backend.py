@@ -4,8 +4,6 @@ A task's requests and commits go out through a `TaskBackend`. The answers come b
 `TaskEvents`, and as calls of `Task.grant` and `Task.revoke`. The task's lock is held both ways.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Hashable, Iterable
 from typing import Any, Literal, Protocol

@@ -1,7 +1,5 @@
 """What users write: a behaviour, or a plain function."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

@@ -1,7 +1,5 @@
 """The calls that are made on behalf of a task."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, Literal

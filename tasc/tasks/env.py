@@ -1,7 +1,5 @@
 """What the actors and calls of one scheduler's tasks share."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -43,6 +41,8 @@ class TaskEnv:
     spec: SchedulerSpec
     settings: Settings
     has_trivial_factory: bool
+    has_plain_delay: bool
+    """True if each run is simply due one interval after the last one ended."""
     system: ActorSystem
     executor: Executor
     backend: TaskBackend

@@ -3,8 +3,6 @@
 The caller holds the task's lock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -59,9 +57,12 @@ def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float 
     message, value, interval = result
     now, started, request = env.system.clock.monotonic(), call.started, call.request
     assert started is not None
-    task.state.ran(message, value)
-    if value is not NOTHING:
-        _move_on(env, task, call, interval, now)
+    if env.has_plain_delay and interval is None and value is not NOTHING:
+        task.state.ran(message, value, now + task.state.interval)  # type: ignore[operator]
+    else:
+        task.state.ran(message, value)
+        if value is not NOTHING:
+            _move_on(env, task, call, interval, now)
     # Counted before the message goes out, since a subscriber may read the counts at once.
     env.stats.timed(task.stats, started - call.start_at, now - started, True)
     if request is not None:

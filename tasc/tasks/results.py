@@ -1,7 +1,5 @@
 """Reading the tagged tuples that callbacks return."""
 
-from __future__ import annotations
-
 from typing import Any, Final
 
 from supervisors.lowlevel import safe_repr

@@ -68,7 +68,9 @@ class Scheduler:
         self.executor = Executor(execution, spec.max_concurrency)
         self.stats = SchedulerStats(self.name, execution.system)
         self.backend = new_backend(self)
+        schedule = spec.settings.new_schedule(execution.system.clock)
         self.env = TaskEnv(
+            has_plain_delay=not schedule.can_miss and not spec.settings.jitter,
             spec=spec,
             settings=spec.settings,
             has_trivial_factory=spec.has_trivial_factory,
@@ -76,7 +78,7 @@ class Scheduler:
             executor=self.executor,
             backend=self.backend,
             stats=self.stats,
-            default_schedule=spec.settings.new_schedule(execution.system.clock),
+            default_schedule=schedule,
             held_ids=HeldIds(self._wake_task),
             wake_task=self._wake_task,
         )
@@ -302,8 +304,10 @@ class Scheduler:
             self._settle_joins(task)
         if kind == "ran" or kind == "stopped":
             if detail is not NOTHING:
-                id, state = task.id, task.state
-                for each in self.listeners.with_subscribers(id, task.subscribers, True):
+                id, state, audience = task.id, task.state, task.subscribers.all()
+                if self.listeners.by_task:
+                    audience = self.listeners.with_subscribers(id, task.subscribers, True)
+                for each in audience:
                     each.deliver(id, state.seq, state.message)
             if kind == "stopped":
                 self.end(task, "normal", carry_over=True)

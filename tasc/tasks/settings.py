@@ -1,7 +1,5 @@
 """What a scheduler is made from, checked before anything starts."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import inspect

@@ -1,7 +1,5 @@
 """The steps of stopping a scheduler, in their order. Deadlines are on `time.monotonic()`."""
 
-from __future__ import annotations
-
 import time
 
 from tasc.log import log

@@ -104,7 +104,10 @@ class TaskState:
             self.due = schedule.first(now, self.interval)
         self.detached |= detached
 
-    def ran(self, message: object, value: object) -> None:
+    def ran(self, message: object, value: object, next_due: float | None = None) -> None:
+        """With `next_due` it does the work of `move_on` too, which most runs then need not call."""
+        if next_due is not None:
+            self.number, self.retry, self.due = self.number + 1, None, next_due
         if message is not NOTHING:
             self.seq += 1
             self.message = message

@@ -1,7 +1,5 @@
 """What a scheduler counts, logs and remembers of its tasks."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import threading

@@ -1,7 +1,5 @@
 """Who receives from a task: the subscribers that keep it alive, and those that only listen."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Hashable
 
@@ -88,8 +86,6 @@ class Listeners:
         self, task_id: Hashable, subscribers: SubscriberSet, is_message: bool = False
     ) -> tuple[Receiver, ...]:
         """All who hear from a task. A subscriber that listens too is there once."""
-        if not self.by_task:
-            return subscribers.all()
         audience = self.of(task_id)
         for listener in audience.values() if is_message else ():
             if owed := listener.owed:  # This message is newer than the one to be replayed.

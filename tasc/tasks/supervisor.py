@@ -1,7 +1,5 @@
 """The supervisor of one scheduler's tasks. A child's id is its task's record."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, cast

@@ -1,7 +1,5 @@
 """Frozen snapshots of tasks and schedulers."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import Counter

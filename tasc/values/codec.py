@@ -4,8 +4,6 @@
 with one key, its tag. Reading imports nothing and calls no constructor of the user's.
 """
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import enum

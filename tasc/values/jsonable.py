@@ -1,7 +1,5 @@
 """Users' values as JSON, for scripts to read. What JSON has no form for becomes its `repr`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any
