@@ -10,7 +10,7 @@ from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.group_run import NOT_QUEUED, GroupRun, OnError
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import SUCCESS, JobStatus
-from tasc.jobs.ordering import JobQueue
+from tasc.jobs.ordering import JobQueue, JobRequest, make_job
 from tasc.jobs.record import JobRecord
 
 
@@ -72,13 +72,11 @@ class Group(JobQueue):
         finally:
             self._pool = None
 
-    def _usable(self) -> Dispatcher:
-        return self._dispatcher
-
-    def _add(self, record: JobRecord) -> Job[Any]:
-        if record.settings.key is not None:
+    def _queue(self, request: JobRequest) -> Job[Any]:
+        if (key := request.options.get("key")) is not None:
             remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
-            raise InvalidSetting("key", record.settings.key, remedy)
+            raise InvalidSetting("key", key, remedy)
+        record = make_job(self._dispatcher, request)
         self._jobs[record] = record.handle
         self._run.add(record)
         return self._jobs[record]

@@ -1,7 +1,7 @@
 """Turning the arguments of `queue` into a job and its dependencies."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 from tasc.errors import InvalidSetting
 from tasc.jobs.dispatcher import Dispatcher
@@ -12,6 +12,17 @@ from tasc.settings import options
 
 T = TypeVar("T")
 Jobs = Job[Any] | Iterable[Job[Any]] | None
+
+
+class JobRequest(NamedTuple):
+    """The arguments of `queue`, not yet checked."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+    after: Jobs
+    after_done: Jobs
+    options: dict[str, Any]
 
 
 class JobQueue:
@@ -35,27 +46,16 @@ class JobQueue:
         after_done: Jobs = None, **options: Any,
     ) -> Job[Any]:
         """Queue a job with options. A job among the arguments stands for its result."""
-        job = make_job(self._usable(), function, args, kwargs, after, after_done, options)
-        return self._add(job)
+        return self._queue(JobRequest(function, args, kwargs, after, after_done, options))
     # fmt: on
 
-    def _usable(self) -> Dispatcher:
-        raise NotImplementedError
-
-    def _add(self, record: JobRecord) -> Job[Any]:
+    def _queue(self, request: JobRequest) -> Job[Any]:
         raise NotImplementedError
 
 
-def make_job(
-    dispatcher: Dispatcher,
-    function: Callable[..., Any],
-    args: object,
-    kwargs: object,
-    after: Jobs,
-    after_done: Jobs,
-    values: Any,
-) -> JobRecord:
+def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
     """Raises `InvalidSetting` or `NotRunning`."""
+    function, args, kwargs, after, after_done, values = request
     dispatcher.check_open()
     options.read_one("function", function, options.function)
     if not isinstance(args, list | tuple):

@@ -19,7 +19,7 @@ from tasc.jobs.follow_up import calling_back, end_for_caller
 from tasc.jobs.group import Group
 from tasc.jobs.group_run import OnError
 from tasc.jobs.job import Job
-from tasc.jobs.ordering import JobQueue
+from tasc.jobs.ordering import JobQueue, JobRequest, make_job
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import PoolOptions, PoolSpec, pool_spec
 from tasc.settings import options as schema
@@ -146,7 +146,8 @@ class Pool(JobQueue, concurrent.futures.Executor):
         log_queue.flush()
         return unfinished
 
-    def _add(self, record: JobRecord) -> Job[Any]:
+    def _queue(self, request: JobRequest) -> Job[Any]:
+        record = make_job(self._usable(), request)
         job: Job[Any] = record.handle
         return self._dispatcher.admit([record]) or job
 

@@ -34,7 +34,7 @@ rt.start_scheduler(Counter, intervall="1s")  # type: ignore[call-arg]
 rt.start_scheduler(Counter, misfire="twice")  # type: ignore[arg-type]
 rt.schedule(Counter, "a", bufer=1)  # type: ignore[call-overload]
 tasc.Pool(retries="3")  # type: ignore[arg-type]
-pool.queue(plain, dealy="1s")  # type: ignore[call-arg]
+pool.queue(plain, dealy="1s")  # type: ignore[call-overload]
 supervisors.Supervisor.start([], strategy="all")  # type: ignore[call-overload]
 """
 
