@@ -7,6 +7,7 @@ workers, mailboxes and executors, each of which wakes its reader even if it is i
 """
 
 import _thread
+import contextvars
 import itertools
 import sys
 import threading
@@ -40,7 +41,7 @@ def run_shielded(change: Callable[..., T], *args: Any) -> T:
 
     try:
         # Not `threading.Thread`: an interrupt inside its `start` can leave a lock held.
-        _thread.start_new_thread(run, ())
+        _thread.start_new_thread(contextvars.copy_context().run, (run,))
         ended.acquire()
     except BaseException as error:
         if _is_refusal(error):
@@ -76,4 +77,5 @@ def _is_nested() -> bool:
     frames = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     inside = (module.partition(".")[0] in shielded_packages for module in modules)
+    # Two stretches of our frames have foreign ones between them.
     return sum(is_inside for is_inside, _ in itertools.groupby(inside)) > 1

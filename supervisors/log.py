@@ -10,6 +10,7 @@ import functools
 import logging
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -55,13 +56,16 @@ class LogQueue:
             self.put(written.release, logging.CRITICAL)
             written.acquire(timeout=timeout)
 
-    def keep_up(self) -> None:
-        """Let the event just queued be written before what follows, unless a handler is slow."""
+    def flush_latest(self) -> None:
+        """Wait briefly for the event just queued. Older ones still waiting show a slow handler."""
         if len(self._writes) == 1:
-            self.flush(0.25)
+            self.flush(0.05)
 
     def flush_at_exit(self) -> None:
-        self._write_all()  # On this thread, since Python 3.12 may refuse to start a worker now.
+        if self._writes and not self._writing.locked():
+            time.sleep(0.05)
+            if not self._writing.locked():  # No worker came: Python 3.12 starts none at exit.
+                self._write_all()
         self.flush(EXIT_TIMEOUT)
 
     def _write_all(self) -> None:
@@ -73,7 +77,7 @@ class LogQueue:
                     self._writes.popleft()
                 if dropped := self._dropped:
                     self._dropped -= dropped
-                    log.write(logging.WARNING, "log_events_suppressed", name="*", count=dropped)
+                    log.warning("log_events_suppressed", name="*", count=dropped)
             finally:
                 self._writing.release()
 
@@ -105,7 +109,8 @@ class Log:
         """Queue `event`. It never blocks, and runs no user code."""
         if self.wants(level):
             run = contextvars.copy_context().run
-            log_queue.put(functools.partial(run, self.write, level, event, **fields), level)
+            write = functools.partial(run, self._write, level, event, fields, time.time())
+            log_queue.put(write, level)
 
     def info(self, event: str, **fields: object) -> None:
         self.emit(logging.INFO, event, **fields)
@@ -118,18 +123,39 @@ class Log:
 
     def write(self, level: int, event: str, **fields: object) -> None:
         """Call the handlers now. A broken one is reported on stderr."""
+        if self.wants(level):
+            self._write(level, event, fields, time.time())
+
+    def _write(self, level: int, event: str, fields: dict[str, object], at: float) -> None:
         try:
             for key, value in fields.items():
                 if isinstance(value, BaseException):
                     fields[key] = formattable(value) if key == "exc_info" else summary(value)
-            method = getattr(self.bind(), logging.getLevelName(level).lower())
-            try:
-                method(event, **fields)
-            except KeyError:  # `render_to_log_kwargs` passed `logging` a name that it reserves.
-                renamed = {key: f"{key}_" for key in _RESERVED_BY_LOGGING - {"exc_info"}}
-                method(event, **{renamed.get(key, key): each for key, each in fields.items()})
+            if _structlog_is_configured():
+                self._write_to_structlog(level, event, fields)
+            else:
+                self._write_to_logging(level, event, fields, at)
         except BaseException as error:
             report_broken_handler(event, error)
+
+    def _write_to_structlog(self, level: int, event: str, fields: dict[str, object]) -> None:
+        method = getattr(self.bind(), logging.getLevelName(level).lower())
+        try:
+            method(event, **fields)
+        except KeyError as error:  # `render_to_log_kwargs` may pass a name that `logging` reserves.
+            if "LogRecord" not in str(error):
+                raise
+            renamed = {key: f"{key}_" for key in _RESERVED_BY_LOGGING - {"exc_info"}}
+            method(event, **{renamed.get(key, key): each for key, each in fields.items()})
+
+    def _write_to_logging(self, level: int, event: str, fields: dict[str, Any], at: float) -> None:
+        # Not through structlog: a child that is forked during its import would hang on that lock.
+        (line,), options = _render_for_logging(self._logger, "", {"event": event, **fields})
+        error = options.get("exc_info")
+        exc_info = None if error is None else (type(error), error, error.__traceback__)
+        record = self._logger.makeRecord(self._name, level, __file__, 0, line, (), exc_info)
+        record.created, record.msecs = at, at % 1 * 1000
+        self._logger.handle(record)
 
 
 def report_broken_handler(event: str, error: BaseException) -> None:

@@ -6,6 +6,7 @@ import threading
 
 from supervisors.actors.waiting import Wakeup
 from supervisors.interrupts import run_shielded
+from supervisors.log import EXIT_TIMEOUT, log_queue
 
 
 class KeepAlive:
@@ -43,8 +44,9 @@ class KeepAlive:
             with self._lock:
                 if not self._holders:
                     self._running = False
-                    return
+                    break
             self._wakeup.wait(threading.TIMEOUT_MAX)
+        log_queue.flush(EXIT_TIMEOUT)  # A child of `multiprocessing` runs no exit handlers.
 
 
 keepalive = KeepAlive()

@@ -57,6 +57,7 @@ def refuse(entry: object, recipient: object) -> None:
 class Mailbox(Lifetime):
     """An unbounded queue of bare messages and envelopes. It starts without its token."""
 
+    # `_token` has no value. It is set while free, and `del` takes it in one atomic step.
     __slots__ = ("_is_idle", "_token", "closed", "leaving", "queue", "runner")
 
     def __init__(self, closed: bool = False) -> None:

@@ -25,7 +25,7 @@ def adopt(actor: pykka.ThreadingActor, system: ActorSystem) -> ActorCell:
     Ref.__init__(ref, cell)
     while not inbox.empty():
         cell.put(inbox.get())
-    if (early := vars(ref).get("_outsider")) is not None:
+    if (early := vars(ref).get("_foreign_lifetime")) is not None:
         early.follow(cell)
     return cell
 
@@ -48,9 +48,9 @@ class ForeignLifetime(Lifetime):
     @classmethod
     def of(cls, ref: pykka.ActorRef[Any]) -> ForeignLifetime:
         with creation_lock:
-            if "_outsider" not in vars(ref):
-                vars(ref)["_outsider"] = cls(ref)
-            foreign: ForeignLifetime = vars(ref)["_outsider"]
+            if "_foreign_lifetime" not in vars(ref):
+                vars(ref)["_foreign_lifetime"] = cls(ref)
+            foreign: ForeignLifetime = vars(ref)["_foreign_lifetime"]
             return foreign
 
     def follow(self, cell: ActorCell) -> None:

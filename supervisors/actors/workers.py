@@ -176,8 +176,9 @@ class Workers:
     def _stand_by(self) -> None:
         """Take no work while another worker is finishing turns without blocking.
 
-        A GIL that took a whole switch interval to come was not given up by a blocked worker. To
-        step in then would pile workers up in mid-turn, and the unfair GIL would starve one.
+        If this worker waited a whole switch interval for the GIL, and others began turns meanwhile,
+        then they are busy and not blocked. To join them would gain nothing, and since Python does
+        not hand the GIL round in order, one of them could be left in mid-turn for long.
         """
         since, turns = self._woken_at
         while self.turns > turns + 1 and time.monotonic() - since > sys.getswitchinterval():

@@ -43,7 +43,7 @@ class ChildExit:
 
     child: Child
     reason: Reason
-    verdict: Decision
+    decision: Decision
     streak: int
     delay_seconds: float
 
@@ -95,11 +95,11 @@ class BaseSupervisor(Actor, Described):
     def on_child_exit(self, exit: ChildExit) -> None:
         """Called for each exit that the supervisor did not cause. By default it is logged."""
         if is_clean(exit.reason):
-            log.info("child_exited", child=exit.child.id, reason=exit.reason, action=exit.verdict)
-            log_queue.keep_up()
+            log.info("child_exited", child=exit.child.id, reason=exit.reason, action=exit.decision)
+            log_queue.flush_latest()
         else:
-            event = "child_evicted" if exit.verdict == "evict" else "child_crashed"
-            self._log_crash(event, exit.child, exit.reason, action=exit.verdict)
+            event = "child_evicted" if exit.decision == "evict" else "child_crashed"
+            self._log_crash(event, exit.child, exit.reason, action=exit.decision)
 
     def on_unclean_stop(self, child: Child, reason: Reason) -> None:
         """Called for a child that was told to stop, and had crashed, crashes or is killed."""
@@ -325,7 +325,7 @@ class BaseSupervisor(Actor, Described):
         )
         error.__cause__ = cause if isinstance(cause, BaseException) else None
         log.error("supervisor_gave_up", supervisor=self._name, child=record.child.id, cause=cause)
-        log_queue.keep_up()
+        log_queue.flush_latest()
         self._actor_cell.give_up(error)
 
     @staticmethod
@@ -376,7 +376,7 @@ class BaseSupervisor(Actor, Described):
                 record.mark_stopped("shutdown")
         if "_crash_log" in vars(self):
             self._crash_log.flush()
-            log_queue.keep_up()
+            log_queue.flush_latest()
 
     def _leave_stopped(self, record: ChildRecord, reason: Reason) -> None:
         if self._keeps_stopped_children and record.child.restart != "temporary":
@@ -404,4 +404,4 @@ class BaseSupervisor(Actor, Described):
         if isinstance(reason, BaseException):
             fields["exc_info"] = reason
         self._crash_log.emit(logging.ERROR, event, child=child.id, reason=reason, **fields)
-        log_queue.keep_up()
+        log_queue.flush_latest()

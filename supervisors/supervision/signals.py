@@ -162,7 +162,7 @@ def kill(ref: AnyRef) -> None:
     current message instead.
     """
     run_shielded(_kill, ref)
-    log_queue.keep_up()
+    log_queue.flush_latest()
 
 
 def _kill(ref: AnyRef) -> None:

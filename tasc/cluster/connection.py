@@ -118,10 +118,11 @@ class StoreConnection:
 
     def _watch(self) -> None:
         """Log a failure when the store thread is stuck on SQLite's lock, which has no timeout."""
-        times = 0
+        silent_checks = 0
         while not self._has_ended.wait(self._lease / 2):
-            times = times + 1 if self.problem and self._complained_at == -math.inf else 0
-            if times == 2:  # Not at the first, or this process's own pause would count.
+            is_unreported = self.problem and self._complained_at == -math.inf
+            silent_checks = silent_checks + 1 if is_unreported else 0
+            if silent_checks == 2:  # Not at the first, or this process's own pause would count.
                 log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
 
     def wake(self) -> None:

@@ -178,7 +178,7 @@ class Engine:
         has_closed = Lifetime()
 
         def close_instances() -> None:
-            shutdown.await_terminates(scheduler, deadline, after_grace())
+            shutdown.await_terminates([scheduler], deadline, after_grace())
             log_queue.flush()
             has_closed.announce("normal")
 
@@ -196,7 +196,7 @@ class Engine:
         if removal is not own:  # Done twice, it could hit a new scheduler of the same name.
             removal.wait(deadline - time.monotonic())
             return
-        with self._naming:  # Its start has asked the branch by now.
+        with self._naming:  # `start_scheduler` may still hold it, and its add must come first.
             tree = self.tree
         tree.remove_scheduler(scheduler.name, deadline)
         shutdown.end_tasks(scheduler, deadline)
@@ -332,14 +332,14 @@ class Engine:
             deadline.wait(scheduler.executor.wait_until_idle)
         if self.cluster is not None:
             self.cluster.connection.begin_leaving()
+        latest = deadline.or_grace() + MAX_OVERRUN_SECONDS / 2  # Else the graces would add up.
         for scheduler in schedulers:
             shutdown.name_unfinished(scheduler)
-            self._remove_scheduler(scheduler, deadline.or_grace())
+            self._remove_scheduler(scheduler, min(deadline.or_grace(), latest))
         if self.cluster is not None:
             self.cluster.close(deadline.or_grace())
         grace = after_grace()
-        for scheduler in schedulers:
-            shutdown.await_terminates(scheduler, deadline.at, grace)
+        shutdown.await_terminates(schedulers, deadline.at, grace)
         tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
         self._stop_pools()  # Last, since runs and subscribers hand them work.
 
@@ -354,21 +354,24 @@ class Engine:
         grace = after_grace()
         for pool in pools:
             pool.dispatcher.executor.wait_for_cancelled(grace)
+            pool_shutdown.wait_until_empty(pool.dispatcher, grace)  # For done-callbacks.
             pool.closer.release()
 
     def _finish(self) -> None:
         at_exit.unregister(self._stop_at_exit)
-        for service in self._services:
-            service.close()
-        if self.cluster is not None:
-            self.cluster.close(0)
-        self.env.loop.close()
-        self.env.system.close()
-        if self._tree is not None:
-            log.info("runtime_stopped", node=self.env.node)
-        log_queue.flush()
-        self.has_stopped = True
-        wake_all(self.stop_waiters)
+        try:
+            for service in self._services:
+                service.close()
+            if self.cluster is not None:
+                self.cluster.close(0)
+            self.env.loop.close()
+            self.env.system.close()
+            if self._tree is not None:
+                log.info("runtime_stopped", node=self.env.node)
+            log_queue.flush()
+        finally:
+            self.has_stopped = True
+            wake_all(self.stop_waiters)
 
 
 def new_receiver(

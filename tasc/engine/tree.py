@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -74,9 +75,9 @@ class Branch(DynamicSupervisor):
 
     def on_child_exit(self, exit: ChildExit) -> None:
         super().on_child_exit(exit)
-        if exit.verdict != "restart":
+        if exit.decision != "restart":
             self._specs.pop(exit.child.id, None)
-        if exit.verdict == "evict":
+        if exit.decision == "evict":
             self._evicted[exit.child.id] = exit.reason
             for id in list(self._evicted)[:-KEPT_EVICTIONS]:
                 del self._evicted[id]
@@ -92,6 +93,11 @@ def evicted_node(id: Hashable, reason: Reason) -> Node:
     return Node(id=id, kind="worker", status="evicted", last_error=summary(reason))
 
 
+def _kill_if_alive(ref: pykka.ActorRef[Any]) -> None:
+    with contextlib.suppress(pykka.ActorDeadError):
+        kill(ref)
+
+
 class Tree:
     def __init__(
         self,
@@ -101,6 +107,7 @@ class Tree:
         system: ActorSystem,
     ) -> None:
         self.evicted_subscribers: dict[Hashable, Reason] = {}
+        self._workers = system.workers
         records = {"subscribers": self.evicted_subscribers}
         branches = [
             Child(name, Branch, ({}, records.get(name, {})), evict_after="never")
@@ -147,9 +154,8 @@ class Tree:
         while below := [child for ref in levels[-1] for child in children_of(ref).values()]:
             levels.append(below)
         for level in reversed(levels):
-            for ref in level:
-                with contextlib.suppress(pykka.ActorDeadError):
-                    kill(ref)
+            for ref in level:  # On a worker, since pykka calls log handlers as an actor ends.
+                self._workers.submit(functools.partial(_kill_if_alive, ref))
             if lifetime_of(self.root).wait(0.1):
                 return
 

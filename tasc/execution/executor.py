@@ -45,7 +45,7 @@ class Executor:
         self.running: dict[Call, bool] = {}
         self.slots = Slots(limit, self.running)
         self.abandoned: dict[Call, bool] = {}
-        """The calls that have not returned, and whether each was cancelled or else timed out."""
+        """The calls whose return is unreported. A stop waits for those that map to true."""
         self.abandoned_by_subject = Counter[Hashable]()
         self.draining = False
         """While true, a call ends unstarted unless it `runs_while_draining`."""
@@ -236,7 +236,10 @@ class Executor:
             self._on_slot_freed()
 
     def _arrive(self, call: Call) -> None:
-        """Called after `on_abandon` and at the call's return. The later one reports the return."""
+        """Two threads call this: one after `on_abandon`, and the call's own as it returns.
+
+        The later one reports the return, so that `on_late_return` always follows `on_abandon`.
+        """
         with self._lock:
             call.arrivals += 1
             if call.arrivals == 1:

@@ -1,9 +1,8 @@
 """An executor's limit on calls at once, which leaves out those that wait for another call."""
 
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Container
 
-from supervisors.lowlevel import Waiters, wake_all
 from tasc.execution.call import Call
 
 
@@ -15,7 +14,8 @@ class Slots:
         self._running = running
         self._waits: dict[Call, int] = {}
         """The calls that have lent their slot. A coroutine can be in several waits at once."""
-        self._reclaiming: dict[Call, Waiters] = {}
+        self._owed = 0
+        """How many calls went on after a wait though no slot was free."""
         self._lock = threading.Lock()  # A call may time out while it lends or reclaims its slot.
 
     @property
@@ -23,18 +23,18 @@ class Slots:
         return len(self._waits)
 
     def are_all_free(self) -> bool:
-        return len(self.free) == self._limit and not self._waits
+        return len(self.free) - self._owed == self._limit and not self._waits
 
     def give_back(self, call: Call | None) -> None:
         """Free the slot of a call that has left `running`, unless the call had lent it."""
-        if self._waits and call is not None:
+        if self._waits or self._owed:
             with self._lock:
-                if self._waits.pop(call, None) is not None:
-                    wake_all(self._reclaiming.pop(call, None))
+                if call is not None and self._waits.pop(call, None) is not None:
+                    return
+                if self._owed:
+                    self._owed -= 1
                     return
         self.free.append(None)
-        if self._reclaiming:
-            self._hand_over()
 
     def lend(self, call: Call) -> bool:
         """Begin a wait. Says whether that freed a slot."""
@@ -45,28 +45,18 @@ class Slots:
             if had_slot and call not in self._running:
                 del self._waits[call]
                 return False
-            wake_all(self._reclaiming.pop(call, None))
         if had_slot:
             self.give_back(None)
         return had_slot
 
-    def reclaim(self, call: Call) -> tuple[Waiters, Callable[[], bool]]:
-        """End a wait. Returns what to `block` on until the call gets a slot, before the backlog."""
-        waiters: Waiters = []
+    def reclaim(self, call: Call) -> None:
+        """End a wait. It never blocks: the calls that have the slots may need this one's locks."""
         with self._lock:
-            if call in self._waits:
+            if self._waits.get(call, 0) > 1:
                 self._waits[call] -= 1
-                if not self._waits[call]:
-                    self._reclaiming[call] = waiters
-        self._hand_over()
-        return waiters, lambda: self._reclaiming.get(call) is not waiters
-
-    def _hand_over(self) -> None:
-        with self._lock:
-            for call in list(self._reclaiming)[: len(self.free)]:
+            elif call in self._waits:
                 try:
                     self.free.pop()
-                except IndexError:  # A worker took it for the backlog, and will give it back.
-                    return
+                except IndexError:
+                    self._owed += 1
                 del self._waits[call]
-                wake_all(self._reclaiming.pop(call))

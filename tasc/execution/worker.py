@@ -124,7 +124,7 @@ def _leave_stopping_to_the_parent() -> None:
     # A terminal's Ctrl-C and systemd's SIGTERM go to every process, and the parent stops its
     # workers in order. Unlike `SIG_IGN`, a handler is not passed on to programs that a call starts.
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, _ignore)
     if hasattr(os, "setsid"):
         os.setsid()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -141,8 +141,13 @@ def _unblock_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 def _obey_sigterm() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGTERM) is _ignore:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _unblock_sigterm()
 
 

@@ -225,7 +225,7 @@ class Dispatcher:
                 self._end(job, to.CANCELLED)
             elif call.has_begun:
                 self._end(job, SUCCESS, call.value)
-            elif call.value:
+            elif call.value:  # `reschedule_if` said yes.
                 job.call = None
                 self._back_off(job, to.RESCHEDULE, 1)
             else:

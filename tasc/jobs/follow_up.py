@@ -17,17 +17,20 @@ calling_back: dict[int, list[JobRecord]] = {}
 
 def follow_up(jobs: Iterable[JobRecord], calls_back_here: bool = False) -> None:
     """Unless told otherwise, it leaves the callbacks to a worker, since one may block."""
-    if with_callbacks := _spread(jobs):
+    if with_callbacks := _tell_groups_and_dependants(jobs):
         (_call_back if calls_back_here else _post)(with_callbacks)
 
 
 def end_for_caller(env: ExecutionEnv, end: Callable[[], Iterable[JobRecord]]) -> None:
-    """Follow up the jobs that `end()` returns. As with any future, the caller runs callbacks."""
+    """Follow up the jobs that `end()` returns. As with any future, the caller runs callbacks.
+
+    A worker runs them instead if the caller is the event loop, or is interrupted.
+    """
     with_callbacks: list[JobRecord] = []
     is_left_to_worker = env.loop.is_current()
 
     def change() -> None:
-        with_callbacks.extend(_spread(end()))
+        with_callbacks.extend(_tell_groups_and_dependants(end()))
         if is_left_to_worker:  # Read last: the caller may have been interrupted meanwhile.
             _post(with_callbacks)
 
@@ -44,7 +47,7 @@ def end_for_caller(env: ExecutionEnv, end: Callable[[], Iterable[JobRecord]]) ->
     run_or_repair(leave_to_worker, change_and_call_back)
 
 
-def _spread(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+def _tell_groups_and_dependants(jobs: Iterable[JobRecord]) -> list[JobRecord]:
     """Returns the jobs that have callbacks. Those come last, since one may wait for any job."""
     ended, with_callbacks = [*jobs], []
     for job in ended:  # It grows as one end brings about others.
@@ -67,13 +70,13 @@ def _post(jobs: list[JobRecord]) -> None:
         jobs[0].owner.executor.env.system.workers.submit(functools.partial(_call_back, jobs))
 
 
-def _call_back(jobs: list[JobRecord], logged: type[BaseException] = BaseException) -> None:
+def _call_back(jobs: list[JobRecord], caught: type[BaseException] = BaseException) -> None:
     thread = threading.get_ident()
     outer = calling_back.get(thread, [])
     try:
         calling_back[thread] = outer + jobs
         for job in jobs:
-            job.run_callbacks(logged)
+            job.run_callbacks(caught)
             job.owner.remove_finished(job)
     finally:
         calling_back[thread] = outer

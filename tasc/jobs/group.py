@@ -3,15 +3,15 @@
 from collections.abc import Generator
 from typing import Any, Self
 
-from supervisors.lowlevel import run_shielded
+from supervisors.lowlevel import block, run_shielded, suspend
 from tasc.errors import InvalidSetting, TascError
-from tasc.jobs import waiting
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.group_run import NOT_QUEUED, GroupRun, OnError
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import SUCCESS, JobStatus
 from tasc.jobs.ordering import JobQueue, JobRequest, make_job
 from tasc.jobs.record import JobRecord
+from tasc.jobs.waiting import giving_way
 
 
 class Group(JobQueue):
@@ -37,12 +37,13 @@ class Group(JobQueue):
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the group has ended, and say whether it has."""
-        run, names = self._run, ("wait()", "await group")
-        if run.has_ended():
-            return True
-        self._prepare_wait(timeout)
-        executor = self._dispatcher.executor
-        return waiting.block_for(executor, run.waiters, run.has_ended, timeout, *names)
+        if not (run := self._run).has_ended():
+            self._prepare_wait(timeout)
+            if timeout != 0:
+                self._dispatcher.env.loop.forbid_blocking("wait()", "await group")
+                with giving_way(self._dispatcher.executor):
+                    block(run.waiters, run.has_ended, timeout)
+        return run.has_ended()
 
     def result(self, timeout: float | None = None) -> list[Any]:
         """The members' results, in their order. Raises `GroupFailed` or `TimeoutError`."""
@@ -55,8 +56,8 @@ class Group(JobQueue):
     def __await__(self) -> Generator[Any, None, list[Any]]:
         if not (run := self._run).has_ended():
             self._prepare_wait(None)
-            executor = self._dispatcher.executor
-            yield from waiting.suspend_for(executor, run.waiters, run.has_ended).__await__()
+            with giving_way(self._dispatcher.executor):
+                yield from suspend(run.waiters, run.has_ended).__await__()
         return self.result()
 
     def __enter__(self) -> Self:

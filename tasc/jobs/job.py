@@ -5,9 +5,10 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from tasc.jobs import waiting
+from supervisors.lowlevel import block, suspend
 from tasc.jobs.lifecycle import CANCELLED, DOING, JobStatus
 from tasc.jobs.record import JobRecord
+from tasc.jobs.waiting import giving_way
 
 T = TypeVar("T")
 
@@ -84,8 +85,12 @@ class Job(Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         record = self._record
         if record.ended_as is None:
-            wait = (record.owner.executor, record.prepare_wait(timeout), self.done)
-            if not waiting.block_for(*wait, timeout, "result()", "await job"):
+            waiters = record.prepare_wait(timeout)
+            if timeout != 0:
+                record.owner.executor.env.loop.forbid_blocking("result()", "await job")
+                with giving_way(record.needed_executor()):
+                    block(waiters, self.done, timeout)
+            if record.ended_as is None:
                 raise TimeoutError(f"{self} is still {record.status}")
         if record.ended_as is CANCELLED:
             why = record.cancel_reason
@@ -109,8 +114,9 @@ class Job(Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         """Wait for the result. A waiter that gives up does not cancel the job."""
         if not self.done():
-            executor, waiters = self._record.owner.executor, self._record.prepare_wait(None)
-            yield from waiting.suspend_for(executor, waiters, self.done).__await__()
+            waiters = self._record.prepare_wait(None)
+            with giving_way(self._record.needed_executor()):
+                yield from suspend(waiters, self.done).__await__()
         return self.result()
 
     # `concurrent.futures.wait` and `as_completed` read these three, and use the first as a lock.

@@ -142,6 +142,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
         run_shielded(shutdown.begin_stop, self._dispatcher)
         shutdown.wait_until_empty(self._dispatcher, deadline)
         unfinished = run_shielded(shutdown.end_stop, self._dispatcher)
+        shutdown.wait_until_empty(self._dispatcher, time.monotonic() + shutdown.CALLBACKS_TIMEOUT)
         run_shielded(self._closer.release)
         log_queue.flush()
         return unfinished

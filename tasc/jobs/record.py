@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from supervisors.lowlevel import Timer, Waiters, wake_all
 from tasc.execution.call import Call
 from tasc.execution.executor import Executor
-from tasc.jobs.lifecycle import CANCELLED, SUCCESS, JobStatus
+from tasc.jobs.lifecycle import CANCELLED, SUCCESS, WAITING, JobStatus
 from tasc.jobs.settings import JobSettings
 from tasc.jobs.state import JobState
 from tasc.log import log
@@ -130,6 +130,10 @@ class JobRecord(JobState):
                 self._waiters = []
             return self._waiters
 
+    def needed_executor(self) -> Executor | None:
+        """The executor in which it waits for a slot now, if any."""
+        return self.owner.executor if self.status is WAITING else None
+
     def future_waiters(self) -> list[Any]:
         with self.lock:
             if self._future_waiters is None:
@@ -163,15 +167,15 @@ class JobRecord(JobState):
                 return
         self._call_back(callback, Exception)
 
-    def run_callbacks(self, logged: type[BaseException]) -> None:
-        """If one raises what is not `logged`, calling this again runs the rest."""
+    def run_callbacks(self, caught: type[BaseException]) -> None:
+        """If one raises what is not `caught`, calling this again runs the rest."""
         while self.callbacks:
-            self._call_back(self.callbacks.pop(0), logged)
+            self._call_back(self.callbacks.pop(0), caught)
 
-    def _call_back(self, callback: Callable[[], object], logged: type[BaseException]) -> None:
+    def _call_back(self, callback: Callable[[], object], caught: type[BaseException]) -> None:
         try:
             callback()
-        except logged as error:
+        except caught as error:
             log.error("job_callback_failed", job=self.id, exc_info=error)
 
 

@@ -16,6 +16,9 @@ from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import DELAYED, MOVES, RESCHEDULE, JobStatus
 from tasc.jobs.record import JobRecord
 
+CALLBACKS_TIMEOUT = 0.5
+"""How long a stop waits for the done-callbacks of the jobs that it has aborted."""
+
 _WHY = "at the shutdown of its pool"
 _POSTPONED = (DELAYED, RESCHEDULE)
 

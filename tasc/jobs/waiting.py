@@ -1,52 +1,31 @@
 """Waiting for a job or a group. A job that waits gives up its worker meanwhile."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator
 
-from supervisors.lowlevel import Waiters, block, suspend
-from tasc.execution.call import Call, running_call
-from tasc.execution.executor import Executor
+from tasc.execution.call import running_call
 
-MAX_WAITING_FOR_OTHER_POOLS = 1000
-"""Each keeps a thread. Waits within a pool have no limit, since one could deadlock it."""
-
-
-def block_for(
-    awaited: Executor,
-    waiters: Waiters,
-    is_done: Callable[[], bool],
-    timeout: float | None,
-    name: str,
-    awaitable_form: str,
-) -> bool:
-    if timeout == 0:
-        return is_done()
-    awaited.env.loop.forbid_blocking(name, awaitable_form)
-    call = _lend_slot(awaited)
-    try:
-        return block(waiters, is_done, timeout)
-    finally:
-        if call is not None:
-            reclaiming, has_slot = call.executor.slots.reclaim(call)
-            block(reclaiming, has_slot, None)
+MAX_WAITING = 1000
+"""How many of a pool's jobs may give way at once, since each keeps a thread."""
 
 
-async def suspend_for(awaited: Executor, waiters: Waiters, is_done: Callable[[], bool]) -> None:
-    call = _lend_slot(awaited, is_blocking=False)
-    try:
-        await suspend(waiters, is_done)
-    finally:
-        if call is not None:
-            await suspend(*call.executor.slots.reclaim(call))
+@contextlib.contextmanager
+def giving_way(needed: object = None) -> Iterator[None]:
+    """Around a wait: if the caller is a job, another may run in its place.
 
-
-def _lend_slot(awaited: Executor, is_blocking: bool = True) -> Call | None:
+    `needed` is the executor in which the awaited work has yet to start. A job of that executor
+    always gives way, or it might hold the very slot that the work is waiting for.
+    """
     call = running_call.get(None)
-    if call is None or not call.lends_slot:
-        return None
-    own = call.executor
-    if own is not awaited and own.slots.lent >= MAX_WAITING_FOR_OTHER_POOLS:
-        return None
-    if is_blocking and own.env.loop.is_current():  # The slot's next holder may need this loop.
-        return None
-    own.lend_slot(call)
-    return call
+    if (
+        call is None
+        or not call.lends_slot
+        or (call.executor is not needed and call.executor.slots.lent >= MAX_WAITING)
+    ):
+        yield
+    else:
+        call.executor.lend_slot(call)
+        try:
+            yield
+        finally:
+            call.executor.slots.reclaim(call)

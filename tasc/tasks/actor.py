@@ -95,14 +95,15 @@ class TaskActor(Actor):
     def _take_turn(self) -> None:
         self.cell.dispatch(TaskActor._advance, False)
 
-    def _take_step(self) -> None:
+    def _take_clock_step(self) -> None:
+        """A manual clock has begun to advance, which lets a zero interval run once."""
         self.cell.dispatch(TaskActor._advance, True)
 
-    def _advance(self, is_step: bool) -> None:
+    def _advance(self, is_clock_step: bool) -> None:
         with self._task.lock:
-            self._do_next(self._task, is_step)
+            self._do_next(self._task, is_clock_step)
 
-    def _do_next(self, task: Task, is_step: bool) -> None:
+    def _do_next(self, task: Task, is_clock_step: bool) -> None:
         env = self._env
         if task.end_reason is not None:
             self.cell.signal("normal")
@@ -117,14 +118,14 @@ class TaskActor(Actor):
                 self._serve_builtin_joins()
         elif env.executor.draining:
             self._close("shutdown")
-        elif env.backend.holds_lease() and (self._is_open or not self._open_instance()):
+        elif env.backend.holds_lease() and (self._is_open or not self._wait_for_instance()):
             if task.requests:
                 self._serve(task.requests[0])
             elif task.state.due is not None and (not task.state.paused or task.state.may_run):
-                self._run_when_due(task, is_step)
+                self._run_when_due(task, is_clock_step)
 
-    def _open_instance(self) -> bool:
-        """Take the next step toward an open instance. False if there is nothing to wait for."""
+    def _wait_for_instance(self) -> bool:
+        """Take the next step toward an open instance. True if the actor must wait for it."""
         env, task = self._env, self._task
         if env.executor.abandoned and env.refusal(task):
             return False
@@ -189,7 +190,7 @@ class TaskActor(Actor):
             served = True
         return served
 
-    def _run_when_due(self, task: Task, is_step: bool) -> None:
+    def _run_when_due(self, task: Task, is_clock_step: bool) -> None:
         env, state = self._env, task.state
         if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
             return
@@ -206,8 +207,8 @@ class TaskActor(Actor):
         start_at = due + task.jitter
         if start_at > now:
             self._set_timer(timers.at(start_at, TaskActor._take_turn, self, schedule.on_wall_clock))
-        elif timers.driven and not is_step and state.interval == 0:
-            self._set_timer(timers.next_step(TaskActor._take_step, self))
+        elif timers.driven and not is_clock_step and state.interval == 0:
+            self._set_timer(timers.next_step(TaskActor._take_clock_step, self))
         else:
             if schedule.on_wall_clock:
                 start_at += env.system.clock.monotonic() - now

@@ -21,7 +21,8 @@ def joined(env: TaskEnv, task: Task, join: Join, result: tuple[Any, float | None
     task.state.joined(
         schedule, schedule.now(), result, join.args, join.detached, settings.immediate
     )
-    if not settings.immediate if is_new else result[1] is not None:
+    has_own_interval = result[1] is not None
+    if (is_new and not settings.immediate) or (not is_new and has_own_interval):
         task.on_new_due_time(settings.jitter)
     if is_new:
         env.stats.note("task_started", task.id)

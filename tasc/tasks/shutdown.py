@@ -32,13 +32,18 @@ def end_tasks(scheduler: Scheduler, deadline: float) -> None:
     log.info("scheduler_stopped", scheduler=scheduler.name)
 
 
-def await_terminates(scheduler: Scheduler, deadline: float, cancelled_deadline: float) -> None:
+def await_terminates(schedulers: list[Scheduler], deadline: float, grace: float) -> None:
     """Wait for `terminate`, which for a cancelled call comes once that call has returned."""
-    executor = scheduler.executor
-    executor.wait_for_cancelled(cancelled_deadline)
-    if not executor.wait_until_idle(max(deadline, cancelled_deadline)):
-        name_unfinished(scheduler)
-        executor.cancel_all()
-        executor.wait_for_cancelled(time.monotonic() + 0.1)
-    executor.close()
-    scheduler.stats.flush()
+    overdue = []
+    for scheduler in schedulers:
+        scheduler.executor.wait_for_cancelled(grace)
+        if not scheduler.executor.wait_until_idle(max(deadline, grace)):
+            name_unfinished(scheduler)
+            scheduler.executor.cancel_all()
+            overdue.append(scheduler)
+    grace = time.monotonic() + 0.1
+    for scheduler in overdue:
+        scheduler.executor.wait_for_cancelled(grace)
+    for scheduler in schedulers:
+        scheduler.executor.close()
+        scheduler.stats.flush()

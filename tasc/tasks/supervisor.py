@@ -50,7 +50,7 @@ class TaskSupervisor(DynamicSupervisor):
             return
         task, env = cast(Task, exit.child.id), self._env
         error = exit.reason if isinstance(exit.reason, BaseException) else killed()
-        is_evicted = exit.verdict == "evict"
+        is_evicted = exit.decision == "evict"
         with task.lock:
             delay = None if is_evicted else exit.delay_seconds
             env.stats.crashed(task.stats, error, exit.streak, delay)

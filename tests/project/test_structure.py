@@ -24,6 +24,7 @@ OTHER_WRITERS = {
     "tasc.tasks.stats": {"crashes", "runs", "timeouts"},
     "tasc.cluster.mirror": {"damage", "membership", "note", "progress", "tickets"},
     # These set up an object that they have just made, or one of a library's.
+    "supervisors.log": {"created", "msecs"},
     "supervisors.actors.threaded": {"actor_inbox"},
     "supervisors.supervision.base": {"ref"},
     "supervisors.supervision.child": {

@@ -117,7 +117,38 @@ def children(s):
     s.supervisor.terminate_child(id)
 
 
+def link_and_kill(s):
+    ref = Echo.start()
+    supervisors.link(ref, other := Echo.start())
+    supervisors.monitor(s.echo, ref)
+    supervisors.unlink(ref, other)
+    supervisors.kill(ref)
+    other.stop()
+
+
+def cancel_futures(s):
+    pool = tasc.Pool(1)
+    try:
+        pool.queue(int, delay="1h").add_done_callback(id)
+        pool.shutdown(cancel_futures=True)
+    finally:
+        pool.stop(0)
+
+
+def get(s):
+    with s.rt.subscribe("s", "old") as heard, contextlib.suppress(TimeoutError):
+        heard.get(0.0005)
+
+
+class Quiet(supervisors.Supervisor):
+    use_daemon_thread = True
+
+
 CALLS = {
+    "link, monitor and kill": link_and_kill,
+    "add_done_callback and cancel_futures": cancel_futures,
+    "get": get,
+    "start a supervisor": lambda s: Quiet.start([supervisors.Child("a", Echo)]).stop(),
     "schedule": lambda s: s.rt.schedule("s", next(numbers), detached=True),
     "schedule and close": lambda s: s.rt.schedule("s", ("new", next(numbers) % 2)).close(),
     "join and unschedule": lambda s: s.rt.unschedule("s", "old", s.rt.schedule("s", "old")),

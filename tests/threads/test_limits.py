@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import contextlib
 import gc
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import tasc
 from tasc.engine.engine import KEPT_ENDED_POOLS
+from tasc.jobs import waiting
 from tests.tasks.kit import Spy, fail, hung, play, start
 from tests.waiting import PATIENCE, eventually
 
@@ -111,23 +113,50 @@ def test_a_job_that_waits_for_another_gives_up_its_worker(outer):
         assert [job.result(PATIENCE) for job in jobs] == [8] * 20
 
 
-def test_jobs_that_wait_for_jobs_keep_to_the_size_and_start_few_threads():
-    lock, running, peaks, threads = threading.Lock(), set(), [], set()
-
-    def work():
-        with lock:
-            running.add(key := tasc.current().key)
-            peaks.append(len(running))
-        threading.Event().wait(0.0002)
-        running.remove(key)
-
+def test_jobs_that_wait_for_jobs_start_few_threads():
     def outer():
-        threads.add(threading.get_ident())
-        work()
-        pool.submit(work).result()
-        work()
+        pool.submit(threading.Event().wait, 0.0002).result()
+        return threading.get_ident()
 
     with tasc.Pool(3) as pool:
-        for job in [pool.submit(outer) for _ in range(500)]:
-            job.result(PATIENCE)
-    assert (max(peaks) <= 3, len(peaks), len(threads) < 100) == (True, 1500, True)
+        jobs = [pool.submit(outer) for _ in range(500)]
+        assert len({job.result(PATIENCE) for job in jobs}) < 100
+
+
+def test_a_job_goes_on_at_once_after_its_wait_and_none_starts_until_the_pool_has_room():
+    awaited, went_on, may_end = threading.Event(), threading.Event(), threading.Event()
+
+    def outer():
+        other.submit(awaited.wait, PATIENCE).result()
+        went_on.set()
+        may_end.wait(PATIENCE)
+
+    with tasc.Pool() as other, tasc.Pool(1) as pool:
+        pool.submit(outer)
+        stand_in = pool.submit(lambda: awaited.set() or went_on.wait(PATIENCE))
+        last = pool.submit(may_end.is_set)
+        assert stand_in.result(PATIENCE)
+        assert not concurrent.futures.wait([last], 0.05).done
+        may_end.set()
+        assert last.result(PATIENCE)
+
+
+def test_jobs_that_wait_while_they_hold_a_lock_all_finish():
+    def outer():
+        with lock:
+            return other.queue(int, delay="5ms").result()
+
+    lock = threading.Lock()
+    with tasc.Pool(2) as other, tasc.Pool(2) as pool:
+        assert [job.result(PATIENCE) for job in [pool.submit(outer) for _ in range(6)]] == [0] * 6
+
+
+def test_only_so_many_jobs_give_way_while_they_wait_for_a_running_one(monkeypatch):
+    monkeypatch.setattr(waiting, "MAX_WAITING", 5)
+    with tasc.Pool(2) as pool:
+        slow = pool.submit((gate := threading.Event()).wait, PATIENCE)
+        eventually(slow.running)
+        jobs = [pool.submit(slow.result) for _ in range(20)]
+        eventually(lambda: sum(job.running() for job in jobs) == 6)
+        assert pool._dispatcher.executor.slots.lent == 5
+        gate.set()

@@ -1,5 +1,8 @@
 import collections.abc
+import contextvars
 import functools
+import logging
+import threading
 import types
 
 import prometheus_client
@@ -160,3 +163,44 @@ def test_no_name_fails_a_prometheus_scrape(rt):
     scraped = prometheus_client.generate_latest(registry)
     assert b'scheduler="x\\\\udc80"' in scraped
     assert b'pool="y\\\\udc80"' in scraped
+
+
+def test_a_crash_in_a_forked_child_of_multiprocessing_is_written():
+    done = run_program("""
+import multiprocessing, supervisors
+class Crasher(supervisors.Actor):
+    def on_receive(self, message):
+        raise ValueError("bad price")
+child = multiprocessing.get_context("fork").Process(target=lambda: Crasher.start().tell(1))
+child.start()
+child.join()
+""")
+    assert "ValueError: bad price" in done.stderr
+
+
+def test_the_callback_of_a_job_that_a_stop_aborts_runs_before_the_stop_returns():
+    pool, heard = tasc.Pool(), []
+    job = pool.submit(lambda: (tasc.current().wait(), threading.Event().wait(0.2)))
+    job.add_done_callback(lambda job: threading.Event().wait(0.01) or heard.append(job))
+    eventually(job.running)
+    pool.stop(0)
+    assert heard == [job]
+
+
+def test_plain_logging_needs_no_structlog_which_a_fork_could_catch_in_mid_import():
+    done = run_program("""
+import logging, sys, tasc
+logging.basicConfig(level=logging.INFO)
+tasc.Runtime().start().stop()
+print("structlog" in sys.modules)
+""")
+    assert ("runtime_started" in done.stderr, done.stdout) == (True, "False\n")
+
+
+def test_an_event_of_a_public_call_sees_the_callers_context_variables(caplog):
+    request, seen = contextvars.ContextVar("request"), {}
+    caplog.handler.addFilter(lambda record: seen.setdefault(record.msg, request.get(None)))
+    request.set(7)
+    with caplog.at_level(logging.INFO, "tasc"), tasc.Runtime() as rt:
+        rt.start_pool("p")
+    assert seen["pool_started pool='p'"] == 7
