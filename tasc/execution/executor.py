@@ -203,8 +203,11 @@ class Executor:
         if self.running.pop(call, False):
             try:
                 call.on_end()
-            finally:
-                self.slots.give_back(call)  # Last, so that "idle" means that all was reported.
+            finally:  # The slot is freed last, so that "idle" means that all was reported.
+                if call.lends_slot:
+                    self.slots.give_back(call)
+                else:
+                    self.slots.free.append(None)
                 if self._idlers:
                     wake_all(self._idlers)
         else:

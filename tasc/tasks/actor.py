@@ -76,7 +76,7 @@ class TaskActor(Actor):
     def on_stop(self) -> None:
         call, reason = self._call, self.cell.leaving
         if call is not None and call.error is not UNFINISHED and not call.abandoned:
-            self._take_outcome(call)  # The call ended after the stop was signalled.
+            self.on_outcome(call, is_last=True)  # The call ended after the stop was signalled.
         self.release("normal" if reason is None else reason)
 
     def on_failure(self, _kind: Any, error: Any, _traceback: Any) -> None:
@@ -118,7 +118,9 @@ class TaskActor(Actor):
                 self._serve_builtin_joins()
         elif env.executor.draining:
             self._close("shutdown")
-        elif env.backend.holds_lease() and (self._is_open or not self._wait_for_instance()):
+        elif (env.is_local or env.backend.holds_lease()) and (
+            self._is_open or not self._wait_for_instance()
+        ):
             if task.requests:
                 self._serve(task.requests[0])
             elif task.state.due is not None and (not task.state.paused or task.state.may_run):
@@ -197,21 +199,25 @@ class TaskActor(Actor):
         if state.retry is not None:
             self._run_now(*state.retry)
             return
-        schedule, timers = env.schedule_of(task), env.system.timers
-        now, due = schedule.now(), state.due
+        timers, due = env.timers, state.due
         assert due is not None
-        if schedule.can_miss and due + task.jitter <= now:
-            outcomes.catch_up(env, task, now)
-            due = state.due
-            assert due is not None
-        start_at = due + task.jitter
+        if env.has_plain_delay:
+            now, on_wall_clock, start_at = env.now(), False, due
+        else:
+            schedule = env.schedule_of(task)
+            now, on_wall_clock = schedule.now(), schedule.on_wall_clock
+            if schedule.can_miss and due + task.jitter <= now:
+                outcomes.catch_up(env, task, now)
+                due = state.due
+                assert due is not None
+            start_at = due + task.jitter
         if start_at > now:
-            self._set_timer(timers.at(start_at, TaskActor._take_turn, self, schedule.on_wall_clock))
+            self._set_timer(timers.at(start_at, TaskActor._take_turn, self, on_wall_clock))
         elif timers.driven and not is_clock_step and state.interval == 0:
             self._set_timer(timers.next_step(TaskActor._take_clock_step, self))
         else:
-            if schedule.on_wall_clock:
-                start_at += env.system.clock.monotonic() - now
+            if on_wall_clock:
+                start_at += env.now() - now
             instance, args = self._instance, (task.id, state.value)
             run = None if instance is None else instance.run
             call = Callback(env, task, self, instance, "run", run, args, None, start_at, due)
@@ -231,7 +237,7 @@ class TaskActor(Actor):
     def _new_call(self, phase: Phase, args: Any, request: TaskRequest | None = None) -> Callback:
         """A stuck task has no instance. Its call has no function, and `_submit` refuses it."""
         env, instance = self._env, self._instance
-        function, now = getattr(instance, phase, None), env.system.clock.monotonic()
+        function, now = getattr(instance, phase, None), env.now()
         return Callback(env, self._task, self, instance, phase, function, args, request, now)
 
     def _submit(self, call: Callback) -> None:
@@ -259,43 +265,42 @@ class TaskActor(Actor):
 
     # Taking outcomes
 
-    def on_outcome(self, call: Callback) -> None:
+    def on_outcome(self, call: Callback, is_last: bool = False) -> None:
         """On the call's own thread, outside the actor's turns. The task's lock orders the two."""
-        if self.cell.leaving is None:
-            try:
-                self._take_outcome(call)
-            except BaseException as error:
-                self.cell.signal(error)
-
-    def _take_outcome(self, call: Callback) -> None:
-        env, task = self._env, self._task
+        if self.cell.leaving is not None and not is_last:
+            return
+        env, task, is_run = self._env, self._task, call.phase == "run"
         error: Any = call.reason if call.abandoned else call.error
-        # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
-        if error is None:
-            try:
-                result = (read_run if call.phase == "run" else _READERS[call.phase])(call.value)
-            except BadResult as refusal:
-                error = tidied(refusal)
-        elif isinstance(error, BaseException) and error is not UNFINISHED:
-            env.backend.prepare_error(task, error)
-        with task.lock:
-            if call is not self._call:
-                return
-            if self._owner_token is task.owner_token:
-                self._call = None
-                if error is None:
+        try:
+            # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
+            if error is None:
+                try:
+                    result = (read_run if is_run else _READERS[call.phase])(call.value)
+                except BadResult as refusal:
+                    error = tidied(refusal)
+            elif isinstance(error, BaseException) and error is not UNFINISHED:
+                env.backend.prepare_error(task, error)
+            with task.lock:
+                if call is not self._call:
+                    return
+                if self._owner_token is task.owner_token:
+                    self._call = None
                     try:
-                        if call.phase != "run":
-                            self._take_preparation(call, result)
-                        else:
+                        if error is None and is_run:
                             outcomes.ran(env, task, call, result)
                             if task.stats.crashes:
                                 self.report_healthy()
+                        elif error is None:
+                            self._take_preparation(call, result)
                     except TascError as refusal:  # The result cannot be stored.
                         error = tidied(refusal)
-                if error is not None and error is not UNFINISHED:
-                    self._fail(call, error)
-            self._do_next(task, False)
+                    if error is not None and error is not UNFINISHED:
+                        self._fail(call, error)
+                self._do_next(task, False)
+        except BaseException as crash:
+            if is_last:
+                raise
+            self.cell.signal(crash)
 
     def _take_preparation(self, call: Callback, result: Any) -> None:
         if isinstance(call.request, Join):

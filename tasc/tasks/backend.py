@@ -107,6 +107,8 @@ class MemoryBackend(TaskBackend):
     def __init__(self, events: TaskEvents) -> None:
         self._events, self._system = events, events.execution.system
         self._lingering: dict[Task, Timer] = {}
+        # A commit is confirmed at once. Bound directly, since every run makes one.
+        self.commit = events.committed  # type: ignore[method-assign]
 
     def join(self, task: Task, join: Join) -> None:
         task.add_request(join)
@@ -139,11 +141,6 @@ class MemoryBackend(TaskBackend):
         else:
             task.state.set_paused(command == "pause")
         task.wake()
-
-    def commit(
-        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
-    ) -> None:
-        self._events.committed(task, kind, detail, request)
 
     def forget(self, task: Task) -> None:
         if (timer := self._lingering.pop(task, None)) is not None:

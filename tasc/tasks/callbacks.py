@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 from supervisors.lowlevel import Reason, safe_repr
-from tasc.execution.call import Call, CallInfo
+from tasc.execution.call import UNFINISHED, Call, CallInfo
 from tasc.tasks.behaviour import TascBehaviour
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, overrides
@@ -70,13 +70,17 @@ class Callback(TaskCall):
         start_at: float = 0.0,
         due: float | None = None,
     ) -> None:
-        Call.__init__(self, env.executor, function, args, env.settings.timeout)
+        # What `Call.__init__` does, spelt out since every run comes through here.
+        self.executor, self.function, self.args = env.executor, function, args
+        self.timeout, self.error = env.settings.timeout, UNFINISHED
+        self.started = self.token = self.value = self._watchers = self._wall_due = None
+        self.cancelled = self.abandoned = False
         self._env, self._actor, self._instance = env, actor, instance
         self.task, self.phase, self.request = task, phase, request
         self.start_at = start_at
         """When a run should have started, on the monotonic clock."""
         self.due, self.was_due = due, due is not None
-        self.number, self.attempt, self._wall_due = task.state.number, 1, None
+        self.number, self.attempt = task.state.number, 1
 
     def stand_for(self, wall_due: float, attempt: int, was_due: bool) -> None:
         """Make it a triggered run or a retry, which keeps the due time that it was given."""

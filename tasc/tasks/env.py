@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import Timers
 from tasc.errors import Stuck
 from tasc.execution.executor import Executor
 from tasc.schedules.schedule import Schedule
@@ -43,7 +44,12 @@ class TaskEnv:
     has_trivial_factory: bool
     has_plain_delay: bool
     """True if each run is simply due one interval after the last one ended."""
+    is_local: bool
+    """True if no store is involved."""
     system: ActorSystem
+    now: Callable[[], float]
+    """The system's monotonic clock."""
+    timers: Timers
     executor: Executor
     backend: TaskBackend
     stats: SchedulerStats

@@ -56,8 +56,8 @@ def refused(env: TaskEnv, task: Task, request: TaskRequest, error: BaseException
 def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float | None]) -> None:
     """Take the result of `run`. Raises if it cannot be stored."""
     message, value, interval = result
-    now, started, request = env.system.clock.monotonic(), call.started, call.request
-    assert started is not None
+    now, request = env.now(), call.request
+    started: float = call.started  # type: ignore[assignment]
     if env.has_plain_delay and interval is None and value is not NOTHING:
         task.state.ran(message, value, now + task.state.interval)  # type: ignore[operator]
     else:
@@ -65,7 +65,7 @@ def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float 
         if value is not NOTHING:
             _move_on(env, task, call, interval, now)
     # Counted before the message goes out, since a subscriber may read the counts at once.
-    env.stats.timed(task.stats, started - call.start_at, now - started, True)
+    env.stats.timed(task.stats, started - call.start_at, now - started, 1)
     if request is not None:
         task.remove_request(request)
     try:
@@ -77,9 +77,9 @@ def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float 
 
 def crashed(env: TaskEnv, task: Task, call: Callback) -> bool:
     """Plan what follows a failed or refused run. Says whether that is another try of it."""
-    now, started = env.system.clock.monotonic(), call.started
+    now, started = env.now(), call.started
     if started is not None:
-        env.stats.timed(task.stats, started - call.start_at, now - started, False)
+        env.stats.timed(task.stats, started - call.start_at, now - started, 0)
     if retries := started is not None and call.attempt <= env.settings.retries:
         task.state.try_again(Retry(call.wall_due(), call.attempt + 1, call.was_due))
     else:

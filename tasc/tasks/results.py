@@ -10,6 +10,7 @@ NOTHING: Final[Any] = object()
 """Stands where a result has no message or no state, since `None` is a value like any other."""
 
 _INIT_FORMS = '("ok", state), ("reschedule", state, interval) or "nochange"'
+_CONTINUE = "continue"
 _RUN_FORMS = (
     '("continue", state), ("continue", message, state), ("reschedule", state, interval), '
     '("reschedule", message, state, interval), "stop" or ("stop", message)'
@@ -33,6 +34,8 @@ def read_init(result: object) -> tuple[Any, float | None]:
 
 def read_run(result: object) -> tuple[Any, Any, float | None]:
     """The message, the new state (`NOTHING` to stop), and the new interval if there is one."""
+    if type(result) is tuple and len(result) == 3 and result[0] is _CONTINUE:
+        return result[1], result[2], None  # As below, and faster for the commonest result.
     if isinstance(result, tuple) and result and isinstance(result[0], str):
         match result:
             case ("continue", message, state):

@@ -25,7 +25,7 @@ from tasc.subscriptions.events import Stopped, TaskFailed
 from tasc.subscriptions.receiver import Receiver
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks import outcomes
-from tasc.tasks.backend import CommitKind, TaskBackend, TaskCommand
+from tasc.tasks.backend import CommitKind, MemoryBackend, TaskBackend, TaskCommand
 from tasc.tasks.env import HeldIds, TaskEnv
 from tasc.tasks.results import NOTHING
 from tasc.tasks.settings import SchedulerSpec
@@ -71,6 +71,9 @@ class Scheduler:
         schedule = spec.settings.new_schedule(execution.system.clock)
         self.env = TaskEnv(
             has_plain_delay=not schedule.can_miss and not spec.settings.jitter,
+            is_local=isinstance(self.backend, MemoryBackend),
+            now=execution.system.clock.monotonic,
+            timers=execution.system.timers,
             spec=spec,
             settings=spec.settings,
             has_trivial_factory=spec.has_trivial_factory,

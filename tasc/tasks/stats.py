@@ -86,10 +86,10 @@ class SchedulerStats:
     def warn(self, event: str, task_id: Hashable, **fields: object) -> None:
         self._throttle.emit(logging.WARNING, event, task_id=task_id, **fields)
 
-    def timed(self, task: TaskStats, late: float, took: float, has_returned: bool) -> None:
-        """Count a run, or with `has_returned` false only its times."""
-        self.runs += has_returned
-        task.runs += has_returned
+    def timed(self, task: TaskStats, late: float, took: float, runs: int) -> None:
+        """`runs` is 1 for a run that returned, and 0 for one of which only the times count."""
+        self.runs += runs
+        task.runs += runs
         times = self._new_times
         times += late, took
         if len(times) > BATCHED_TIMES:

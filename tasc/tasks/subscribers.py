@@ -19,7 +19,7 @@ class SubscriberSet:
         return bool(self._by_key)
 
     def all(self) -> tuple[Receiver, ...]:
-        return tuple(self._by_key.values())
+        return (*self._by_key.values(),)
 
     def by_key(self) -> dict[object, Receiver]:
         return self._by_key.copy()
