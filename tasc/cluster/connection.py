@@ -19,12 +19,12 @@ from supervisors.lowlevel import Wakeup, printable, summary
 from tasc import store
 from tasc.cluster.edits import EditContext
 from tasc.cluster.outbox import Intent
-from tasc.cluster.records import key_part
 from tasc.cluster.replica import Replica
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store.base import MAX_ENTRIES_READ, new_token
+from tasc.values.keys import key_part
 
 BUSY_POLL_SECONDS = 0.02
 IDLE_POLL_SECONDS = 0.1
@@ -54,7 +54,7 @@ class StoreConnection:
         self._busy_tokens: deque[object] = deque()
         self._first_try_ended = threading.Event()
         self._has_ended = threading.Event()
-        self._is_closed = False
+        self._is_closed = self._must_hand_over = False
         self._refusal: StoreError | None = None
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
@@ -94,6 +94,15 @@ class StoreConnection:
 
     def begin_leaving(self) -> None:
         self.is_leaving = True
+
+    def hand_over(self) -> None:
+        """End the session, which frees its tasks, and go on in a new one."""
+        self._must_hand_over = True
+        self.wake()
+
+    def session(self) -> str | None:
+        """The session, while its lease holds."""
+        return self.replica.session if self.holds_lease() else None
 
     def post(self, work: Intent | Callable[[], object]) -> None:
         """Queue an intent, or a function for the store thread to call."""
@@ -135,11 +144,11 @@ class StoreConnection:
     # The store thread
 
     def _serve(self) -> None:
-        pause, patience = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
+        pause, timeout = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
         while not self._is_closed:
             began = time.monotonic()
             try:
-                with contextlib.closing(store.connect(self.url, self._namespace, patience)) as db:
+                with contextlib.closing(store.connect(self.url, self._namespace, timeout)) as db:
                     self._hold_session(db)
             except Exception as error:
                 self._on_failure(error)
@@ -159,7 +168,7 @@ class StoreConnection:
         self._must_reconnect, self._lease_ends = None, opened_at + self._lease
         self._catch_up(db)
         replica.begin(session)
-        while not self._is_closed:
+        while not self._is_closed and not self._must_hand_over:
             tokens, now = self._take_inbox(), time.monotonic()
             if self._must_reconnect or now >= self._lease_ends:
                 raise TimeoutError(self._must_reconnect or _LAPSED)
@@ -184,6 +193,9 @@ class StoreConnection:
                 self._wakeup.wait(BUSY_POLL_SECONDS if now - news_at < 1 else IDLE_POLL_SECONDS)
             elif has_sent:
                 self._note_health()
+        if self._must_hand_over:
+            self._must_hand_over = False
+            replica.end()
         self._expire_own(db)
         self._tell_neighbours()
 

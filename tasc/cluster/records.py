@@ -4,14 +4,11 @@ A key is `scheduler TAB task TAB kind`. The membership is apart from the progres
 do not conflict with runs.
 """
 
-import hashlib
-import json
 from typing import Any, Literal
 
 import msgspec
 
 MEMBERSHIP, PROGRESS, REQUEST, SESSION = "roster", "progress", "request ", "session"
-_MAX_PART = 400  # PostgreSQL limits the size of an index entry.
 
 
 class Membership(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -65,16 +62,3 @@ class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 def to_text(record: object) -> str:
     return msgspec.json.encode(record).decode()
-
-
-def key_part(plain: Any) -> str:
-    """Short ASCII with no tab, whatever the name or id holds."""
-    text = json.dumps(plain, separators=(",", ":"))
-    return text if len(text) <= _MAX_PART else "#" + hashlib.sha256(text.encode()).hexdigest()
-
-
-def shown_part(part: str) -> Any:
-    try:
-        return plain if type(plain := json.loads(part)) in (str, int) else part
-    except ValueError:
-        return part

@@ -6,7 +6,7 @@ from typing import Any
 
 from tasc.cluster.claim import TaskCopy
 from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress, key_part, shown_part
+from tasc.cluster.records import Membership, Progress
 from tasc.errors import BadResult, InvalidSetting, StoreError
 from tasc.tasks.backend import CommitKind
 from tasc.tasks.results import NOTHING
@@ -14,6 +14,7 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.state import Retry, Snapshot
 from tasc.tasks.task import Task
 from tasc.values.codec import Codec
+from tasc.values.keys import key_part, shown_part
 
 
 class TaskSerializer:

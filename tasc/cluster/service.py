@@ -10,10 +10,10 @@ from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described
 from tasc.cluster.backend import StoreBackend
 from tasc.cluster.connection import StoreConnection
-from tasc.cluster.records import shown_part
 from tasc.execution.env import ExecutionEnv
 from tasc.settings.runtime import RuntimeSettings
 from tasc.tasks.scheduler import Scheduler
+from tasc.values.keys import shown_part
 
 
 class Cluster:

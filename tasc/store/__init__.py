@@ -1,17 +1,25 @@
-"""Versioned records, a log of their changes, and the sessions that may write them."""
+"""Connections to a store, and in it: versioned records, their log, and sessions."""
 
 from tasc.settings.store_url import StoreUrl
 from tasc.store.base import Entry, Gap, Position, Store, Write
+from tasc.store.database import Database
 
-__all__ = ["Entry", "Gap", "Position", "Store", "Write", "connect"]
+__all__ = ["Entry", "Gap", "Position", "Store", "Write", "connect", "open_database"]
 
 
-def connect(url: StoreUrl, namespace: str, patience: float) -> Store:
-    """Raises `StoreError` for what only a person can mend, and `OSError` for the rest."""
+def open_database(url: StoreUrl, timeout: float, waits_its_turn: bool = True) -> Database:
+    """Raises `StoreError` for what only a person can mend, and `OSError` for the rest.
+
+    With `waits_its_turn`, the wait for other users of a SQLite file is fair and has no timeout.
+    """
     if url.file is not None:
-        from tasc.store.sqlite import SqliteStore
+        from tasc.store.sqlite import SqliteDatabase
 
-        return SqliteStore(url, namespace, patience)
-    from tasc.store.postgres import PostgresStore
+        return SqliteDatabase(url, timeout, waits_its_turn)
+    from tasc.store.postgres import PostgresDatabase
 
-    return PostgresStore(url, namespace, patience)
+    return PostgresDatabase(url, timeout)
+
+
+def connect(url: StoreUrl, namespace: str, timeout: float) -> Store:
+    return Store(open_database(url, timeout), namespace)

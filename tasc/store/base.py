@@ -3,23 +3,19 @@
 Any operation may raise `OSError`, and the store must then be closed.
 """
 
-import abc
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from tasc.errors import StoreError
-from tasc.settings.store_url import StoreUrl
 from tasc.store import sql
+from tasc.store.database import Database, Lock, Rows, Values
 
 MIN_LOG_BYTES = 4 * 2**20
 """Kept even when every session has read it, so that a node that returns soon misses nothing."""
 MAX_LOG_BYTES = 64 * 2**20
 MAX_ENTRIES_READ = 100
-
-Rows = list[tuple[Any, ...]]
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -62,30 +58,16 @@ def session_key(session: str) -> str:
     return f"{session}\tsession"
 
 
-class Store(abc.ABC):
-    def __init__(self, url: StoreUrl, namespace: str) -> None:
-        self._url, self._namespace = url, namespace
+class Store:
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._db, self._url, self._namespace = database, database.url, namespace
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
-
-    @abc.abstractmethod
-    def _read(self, statement: str, values: Mapping[str, object]) -> Rows: ...
-
-    @abc.abstractmethod
-    def _write(self, statements: Sequence[str], values: Mapping[str, object]) -> list[Rows]:
-        """Run them as one transaction, under the namespace's lock."""
-
-    @abc.abstractmethod
-    def _take_liveness_lock(self, session: str) -> None: ...
-
-    def _has_lost_its_lock(self, session: str) -> bool:
-        """Asked where the dialect's `lock_may_be_free` is true."""
-        return True
+    def close(self) -> None:
+        self._db.close()
 
     def open(self, session: str, value: str, lease: float, cursor: int) -> None:
         if not self._url.lease_only:
-            self._take_liveness_lock(session)  # First, or a peer could find the session dead.
+            self._db.take_liveness_lock(session)  # First, or a peer could find the session dead.
         values = self._entry(session, new_token(), [Write(session_key(session), 0, value)])
         values |= {"lease": lease, "cursor": cursor, "locks": not self._url.lease_only}
         self._write([sql.OPEN, sql.APPEND_IF_FENCE_HOLDS, sql.PUT], values)
@@ -102,13 +84,14 @@ class Store(abc.ABC):
             for peer, has_lapsed, may_be_free in self._read(
                 sql.PEERS, self._values(session=session)
             )
-            if (by_lease and has_lapsed) or (may_be_free and self._has_lost_its_lock(peer))
+            if (by_lease and has_lapsed) or (may_be_free and self._db.has_lost_its_lock(peer))
         ]
 
     def expire(self, session: str) -> None:
         """End a session. No write of its own follows this in the log."""
         values = self._entry(session, new_token(), [Write(session_key(session), None, None)])
         self._write([sql.APPEND_IF_FENCE_HOLDS, sql.DELETE, sql.CLOSE], values)
+        self._db.forget_lock(session)
 
     def commit(self, session: str, token: str, writes: Sequence[Write]) -> bool:
         """All or nothing: the session must exist, and every version must match."""
@@ -133,13 +116,12 @@ class Store(abc.ABC):
         except msgspec.DecodeError:
             raise Gap(is_rewound=False) from None
 
-    def _check_format(self) -> None:
-        [(found,)] = self._read(sql.READ_FORMAT, {})
-        if found != sql.FORMAT:
-            raise StoreError(
-                f"{self._url} has format {found}, and this tasc reads format {sql.FORMAT}; "
-                "upgrade tasc, or name another store"
-            )
+    def _read(self, statement: str, values: Values) -> Rows:
+        return self._db.read(statement, values)
+
+    def _write(self, statements: Sequence[str], values: Values) -> list[Rows]:
+        lock = Lock(f"tasc {self._namespace}")
+        return self._db.write([(each, values) for each in statements], lock)
 
     def _values(self, **values: object) -> dict[str, object]:
         return {"namespace": self._namespace, **values}

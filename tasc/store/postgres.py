@@ -6,7 +6,7 @@ import math
 import os
 import re
 import selectors
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import psycopg
 from psycopg.adapt import Transformer
@@ -17,19 +17,16 @@ from psycopg.sql import quote
 
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
-from tasc.store import sql
-from tasc.store.base import Rows, Store
+from tasc.store import dialects, sql
+from tasc.store.database import Database, Lock, Rows, Statement, Values
 
-_SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
-_DIALECT = {
-    "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
-    "row_id": "ctid",
-    "among": "= ANY (ARRAY(",
-    "now": "extract(epoch FROM clock_timestamp())",
-    "lock_may_be_free": f"pg_try_advisory_xact_lock_shared({_SESSION_LOCK.format('id')})",
-}
 # Set for each transaction, since a connection pooler keeps nothing longer.
-_LIMITS = "SET LOCAL lock_timeout = :patience; SET LOCAL statement_timeout = :patience"
+_OPENING = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+    "SET LOCAL lock_timeout = {0}; SET LOCAL statement_timeout = {0};"
+)
+# Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
+_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
 _sockets: set[int] = set()
 
 
@@ -44,11 +41,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class PostgresStore(Store):
-    def __init__(self, url: StoreUrl, namespace: str, patience: float) -> None:
-        super().__init__(url, namespace)
-        self._patience = patience
-        seconds = math.ceil(patience)
+class PostgresDatabase(Database):
+    def __init__(self, url: StoreUrl, timeout: float) -> None:
+        super().__init__(url)
+        self._timeout = timeout
+        self._opening = _OPENING.format(math.ceil(timeout * 1000))
+        seconds = math.ceil(timeout)
         options = {"connect_timeout": seconds, "keepalives_idle": seconds}
         options |= {"application_name": "tasc"} | conninfo_to_dict(url.secret)  # type: ignore[arg-type]
         try:
@@ -74,37 +72,46 @@ class PostgresStore(Store):
 
     def _prepare(self) -> None:
         if (encoding := self._db.info.parameter_status("server_encoding")) != "UTF8":
-            raise StoreError(f"{self._url} is encoded in {encoding}; create a database in UTF8")
-        if self._read("SELECT to_regclass('tasc_format') IS NULL", {}) == [(True,)]:
-            self._write(sql.CREATE, {}, lock="")
-        self._check_format()
+            raise StoreError(f"{self.url} is encoded in {encoding}; create a database in UTF8")
+        if not self.has_table("tasc_format"):
+            self.create(sql.CREATE)
+        self.check_format()
 
-    def _take_liveness_lock(self, session: str) -> None:
-        statement = f"SELECT pg_advisory_lock({_SESSION_LOCK.format(':session')})"
-        self._read(statement, {"session": session})
+    def take_liveness_lock(self, session: str) -> None:
+        statement = f"SELECT pg_advisory_lock({dialects.SESSION_LOCK.format(':session')})"
+        self.read(statement, {"session": session})
 
-    def _read(self, statement: str, values: Mapping[str, object]) -> Rows:
-        return self._send([statement], values)[0]
+    def insist_on_indexes(self) -> None:
+        self._opening += _INDEXES
 
-    def _write(
-        self, statements: Sequence[str], values: Mapping[str, object], lock: str | None = None
-    ) -> list[Rows]:
-        # One message, so that a node that freezes cannot be holding the lock. The lock has a
-        # statement of its own, since each statement takes its snapshot as it starts.
-        digest = hashlib.sha256(f"tasc {self._namespace if lock is None else lock}".encode())
-        values = {**values, "lock": int.from_bytes(digest.digest()[:7])}
-        values["patience"] = math.ceil(self._patience * 1000)
-        isolation = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED"
-        opening = [isolation, _LIMITS, "SELECT pg_advisory_xact_lock(:lock)"]
-        return self._send([*opening, *statements], values)[-len(statements) :]
+    def listen(self, channel: str) -> int | None:
+        self.read(f"LISTEN {channel}", {})
+        return self._socket
 
-    def _send(self, statements: Sequence[str], values: Mapping[str, object]) -> list[Rows]:
+    def take_notices(self) -> list[str]:
+        wire = self._db.pgconn
         try:
-            literals = {name: quote(value, self._db) for name, value in values.items()}
-            message = ";".join(map(_in_dialect, statements)).format_map(literals)
-            return [self._rows_of(result) for result in self._exchange(message.encode())]
+            wire.consume_input()
         except psycopg.Error as error:
             raise OSError(_first_line(str(error))) from None
+        return [each.extra.decode(errors="replace") for each in iter(wire.notifies, None)]
+
+    def read(self, statement: str, values: Values) -> Rows:
+        return self.write([(statement, values)], None)[0]
+
+    def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
+        # One message, so that a node that freezes cannot be holding the lock. The lock has a
+        # statement of its own, since each statement takes its snapshot as it starts.
+        try:
+            message = self._opening + _taking(lock) + ";".join(map(self._literal, statements))
+            results = [self._rows_of(result) for result in self._exchange(message.encode())]
+        except psycopg.Error as error:
+            raise OSError(_first_line(str(error))) from None
+        return results[-len(statements) :]
+
+    def _literal(self, statement: Statement) -> str:
+        (template, names), values = in_dialect(statement[0]), statement[1]
+        return template.format_map({name: quote(values[name], self._db) for name in names})
 
     def _exchange(self, message: bytes) -> list[PGresult]:
         # A cursor would wait for ever on a server that has gone silent.
@@ -122,8 +129,8 @@ class PostgresStore(Store):
 
     def _await(self, events: int) -> None:
         self._selector.modify(self._socket, events)
-        if not self._selector.select(self._patience):
-            raise TimeoutError(f"the server has said nothing for {self._patience:g}s")
+        if not self._selector.select(self._timeout):
+            raise TimeoutError(f"the server has said nothing for {self._timeout:g}s")
         self._db.pgconn.consume_input()
 
     def _rows_of(self, result: PGresult) -> Rows:
@@ -137,8 +144,17 @@ class PostgresStore(Store):
 
 
 @functools.cache
-def _in_dialect(statement: str) -> str:
-    return re.sub(r":(\w+)", r"{\1}", statement.format_map(_DIALECT))
+def in_dialect(statement: str) -> tuple[str, tuple[str, ...]]:
+    """The statement with `{name}` for each parameter, and their names."""
+    text = statement.format_map(dialects.POSTGRES)
+    return re.sub(r":(\w+)", r"{\1}", text), tuple(dict.fromkeys(re.findall(r":(\w+)", text)))
+
+
+def _taking(lock: Lock | None) -> str:
+    if lock is None:
+        return ""
+    number = int.from_bytes(hashlib.sha256(lock.name.encode()).digest()[:7])
+    return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number});"
 
 
 def _first_line(text: str) -> str:

@@ -9,26 +9,20 @@ import functools
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
-from tasc.store import sql
-from tasc.store.base import Rows, Store
+from tasc.store import dialects, sql
+from tasc.store.database import Database, Lock, Rows, Statement, Values
 
 try:
     import fcntl
 except ImportError:
     raise StoreError("a SQLite store needs flock, which Windows lacks; use PostgreSQL") from None
 
-_DIALECT = {
-    "each_write": "json_each(body)",
-    "row_id": "rowid",
-    "among": "IN (SELECT * FROM (",
-    "now": "(julianday('now') - 2440587.5) * 86400",
-    "lock_may_be_free": "TRUE",
-}
 _lock_files: set[int] = set()
 # A child forked inside a transaction would think its locks held for ever, or roll it back.
 _no_fork = threading.RLock()
@@ -45,9 +39,10 @@ os.register_at_fork(
 )
 
 
-class SqliteStore(Store):
-    def __init__(self, url: StoreUrl, namespace: str, patience: float) -> None:
-        super().__init__(url, namespace)
+class SqliteDatabase(Database):
+    def __init__(self, url: StoreUrl, timeout: float, waits_its_turn: bool) -> None:
+        super().__init__(url)
+        self._timeout, self._waits_its_turn = timeout, waits_its_turn
         assert url.file is not None
         file = url.file.resolve()
         if sqlite3.sqlite_version_info < (3, 38):
@@ -59,7 +54,9 @@ class SqliteStore(Store):
         self._resources = contextlib.ExitStack()
         try:
             with self._using():
-                self._db = sqlite3.connect(file, timeout=patience, isolation_level=None)
+                self._db = sqlite3.connect(
+                    file, timeout, isolation_level=None, check_same_thread=False
+                )
                 self._resources.callback(self._db.close)
             self._prepare()
         except BaseException:
@@ -70,8 +67,7 @@ class SqliteStore(Store):
         with _no_fork:
             self._resources.close()
 
-    def expire(self, session: str) -> None:
-        super().expire(session)
+    def forget_lock(self, session: str) -> None:
         self._lock_of(session).unlink(missing_ok=True)
 
     def _prepare(self) -> None:
@@ -79,48 +75,63 @@ class SqliteStore(Store):
         self._db.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
         if (self._locks / "turn").exists():  # Else busy nodes would starve these first reads.
             self._turnstile = self._open_lock(self._locks / "turn")
-        tables = self._read("SELECT name FROM sqlite_schema WHERE type = 'table'", {})
+        tables = self.read("SELECT name FROM sqlite_schema WHERE type = 'table'", {})
         if ("tasc_format",) in tables:
-            self._check_format()
+            self.check_format()
         elif tables:
-            raise StoreError(f"{self._url} is another program's database; name a new file")
+            raise StoreError(f"{self.url} is another program's database; name a new file")
         self._locks.mkdir(exist_ok=True)
         self._turnstile = self._turnstile or self._open_lock(self._locks / "turn")
-        self._read("PRAGMA journal_mode = TRUNCATE", {})
-        self._read("PRAGMA synchronous = FULL", {})
+        self.read("PRAGMA journal_mode = TRUNCATE", {})
+        self.read("PRAGMA synchronous = FULL", {})
         if not tables:
-            self._write(sql.CREATE, {})
+            self.create(sql.CREATE)
 
-    def _read(self, statement: str, values: Mapping[str, object]) -> Rows:
+    def read(self, statement: str, values: Values) -> Rows:
         with self._using():
             return self._db.execute(_in_dialect(statement), values).fetchall()
 
-    def _write(self, statements: Sequence[str], values: Mapping[str, object]) -> list[Rows]:
+    def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
         with self._using(), self._db:
             self._db.execute("BEGIN IMMEDIATE")
-            return [self._db.execute(_in_dialect(each), values).fetchall() for each in statements]
+            return [
+                self._db.execute(_in_dialect(each), values).fetchall()
+                for each, values in statements
+            ]
+
+    def _take_turn(self, turnstile: int) -> None:
+        if self._waits_its_turn:
+            fcntl.flock(turnstile, fcntl.LOCK_EX)
+            return
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:  # `flock` has no timeout of its own.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(turnstile, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(0.0002)
+        raise TimeoutError(f"another process has held its lock for {self._timeout:g}s")
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
         # SQLite's own wait is unfair: one busy node would take nearly every turn.
         if self._turnstile is not None:
-            fcntl.flock(self._turnstile, fcntl.LOCK_EX)
+            self._take_turn(self._turnstile)
         try:
             with _no_fork:
                 yield
         except sqlite3.Error as error:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-                raise StoreError(f"{self._url} is not a tasc store; name a new file") from None
+                raise StoreError(f"{self.url} is not a tasc store; name a new file") from None
             raise OSError(str(error)) from None
         finally:
             if self._turnstile is not None:
                 fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
-    def _take_liveness_lock(self, session: str) -> None:
+    def take_liveness_lock(self, session: str) -> None:
         fcntl.flock(self._open_lock(self._lock_of(session)), fcntl.LOCK_EX)
         self._resources.callback(self._lock_of(session).unlink, missing_ok=True)
 
-    def _has_lost_its_lock(self, session: str) -> bool:
+    def has_lost_its_lock(self, session: str) -> bool:
         try:
             with self._lock_of(session).open("rb", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -144,4 +155,4 @@ class SqliteStore(Store):
 
 @functools.cache
 def _in_dialect(statement: str) -> str:
-    return statement.format_map(_DIALECT)
+    return statement.format_map(dialects.SQLITE)

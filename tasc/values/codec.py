@@ -25,17 +25,18 @@ _BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, datetime: 32, U
 class Codec:
     """Each method raises `ValueError` with the cause and the remedy."""
 
-    def __init__(self, types: Iterable[type] = ()) -> None:
+    def __init__(self, types: Iterable[type] = (), setting: str = "the scheduler's types") -> None:
+        self._setting = setting
         self.types = {each.__name__: each for each in types}
 
     def pack(self, value: object) -> Any:
         if value is None or (type(value) is int and value.bit_length() < 63):
             return value
-        return _Packer(self.types).pack(value, 0)
+        return _Packer(self.types, self._setting).pack(value, 0)
 
     def identify(self, value: object) -> Any:
         """Like `pack`, but ids that are equal give one result: 1, 1.0 and True, for example."""
-        return _IdPacker(self.types).pack(value, 0)
+        return _IdPacker(self.types, self._setting).pack(value, 0)
 
     def unpack(self, plain: Any) -> Any:
         if type(plain) is not dict and type(plain) is not list:
@@ -63,7 +64,7 @@ class Codec:
 
     def _type_named(self, name: str) -> Any:
         if name not in self.types:
-            raise ValueError(f"it holds a {name}; add that class to the scheduler's types")
+            raise ValueError(f"it holds a {name}; add that class to {self._setting}")
         return self.types[name]
 
     def _rebuild(self, kind: Any, stored: dict[str, Any]) -> Any:
@@ -84,10 +85,10 @@ class Codec:
 
 
 class _Packer:
-    __slots__ = ("_size", "_types")
+    __slots__ = ("_setting", "_size", "_types")
 
-    def __init__(self, types: dict[str, type]) -> None:
-        self._types, self._size = types, 0
+    def __init__(self, types: dict[str, type], setting: str) -> None:
+        self._types, self._setting, self._size = types, setting, 0
 
     def pack(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -118,7 +119,7 @@ class _Packer:
             return items if kind is list else {kind.__name__: items}
         if self._types.get(kind.__name__) is not kind:
             may_be_listed = dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
-            remedy = "add it to the scheduler's types" if may_be_listed else "use plain values"
+            remedy = f"add it to {self._setting}" if may_be_listed else "use plain values"
             raise ValueError(f"a store cannot keep a value of type {kind.__name__}; {remedy}")
         if isinstance(value, enum.Enum):
             return {"enum": [kind.__name__, self.pack(value.value, depth)]}

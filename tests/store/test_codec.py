@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasc.cluster.records import key_part
 from tasc.values.codec import MAX_BYTES, MAX_DEPTH, Codec
+from tasc.values.keys import key_part
 from tests.store.stage import Colour, Point, with_types
 
 

@@ -60,7 +60,7 @@ def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statisti
 
         with monkeypatch.context() as patch:
             if nodes.url.startswith("sqlite"):
-                db._db.set_progress_handler(lambda: counts.append(1), 1)
+                db._db._db.set_progress_handler(lambda: counts.append(1), 1)
             else:
                 patch.setattr(db, "_write", counted)
             for version, value in (0, "new"), (rev + 1, "changed"), (rev + 2, None):

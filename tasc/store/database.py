@@ -1,0 +1,78 @@
+"""One connection to a store's database. One thread uses it at a time.
+
+In a statement, `:name` is a parameter and `{name}` a phrase of the dialect. Any operation may raise
+`OSError`, and the connection must then be closed.
+"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tasc.errors import StoreError
+from tasc.settings.store_url import StoreUrl
+from tasc.store import sql
+
+Rows = list[tuple[Any, ...]]
+Values = Mapping[str, object]
+Statement = tuple[str, Values]
+
+
+class Lock(NamedTuple):
+    """What a transaction holds on PostgreSQL. SQLite has only one writer anyway."""
+
+    name: str
+    is_shared: bool = False
+
+
+CREATING = Lock("tasc ")
+
+
+class Database(abc.ABC):
+    def __init__(self, url: StoreUrl) -> None:
+        self.url = url
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, statement: str, values: Values) -> Rows: ...
+
+    @abc.abstractmethod
+    def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
+        """Run them as one transaction, and return the rows of each."""
+
+    @abc.abstractmethod
+    def take_liveness_lock(self, session: str) -> None:
+        """Hold a lock that ends with this process."""
+
+    def has_lost_its_lock(self, session: str) -> bool:
+        """Asked where the dialect's `lock_may_be_free` is true."""
+        return True
+
+    def forget_lock(self, session: str) -> None:
+        return
+
+    def insist_on_indexes(self) -> None:
+        """For tables that change faster than the planner's statistics."""
+        return
+
+    def listen(self, channel: str) -> int | None:
+        """A descriptor that turns readable when there may be notices, if the database has them."""
+        return None
+
+    def take_notices(self) -> list[str]:
+        return []
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.read("SELECT {has_table}", {"table": name})[0][0])
+
+    def create(self, statements: Sequence[str]) -> None:
+        self.write([(each, {}) for each in statements], CREATING)
+
+    def check_format(self) -> None:
+        [(found,)] = self.read(sql.READ_FORMAT, {})
+        if found != sql.FORMAT:
+            raise StoreError(
+                f"{self.url} has format {found}, and this tasc reads format {sql.FORMAT}; "
+                "upgrade tasc, or name another store"
+            )
