@@ -26,6 +26,7 @@ from tasc.jobs.errors import GroupFailed
 from tasc.jobs.group import Group
 from tasc.jobs.job import Job, Step
 from tasc.jobs.lifecycle import JobStatus
+from tasc.jobs.next_attempt import NoRetry, Reschedule
 from tasc.jobs.pool import Pool
 from tasc.runtime import Runtime
 from tasc.settings.durations import Duration
@@ -52,9 +53,11 @@ __all__ = [
     "JobStatus",
     "Lagged",
     "Metrics",
+    "NoRetry",
     "NotRunning",
     "Pool",
     "RemoteError",
+    "Reschedule",
     "RunResult",
     "Runtime",
     "Step",

@@ -51,7 +51,7 @@ class Collector(registry.Collector):
         unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
         ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
         for name, pool in ({} if engine is None else engine.pools.copy()).items():
-            for status, count in pool.dispatcher.table.counts.items():
+            for status, count in pool.counts().by_status.items():
                 if status not in (QUEUED, PURGED):
                     family = ended if status in ENDS else unfinished
                     family.add_metric([printable(name), status.value], count)

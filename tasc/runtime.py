@@ -264,10 +264,10 @@ class Runtime:
     def start_pool(self, name: str, size: int = 100, **settings: Unpack[PoolOptions]) -> Pool:
         """Start a pool in the tree. It takes the settings of `Pool`."""
         engine = self._started_engine
-        return run_shielded(engine.start_pool, pool_spec(name, {"size": size, **settings}))
+        return run_shielded(engine.start_pool, pool_spec(name, {"size": size, **settings})).pool
 
     def pool(self, name: str) -> Pool:
-        return self._started_engine.pool(name)
+        return self._started_engine.pool(name).pool
 
     # Looking
 

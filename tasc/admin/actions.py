@@ -112,7 +112,7 @@ def cancel(engine: Engine, text: str) -> Reply:
     job_id = read_id(text.rpartition("/")[2])
     for pool in list(engine.pools.values()) if type(job_id) is int else ():
         with contextlib.suppress(UnknownJob):
-            job = pool.job(job_id)  # type: ignore[arg-type]
+            job = pool.pool.job(job_id)
             if not job.abort():
                 raise TascError(f"{job} has already ended: {job.status}")
             return {"job": job.id, "done": f"cancelled {job}"}

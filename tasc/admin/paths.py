@@ -13,7 +13,7 @@ from tasc.admin.words import read_id, spell, unquoted
 from tasc.engine.engine import Engine
 from tasc.engine.tree import BRANCHES
 from tasc.errors import TascError, suggest
-from tasc.jobs.pool import RuntimePool
+from tasc.jobs.node import RunningPool
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 from tasc.tasks.views import status_of
@@ -32,7 +32,7 @@ class Target:
     id: Hashable = ROOT
     scheduler: Scheduler | None = None
     task: Task | None = None
-    pool: RuntimePool | None = None
+    pool: RunningPool | None = None
     eviction: Reason | None = None
     """Why this subscriber was evicted. It has no `ref` either."""
 

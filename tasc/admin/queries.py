@@ -107,9 +107,9 @@ def jobs(engine: Engine, name: str) -> Reply:
     pools = [engine.pool(unquoted(name).removeprefix("pools/"))] if name else engine.pools.values()
     records, counts = [], Counter[str]()
     for pool in list(pools):
-        table = pool.dispatcher.table
-        records += [(record, pool.name) for record in table.summaries(MAX_JOBS)]
-        counts.update({status: n for status, n in table.counts.items() if status is not QUEUED})
+        records += [(record, pool.spec.name) for record in pool.summaries(MAX_JOBS)]
+        by_status = pool.counts().by_status
+        counts.update({status: n for status, n in by_status.items() if status is not QUEUED})
     records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
     rows = [
         {"pool": pool, **record._asdict(), "at": _iso(record.at)}
@@ -209,7 +209,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
             if task.stats.last_error is not None and path_of(task) not in seen:
                 found.append((None, path_of(task), task.stats.last_error))
     if target.pool is not None:
-        for record in target.pool.dispatcher.table.summaries(MAX_JOBS):
+        for record in target.pool.summaries(MAX_JOBS):
             if record.status in (ERROR, UNDO_FAILED):
                 found.append((record.at, f"{target.path} job {record.id}", record.error))
     if (reason := target.eviction if target.ref is None else last_crash_of(target.ref)) is not None:

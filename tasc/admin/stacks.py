@@ -37,7 +37,7 @@ def stack(engine: Engine, path: str) -> Reply:
 
 
 def _calls(target: Target) -> list[Call]:
-    owner = target.scheduler if target.pool is None else target.pool.dispatcher
+    owner = target.scheduler if target.pool is None else target.pool
     if owner is None:
         return []
     calls: list[Any] = [*owner.executor.abandoned.copy(), *owner.executor.running.copy()]

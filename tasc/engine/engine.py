@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import time
 import weakref
@@ -28,10 +27,9 @@ from tasc.engine.tree import Tree
 from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
 from tasc.execution import at_exit
 from tasc.execution.env import ExecutionEnv
-from tasc.jobs import shutdown as pool_shutdown
-from tasc.jobs.node import PoolNode
-from tasc.jobs.pool import RuntimePool
+from tasc.jobs.node import MemoryPoolRun, RunningPool
 from tasc.jobs.settings import PoolSpec
+from tasc.jobs.views import PoolNode
 from tasc.log import log
 from tasc.settings import options
 from tasc.settings.runtime import RuntimeSettings
@@ -66,7 +64,7 @@ class Engine:
     def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
         self.settings, self.env = settings, env
         self.schedulers: dict[str, Scheduler] = {}
-        self.pools: dict[str, RuntimePool] = {}
+        self.pools: dict[str, RunningPool] = {}
         self.is_stopping = self.has_stopped = False
         self.stop_waiters: Waiters = []
         self.cluster: Cluster | None = None
@@ -78,7 +76,7 @@ class Engine:
         self._services: Sequence[Service] = ()
         self._by_class: dict[type, dict[str, Scheduler]] = {}
         self._removals = weakref.WeakKeyDictionary[Scheduler, Lifetime]()
-        self._ended_pools: deque[RuntimePool] = deque()
+        self._ended_pools: deque[RunningPool] = deque()
         self._deadline, self._wound_down = Deadline(), Lifetime()
         # Two schedulers or pools must not take one name, or miss a stop. Their branch is asked
         # under it too, so that it hears of a name's starts and stops in the same order.
@@ -133,7 +131,7 @@ class Engine:
     def has_leftovers(self) -> bool:
         """Is any abandoned call or actor still running?"""
         executors = [each.executor for each in list(self.schedulers.values())]
-        executors += [each.dispatcher.executor for each in list(self.pools.values())]
+        executors += [each.executor for each in list(self.pools.values())]
         return bool(self.env.system.abandoned) or any(each.abandoned for each in executors)
 
     # Schedulers
@@ -247,40 +245,40 @@ class Engine:
 
     # Pools
 
-    def pool(self, name: str) -> RuntimePool:
+    def pool(self, name: str) -> RunningPool:
         if (pool := self.pools.get(name)) is None:
             remedy = suggest(name, self.pools, "pools") if self.pools else "call start_pool first"
             raise UnknownPool(f"there is no pool {safe_repr(name)}; {remedy}")
         return pool
 
-    def start_pool(self, spec: PoolSpec) -> RuntimePool:
-        pool: RuntimePool = RuntimePool(spec, self.env, lambda: self._on_pool_ended(pool))
+    def start_pool(self, spec: PoolSpec) -> RunningPool:
+        pool: RunningPool = MemoryPoolRun(spec, self.env, lambda: self._on_pool_ended(pool))
         with self._naming:
             self.check_running()
             if (earlier := self.pools.get(spec.name)) is not None:
-                if not (earlier.dispatcher.is_closed and earlier.dispatcher.table.is_empty()):
+                if not earlier.has_ended:
                     remedy = (
                         "a pool of this name is running; pass another name, or shut it down first"
                     )
                     raise InvalidSetting("name", spec.name, remedy)
                 self._forget_pool(earlier)
             self.pools[spec.name] = pool
-            added = self.tree.add("pools", Child(spec.name, PoolNode, (pool.dispatcher,)))
+            added = self.tree.add("pools", Child(spec.name, PoolNode, (pool,)))
         self._await_child(added)
         log.info("pool_started", pool=spec.name)
         return pool
 
-    def _on_pool_ended(self, pool: RuntimePool) -> None:
+    def _on_pool_ended(self, pool: RunningPool) -> None:
         with self._naming:
             if pool not in self._ended_pools and not self.is_stopping:
                 self._ended_pools.append(pool)
                 if len(self._ended_pools) > KEPT_ENDED_POOLS:
                     self._forget_pool(self._ended_pools.popleft())
 
-    def _forget_pool(self, pool: RuntimePool) -> None:
-        if self.pools.get(pool.name) is pool:
-            del self.pools[pool.name]
-            self.tree.remove("pools", pool.name)
+    def _forget_pool(self, pool: RunningPool) -> None:
+        if self.pools.get(name := pool.spec.name) is pool:
+            del self.pools[name]
+            self.tree.remove("pools", name)
 
     # Stopping
 
@@ -346,16 +344,16 @@ class Engine:
     def _stop_pools(self) -> None:
         pools = list(self.pools.values())
         for pool in pools:
-            pool_shutdown.begin_stop(pool.dispatcher)
+            pool.begin_stop()
         for pool in pools:
-            self._deadline.wait(functools.partial(pool_shutdown.wait_until_empty, pool.dispatcher))
+            self._deadline.wait(pool.wait_until_idle)
         for pool in pools:
-            pool_shutdown.end_stop(pool.dispatcher)
+            pool.end_stop()
         grace = after_grace()
         for pool in pools:
-            pool.dispatcher.executor.wait_for_cancelled(grace)
-            pool_shutdown.wait_until_empty(pool.dispatcher, grace)  # For done-callbacks.
-            pool.closer.release()
+            pool.executor.wait_for_cancelled(grace)
+            pool.wait_until_idle(grace)  # For done-callbacks.
+            pool.release()
 
     def _finish(self) -> None:
         at_exit.unregister(self._stop_at_exit)

@@ -85,6 +85,10 @@ class Executor:
         call.deadline = deadline = self._now() + seconds
         self._set_alarm(deadline)
 
+    def recheck_backlog(self) -> None:
+        """For a backlog that held its calls back, and now has some to give."""
+        self._on_slot_freed()
+
     def lend_slot(self, call: Call) -> None:
         """Let another call run while this one waits. `slots.reclaim` must follow."""
         if self.slots.lend(call):

@@ -1,32 +1,45 @@
-"""The calls that are made on behalf of a job, and the order in which they wait."""
+"""The calls that are made on behalf of a job, be it in memory or stored."""
 
 import functools
 import itertools
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
-from heapq import heappop, heappush
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from tasc.execution.call import Call, CallInfo
 from tasc.execution.deferred import is_coroutine
 from tasc.execution.executor import MAX_ABANDONED
-from tasc.jobs.job import Job
-from tasc.jobs.record import JobRecord
+from tasc.jobs.settings import JobSettings
 
 _order = itertools.count()
 
 
+class Runnable(Protocol):
+    """A `JobRecord`, or a stored job that this node has claimed."""
+
+    id: Any
+    name: str
+    settings: JobSettings
+    attempts: int
+    call: Call | None
+    owner: Any
+    """Has `name`, `key_prefix`, `executor` and `processes`, and hears of each `Attempt`."""
+
+    @property
+    def first_due(self) -> float: ...
+
+
 class JobCall(Call):
-    __slots__ = ("job", "number", "order", "priority")
+    __slots__ = ("is_undo", "job", "number", "order", "priority")
     lends_slot = True
 
     def __init__(
-        self, job: JobRecord, number: int, function: Callable[..., Any], args: Any
+        self, job: Runnable, number: int, function: Callable[..., Any], args: Any, is_undo: bool
     ) -> None:
         Call.__init__(self, job.owner.executor, function, args, job.settings.timeout or math.inf)
-        self.job, self.number, self.order = job, number, next(_order)
+        self.job: Any = job
+        self.number, self.order, self.is_undo = number, next(_order), is_undo
         self.priority: float = job.settings.priority
 
     def placed_at(self, priority: float, order: int) -> Self:
@@ -34,18 +47,18 @@ class JobCall(Call):
         return self
 
     def __str__(self) -> str:
-        return str(self.job)
+        return f"{'the undo of ' * self.is_undo}job {self.job.id} ({self.job.name})"
 
     @property
     def subject(self) -> Hashable:
-        return self.job.id
+        return self.job.id, self.is_undo
 
     def info(self) -> CallInfo:
         job, owner = self.job, self.job.owner
         return CallInfo(
-            datetime.fromtimestamp(job.due or job.steps[1], UTC),
+            datetime.fromtimestamp(job.first_due, UTC),
             self.number,
-            f"{owner.key_prefix}:{job.id}",
+            f"{owner.key_prefix}:{job.id}{':undo' * self.is_undo}",
             owner.executor.env.node,
             {"pool": owner.name, "job": job.id},
         )
@@ -62,9 +75,9 @@ class JobCall(Call):
     def _hung_before(self) -> int:
         executor = self.job.owner.executor
         if len(executor.abandoned) < MAX_ABANDONED:
-            return executor.abandoned_by_subject.get(self.subject, 0)
+            return int(executor.abandoned_by_subject.get(self.subject, 0))
         # A new job has abandoned nothing, so in a crowded pool its function stands for it.
-        hung = (call for call in list(executor.abandoned) if isinstance(call, type(self)))
+        hung = (call for call in list(executor.abandoned) if call.is_undo == self.is_undo)
         return sum(call.job.name == self.job.name for call in hung)
 
 
@@ -74,8 +87,8 @@ class Attempt(JobCall):
     __slots__ = ("abandoned_at", "has_begun", "has_returned", "question")
     abandoned_at: float
 
-    def __init__(self, job: JobRecord, asks: bool = True) -> None:
-        JobCall.__init__(self, job, job.attempts + 1, self._perform, ())
+    def __init__(self, job: Runnable, asks: bool = True, is_undo: bool = False) -> None:
+        JobCall.__init__(self, job, job.attempts + 1, self._perform, (), is_undo)
         self.question = job.settings.reschedule_if if asks else None
         self.has_begun = self.has_returned = False
 
@@ -87,8 +100,7 @@ class Attempt(JobCall):
 
     def on_late_return(self) -> None:
         self.has_returned = True
-        if (group := self.job.group) is not None:
-            group.late_return()
+        self.job.owner.on_late_return(self)
 
     def _perform(self) -> Any:
         job = self.job
@@ -99,57 +111,8 @@ class Attempt(JobCall):
             if answer:
                 return True
         work = job.owner.begin(self)
-        if work is None:
-            return None
-        function, args, kwargs = work
-        if job.takes_results:
-            args = [_result_of(each) for each in args]
-            kwargs = {name: _result_of(each) for name, each in kwargs.items()}
-        return self.invoke(function, args, kwargs)
+        return None if work is None else self.invoke(*work)
 
 
 async def _truth_of(answer: Awaitable[object]) -> bool:
     return bool(await answer)  # Inside the call, since `bool` may raise.
-
-
-def _result_of(argument: object) -> object:
-    return argument.result() if isinstance(argument, Job) else argument
-
-
-class JobBacklog:
-    """Higher priority first, and otherwise first in, first out.
-
-    It holds one ticket for each call, and whoever takes a ticket may take a call. A cancelled
-    job's call stays until a worker reaches it, since removing one would need a lock.
-    """
-
-    def __init__(self) -> None:
-        self._tickets: deque[None] = deque()
-        self._plain: deque[JobCall] = deque()
-        self._ranked: list[tuple[float, int, int, JobCall]] = []  # A heap: too slow for all.
-
-    def __len__(self) -> int:
-        return len(self._tickets)
-
-    def append(self, call: Any) -> None:
-        # A call that has asked `reschedule_if` may come back, and takes its old place.
-        is_ranked = call.priority or call.job.settings.reschedule_if is not None
-        entry = (-call.priority, call.order, id(call), call) if is_ranked else None
-        try:
-            if entry is None:
-                self._plain.append(call)
-            else:
-                heappush(self._ranked, entry)
-        finally:  # One ticket lost to an interrupt would strand the last call for ever after.
-            self._tickets.append(None)
-
-    def popleft(self) -> Call:
-        self._tickets.popleft()
-        plain, ranked = self._plain, self._ranked
-        while True:
-            try:
-                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
-                    return heappop(ranked)[-1]
-                return plain.popleft()
-            except IndexError:  # Another worker took that one, so this one's is in the other line.
-                continue

@@ -19,11 +19,15 @@ from tasc.errors import BacklogFull, NotRunning
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
+from tasc.execution.gate import Gate
 from tasc.jobs import lifecycle as to
-from tasc.jobs.attempt import Attempt, JobBacklog
+from tasc.jobs.attempt import Attempt
+from tasc.jobs.backlog import JobBacklog
 from tasc.jobs.follow_up import end_for_caller, follow_up
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import CANCELLABLE, DOING, ENDS, QUEUED, SUCCESS, WAITING, JobStatus
+from tasc.jobs.next_attempt import after_failure, leaves_doubt
+from tasc.jobs.processes import processes_for
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.table import JobTable
@@ -33,20 +37,30 @@ from tasc.log import log
 dispatchers: list[weakref.ref[Dispatcher]] = []
 
 
+def with_results(work: Any) -> Any:
+    """A function and its arguments, with each job among them replaced by its result."""
+    function, args, kwargs = work
+    return function, [*map(_result_of, args)], {key: _result_of(kwargs[key]) for key in kwargs}
+
+
+def _result_of(argument: object) -> object:
+    return argument.result() if isinstance(argument, Job) else argument
+
+
 class Dispatcher:
     def __init__(self, spec: PoolSpec, env: ExecutionEnv) -> None:
         self.spec, self.name, self.env = spec, spec.name, env
         self.timers = env.system.timers
         self.key_prefix = f"{spec.name}:{os.urandom(7).hex()}"
-        self.executor = Executor(env, spec.settings.size, JobBacklog())
+        self._backlog = JobBacklog()
+        self.executor = Executor(env, spec.settings.size, self._backlog)
+        self.gate = Gate(env.system, *spec.settings.bucket, self.executor.recheck_backlog)
+        if spec.settings.rate is not None:
+            self._backlog.put_behind(self.gate)
         self.table = JobTable(env.system)
         self.throttle = Throttle(log, self.timers, pool=spec.name)
         self.unread = Unread(env, self.throttle)
-        self.processes: Any = None
-        if spec.settings.isolation == "process":
-            from tasc.jobs.processes import Processes
-
-            self.processes = Processes()
+        self.processes = processes_for(spec.settings)
         self.is_closed = False
         self.idlers: Waiters = []
         dispatchers.append(weakref.ref(self, dispatchers.remove))
@@ -54,6 +68,10 @@ class Dispatcher:
     def close(self) -> None:
         """Take no more jobs."""
         self.is_closed = True
+
+    def set_paused(self, is_paused: bool) -> None:
+        self._backlog.put_behind(self.gate)
+        self.gate.set_paused(is_paused)
 
     def check_open(self) -> None:
         self.env.forbid_inherited()
@@ -186,9 +204,8 @@ class Dispatcher:
         call.job.call = call
         self.executor.submit(call)
 
-    def _back_off(self, job: JobRecord, status: JobStatus, failures: int) -> None:
+    def _back_off(self, job: JobRecord, status: JobStatus, delay: float) -> None:
         self.table.move(job, status)
-        delay = job.settings.retry_backoff().delay(failures)
         if delay == 0 and status is to.RESCHEDULE and self.timers.driven:
             job.timer = self.timers.next_step(self._wake, job)
         else:
@@ -207,7 +224,8 @@ class Dispatcher:
                 return None
             self.table.move(job, DOING)
             call.has_begun = True
-            return job.work
+            work = job.work
+        return with_results(work) if job.takes_results else work
 
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         """The call has ended or was abandoned. Only the first word of it counts."""
@@ -227,7 +245,7 @@ class Dispatcher:
                 self._end(job, SUCCESS, call.value)
             elif call.value:  # `reschedule_if` said yes.
                 job.call = None
-                self._back_off(job, to.RESCHEDULE, 1)
+                self._back_off(job, to.RESCHEDULE, job.settings.backoff)
             else:
                 # An async `reschedule_if` returned false on the event loop. Queue the job again
                 # at its old position, to run on a worker.
@@ -239,19 +257,30 @@ class Dispatcher:
             is_aborted = call.abandoned and error is None  # Then this may be a stopping thread.
             follow_up((job,), calls_back_here=not is_aborted and not self.env.loop.is_current())
 
+    def on_late_return(self, call: Attempt) -> None:
+        if (group := call.job.group) is not None:
+            group.late_return()
+
     def _fail(self, call: Attempt, error: BaseException, text: str) -> None:
         job = call.job
         job.call = None
         if not call.has_begun:  # `reschedule_if` itself failed.
             self.table.move(job, DOING)
-        job.note_failure(text)
-        job.error = error
-        if not job.settings.allows_retry(error, job.attempts):
+        elif not call.abandoned and leaves_doubt(job.settings, error):
+            job.doubt()
+        status, delay = after_failure(job.settings, error, job.attempts)
+        if status is to.RESCHEDULE:
+            job.refund_attempt()
+        else:
+            job.note_failure(text)
+            job.error = error
+        if status is to.ERROR:
             self.unread.add(job, error)
-            self._end(job, to.ERROR)
+            self._end(job, status)
             return
-        self.log(logging.WARNING, "job_attempt_failed", job, attempt=call.number, error=text)
-        self._back_off(job, to.RETRYING, job.attempts)
+        if status is to.RETRYING:
+            self.log(logging.WARNING, "job_attempt_failed", job, attempt=call.number, error=text)
+        self._back_off(job, status, delay)
         if job.cancel_reason is not None:
             self._end(job, to.CANCELLED)
 
@@ -312,6 +341,8 @@ class Dispatcher:
         if job.group is not None:
             job.group.member_ending(job)
         self.table.close_entry(job)
+        if job.group is None or job.settings.undo_unknown is None:
+            job.forget_work()
         job.settle(status, result, handle)
 
     def mark_read(self, job: JobRecord) -> None:

@@ -3,18 +3,38 @@
 from collections.abc import Mapping
 from typing import Any
 
+from supervisors.lowlevel import summary
 from tasc.errors import TascError
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import JobStatus
+
+Failures = Mapping[Job[Any], BaseException]
 
 
 class GroupFailed(TascError):
     """A group did not succeed. Its first failure is the `__cause__`."""
 
     status: JobStatus
-    errors: Mapping[Job[Any], BaseException]
+    errors: Failures
     """The members that failed."""
-    undo_errors: Mapping[Job[Any], BaseException]
+    undo_errors: Failures
     """The members whose undo failed."""
     unknown: tuple[Job[Any], ...]
     """The members that were cut short, and may or may not have had their effect."""
+
+
+def group_failed(
+    status: JobStatus,
+    errors: Failures,
+    undo_errors: Failures,
+    unknown: tuple[Job[Any], ...],
+    reason: str,
+) -> GroupFailed:
+    """`reason` is what it says if no member failed."""
+    facts = [f"{job} failed with {summary(each)}" for job, each in errors.items()][:5] or [reason]
+    facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
+    facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
+    error = GroupFailed(f"the group ended {status}: {'; '.join(facts)}")
+    error.status, error.unknown = status, unknown
+    error.errors, error.undo_errors = errors, undo_errors
+    return error

@@ -4,27 +4,32 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from supervisors.lowlevel import block, run_shielded, suspend
-from tasc.errors import InvalidSetting, TascError
+from tasc.errors import TascError
 from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.group_run import NOT_QUEUED, GroupRun, OnError
+from tasc.jobs.group_run import NOT_QUEUED, GroupRun
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import SUCCESS, JobStatus
-from tasc.jobs.ordering import JobQueue, JobRequest, make_job
-from tasc.jobs.record import JobRecord
+from tasc.jobs.ordering import JobQueue, JobRequest, check_member, make_job
 from tasc.jobs.waiting import giving_way
+
+QUEUED_ONCE = "a group is queued once; make another with pool.group()"
 
 
 class Group(JobQueue):
     """What `pool.group()` returns. Its members are queued when the `with` block ends."""
 
-    def __init__(self, pool: object, dispatcher: Dispatcher, on_error: OnError) -> None:
+    def __init__(self, pool: object, dispatcher: Dispatcher, run: GroupRun) -> None:
         self._pool = pool  # A standalone pool shuts down when it is dropped.
-        self._dispatcher, self._run = dispatcher, GroupRun(dispatcher, on_error)
-        self._jobs: dict[JobRecord, Job[Any]] = {}
-        self._was_entered = False
+        self._dispatcher, self._run = dispatcher, run
+        self._was_entered = pool is None
 
     def __repr__(self) -> str:
         return f"<Group of {len(self._run.members)} jobs: {self.status}>"
+
+    @property
+    def id(self) -> Any:
+        """As a job's. After the block of a repeat, it is the earlier group's."""
+        return self._run.id
 
     @property
     def status(self) -> JobStatus:
@@ -33,7 +38,7 @@ class Group(JobQueue):
 
     @property
     def jobs(self) -> tuple[Job[Any], ...]:
-        return tuple(self._jobs[member] for member in self._run.members)
+        return tuple(self._run.handles[member] for member in self._run.members)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the group has ended, and say whether it has."""
@@ -50,8 +55,15 @@ class Group(JobQueue):
         if not self.wait(timeout):
             raise TimeoutError(f"the group is still {self.status}")
         if self.status is not SUCCESS:
-            raise self._run.failure(self._jobs)
+            raise self._run.failure()
         return [member.result for member in self._run.members]
+
+    def resume(self) -> None:
+        """Try again the undos of a durable group that ended `undo_failed`."""
+        raise TascError("the group is in memory, and only a durable one can be resumed")
+
+    async def aresume(self) -> None:
+        self.resume()
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
         if not (run := self._run).has_ended():
@@ -62,25 +74,29 @@ class Group(JobQueue):
 
     def __enter__(self) -> Self:
         if self._was_entered:
-            raise TascError("a group is queued once; make another with pool.group()")
+            raise TascError(QUEUED_ONCE)
         self._was_entered = True
         self._run.open()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            run_shielded(self._run.close, error is None)
+            self._run = run_shielded(self._run.close, error is None)
         finally:
             self._pool = None
 
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
     def _queue(self, request: JobRequest) -> Job[Any]:
-        if (key := request.options.get("key")) is not None:
-            remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
-            raise InvalidSetting("key", key, remedy)
+        check_member(request)
         record = make_job(self._dispatcher, request)
-        self._jobs[record] = record.handle
+        job: Job[Any] = record.handle
         self._run.add(record)
-        return self._jobs[record]
+        return job
 
     def _prepare_wait(self, timeout: float | None) -> None:
         self._dispatcher.env.forbid_inherited()

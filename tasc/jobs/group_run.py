@@ -1,35 +1,40 @@
 """What a group does as its members end: it goes on, stops the rest, or undoes them all."""
 
+import itertools
 import logging
 import threading
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
-from supervisors.lowlevel import Timer, Waiters, summary, wake_all
+from supervisors.lowlevel import Timer, Waiters, wake_all
 from tasc.errors import TascError
 from tasc.jobs import lifecycle as to
 from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.errors import GroupFailed
+from tasc.jobs.errors import GroupFailed, group_failed
 from tasc.jobs.follow_up import follow_up
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import ENDS, QUEUED, SUCCESS, UNDOING, JobStatus
 from tasc.jobs.record import JobRecord
 from tasc.jobs.rollback import Rollback, survey
-
-OnError = Literal["continue", "stop", "undo"]
+from tasc.jobs.settings import GroupSettings
 
 NOT_QUEUED = "the group is not queued until its `with` block ends; wait after it"
+NOT_OPEN = "members are added inside `with pool.group() as group:`"
+NEVER_QUEUED = "since its group was never queued"
+REPEATED = "since a group with this key was queued before"
+
+_ids = itertools.count(1)
 
 
 class GroupRun:
-    def __init__(self, dispatcher: Dispatcher, on_error: OnError) -> None:
-        self.status = QUEUED
+    def __init__(self, dispatcher: Dispatcher, settings: GroupSettings) -> None:
+        self.id, self.status = next(_ids), QUEUED
         self.members: list[JobRecord] = []
+        self.handles: dict[JobRecord, Job[Any]] = {}
         self.open_on: int | None = None
         """The thread that is inside the `with` block."""
         self.is_stopping = False
         self.waiters: Waiters = []
-        self._dispatcher, self._on_error = dispatcher, on_error
+        self._dispatcher, self._settings, self._on_error = dispatcher, settings, settings.on_error
         self._end_order: list[JobRecord] = []
         self._ends_seen = -1  # The `with` block must end too.
         self._is_out_of_time = False
@@ -49,25 +54,28 @@ class GroupRun:
         job.set_group(self)
         with self._lock:
             if self.open_on is None:
-                raise TascError("members are added inside `with pool.group() as group:`")
+                raise TascError(NOT_OPEN)
+            self.handles[job] = job.handle
             self.members.append(job)
 
-    def close(self, admits: bool) -> None:
-        """Queue the members, or else cancel them."""
+    def close(self, admits: bool) -> "GroupRun":
+        """Queue the members, or else cancel them. Returns the group that has this one's key."""
         with self._lock:
             self.open_on = None
-        self._dispatcher.table.add_group(self)
+        table, holder = self._dispatcher.table, self
+        table.add_group(self)
         try:
-            if admits:
+            if admits and (holder := table.hold_group_key(self._settings.key, self)) is self:
                 if (first := self._first_failure) is not None:  # Cancelled inside the block.
                     follow_up(self._stop_for(first))
                 self._dispatcher.admit(self.members)
                 self.status = to.DOING
         finally:
             if self.status is QUEUED:
-                why = "since its group was never queued"
+                why = NEVER_QUEUED if holder is self else REPEATED
                 follow_up(self._dispatcher.withdraw_all(self.members, why))
             self._count_one_end()
+        return holder
 
     def give_up(self) -> None:
         """The pool has stopped."""
@@ -79,7 +87,8 @@ class GroupRun:
         else:
             rollback.give_up()
 
-    def failure(self, handles: Mapping[JobRecord, Job[Any]]) -> GroupFailed:
+    def failure(self) -> GroupFailed:
+        handles = self.handles
         # Through `exception`, which marks each failure as read.
         errors: dict[Any, Any] = {
             handles[j]: handles[j].exception() for j in self._failed_members()
@@ -87,16 +96,8 @@ class GroupRun:
         failed_undos = {} if self._rollback is None else self._rollback.errors
         undo_errors = {handles[job]: error for job, error in failed_undos.items()}
         first, unknown = self._first_failure, tuple(handles[job] for job in self._unknown)
-        facts = [f"{job} failed with {summary(error)}" for job, error in errors.items()][:5]
-        if not facts and first is not None:
-            facts = [f"{first} was cancelled {first.cancel_reason}"]
-        facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
-        facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
-        error = GroupFailed(
-            f"the group ended {self.status}: {'; '.join(facts) or 'it was never queued'}"
-        )
-        error.status, error.unknown = self.status, unknown
-        error.errors, error.undo_errors = errors, undo_errors
+        why = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
+        error = group_failed(self.status, errors, undo_errors, unknown, why)
         error.__cause__ = None if first is None else first.error
         return error
 
@@ -177,6 +178,11 @@ class GroupRun:
                 with job.lock:
                     self._dispatcher.table.archive(job)
                     job.set_group(None)
+            table, key = self._dispatcher.table, self._settings.key
+            if table.group_keys.get(key) is self:
+                table.free_group_key(
+                    key, None if self.status is QUEUED else self._settings.retention
+                )
             self.status = status
         wake_all(self.waiters)
         self._dispatcher.table.remove_group(self)

@@ -6,11 +6,13 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from supervisors.lowlevel import block, suspend
+from tasc.errors import TascError
+from tasc.jobs.future import JobFuture
 from tasc.jobs.lifecycle import CANCELLED, DOING, JobStatus
-from tasc.jobs.record import JobRecord
 from tasc.jobs.waiting import giving_way
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _NOT_YOURS = "only its pool can start or end a job; use cancel() or abort()"
 
@@ -23,7 +25,7 @@ class Step(NamedTuple):
 class Job(Future[T]):
     """A `concurrent.futures.Future` with a lifecycle. It is done when its last attempt ends."""
 
-    def __init__(self, record: JobRecord) -> None:
+    def __init__(self, record: JobFuture) -> None:
         # `Future.__init__` makes a `Condition`, which is slow and weighs more than the rest.
         self._record = record
 
@@ -34,9 +36,23 @@ class Job(Future[T]):
         return str(self._record)
 
     @property
-    def id(self) -> int:
-        """Unique in this process, across pools."""
+    def id(self) -> Any:
+        """A number that is unique in this process. A durable job's is text, a UUID."""
         return self._record.id
+
+    @property
+    def name(self) -> str:
+        """That of its function or handler."""
+        return self._record.name
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        """A job in memory lets go of these, and of `kwargs`, when it ends."""
+        return self._record.arguments()[0]
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._record.arguments()[1]
 
     @property
     def status(self) -> JobStatus:
@@ -55,13 +71,31 @@ class Job(Future[T]):
 
     def cancel(self) -> bool:
         """Cancel the job unless an attempt is running or it has ended. True if it is cancelled."""
-        self._record.owner.cancel(self._record, aborts=False)
+        self._record.cancel(aborts=False)
         return self.cancelled()
 
     def abort(self) -> bool:
         """Like `cancel`, and a running attempt is ended as at a timeout."""
-        self._record.owner.cancel(self._record, aborts=True)
+        self._record.cancel(aborts=True)
         return self.cancelled()
+
+    def retry(self) -> None:
+        """Queue a durable job that failed or was cancelled again, with all its retries."""
+        raise TascError(
+            f"{self} is in memory, and only a durable job can be retried; queue it anew"
+        )
+
+    async def acancel(self) -> bool:
+        return await self._without_blocking(self.cancel)
+
+    async def aabort(self) -> bool:
+        return await self._without_blocking(self.abort)
+
+    async def aretry(self) -> None:
+        await self._without_blocking(self.retry)
+
+    async def _without_blocking(self, call: Callable[[], R]) -> R:
+        return call()
 
     def cancelled(self) -> bool:
         return self._record.ended_as is CANCELLED
@@ -85,18 +119,17 @@ class Job(Future[T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         record = self._record
         if record.ended_as is None:
-            waiters = record.prepare_wait(timeout)
-            if timeout != 0:
-                record.owner.executor.env.loop.forbid_blocking("result()", "await job")
-                with giving_way(record.needed_executor()):
-                    block(waiters, self.done, timeout)
+            needed = record.prepare_wait(timeout, "result()")
+            if timeout != 0 and record.ended_as is None:
+                with giving_way(needed):
+                    block(record.waiters(), lambda: record.ended_as, timeout)
             if record.ended_as is None:
                 raise TimeoutError(f"{self} is still {record.status}")
         if record.ended_as is CANCELLED:
             why = record.cancel_reason
             raise CancelledError(f"{self} was cancelled {why}") from record.error
         if record.error is not None:
-            record.owner.mark_read(record)
+            record.mark_read()
         return record.error
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
@@ -113,10 +146,9 @@ class Job(Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """Wait for the result. A waiter that gives up does not cancel the job."""
-        if not self.done():
-            waiters = self._record.prepare_wait(None)
-            with giving_way(self._record.needed_executor()):
-                yield from suspend(waiters, self.done).__await__()
+        if (record := self._record).ended_as is None:
+            with giving_way(record.prepare_wait(None, None)):
+                yield from suspend(record.waiters(), lambda: record.ended_as).__await__()
         return self.result()
 
     # `concurrent.futures.wait` and `as_completed` read these three, and use the first as a lock.
@@ -127,14 +159,14 @@ class Job(Future[T]):
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        if not self.done():
+        if (ended_as := self._record.ended_as) is None:
             return "PENDING"
-        return "CANCELLED_AND_NOTIFIED" if self.cancelled() else "FINISHED"
+        return "CANCELLED_AND_NOTIFIED" if ended_as is CANCELLED else "FINISHED"
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
         return self._record.future_waiters()
 
 
-def record_of(job: Job[Any]) -> JobRecord:
+def record_of(job: Job[Any]) -> JobFuture:
     return job._record

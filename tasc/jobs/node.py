@@ -1,26 +1,59 @@
-"""A pool's place in the supervision tree."""
+"""A pool in memory, as its runtime sees it."""
 
-import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
-from supervisors import Actor, Node
-from supervisors.lowlevel import Described
+from tasc.execution.env import ExecutionEnv
+from tasc.jobs import shutdown
 from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.lifecycle import PURGED
+from tasc.jobs.lifecycle import WAITING, JobStatus
+from tasc.jobs.pool import Pool
+from tasc.jobs.settings import PoolSpec
+from tasc.jobs.views import JobSummary, PoolCounts, PoolRun
 
 
-class PoolNode(Actor, Described):
-    """Jobs are plain records that outlast it, so its crash or restart costs none."""
+class RuntimePool(Pool):
+    def __init__(self, dispatcher: Dispatcher, closer: shutdown.Closer) -> None:
+        self._dispatcher, self._closer = dispatcher, closer
 
-    registered = False
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        super().__init__()
-        self._dispatcher = dispatcher
+class RunningPool(PoolRun, Protocol):
+    @property
+    def pool(self) -> Pool: ...
 
-    def describe(self, node: Node, limit: int | None) -> Node:
-        dispatcher = self._dispatcher
-        counts = dispatcher.table.counts
-        facts = [f"size {dispatcher.spec.settings.size}"]
-        facts += [f"{n:,} {status}" for status, n in counts.items() if n and status is not PURGED]
-        status = "closed" if dispatcher.is_closed else node.status
-        return dataclasses.replace(node, kind="pool", status=status, detail=", ".join(facts))
+
+class MemoryPoolRun:
+    def __init__(self, spec: PoolSpec, env: ExecutionEnv, on_ended: Callable[[], object]) -> None:
+        self._dispatcher = dispatcher = Dispatcher(spec, env)
+        self._closer = shutdown.Closer(dispatcher, on_ended)
+        self.spec, self.executor = spec, dispatcher.executor
+        self.pool: Pool = RuntimePool(dispatcher, self._closer)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._dispatcher.is_closed and self._dispatcher.table.is_empty()
+
+    def state(self) -> tuple[str | None, Mapping[JobStatus, int]]:
+        paused = "paused" if self._dispatcher.gate.is_paused else None
+        return "closed" if self._dispatcher.is_closed else paused, self._dispatcher.table.counts
+
+    def counts(self) -> PoolCounts:
+        table, now = self._dispatcher.table, self.executor.env.system.clock.time()
+        since = table.oldest_waiting_since() if table.counts[WAITING] else None
+        age = None if since is None else max(now - since, 0)
+        return PoolCounts(table.counts.copy(), age, self._dispatcher.gate.is_paused)
+
+    def summaries(self, limit: int) -> list[JobSummary]:
+        return self._dispatcher.table.summaries(limit)
+
+    def begin_stop(self) -> None:
+        shutdown.begin_stop(self._dispatcher)
+
+    def wait_until_idle(self, deadline: float) -> bool:
+        return shutdown.wait_until_empty(self._dispatcher, deadline)
+
+    def end_stop(self) -> object:
+        return shutdown.end_stop(self._dispatcher)
+
+    def release(self) -> None:
+        self._closer.release()

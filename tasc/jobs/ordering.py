@@ -1,17 +1,18 @@
 """Turning the arguments of `queue` into a job and its dependencies."""
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 from tasc.errors import InvalidSetting
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import JobOptions, JobSettings
+from tasc.jobs.settings import DURABLE_OPTIONS, ONLY_DURABLE, JobOptions, JobSettings
 from tasc.settings import options
 
 T = TypeVar("T")
-Jobs = Job[Any] | Iterable[Job[Any]] | None
+Jobs = Awaitable[Any] | Iterable[Awaitable[Any]] | None
+"""Jobs, and for a durable job groups too."""
 
 
 class JobRequest(NamedTuple):
@@ -31,7 +32,7 @@ class JobQueue:
     # fmt: off
     @overload
     def queue(
-        self, function: Callable[..., Coroutine[Any, Any, T]], args: Sequence[Any] = (),
+        self, function: Callable[..., Coroutine[Any, Any, T]] | str, args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
         **options: Unpack[JobOptions],
     ) -> Job[T]: ...
@@ -47,10 +48,49 @@ class JobQueue:
     ) -> Job[Any]:
         """Queue a job with options. A job among the arguments stands for its result."""
         return self._queue(JobRequest(function, args, kwargs, after, after_done, options))
+
+    @overload
+    async def aqueue(
+        self, function: Callable[..., Coroutine[Any, Any, T]] | str, args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    @overload
+    async def aqueue(
+        self, function: Callable[..., T], args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    async def aqueue(
+        self, function: Any, args: Any = (), kwargs: Any = None, *, after: Jobs = None,
+        after_done: Jobs = None, **options: Any,
+    ) -> Job[Any]:
+        """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
+        return await self._aqueue(JobRequest(function, args, kwargs, after, after_done, options))
     # fmt: on
 
     def _queue(self, request: JobRequest) -> Job[Any]:
         raise NotImplementedError
+
+    async def _aqueue(self, request: JobRequest) -> Job[Any]:
+        return self._queue(request)
+
+
+def check_arguments(args: object, kwargs: Any) -> None:
+    if not isinstance(args, list | tuple):
+        raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
+    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
+        raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
+
+
+def check_member(request: JobRequest) -> None:
+    if (key := request.options.get("key")) is not None:
+        remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
+        raise InvalidSetting("key", key, remedy)
+
+
+def listed(value: object) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]
 
 
 def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
@@ -58,13 +98,13 @@ def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
     function, args, kwargs, after, after_done, values = request
     dispatcher.check_open()
     options.read_one("function", function, options.function)
-    if not isinstance(args, list | tuple):
-        raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
-    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
-        raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
+    check_arguments(args, kwargs)
+    for name in DURABLE_OPTIONS if values else ():
+        if values.pop(name, None) is not None:
+            raise InvalidSetting(name, ..., ONLY_DURABLE)
     spec, keywords = dispatcher.spec, dict(kwargs or {})
     settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
-    passed = [record_of(each) for each in (*args, *keywords.values()) if isinstance(each, Job)]
+    passed = _jobs("args", [each for each in (*args, *keywords.values()) if isinstance(each, Job)])
     needs = dict.fromkeys([*passed, *_jobs("after", after)], True)
     for dependency in _jobs("after_done", after_done):
         needs.setdefault(dependency, False)
@@ -78,9 +118,10 @@ def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
 
 
 def _jobs(name: str, value: Jobs) -> list[JobRecord]:
-    if value is None:
-        return []
-    jobs: list[Any] = list(value) if isinstance(value, Iterable) else [value]
-    if not all(isinstance(job, Job) for job in jobs):
+    records = [record_of(each) if isinstance(each, Job) else None for each in listed(value)]
+    if None in records:
         raise InvalidSetting(name, value, "pass a job from a tasc pool, or a list of them")
-    return [record_of(job) for job in jobs]
+    in_memory = [each for each in records if isinstance(each, JobRecord)]
+    if len(in_memory) < len(records):
+        raise InvalidSetting(name, ..., "a job in memory cannot wait for a durable one")
+    return in_memory

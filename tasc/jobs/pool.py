@@ -1,12 +1,13 @@
 """A pool of workers for one-off jobs."""
 
 import concurrent.futures
+import contextlib
 import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from supervisors import ActorSystem, Clock
 from supervisors.lowlevel import log_queue, run_or_repair, run_shielded, suspend
@@ -17,22 +18,43 @@ from tasc.jobs import shutdown
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.follow_up import calling_back, end_for_caller
 from tasc.jobs.group import Group
-from tasc.jobs.group_run import OnError
+from tasc.jobs.group_run import GroupRun
 from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.ordering import JobQueue, JobRequest, make_job
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import PoolOptions, PoolSpec, pool_spec
+from tasc.jobs.settings import (
+    ONLY_DURABLE,
+    GroupSettings,
+    OnError,
+    PoolOptions,
+    PoolSpec,
+    group_settings,
+    pool_spec,
+)
 from tasc.settings import options as schema
+from tasc.settings.durations import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
+_ONLY_RETAINED = 'an ended one is kept only with retention, as in retention="1h"'
+NO_STORE = "a durable pool needs a store; start it with tasc.Runtime(URL).start_pool(...)"
+
+
+class Batch(Protocol):
+    def __enter__(self) -> object: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+    async def __aenter__(self) -> object: ...
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any, /) -> None: ...
+
+
 class Pool(JobQueue, concurrent.futures.Executor):
     """Runs at most `size` jobs at once. The backlog is unbounded unless `max_backlog` is set.
 
-    It also takes `isolation`, and defaults for its jobs' `timeout`, `retries`, `backoff`,
-    `max_backoff` and `retention`. One from `Runtime.start_pool` stops with its runtime.
+    One from `Runtime.start_pool` stops with its runtime, and can be `durable`. Each method that
+    would ask a store has a twin for coroutines, whose name starts with `a`.
     """
 
     def __init__(
@@ -45,6 +67,8 @@ class Pool(JobQueue, concurrent.futures.Executor):
     ) -> None:
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
+        if settings.get("durable"):
+            raise InvalidSetting("durable", True, NO_STORE)
         run_shielded(self._stand_alone, pool_spec(name, {"size": size, **settings}), clock)
 
     def _stand_alone(self, spec: PoolSpec, clock: Clock | None) -> None:
@@ -77,21 +101,84 @@ class Pool(JobQueue, concurrent.futures.Executor):
         dispatcher.admit([record], is_plain=dispatcher.spec.settings.max_backlog is None)
         return job
 
-    def group(self, on_error: OnError = "stop") -> Group:
-        """A `with` block whose jobs are queued together when it ends, or not at all."""
-        schema.read_one("on_error", on_error, schema.choice("continue", "stop", "undo"))
-        return Group(self, self._usable(), on_error)
+    async def asubmit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
+        return await self._without_blocking(lambda: self.submit(fn, *args, **kwargs))
 
-    def job(self, id: int) -> Job[Any]:
-        """An unfinished job, or one within its `retention`. Raises `UnknownJob`."""
+    def batch(self, connection: object = None) -> Batch:
+        """A `with` block whose durable jobs are stored in one commit. In memory it does nothing."""
+        if connection is not None:
+            raise InvalidSetting("connection", ..., ONLY_DURABLE)
+        return contextlib.nullcontext()
+
+    def group(
+        self,
+        on_error: OnError = "stop",
+        *,
+        key: Hashable = None,
+        retention: Duration | None = None,
+        connection: object = None,
+    ) -> Group:
+        """A `with` block whose jobs are queued together when it ends, or not at all."""
+        if connection is not None:
+            raise InvalidSetting("connection", ..., ONLY_DURABLE)
+        dispatcher = self._usable()
+        settings = group_settings(on_error, key, retention, dispatcher.spec.job_defaults)
+        return Group(self, dispatcher, GroupRun(dispatcher, settings))
+
+    def group_of(self, key: Hashable) -> Group:
+        """The group that was last queued with this key. Raises `UnknownJob`."""
+        schema.read(GroupSettings, {"key": key})
+        if (run := self._dispatcher.table.group_keys.get(key)) is None:
+            raise UnknownJob(
+                f"pool {self.name!r} has no group with the key {key!r}; {_ONLY_RETAINED}"
+            )
+        return Group(None, self._dispatcher, run)
+
+    def jobs(
+        self, status: str | None = None, limit: int = 100, after: object = None
+    ) -> list[Job[Any]]:
+        """The jobs that `job` would find, oldest first. `after` is the last of the page before."""
+        table, start = self._dispatcher.table, check_listing(status, limit, after) or 0
+        if type(start) is not int:
+            raise InvalidSetting("after", after, "pass a job of this pool, or its id")
+        live = {id: each for id, each in table.unfinished.copy().items() if each.ended_as is None}
+        records = (each for id, each in sorted((live | table.retained).items()) if id > start)
+        handles = [each.handle for each in records if status in (None, each.status)]
+        return [each for each in handles if each is not None][:limit]
+
+    def pause(self) -> None:
+        """Start no job until `resume`. A durable pool is paused on every node, restarts or not."""
+        run_shielded(self._dispatcher.set_paused, True)
+
+    def resume(self) -> None:
+        run_shielded(self._dispatcher.set_paused, False)
+
+    async def ajob(self, id: Any) -> Job[Any]:
+        return await self._without_blocking(lambda: self.job(id))
+
+    async def ajobs(
+        self, status: str | None = None, limit: int = 100, after: object = None
+    ) -> list[Job[Any]]:
+        return await self._without_blocking(lambda: self.jobs(status, limit, after))
+
+    async def agroup_of(self, key: Hashable) -> Group:
+        return await self._without_blocking(lambda: self.group_of(key))
+
+    async def apause(self) -> None:
+        await self._without_blocking(self.pause)
+
+    async def aresume(self) -> None:
+        await self._without_blocking(self.resume)
+
+    def job(self, id: Any) -> Job[Any]:
+        """An unfinished job, or an ended one that is still kept. Raises `UnknownJob`."""
         table = self._dispatcher.table
         record = table.unfinished.get(id)
         if record is None or record.ended_as is not None:
             record = table.retained.get(id)
         job: Job[Any] | None = None if record is None else record.handle
         if job is None:
-            remedy = 'an ended one is kept only with retention, as in retention="1h"'
-            raise UnknownJob(f"pool {self.name!r} has no job {id!r}; {remedy}")
+            raise UnknownJob(f"pool {self.name!r} has no job {id!r}; {_ONLY_RETAINED}")
         return job
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -108,13 +195,10 @@ class Pool(JobQueue, concurrent.futures.Executor):
 
         Returns the jobs that were still running then, which it aborts.
         """
-        if not isinstance(timeout, int | float | None) or math.isnan(timeout or 0):
-            raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None")
-        dispatcher = self._dispatcher
+        deadline, dispatcher = deadline_after(timeout), self._dispatcher
         if dispatcher.env.is_inherited:
             return []
         self._check_may_wait("stop()", "await asyncio.to_thread(pool.stop)")
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
         return run_or_repair(self._closer.close_soon, self._stop, deadline)
 
     async def __aenter__(self) -> Self:
@@ -125,6 +209,9 @@ class Pool(JobQueue, concurrent.futures.Executor):
         self.shutdown(wait=False)
         if not self._dispatcher.env.is_inherited:
             await suspend(self._closer.waiters, lambda: self._closer.is_released)
+
+    async def _without_blocking(self, call: Callable[[], T]) -> T:
+        return call()
 
     def _shut_down(self, wait: bool, cancel_futures: bool) -> None:
         dispatcher = self._dispatcher
@@ -177,11 +264,15 @@ class Pool(JobQueue, concurrent.futures.Executor):
             )
 
 
-class RuntimePool(Pool):
-    """A pool in a runtime's tree. Only the runtime uses `dispatcher` and `closer`."""
+def deadline_after(timeout: float | None) -> float:
+    if not isinstance(timeout, int | float | None) or math.isnan(timeout or 0):
+        raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None")
+    return math.inf if timeout is None else time.monotonic() + timeout
 
-    def __init__(
-        self, spec: PoolSpec, env: ExecutionEnv, on_released: Callable[[], object]
-    ) -> None:
-        self.dispatcher = self._dispatcher = Dispatcher(spec, env)
-        self.closer = self._closer = shutdown.Closer(self.dispatcher, on_released)
+
+def check_listing(status: object, limit: object, after: object) -> object:
+    """Check the arguments of `jobs`, and return the id that `after` stands for."""
+    if status is not None:
+        schema.read_one("status", status, schema.choice(*(each.value for each in JobStatus)))
+    schema.read_one("limit", limit, schema.count(1))
+    return after.id if isinstance(after, Job) else after

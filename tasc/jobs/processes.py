@@ -1,17 +1,29 @@
 """The worker processes of a pool, which are reused from job to job."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tasc.execution.call import Call
-from tasc.execution.process import ProcessHost
+from tasc.jobs.settings import PoolSettings
+
+if TYPE_CHECKING:
+    from tasc.execution.process import ProcessHost
+
+
+def processes_for(settings: PoolSettings) -> Processes | None:
+    return Processes() if settings.isolation == "process" else None
 
 
 class Processes:
     """As many as the pool has ever needed at once, which is at most its size."""
 
     def __init__(self) -> None:
+        from tasc.execution.process import ProcessHost  # It loads `multiprocessing`.
+
+        self._new_host = ProcessHost
         self._idle: list[ProcessHost] = []
         self._is_closed = False
 
@@ -40,4 +52,4 @@ class Processes:
                 if host.is_alive and not host.has_died():
                     return host
                 host.close()
-        return ProcessHost()
+        return self._new_host()

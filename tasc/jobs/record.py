@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from supervisors.lowlevel import Timer, Waiters, wake_all
+from supervisors.lowlevel import Timer
 from tasc.execution.call import Call
 from tasc.execution.executor import Executor
-from tasc.jobs.lifecycle import CANCELLED, SUCCESS, WAITING, JobStatus
+from tasc.jobs.future import JobFuture
+from tasc.jobs.lifecycle import WAITING
 from tasc.jobs.settings import JobSettings
 from tasc.jobs.state import JobState
-from tasc.log import log
 
 _ids = itertools.count(1)
 
@@ -34,6 +34,7 @@ class JobOwner(Protocol):
     def begin(self, call: Any) -> Any: ...
     def on_outcome(self, call: Any, error: BaseException | None) -> None: ...
     def on_dependency_done(self, job: JobRecord, dependency: JobRecord) -> list[JobRecord]: ...
+    def on_late_return(self, call: Any) -> None: ...
     def remove_finished(self, job: JobRecord) -> None: ...
 
 
@@ -49,10 +50,7 @@ class GroupHooks(Protocol):
 
 
 @dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
-class JobRecord(JobState):
-    id: int
-    name: str
-    lock: RLock
+class JobRecord(JobFuture):
     owner: JobOwner
     settings: JobSettings
     work: Any
@@ -65,18 +63,12 @@ class JobRecord(JobState):
     """The attempt that waits or runs. Any other is ignored."""
     timer: Timer | None
     deadline: Timer | None
-    ended_as: JobStatus | None
-    """How the future was settled. The status may move on, through an undo or a purge."""
-    result: Any
-    error: BaseException | None
-    """What its last attempt raised, or what failed a dependency."""
     group: GroupHooks | None
     abandoned: tuple[Any, ...]
     """Attempts that are kept for its group, which may have to undo them."""
+    is_in_doubt: bool
+    """True if an attempt failed in a way that may have had its effect."""
     dependants: dict[JobRecord, None] | None
-    callbacks: list[Callable[[], object]] | None
-    _waiters: Waiters | None
-    _future_waiters: list[Any] | None
 
     def __init__(
         self, owner: JobOwner, work: Any, settings: JobSettings, new_handle: Callable[..., Any]
@@ -85,12 +77,24 @@ class JobRecord(JobState):
         self.id, self.lock, self.handle = next(_ids), RLock(), new_handle(self)
         self.name = getattr(work[0], "__qualname__", None) or _name_of(work[0])
         self.owner, self.work, self.settings = owner, work, settings
-        self.takes_results, self.abandoned = False, ()
+        self.takes_results, self.is_in_doubt, self.abandoned = False, False, ()
         self.call = self.timer = self.deadline = self.ended_as = self.result = self.error = None
         self.group = self.dependants = self.callbacks = self._waiters = self._future_waiters = None
 
-    def __str__(self) -> str:
-        return f"job {self.id} ({self.name})"
+    @property
+    def first_due(self) -> float:
+        first_step: float = self.steps[1]
+        return self.due or first_step
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        _, args, kwargs = self.work or (None, (), {})
+        return args, dict(kwargs)
+
+    def cancel(self, aborts: bool) -> None:
+        self.owner.cancel(self, aborts)
+
+    def mark_read(self) -> None:
+        self.owner.mark_read(self)
 
     def depend_on(self, needs: dict[JobRecord, bool], takes_results: bool) -> None:
         self.block_on(needs)
@@ -102,43 +106,30 @@ class JobRecord(JobState):
 
     def set_group(self, group: GroupHooks | None) -> None:
         self.group, self.abandoned = group, ()
+        if group is None:
+            self.forget_work()
+
+    def forget_work(self) -> None:
+        self.work = None
+
+    def doubt(self) -> None:
+        self.is_in_doubt = True
 
     def keep_abandoned(self, call: Call) -> None:
         self.abandoned += (call,)
 
-    def settle(self, status: JobStatus, result: object, handle: object) -> None:
-        """End the future."""
-        self.work, self.result, self.ended_as = None, result, status
-        for waiter in self._future_waiters or ():
-            if status is CANCELLED:
-                waiter.add_cancelled(handle)
-            else:
-                (waiter.add_result if status is SUCCESS else waiter.add_exception)(handle)
-        if self._waiters:
-            wake_all(self._waiters)
-
     # Those who wait for its end. These methods take the lock themselves.
 
-    def prepare_wait(self, timeout: float | None) -> Waiters:
-        self.owner.executor.env.forbid_inherited()
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        executor = self.owner.executor
+        executor.env.forbid_inherited()
         if (group := self.group) is not None and timeout is None:
             group.forbid_waiting_inside()
         if timeout != 0:
+            if blocking_call is not None:
+                executor.env.loop.forbid_blocking(blocking_call, "await job")
             self.owner.hurry([self])
-        with self.lock:
-            if self._waiters is None:
-                self._waiters = []
-            return self._waiters
-
-    def needed_executor(self) -> Executor | None:
-        """The executor in which it waits for a slot now, if any."""
-        return self.owner.executor if self.status is WAITING else None
-
-    def future_waiters(self) -> list[Any]:
-        with self.lock:
-            if self._future_waiters is None:
-                self._future_waiters = []
-            return self._future_waiters
+        return executor if self.status is WAITING else None
 
     def add_dependant(self, job: JobRecord) -> bool:
         """False if this job has ended already."""
@@ -158,25 +149,6 @@ class JobRecord(JobState):
         with self.lock:
             dependants, self.dependants = self.dependants, None
             return self.take_blockers(), dependants or {}
-
-    def add_callback(self, callback: Callable[[], object]) -> None:
-        with self.lock:
-            if self.ended_as is None:
-                self.callbacks = self.callbacks or []
-                self.callbacks.append(callback)
-                return
-        self._call_back(callback, Exception)
-
-    def run_callbacks(self, caught: type[BaseException]) -> None:
-        """If one raises what is not `caught`, calling this again runs the rest."""
-        while self.callbacks:
-            self._call_back(self.callbacks.pop(0), caught)
-
-    def _call_back(self, callback: Callable[[], object], caught: type[BaseException]) -> None:
-        try:
-            callback()
-        except caught as error:
-            log.error("job_callback_failed", job=self.id, exc_info=error)
 
 
 def _name_of(function: object) -> str:

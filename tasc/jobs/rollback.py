@@ -9,21 +9,19 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from supervisors.lowlevel import Timer
-from tasc.errors import TascError, WorkerDied
-from tasc.execution.call import CallInfo
-from tasc.jobs.attempt import Attempt, JobCall
-from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.lifecycle import SUCCESS, UNDO_FAILED, UNDOING, UNDONE
+from tasc.errors import TascError
+from tasc.jobs.attempt import JobCall
+from tasc.jobs.dispatcher import Dispatcher, with_results
+from tasc.jobs.lifecycle import RETRYING, SUCCESS, UNDO_FAILED, UNDOING, UNDONE
+from tasc.jobs.next_attempt import after_failed_undo, leaves_doubt
 from tasc.jobs.record import JobRecord
-
-LATE_RETURN_TIMEOUT = 10.0
 
 
 class Effects(NamedTuple):
     """What is known of the members' effects."""
 
     to_undo: list[tuple[JobRecord, Any]]
-    """Members with their results, in the order in which they ended."""
+    """Members, in the order in which they ended, each with a function and its arguments."""
     unknown: list[JobRecord]
     wait_until: float
     """Until this time on the monotonic clock, an unknown outcome may yet become known."""
@@ -31,9 +29,10 @@ class Effects(NamedTuple):
 
 def survey(members: Iterable[JobRecord]) -> Effects:
     """`members` are in the order in which they ended."""
-    to_undo, unknown, wait_until = [], [], -math.inf
+    to_undo: list[tuple[JobRecord, Any]] = []
+    unknown, wait_until = [], -math.inf
     for job in members:
-        if job.settings.undo is None:
+        if not (settings := job.settings).can_be_undone:
             continue
         # One reading of each call: a return between two would be in neither list.
         calls = [(call, call.has_returned) for call in job.abandoned]
@@ -42,39 +41,26 @@ def survey(members: Iterable[JobRecord]) -> Effects:
         results = [call.value for call in returned if call.error is None]
         if job.ended_as is SUCCESS:
             results.append(job.result)
-        if results:
-            to_undo.append((job, results[-1]))
+        doubts = [job.is_in_doubt, *(leaves_doubt(settings, call.error) for call in returned)]
+        if results and settings.undo is not None:
+            to_undo.append((job, (settings.undo, results[-1:], {})))
+        elif settings.undo_unknown is not None and (results or running or any(doubts)):
+            _, args, kwargs = with_results(job.work) if job.takes_results else job.work
+            to_undo.append((job, (settings.undo_unknown, args, kwargs)))
         # A call that is still running could redo what is undone, even if a retry has succeeded.
-        if running or (not results and any(map(_was_cut_short, returned))):
+        if settings.undo_unknown is None and (running or (not results and any(doubts))):
             unknown.append(job)
-        timeout = job.settings.timeout or math.inf
-        patience = LATE_RETURN_TIMEOUT if timeout == math.inf else timeout
-        wait_until = max([wait_until, *(call.abandoned_at + patience for call in running)])
+        timeout = settings.late_return_timeout
+        wait_until = max([wait_until, *(call.abandoned_at + timeout for call in running)])
     return Effects(to_undo, unknown, wait_until)
-
-
-def _was_cut_short(call: Attempt) -> bool:
-    # A killed process or a cancelled coroutine may have been half way through.
-    return isinstance(call.error, WorkerDied) or not isinstance(call.error, Exception | None)
 
 
 class _UndoCall(JobCall):
     __slots__ = ("rollback",)
 
-    def __init__(self, rollback: Rollback, job: JobRecord, result: Any, number: int) -> None:
-        super().__init__(job, number, self.invoke, (job.settings.undo, (result,), {}))
+    def __init__(self, rollback: Rollback, job: JobRecord, work: Any, number: int) -> None:
+        super().__init__(job, number, self.invoke, work, is_undo=True)
         self.rollback = rollback
-
-    def __str__(self) -> str:
-        return f"the undo of {self.job}"
-
-    @property
-    def subject(self) -> tuple[int, str]:
-        return self.job.id, "undo"
-
-    def info(self) -> CallInfo:
-        info = super().info()
-        return info._replace(key=f"{info.key}:undo")
 
     def on_end(self) -> None:
         self.rollback.take_outcome(self, self.error)
@@ -126,21 +112,23 @@ class Rollback:
         with self._lock:
             if call is not self._call:
                 return
-            self._call, options = None, call.job.settings
-            if error is not None and options.allows_retry(error, call.number):
-                fields = {"attempt": call.number, "error": error}
-                self._dispatcher.log(logging.WARNING, "undo_attempt_failed", call.job, **fields)
-                delay = options.retry_backoff().delay(call.number)
-                self._timer = self._dispatcher.timers.after(delay, self._try, call.number + 1)
-                return
+            self._call, job = None, call.job
+            if error is not None:
+                status, delay = after_failed_undo(job.settings, error, call.number)
+                if status is RETRYING:
+                    fields = {"attempt": call.number, "error": error}
+                    self._dispatcher.log(logging.WARNING, "undo_attempt_failed", job, **fields)
+                if status is not UNDO_FAILED:
+                    number = call.number + (status is RETRYING)
+                    self._timer = self._dispatcher.timers.after(delay, self._try, number)
+                    return
             self._conclude(error)
         self.undo_next()
 
     def _try(self, number: int) -> None:
         with self._lock:
             if self._remaining:
-                job, result = self._remaining[-1]
-                self._call = call = _UndoCall(self, job, result, number)
+                self._call = call = _UndoCall(self, *self._remaining[-1], number)
                 self._dispatcher.executor.submit(call)
 
     def _conclude(self, error: BaseException | None) -> None:

@@ -1,15 +1,27 @@
 """The settings of a pool, and the options of a job."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, Literal, TypedDict
 
 from supervisors import Backoff
 from tasc.errors import InvalidSetting, suggest
+from tasc.jobs.handlers import Handlers, read_handlers
 from tasc.settings import options
 from tasc.settings.durations import Duration, to_seconds
-from tasc.settings.options import above_zero, choice, count, function, option, or_never
+from tasc.settings.options import above_zero, choice, count, flag, function, option, or_never
+from tasc.settings.rates import Rate, read_rate
+
+KEEP_SECONDS = 86400.0
+LATE_RETURN_TIMEOUT = 10.0
+MAX_LOST = 3
+
+OnError = Literal["continue", "stop", "undo"]
+Exceptions = type[BaseException] | Collection[type[BaseException]]
+ErrorKinds = tuple[type[BaseException] | str, ...]
+"""Exception classes, or for a stored job their names."""
 
 
 class JobDefaults(TypedDict, total=False):
@@ -20,6 +32,7 @@ class JobDefaults(TypedDict, total=False):
     backoff: Duration
     max_backoff: Duration | None
     retention: Duration | None
+    undo_retries: int | None
 
 
 class JobOptions(JobDefaults, total=False):
@@ -28,19 +41,34 @@ class JobOptions(JobDefaults, total=False):
     delay: Duration | None
     at: datetime | None
     priority: int
-    reschedule_if: Callable[[], object] | None
-    retry_on: type[BaseException] | Collection[type[BaseException]]
+    reschedule_if: Callable[[], object] | str | None
+    retry_on: Exceptions
     deadline: Duration | None
-    undo: Callable[[Any], object] | None
+    undo: Callable[[Any], object] | str | None
+    undo_unknown: Callable[..., object] | str | None
+    doubt_on: Exceptions | None
     key: Hashable
+    connection: object
+    pool: object
 
 
 class PoolOptions(JobDefaults, total=False):
     isolation: Literal["pool", "thread", "process"]
     max_backlog: int | None
+    rate: str | None
+    burst: int | None
+    durable: bool
+    handlers: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] | None
+    types: Sequence[type] | None
+    cluster_size: int | None
+    keep: Duration | None
+    max_lost: int | None
 
 
 JOB_DEFAULTS = tuple(JobDefaults.__annotations__)
+DURABLE_OPTIONS = ("connection", "pool")
+"""The keywords of `queue` that say where a job is stored, and are no settings of it."""
+ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
 
 
 def _moment(value: object) -> float:
@@ -73,12 +101,15 @@ class JobSettings:
     priority: int = option(count(-(10**9)), 0)
     reschedule_if: Callable[[], Any] | None = option(function)
     retries: int = option(count(0), 0)
-    retry_on: tuple[type[BaseException], ...] = option(_exception_types, (Exception,))
+    retry_on: ErrorKinds = option(_exception_types, (Exception,))
     backoff: float = option(to_seconds, 0.1)
     max_backoff: float | None = option(to_seconds)
     timeout: float | None = option(or_never(above_zero()))
     deadline: float | None = option(above_zero())
     undo: Callable[[Any], Any] | None = option(function)
+    undo_unknown: Callable[..., Any] | None = option(function)
+    undo_retries: int | None = option(count(0))
+    doubt_on: ErrorKinds | None = option(_exception_types)
     retention: float | None = option(to_seconds)
     key: Hashable = option(_hashable)
 
@@ -94,8 +125,28 @@ class JobSettings:
     def retry_backoff(self) -> Backoff:
         return options.backoff_between(self.backoff, self.max_backoff)
 
-    def allows_retry(self, error: BaseException, attempts: int) -> bool:
-        return attempts <= self.retries and isinstance(error, self.retry_on)
+    @property
+    def can_be_undone(self) -> bool:
+        return self.undo is not None or self.undo_unknown is not None
+
+    @property
+    def late_return_timeout(self) -> float:
+        """How long an undo waits for an abandoned attempt to return."""
+        return LATE_RETURN_TIMEOUT if self.timeout in (None, math.inf) else self.timeout or 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupSettings:
+    on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
+    key: Hashable = option(_hashable)
+    retention: float | None = option(to_seconds)
+
+
+def group_settings(
+    on_error: object, key: object, retention: object, defaults: Mapping[str, object]
+) -> GroupSettings:
+    retention = defaults.get("retention") if retention is None else retention
+    return options.read(GroupSettings, {"on_error": on_error, "key": key, "retention": retention})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,6 +156,34 @@ class PoolSettings:
         choice("pool", "thread", "process"), "pool"
     )
     max_backlog: int | None = option(count(0))
+    rate: Rate | None = option(read_rate)
+    burst: int | None = option(count(1))
+    durable: bool = option(flag, False)
+    handlers: Handlers | None = option(read_handlers)
+    types: tuple[type, ...] | None = option(options.storable_types)
+    cluster_size: int | None = option(count(1))
+    keep: float | None = option(to_seconds)
+    max_lost: int | None = option(count(0))
+
+    def __post_init__(self) -> None:
+        if self.burst is not None and self.rate is None:
+            raise InvalidSetting("burst", self.burst, 'it needs a rate, such as rate = "100/s"')
+        if not self.durable:
+            for name in ("handlers", "types", "cluster_size", "keep", "max_lost"):
+                if getattr(self, name) is not None:
+                    raise InvalidSetting(name, ..., ONLY_DURABLE)
+        elif self.handlers is None:
+            raise InvalidSetting("handlers", ..., "list the functions that this durable pool runs")
+        elif self.max_backlog is not None:
+            remedy = "a durable pool's backlog is in the store, and has no limit; leave it out"
+            raise InvalidSetting("max_backlog", self.max_backlog, remedy)
+
+    @property
+    def bucket(self) -> tuple[float | None, int]:
+        """Tokens a second, and how many may gather: by default those of a tenth of a second."""
+        if self.rate is None:
+            return None, 1
+        return self.rate.per_second, self.burst or math.ceil(self.rate.per_second / 10)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +205,10 @@ def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
             raise InvalidSetting(key, value, f"there is no such setting; {remedy}")
     defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
     own = {key: value for key, value in values.items() if key not in defaults}
+    settings = options.read(PoolSettings, own)
     return PoolSpec(
-        options.read_one("name", name, options.text),
-        options.read(PoolSettings, own),
+        options.read_one("name", name, options.plain_name if settings.durable else options.text),
+        settings,
         defaults,
         options.read(JobSettings, defaults),
     )

@@ -37,6 +37,7 @@ def begin_stop(dispatcher: Dispatcher) -> None:
     if cancelled := cancel_backlog(dispatcher):
         follow_up(cancelled)
         dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_stop", count=len(cancelled))
+    dispatcher.set_paused(False)  # Only undos are left to start.
     for call in list(dispatcher.executor.running):
         if isinstance(call, Attempt):
             call.signal()
@@ -110,7 +111,7 @@ class Closer:
         # As with the standard pools, the exit waits for work. It does not wait for a later time.
         dispatcher = self._dispatcher
         dispatcher.close()
-        if dispatcher.timers.driven:  # Nobody will advance the clock now.
+        if dispatcher.timers.driven or dispatcher.gate.is_paused:  # Nobody will end that now.
             begin_stop(dispatcher)
             end_stop(dispatcher)
         while not dispatcher.table.is_empty():

@@ -34,6 +34,9 @@ class JobState:
         elif status is SUCCESS and self.error_text is not None:
             self.error_text = None
 
+    def refund_attempt(self) -> None:
+        self.attempts -= 1
+
     def block_on(self, dependencies: dict[Any, bool]) -> None:
         self.blockers = dependencies
 

@@ -3,26 +3,16 @@
 import threading
 from collections import deque
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 from supervisors import ActorSystem
 from tasc.jobs import lifecycle as to
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import CANCELLED, UNDER_WAY, JobStatus
 from tasc.jobs.record import JobRecord
+from tasc.jobs.views import JobSummary
 
 KEPT_SUMMARIES = 1000
-
-
-class JobSummary(NamedTuple):
-    """A job without its arguments or its result."""
-
-    id: int
-    name: str
-    status: JobStatus
-    attempts: int
-    at: float
-    error: str | None
 
 
 def _fields_of(job: JobRecord) -> tuple[Any, ...]:
@@ -38,6 +28,7 @@ class JobTable:
         self.retained: dict[int, JobRecord] = {}
         self.groups: dict[Any, None] = {}
         self.keys: dict[Hashable, Job[Any]] = {}
+        self.group_keys: dict[Hashable, Any] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
         self.admitting = threading.RLock()  # Two callers must not take one key or the last place.
@@ -69,6 +60,20 @@ class JobTable:
 
     def remove(self, job: JobRecord) -> None:
         self.unfinished.pop(job.id, None)
+
+    def oldest_waiting_since(self) -> float | None:
+        waiting = (job for job in list(self.unfinished.values()) if job.status is to.WAITING)
+        return min((job.steps[-1] for job in waiting), default=None)
+
+    def hold_group_key(self, key: Hashable, group: object) -> Any:
+        """Returns the group that has the key now."""
+        return group if key is None else self.group_keys.setdefault(key, group)
+
+    def free_group_key(self, key: Hashable, after: float | None) -> None:
+        if after is None:
+            del self.group_keys[key]
+        else:
+            self._timers.after(after, self.group_keys.pop, key)
 
     def add_group(self, group: object) -> None:
         self.groups[group] = None

@@ -5,6 +5,7 @@ the stored one, or raises `ValueError` with the remedy.
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -79,6 +80,24 @@ def function(value: object) -> object:
     if not callable(value):
         raise ValueError("pass a function, without calling it")
     return value
+
+
+def storable_types(value: object) -> tuple[type, ...]:
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(each, type) and (dataclasses.is_dataclass(each) or issubclass(each, enum.Enum))
+        for each in value
+    ):
+        raise ValueError("pass a list of dataclasses and enums")
+    if len({each.__name__ for each in value}) < len(set(value)):
+        raise ValueError("two of them have one name; rename one")
+    return tuple(value)
+
+
+def plain_name(value: object) -> str:
+    """A name that a store keeps as it is."""
+    if not (name := text(value)).isprintable():
+        raise ValueError("it holds a character that cannot be printed; take that out")
+    return name
 
 
 def count(least: int, most: int = 10**9) -> Reader:

@@ -1,7 +1,5 @@
 """What a scheduler is made from, checked before anything starts."""
 
-import dataclasses
-import enum
 import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -28,17 +26,6 @@ _CALLBACKS = {
 }
 
 
-def _storable_types(value: object) -> tuple[type, ...]:
-    if not isinstance(value, list | tuple) or not all(
-        isinstance(each, type) and (dataclasses.is_dataclass(each) or issubclass(each, enum.Enum))
-        for each in value
-    ):
-        raise ValueError("pass a list of dataclasses and enums")
-    if len({each.__name__ for each in value}) < len(set(value)):
-        raise ValueError("two of them have one name; rename one")
-    return tuple(value)
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     """A scheduler's settings. Durations are seconds."""
@@ -61,7 +48,7 @@ class Settings:
     misfire: Misfire = option(choice("once", "skip", "all"), "once")
     jitter: float | None = option(to_seconds)
     shared: bool = option(flag, True)
-    types: tuple[type, ...] | None = option(_storable_types)
+    types: tuple[type, ...] | None = option(options.storable_types)
 
     def __post_init__(self) -> None:
         if self.interval is None and self.cron is None:

@@ -62,6 +62,12 @@ def succeed_on(attempt, *_):
     return attempt
 
 
+def put_off_until(seconds):
+    """Asks to be run again each second, until the pool's clock has come so far."""
+    if tasc.current()._env.system.clock.monotonic() < seconds:
+        raise tasc.Reschedule("1s")
+
+
 def exit_with(status, tally):
     with open(tally, "a") as file:
         file.write("x")

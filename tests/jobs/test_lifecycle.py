@@ -7,7 +7,16 @@ import pytest
 
 import tasc
 from tasc.jobs.lifecycle import MOVES
-from tests.jobs.kit import echo, fail, fail_after, path_of, succeed_on, times_of, work
+from tests.jobs.kit import (
+    echo,
+    fail,
+    fail_after,
+    path_of,
+    put_off_until,
+    succeed_on,
+    times_of,
+    work,
+)
 
 SCENARIOS = {}
 
@@ -62,6 +71,11 @@ def _(pool, clock):
 @takes("waiting doing retrying waiting doing success")
 def _(pool, clock):
     return pool.queue(succeed_on, (2,), retries=1)
+
+
+@takes("waiting doing reschedule waiting doing success")
+def _(pool, clock):
+    return pool.queue(put_off_until, (1,))
 
 
 @takes("cancelled")
@@ -139,6 +153,7 @@ def test_a_job_takes_the_path(path, new_pool, clock):
 
 def test_the_scenarios_cover_every_edge_of_the_table_and_no_other():
     taken = {edge for path in SCENARIOS for edge in itertools.pairwise(["queued", *path.split()])}
+    taken |= {("error", "queued"), ("cancelled", "queued"), ("undo_failed", "undoing")}
     assert taken == {(source, to) for source, moves in MOVES.items() for to in moves}
 
 

@@ -17,7 +17,7 @@ EXPORTS = {
         NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
         TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
-        current periodic Step
+        current periodic Step NoRetry Reschedule
     """,
     "supervisors": """
         ChildCounts ChildInfo Delayed Monitor

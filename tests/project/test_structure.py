@@ -37,7 +37,7 @@ OTHER_WRITERS = {
     "tasc.store.sqlite": {"text_factory"},
     "tasc.tasks.instance": {"instance"},
     "tasc.cluster.edits": {"note"},
-    "tasc.jobs.group_run": {"errors", "status", "undo_errors", "unknown"},
+    "tasc.jobs.errors": {"errors", "status", "undo_errors", "unknown"},
 }
 
 

@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tasc.jobs.settings import JOB_DEFAULTS, JobOptions, JobSettings, PoolOptions, PoolSettings
+from tasc.jobs.settings import (
+    DURABLE_OPTIONS,
+    JOB_DEFAULTS,
+    JobOptions,
+    JobSettings,
+    PoolOptions,
+    PoolSettings,
+)
 from tasc.subscriptions.subscription import Delivery, DeliveryOptions
 from tasc.tasks.settings import SchedulerOptions, Settings
 
@@ -44,7 +51,7 @@ supervisors.Supervisor.start([], strategy="all")  # type: ignore[call-overload]
     [
         (SchedulerOptions, Settings, set(), ()),
         (DeliveryOptions, Delivery, {"events"}, ()),
-        (JobOptions, JobSettings, set(), ()),
+        (JobOptions, JobSettings, set(), DURABLE_OPTIONS),
         (PoolOptions, PoolSettings, {"size"}, JOB_DEFAULTS),
     ],
 )

@@ -1,0 +1,65 @@
+"""The functions that a durable pool may run, and the names by which a store knows them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from supervisors.lowlevel import safe_repr
+from tasc.errors import suggest
+from tasc.settings import options
+
+
+class Handlers:
+    """Each method raises `ValueError` with the remedy."""
+
+    def __init__(self, by_name: Mapping[str, Callable[..., Any]] | None) -> None:
+        """With `None`, as in a client, nothing is known of them and any name passes."""
+        self.by_name = by_name
+
+    def name_of(self, handler: object) -> str:
+        if isinstance(handler, str):
+            if self.by_name is not None:
+                self.find(handler)
+            return options.plain_name(handler)
+        options.function(handler)
+        if self.by_name is None:
+            return _own_name(handler, "pass the name that its pool's handlers give it")
+        own = getattr(handler, "__qualname__", "")
+        if self.by_name.get(own) == handler:
+            return own
+        for name, each in self.by_name.items():
+            if each == handler:
+                return name
+        raise ValueError("a durable pool runs only listed functions; add it to the pool's handlers")
+
+    def find(self, name: str) -> Callable[..., Any]:
+        known = self.by_name or {}
+        if name not in known:
+            remedy = suggest(name, known, "handlers")
+            raise ValueError(f"the pool has no handler {safe_repr(name)}; {remedy}")
+        return known[name]
+
+
+def read_handlers(value: object) -> Handlers:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif isinstance(value, list | tuple):
+        remedy = 'list it in a dict, as in handlers={"name": function}'
+        pairs = [(_own_name(each, remedy), each) for each in value]
+    else:
+        raise ValueError("pass a list of functions, or a dict of them by name")
+    by_name: dict[str, Any] = {}
+    for name, handler in pairs:
+        if by_name.setdefault(options.plain_name(name), options.function(handler)) != handler:
+            raise ValueError(f"two of them are named {name!r}; give their names in a dict")
+    return Handlers(by_name)
+
+
+def _own_name(handler: object, remedy: str) -> str:
+    options.function(handler)
+    name: str = getattr(handler, "__qualname__", "<lambda>")
+    # A method's name would stand for the methods of all instances.
+    is_bound = inspect.ismethod(handler) and not isinstance(handler.__self__, type)
+    if name.endswith("<lambda>") or is_bound:
+        raise ValueError(f"{safe_repr(handler)} has no name of its own; {remedy}")
+    return name
