@@ -1,5 +1,6 @@
 """Scheduled tasks as supervised actors."""
 
+from tasc.client import Client
 from tasc.context import Current, current
 from tasc.errors import (
     AlreadyScheduled,
@@ -40,6 +41,7 @@ __all__ = [
     "AlreadyScheduled",
     "BacklogFull",
     "BadResult",
+    "Client",
     "ConfigError",
     "Current",
     "Duration",

@@ -17,6 +17,7 @@ import pykka
 
 from supervisors import ActorSystem, Child, Clock, Node, StartFailed
 from supervisors.lowlevel import block, run_or_repair, run_shielded, suspend
+from tasc.client import Client, RuntimeClient
 from tasc.engine.engine import NOT_STARTED, Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import ExecutionEnv, default_node_name
@@ -36,6 +37,7 @@ from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 if TYPE_CHECKING:
     from tasc.config import Config
+    from tasc.durable.watcher import Watcher
 
 SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str
 """A scheduler's behaviour class, or its name."""
@@ -68,7 +70,8 @@ class Runtime:
         self._clock = clock
         self._config: Config | None = None
         self._engine: Engine | None = None
-        self._making = threading.RLock()  # Two threads must not make an engine each.
+        self._watcher: Watcher | None = None
+        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
         self._starting = threading.RLock()  # A second `start` must wait for the first to end.
 
     @classmethod
@@ -262,12 +265,17 @@ class Runtime:
     # Pools
 
     def start_pool(self, name: str, size: int = 100, **settings: Unpack[PoolOptions]) -> Pool:
-        """Start a pool in the tree. It takes the settings of `Pool`."""
+        """Start a pool in the tree. It takes the settings of `Pool`, and can be `durable`."""
         engine = self._started_engine
         return run_shielded(engine.start_pool, pool_spec(name, {"size": size, **settings})).pool
 
     def pool(self, name: str) -> Pool:
         return self._started_engine.pool(name).pool
+
+    @property
+    def client(self) -> Client:
+        """The client of this runtime's store. It works whether or not the runtime has started."""
+        return RuntimeClient(self._stored_jobs())
 
     # Looking
 
@@ -305,8 +313,24 @@ class Runtime:
             if self._engine is None:
                 node = self._settings.node or default_node_name()
                 env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
-                self._engine = Engine(self._settings, env)
+                self._engine = Engine(self._settings, env, self._stored_jobs)
             return self._engine
+
+    def _stored_jobs(self) -> Watcher:
+        from tasc.durable import store, watcher
+
+        if (url := self._settings.store) is None:
+            raise TascError(
+                'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
+            )
+        with self._making:
+            if self._watcher is None:
+                jobs = store.JobStore(url, self._settings.namespace, clock=self._clock)
+                for spec in self._config.pools if self._config else ():
+                    if spec.settings.durable:
+                        jobs.learn(spec)
+                self._watcher = watcher.Watcher(jobs)
+            return self._watcher
 
     def _start(self, engine: Engine) -> Self:
         with self._starting:

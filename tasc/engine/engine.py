@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pykka
@@ -24,10 +24,18 @@ from supervisors.lowlevel import (
 )
 from tasc.engine.deadline import Deadline, after_grace
 from tasc.engine.tree import Tree
-from tasc.errors import InvalidSetting, NotRunning, UnknownPool, UnknownScheduler, suggest
+from tasc.errors import (
+    InvalidSetting,
+    NotRunning,
+    StoreError,
+    UnknownPool,
+    UnknownScheduler,
+    suggest,
+)
 from tasc.execution import at_exit
 from tasc.execution.env import ExecutionEnv
 from tasc.jobs.node import MemoryPoolRun, RunningPool
+from tasc.jobs.pool import NO_STORE
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.views import PoolNode
 from tasc.log import log
@@ -44,6 +52,8 @@ from tasc.tasks.supervisor import TaskSupervisor
 
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
+    from tasc.durable.runner import Runner
+    from tasc.durable.watcher import Watcher
 
 KEPT_ENDED_POOLS = 10
 MAX_OVERRUN_SECONDS = 5.0
@@ -61,8 +71,11 @@ class Service(Protocol):
 
 
 class Engine:
-    def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
-        self.settings, self.env = settings, env
+    def __init__(
+        self, settings: RuntimeSettings, env: ExecutionEnv, stored_jobs: Callable[[], Watcher]
+    ) -> None:
+        self.settings, self.env, self.stored_jobs = settings, env, stored_jobs
+        self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
         self.pools: dict[str, RunningPool] = {}
         self.is_stopping = self.has_stopped = False
@@ -126,7 +139,10 @@ class Engine:
         return [{"name": self.env.node, "owns": owns, "stands_by": 0, "is_this": True}]
 
     def store_state(self) -> dict[str, Any] | None:
-        return None if self.cluster is None else self.cluster.state()
+        if self.cluster is None:
+            return None
+        state = self.cluster.state()
+        return state | {"problem": state["problem"] or (self._runner and self._runner.problem)}
 
     def has_leftovers(self) -> bool:
         """Is any abandoned call or actor still running?"""
@@ -252,7 +268,8 @@ class Engine:
         return pool
 
     def start_pool(self, spec: PoolSpec) -> RunningPool:
-        pool: RunningPool = MemoryPoolRun(spec, self.env, lambda: self._on_pool_ended(pool))
+        if spec.settings.durable and self.cluster is None:
+            raise InvalidSetting("durable", True, NO_STORE)
         with self._naming:
             self.check_running()
             if (earlier := self.pools.get(spec.name)) is not None:
@@ -262,11 +279,32 @@ class Engine:
                     )
                     raise InvalidSetting("name", spec.name, remedy)
                 self._forget_pool(earlier)
+            pool: RunningPool = self._new_pool(spec, lambda: self._on_pool_ended(pool))
             self.pools[spec.name] = pool
             added = self.tree.add("pools", Child(spec.name, PoolNode, (pool,)))
+            await_start = pool.start()
         self._await_child(added)
+        try:
+            await_start()
+        except StoreError:
+            pool.pool.shutdown(wait=False)
+            raise
         log.info("pool_started", pool=spec.name)
         return pool
+
+    def _new_pool(self, spec: PoolSpec, on_ended: Callable[[], object]) -> RunningPool:
+        if self.cluster is None or not spec.settings.durable:
+            return MemoryPoolRun(spec, self.env, on_ended)
+        from tasc.durable import node, runner
+
+        watcher, session = self.stored_jobs(), self.cluster.connection.session
+        if self._runner is None:
+            lease = self.settings.lease
+            self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
+        return node.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
+
+    def _durable_pools(self) -> list[RunningPool]:
+        return [each for each in list(self.pools.values()) if each.spec.settings.durable]
 
     def _on_pool_ended(self, pool: RunningPool) -> None:
         with self._naming:
@@ -288,6 +326,8 @@ class Engine:
             was_stopping, self.is_stopping = self.is_stopping, True
         for scheduler in list(self.schedulers.values()):
             scheduler.executor.start_draining()  # Here, so that no run starts after this returns.
+        for pool in self._durable_pools():
+            pool.begin_stop()  # At once, since what is queued on it can wait for another node.
         if not was_stopping:
             self.env.system.workers.submit(self._stop)
 
@@ -334,12 +374,18 @@ class Engine:
         for scheduler in schedulers:
             shutdown.name_unfinished(scheduler)
             self._remove_scheduler(scheduler, min(deadline.or_grace(), latest))
-        if self.cluster is not None:
+        if self.cluster is not None and all(pool.has_ended for pool in self._durable_pools()):
             self.cluster.close(deadline.or_grace())
+        elif self.cluster is not None:  # With no session, its jobs would be taken for lost.
+            self.cluster.connection.hand_over()
         grace = after_grace()
         shutdown.await_terminates(schedulers, deadline.at, grace)
         tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
         self._stop_pools()  # Last, since runs and subscribers hand them work.
+        if self._runner is not None:
+            self._runner.close(after_grace())
+        if self.cluster is not None:
+            self.cluster.close(after_grace())
 
     def _stop_pools(self) -> None:
         pools = list(self.pools.values())
@@ -352,7 +398,7 @@ class Engine:
         grace = after_grace()
         for pool in pools:
             pool.executor.wait_for_cancelled(grace)
-            pool.wait_until_idle(grace)  # For done-callbacks.
+            pool.wait_until_idle(grace)  # For done-callbacks, and for a store to hear of it.
             pool.release()
 
     def _finish(self) -> None:
@@ -362,6 +408,7 @@ class Engine:
                 service.close()
             if self.cluster is not None:
                 self.cluster.close(0)
+                self.stored_jobs().close()
             self.env.loop.close()
             self.env.system.close()
             if self._tree is not None:

@@ -92,6 +92,9 @@ class Attempt(JobCall):
         self.question = job.settings.reschedule_if if asks else None
         self.has_begun = self.has_returned = False
 
+    def begin(self, has_begun: bool = True) -> None:
+        self.has_begun = has_begun
+
     def on_end(self) -> None:
         self.job.owner.on_outcome(self, self.error)
 

@@ -223,7 +223,7 @@ class Dispatcher:
                 job.call = None  # Its cancellation is on the way, from the member that failed.
                 return None
             self.table.move(job, DOING)
-            call.has_begun = True
+            call.begin()
             work = job.work
         return with_results(work) if job.takes_results else work
 

@@ -3,7 +3,7 @@
 from _thread import RLock
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from supervisors.lowlevel import Waiters, wake_all
 from tasc.jobs.lifecycle import CANCELLED, SUCCESS, JobStatus
@@ -13,7 +13,7 @@ from tasc.log import log
 
 @dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
 class JobFuture(JobState):
-    """A subclass sets every field. Its `Job` calls the first five methods."""
+    """A subclass sets every field. Its `Job` calls the methods up to `mark_read`."""
 
     id: Any
     name: str
@@ -29,6 +29,10 @@ class JobFuture(JobState):
 
     def __str__(self) -> str:
         return f"job {self.id} ({self.name})"
+
+    def look(self) -> Self:
+        """Its status is about to be read."""
+        return self
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         raise NotImplementedError

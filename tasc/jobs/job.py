@@ -56,17 +56,17 @@ class Job(Future[T]):
 
     @property
     def status(self) -> JobStatus:
-        with self._record.lock:  # So that an end is never seen before the future is done.
+        with self._record.look().lock:  # So that an end is never seen before the future is done.
             return self._record.status
 
     @property
     def attempts(self) -> int:
-        return self._record.attempts
+        return self._record.look().attempts
 
     @property
     def history(self) -> tuple[Step, ...]:
         """Each `status` with its time `at`: the first, and the last 99."""
-        steps = self._record.steps
+        steps = self._record.look().steps
         return tuple(map(Step, steps[::2], (datetime.fromtimestamp(at, UTC) for at in steps[1::2])))
 
     def cancel(self) -> bool:
@@ -98,13 +98,13 @@ class Job(Future[T]):
         return call()
 
     def cancelled(self) -> bool:
-        return self._record.ended_as is CANCELLED
+        return self._record.look().ended_as is CANCELLED
 
     def running(self) -> bool:
-        return self._record.status is DOING
+        return self._record.look().status is DOING
 
     def done(self) -> bool:
-        return self._record.ended_as is not None
+        return self._record.look().ended_as is not None
 
     def result(self, timeout: float | None = None) -> T:
         error = self.exception(timeout)

@@ -29,6 +29,9 @@ class MemoryPoolRun:
         self.spec, self.executor = spec, dispatcher.executor
         self.pool: Pool = RuntimePool(dispatcher, self._closer)
 
+    def start(self) -> Callable[[], None]:
+        return lambda: None
+
     @property
     def has_ended(self) -> bool:
         return self._dispatcher.is_closed and self._dispatcher.table.is_empty()

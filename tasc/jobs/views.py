@@ -1,7 +1,7 @@
 """What the tree, the REPL and Prometheus show of a pool, and what a runtime needs of one."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from supervisors import Actor, Node
@@ -40,6 +40,9 @@ class PoolRun(Protocol):
     def has_ended(self) -> bool: ...
     def state(self) -> tuple[str | None, Mapping[JobStatus, int]]:
         """Its status if that is not plain, and such counts as need no store."""
+
+    def start(self) -> Callable[[], None]:
+        """Begin to run jobs. Returns a function that waits for that, and raises if it cannot."""
 
     def counts(self) -> PoolCounts: ...
     def summaries(self, limit: int) -> list[JobSummary]: ...

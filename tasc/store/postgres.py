@@ -27,6 +27,8 @@ _OPENING = (
 )
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
 _INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
+_BYTES_A_SECOND = 2**20
+"""A long message gets more time, since the server says nothing until it has done all of it."""
 _sockets: set[int] = set()
 
 
@@ -117,20 +119,21 @@ class PostgresDatabase(Database):
         # A cursor would wait for ever on a server that has gone silent.
         wire = self._db.pgconn
         results: list[PGresult] = []
+        timeout = self._timeout + len(message) // _BYTES_A_SECOND
         wire.send_query(message)
         while wire.flush():
-            self._await(selectors.EVENT_READ | selectors.EVENT_WRITE)
+            self._await(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
         while True:
             while wire.is_busy():
-                self._await(selectors.EVENT_READ)
+                self._await(selectors.EVENT_READ, timeout)
             if (result := wire.get_result()) is None:
                 return results
             results.append(result)
 
-    def _await(self, events: int) -> None:
+    def _await(self, events: int, timeout: float) -> None:
         self._selector.modify(self._socket, events)
-        if not self._selector.select(self._timeout):
-            raise TimeoutError(f"the server has said nothing for {self._timeout:g}s")
+        if not self._selector.select(timeout):
+            raise TimeoutError(f"the server has said nothing for {timeout:g}s")
         self._db.pgconn.consume_input()
 
     def _rows_of(self, result: PGresult) -> Rows:

@@ -79,6 +79,32 @@ def announce_and_wait(path):
     return tasc.current().wait()
 
 
+def lists_what_it_is_given(pool):
+    """Adds each function to a durable pool's handlers as it is queued, lambdas too."""
+    handlers = pool._store.terms(pool.name).handlers
+    name_of = handlers.name_of
+
+    def add_and_name(function):
+        if callable(function) and function not in handlers.by_name.values():
+            handlers.by_name[f"{getattr(function, '__name__', '')} {len(handlers.by_name)}"] = (
+                function
+            )
+        return name_of(function)
+
+    handlers.name_of = add_and_name
+    return pool
+
+
+def kind_of(error):
+    """The name of its class, or of the class that it had before it went through a store."""
+    return getattr(error, "type_name", type(error).__name__)
+
+
+def is_the_same(error, other):
+    """Each read from a store makes a new error."""
+    return error is other or (isinstance(error, tasc.RemoteError) and error.args == other.args)
+
+
 def path_of(job):
     return " ".join(step.status for step in job.history)
 

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import threading
 
 import pytest
@@ -7,6 +8,8 @@ import tasc
 from tasc.jobs import dispatcher
 from tests.jobs.kit import echo, events, fail, fail_after, succeed_on, times_of, work
 from tests.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.every_store
 
 MODES = ["continue", "stop", "undo"]
 
@@ -38,6 +41,16 @@ def test_members_are_queued_when_the_block_ends_and_give_their_results_in_order(
     assert (group.result(), group.status, undone) == ([2, 8, "quick"], "success", [])
 
 
+def test_the_members_of_a_block_that_raises_are_cancelled_and_never_run(pool, clock):
+    group, ran = pool.group(), []
+    with contextlib.suppress(KeyError), group:
+        group.queue(ran.append, (1,))
+        raise KeyError
+    clock.advance()
+    assert (group.status, statuses(group), ran, pool.jobs()) == ("cancelled", "cancelled", [], [])
+    assert "never queued" in str(failure_of(group))
+
+
 def test_an_empty_group_succeeds(pool):
     with pool.group() as group:
         pass
@@ -45,6 +58,7 @@ def test_an_empty_group_succeeds(pool):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.in_memory
 def test_a_block_that_raises_queues_nothing_and_leaves_nothing_pending(pool, clock, mode):
     group, outsiders = pool.group(mode), []
 
@@ -104,6 +118,7 @@ def test_what_a_cancellation_does_to_the_other_members(pool, clock, mode, status
     assert "cancelled at its deadline" in str(failure_of(group))
 
 
+@pytest.mark.in_memory
 def test_a_group_stops_by_default_even_for_a_member_cancelled_inside_the_block(pool):
     with pool.group() as group:
         group.queue(echo).cancel()
@@ -119,6 +134,7 @@ def test_a_running_member_of_a_stopped_group_is_not_retried(pool, clock):
     assert (running.status, running.attempts) == ("cancelled", 1)
 
 
+@pytest.mark.in_memory
 def test_no_member_starts_once_a_failure_can_be_seen(new_pool, gate, monkeypatch):
     pool, follow_up, may_follow_up = new_pool(clock=None), dispatcher.follow_up, threading.Event()
 
@@ -155,14 +171,15 @@ def test_a_diamond_is_undone_from_its_last_success_back_to_its_root(pool, clock)
     assert (a.result(), b.result()) == ("a", "b")
 
 
-def test_undos_run_one_at_a_time_and_latest_first(pool, clock):
+def test_undos_run_one_at_a_time_and_latest_first(pool, clock, url):
     with pool.group("undo") as group:
         jobs = [group.queue(work, (seconds, 10), undo=work) for seconds in (2, 3, 1)]
         group.queue(fail, after=jobs)
     clock.advance("5s")
     assert group.status == "undoing"
     clock.advance("1m")
-    assert [times_of(job, "undoing") for job in jobs] == [[13], [3], [23]]
+    by_adding, by_ending = [[23], [13], [3]], [[13], [3], [23]]
+    assert [times_of(job, "undoing") for job in jobs] == (by_adding if url else by_ending)
 
 
 def test_an_undo_gets_the_retries_and_timeout_of_its_job(pool, clock, logs):
@@ -234,16 +251,18 @@ def test_the_outcome_of_a_coroutine_that_was_cancelled_half_way_is_unknown(pool,
     assert failure_of(group).unknown == (job,)
 
 
-def test_the_retention_of_a_member_counts_from_the_end_of_its_group(pool, clock):
+def test_the_retention_of_a_member_counts_from_the_end_of_its_group(new_pool, clock, url):
+    pool = new_pool(keep=url and "0s")
     with pool.group() as group:
         quick = group.queue(echo, retention="10s")
         group.queue(work, (60,))
     clock.advance("69s")
-    assert pool.job(quick.id) is quick
+    assert pool.job(quick.id) == quick
     clock.advance("1s")
-    assert quick.status == "purged"
+    assert (quick.status, pool.jobs()) == ("purged", [])
 
 
+@pytest.mark.in_memory
 def test_shutdown_waits_for_the_undo(new_pool):
     undone = []
     with new_pool(clock=None) as pool, pool.group("undo") as group:
@@ -251,6 +270,7 @@ def test_shutdown_waits_for_the_undo(new_pool):
     assert (group.status, undone) == ("undone", [1])
 
 
+@pytest.mark.in_memory
 def test_stop_undoes_what_it_can_before_its_deadline(pool, clock):
     undone = []
     with pool.group("undo") as group:
@@ -261,6 +281,7 @@ def test_stop_undoes_what_it_can_before_its_deadline(pool, clock):
     assert (group.status, undone) == ("undone", [1])
 
 
+@pytest.mark.in_memory
 def test_stop_names_the_undos_that_it_had_no_time_for(pool, clock):
     with pool.group("undo") as group:
         first = group.queue(echo, undo=echo)
@@ -279,9 +300,9 @@ def test_a_group_can_be_awaited_and_its_undo_can_be_a_coroutine(pool):
         undone.append(result)
 
     async def main():
-        with pool.group() as good:
+        async with pool.group() as good:
             good.queue(echo, (1,))
-        with pool.group("undo") as bad:
+        async with pool.group("undo") as bad:
             bad.queue(fail, after=bad.queue(echo, (2,), undo=undo))
         assert await good == [1]
         with pytest.raises(tasc.GroupFailed):

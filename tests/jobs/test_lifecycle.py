@@ -18,6 +18,8 @@ from tests.jobs.kit import (
     work,
 )
 
+pytestmark = pytest.mark.every_store
+
 SCENARIOS = {}
 
 
@@ -143,16 +145,20 @@ def _(pool, clock):
 
 
 @pytest.mark.parametrize("path", SCENARIOS)
-def test_a_job_takes_the_path(path, new_pool, clock):
+def test_a_job_takes_the_path(path, new_pool, clock, url):
     job = SCENARIOS[path](new_pool(1), clock)
     clock.advance("1h")
+    if url:  # It is kept for a day, and a node claims it before it asks `reschedule_if`.
+        path = path.removesuffix(" purged").replace("waiting resch", "waiting doing resch")
     assert path_of(job) == path
     assert job.status == path.split()[-1]
     assert job.done()
 
 
+@pytest.mark.in_memory
 def test_the_scenarios_cover_every_edge_of_the_table_and_no_other():
     taken = {edge for path in SCENARIOS for edge in itertools.pairwise(["queued", *path.split()])}
+    # Only a stored job takes these, which `test_steering.py` shows.
     taken |= {("error", "queued"), ("cancelled", "queued"), ("undo_failed", "undoing")}
     assert taken == {(source, to) for source, moves in MOVES.items() for to in moves}
 

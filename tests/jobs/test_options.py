@@ -11,11 +11,15 @@ from tests.jobs.kit import (
     events,
     fail,
     fail_after,
+    is_the_same,
+    kind_of,
     path_of,
     succeed_on,
     times_of,
     work,
 )
+
+pytestmark = pytest.mark.every_store
 
 
 def test_args_and_kwargs_are_copied_when_queued(pool, clock):
@@ -27,6 +31,7 @@ def test_args_and_kwargs_are_copied_when_queued(pool, clock):
     assert job.result() == (1, 2)
 
 
+@pytest.mark.in_memory
 def test_at_follows_the_wall_clock_and_delay_does_not(pool, clock):
     timed = pool.queue(echo, at=START + timedelta(hours=1))
     delayed = pool.queue(echo, delay=timedelta(hours=1))
@@ -34,6 +39,12 @@ def test_at_follows_the_wall_clock_and_delay_does_not(pool, clock):
     assert (timed.status, delayed.status) == ("success", "delayed")
     clock.advance("1h")
     assert delayed.status == "success"
+
+
+def test_at_is_a_time_on_the_wall_clock(pool, clock):
+    job = pool.queue(echo, at=START + timedelta(hours=1))
+    clock.advance("2h")
+    assert times_of(job, "doing") == [3600]
 
 
 def test_a_time_in_the_past_runs_at_once_and_is_the_due_time(pool):
@@ -73,6 +84,7 @@ def test_a_job_as_an_argument_is_waited_for_and_its_result_passed(new_pool, cloc
     assert (both.result(), times_of(both, "doing")) == ("ab", [2])
 
 
+@pytest.mark.in_memory
 def test_submit_passes_a_job_untouched(pool):
     delayed = pool.queue(echo, delay="1h")
     assert pool.submit(echo, delayed).result() is delayed
@@ -92,7 +104,7 @@ def test_a_failure_cancels_its_dependants_in_every_pool_and_is_their_cause(new_p
     clock.advance("1s")
     with pytest.raises(CancelledError, match=f"job {child.id} .* did not succeed") as caught:
         grandchild.result(0)
-    assert caught.value.__cause__ is failing.exception()
+    assert is_the_same(caught.value.__cause__, failing.exception())
     assert child.attempts == grandchild.attempts == 0
 
 
@@ -123,10 +135,15 @@ def test_reschedule_if_puts_the_job_back_and_spends_no_attempt(pool, clock, is_c
     question = ask if is_coroutine else answers.__next__
     job = pool.queue(succeed_on, (2,), reschedule_if=question, retries=1, backoff="1s")
     clock.advance("1m")
-    assert (times_of(job, "reschedule"), times_of(job, "doing")) == ([0, 1, 3], [2, 4])
+    assert [times_of(job, each) for each in ("reschedule", "retrying", "success")] == [
+        [0, 1, 3],
+        [2],
+        [4],
+    ]
     assert (job.result(), job.attempts) == (2, 2)
 
 
+@pytest.mark.in_memory
 def test_reschedule_with_no_backoff_asks_once_for_each_advance(pool, clock):
     job = pool.queue(echo, reschedule_if=lambda: True, backoff="0s")
     clock.advance()
@@ -140,11 +157,12 @@ def test_a_reschedule_if_that_raises_or_hangs_is_a_failed_attempt(pool, clock):
     raising = pool.queue(ran.append, (1,), reschedule_if=fail, retries=1)
     hanging = pool.queue(ran.append, (2,), reschedule_if=lambda: clock.sleep(5), timeout="1s")
     clock.advance("1m")
-    assert (type(raising.exception()), raising.attempts) == (ValueError, 2)
+    assert (kind_of(raising.exception()), raising.attempts) == ("ValueError", 2)
     assert isinstance(hanging.exception(), tasc.TimedOut)
     assert ran == []
 
 
+@pytest.mark.in_memory
 def test_a_job_that_is_cancelled_during_its_question_never_runs(pool, clock):
     ran = []
     job = pool.queue(ran.append, (1,), reschedule_if=lambda: work(1, False))
@@ -237,20 +255,22 @@ def test_the_deadline_lets_a_running_attempt_end_but_allows_no_retry(pool, clock
     assert (slow.result(), failing.attempts) == ("done", 1)
     with pytest.raises(CancelledError, match="at its deadline") as caught:
         failing.result()
-    assert isinstance(caught.value.__cause__, ValueError)
+    assert kind_of(caught.value.__cause__) == "ValueError"
 
 
-def test_retention_keeps_an_ended_job_findable_and_a_handle_keeps_its_result(pool, clock):
+def test_retention_keeps_an_ended_job_findable_and_a_handle_keeps_its_result(new_pool, clock, url):
+    pool = new_pool(keep=url and "0s")
     job = pool.queue(work, (1, "kept"), retention="1m")
-    assert pool.job(job.id) is job
+    assert pool.job(job.id) == job
     clock.advance("60s")
-    assert pool.job(job.id) is job
+    assert (pool.job(job.id), job.status) == (job, "success")
     clock.advance("1s")
     with pytest.raises(tasc.UnknownJob, match="retention"):
         pool.job(job.id)
-    assert (job.status, job.result()) == ("purged", "kept")
+    assert (job.status, job.result()) == ("success" if url else "purged", "kept")
 
 
+@pytest.mark.in_memory
 def test_without_retention_a_job_is_forgotten_at_its_end(pool):
     job = pool.submit(echo)
     job.result()
@@ -264,8 +284,8 @@ def test_a_key_gives_the_same_job_while_it_is_unfinished_or_retained(
 ):
     job = pool.queue(work, (1,), key=("report", 1), retention=retention)
     clock.advance(timedelta(seconds=held_for - 0.5))
-    assert pool.queue(fail, key=("report", 1)) is job
-    assert pool.queue(echo, key=("report", 2)) is not job
+    assert pool.queue(fail, key=("report", 1)) == job
+    assert pool.queue(echo, key=("report", 2)) != job
     clock.advance("500ms")
     assert pool.queue(echo, (7,), key=("report", 1)).result() == 7
 

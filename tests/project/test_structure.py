@@ -20,7 +20,7 @@ OTHER_WRITERS = {
         *("abandoned", "args", "arrivals", "cancelled", "deadline", "error", "function"),
         *("place", "started", "token", "value"),
     },
-    "tasc.jobs.dispatcher": {"abandoned_at", "call", "deadline", "error", "has_begun", "timer"},
+    "tasc.jobs.dispatcher": {"abandoned_at", "call", "deadline", "error", "timer"},
     "tasc.tasks.stats": {"crashes", "runs", "timeouts"},
     "tasc.cluster.mirror": {"damage", "membership", "note", "progress", "tickets"},
     # These set up an object that they have just made, or one of a library's.

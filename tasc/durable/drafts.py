@@ -1,0 +1,182 @@
+"""Turning the arguments of `queue` into rows, which are stored together or not at all."""
+
+from collections import ChainMap
+from collections.abc import Container, Hashable, Iterator, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from tasc.durable import values
+from tasc.durable.ids import new_id
+from tasc.errors import InvalidSetting
+from tasc.jobs.handlers import Handlers
+from tasc.jobs.job import Job
+from tasc.jobs.ordering import JobRequest, check_arguments, listed
+from tasc.jobs.settings import GroupSettings, JobSettings
+from tasc.settings import options
+from tasc.values.codec import Codec
+from tasc.values.keys import key_part
+
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
+_NO_OPTIONS = JobSettings()
+
+
+class PoolTerms(NamedTuple):
+    """What this process knows of a pool. A client knows no handlers and no defaults."""
+
+    name: str
+    codec: Codec
+    handlers: Handlers
+    defaults: dict[str, object]
+
+
+@runtime_checkable
+class Dependency(Protocol):
+    """A stored job or group."""
+
+    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
+        """Raises `ValueError` unless it is in this store, or among those about to be."""
+
+
+class NewJob(NamedTuple):
+    """The order of the fields is that of `tasc.durable.sql.queueing`."""
+
+    key_holder: str | None
+    id: str
+    pool: str
+    handler: str | None
+    status: str | None = None
+    """Given only if settling must look at it first."""
+    delay: float = 0.0
+    at: float | None = None
+    args: str | None = None
+    priority: int = 0
+    deadline: float | None = None
+    retention: float | None = None
+    options: str | None = None
+    takes: str | None = None
+    group: str | None = None
+    on_error: str | None = None
+    undo: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    topic: object
+    """Which store and namespace it is for."""
+    jobs: list[NewJob] = field(default_factory=list)
+    edges: list[tuple[str | None, str, str, int]] = field(default_factory=list)
+    """The holder of the key, the parent, the child, and whether the parent must succeed."""
+    keys: list[tuple[str, str, str]] = field(default_factory=list)
+    """The pool, the key and the job or group that wants it."""
+    nameable: MutableMapping[str, None] = field(default_factory=dict)
+    """The jobs that a later one may depend on, since they are sure to be stored if it is."""
+
+    def inside(self, outer: "Draft") -> None:
+        """This draft will be absorbed by that one."""
+        self.nameable = ChainMap({}, outer.nameable)
+
+    def add_group(self, pool: PoolTerms, settings: GroupSettings) -> NewJob:
+        id = new_id()
+        holder = self._want_key(pool, settings.key, id, is_group=True)
+        group = NewJob(holder, id, pool.name, None, group=id, on_error=settings.on_error)
+        self.jobs.append(group := group._replace(status="open", retention=settings.retention))
+        return group
+
+    def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
+        """A job with no options, whose arguments are passed untouched."""
+        handler = options.read_one("function", function, pool.handlers.name_of)
+        job = NewJob(None, new_id(), pool.name, handler, None, 0.0, None, _pack(pool, args, kwargs))
+        self.jobs.append(job)
+        self.nameable[job.id] = None
+        return job
+
+    def add_job(self, pool: PoolTerms, request: JobRequest, group: NewJob | None = None) -> NewJob:
+        """Raises `InvalidSetting`, having added nothing."""
+        function, args, kwargs, after, after_done, given = request
+        check_arguments(args, kwargs)
+        arguments = {**dict(enumerate(args)), **(kwargs or {})}
+        passed = {slot: each for slot, each in arguments.items() if isinstance(each, Job)}
+        if not (given or passed or group) and after is None and after_done is None:
+            return self.add_call(pool, function, args, kwargs)
+        handler = options.read_one("function", function, pool.handlers.name_of)
+        settings, stored_options, undo = _read_options(pool, given)
+        slots = list(zip(passed, self._ids("args", [*passed.values()]), strict=True))
+        needs = dict.fromkeys(self._ids("after_done", after_done), 0)
+        needs |= dict.fromkeys([*self._ids("after", after), *(id for _, id in slots)], 1)
+        if passed:
+            args = [None if slot in passed else each for slot, each in enumerate(args)]
+            kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
+        packed, id = _pack(pool, args, kwargs), new_id()
+        holder = self._want_key(pool, settings.key, id) if group is None else group.key_holder
+        job = NewJob(
+            *(holder, id, pool.name, handler, "queued" if needs else None),
+            *(settings.delay or 0.0, settings.at, packed, settings.priority, settings.deadline),
+            retention=settings.retention,
+            options=stored_options,
+            takes=values.to_text(slots) if slots else None,
+            group=group and group.id,
+            undo=undo if group is not None and group.on_error == "undo" else 0,
+        )
+        self.jobs.append(job)
+        self.edges += [(holder, parent, id, must) for parent, must in needs.items()]
+        if holder is None or group is not None:
+            self.nameable[id] = None
+        return job
+
+    def absorb(self, other: "Draft") -> None:
+        self.jobs += other.jobs
+        self.edges += other.edges
+        self.keys += other.keys
+        self.nameable.update((job.id, None) for job in other.jobs if job.key_holder is None)
+
+    def job_batches(self) -> Iterator[list[NewJob]]:
+        """In parts that are small enough for one statement."""
+        start = size = 0
+        for end, job in enumerate(self.jobs, 1):
+            size += len(job.args or "")
+            if end - start == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE or end == len(self.jobs):
+                yield self.jobs[start:end]
+                start, size = end, 0
+
+    def _want_key(
+        self, pool: PoolTerms, key: object, id: str, is_group: bool = False
+    ) -> str | None:
+        if key is None:
+            return None
+        self.keys.append((pool.name, stored_key(pool, key, is_group), id))
+        return id
+
+    def _ids(self, option: str, value: object) -> list[str]:
+        def read(dependency: object) -> str:
+            if not isinstance(dependency, Dependency):
+                raise ValueError("a durable job can wait only for durable jobs and groups")
+            return dependency.id_as_dependency(self.topic, self.nameable)
+
+        return [options.read_one(option, each, read) for each in listed(value)]
+
+
+def stored_key(pool: PoolTerms, key: Hashable, is_group: bool) -> str:
+    return "group " * is_group + key_part(options.read_one("key", key, pool.codec.identify))
+
+
+def _pack(pool: PoolTerms, args: Any, kwargs: Any) -> str | None:
+    try:
+        return values.write_args(pool.codec, args, kwargs)
+    except ValueError as error:
+        raise InvalidSetting("args", ..., str(error)) from None
+
+
+def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, str | None, int]:
+    """The checked options, those to store as text, and the kind of undo."""
+    if not given:
+        return _NO_OPTIONS, None, 0
+    plain = {name: each for name, each in given.items() if name not in values.FUNCTION_OPTIONS}
+    names = {
+        option: options.read_one(option, given[option], pool.handlers.name_of)
+        for option in values.FUNCTION_OPTIONS
+        if given.get(option) is not None
+    }
+    defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}
+    settings = options.read(JobSettings, defaults | plain)
+    undo = 2 if "undo_unknown" in names else int("undo" in names)
+    return settings, values.write_options(settings, [*plain], names), undo

@@ -1,0 +1,235 @@
+"""A stored job as its caller holds it: a copy of its row, which is read when someone looks."""
+
+import contextlib
+import functools
+import weakref
+from _thread import RLock
+from collections.abc import Callable, Container
+from typing import Any, Self, TypeVar
+
+from supervisors import ActorSystem
+from tasc.durable import values
+from tasc.durable.rows import JobRow
+from tasc.durable.sql import steering
+from tasc.durable.store import forbid_blocking, is_on_a_loop, off_the_loop
+from tasc.durable.watcher import Watcher
+from tasc.errors import BadResult, StoreError, TascError, UnknownJob
+from tasc.jobs.future import JobFuture
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, UNDONE, JobStatus
+from tasc.jobs.settings import LATE_RETURN_TIMEOUT
+from tasc.jobs.state import JobState
+from tasc.settings.durations import to_seconds
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+NOT_STORED = "it is not stored until its `with` block ends"
+_UNREAD, _MAYBE_UNCOMMITTED = "unread", ""
+"""The versions of a job that is surely in the store, and of one that may not be there yet."""
+
+
+class StoredFuture(JobFuture):
+    __slots__ = ("handle", "is_awaited", "is_stored", "pool", "row", "version", "watcher")
+
+    def __init__(self, watcher: Watcher, id: str, name: str, pool: str, handle: object) -> None:
+        JobState.__init__(self)
+        self.id, self.name, self.pool, self.lock = id, name, pool, RLock()
+        self.watcher, self.handle = watcher, weakref.ref(handle)
+        self.ended_as = self.result = self.error = None
+        self.callbacks = self._waiters = self._future_waiters = None
+        self.row: JobRow | None = None
+        self.version = _UNREAD
+        self.is_stored = self.is_awaited = False
+
+    # What its pool tells it
+
+    def on_stored(self, id: str, is_committed: bool) -> None:
+        """`id` is another job's if that one had the key."""
+        self.id, self.version = id, _UNREAD if is_committed else _MAYBE_UNCOMMITTED
+        self.is_stored = True
+        if self.is_awaited:
+            self.watcher.watch(self)
+
+    def on_never_stored(self, why: str) -> None:
+        with self.lock:
+            self.status, self.cancel_reason = CANCELLED, why
+            self._end(CANCELLED)
+
+    # Reading
+
+    def look(self) -> Self:
+        if self.needs_watching() and not self.watcher.watch(self) and not is_on_a_loop():
+            with contextlib.suppress(StoreError):  # The watcher logs it, and tries again.
+                self.watcher.refresh([self])
+        return self
+
+    def needs_watching(self) -> bool:
+        if not self.is_stored or self.status is PURGED or self.handle() is None:
+            return False
+        may_be_undone = self.row is not None and self.row.undo > 0 and self.status is not UNDONE
+        return self.ended_as is None or may_be_undone
+
+    def load(self, row: JobRow) -> None:
+        """Take a row that has just been read, so that the first look need not read it again."""
+        self.is_stored = True
+        self.update(row)
+        if self.needs_watching():
+            self.watcher.watch(self)
+
+    def update(self, row: JobRow | None) -> None:
+        if row is None:
+            self._on_missing()
+            return
+        result, error = self._outcome_of(row) if self.ended_as is None else (None, None)
+        with self.lock:
+            if self.ended_as is not None and row.ended_as is not self.ended_as:
+                return  # An older read, or the job was retried through another handle.
+            self.row, self.version, self.name, self.pool = row, row.version, row.name, row.pool
+            self.status, self.attempts, self.steps = row.status, row.attempts, row.steps()
+            if self.ended_as is None and row.ended_as is not None:
+                self.error, self.cancel_reason = error, row.reason
+                self._end(row.ended_as, result)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if (row := self.look().row) is None:
+            raise StoreError(
+                f"{self} has not been read; use `await pool.ajob(id)` on an event loop"
+            )
+        try:
+            args, kwargs = values.read_args(self.watcher.store.terms(row.pool).codec, row.args)
+        except ValueError as error:
+            raise StoreError(f"the arguments of {self} cannot be read: {error}") from None
+        return tuple(args), kwargs
+
+    def _outcome_of(self, row: JobRow) -> tuple[Any, BaseException | None]:
+        if row.ended_as is not SUCCESS or row.result is None:
+            is_failure = row.ended_as is not None and row.error is not None
+            return None, values.read_error(row.error or "") if is_failure else None
+        try:
+            return values.read_result(self.watcher.store.terms(row.pool).codec, row.result), None
+        except BadResult as error:
+            return None, error
+        except ValueError as error:
+            return None, StoreError(f"{self} succeeded, but its result cannot be read: {error}")
+
+    def _on_missing(self) -> None:
+        with self.lock:
+            self.status = PURGED
+            if self.ended_as is None:
+                remedy = "give it a retention, or give its pool a longer keep"
+                self.error = UnknownJob(f"{self} was purged before it was read; {remedy}")
+                self._end(ERROR)
+
+    def _end(self, status: JobStatus, result: object = None) -> None:
+        self.settle(status, result, self.handle())
+        if self.callbacks:
+            run = functools.partial(self.run_callbacks, BaseException)
+            ActorSystem.default().workers.submit(run)
+
+    # Waiting
+
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        if not self.is_stored and timeout is None:
+            raise TascError(f"{self} cannot end, since {NOT_STORED}; wait after it")
+        if timeout != 0:
+            if blocking_call is not None:
+                forbid_blocking(blocking_call, "await")
+            self.is_awaited = True
+        self.look()
+        return None
+
+    def future_waiters(self) -> list[Any]:
+        self._keep_watched()
+        return super().future_waiters()
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        self._keep_watched()
+        super().add_callback(callback)
+
+    def _keep_watched(self) -> None:
+        self.is_awaited = True
+        if self.needs_watching():
+            self.watcher.watch(self)
+
+    # Steering
+
+    def cancel(self, aborts: bool) -> None:
+        if self.ended_as is None:
+            name = "abort()" if aborts else "cancel()"
+            self.check_may_steer(name)
+            wait = self._late_return_timeout() if aborts else None
+            statements = steering.ABORT if aborts else steering.CANCEL
+            self.watcher.store.steer(statements, id=self.id, reason=f"by {name}", wait=wait)
+            self.watcher.refresh([self])
+
+    def check_may_steer(self, name: str) -> None:
+        forbid_blocking(name, f"await a{name}")
+        if not self.is_stored:
+            raise TascError(f"{name} cannot reach {self}, since {NOT_STORED}")
+
+    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
+        if topic != self.watcher.store.topic:
+            raise ValueError("it is in another store or namespace")
+        if not self.is_stored and self.id not in unstored:
+            raise ValueError(f"{NOT_STORED}; queue what waits for it after that")
+        id: str = self.id
+        return id
+
+    def _late_return_timeout(self) -> float:
+        default = self.watcher.store.terms(self.pool).defaults.get("timeout")
+        with contextlib.suppress(ValueError):
+            given = values.given_options(None if (row := self.look().row) is None else row.options)
+            if timeout := given["timeout"] if "timeout" in given else to_seconds(default):
+                return float(timeout)
+        return LATE_RETURN_TIMEOUT
+
+
+class StoredJob(Job[T]):
+    """Two handles of one job are equal."""
+
+    _record: StoredFuture
+
+    def __init__(self, watcher: Watcher, id: str, name: str, pool: str) -> None:
+        self._record = StoredFuture(watcher, id, name, pool, self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredJob) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.id)  # Kept, since at the end of a batch a repeat takes another's id.
+
+    def retry(self) -> None:
+        old = self._record
+        old.check_may_steer("retry()")
+        was_retried = old.watcher.store.steer(steering.RETRY, id=old.id)
+        if (row := old.watcher.store.find(old.id)) is None:
+            raise UnknownJob(f"{self} has been purged; queue it anew")
+        if not was_retried and row.group is not None:
+            raise TascError(f"{self} is a member of a group, and cannot run alone; queue it anew")
+        if not was_retried:
+            raise TascError(f"{self} is {row.status}; only an error or a cancelled job is retried")
+        if old.ended_as is not None:  # A future ends only once.
+            self._record = StoredFuture(old.watcher, old.id, old.name, old.pool, self)
+        self._record.load(row)
+
+    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
+        return self._record.id_as_dependency(topic, unstored)
+
+    async def _without_blocking(self, call: Callable[[], R]) -> R:
+        result: R = await off_the_loop(call)
+        return result
+
+
+def future_of(job: StoredJob[Any]) -> StoredFuture:
+    return job._record
+
+
+def job_from(watcher: Watcher, row: JobRow) -> StoredJob[Any]:
+    job = StoredJob[Any](watcher, row.id, row.name, row.pool)
+    future_of(job).load(row)
+    return job

@@ -1,0 +1,75 @@
+"""A job or a group, as it was read from the store."""
+
+import re
+from typing import Any, NamedTuple
+
+from supervisors.lowlevel import summary
+from tasc.durable.values import read_error
+from tasc.jobs.lifecycle import CANCELLED, QUEUED, UNDO_FAILED, UNDOING, UNDONE, JobStatus
+from tasc.jobs.state import KEPT_STEPS
+from tasc.jobs.views import JobSummary
+
+GROUP_NAME = "(group)"
+
+_STATUSES = {each.value: each for each in JobStatus} | {"open": JobStatus.DOING}
+_STEP = re.compile(r"([a-z_]+)@(\d+(?:\.\d+)?)(?!\S)")
+
+
+class JobRow(NamedTuple):
+    id: str
+    version: str
+    """It changes at each move."""
+    pool: str
+    handler: str | None
+    status_text: str
+    outcome: str | None
+    attempts: int
+    error: str | None
+    undo_error: str | None
+    reason: str | None
+    history: str
+    group: str | None
+    undo: int
+    is_unknown: int | None
+    lost: int
+    due: float
+    options: str | None
+    args: str | None = None
+    takes: str | None = None
+    result: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.handler or GROUP_NAME
+
+    @property
+    def status(self) -> JobStatus:
+        return _STATUSES.get(self.status_text, QUEUED)
+
+    @property
+    def ended_as(self) -> JobStatus | None:
+        return _STATUSES.get(self.outcome or "")
+
+    def steps(self) -> tuple[Any, ...]:
+        """As in `JobState`. The attempts of an undo are no steps of its job."""
+        found, steps = _STEP.findall(self.history), list[Any]()
+        found = found[1:] if self.history.startswith("queued@") else found
+        for name, at in found[:1] + found[1:][1 - KEPT_STEPS :]:
+            status = _STATUSES.get(name, QUEUED)
+            if steps[-2:-1] != [UNDOING] or status in (UNDONE, UNDO_FAILED):
+                steps += status, float(at)
+        return tuple(steps)
+
+    def summary(self) -> JobSummary:
+        error = self.undo_error if self.status is UNDO_FAILED else self.error
+        why = None if error is None else error_in_words(error)
+        if self.handler is None and self.reason is not None:
+            why = f"job {self.reason} did not succeed"
+        elif self.status is CANCELLED:
+            why = f"cancelled {self.reason}"
+        at = (self.steps() or [self.due])[-1]
+        return JobSummary(self.id, self.name, self.status, self.attempts, at, why)
+
+
+def error_in_words(stored: str) -> str:
+    return summary(read_error(stored)).removeprefix("RemoteError: ")

@@ -1,0 +1,52 @@
+"""Storing new jobs. Each statement may be sent twice, and then changes nothing more.
+
+`:keys`, `:jobs` and `:edges` are arrays of the rows in `tasc.durable.drafts`. A job or an edge
+that comes with a key is stored only if that key was won.
+"""
+
+from tasc.durable.sql.phrases import NAMESPACE, NOW, among, each, of_pool, real, text, uuid, whole
+
+KEY_HAS_LAPSED = f"""NOT EXISTS (SELECT 1 FROM tasc_job AS j WHERE j.id = job AND (j.ended IS NULL
+    OR j.ended + coalesce(j.retention, {of_pool("retention", "j")}, 0) > {NOW}))"""
+_THE_KEY = f"FROM tasc_job_key WHERE {NAMESPACE} AND pool = {text(0)} AND key = {text(1)}"
+
+FREE_KEYS = f"""DELETE FROM tasc_job_key
+    WHERE {{row_id}} {among(f"SELECT (SELECT {{row_id}} {_THE_KEY}) FROM {each('keys')}")}
+    AND {KEY_HAS_LAPSED}"""
+# Without a WHERE, SQLite would take the ON for that of a join.
+TAKE_KEYS = f"""INSERT INTO tasc_job_key SELECT :namespace, {text(0)}, {text(1)}, {uuid(2)}
+    FROM {each("keys")} WHERE TRUE ON CONFLICT DO NOTHING"""
+KEY_HOLDERS = f"SELECT {text(2)}, (SELECT CAST(job AS TEXT) {_THE_KEY}) FROM {each('keys')}"
+NOTIFY = "SELECT {notify}"
+
+_FIRST_DUE = f"coalesce({real(6)}, {NOW} + {real(5)})"
+_STATUS = f"coalesce({text(4)}, CASE WHEN {_FIRST_DUE} > {NOW} THEN 'delayed' ELSE 'waiting' END)"
+
+
+def _if_won(keys: str) -> str:
+    won = f"(SELECT 1 FROM {keys} WHERE job = {uuid(0)} LIMIT 1) = 1"
+    return f"WHERE {text(0)} IS NULL OR {won} ON CONFLICT DO NOTHING"
+
+
+def _add_jobs(keys: str) -> str:
+    return f"""INSERT INTO tasc_job (
+        id, namespace, pool, handler, status, history, first_due, due, args, priority, deadline,
+        retention, options, takes, grp, on_error, undo, unsettled)
+    SELECT {uuid(1)}, :namespace, {text(2)}, {text(3)}, {_STATUS}, {_STATUS} || '@' || {NOW},
+        {_FIRST_DUE}, {{greatest}}({_FIRST_DUE}, {NOW}), {text(7)}, {whole(8)}, {NOW} + {real(9)},
+        {real(10)}, {text(11)}, {text(12)}, {uuid(13)}, {text(14)}, {whole(15)},
+        CASE WHEN {text(4)} IS NOT NULL THEN 1 END
+    FROM {each("jobs")} {_if_won(keys)}"""
+
+
+def _add_edges(keys: str) -> str:
+    return f"""INSERT INTO tasc_job_edge SELECT {uuid(1)}, {uuid(2)}, {whole(3)}, 'open'
+    FROM {each("edges")} {_if_won(keys)}"""
+
+
+ADD_JOBS, ADD_EDGES = _add_jobs("tasc_job_key"), _add_edges("tasc_job_key")
+
+ADD_AT_ONCE = f"""WITH won AS ({TAKE_KEYS} RETURNING job),
+    jobs AS ({_add_jobs("won")}), edges AS ({_add_edges("won")})
+    SELECT CASE WHEN CAST(:notifies AS INTEGER) = 1 THEN CAST({{notify}} AS TEXT) END"""
+"""For a caller's connection to PostgreSQL. One statement is atomic even with no transaction."""

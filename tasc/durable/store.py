@@ -1,0 +1,223 @@
+"""The jobs of one namespace in a store, for any thread. Each call may raise `StoreError`."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from supervisors import Clock
+from tasc import store
+from tasc.durable import ids, news
+from tasc.durable.drafts import Draft, PoolTerms
+from tasc.durable.drivers import Driver, driver_for
+from tasc.durable.rows import JobRow
+from tasc.durable.sql import queueing, reading, schema, settling, steering
+from tasc.durable.values import to_text
+from tasc.errors import InvalidSetting, StoreError, TascError
+from tasc.jobs.handlers import Handlers
+from tasc.jobs.settings import PoolSpec
+from tasc.log import log
+from tasc.settings.store_url import StoreUrl
+from tasc.store.connections import TIMEOUT, Connections
+from tasc.store.database import Database, Lock, Rows, Statement
+from tasc.values.codec import Codec
+from tasc.values.keys import key_part
+
+CHANNEL = "tasc_jobs"
+NOTIFY_EVERY_SECONDS = 0.02
+"""A commit that notifies waits for all others that do. A node that was woken polls as often."""
+
+Holders = dict[str, str]
+"""For each job or group that wanted a key, the one that has it."""
+
+_NOT_ON_SQLITE = (
+    "on SQLite an open write would hold up every node; "
+    "leave it out, and queue after your transaction has committed"
+)
+
+
+class JobStore:
+    def __init__(
+        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+    ) -> None:
+        self.url, self.clock = url.pinned(), clock
+        self.topic = self.url.file or self.url.secret, key_part(namespace)
+        """Equal for all who use these same jobs."""
+        self._codec = Codec(types, "the client's types")
+        self._pools: dict[str, PoolTerms] = {}
+        self._notified_at = -math.inf
+        self._has_tables = False
+        url = self.url  # Not `self`, or the connections would outlast the last use of it.
+        is_local = url.file is not None
+        self._connections = Connections(str(url), lambda: connect(url, TIMEOUT, False), is_local)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def learn(self, spec: PoolSpec) -> None:
+        """Check what is queued on this pool against its handlers and types."""
+        settings = spec.settings
+        codec = Codec(settings.types or (), "the pool's types")
+        handlers = settings.handlers or Handlers(None)
+        self._pools[spec.name] = PoolTerms(spec.name, codec, handlers, spec.job_defaults)
+        self._codec = Codec([*self._codec.types.values(), *codec.types.values()], "a pool's types")
+
+    def terms(self, pool: str) -> PoolTerms:
+        return self._pools.get(pool) or PoolTerms(pool, self._codec, Handlers(None), {})
+
+    def values(self, **values: object) -> dict[str, object]:
+        now = None if self.clock is None else self.clock.time()
+        return {"namespace": self.topic[1], "now": now, "channel": CHANNEL, **values}
+
+    def lock(self, is_shared: bool = False) -> Lock:
+        return Lock(f"jobs {self.topic[1]}", is_shared)
+
+    # Queueing
+
+    def add(self, draft: Draft) -> Holders:
+        parts: list[Statement] = []
+        for jobs in draft.job_batches():
+            parts.append((queueing.ADD_JOBS, self.values(jobs=to_text(jobs))))
+        if draft.edges:
+            parts.append((queueing.ADD_EDGES, self.values(edges=to_text(draft.edges))))
+        if self._should_notify():
+            parts.append((queueing.NOTIFY, self.values()))
+        if draft.keys:
+            keys = self._keys_of(draft)
+            parts = [(queueing.FREE_KEYS, keys), (queueing.TAKE_KEYS, keys), *parts]
+            parts.append((queueing.KEY_HOLDERS, keys))
+        holders = None
+        while holders is None:
+            rows = self._connections.use(lambda database: database.write(parts, None))[-1]
+            holders = _holders(rows if draft.keys else [])
+        news.announce(self.topic)
+        return holders
+
+    def driver(self, connection: object, is_async: bool) -> Driver:
+        """Raises `InvalidSetting`."""
+        if self.url.file is not None:
+            raise InvalidSetting("connection", ..., _NOT_ON_SQLITE)
+        if (driver := driver_for(connection)).is_async != is_async:
+            remedy = "`await aqueue` or `async with`" if driver.is_async else "`queue` or `with`"
+            kind = "an async" if driver.is_async else "a blocking"
+            raise InvalidSetting("connection", ..., f"it is {kind} one, so use {remedy}")
+        return driver
+
+    def add_through(self, driver: Driver, draft: Draft) -> Holders:
+        self._ensure_tables()
+        holders = None
+        while holders is None:
+            rows = [driver.run(*each) for each in self._for_caller(draft)][-1]
+            holders = _holders(rows if draft.keys else [])
+        return holders
+
+    async def aadd_through(self, driver: Driver, draft: Draft) -> Holders:
+        if not self._has_tables:
+            await off_the_loop(self._ensure_tables)
+        holders = None
+        while holders is None:
+            rows = [await driver.run(*each) for each in self._for_caller(draft)][-1]
+            holders = _holders(rows if draft.keys else [])
+        return holders
+
+    def _for_caller(self, draft: Draft) -> list[Statement]:
+        values = self._keys_of(draft) | {"notifies": int(self._should_notify())}
+        values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
+        with_keys = queueing.FREE_KEYS, queueing.ADD_AT_ONCE, queueing.KEY_HOLDERS
+        return [(each, values) for each in (with_keys if draft.keys else with_keys[1:2])]
+
+    def _keys_of(self, draft: Draft) -> dict[str, object]:
+        # Sorted, or two batches could each hold a key that the other waits for.
+        return self.values(keys=to_text(sorted(draft.keys)))
+
+    def _ensure_tables(self) -> None:
+        if not self._has_tables:
+            self._has_tables = self._connections.use(lambda _: True)
+
+    def _should_notify(self) -> bool:
+        if self.url.file is not None or time.monotonic() < self._notified_at + NOTIFY_EVERY_SECONDS:
+            return False
+        self._notified_at = time.monotonic()
+        return True
+
+    # Reading
+
+    def read(self, statement: str, **values: object) -> Rows:
+        return self._connections.use(lambda db: db.read(statement, self.values(**values)))
+
+    def rows(self, statement: str, **values: object) -> list[JobRow]:
+        return [JobRow(*row) for row in self.read(statement, **values)]
+
+    def find(self, id: object) -> JobRow | None:
+        found = None if (id := ids.read_id(id)) is None else self.rows(reading.JOB, id=id)
+        return found[0] if found else None
+
+    def overview(
+        self, pool: str | None, status: str | None, limit: int, before: str = ids.HIGHEST
+    ) -> list[JobRow]:
+        """The newest jobs and groups, without their arguments and results."""
+        statement = reading.listing(pool is not None, status, True)
+        return self.rows(statement, pool=pool, status=status, limit=limit, start=before)
+
+    # Steering
+
+    def set_paused(self, pool: str, is_paused: bool) -> None:
+        self.steer([steering.SET_PAUSED], pool=pool, paused=int(is_paused))
+
+    def steer(self, statements: Sequence[str], **values: object) -> bool:
+        """Run them and settle what follows. Says whether the last one returned a row."""
+        every = [*statements, *settling.SETTLE, queueing.NOTIFY]
+        parts = [(each, self.values(**values)) for each in every]
+        results = self._connections.use(lambda database: database.write(parts, self.lock()))
+        log_unknown(results[len(statements) + settling.UNKNOWN_MEMBERS])
+        news.announce(self.topic)
+        return bool(results[len(statements) - 1])
+
+
+def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
+    """A connection to a store that has the job tables."""
+    database = store.open_database(url, timeout, waits_its_turn)
+    try:
+        if not database.has_table("tasc_job_format"):
+            database.create(schema.CREATE)
+        [(oldest,)] = database.read(schema.READ_OLDEST_FORMAT, {})
+        if not isinstance(oldest, int) or oldest > schema.FORMAT:
+            raise StoreError(
+                f"the jobs in {url} need format {oldest}, and this tasc has format "
+                f"{schema.FORMAT}; upgrade tasc"
+            )
+        database.insist_on_indexes()
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def log_unknown(members: Rows) -> None:
+    for id, handler, pool in members:
+        log.emit(logging.ERROR, "job_outcome_unknown", pool=pool, job=id, function=handler)
+
+
+def is_on_a_loop() -> bool:
+    try:
+        return "asyncio" in sys.modules and bool(sys.modules["asyncio"].get_running_loop())
+    except RuntimeError:
+        return False
+
+
+def forbid_blocking(name: str, awaitable_form: str) -> None:
+    if is_on_a_loop():
+        raise TascError(f"{name} would block the event loop on the store; use {awaitable_form}")
+
+
+async def off_the_loop(call: Callable[[], Any]) -> Any:
+    import asyncio
+
+    return await asyncio.to_thread(call)
+
+
+def _holders(rows: Rows) -> Holders | None:
+    """`None` if a key's holder went just before it was read, so that all must be tried again."""
+    return None if any(holder is None for _, holder in rows) else dict(rows)
