@@ -7,6 +7,8 @@ from typing import NamedTuple
 SQLITE, POSTGRES = "a new SQLite file", "a new PostgreSQL database"
 APS, PYKKA, THREADS = "APScheduler", "pykka", "ThreadPoolExecutor"
 
+PGQUEUER, HUEY = "PgQueuer", "huey"
+
 Measurement = tuple[object, ...]
 """The name of a function, and its arguments."""
 
@@ -73,6 +75,26 @@ def _growth(name: str, store: str, stretch: str) -> Row:
     return Row(work, "MB", "second_mb", measurement, f"after {stretch}", measurement, "first_mb")
 
 
+def _durable(name: str, store: str, peer: str) -> list[Row]:
+    queueing = ("durable.queueing", store), peer, (f"queues.{peer.lower()}_queueing", store)
+    drains = {size: ("durable.drain", store, size) for size in (100, 10)}
+    theirs = {size: ("queues.pgqueuer_drain", store, size) for size in drains}
+    idle = (peer, ("queues.pgqueuer_idle_start", store))
+    if peer == HUEY:
+        theirs, idle = dict.fromkeys(drains, ("queues.huey_drain", store)), ()
+    million = ("durable.drain", store, 100, 10**6), "30,000 waiting", drains[100]
+    return [
+        Row(f"{name}: durable jobs, a pool of 100", "/s", "rate", drains[100], peer, theirs[100]),
+        Row("… a pool of 10", "/s", "rate", drains[10], peer, theirs[10]),
+        Row("… queued one at a time", "/s", "singly", *queueing),
+        Row("… queued in bulk", "/s", "in_bulk", *queueing),
+        Row("… until an idle node starts one", "ms", "ms", ("durable.idle_start", store), *idle),
+        Row("… run again after `kill -9`, lease 5 s", "s", "seconds", ("durable.rescue", store)),
+        Row("… with a million waiting", "/s", "rate", *million),
+        Row("… the node's memory then", "MB", "megabytes", *million),
+    ]
+
+
 GROUPS = {
     "throughput": _beside_apscheduler("flat_out", (), ("1,000 tasks flat out", "runs/s", "rate")),
     "steady": _beside_apscheduler(
@@ -132,6 +154,8 @@ GROUPS = {
     ],
     "sqlite": _on_store("SQLite", SQLITE),
     "postgres": _on_store("PostgreSQL", POSTGRES),
+    "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
+    "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
 }
 RUN_ONCE = {"growth"}

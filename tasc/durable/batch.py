@@ -1,7 +1,5 @@
 """Jobs on their way to the store: one, a group, or all of a `with pool.batch():` block."""
 
-import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -28,7 +26,7 @@ class Commit:
 
     def handle_for(self, new: NewJob) -> StoredJob[Any]:
         job: StoredJob[Any] = StoredJob(self._watcher, new.id, new.handler or "", new.pool)
-        self.inform(future_of(job), new.key_holder)
+        self._futures.append((future_of(job), new.key_holder))
         return job
 
     def inform(self, future: StoredFuture, key_holder: str | None) -> None:
@@ -41,30 +39,27 @@ class Commit:
 
     def store(self) -> None:
         store, driver = self._watcher.store, self.driver
-        with self._cancelling_on_failure():
-            if self.draft.jobs:
-                draft = self.draft
+        try:
+            if (draft := self.draft).jobs:
                 self._tell(store.add(draft) if driver is None else store.add_through(driver, draft))
+        except BaseException:
+            self.drop()
+            raise
 
     async def astore(self) -> None:
         if self.driver is None:
             await off_the_loop(self.store)
         elif self.draft.jobs:
-            with self._cancelling_on_failure():
+            try:
                 self._tell(await self._watcher.store.aadd_through(self.driver, self.draft))
+            except BaseException:
+                self.drop()
+                raise
 
     def drop(self) -> None:
         for future, _ in self._futures:
             if not future.is_stored:
                 future.on_never_stored(NEVER_STORED)
-
-    @contextlib.contextmanager
-    def _cancelling_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.drop()
-            raise
 
     def _tell(self, holders: Holders) -> None:
         is_committed = self.driver is None

@@ -5,6 +5,8 @@ from collections.abc import Container, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import msgspec
+
 from tasc.durable import values
 from tasc.durable.ids import new_id
 from tasc.errors import InvalidSetting
@@ -37,18 +39,18 @@ class Dependency(Protocol):
         """Raises `ValueError` unless it is in this store, or among those about to be."""
 
 
-class NewJob(NamedTuple):
+class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     """The order of the fields is that of `tasc.durable.sql.queueing`."""
 
     key_holder: str | None
     id: str
     pool: str
     handler: str | None
+    args: str | None = None
     status: str | None = None
     """Given only if settling must look at it first."""
-    delay: float = 0.0
+    delay: float | None = None
     at: float | None = None
-    args: str | None = None
     priority: int = 0
     deadline: float | None = None
     retention: float | None = None
@@ -78,14 +80,19 @@ class Draft:
     def add_group(self, pool: PoolTerms, settings: GroupSettings) -> NewJob:
         id = new_id()
         holder = self._want_key(pool, settings.key, id, is_group=True)
-        group = NewJob(holder, id, pool.name, None, group=id, on_error=settings.on_error)
-        self.jobs.append(group := group._replace(status="open", retention=settings.retention))
+        group = NewJob(
+            *(holder, id, pool.name, None, None, "open"),
+            retention=settings.retention,
+            group=id,
+            on_error=settings.on_error,
+        )
+        self.jobs.append(group)
         return group
 
     def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
         """A job with no options, whose arguments are passed untouched."""
         handler = options.read_one("function", function, pool.handlers.name_of)
-        job = NewJob(None, new_id(), pool.name, handler, None, 0.0, None, _pack(pool, args, kwargs))
+        job = NewJob(None, new_id(), pool.name, handler, _pack(pool, args, kwargs))
         self.jobs.append(job)
         self.nameable[job.id] = None
         return job
@@ -109,12 +116,12 @@ class Draft:
         packed, id = _pack(pool, args, kwargs), new_id()
         holder = self._want_key(pool, settings.key, id) if group is None else group.key_holder
         job = NewJob(
-            *(holder, id, pool.name, handler, "queued" if needs else None),
-            *(settings.delay or 0.0, settings.at, packed, settings.priority, settings.deadline),
+            *(holder, id, pool.name, handler, packed, "queued" if needs else None),
+            *(settings.delay, settings.at, settings.priority, settings.deadline),
             retention=settings.retention,
             options=stored_options,
             takes=values.to_text(slots) if slots else None,
-            group=group and group.id,
+            group=None if group is None else group.id,
             undo=undo if group is not None and group.on_error == "undo" else 0,
         )
         self.jobs.append(job)
@@ -132,11 +139,12 @@ class Draft:
     def job_batches(self) -> Iterator[list[NewJob]]:
         """In parts that are small enough for one statement."""
         start = size = 0
-        for end, job in enumerate(self.jobs, 1):
-            size += len(job.args or "")
-            if end - start == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE or end == len(self.jobs):
+        for end, job in enumerate(self.jobs):
+            if end - start == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
                 yield self.jobs[start:end]
                 start, size = end, 0
+            size += len(job.args or "")
+        yield self.jobs[start:]
 
     def _want_key(
         self, pool: PoolTerms, key: object, id: str, is_group: bool = False

@@ -17,11 +17,14 @@ class _Ids:
         digits = secrets.token_hex(4)
         self._process = f"7{digits[:3]}-{secrets.choice('89ab')}{digits[3:6]}-{digits[6:]}"
         self._counter = itertools.count(secrets.randbits(39))
-        self._latest = 0
+        self._latest = 0, ""
 
     def new(self) -> str:
-        self._latest = now = max(self._latest, time.time_ns() // 1_000_000)
-        return f"{now >> 16:08x}-{now & 0xFFFF:04x}-{self._process}{next(self._counter):010x}"
+        now, (then, start) = time.time_ns() // 1_000_000, self._latest
+        if now > then:
+            start = f"{now >> 16:08x}-{now & 0xFFFF:04x}-{self._process}"
+            self._latest = now, start
+        return f"{start}{next(self._counter):010x}"
 
 
 def read_id(value: object) -> str | None:

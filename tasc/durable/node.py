@@ -68,7 +68,7 @@ class DurablePoolRun:
         return PoolCounts(counts, age, self._consumer.is_paused)
 
     def summaries(self, limit: int) -> list[JobSummary]:
-        statuses = (None, DOING.value, ERROR.value, UNDO_FAILED.value)
+        statuses = (None, DOING, ERROR, UNDO_FAILED)
         pages = (self._store.overview(self.spec.name, status, limit) for status in statuses)
         return list({row.id: row.summary() for page in pages for row in page}.values())
 

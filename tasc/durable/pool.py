@@ -14,6 +14,7 @@ from tasc.durable.watcher import Watcher
 from tasc.errors import InvalidSetting, NotRunning, UnknownJob
 from tasc.jobs.group import Group
 from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.ordering import JobRequest
 from tasc.jobs.pool import Pool, check_listing, deadline_after
 from tasc.jobs.settings import GroupSettings, OnError, group_settings
@@ -115,9 +116,8 @@ class StoredPool(Pool):
         forbid_blocking("jobs()", "await ajobs()")
         if (start := ids.read_id(check_listing(status, limit, after) or ids.LOWEST)) is None:
             raise InvalidSetting("after", after, "pass a job of this pool, or its id")
-        status = None if status is None else str(status)
-        values = {"pool": self._name, "status": status, "limit": limit, "start": start}
-        rows = self._store.rows(reading.listing(True, status, False), **values)
+        statement = reading.listing(True, JobStatus(status) if status else None, is_overview=False)
+        rows = self._store.rows(statement, pool=self._name, limit=limit, start=start)
         return [job_from(self._watcher, row) for row in rows]
 
     def group_of(self, key: Hashable) -> Group:

@@ -129,6 +129,8 @@ class Runner:
                 self._note_health()
                 if has_worked:
                     worked_at = now
+                    if turns.has_just_claimed:  # A look would only get in the way of quick jobs.
+                        self._sleep(selector, database, 0.001)
                 elif has_looked:
                     self._set_timer(turns.next_time)
                     self._release(tokens)

@@ -1,5 +1,6 @@
 """The jobs of one namespace in a store, for any thread. Each call may raise `StoreError`."""
 
+import itertools
 import logging
 import math
 import sys
@@ -17,6 +18,7 @@ from tasc.durable.sql import queueing, reading, schema, settling, steering
 from tasc.durable.values import to_text
 from tasc.errors import InvalidSetting, StoreError, TascError
 from tasc.jobs.handlers import Handlers
+from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import PoolSpec
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
@@ -32,6 +34,7 @@ NOTIFY_EVERY_SECONDS = 0.02
 Holders = dict[str, str]
 """For each job or group that wanted a key, the one that has it."""
 
+_ANY_HANDLER = Handlers(None)
 _NOT_ON_SQLITE = (
     "on SQLite an open write would hold up every node; "
     "leave it out, and queue after your transaction has committed"
@@ -60,12 +63,12 @@ class JobStore:
         """Check what is queued on this pool against its handlers and types."""
         settings = spec.settings
         codec = Codec(settings.types or (), "the pool's types")
-        handlers = settings.handlers or Handlers(None)
+        handlers = settings.handlers or _ANY_HANDLER
         self._pools[spec.name] = PoolTerms(spec.name, codec, handlers, spec.job_defaults)
         self._codec = Codec([*self._codec.types.values(), *codec.types.values()], "a pool's types")
 
     def terms(self, pool: str) -> PoolTerms:
-        return self._pools.get(pool) or PoolTerms(pool, self._codec, Handlers(None), {})
+        return self._pools.get(pool) or PoolTerms(pool, self._codec, _ANY_HANDLER, {})
 
     def values(self, **values: object) -> dict[str, object]:
         now = None if self.clock is None else self.clock.time()
@@ -77,23 +80,33 @@ class JobStore:
     # Queueing
 
     def add(self, draft: Draft) -> Holders:
-        parts: list[Statement] = []
-        for jobs in draft.job_batches():
-            parts.append((queueing.ADD_JOBS, self.values(jobs=to_text(jobs))))
+        adding = itertools.chain(
+            [queueing.ADD_JOBS_FIRST_TIME], itertools.repeat(queueing.ADD_JOBS)
+        )
+
+        def write(database: Database) -> Rows:
+            return database.write(self._statements(draft, next(adding)), None)[-1]
+
+        holders = None
+        while holders is None:
+            rows = self._connections.use(write)
+            holders = _holders(rows if draft.keys else [])
+        news.announce(self.topic)
+        return holders
+
+    def _statements(self, draft: Draft, add_jobs: str) -> list[Statement]:
+        parts: list[Statement] = [
+            (add_jobs, self.values(jobs=to_text(jobs))) for jobs in draft.job_batches()
+        ]
         if draft.edges:
             parts.append((queueing.ADD_EDGES, self.values(edges=to_text(draft.edges))))
         if self._should_notify():
             parts.append((queueing.NOTIFY, self.values()))
-        if draft.keys:
-            keys = self._keys_of(draft)
-            parts = [(queueing.FREE_KEYS, keys), (queueing.TAKE_KEYS, keys), *parts]
-            parts.append((queueing.KEY_HOLDERS, keys))
-        holders = None
-        while holders is None:
-            rows = self._connections.use(lambda database: database.write(parts, None))[-1]
-            holders = _holders(rows if draft.keys else [])
-        news.announce(self.topic)
-        return holders
+        if not draft.keys:
+            return parts
+        keys = self._keys_of(draft)
+        taking = [(queueing.FREE_KEYS, keys), (queueing.TAKE_KEYS, keys)]
+        return [*taking, *parts, (queueing.KEY_HOLDERS, keys)]
 
     def driver(self, connection: object, is_async: bool) -> Driver:
         """Raises `InvalidSetting`."""
@@ -155,11 +168,11 @@ class JobStore:
         return found[0] if found else None
 
     def overview(
-        self, pool: str | None, status: str | None, limit: int, before: str = ids.HIGHEST
+        self, pool: str | None, status: JobStatus | None, limit: int, before: str = ids.HIGHEST
     ) -> list[JobRow]:
         """The newest jobs and groups, without their arguments and results."""
-        statement = reading.listing(pool is not None, status, True)
-        return self.rows(statement, pool=pool, status=status, limit=limit, start=before)
+        statement = reading.listing(pool is not None, status, is_overview=True)
+        return self.rows(statement, pool=pool, limit=limit, start=before)
 
     # Steering
 

@@ -69,6 +69,7 @@ class Turns:
         self.next_time = math.inf
         """When the next thing falls due, by the store's clock."""
         self.seconds_to_next = math.inf
+        self.has_just_claimed = False
         self._db, self._store, self._lease = database, store, lease
         self._pools: dict[Consumer, _PoolWork] = {}
         self._absences = Absences()
@@ -210,6 +211,7 @@ class Turns:
         for consumer, is_suspect, asked, index in claims:
             self._pools[consumer].take_claim(is_suspect, len(results[index]) == asked)
             claimed += results[index]
+        self.has_just_claimed = bool(claimed)
         if claimed:
             self._start(claimed)
         return Turn(effects, bool(reports or claimed or has_news))

@@ -88,7 +88,8 @@ def read_options(text: str | None, defaults: JobSettings, handlers: Handlers) ->
 
 def write_args(codec: Codec, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str | None:
     if not kwargs:
-        return to_text([codec.pack([*args])]) if args else None
+        packed = [codec.pack(args[0])] if len(args) == 1 else codec.pack([*args])
+        return to_text([packed]) if args else None
     return to_text(codec.pack([[*args], {**kwargs}]))
 
 

@@ -1,7 +1,7 @@
 """The functions that a durable pool may run, and the names by which a store knows them."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 from supervisors.lowlevel import safe_repr
@@ -21,10 +21,9 @@ class Handlers:
             if self.by_name is not None:
                 self.find(handler)
             return options.plain_name(handler)
-        options.function(handler)
         if self.by_name is None:
             return _own_name(handler, "pass the name that its pool's handlers give it")
-        own = getattr(handler, "__qualname__", "")
+        own = getattr(options.function(handler), "__qualname__", "")
         if self.by_name.get(own) == handler:
             return own
         for name, each in self.by_name.items():
@@ -59,7 +58,7 @@ def _own_name(handler: object, remedy: str) -> str:
     options.function(handler)
     name: str = getattr(handler, "__qualname__", "<lambda>")
     # A method's name would stand for the methods of all instances.
-    is_bound = inspect.ismethod(handler) and not isinstance(handler.__self__, type)
+    is_bound = isinstance(handler, MethodType) and not isinstance(handler.__self__, type)
     if name.endswith("<lambda>") or is_bound:
         raise ValueError(f"{safe_repr(handler)} has no name of its own; {remedy}")
     return name

@@ -6,12 +6,13 @@ import math
 import os
 import re
 import selectors
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import ExecStatus
+from psycopg.pq import Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
@@ -20,13 +21,13 @@ from tasc.settings.store_url import StoreUrl
 from tasc.store import dialects, sql
 from tasc.store.database import Database, Lock, Rows, Statement, Values
 
-# Set for each transaction, since a connection pooler keeps nothing longer.
-_OPENING = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-    "SET LOCAL lock_timeout = {0}; SET LOCAL statement_timeout = {0};"
-)
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
-_INDEXES = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
+_INDEXES_ONLY = dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
+)
+_TYPES = {str: "text", int: "bigint", float: "double precision"}
+_PLANS_LAST_SECONDS = 1.0
+"""A plan that was made for an empty table may be ruinous once a backlog has come in."""
 _BYTES_A_SECOND = 2**20
 """A long message gets more time, since the server says nothing until it has done all of it."""
 _sockets: set[int] = set()
@@ -47,7 +48,12 @@ class PostgresDatabase(Database):
     def __init__(self, url: StoreUrl, timeout: float) -> None:
         super().__init__(url)
         self._timeout = timeout
-        self._opening = _OPENING.format(math.ceil(timeout * 1000))
+        limit = str(math.ceil(timeout * 1000))
+        self._settings = {"lock_timeout": limit, "statement_timeout": limit}
+        self._opening = _opening(self._settings)
+        self._prepared: dict[object, str] | None = None
+        """The names of the statements that the server has prepared, if it can keep any."""
+        self._planned_at = time.monotonic()
         seconds = math.ceil(timeout)
         options = {"connect_timeout": seconds, "keepalives_idle": seconds}
         options |= {"application_name": "tasc"} | conninfo_to_dict(url.secret)  # type: ignore[arg-type]
@@ -57,6 +63,7 @@ class PostgresDatabase(Database):
             )
         except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
             raise OSError(_first_line(str(error))) from None
+        self._reader, self._escaping = Transformer(self._db), Escaping(self._db.pgconn)
         self._socket = self._db.fileno()
         _sockets.add(self._socket)
         self._selector = selectors.DefaultSelector()
@@ -84,7 +91,15 @@ class PostgresDatabase(Database):
         self.read(statement, {"session": session})
 
     def insist_on_indexes(self) -> None:
-        self._opening += _INDEXES
+        settings = self._settings | _INDEXES_ONLY
+        self._opening = _opening(settings)
+        # A connection pooler keeps nothing past a transaction, and has a process id of its own.
+        [(server,)] = self.read("SELECT pg_backend_pid()", {})
+        if server == self._db.info.backend_pid and not self.url.lease_only:
+            settings |= {"default_transaction_isolation": "'read committed'"}
+            settings |= {"plan_cache_mode": "force_generic_plan"}
+            self.write([(f"SET {name} = {value}", {}) for name, value in settings.items()], None)
+            self._opening, self._prepared = "", {}
 
     def listen(self, channel: str) -> int | None:
         self.read(f"LISTEN {channel}", {})
@@ -104,16 +119,39 @@ class PostgresDatabase(Database):
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
         # One message, so that a node that freezes cannot be holding the lock. The lock has a
         # statement of its own, since each statement takes its snapshot as it starts.
+        message = [self._opening] if self._opening else []
+        if self._prepared and time.monotonic() > self._planned_at + _PLANS_LAST_SECONDS:
+            self._planned_at = time.monotonic()
+            message.append("DISCARD PLANS")
+        message += [_taking(lock)] if lock else []
         try:
-            message = self._opening + _taking(lock) + ";".join(map(self._literal, statements))
-            results = [self._rows_of(result) for result in self._exchange(message.encode())]
+            spelt = [self._spell(*statement, message) for statement in statements]
+            results = self._exchange(";".join(message + spelt).encode())
+            return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise OSError(_first_line(str(error))) from None
-        return results[-len(statements) :]
 
-    def _literal(self, statement: Statement) -> str:
-        (template, names), values = in_dialect(statement[0]), statement[1]
-        return template.format_map({name: quote(values[name], self._db) for name in names})
+    def _spell(self, statement: str, values: Values, preamble: list[str]) -> str:
+        """The statement with its values. The first time, it adds its PREPARE to `preamble`."""
+        template, names = in_dialect(statement)
+        given = [values[name] for name in names]
+        literals = [self._quote(each) for each in given]
+        if self._prepared is None or statement.startswith("LISTEN"):
+            return template.format_map(dict(zip(names, literals, strict=True)))
+        key = statement, *map(type, given)
+        if (name := self._prepared.get(key)) is None:
+            name = self._prepared[key] = f"tasc_{len(self._prepared)}"
+            types = _in_brackets([_TYPES.get(type(each), "unknown") for each in given])
+            numbered = template.format_map({each: f"${n}" for n, each in enumerate(names, 1)})
+            preamble.append(f"PREPARE {name}{types} AS {numbered}")
+        return f"EXECUTE {name}{_in_brackets(literals)}"
+
+    def _quote(self, value: object) -> str:
+        if type(value) is str and "\0" not in value:
+            return self._escaping.escape_literal(value.encode()).decode()
+        if value is None or type(value) is int:
+            return "NULL" if value is None else f" {value}"
+        return quote(value, self._db)
 
     def _exchange(self, message: bytes) -> list[PGresult]:
         # A cursor would wait for ever on a server that has gone silent.
@@ -141,9 +179,8 @@ class PostgresDatabase(Database):
             raise OSError(_first_line(result.error_message.decode(errors="replace")))
         if not result.ntuples:
             return []
-        reader = Transformer(self._db)
-        reader.set_pgresult(result)
-        return reader.load_rows(0, result.ntuples, tuple)
+        self._reader.set_pgresult(result)
+        return self._reader.load_rows(0, result.ntuples, tuple)
 
 
 @functools.cache
@@ -153,11 +190,20 @@ def in_dialect(statement: str) -> tuple[str, tuple[str, ...]]:
     return re.sub(r":(\w+)", r"{\1}", text), tuple(dict.fromkeys(re.findall(r":(\w+)", text)))
 
 
-def _taking(lock: Lock | None) -> str:
-    if lock is None:
-        return ""
+def _opening(settings: Mapping[str, object]) -> str:
+    """Sets them for one transaction, which works behind a connection pooler too."""
+    local = (f"SET LOCAL {name} = {value}" for name, value in settings.items())
+    return ";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *local])
+
+
+def _in_brackets(items: list[str]) -> str:
+    return f"({','.join(items)})" if items else ""
+
+
+@functools.lru_cache
+def _taking(lock: Lock) -> str:
     number = int.from_bytes(hashlib.sha256(lock.name.encode()).digest()[:7])
-    return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number});"
+    return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number})"
 
 
 def _first_line(text: str) -> str:

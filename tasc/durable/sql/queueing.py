@@ -19,8 +19,8 @@ TAKE_KEYS = f"""INSERT INTO tasc_job_key SELECT :namespace, {text(0)}, {text(1)}
 KEY_HOLDERS = f"SELECT {text(2)}, (SELECT CAST(job AS TEXT) {_THE_KEY}) FROM {each('keys')}"
 NOTIFY = "SELECT {notify}"
 
-_FIRST_DUE = f"coalesce({real(6)}, {NOW} + {real(5)})"
-_STATUS = f"coalesce({text(4)}, CASE WHEN {_FIRST_DUE} > {NOW} THEN 'delayed' ELSE 'waiting' END)"
+_FIRST_DUE = f"coalesce({real(7)}, t.now + {real(6)}, t.now)"
+_STATUS = f"coalesce({text(5)}, CASE WHEN {_FIRST_DUE} > t.now THEN 'delayed' ELSE 'waiting' END)"
 
 
 def _if_won(keys: str) -> str:
@@ -32,11 +32,12 @@ def _add_jobs(keys: str) -> str:
     return f"""INSERT INTO tasc_job (
         id, namespace, pool, handler, status, history, first_due, due, args, priority, deadline,
         retention, options, takes, grp, on_error, undo, unsettled)
-    SELECT {uuid(1)}, :namespace, {text(2)}, {text(3)}, {_STATUS}, {_STATUS} || '@' || {NOW},
-        {_FIRST_DUE}, {{greatest}}({_FIRST_DUE}, {NOW}), {text(7)}, {whole(8)}, {NOW} + {real(9)},
-        {real(10)}, {text(11)}, {text(12)}, {uuid(13)}, {text(14)}, {whole(15)},
-        CASE WHEN {text(4)} IS NOT NULL THEN 1 END
-    FROM {each("jobs")} {_if_won(keys)}"""
+    SELECT {uuid(1)}, :namespace, {text(2)}, {text(3)}, {_STATUS}, {_STATUS} || t.stamp,
+        {_FIRST_DUE}, {{greatest}}({_FIRST_DUE}, t.now), {text(4)}, coalesce({whole(8)}, 0),
+        t.now + {real(9)}, {real(10)}, {text(11)}, {text(12)}, {uuid(13)}, {text(14)},
+        coalesce({whole(15)}, 0), CASE WHEN {text(5)} IS NOT NULL THEN 1 END
+    FROM (SELECT {NOW} AS now, '@' || {NOW} AS stamp LIMIT 1) AS t, {each("jobs")}
+    {_if_won(keys)}"""
 
 
 def _add_edges(keys: str) -> str:
@@ -45,6 +46,9 @@ def _add_edges(keys: str) -> str:
 
 
 ADD_JOBS, ADD_EDGES = _add_jobs("tasc_job_key"), _add_edges("tasc_job_key")
+
+ADD_JOBS_FIRST_TIME = ADD_JOBS.removesuffix("ON CONFLICT DO NOTHING")
+"""It must not be sent twice, and spares PostgreSQL a second search for each id."""
 
 ADD_AT_ONCE = f"""WITH won AS ({TAKE_KEYS} RETURNING job),
     jobs AS ({_add_jobs("won")}), edges AS ({_add_edges("won")})

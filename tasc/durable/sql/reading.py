@@ -13,6 +13,7 @@ from tasc.durable.sql.phrases import (
     text,
     uuid,
 )
+from tasc.jobs.lifecycle import JobStatus
 
 _SHOWN = f"""CASE WHEN status = 'open' THEN 'doing'
     WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing' ELSE status END"""
@@ -42,13 +43,13 @@ IS_PAUSED = f"SELECT 1 FROM tasc_job_pool WHERE {POOL} AND paused = 1"
 
 
 @functools.cache
-def listing(has_pool: bool, status: str | None, is_overview: bool) -> str:
+def listing(has_pool: bool, status: JobStatus | None, is_overview: bool) -> str:
     """A page beyond `:start`. An overview goes back in time, with groups and without values."""
     conditions = [POOL if has_pool else NAMESPACE]
     if status is not None:
-        conditions.append(f"{_SHOWN} = :status")
+        conditions.append(f"{_SHOWN} = '{status}'")
     if status not in (None, "undoing"):
-        conditions.append("status = :status")  # So that an index can serve.
+        conditions.append(f"status = '{status}'")  # So that an index can serve.
     if is_overview:
         columns, page = _COLUMNS, "id < CAST(:start AS {id}) ORDER BY tasc_job.id DESC"
     else:
