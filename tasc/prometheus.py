@@ -1,9 +1,11 @@
 """A runtime's figures for Prometheus. It needs the `prometheus` extra."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from supervisors.lowlevel import printable
+from tasc.errors import StoreError
 from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
+from tasc.jobs.views import PoolRun
 from tasc.runtime import Runtime, engine_of
 from tasc.tasks.views import Metrics, measure
 
@@ -31,6 +33,11 @@ _COUNTERS = {
     "dropped": ("dropped_messages", "Messages lost by subscribers that were behind."),
     "skipped": ("skipped_due_times", "Due times that misfire passed over."),
 }
+_OF_POOLS = {
+    "oldest_waiting_job_seconds": "For how long the oldest waiting job has waited.",
+    "pool_paused": "1 while the pool is paused.",
+    "pool_up": "0 if the pool's store cannot be read, and its other figures are missing.",
+}
 _HISTOGRAMS = {
     "lateness": ("lateness_seconds", "How long after its due time a run started."),
     "run_time": ("run_seconds", "How long a run took."),
@@ -47,15 +54,31 @@ class Collector(registry.Collector):
         engine = engine_of(self._runtime)
         schedulers = [] if engine is None else list(engine.schedulers.values())
         yield from _of_schedulers({printable(each.name): measure(each) for each in schedulers})
-        labels = ["pool", "status"]
-        unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
-        ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
-        for name, pool in ({} if engine is None else engine.pools.copy()).items():
-            for status, count in pool.counts().by_status.items():
-                if status not in (QUEUED, PURGED):
-                    family = ended if status in ENDS else unfinished
-                    family.add_metric([printable(name), status.value], count)
-        yield from (unfinished, ended)
+        yield from _of_pools({} if engine is None else engine.pools.copy())
+
+
+def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
+    labels = ["pool", "status"]
+    unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
+    ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
+    oldest, paused, up = (
+        core.GaugeMetricFamily(f"tasc_{name}", meaning, labels=["pool"])
+        for name, meaning in _OF_POOLS.items()
+    )
+    for name, pool in pools.items():
+        label = printable(name)
+        try:
+            counts = pool.counts()
+        except StoreError:
+            up.add_metric([label], 0)
+            continue
+        up.add_metric([label], 1)
+        oldest.add_metric([label], counts.oldest_waiting or 0)
+        paused.add_metric([label], counts.is_paused)
+        for status, count in counts.by_status.items():
+            if status not in (QUEUED, PURGED):
+                (ended if status in ENDS else unfinished).add_metric([label, status.value], count)
+    yield from (unfinished, ended, oldest, paused, up)
 
 
 def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:

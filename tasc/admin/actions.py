@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 
 import supervisors
-from supervisors.lowlevel import Lifetime, child_of, lifetime_of, safe_repr
+from supervisors.lowlevel import Lifetime, child_of, lifetime_of
 from tasc.admin.paths import Target, resolve
-from tasc.admin.queries import Reply
+from tasc.admin.replies import Reply
 from tasc.admin.words import counted, read_id, read_json, spell, split_word, unquoted
 from tasc.engine.engine import Engine, new_receiver
-from tasc.errors import TascError, UnknownJob, UnknownTask
+from tasc.errors import TascError, UnknownTask
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
@@ -27,7 +27,9 @@ def steer(command: TaskCommand) -> Callable[[Engine, str], Reply]:
 def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
     target = resolve(engine, path)
     scheduler = target.scheduler
-    if scheduler is None:
+    if target.pool is not None and command in ("pause", "resume"):
+        getattr(target.pool.pool, command)()
+    elif scheduler is None:
         if command != "stop" or not target.path.startswith("subscribers/"):
             raise TascError(f"{command} is for a task or a scheduler, and {target.path} is neither")
         target.parent.terminate_child(target.id)
@@ -106,17 +108,6 @@ def schedule(engine: Engine, text: str) -> Reply:
         except TimeoutError:
             return _did("scheduled", target, "; its init has not returned yet")
     return _did("scheduled", target)
-
-
-def cancel(engine: Engine, text: str) -> Reply:
-    job_id = read_id(text.rpartition("/")[2])
-    for pool in list(engine.pools.values()) if type(job_id) is int else ():
-        with contextlib.suppress(UnknownJob):
-            job = pool.pool.job(job_id)
-            if not job.abort():
-                raise TascError(f"{job} has already ended: {job.status}")
-            return {"job": job.id, "done": f"cancelled {job}"}
-    raise TascError(f"there is no unfinished job {safe_repr(text)}; `jobs` lists their ids")
 
 
 def _did(verb: str, target: Target, remark: str = "") -> Reply:

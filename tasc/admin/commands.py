@@ -9,8 +9,8 @@ from typing import NamedTuple
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import actions, health, paths, queries, stacks, tail
-from tasc.admin.queries import Reply
+from tasc.admin import actions, health, jobs, paths, queries, stacks, tail
+from tasc.admin.replies import Reply
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, suggest
 from tasc.log import log
@@ -47,17 +47,19 @@ COMMANDS = {
     "crashes": AdminCommand("[PATH]", "show the last crashes with tracebacks", queries.crashes),
     "stack": AdminCommand("PATH", "show where running or abandoned calls are", stacks.stack),
     "tail": AdminCommand("[-n COUNT] PATH", "follow messages and events until Ctrl-C", tail.tail),
-    "jobs": AdminCommand("[POOL]", "list unfinished and recent jobs", queries.jobs),
+    "jobs": AdminCommand("[POOL]", "list unfinished and recent jobs", jobs.jobs),
+    "job": AdminCommand("JOB", "show a job's arguments, history and error", jobs.job),
     "nodes": AdminCommand("", "list the nodes that share the store", queries.nodes),
     "health": AdminCommand("", "say whether the runtime makes progress", health.health),
-    "pause": AdminCommand("PATH", "start no due run until resume", actions.steer("pause")),
-    "resume": AdminCommand("PATH", "let a paused task go on", actions.steer("resume")),
+    "pause": AdminCommand("PATH", "start no due run or job until resume", actions.steer("pause")),
+    "resume": AdminCommand("PATH", "let a paused task or pool go on", actions.steer("resume")),
     "trigger": AdminCommand("PATH", "run a task now", actions.steer("trigger")),
     "stop": AdminCommand("PATH", "end a task, or all of a scheduler's", actions.steer("stop")),
     "kill": AdminCommand("PATH", "crash it, and let its supervisor react", actions.kill),
     "restart": AdminCommand("PATH", "start it afresh; revives an evicted task", actions.restart),
     "schedule": AdminCommand("SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule),
-    "cancel": AdminCommand("JOB", "cancel a job by its id, even if it is running", actions.cancel),
+    "cancel": AdminCommand("JOB", "cancel a job by its id, even if it is running", jobs.cancel),
+    "retry": AdminCommand("JOB", "queue a durable job again, or resume an undo", jobs.retry),
     "help": AdminCommand("[COMMAND]", "list the commands", _help),
     "quit": AdminCommand("", "leave the REPL", lambda *_: {"done": "goodbye"}),
 }
@@ -66,10 +68,16 @@ COMPLETE = "(complete line)"
 
 
 def answer(engine: Engine, request: AdminRequest) -> Generator[Reply | None, None, None]:
-    """Perform a request. It never raises: a failure is a reply whose `ok` is false."""
-    head = {"ok": True, "command": request.command[:100]}
+    return replies_of(request.command, lambda: _perform(engine, request))
+
+
+def replies_of(
+    command: str, perform: Callable[[], Reply | Iterator[Reply | None]]
+) -> Generator[Reply | None, None, None]:
+    """It never raises: a failure is a reply whose `ok` is false."""
+    head = {"ok": True, "command": command[:100]}
     try:
-        result = _perform(engine, request)
+        result = perform()
         for reply in [result] if isinstance(result, dict) else result:
             yield None if reply is None else head | reply
     except TascError as error:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from tasc.admin.paths import path_of
-from tasc.admin.queries import Reply
+from tasc.admin.replies import Reply
 from tasc.engine.engine import Engine
 from tasc.tasks.views import status_of
 

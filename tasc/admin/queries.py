@@ -1,12 +1,7 @@
 """The commands that change nothing. Each returns plain JSON values."""
 
 import dataclasses
-import json
 import math
-import reprlib
-from collections import Counter
-from datetime import UTC, datetime
-from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import (
@@ -18,35 +13,21 @@ from supervisors.lowlevel import (
     summary,
 )
 from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
+from tasc.admin.replies import Reply, iso_time, value_fields
 from tasc.admin.words import spell, unquoted
 from tasc.engine.engine import Engine
 from tasc.engine.tree import evicted_node
-from tasc.jobs.lifecycle import ENDS, ERROR, QUEUED, UNDO_FAILED
+from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.settings.durations import format_duration
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 from tasc.tasks.views import describe_task, measure, task_node, troubled_first
-from tasc.values.jsonable import plain
-
-Reply = dict[str, Any]
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
-MAX_TASKS, MAX_JOBS, MAX_CRASHES = 1000, 50, 10
-MAX_VALUE, MAX_TRACEBACK = 2000, 20_000
+MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES = 1000, 50, 10
+MAX_TRACEBACK = 20_000
 _BROKEN = ("evicted", "stuck", "unreadable")
-_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
-
-
-class _Abridger(reprlib.Repr):
-    def __init__(self) -> None:
-        super().__init__()
-        self.fillvalue = _GAP
-        self.maxlevel, self.maxstring, self.maxlong = 4, 300, 100
-        self.maxdict = self.maxlist = self.maxtuple = self.maxset = 30
-
-    def repr_instance(self, value: object, level: int) -> str:
-        return safe_repr(value, MAX_VALUE + 1)
 
 
 def tree(engine: Engine, path: str) -> Reply:
@@ -97,41 +78,20 @@ def crashes(engine: Engine, path: str) -> Reply:
         times = latest.pop(key := (where, summary(error)), (None, None, 0))[2]
         latest[key] = at, error, times + 1
     rows = [
-        {"path": where, "at": _iso(at), "times": times, "error": text, "traceback": _trace(error)}
+        {
+            "path": where,
+            "at": iso_time(at),
+            "times": times,
+            "error": text,
+            "traceback": _trace(error),
+        }
         for (where, text), (at, error, times) in list(latest.items())[-MAX_CRASHES:]
     ]
     return {"total": len(latest), "crashes": rows}
 
 
-def jobs(engine: Engine, name: str) -> Reply:
-    pools = [engine.pool(unquoted(name).removeprefix("pools/"))] if name else engine.pools.values()
-    records, counts = [], Counter[str]()
-    for pool in list(pools):
-        records += [(record, pool.spec.name) for record in pool.summaries(MAX_JOBS)]
-        by_status = pool.counts().by_status
-        counts.update({status: n for status, n in by_status.items() if status is not QUEUED})
-    records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
-    rows = [
-        {"pool": pool, **record._asdict(), "at": _iso(record.at)}
-        for record, pool in sorted(records[:MAX_JOBS])
-    ]
-    return {"jobs": rows, "counts": dict(+counts)}
-
-
 def nodes(engine: Engine, _: str) -> Reply:
     return {"nodes": engine.nodes()}
-
-
-def value_fields(name: str, value: object) -> Reply:
-    """A user's value for people, and if it is small for scripts too."""
-    try:
-        draft = _Abridger().repr(value)
-        text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
-        whole = plain(value) if draft == text else text
-    except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
-        whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
-    is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
-    return {name: whole if is_small else text, f"{name}_text": text}
 
 
 def _setting(value: object) -> object:
@@ -209,7 +169,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
             if task.stats.last_error is not None and path_of(task) not in seen:
                 found.append((None, path_of(task), task.stats.last_error))
     if target.pool is not None:
-        for record in target.pool.summaries(MAX_JOBS):
+        for record in target.pool.summaries(MAX_FAILED_JOBS):
             if record.status in (ERROR, UNDO_FAILED):
                 found.append((record.at, f"{target.path} job {record.id}", record.error))
     if (reason := target.eviction if target.ref is None else last_crash_of(target.ref)) is not None:
@@ -222,7 +182,3 @@ def _trace(error: object) -> str:
         return ""
     text, half = format_traceback(error), MAX_TRACEBACK // 2
     return text if len(text) <= MAX_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"
-
-
-def _iso(time: float | None) -> str | None:
-    return None if time is None else datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

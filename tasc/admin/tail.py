@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from supervisors.lowlevel import summary
 from tasc.admin.paths import resolve
-from tasc.admin.queries import Reply, value_fields
+from tasc.admin.replies import Reply, value_fields
 from tasc.admin.words import spell
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, TaskEnded, TaskEvicted

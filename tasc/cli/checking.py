@@ -17,7 +17,10 @@ NOT_LISTED = "is no task of this file; check its spelling, or schedule it from c
 
 
 def describe(path: Path, config: Config, now: float) -> Iterator[str]:
-    lines = [f"{path} is valid." + ("" if config.schedulers else " It declares no scheduler.")]
+    lines = [
+        f"{path} is valid."
+        + ("" if config.schedulers or config.pools else " It declares no scheduler.")
+    ]
     for scheduler in config.schedulers:
         lines += ["", *_describe_scheduler(scheduler, now)]
     tasks = {each.spec.name: each.tasks for each in config.schedulers}
@@ -34,6 +37,10 @@ def describe(path: Path, config: Config, now: float) -> Iterator[str]:
     for pool in config.pools:
         workers = "processes" if pool.settings.isolation == "process" else "workers"
         lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]
+        if (handlers := pool.settings.handlers) is not None:
+            lines += [f"  durable  runs {', '.join(handlers.by_name or ()) or 'nothing'}"]
+        if pool.settings.rate is not None:
+            lines += [f"  rate     {pool.settings.rate}"]
     return (one_line(line, 1000) for line in lines)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tasc.admin.commands import AdminRequest
-from tasc.cli import checking, logs, serving
+from tasc.cli import checking, jobs, logs, serving
 from tasc.config import load
 from tasc.console.client import Replies, over_socket
 from tasc.console.screen import Screen
@@ -121,6 +121,10 @@ def health(control: ControlPath = None, json: AsJson = False) -> None:
         return over_socket(control, HEALTH_TIMEOUT)(request)
 
     raise typer.Exit(0 if Screen(ask, json).perform(AdminRequest("health")) else 1)
+
+
+app.command()(jobs.jobs)
+app.command()(jobs.schema)
 
 
 def _read_time(text: str) -> datetime:

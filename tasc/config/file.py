@@ -60,7 +60,10 @@ def load(path: str | os.PathLike[str]) -> Config:
         _read_subscriber(name, table, schedulers)
         for name, table in top.take_tables("subscribers").items()
     ]
-    pools = [_read_pool(name, table) for name, table in top.take_tables("pools").items()]
+    pools = [
+        _read_pool(name, table, has_store=runtime.store is not None)
+        for name, table in top.take_tables("pools").items()
+    ]
     return Config(runtime, tuple(schedulers.values()), tuple(subscribers), tuple(pools))
 
 
@@ -86,10 +89,25 @@ def _read_runtime(table: Table) -> RuntimeSettings:
     return settings
 
 
-def _read_pool(name: str, table: Table) -> PoolSpec:
+def _read_pool(name: str, table: Table, has_store: bool) -> PoolSpec:
     table.allow_only([*_keys_of(PoolSettings), *JOB_DEFAULTS])
-    with table.placing_errors():
+    if table.values.get("durable") is True and not has_store:
+        table.fail(
+            "durable", True, 'it needs a store; add store = "sqlite:///tasc.db" to [runtime]'
+        )
+    written = {key: table.values[key] for key in ("handlers", "types") if key in table.values}
+    if isinstance(named := written.get("handlers"), dict):
+        table.values["handlers"] = {key: table.imported("handlers", named[key]) for key in named}
+    else:
+        _import_list(table, "handlers", '["module:function"]')
+    _import_list(table, "types", '["module:Class"]')
+    with table.placing_errors(**written):
         return pool_spec(name, table.values)
+
+
+def _import_list(table: Table, key: str, example: str) -> None:
+    if key in table.values:
+        table.values[key] = [table.imported(key, each) for each in table.take_list(key, example)]
 
 
 def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredScheduler:
@@ -106,9 +124,7 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
         remedy = "a function has no instances to build; remove it, or give a behaviour"
         table.fail("factory", references["factory"], remedy)
     found = {key: table.imported(key, reference) for key, reference in references.items()}
-    if "types" in table.values:
-        types = table.take_list("types", '["module:Class"]')
-        table.values["types"] = [table.imported("types", each) for each in types]
+    _import_list(table, "types", '["module:Class"]')
     tasks = _read_tasks(table)
     with table.placing_errors(**references):
         behaviour = periodic(found["function"]) if "function" in found else found["behaviour"]

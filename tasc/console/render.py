@@ -20,6 +20,7 @@ _STATUS_STYLES = {
     }.items()
     for status in statuses.split()
 }
+_UUID_WIDTH = 36
 _ALWAYS_INSPECTED = ("next_due", "last_error", "mailbox", "subscribers", "runs", "shared")
 
 
@@ -56,9 +57,9 @@ def _fitted(lines: Iterable[Text], width: int | None) -> Iterator[Text]:
         yield line
 
 
-def _columns(rows: Sequence[Sequence[Text]], width: int | None) -> Iterator[Text]:
+def _columns(rows: Sequence[Sequence[Text]], width: int | None, least: int = 10) -> Iterator[Text]:
     """Aligned rows. In little room no column but the last takes over two fifths of it."""
-    widest = 60 if width is None else max(width * 2 // 5, 10)
+    widest = 60 if width is None else max(width * 2 // 5, least)
     sizes = [
         min(max(cell.cell_len for cell in column), widest) for column in zip(*rows, strict=True)
     ]
@@ -69,10 +70,12 @@ def _columns(rows: Sequence[Sequence[Text]], width: int | None) -> Iterator[Text
         yield Text("  ").join(row)
 
 
-def _table(headings: str, rows: list[list[Any]], width: int | None) -> Iterator[Text]:
+def _table(
+    headings: str, rows: list[list[Any]], width: int | None, least: int = 10
+) -> Iterator[Text]:
     cells = [[each if isinstance(each, Text) else _text(each) for each in row] for row in rows]
     header = [Text(name, "bold") for name in headings.split(",")]
-    return _columns([header, *cells] if cells else [], width)
+    return _columns([header, *cells] if cells else [], width, least)
 
 
 # The tree
@@ -120,11 +123,22 @@ def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
 
 
 def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
-    jobs = reply["jobs"]
+    yield from _job_table(reply["jobs"], width)
+    if counts := reply.get("counts"):
+        yield _counts(counts)
+    elif not reply["jobs"]:
+        yield Text("no jobs")
+    if (age := reply.get("oldest_waiting")) is not None:
+        yield Text(f"the oldest has waited for {format_duration(age)}")
+    yield from (_text(f"pool {name} is paused", "yellow") for name in reply.get("paused", ()))
+    if reply.get("older"):
+        yield Text(f"… for older ones, add --before {reply['older']}", "dim")
+
+
+def _job_table(jobs: list[Reply], width: int | None) -> Iterator[Text]:
     rows = [[str(j["id"]), j["pool"], j["name"], _status(j["status"]), j["attempts"]] for j in jobs]
-    table = _table("job,pool,function,status,tries", rows, width)
-    yield from _with_errors(table, [job["error"] for job in jobs])
-    yield _counts(reply["counts"]) if reply["counts"] else Text("no jobs")
+    table = _table("job,pool,function,status,tries", rows, width, least=_UUID_WIDTH)
+    return _with_errors(table, [job["error"] for job in jobs])
 
 
 def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Text]:
@@ -203,6 +217,16 @@ def _inspect(reply: Reply) -> Iterator[Text]:
             yield Text.assemble((f"{label:<17}", "bold"), _fact(key, value))
 
 
+def _job(reply: Reply) -> Iterator[Text]:
+    apart = ("at", "args", "kwargs", "result", "history", "traceback", "members")
+    yield from _inspect({key: value for key, value in reply.items() if key not in apart})
+    for index, (status, at) in enumerate(reply.get("history", ())):
+        label = "" if index else "history"
+        yield Text.assemble((f"{label:<17}", "bold"), (f"{at}  ", "dim"), _status(status))
+    yield from _indented(reply.get("traceback", ""))
+    yield from _job_table(reply.get("members", []), None)
+
+
 def _fact(key: str, value: Any) -> Text:
     if key == "status":
         return _status(value)
@@ -260,6 +284,7 @@ def _health(reply: Reply) -> Iterator[Text]:
 
 _PROSE: dict[str, Callable[[Reply], Iterator[Text]]] = {
     "inspect": _inspect,
+    "job": _job,
     "crashes": _crashes,
     "stack": _stack,
     "tail": _tail,

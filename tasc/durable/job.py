@@ -76,6 +76,7 @@ class StoredFuture(JobFuture):
         self.update(row)
         if self.needs_watching():
             self.watcher.watch(self)
+            self.watcher.wake()  # The news of a change may have come since the row was read.
 
     def update(self, row: JobRow | None) -> None:
         if row is None:

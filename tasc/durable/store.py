@@ -24,6 +24,8 @@ from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store.connections import TIMEOUT, Connections
 from tasc.store.database import Database, Lock, Rows, Statement
+from tasc.store.dialects import POSTGRES
+from tasc.store.sql import CREATE as CREATE_FOR_TASKS
 from tasc.values.codec import Codec
 from tasc.values.keys import key_part
 
@@ -206,6 +208,12 @@ def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
         database.close()
         raise
     return database
+
+
+def schema_for_postgres() -> str:
+    """The tables of tasks, which must be there first, and then those of jobs."""
+    statements = (each.format_map(POSTGRES) for each in (*CREATE_FOR_TASKS, *schema.CREATE))
+    return "".join(f"{each};\n" for each in statements)
 
 
 def log_unknown(members: Rows) -> None:

@@ -26,7 +26,12 @@ class Node:
         self.name, self.identity = options["node"], options["identity"]
         self.reports, self._log, self.control = [], [], options.get("control")
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "tests.cluster.node", json.dumps(options)],
+            [
+                sys.executable,
+                "-m",
+                options.get("module", "tests.cluster.node"),
+                json.dumps(options),
+            ],
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -129,11 +134,11 @@ class Cluster:
     """Every node that a test has started, in a namespace of their own."""
 
     def __init__(self, url):
-        self.url, self.nodes, self._namespace = url, [], os.urandom(6).hex()
+        self.url, self.nodes, self.namespace = url, [], os.urandom(6).hex()
         self.is_postgres = url.startswith("postgresql:")
 
     def start(self, name, **options):
-        defaults = {"url": self.url, "namespace": self._namespace, "tasks": ["t"], "lease": "1h"}
+        defaults = {"url": self.url, "namespace": self.namespace, "tasks": ["t"], "lease": "1h"}
         identity = f"{name}#{len(self.nodes)}"
         self.nodes.append(Node(defaults | options | {"node": name, "identity": identity}))
         return self.nodes[-1]
@@ -146,7 +151,7 @@ class Cluster:
     def wind_up(self):
         """Kill every node. Returns their reports, and the states that a new node then finds."""
         self.close()
-        with tasc.Runtime(self.url, namespace=self._namespace) as rt:
+        with tasc.Runtime(self.url, namespace=self.namespace) as rt:
             rt.start_scheduler(tasc.periodic(print), name="Counter", cron="@yearly", timeout="1m")
             states = {task.task_id: task.state for task in rt.tasks("Counter")}
         return {node.identity: node.reports for node in self.nodes}, states

@@ -6,10 +6,10 @@ import threading
 
 
 class Proxy:
-    def __init__(self, postgres):
+    def __init__(self, postgres, url=None):
         self._port, self._listener = postgres.port, socket.create_server(("127.0.0.1", 0))
         self._address = self._listener.getsockname()
-        self.url = postgres.url().replace(f":{postgres.port}/", f":{self._address[1]}/")
+        self.url = (url or postgres.url()).replace(f":{postgres.port}/", f":{self._address[1]}/")
         self._is_flowing = threading.Event()
         self._is_refusing = self._has_ended = False
         self._lock = threading.Lock()  # A new connection must not slip past a hang-up.

@@ -1,15 +1,19 @@
 """Random graphs of jobs that fail, hang, and are cancelled."""
 
+import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tasc
 from tasc.testing import ManualClock
-from tests.jobs.kit import START, fail
+from tests.jobs.kit import START, fail, lists_what_it_is_given
 from tests.waiting import PATIENCE
+
+pytestmark = pytest.mark.every_store
 
 TIMEOUT = 4
 SECONDS = {"ok": 0, "slow": 2, "fail": 1, "late": TIMEOUT + 1, "hang": 1000}
@@ -56,13 +60,19 @@ interruptions = st.lists(
 class Play:
     """Runs a graph, and notes what breaks a rule at the moment of each call."""
 
-    def __init__(self, specs, size):
+    def __init__(self, specs, size, url):
         self.specs, self.size = specs, size
         self.clock = ManualClock(START, patience=PATIENCE)
-        self.pool = tasc.Pool(size, clock=self.clock, timeout=f"{TIMEOUT}s", backoff="1s")
+        self.runtime = tasc.Runtime(url, namespace=uuid.uuid4().hex, clock=self.clock).start()
+        options = {"timeout": f"{TIMEOUT}s", "backoff": "1s"}
+        options |= {"durable": True, "handlers": [], "keep": "2d"} if url else {}
+        self.pool, self.is_durable = self.runtime.start_pool("p", size, **options), bool(url)
+        if url:
+            lists_what_it_is_given(self.pool)
         self.jobs, self.calls, self.faults, self.undone = [], set(), [], []
 
     def queue_all(self, queue):
+        self.pool.pause()  # Until every job is in `jobs`.
         for index, spec in enumerate(self.specs):
             after = [self.jobs[each] for each in spec.after]
             after_done = [self.jobs[each] for each in spec.after_done]
@@ -76,17 +86,21 @@ class Play:
         self.calls.add(call)
         if sum(not each.cancelled for each in self.calls.copy()) > self.size:
             self.faults.append(f"{index} ran in a full pool")
-        if not all(self.jobs[each].done() for each in spec.after | spec.after_done):
+        if not all(self.now(self.jobs[each]).done() for each in spec.after | spec.after_done):
             self.faults.append(f"{index} started before its dependencies ended")
-        elif not all(has_succeeded(self.jobs[each]) for each in spec.after):
+        elif not all(has_succeeded(self.now(self.jobs[each])) for each in spec.after):
             self.faults.append(f"{index} started though a dependency failed")
         outcome = spec.tries[call.attempt - 1]
         self.clock.sleep(SECONDS[outcome])
         self.calls.remove(call)
         return fail() if outcome == "fail" else index
 
+    def now(self, job):
+        """The handle of a stored job may be a moment behind."""
+        return self.pool.job(job.id) if self.is_durable else job
+
     def undo(self, index):
-        if not all(job.done() for job in self.jobs):
+        if not all(self.now(job).done() for job in self.jobs):
             self.faults.append(f"{index} was undone while a member was unfinished")
         if tasc.current().attempt == 1:
             self.undone.append(index)
@@ -95,15 +109,16 @@ class Play:
 
     def play_out(self, interruptions):
         try:
+            self.pool.resume()
             for seconds, verb, index in interruptions:
                 self.clock.advance(timedelta(seconds=seconds))
                 getattr(self.jobs[index % len(self.jobs)], verb)()
             self.clock.advance("1d")
             assert self.faults == []
             assert all(job.done() for job in self.jobs)
-            assert self.pool._dispatcher.table.is_empty()
+            assert self.is_durable or self.pool._dispatcher.table.is_empty()
         finally:
-            self.pool.stop(0)
+            self.runtime.stop(0)
         for job, spec in zip(self.jobs, self.specs, strict=True):
             assert job.attempts <= len(spec.tries)
             if has_succeeded(job):
@@ -114,10 +129,19 @@ def has_succeeded(job):
     return any(step.status == "success" for step in job.history)
 
 
-@settings(max_examples=80)
-@given(graphs(), st.integers(1, 3), interruptions)
-def test_jobs_keep_their_order_and_the_size_and_all_end(specs, size, interruptions):
-    play = Play(specs, size)
+def test_jobs_keep_their_order_and_the_size_and_all_end(url):
+    cases = given(graphs(), st.integers(1, 3), interruptions, st.just(url))
+    settings(max_examples=15 if url else 80)(cases(check_jobs))()
+
+
+def test_a_failed_undo_group_undoes_each_success_once_and_in_order(url):
+    modes = st.sampled_from(["undo", "undo", "stop", "continue"])
+    cases = given(graphs(), st.integers(1, 3), interruptions, modes, st.just(url))
+    settings(max_examples=30 if url else 120)(cases(check_group))()
+
+
+def check_jobs(specs, size, interruptions, url):
+    play = Play(specs, size, url)
     play.queue_all(play.pool.queue)
     play.play_out(interruptions)
     assert play.undone == []
@@ -127,12 +151,8 @@ def test_jobs_keep_their_order_and_the_size_and_all_end(specs, size, interruptio
             assert has_succeeded(job) == bool({"ok", "slow"} & set(spec.tries))
 
 
-@settings(max_examples=120)
-@given(graphs(), st.integers(1, 3), interruptions, st.sampled_from(["undo", "stop", "continue"]))
-def test_a_failed_undo_group_undoes_each_success_once_and_in_order(
-    specs, size, interruptions, mode
-):
-    play = Play(specs, size)
+def check_group(specs, size, interruptions, mode, url):
+    play = Play(specs, size, url)
     with play.pool.group(mode) as group:
         play.queue_all(group.queue)
     play.play_out(interruptions)

@@ -1,0 +1,88 @@
+"""The commands on a runtime's jobs, be they in memory or stored."""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+from supervisors.lowlevel import safe_repr
+from tasc.admin import stored_jobs
+from tasc.admin.replies import Reply, iso_time, job_row, value_fields
+from tasc.admin.words import read_id, unquoted
+from tasc.durable import ids
+from tasc.engine.engine import Engine
+from tasc.errors import TascError, UnknownJob
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import ENDS, QUEUED
+
+MAX_JOBS, MAX_SEARCHED = 50, 100_000
+
+
+def jobs(engine: Engine, name: str) -> Reply:
+    pools = [engine.pool(unquoted(name).removeprefix("pools/"))] if name else engine.pools.values()
+    records, counts, ages, paused = [], Counter[str](), [], []
+    for pool in list(pools):
+        records += [(record, pool.spec.name) for record in pool.summaries(MAX_JOBS)]
+        by_status, age, is_paused = pool.counts()
+        counts.update({status: n for status, n in by_status.items() if status is not QUEUED})
+        ages += [] if age is None else [round(age, 3)]
+        paused += [pool.spec.name] * is_paused
+    records.sort(key=lambda pair: (pair[0].status in ENDS, pair[0].error is None, -pair[0].at))
+    shown = sorted(records[:MAX_JOBS], key=lambda pair: (isinstance(pair[0].id, str), pair[0].id))
+    rows = [job_row(pool, record) for record, pool in shown]
+    oldest = max(ages, default=None)
+    return {"jobs": rows, "counts": dict(+counts), "oldest_waiting": oldest, "paused": paused}
+
+
+def job(engine: Engine, text: str) -> Reply:
+    if _is_stored(engine, text):
+        return stored_jobs.show(engine.stored_jobs().store, _id_in(text))
+    id = read_id(_id_in(text))
+    for pool in list(engine.pools.values()):
+        for record in () if pool.spec.settings.durable else pool.summaries(MAX_SEARCHED):
+            if record.id == id:
+                return job_row(pool.spec.name, record) | _details(engine, text)
+    raise TascError(f"there is no job {safe_repr(text)}; `jobs` lists their ids")
+
+
+def retry(engine: Engine, text: str) -> Reply:
+    if not _is_stored(engine, text):
+        raise TascError(f"{safe_repr(text)} is no durable job's id, and only those are retried")
+    return stored_jobs.retry(engine.stored_jobs().store, _id_in(text))
+
+
+def cancel(engine: Engine, text: str) -> Reply:
+    if _is_stored(engine, text):
+        return stored_jobs.cancel(engine.stored_jobs().store, _id_in(text))
+    if (job := _in_memory(engine, text)) is None:
+        raise TascError(f"there is no unfinished job {safe_repr(text)}; `jobs` lists their ids")
+    if not job.abort():
+        raise TascError(f"{job} has already ended: {job.status}")
+    return {"job": job.id, "done": f"cancelled {job}"}
+
+
+def _id_in(text: str) -> str:
+    return text.rpartition("/")[2]
+
+
+def _is_stored(engine: Engine, text: str) -> bool:
+    return engine.cluster is not None and ids.read_id(_id_in(text)) is not None
+
+
+def _in_memory(engine: Engine, text: str) -> Job[Any] | None:
+    id = read_id(_id_in(text))
+    for pool in list(engine.pools.values()) if type(id) is int else ():
+        with contextlib.suppress(UnknownJob):
+            if not pool.spec.settings.durable:
+                return pool.pool.job(id)
+    return None
+
+
+def _details(engine: Engine, text: str) -> Reply:
+    if (job := _in_memory(engine, text)) is None:
+        return {}
+    reply: Reply = {
+        "history": [[step.status, iso_time(step.at.timestamp())] for step in job.history]
+    }
+    for name, value in (("args", job.args), ("kwargs", job.kwargs)):
+        reply |= value_fields(name, value) if value else {}
+    return reply

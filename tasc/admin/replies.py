@@ -1,0 +1,46 @@
+"""Parts of replies, as plain JSON values."""
+
+import json
+import reprlib
+from datetime import UTC, datetime
+from typing import Any
+
+from supervisors.lowlevel import one_line, safe_repr
+from tasc.jobs.views import JobSummary
+from tasc.values.jsonable import plain
+
+Reply = dict[str, Any]
+
+MAX_VALUE = 2000
+_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
+
+
+class _Abridger(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.fillvalue = _GAP
+        self.maxlevel, self.maxstring, self.maxlong = 4, 300, 100
+        self.maxdict = self.maxlist = self.maxtuple = self.maxset = 30
+
+    def repr_instance(self, value: object, level: int) -> str:
+        return safe_repr(value, MAX_VALUE + 1)
+
+
+def value_fields(name: str, value: object) -> Reply:
+    """A user's value for people, and if it is small for scripts too."""
+    try:
+        draft = _Abridger().repr(value)
+        text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
+        whole = plain(value) if draft == text else text
+    except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
+        whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+    is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
+    return {name: whole if is_small else text, f"{name}_text": text}
+
+
+def job_row(pool: str, job: JobSummary) -> Reply:
+    return {"pool": pool, **job._asdict(), "at": iso_time(job.at)}
+
+
+def iso_time(time: float | None) -> str | None:
+    return None if time is None else datetime.fromtimestamp(time, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,105 @@
+"""The commands on stored jobs, which need a store and no node. Each returns plain JSON values."""
+
+from collections.abc import Callable
+
+from supervisors.lowlevel import one_line, safe_repr
+from tasc.admin.replies import MAX_VALUE, Reply, iso_time, job_row, value_fields
+from tasc.durable import ids, values
+from tasc.durable.rows import JobRow, error_in_words
+from tasc.durable.sql import reading, steering
+from tasc.durable.store import JobStore
+from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
+from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
+from tasc.jobs.settings import LATE_RETURN_TIMEOUT
+
+MAX_MEMBERS = 100
+
+
+def listing(
+    store: JobStore, pool: str | None, status: JobStatus | None, limit: int, before: str | None
+) -> Reply:
+    if (start := ids.read_id(before or ids.HIGHEST)) is None:
+        raise InvalidSetting("--before", before, "pass the id of a job")
+    rows = store.overview(pool, status, limit + 1, start)
+    jobs = [job_row(row.pool, row.summary()) for row in reversed(rows[:limit])]
+    return {"jobs": jobs, "older": rows[limit - 1].id if rows[limit:] else None}
+
+
+def show(store: JobStore, id: str) -> Reply:
+    row = _find(store, id)
+    codec, steps = store.terms(row.pool).codec, row.steps()
+    reply = job_row(row.pool, row.summary())
+    reply["history"] = [
+        [status, iso_time(at)] for status, at in zip(steps[::2], steps[1::2], strict=True)
+    ]
+    if row.handler is None:
+        members = store.rows(reading.MEMBERS, id=row.id)
+        reply["members"] = [job_row(each.pool, each.summary()) for each in members[:MAX_MEMBERS]]
+        return reply | {"unknown": [each.id for each in members if each.is_unknown]}
+    is_timed = row.ended_as is None and row.status is not JobStatus.DOING
+    reply |= {"group": row.group, "lost": row.lost, "due": iso_time(row.due if is_timed else None)}
+    reply |= {"options": row.options, "traceback": _traceback(row.undo_error or row.error)}
+    reply |= _value("args", row.args, lambda: values.read_args(codec, row.args)[0])
+    reply |= _value("kwargs", None, lambda: values.read_args(codec, row.args)[1] or None)
+    if row.ended_as is SUCCESS and (result := row.result) is not None:
+        reply |= _value("result", result, lambda: values.read_result(codec, result))
+    if row.undo_error is not None and row.error is not None:
+        reply["own_error"] = error_in_words(row.error)
+    return reply
+
+
+def retry(store: JobStore, id: str) -> Reply:
+    row = _find(store, id)
+    if row.handler is None:
+        if not store.steer(steering.RESUME, id=row.id):
+            raise TascError(f"{_name(row)} is {row.status}; only one that is undo_failed resumes")
+        return _did("resumed the undo of", row)
+    if row.group is not None:
+        raise TascError(
+            f"{_name(row)} is a member; retry its group, {row.group}, to resume its undo"
+        )
+    if not store.steer(steering.RETRY, id=row.id):
+        raise TascError(f"{_name(row)} is {row.status}; only {ERROR} and {CANCELLED} are retried")
+    return _did("queued again", row)
+
+
+def cancel(store: JobStore, id: str) -> Reply:
+    row = _find(store, id)
+    if row.handler is None and row.status is UNDO_FAILED:
+        store.steer(steering.DISMISS, id=row.id)
+        return _did("gave up the undo of", row)
+    if row.ended_as is None:
+        store.steer(steering.ABORT, id=row.id, reason="by a command", wait=LATE_RETURN_TIMEOUT)
+        if (row := _find(store, id)).handler is None:
+            return _did("cancelled the unfinished members of", row)
+        if row.ended_as is CANCELLED:
+            return _did("cancelled", row)
+    raise TascError(f"{_name(row)} has already ended: {row.status}")
+
+
+def _find(store: JobStore, id: str) -> JobRow:
+    if (row := store.find(id)) is None:
+        raise UnknownJob(f"{store.url} has no job {safe_repr(id)}; `jobs` lists their ids")
+    return row
+
+
+def _name(row: JobRow) -> str:
+    return f"group {row.id}" if row.handler is None else f"job {row.id} ({row.handler})"
+
+
+def _did(verb: str, row: JobRow) -> Reply:
+    return {"job": row.id, "done": f"{verb} {_name(row)}"}
+
+
+def _value(name: str, stored: str | None, read: Callable[[], object]) -> Reply:
+    """One that cannot be read here, for want of its types, is shown as it is stored."""
+    try:
+        value = read()
+    except (ValueError, BadResult):
+        text = stored and one_line(values.unstorable_because(stored) or stored, MAX_VALUE)
+        return {name: text, f"{name}_text": text}
+    return value_fields(name, value) if value or name == "result" else {}
+
+
+def _traceback(stored: str | None) -> str:
+    return "" if stored is None else "".join(getattr(values.read_error(stored), "__notes__", ()))

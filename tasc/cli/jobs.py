@@ -1,0 +1,61 @@
+"""`tasc jobs` and `tasc schema`, which need a store and no live node."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from tasc.admin import stored_jobs
+from tasc.admin.commands import AdminRequest, replies_of
+from tasc.admin.replies import Reply
+from tasc.console.screen import Screen
+from tasc.durable.store import JobStore, schema_for_postgres
+from tasc.errors import InvalidSetting
+from tasc.jobs.lifecycle import JobStatus
+from tasc.settings import options
+from tasc.settings.store_url import read_url
+
+_STATUSES = options.choice(*(each.value for each in JobStatus))
+
+
+class Action(enum.StrEnum):
+    LIST, SHOW, RETRY, CANCEL = "list", "show", "retry", "cancel"
+
+
+def jobs(
+    store: Annotated[str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store.")],
+    action: Annotated[Action, typer.Argument()] = Action.LIST,
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A job or a group.")] = None,
+    status: Annotated[str | None, typer.Option("--status", help="List only these.")] = None,
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="List only this pool.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="List so many.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="List older ones.")] = None,
+    namespace: Annotated[str, typer.Option(metavar="NAME", help="As the nodes have it.")] = "tasc",
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List a store's newest jobs, or show, retry or cancel one."""
+    url = read_url(store)
+    if url.file is not None and not url.file.is_file():
+        raise InvalidSetting("--store", str(url), f"there is no file {url.file}; check the path")
+    if (id is None) != (action is Action.LIST):
+        raise typer.BadParameter("list takes no ID, and the other actions need one")
+    jobs = JobStore(url, options.read_one("--namespace", namespace, options.text))
+    perform: Callable[[], Reply]
+    if id is None:
+        chosen = (
+            None if status is None else JobStatus(options.read_one("--status", status, _STATUSES))
+        )
+        pool = pool and options.read_one("--pool", pool, options.plain_name)
+        perform = functools.partial(stored_jobs.listing, jobs, pool, chosen, limit, before)
+    else:
+        perform = functools.partial(getattr(stored_jobs, action), jobs, id)
+    command = {Action.LIST: "jobs", Action.SHOW: "job"}.get(action, action.value)
+    screen = Screen(lambda _: replies_of(command, perform), json)
+    raise typer.Exit(0 if screen.perform(AdminRequest(command)) else 1)
+
+
+def schema() -> None:
+    """Print the SQL of a PostgreSQL store's tables, for those who migrate by hand."""
+    print(schema_for_postgres())

@@ -1,0 +1,109 @@
+"""For a longer run: `pytest tests/durable/test_chaos.py --chaos 60 --chaos-seed 2 -rP`."""
+
+import contextlib
+import itertools
+import random
+import signal
+import threading
+from collections import Counter
+
+import pytest
+
+import tasc
+from tests.cluster import test_chaos as tasks
+from tests.cluster.proxy import Proxy
+from tests.durable import audit
+from tests.waiting import PATIENCE
+
+LIMITS = {"cluster_size": 8, "burst": 10}
+RATE = 80
+
+
+class Chaos(tasks.Chaos):
+    """A pause lasts over two of these nodes' leases, so their jobs are rescued meanwhile."""
+
+    def _shuffled_mishaps(self):
+        return [each for each in super()._shuffled_mishaps() if each != self.delay_commit]
+
+    def _start(self, name):
+        url = self._proxies[name].url if self._proxies else self._cluster.url
+        pool = {"size": 4, "rate": f"{RATE}/s", "max_lost": 1000, **LIMITS}
+        return self._cluster.start(name, url=url, lease="400ms", pool=pool)
+
+
+class Shop(threading.Thread):
+    """Places each order twice, and again whenever the store fails."""
+
+    def __init__(self, pool, seed):
+        super().__init__(daemon=True)
+        self.accepted, self.is_closing = {}, threading.Event()
+        self._pool, self._random = pool, random.Random(seed)
+
+    def run(self):
+        for order in itertools.count():
+            failing = self._random.choice([None, None, 1, 2, 3])
+            groups = []
+            while len(groups) < 2:
+                with contextlib.suppress(tasc.StoreError):
+                    groups.append(self._place(order, failing))
+                self.is_closing.wait(0.05)
+            self.accepted[order] = failing, groups
+            if self.is_closing.is_set():
+                return
+
+    def _place(self, order, failing):
+        with self._pool.group("undo", key=order, retention="1d") as group:
+            steps = []
+            for number, after in enumerate([[], [0], [0], [1, 2]]):
+                options = {"after": [steps[each] for each in after], "undo_unknown": "undo"}
+                arguments = f"{order}.{number}", number == failing
+                steps.append(group.queue("step", arguments, undo="undo", **options))
+        return group
+
+
+@pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.
+def test_every_saga_ends_whole_or_undone_through_any_mishap(workers, client, url, sql, request):
+    seed, seconds = (request.config.getoption(name) for name in ("--chaos-seed", "--chaos"))
+    postgres = request.getfixturevalue("postgres") if workers.is_postgres else None
+    client.pool("p").jobs()
+    audit.install(sql, workers.is_postgres)
+    with contextlib.ExitStack() as stack:
+        proxies = {name: stack.enter_context(Proxy(postgres, url)) for name in "abc" if postgres}
+        chaos, shop = Chaos(workers, seed, postgres, proxies), Shop(client.pool("p"), seed)
+        shop.start()
+        stack.callback(shop.is_closing.set)
+        chaos.rage(seconds)
+        shop.is_closing.set()
+        shop.join(PATIENCE)
+        assert all(groups[0].wait(3 * PATIENCE) for _, groups in shop.accepted.values())
+        assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
+        workers.close()
+
+    said = {(each.kind, each.task) for node in workers.nodes for each in node.reports}
+    for order, (failing, (group, repeat)) in shop.accepted.items():
+        did, undid = (
+            {n for n in range(4) if (k, f"{order}.{n}") in said} for k in ("did", "undid")
+        )
+        assert repeat.id == group.id
+        if failing is None:
+            assert (group.status, did, undid) == ("success", {0, 1, 2, 3}, set())
+        else:
+            assert (group.status, did - undid) == ("undone", set())
+    assert sql("SELECT count(*) FROM tasc_job") == [(5 * len(shop.accepted),)]
+    assert audit.violations(sql, rate=RATE, **LIMITS) == []
+    [(lost,)] = sql("SELECT count(*) FROM moves WHERE after = 'retrying'")
+    statuses = Counter(groups[0].status.value for _, groups in shop.accepted.values())
+    print(dict(chaos.tally), dict(statuses), f"{lost} attempts lost or given back")
+    assert {node.process.returncode for node in workers.nodes} <= {0, -signal.SIGKILL}
+
+
+def test_the_checker_finds_a_limit_that_is_passed(node, clock, sql, url):
+    pool = node(3, rate="3/s", burst=3)
+    audit.install(sql, url.startswith("postgresql"))
+    for _ in range(3):
+        pool.queue("work", (1,))
+    clock.advance("1s")
+    assert audit.violations(sql, cluster_size=3, rate=3, burst=3) == []
+    found = " ".join(audit.violations(sql, cluster_size=2, rate=3, burst=2))
+    assert "3 jobs ran at once" in found
+    assert "too soon" in found

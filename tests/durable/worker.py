@@ -1,0 +1,63 @@
+"""A node with a durable pool, as a program. It reports as `tests/cluster/node.py` does."""
+
+import json
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import tasc
+from tasc.durable.sql import running
+
+OPTIONS = json.loads(sys.argv[1])
+
+
+def report(kind, task=None, **fields):
+    os.write(1, json.dumps({"kind": kind, "task": task, **fields}).encode() + b"\n")
+
+
+def await_file(name):
+    report("began", name)
+    while not Path(OPTIONS["folder"], name).exists():
+        time.sleep(0.005)
+    return OPTIONS["node"]
+
+
+def die():
+    time.sleep(0.05)  # Its neighbours start meanwhile.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def bystand():
+    time.sleep(0.15)
+
+
+def step(name, fails):
+    time.sleep(random.uniform(0, 0.15))
+    if fails:
+        raise tasc.NoRetry
+    report("did", name)
+    return name
+
+
+def undo(name, *_):
+    time.sleep(random.uniform(0, 0.05))
+    report("undid", name)
+
+
+def remove_fence():
+    for name in ("REPORT_SUCCESS", "REPORT_OTHER"):
+        statement, fence = getattr(running, name), " AND claim = CAST(w.value ->> 1 AS INTEGER)"
+        assert fence in statement
+        setattr(running, name, statement.replace(fence, ""))
+
+
+if OPTIONS.get("has_no_fence"):
+    remove_fence()
+with tasc.Runtime(OPTIONS["url"], node=OPTIONS["node"], lease=OPTIONS["lease"]) as rt:
+    handlers = [await_file, die, bystand, step, undo]
+    report("ready")
+    rt.start_pool("p", durable=True, handlers=handlers, **OPTIONS.get("pool", {}))
+    sys.stdin.read()
