@@ -11,6 +11,7 @@ from tasc.durable.store import JobStore
 from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
 from tasc.jobs.settings import LATE_RETURN_TIMEOUT
+from tasc.values.showing import ShowingCodec
 
 MAX_MEMBERS = 100
 
@@ -27,7 +28,7 @@ def listing(
 
 def show(store: JobStore, id: str) -> Reply:
     row = _find(store, id)
-    codec, steps = store.terms(row.pool).codec, row.steps()
+    codec, steps = ShowingCodec(), row.steps()
     reply = job_row(row.pool, row.summary())
     reply["history"] = [
         [status, iso_time(at)] for status, at in zip(steps[::2], steps[1::2], strict=True)
@@ -92,7 +93,7 @@ def _did(verb: str, row: JobRow) -> Reply:
 
 
 def _value(name: str, stored: str | None, read: Callable[[], object]) -> Reply:
-    """One that cannot be read here, for want of its types, is shown as it is stored."""
+    """One that cannot be read is shown as it is stored."""
     try:
         value = read()
     except (ValueError, BadResult):

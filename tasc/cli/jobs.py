@@ -27,8 +27,10 @@ class Action(enum.StrEnum):
 def jobs(
     store: Annotated[str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store.")],
     action: Annotated[Action, typer.Argument()] = Action.LIST,
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A job or a group.")] = None,
-    status: Annotated[str | None, typer.Option("--status", help="List only these.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="A job or a group.")] = None,
+    status: Annotated[
+        str | None, typer.Option("--status", metavar="STATUS", help="List only these.")
+    ] = None,
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="List only this pool.")] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="List so many.")] = 50,
     before: Annotated[str | None, typer.Option(metavar="ID", help="List older ones.")] = None,

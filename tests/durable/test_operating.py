@@ -92,7 +92,7 @@ def test_the_command_line_needs_no_node(rt, clock, url):
     assert (len(page["jobs"]), page["older"]) == (4, delayed.id)
     assert failed.id in jobs(url, "--before", delayed.id, "--pool", "p").stdout
     shown = jobs(url, "show", failed.id).stdout
-    assert ("out of stock" in shown, '"Order"' in shown, "\x1b" in shown) == (True, True, False)
+    assert ("out of stock" in shown, "Order(id=1" in shown, "\x1b" in shown) == (True, True, False)
     assert stuck.jobs[1].id in jobs(url, "show", stuck.id).stdout
     for action, id in (("retry", failed.id), ("cancel", delayed.id), ("retry", stuck.id)):
         assert jobs(url, action, id).returncode == 0
