@@ -30,10 +30,12 @@ from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.next_attempt import NoRetry, Reschedule
 from tasc.jobs.pool import Pool
 from tasc.runtime import Runtime
+from tasc.schedules.public import Cron
 from tasc.settings.durations import Duration
 from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
 from tasc.subscriptions.subscription import ALL, Subscription
 from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
+from tasc.tasks.history import Run
 from tasc.tasks.views import Metrics, TaskInfo, Timing
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "BadResult",
     "Client",
     "ConfigError",
+    "Cron",
     "Current",
     "Duration",
     "Emitted",
@@ -60,6 +63,7 @@ __all__ = [
     "Pool",
     "RemoteError",
     "Reschedule",
+    "Run",
     "RunResult",
     "Runtime",
     "Step",

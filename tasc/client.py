@@ -2,44 +2,68 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+import functools
+import itertools
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from tasc.execution.blocking import off_the_loop
 from tasc.jobs.pool import Pool
+from tasc.schedules.own import ScheduleOptions, read_changes, read_own
 from tasc.settings import options
 from tasc.settings.store_url import read_url
+from tasc.subscriptions.subscription import ALL
+from tasc.tasks.history import Run, check_reading
+from tasc.tasks.scheduler import check_task_id
+from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
-    from tasc.durable.watcher import Watcher
+    from tasc.engine.stored import Stored
+
+P = ParamSpec("P")
+T = TypeVar("T")
+S = TypeVar("S")
+
+SchedulerName = str | Callable[..., Any]
+"""A scheduler's name, or the class or function that it is named after."""
+
+_STATUSES = options.choice("remote", "dormant", "lingering", "paused", "unreadable")
+
+
+def twin(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """The method as a coroutine, during which the event loop goes on."""
+
+    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await off_the_loop(functools.partial(method, self, *args, **kwargs))
+
+    call.__doc__ = f"Like `{method.__name__}`, while the event loop goes on."
+    return call
 
 
 class Client:
-    """It queues on a store and looks into it. Each call raises `StoreError` if the store fails.
+    """It queues jobs and steers tasks in a store. Each call returns after its commit.
 
     It connects at its first use, may be made before a fork, and is safe from any thread. `types`
-    are the dataclasses and enums among the arguments and results of jobs.
+    are the dataclasses and enums among its arguments, results and states. A call raises
+    `StoreError` if the store fails.
     """
 
     def __init__(self, store: str, *, namespace: str = "tasc", types: Sequence[type] = ()) -> None:
-        from tasc.durable.store import JobStore  # Here, so that `import tasc` stays quick.
-        from tasc.durable.watcher import Watcher
+        from tasc.engine.stored import Stored  # Here, so that `import tasc` stays quick.
 
         namespace = options.read_one("namespace", namespace, options.text)
         types = options.read_one("types", types, options.storable_types)
-        self._watcher = Watcher(JobStore(read_url(store), namespace, types))
+        self._stored = Stored(read_url(store), namespace, types)
 
     def __repr__(self) -> str:
-        return f"<Client of {self._watcher.store.url}>"
-
-    def pool(self, name: str) -> Pool:
-        """A durable pool, to queue on and look into. No node needs to have started it yet."""
-        from tasc.durable.pool import StoredPool
-
-        return StoredPool(self._watcher, options.read_one("name", name, options.plain_name))
+        return f"<Client of {self._stored.jobs.url}>"
 
     def close(self) -> None:
         """Close its connections. A later call opens one for itself."""
-        self._watcher.close()
+        self._stored.close()
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +71,115 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def pool(self, name: str) -> Pool:
+        """A durable pool, to queue on and look into. No node needs to have started it yet."""
+        from tasc.durable.pool import StoredPool
+
+        return StoredPool(self._stored.watcher, options.read_one("name", name, options.plain_name))
+
+    def schedule(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable,
+        args: Any = (),
+        **schedule: Unpack[ScheduleOptions],
+    ) -> None:
+        """Start a detached task, or join it. It is `dormant` until a node has the scheduler."""
+        check_task_id(task_id)
+        self._stored.tasks.schedule(self._name_of(scheduler), task_id, args, read_own(schedule))
+
+    def reschedule(
+        self, scheduler: SchedulerName, task_id: Hashable, **schedule: Unpack[ScheduleOptions]
+    ) -> None:
+        """Change these parts of the task's own schedule. With none, it has none again."""
+        self._stored.tasks.reschedule(self._key(scheduler, task_id), read_changes(schedule))
+
+    def pause(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        self._stored.tasks.command(self._key(scheduler, task_id), "pause")
+
+    def resume(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        self._stored.tasks.command(self._key(scheduler, task_id), "resume")
+
+    def trigger(
+        self, scheduler: SchedulerName, task_id: Hashable, *, due: datetime | None = None
+    ) -> None:
+        wall_time = None if due is None else options.read_one("due", due, options.moment)
+        self._stored.tasks.command(self._key(scheduler, task_id), "trigger", wall_time)
+
+    def stop_task(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        self._stored.tasks.command(self._key(scheduler, task_id), "stop")
+
+    def task(self, scheduler: SchedulerName, task_id: Hashable) -> TaskInfo:
+        """Its counts are each node's own, and so are 0 here."""
+        return self._stored.tasks.task(self._key(scheduler, task_id))
+
+    def tasks(
+        self,
+        scheduler: SchedulerName,
+        status: str | None = None,
+        limit: int = 100,
+        after: Hashable = None,
+    ) -> list[TaskInfo]:
+        """A page of them in a fixed order. `after` is the last of the page before, or its id."""
+        options.read_one("limit", limit, options.count(1))
+        if status is not None:
+            options.read_one("status", status, _STATUSES)
+        after = after.task_id if isinstance(after, TaskInfo) else after
+        key = None if after is None else self._key(scheduler, after)
+        found = (task for _, task in self._stored.tasks.tasks(self._name_of(scheduler), key))
+        return list(itertools.islice((t for t in found if status in (None, t.status)), limit))
+
+    def history(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable = ALL,
+        *,
+        limit: int = 20,
+        failed: bool = False,
+    ) -> list[Run]:
+        """The last runs of a task or of all a scheduler's, the newest first."""
+        check_reading(limit, failed)
+        return self._stored.tasks.history(self._name_of(scheduler), task_id, limit, failed)
+
+    def schedulers(self) -> list[str]:
+        """The names of those that have tasks or a history in the store."""
+        return self._stored.tasks.schedulers()
+
+    def pools(self) -> list[str]:
+        """The names of the durable pools that a node has started, or that have jobs to run."""
+        return self._stored.jobs.pools()
+
+    def nodes(self) -> list[str]:
+        """The names of the nodes that are up."""
+        return self._stored.tasks.nodes()
+
+    aschedule = twin(schedule)
+    areschedule = twin(reschedule)
+    apause = twin(pause)
+    aresume = twin(resume)
+    atrigger = twin(trigger)
+    astop_task = twin(stop_task)
+    atask = twin(task)
+    atasks = twin(tasks)
+    ahistory = twin(history)
+    aschedulers = twin(schedulers)
+    apools = twin(pools)
+    anodes = twin(nodes)
+
+    def _key(self, scheduler: SchedulerName, task_id: Hashable) -> str:
+        check_task_id(task_id)
+        return self._stored.tasks.key_of(self._name_of(scheduler), task_id)
+
+    def _name_of(self, scheduler: SchedulerName) -> str:
+        return options.read_one(
+            "scheduler", getattr(scheduler, "__name__", scheduler), options.text
+        )
+
 
 class RuntimeClient(Client):
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, stored: Stored, name_of: Callable[[object], str | None]) -> None:
+        """`name_of` knows the runtime's schedulers by their classes."""
+        self._stored, self._known_name_of = stored, name_of
+
+    def _name_of(self, scheduler: SchedulerName) -> str:
+        return self._known_name_of(scheduler) or super()._name_of(scheduler)

@@ -6,6 +6,14 @@ from typing import Self
 
 from supervisors.lowlevel import formattable, safe_repr
 
+MAX_TRACEBACK = 20_000
+
+
+def shortened(text: str, most: int = MAX_TRACEBACK) -> str:
+    """Cut out the middle: a traceback begins with the first cause, and ends with the last."""
+    half = most // 2
+    return text if len(text) <= most else f"{text[: half - 2]}\n…\n{text[1 - half :]}"
+
 
 class TascError(Exception):
     """The base of every error in this package."""

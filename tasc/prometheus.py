@@ -1,5 +1,6 @@
 """A runtime's figures for Prometheus. It needs the `prometheus` extra."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from supervisors.lowlevel import printable
@@ -7,7 +8,8 @@ from tasc.errors import StoreError
 from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
 from tasc.jobs.views import PoolRun
 from tasc.runtime import Runtime, engine_of
-from tasc.tasks.views import Metrics, measure
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.views import Metrics, measure, status_of
 
 try:
     from prometheus_client import core, registry
@@ -33,6 +35,7 @@ _COUNTERS = {
     "dropped": ("dropped_messages", "Messages lost by subscribers that were behind."),
     "skipped": ("skipped_due_times", "Due times that misfire passed over."),
 }
+_ALWAYS_COUNTED = ("idle", "running", "paused", "evicted", "stuck", "unreadable")
 _OF_POOLS = {
     "oldest_waiting_job_seconds": "For how long the oldest waiting job has waited.",
     "pool_paused": "1 while the pool is paused.",
@@ -54,7 +57,28 @@ class Collector(registry.Collector):
         engine = engine_of(self._runtime)
         schedulers = [] if engine is None else list(engine.schedulers.values())
         yield from _of_schedulers({printable(each.name): measure(each) for each in schedulers})
+        yield from _of_tasks(schedulers)
+        if engine is not None and (store := engine.store_state()) is not None:
+            meaning = "1 while this node has a working connection to its store."
+            yield core.GaugeMetricFamily("tasc_store_up", meaning, not store["problem"])
         yield from _of_pools({} if engine is None else engine.pools.copy())
+
+
+def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
+    by_status = core.GaugeMetricFamily(
+        "tasc_tasks_by_status", "Tasks, as this node sees them.", labels=["scheduler", "status"]
+    )
+    last_success = core.GaugeMetricFamily(
+        "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
+    )
+    for scheduler in schedulers:
+        name, tasks = printable(scheduler.name), scheduler.listed()
+        counts = Counter(status_of(scheduler.env, task) for task in tasks)
+        for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
+            by_status.add_metric([name, status], counts[status])
+        if times := [each for task in tasks if (each := task.state.succeeded_at) is not None]:
+            last_success.add_metric([name], max(times))
+    yield from (by_status, last_success)
 
 
 def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:

@@ -17,13 +17,14 @@ import pykka
 
 from supervisors import ActorSystem, Child, Clock, Node, StartFailed
 from supervisors.lowlevel import block, run_or_repair, run_shielded, suspend
-from tasc.client import Client, RuntimeClient
+from tasc.client import Client, RuntimeClient, twin
 from tasc.engine.engine import NOT_STARTED, Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import ExecutionEnv, default_node_name
 from tasc.execution.loop import EventLoop
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import PoolOptions, pool_spec
+from tasc.schedules.own import ScheduleOptions, read_changes
 from tasc.settings import options
 from tasc.settings.durations import Duration
 from tasc.settings.options import check_timeout
@@ -32,17 +33,22 @@ from tasc.subscriptions.delivery import key_of
 from tasc.subscriptions.events import Event, Message
 from tasc.subscriptions.subscription import ALL, DeliveryOptions, Subscription
 from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.history import Run, check_reading
 from tasc.tasks.settings import SchedulerOptions, scheduler_spec
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 if TYPE_CHECKING:
     from tasc.config import Config
-    from tasc.durable.watcher import Watcher
+    from tasc.engine.stored import Stored
 
 SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str
 """A scheduler's behaviour class, or its name."""
 
 Subscriber: TypeAlias = pykka.ActorRef[Any] | None
+
+
+class JoinOptions(DeliveryOptions, ScheduleOptions, total=False):
+    """The keywords of `schedule`."""
 
 
 class Runtime:
@@ -70,7 +76,7 @@ class Runtime:
         self._clock = clock
         self._config: Config | None = None
         self._engine: Engine | None = None
-        self._watcher: Watcher | None = None
+        self._stored: Stored | None = None
         self._making = threading.RLock()  # Two threads must not make an engine or a client each.
         self._starting = threading.RLock()  # A second `start` must wait for the first to end.
 
@@ -180,27 +186,30 @@ class Runtime:
     def schedule(
         self, scheduler: SchedulerKey[Message], task_id: Hashable, args: Any = (), *,
         subscriber: Subscriber = None, detached: bool = False, events: Literal[False] = False,
-        **delivery: Unpack[DeliveryOptions],
+        **keywords: Unpack[JoinOptions],
     ) -> Subscription[Message]: ...
     @overload
     def schedule(
         self, scheduler: SchedulerKey[Message], task_id: Hashable, args: Any = (), *,
         subscriber: Subscriber = None, detached: bool = False, events: Literal[True],
-        **delivery: Unpack[DeliveryOptions],
+        **keywords: Unpack[JoinOptions],
     ) -> Subscription[Event[Message]]: ...
     @overload
     def schedule(
         self, scheduler: SchedulerKey, task_id: Hashable, args: Any = (), *,
         subscriber: Subscriber = None, detached: bool = False, events: bool,
-        **delivery: Unpack[DeliveryOptions],
+        **keywords: Unpack[JoinOptions],
     ) -> Subscription[Any]: ...
     def schedule(
         self, scheduler: SchedulerKey, task_id: Hashable, args: Any = (), *,
-        subscriber: Subscriber = None, detached: bool = False, **delivery: Any,
+        subscriber: Subscriber = None, detached: bool = False, **keywords: Any,
     ) -> Subscription[Any]:
-        """Start the task or join it, which calls its `init`. It never blocks."""
+        """Start the task or join it, which calls its `init`. It never blocks.
+
+        `cron`, `timezone`, `interval`, `start` and `end` give it a schedule of its own.
+        """
         engine = self._started_engine
-        return engine.schedule(scheduler, task_id, args, subscriber, detached, delivery)
+        return engine.schedule(scheduler, task_id, args, subscriber, detached, keywords)
 
     @overload
     def subscribe(
@@ -237,6 +246,13 @@ class Runtime:
         if (subscription := found.subscription_of(task_id, key_of(subscriber))) is not None:
             subscription.close()
 
+    def reschedule(
+        self, scheduler: SchedulerKey, task_id: Hashable, **schedule: Unpack[ScheduleOptions]
+    ) -> None:
+        """Change these parts of the task's own schedule. With none, it has none again."""
+        found = self._started_engine.open_scheduler(scheduler)
+        run_shielded(found.reschedule, task_id, read_changes(schedule))
+
     def stop_task(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """End the task for every subscriber, and cancel a run in progress."""
         self._started_engine.open_scheduler(scheduler).command(task_id, "stop")
@@ -253,9 +269,7 @@ class Runtime:
         self, scheduler: SchedulerKey, task_id: Hashable, *, due: datetime | None = None
     ) -> None:
         """Run the task once now, even if paused. `due` is what `tasc.current().due` will say."""
-        if due is not None and (not isinstance(due, datetime) or due.utcoffset() is None):
-            raise InvalidSetting("due", due, "pass a datetime with a time zone")
-        wall_time = None if due is None else due.timestamp()
+        wall_time = None if due is None else options.read_one("due", due, options.moment)
         self._started_engine.open_scheduler(scheduler).command(task_id, "trigger", wall_time)
 
     def start_child(self, child: Child) -> Any:
@@ -275,7 +289,7 @@ class Runtime:
     @property
     def client(self) -> Client:
         """The client of this runtime's store. It works whether or not the runtime has started."""
-        return RuntimeClient(self._stored_jobs())
+        return RuntimeClient(self._ensure_stored(), self._name_of)
 
     # Looking
 
@@ -287,6 +301,20 @@ class Runtime:
         """The scheduler's tasks, and its last 100 evicted ones."""
         found = self._started_engine.scheduler(scheduler)
         return [describe_task(found.env, task) for task in found.listed()]
+
+    def history(
+        self,
+        scheduler: SchedulerKey,
+        task_id: Hashable = ALL,
+        *,
+        limit: int = 20,
+        failed: bool = False,
+    ) -> list[Run]:
+        """The last runs of a task or of all a scheduler's, the newest first. It may ask a store."""
+        check_reading(limit, failed)
+        return self._started_engine.scheduler(scheduler).history(task_id, limit, failed)
+
+    ahistory = twin(history)
 
     def metrics(self, scheduler: SchedulerKey) -> Metrics:
         return run_shielded(measure, self._started_engine.scheduler(scheduler))
@@ -313,24 +341,32 @@ class Runtime:
             if self._engine is None:
                 node = self._settings.node or default_node_name()
                 env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
-                self._engine = Engine(self._settings, env, self._stored_jobs)
+                self._engine = Engine(self._settings, env, self._ensure_stored)
             return self._engine
 
-    def _stored_jobs(self) -> Watcher:
-        from tasc.durable import store, watcher
+    def _name_of(self, scheduler: object) -> str | None:
+        with contextlib.suppress(TascError):
+            return self._started_engine.scheduler(scheduler).name
+        declared = self._config.schedulers if self._config else ()
+        return next((each.spec.name for each in declared if each.spec.behaviour is scheduler), None)
+
+    def _ensure_stored(self) -> Stored:
+        from tasc.engine.stored import Stored
 
         if (url := self._settings.store) is None:
             raise TascError(
                 'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
             )
         with self._making:
-            if self._watcher is None:
-                jobs = store.JobStore(url, self._settings.namespace, clock=self._clock)
+            if self._stored is None:
+                stored = Stored(url, self._settings.namespace, clock=self._clock)
                 for spec in self._config.pools if self._config else ():
                     if spec.settings.durable:
-                        jobs.learn(spec)
-                self._watcher = watcher.Watcher(jobs)
-            return self._watcher
+                        stored.jobs.learn(spec)
+                for each in self._config.schedulers if self._config else ():
+                    stored.tasks.learn(each.spec.name, each.spec.settings.types or ())
+                self._stored = stored
+            return self._stored
 
     def _start(self, engine: Engine) -> Self:
         with self._starting:
@@ -369,7 +405,8 @@ class Runtime:
                 engine.subscribe(name, task_id, ref, subscriber.delivery)
         for declared in config.schedulers:
             for task_id, args in declared.tasks.items():
-                engine.schedule(declared.spec.name, task_id, args)
+                own = declared.schedules.get(task_id)
+                engine.schedule(declared.spec.name, task_id, args, keywords=own)
             # Last, so that no stored task runs unheard or with old args.
             engine.scheduler(declared.spec.name).backend.resume_stored()
 

@@ -112,6 +112,8 @@ class ManualClock(Clock):
     def _jump_wall(self, seconds: float) -> None:
         self._wall_at_zero += seconds
         self._wall += seconds
+        for system in list(self._systems):
+            system.timers.fire_due()
         self._run_until(self._elapsed)
 
     def _check_may_block(self) -> None:

@@ -4,6 +4,7 @@ Other threads only append to a queue; the heaps belong to whoever fires. So addi
 no lock that workers could pile up behind.
 """
 
+import contextlib
 import itertools
 import math
 import threading
@@ -18,6 +19,8 @@ from supervisors.log import log
 
 MAX_SLEEP = 1.0  # Bounds how late a jump of the wall clock, or a suspend, is noticed.
 MIN_SLEEP = 0.001  # Timers this close together share one wake-up.
+
+MIN_STEP_BACK = 60.0
 
 _WHEN, _ORDER, _CALLBACK, _ARGUMENT, _LINE = range(5)
 
@@ -107,6 +110,8 @@ class Timers:
         self._wakeup = Wakeup()
         self._has_thread = threading.Lock()  # Two first timers must not start a thread each.
         self._closed = False
+        self._step_watchers: list[Callable[[], object]] = []
+        self._wall_offset = self._wall_time() - self._monotonic()
 
     def __len__(self) -> int:
         """How many timers are held, cancelled ones that are not yet shed included."""
@@ -136,8 +141,20 @@ class Timers:
         """For a manual clock: fire the timers that waited for this step."""
         self._next_step.fire_due()
 
+    def watch_steps_back(self, watcher: Callable[[], object]) -> None:
+        """Call it, as a timer is called, when the wall clock has been set back by over a minute."""
+        self._step_watchers.append(watcher)
+
+    def unwatch_steps_back(self, watcher: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):
+            self._step_watchers.remove(watcher)
+
     def fire_due(self) -> None:
         """Fire the timers whose time has come. Only one thread may call this."""
+        before, self._wall_offset = self._wall_offset, self._wall_time() - self._monotonic()
+        if self._wall_offset < before - MIN_STEP_BACK:
+            for watcher in self._step_watchers.copy():
+                watcher()
         self._steady.fire_due()
         self._wall.fire_due()
 

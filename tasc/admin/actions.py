@@ -8,8 +8,8 @@ from collections.abc import Callable
 import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of
 from tasc.admin.paths import Target, resolve
-from tasc.admin.replies import Reply
-from tasc.admin.words import counted, read_id, read_json, spell, split_word, unquoted
+from tasc.admin.replies import Reply, iso_time
+from tasc.admin.words import counted, read_rerun, read_rescheduling, read_scheduling, spell
 from tasc.engine.engine import Engine, new_receiver
 from tasc.errors import TascError, UnknownTask
 from tasc.tasks.backend import TaskCommand
@@ -17,7 +17,7 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 
 REPLY_TIMEOUT = 3.0
-_DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
+DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
 
 
 def steer(command: TaskCommand) -> Callable[[Engine, str], Reply]:
@@ -41,8 +41,8 @@ def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
             with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
                 scheduler.command(task.id, command)
                 count += 1
-        return _did(f"{_DONE[command]} {counted(count, 'task')} of", target)
-    return _did(_DONE[command], target)
+        return _did(f"{DONE[command]} {counted(count, 'task')} of", target)
+    return _did(DONE[command], target)
 
 
 def kill(engine: Engine, path: str) -> Reply:
@@ -94,13 +94,29 @@ def restart(engine: Engine, path: str) -> Reply:
     return _did("restarted", target, remark)
 
 
+def rerun(engine: Engine, text: str) -> Reply:
+    path, due = read_rerun(text)
+    scheduler, target = _task_at(engine, path)
+    scheduler.command(target.id, "trigger", due)
+    return _did("triggered", target, f" for {iso_time(due)}")
+
+
+def reschedule(engine: Engine, text: str) -> Reply:
+    path, changes = read_rescheduling(text)
+    scheduler, target = _task_at(engine, path)
+    scheduler.reschedule(target.id, changes)
+    return _did("rescheduled", target)
+
+
+def _task_at(engine: Engine, path: str) -> tuple[Scheduler, Target]:
+    target = resolve(engine, path)
+    if target.scheduler is None or target.task is None:
+        raise TascError(f"it is for one task, and {target.path} is none")
+    return target.scheduler, target
+
+
 def schedule(engine: Engine, text: str) -> Reply:
-    name, rest = split_word(text)
-    id_text, args_text = split_word(rest)
-    if not id_text:
-        raise TascError("it needs an id; write schedule SCHEDULER ID [JSON-ARGS]")
-    name, task_id = unquoted(name), read_id(id_text)
-    args = read_json(args_text) if args_text else ()
+    name, task_id, args = read_scheduling(text)
     target = Target(f"{name}/{spell(task_id)}")
     with engine.schedule(name, task_id, args) as subscription:
         try:

@@ -9,11 +9,14 @@ from typing import NamedTuple
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import actions, health, jobs, paths, queries, stacks, tail
+from tasc.admin import actions, health, jobs, paths, queries, stacks, stored_jobs, tail
+from tasc.admin import store_commands as store
 from tasc.admin.replies import Reply
 from tasc.engine.engine import Engine
+from tasc.engine.stored import Stored
 from tasc.errors import TascError, suggest
 from tasc.log import log
+from tasc.tasks.backend import TaskCommand
 
 
 class AdminRequest(msgspec.Struct, frozen=True):
@@ -30,45 +33,74 @@ class AdminCommand(NamedTuple):
     argument: str
     """As help shows it. What is in brackets may be left out."""
     summary: str
-    perform: Callable[[Engine, str], Reply | Iterator[Reply | None]]
+    on_node: Callable[[Engine, str], Reply | Iterator[Reply | None]]
+    on_store: Callable[[Stored, str], Reply] | None = None
 
 
-def _help(_: Engine, name: str) -> Reply:
+def _help(source: Engine | Stored, name: str) -> Reply:
     chosen = {name.lower(): _command(name.lower())} if name else COMMANDS
-    usages = {f"{name} {each.argument}".strip(): each.summary for name, each in chosen.items()}
-    return {"commands": usages}
+    usable = {n: each for n, each in chosen.items() if each.on_store or isinstance(source, Engine)}
+    return {
+        "commands": {f"{n} {each.argument}".strip(): each.summary for n, each in usable.items()}
+    }
 
 
+def _quit(*_: object) -> Reply:
+    return {"done": "goodbye"}
+
+
+def _steering(command: TaskCommand, summary: str) -> AdminCommand:
+    return AdminCommand("PATH", summary, actions.steer(command), store.steer(command))
+
+
+# fmt: off
 COMMANDS = {
-    "tree": AdminCommand("[PATH]", "draw the supervision tree", queries.tree),
-    "tasks": AdminCommand("[SCHEDULER]", "list tasks, the troubled ones first", queries.tasks),
+    "tree": AdminCommand("[PATH]", "draw the supervision tree", queries.tree, store.tree),
+    "tasks": AdminCommand(
+        "[SCHEDULER]", "list tasks, the troubled ones first", queries.tasks, store.tasks),
     "metrics": AdminCommand("[SCHEDULER]", "count runs, crashes and lateness", queries.metrics),
-    "inspect": AdminCommand("PATH", "show status, state, next run and last error", queries.inspect),
+    "inspect": AdminCommand(
+        "PATH", "show status, state, next run and last error", queries.inspect, store.inspect),
+    "runs": AdminCommand(
+        "[PATH] [--failed] [-n COUNT]", "list past runs, or why they failed",
+        queries.runs, store.runs),
     "crashes": AdminCommand("[PATH]", "show the last crashes with tracebacks", queries.crashes),
     "stack": AdminCommand("PATH", "show where running or abandoned calls are", stacks.stack),
     "tail": AdminCommand("[-n COUNT] PATH", "follow messages and events until Ctrl-C", tail.tail),
-    "jobs": AdminCommand("[POOL]", "list unfinished and recent jobs", jobs.jobs),
-    "job": AdminCommand("JOB", "show a job's arguments, history and error", jobs.job),
-    "nodes": AdminCommand("", "list the nodes that share the store", queries.nodes),
+    "jobs": AdminCommand("[POOL]", "list unfinished and recent jobs", jobs.jobs, store.jobs),
+    "job": AdminCommand(
+        "JOB", "show a job's arguments, history and error",
+        jobs.job, store.on_job(stored_jobs.show)),
+    "nodes": AdminCommand("", "list the nodes that share the store", queries.nodes, store.nodes),
     "health": AdminCommand("", "say whether the runtime makes progress", health.health),
-    "pause": AdminCommand("PATH", "start no due run or job until resume", actions.steer("pause")),
-    "resume": AdminCommand("PATH", "let a paused task or pool go on", actions.steer("resume")),
-    "trigger": AdminCommand("PATH", "run a task now", actions.steer("trigger")),
-    "stop": AdminCommand("PATH", "end a task, or all of a scheduler's", actions.steer("stop")),
+    "pause": _steering("pause", "start no due run or job until resume"),
+    "resume": _steering("resume", "let a paused task or pool go on"),
+    "trigger": _steering("trigger", "run a task now"),
+    "rerun": AdminCommand("PATH TIME", "run a past due time again", actions.rerun, store.rerun),
+    "stop": _steering("stop", "end a task, or all of a scheduler's"),
     "kill": AdminCommand("PATH", "crash it, and let its supervisor react", actions.kill),
     "restart": AdminCommand("PATH", "start it afresh; revives an evicted task", actions.restart),
-    "schedule": AdminCommand("SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule),
-    "cancel": AdminCommand("JOB", "cancel a job by its id, even if it is running", jobs.cancel),
-    "retry": AdminCommand("JOB", "queue a durable job again, or resume an undo", jobs.retry),
-    "help": AdminCommand("[COMMAND]", "list the commands", _help),
-    "quit": AdminCommand("", "leave the REPL", lambda *_: {"done": "goodbye"}),
+    "schedule": AdminCommand(
+        "SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule, store.schedule),
+    "reschedule": AdminCommand(
+        "PATH [JSON]", 'change its schedule, as in {"cron": "@daily"}',
+        actions.reschedule, store.reschedule),
+    "cancel": AdminCommand(
+        "JOB", "cancel a job by its id, even if it is running",
+        jobs.cancel, store.on_job(stored_jobs.cancel)),
+    "retry": AdminCommand(
+        "JOB", "queue a durable job again, or resume an undo",
+        jobs.retry, store.on_job(stored_jobs.retry)),
+    "help": AdminCommand("[COMMAND]", "list the commands", _help, _help),
+    "quit": AdminCommand("", "leave the REPL", _quit, _quit),
 }
+# fmt: on
 COMPLETE = "(complete line)"
 """Asked by the REPL for the paths that could end a line. With its space, nobody can type it."""
 
 
-def answer(engine: Engine, request: AdminRequest) -> Generator[Reply | None, None, None]:
-    return replies_of(request.command, lambda: _perform(engine, request))
+def answer(source: Engine | Stored, request: AdminRequest) -> Generator[Reply | None, None, None]:
+    return replies_of(request.command, lambda: _perform(source, request))
 
 
 def replies_of(
@@ -87,25 +119,32 @@ def replies_of(
         yield head | {"ok": False, "error": f"the command failed with {summary(error)}"}
 
 
-def _perform(engine: Engine, request: AdminRequest) -> Reply | Iterator[Reply | None]:
+def _perform(source: Engine | Stored, request: AdminRequest) -> Reply | Iterator[Reply | None]:
     name, argument = request.command, request.argument.strip()
     if name == COMPLETE:
-        return _complete(engine, request.argument)
+        return _complete(source, request.argument)
     command = _command(name)
-    is_optional = re.fullmatch(r"(\[\w+\])?", command.argument)
+    is_optional = re.fullmatch(r"(\[[^]]+\] ?)*", command.argument)
     if (argument and not command.argument) or not (argument or is_optional):
         raise TascError(f"write it as: {name} {command.argument}".strip())
-    return command.perform(engine, argument)
+    if isinstance(source, Engine):
+        return command.on_node(source, argument)
+    if command.on_store is None:
+        raise TascError(f"{name} needs a live node; run `tasc repl` on its host, without --store")
+    return command.on_store(source, argument)
 
 
-def _complete(engine: Engine, line: str) -> Reply:
+def _complete(source: Engine | Stored, line: str) -> Reply:
     name, _, start = line.lstrip().partition(" ")
     usage, start = _command(name.lower()).argument, start.lstrip()
     if "COUNT" in usage:
         start = tail.split_count(start)[1]
+    if isinstance(source, Stored):
+        is_path = "PATH" in usage or "SCHEDULER" in usage
+        return {"start": start, "paths": store.complete(source, start) if is_path else []}
     if "PATH" in usage:
-        return {"start": start, "paths": paths.complete(engine, start)}
-    names = engine.schedulers if "SCHEDULER" in usage else engine.pools if "POOL" in usage else ()
+        return {"start": start, "paths": paths.complete(source, start)}
+    names = source.schedulers if "SCHEDULER" in usage else source.pools if "POOL" in usage else ()
     return {"start": start, "paths": [name for name in list(names) if name.startswith(start)]}
 
 

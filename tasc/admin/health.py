@@ -50,5 +50,8 @@ def _problems(engine: Engine) -> Iterator[str]:
         if stuck:
             others = f", and so are {len(stuck) - 1:,} more" if stuck[1:] else ""
             yield f"{stuck[0]} is stuck{others}; `stack` shows where"
+        if unreadable := sorted(map(path_of, scheduler.backend.unreadable())):
+            others = f", and so are {len(unreadable) - 1:,} more" if unreadable[1:] else ""
+            yield f"{unreadable[0]} is unreadable{others}; `inspect` shows why"
     if (store := engine.store_state()) is not None and store["problem"]:
         yield f"the store {store['url']} fails: {store['problem']}"

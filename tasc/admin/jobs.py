@@ -35,7 +35,7 @@ def jobs(engine: Engine, name: str) -> Reply:
 
 def job(engine: Engine, text: str) -> Reply:
     if _is_stored(engine, text):
-        return stored_jobs.show(engine.stored_jobs().store, _id_in(text))
+        return stored_jobs.show(engine.stored().jobs, _id_in(text))
     id = read_id(_id_in(text))
     for pool in list(engine.pools.values()):
         for record in () if pool.spec.settings.durable else pool.summaries(MAX_SEARCHED):
@@ -47,12 +47,12 @@ def job(engine: Engine, text: str) -> Reply:
 def retry(engine: Engine, text: str) -> Reply:
     if not _is_stored(engine, text):
         raise TascError(f"{safe_repr(text)} is no durable job's id, and only those are retried")
-    return stored_jobs.retry(engine.stored_jobs().store, _id_in(text))
+    return stored_jobs.retry(engine.stored().jobs, _id_in(text))
 
 
 def cancel(engine: Engine, text: str) -> Reply:
     if _is_stored(engine, text):
-        return stored_jobs.cancel(engine.stored_jobs().store, _id_in(text))
+        return stored_jobs.cancel(engine.stored().jobs, _id_in(text))
     if (job := _in_memory(engine, text)) is None:
         raise TascError(f"there is no unfinished job {safe_repr(text)}; `jobs` lists their ids")
     if not job.abort():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import (
@@ -13,12 +14,14 @@ from supervisors.lowlevel import (
     summary,
 )
 from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
-from tasc.admin.replies import Reply, iso_time, value_fields
-from tasc.admin.words import spell, unquoted
+from tasc.admin.replies import Reply, iso_time, runs_reply, task_row, value_fields
+from tasc.admin.words import read_id, read_runs, spell, split_path, unquoted
 from tasc.engine.engine import Engine
 from tasc.engine.tree import evicted_node
+from tasc.errors import TascError, shortened
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.settings.durations import format_duration
+from tasc.subscriptions.subscription import ALL
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
@@ -26,13 +29,14 @@ from tasc.tasks.views import describe_task, measure, task_node, troubled_first
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
 MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES = 1000, 50, 10
-MAX_TRACEBACK = 20_000
 _BROKEN = ("evicted", "stuck", "unreadable")
 
 
 def tree(engine: Engine, path: str) -> Reply:
     target = resolve(engine, path)
-    return {"tree": _node(_snapshot(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))}
+    return {
+        "tree": node_row(_snapshot(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))
+    }
 
 
 def tasks(engine: Engine, name: str) -> Reply:
@@ -59,7 +63,7 @@ def inspect(engine: Engine, path: str) -> Reply:
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
         state = value_fields("state", task.state.value)
         return _task(target.scheduler.env, task) | state | {"subscriber_names": names}
-    node = _node(_snapshot(target, 0))
+    node = node_row(_snapshot(target, 0))
     facts = {key: node[key] for key in node if key not in ("name", "children")}
     if target.scheduler is not None:
         settings = target.scheduler.settings
@@ -90,6 +94,31 @@ def crashes(engine: Engine, path: str) -> Reply:
     return {"total": len(latest), "crashes": rows}
 
 
+def runs(engine: Engine, text: str) -> Reply:
+    path, failed, limit = read_runs(text)
+    schedulers, task_id = list(engine.schedulers.values()), ALL
+    if path:
+        schedulers, task_id = _history_of(engine, path)
+    found = [
+        (each.name, run) for each in schedulers for run in each.history(task_id, limit, failed)
+    ]
+    return runs_reply(found, failed, limit)
+
+
+def _history_of(engine: Engine, path: str) -> tuple[list[Scheduler], Any]:
+    try:
+        target = resolve(engine, path)
+    except TascError:  # A task that has stopped is no longer in the tree.
+        name, id_text = split_path(engine.schedulers.copy(), unquoted(path))
+        scheduler = engine.schedulers.get(name)
+        if scheduler is None or not scheduler.history(read_id(id_text), 1, False):
+            raise
+        return [scheduler], read_id(id_text)
+    if target.scheduler is None:
+        raise TascError(f"runs is for a task or a scheduler, and {target.path} is neither")
+    return [target.scheduler], ALL if target.task is None else target.id
+
+
 def nodes(engine: Engine, _: str) -> Reply:
     return {"nodes": engine.nodes()}
 
@@ -98,7 +127,7 @@ def _setting(value: object) -> object:
     """As it would be written in a config file."""
     if isinstance(value, float):
         return "never" if value == math.inf else format_duration(value)
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return [each.__name__ for each in value]
     return value if isinstance(value, int) else str(value)
 
@@ -119,8 +148,8 @@ def _snapshot(target: Target, limit: int) -> Node:
     return dataclasses.replace(node, id=ROOT) if target.parent is None else node
 
 
-def _node(node: Node) -> Reply:
-    children = [_node(child) for child in node.children]
+def node_row(node: Node) -> Reply:
+    children = [node_row(child) for child in node.children]
     if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
         children.sort(key=_calm)
     return {
@@ -142,18 +171,7 @@ def _calm(task: Reply) -> tuple[bool, bool]:
 
 
 def _task(env: TaskEnv, task: Task) -> Reply:
-    info = describe_task(env, task)
-    counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
-    return {
-        "path": path_of(task),
-        "status": info.status,
-        "next_due": info.next_due and info.next_due.isoformat(timespec="seconds"),
-        "owner": info.owner,
-        "nodes": list(info.nodes),
-        "mailbox": task_node(env, task).mailbox,
-        **{name: getattr(info, name) for name in counts},
-        "last_error": None if info.last_error is None else summary(info.last_error),
-    }
+    return task_row(describe_task(env, task)) | {"mailbox": task_node(env, task).mailbox}
 
 
 def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
@@ -180,5 +198,4 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
 def _trace(error: object) -> str:
     if not isinstance(error, BaseException):
         return ""
-    text, half = format_traceback(error), MAX_TRACEBACK // 2
-    return text if len(text) <= MAX_TRACEBACK else f"{text[:half]}\n…\n{text[-half:]}"
+    return shortened(format_traceback(error))

@@ -5,8 +5,11 @@ import reprlib
 from datetime import UTC, datetime
 from typing import Any
 
-from supervisors.lowlevel import one_line, safe_repr
+from supervisors.lowlevel import one_line, safe_repr, summary
+from tasc.admin.words import spell
 from tasc.jobs.views import JobSummary
+from tasc.tasks.history import Run
+from tasc.tasks.views import TaskInfo
 from tasc.values.jsonable import plain
 
 Reply = dict[str, Any]
@@ -36,6 +39,39 @@ def value_fields(name: str, value: object) -> Reply:
         whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
     is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
     return {name: whole if is_small else text, f"{name}_text": text}
+
+
+def task_row(task: TaskInfo) -> Reply:
+    counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
+    next_due, last_success = (
+        each and each.isoformat(timespec="seconds") for each in (task.next_due, task.last_success)
+    )
+    return {
+        "path": f"{task.scheduler}/{spell(task.task_id)}",
+        "status": task.status,
+        "schedule": task.schedule,
+        "next_due": next_due,
+        "last_success": last_success,
+        "owner": task.owner,
+        "nodes": list(task.nodes),
+        **{name: getattr(task, name) for name in counts},
+        "last_error": None if task.last_error is None else summary(task.last_error),
+    }
+
+
+def run_row(scheduler: str, run: Run) -> Reply:
+    return {
+        "path": f"{scheduler}/{spell(run.task_id)}",
+        "due": run.due.isoformat(timespec="seconds"),
+        "started": run.started and run.started.isoformat(timespec="milliseconds"),
+        **{name: getattr(run, name) for name in ("seconds", "attempt", "node", "outcome", "error")},
+    }
+
+
+def runs_reply(runs: list[tuple[str, Run]], failed: bool, limit: int) -> Reply:
+    """`runs` are those of several schedulers, each one's newest first."""
+    newest = sorted(runs, key=lambda pair: pair[1].started or pair[1].due, reverse=True)
+    return {"runs": [run_row(*pair) for pair in reversed(newest[:limit])], "failed": failed}
 
 
 def job_row(pool: str, job: JobSummary) -> Reply:

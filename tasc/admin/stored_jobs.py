@@ -10,7 +10,6 @@ from tasc.durable.sql import reading, steering
 from tasc.durable.store import JobStore
 from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
-from tasc.jobs.settings import LATE_RETURN_TIMEOUT
 from tasc.values.showing import ShowingCodec
 
 MAX_MEMBERS = 100
@@ -70,7 +69,7 @@ def cancel(store: JobStore, id: str) -> Reply:
         store.steer(steering.DISMISS, id=row.id)
         return _did("gave up the undo of", row)
     if row.ended_as is None:
-        store.steer(steering.ABORT, id=row.id, reason="by a command", wait=LATE_RETURN_TIMEOUT)
+        store.abort(row, "by a command")
         if (row := _find(store, id)).handler is None:
             return _did("cancelled the unfinished members of", row)
         if row.ended_as is CANCELLED:

@@ -5,11 +5,14 @@ import contextlib
 import json
 import re
 import shlex
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from datetime import datetime
 from typing import Any
 
 from supervisors.lowlevel import safe_repr
-from tasc.errors import TascError
+from tasc.errors import InvalidSetting, TascError
+from tasc.schedules.own import Own, read_changes
+from tasc.settings import options
 
 MAX_ID = 4000
 
@@ -52,11 +55,61 @@ def split_word(text: str) -> tuple[str, str]:
     return text, ""
 
 
+def split_path(schedulers: Iterable[str], path: str) -> tuple[str, str]:
+    """The scheduler, whose name may have slashes too, and the id as it is written."""
+    path = path.removeprefix("schedulers/")
+    names = (name for name in schedulers if f"{path}/".startswith(f"{name}/"))
+    name = max(names, key=len, default=path.partition("/")[0])
+    return name, path[len(name) + 1 :]
+
+
 def read_json(text: str) -> Any:
     try:
         return json.loads(unquoted(text) if text.startswith("'") else text)
     except (ValueError, RecursionError) as error:
         raise TascError(f'the args are not JSON ({error}); write them as in [1, "a"]') from None
+
+
+def read_runs(text: str) -> tuple[str, bool, int]:
+    """The path of `[PATH] [--failed] [-n COUNT]`, whether only failures count, and how many."""
+    text, flags = re.subn(r"(^|\s)--failed(?=\s|$)", "", text)
+    option = re.search(r"(?:^|\s)-n\s*([1-9]\d{0,5})(?=\s|$)", text)
+    if option is None:
+        return text.strip(), flags > 0, 20
+    return (text[: option.start()] + text[option.end() :]).strip(), flags > 0, int(option[1])
+
+
+def read_rerun(text: str) -> tuple[str, float]:
+    """The path of `PATH TIME`, and the wall time."""
+    path, _, time = text.rpartition(" ")
+    if not path:
+        raise TascError("write it as: rerun PATH TIME")
+    return path.strip(), _read_time("TIME", time).timestamp()
+
+
+def read_rescheduling(text: str) -> tuple[str, Own]:
+    """The path of `PATH [JSON-SCHEDULE]`, and the changes."""
+    path, brace, rest = text.partition(" {")
+    values = read_json(brace + rest) if brace else {}
+    for name in {"start", "end"}.intersection(values):
+        values[name] = values[name] and _read_time(name, values[name])
+    return path.strip(), read_changes(values)
+
+
+def read_scheduling(text: str) -> tuple[str, Hashable, Any]:
+    """The scheduler, id and args of `SCHEDULER ID [JSON-ARGS]`."""
+    name, rest = split_word(text)
+    id_text, args_text = split_word(rest)
+    if not id_text:
+        raise TascError("it needs an id; write schedule SCHEDULER ID [JSON-ARGS]")
+    return unquoted(name), read_id(id_text), read_json(args_text) if args_text else ()
+
+
+def _read_time(name: str, text: object) -> datetime:
+    moment = options.read_one(name, str(text), options.iso_time)
+    if moment.tzinfo is None:
+        raise InvalidSetting(name, text, "add its offset, as in 2025-03-30T06:00+02:00 or …Z")
+    return moment
 
 
 def counted(count: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from supervisors.lowlevel import one_line
 from tasc.config.file import Config, DeclaredScheduler
 from tasc.schedules.cron import Cron
+from tasc.schedules.own import read_own
 from tasc.settings.durations import format_duration
 from tasc.subscriptions.subscription import ALL
 
@@ -48,7 +49,7 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     spec, settings = scheduler.spec, scheduler.spec.settings
     yield f"scheduler {spec.name} ({spec.behaviour.__name__})"
     jitter = f", up to {format_duration(settings.jitter)} later" if settings.jitter else ""
-    yield f"  runs     {settings.schedule_in_words()}{jitter}"
+    yield f"  runs     {settings.terms.in_words()}{jitter}"
     times = ["at the start"] if settings.immediate or settings.interval == 0 else []
     if settings.cron is not None:
         dues = itertools.islice(Cron(settings.cron, settings.timezone).times_after(now), 3)
@@ -62,3 +63,5 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")
     yield f"  tasks    {', '.join(ids)}" if ids else f"  warning  {NO_TASK}"
+    for id, own in itertools.islice(scheduler.schedules.items(), 10):
+        yield f"           {id} runs {settings.terms.with_own(read_own(own)).in_words()}"

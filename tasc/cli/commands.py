@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import functools
 import itertools
 import time
 from datetime import datetime
@@ -9,10 +10,11 @@ from typing import Annotated
 
 import typer
 
-from tasc.admin.commands import AdminRequest
+from tasc.admin.commands import AdminRequest, answer
 from tasc.cli import checking, jobs, logs, serving
+from tasc.cli.stores import Namespace, open_store
 from tasc.config import load
-from tasc.console.client import Replies, over_socket
+from tasc.console.client import Replies, Transport, over_socket
 from tasc.console.screen import Screen
 from tasc.schedules.cron import Cron, read_line, read_zone
 from tasc.settings import options
@@ -28,6 +30,7 @@ app = typer.Typer(
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML file.")]
 ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
+StoreUrl = Annotated[str | None, typer.Option(metavar="URL", help="Ask a store, and no node.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
 HEALTH_TIMEOUT = 5.0
@@ -90,13 +93,35 @@ def next_times(
 
 
 @app.command()
-def repl(control: ControlPath = None, json: AsJson = False) -> None:
-    """Attach to a live runtime. It reads commands from a pipe too."""
+def repl(
+    control: ControlPath = None,
+    store: StoreUrl = None,
+    namespace: Namespace = "tasc",
+    json: AsJson = False,
+) -> None:
+    """Attach to a live runtime, or to a store. It reads commands from a pipe too."""
     from tasc.console.repl import converse
 
-    ask = over_socket(control)
+    ask = _transport(control, store, namespace)
     list(ask(AdminRequest("help")))  # So that a wrong path is refused before the first prompt.
     raise typer.Exit(0 if converse(Screen(ask, json)) else 1)
+
+
+@app.command()
+def runs(
+    path: Annotated[str, typer.Argument(help="A scheduler, or scheduler/task.")] = "",
+    failed: Annotated[bool, typer.Option("--failed", help="Only failures, in full.")] = False,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=999_999, help="How many.")] = 20,
+    control: ControlPath = None,
+    store: StoreUrl = None,
+    namespace: Namespace = "tasc",
+    json: AsJson = False,
+) -> None:
+    """List past runs, from a live runtime or from a store."""
+    request = AdminRequest("runs", f"-n {limit} {'--failed ' * failed}{path}")
+    raise typer.Exit(
+        0 if Screen(_transport(control, store, namespace), json).perform(request) else 1
+    )
 
 
 @app.command()
@@ -125,6 +150,16 @@ def health(control: ControlPath = None, json: AsJson = False) -> None:
 
 app.command()(jobs.jobs)
 app.command()(jobs.schema)
+
+
+def _transport(control: Path | None, store: str | None, namespace: str) -> Transport:
+    if store is None:
+        return over_socket(control)
+    if control is not None:
+        raise typer.BadParameter("give --control or --store, and not both")
+    stored = open_store(store, namespace)
+    stored.tasks.nodes()  # So that a store that fails is refused at once.
+    return functools.partial(answer, stored)
 
 
 def _read_time(text: str) -> datetime:

@@ -10,12 +10,11 @@ import typer
 from tasc.admin import stored_jobs
 from tasc.admin.commands import AdminRequest, replies_of
 from tasc.admin.replies import Reply
+from tasc.cli.stores import Namespace, open_store
 from tasc.console.screen import Screen
-from tasc.durable.store import JobStore, schema_for_postgres
-from tasc.errors import InvalidSetting
+from tasc.durable.store import schema_for_postgres
 from tasc.jobs.lifecycle import JobStatus
 from tasc.settings import options
-from tasc.settings.store_url import read_url
 
 _STATUSES = options.choice(*(each.value for each in JobStatus))
 
@@ -34,16 +33,13 @@ def jobs(
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="List only this pool.")] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="List so many.")] = 50,
     before: Annotated[str | None, typer.Option(metavar="ID", help="List older ones.")] = None,
-    namespace: Annotated[str, typer.Option(metavar="NAME", help="As the nodes have it.")] = "tasc",
+    namespace: Namespace = "tasc",
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """List a store's newest jobs, or show, retry or cancel one."""
-    url = read_url(store)
-    if url.file is not None and not url.file.is_file():
-        raise InvalidSetting("--store", str(url), f"there is no file {url.file}; check the path")
     if (id is None) != (action is Action.LIST):
         raise typer.BadParameter("list takes no ID, and the other actions need one")
-    jobs = JobStore(url, options.read_one("--namespace", namespace, options.text))
+    jobs = open_store(store, namespace).jobs
     perform: Callable[[], Reply]
     if id is None:
         chosen = (

@@ -1,11 +1,14 @@
 """The outward half of a shared scheduler: what its tasks ask for becomes intents."""
 
+import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from tasc.cluster import edits
 from tasc.cluster.claim import Claim, TaskCopy
@@ -13,21 +16,30 @@ from tasc.cluster.connection import StoreConnection
 from tasc.cluster.follower import Follower
 from tasc.cluster.mirror import StoredTask
 from tasc.cluster.outbox import Intent
-from tasc.cluster.records import ChangeEvent, StoredRequest
+from tasc.cluster.records import ChangeEvent, Progress, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
+from tasc.cluster.store import TaskStore
+from tasc.cluster.tokens import SharedTokens
+from tasc.errors import StoreError
+from tasc.schedules.own import Own, changed, checked
+from tasc.settings.rates import Rate
 from tasc.store import Write
 from tasc.store.base import new_token
 from tasc.subscriptions.receiver import Receiver
 from tasc.tasks.backend import CommitKind, TaskBackend, TaskCommand, replay_from
+from tasc.tasks.history import FREQUENT_SECONDS, Run, RunRecord
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.starter import Starter, Tokens
 from tasc.tasks.task import Join, Task, TaskRequest
 
 _RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}
 
 
 class StoreBackend(TaskBackend):
-    def __init__(self, connection: StoreConnection, scheduler: Scheduler) -> None:
+    def __init__(self, connection: StoreConnection, tasks: TaskStore, scheduler: Scheduler) -> None:
+        self._tasks = tasks
+        tasks.learn(scheduler.name, scheduler.settings.types or ())
         self._connection, self._replica = connection, connection.replica
         self._scheduler, self._serializer = scheduler, TaskSerializer(scheduler)
         self._claims: dict[Task, Claim] = {}
@@ -49,8 +61,37 @@ class StoreBackend(TaskBackend):
             if connection.problem is not None or time.monotonic() >= deadline:
                 return
 
-    def holds_lease(self) -> bool:
-        return self._connection.holds_lease()
+    def may_start(self, task: Task) -> bool:
+        claim = self._claims[task]
+        if claim.is_cut_off:
+            return False
+        if claim.heir is not None:
+            edit = partial(edits.hand_over, claim.heir)
+            claim.set_heir(None)
+            claim.begin_commit(claim.latest)
+            self._connection.post(Intent(claim.key, edit, claim.end_commit))
+            return False
+        return self._connection.holds_lease() or self._connection.await_lease(task)
+
+    def is_cut_off(self, task: Task) -> bool:
+        return (claim := self._claims.get(task)) is not None and claim.is_cut_off
+
+    def notes_start(self, task: Task) -> bool:
+        interval = task.state.interval
+        return interval is None or interval >= FREQUENT_SECONDS or self._claims[task].is_untried
+
+    def tokens(self, rate: Rate, starter: Starter) -> Tokens:
+        system = self._scheduler.execution.system
+        return SharedTokens(self._connection, self._serializer.name, rate, starter, system)
+
+    def unreadable(self) -> list[Task]:
+        mirror = self._replica.mirror
+        suspects = (mirror.find(key) for key in list(self._follower.unreadable))
+        unheld = (each for each in suspects if each.versions and not mirror.members(each))
+        return [copy for copy in map(self._serializer.snapshot, unheld) if copy.is_unreadable]
+
+    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
+        return self._tasks.history(self._scheduler.name, task_id, limit, failed)
 
     def check_id(self, task_id: Hashable) -> None:
         if type(task_id) is not str:
@@ -58,10 +99,33 @@ class StoreBackend(TaskBackend):
 
     def join(self, task: Task, join: Join) -> None:
         request = StoredRequest(self._serializer.pack_args(join.args), join.detached)
+        self._connection.check_room()
+        if join.schedule is not None:
+            self._connection.need_format_2()
         claim, ticket = self._claim_of(task), self._new_ticket()
         claim.joins[ticket] = join
         declared = task.id in self._scheduler.declared if join.detached else None
-        self._connection.post(self.enrolment(claim, {ticket: request}, declared))
+        self._connection.post(self.enrolment(claim, {ticket: request}, declared, join.schedule))
+
+    def reschedule(self, task: Task, changes: Own) -> None:
+        connection = self._connection
+        checked(changed(task.state.own_schedule, changes))
+        connection.check_room()
+        if needs_format_2 := any(each is not None for each in changes.values()):
+            connection.need_format_2()
+
+        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+            if needs_format_2 and (refusal := connection.format_refusal) is not None:
+                self._scheduler.stats.failed("reschedule_refused", task.stats, "init", refusal)
+                return []
+            return edits.reschedule(changes, stored, context)
+
+        connection.post(Intent(self._claim_of(task).key, edit))
+
+    def record(self, task: Task, run: RunRecord) -> None:
+        if self._scheduler.settings.kept_runs:
+            claim = self._claims[task]
+            claim.add_run(self._serializer.pack_run(claim, run))
 
     def leave(self, task: Task) -> None:
         if not task.state.detached:
@@ -69,6 +133,7 @@ class StoreBackend(TaskBackend):
             self.withdraw(self._claim_of(task), "normal", edit)
 
     def command(self, task: Task, command: TaskCommand, due: float) -> None:
+        self._connection.check_room()
         claim = self._claim_of(task)
         if command == "stop":
             self.withdraw(claim, "normal", edits.stop)
@@ -88,11 +153,33 @@ class StoreBackend(TaskBackend):
     def commit(
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
     ) -> None:
+        self._connection.post(self._commit(task, kind, detail, request))
+
+    def commit_start(
+        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
+    ) -> None:
+        intent = self._commit(task, "moved", None, request)
+        claim = self._claims[task]
+
+        def start() -> None:
+            claim.end_commit()
+            then()
+
+        self._connection.post(dataclasses.replace(intent, on_settled=start))
+
+    def _commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> Intent:
         claim, has_run = self._claims[task], kind == "ran" or kind == "stopped"
         error = None if has_run else detail
-        progress = (
-            self._serializer.pack(task, claim.latest, kind) if error is None else claim.latest
-        )
+        runs = claim.take_runs()  # First: they must not be stored if the state cannot be.
+        if error is None:
+            progress = self._serializer.pack(task, claim.latest, kind)
+        elif (progress := claim.latest) is not None and kind == "crashed":
+            backoff_ends = self._serializer.backoff_end_of(task)
+            progress = replace(progress, started=None, backoff_ends=backoff_ends)
+        if claim.is_untried and (has_run or kind == "crashed"):
+            claim.note_tried()
         if kind == "ran" and request is None:
             note = _RAN[detail is not NOTHING]
         else:
@@ -101,8 +188,8 @@ class StoreBackend(TaskBackend):
             during_run = isinstance(request, Join) and request.during_run
             note = ChangeEvent(kind, emitted, ticket, packed, during_run=during_run)
         claim.begin_commit(progress)
-        edit = partial(edits.advance, claim.session, progress, note)
-        self._connection.post(Intent(claim.key, edit, claim.end_commit, error))
+        edit = partial(_advance, claim, claim.spell, progress, note)
+        return Intent(claim.key, edit, claim.end_commit, error, runs)
 
     def rollback(self, task: Task) -> None:
         if task.owner_token is not None:
@@ -160,16 +247,32 @@ class StoreBackend(TaskBackend):
         return None if task in self._claims else self._claim_of(task)
 
     def enrolment(
-        self, claim: Claim, requests: dict[str, StoredRequest], declared: bool | None = None
+        self,
+        claim: Claim,
+        requests: dict[str, StoredRequest],
+        declared: bool | None = None,
+        own: Own | None = None,
     ) -> Intent:
         packed_id = self._serializer.codec.pack(claim.task.id)
+        refusal: StoreError | None = None
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            if claim.task.end_reason is not None:  # Its joins were carried over, or called off.
+            nonlocal refusal
+            refusal = None if own is None else self._connection.format_refusal
+            # If the task has ended, its joins were carried over or called off.
+            if claim.task.end_reason is not None or refusal is not None:
                 return []
-            return edits.enrol(packed_id, requests, declared, stored, context)
+            # With no membership, the task was forgotten while this node was away.
+            schedule = own or (None if stored.membership else claim.task.state.own_schedule)
+            return edits.enrol(packed_id, requests, declared, stored, context, schedule)
 
-        return Intent(claim.key, edit, partial(self._follower.bind, claim, requests))
+        def on_settled() -> None:
+            if refusal is None:
+                self._follower.bind(claim, requests)
+            else:
+                self._follower.refuse(claim, requests, refusal)
+
+        return Intent(claim.key, edit, on_settled)
 
     def withdraw(self, claim: Claim, reason: Any, edit: Any) -> None:
         """End the task here at once. Listeners hear of it only if the log says that it is over."""
@@ -189,3 +292,16 @@ class StoreBackend(TaskBackend):
 
     def _new_ticket(self) -> str:
         return f"{self._ticket_stem}.{next(self._tickets)}"
+
+
+def _advance(
+    claim: Claim,
+    spell: object,
+    progress: Progress | None,
+    note: ChangeEvent,
+    stored: StoredTask,
+    context: edits.EditContext,
+) -> list[Write]:
+    if spell is not claim.spell:
+        return []
+    return edits.advance(claim.session, progress, note, stored, context)

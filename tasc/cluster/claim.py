@@ -4,11 +4,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tasc.cluster.records import Progress, StoredRequest
-from tasc.errors import RemoteError
+from tasc.errors import RemoteError, shortened
+from tasc.store.history import NewRun
 from tasc.tasks.state import TaskState
 from tasc.tasks.task import Join, Spawner, Task
-
-MAX_TRACEBACK = 20_000
 
 
 @dataclass(slots=True, eq=False)
@@ -23,11 +22,47 @@ class Claim:
     """The session under which this node last became the owner."""
     latest: Progress | None = None
     """What was last committed, or sent to be."""
+    spell: object = None
+    """Marks one spell of owning the task, which may outlast a session."""
+    is_cut_off: bool = False
+    """The session has ended during a run or its commit, and no other node is known to own it."""
+    is_enrolling: bool = False
+    is_untried: bool = False
+    """No run has ended here since it was taken over."""
+    heir: str | None = None
+    """The session that is to own it once this node is between runs."""
+    _runs: tuple[NewRun, ...] = ()
     _unconfirmed: int = 0
     _packed: tuple[BaseException, tuple[str, str, str]] | None = None
 
     def own(self, session: str, progress: Progress | None) -> None:
-        self.session, self.latest = session, progress
+        self.session, self.latest, self.spell = session, progress, object()
+        self.is_untried = progress is not None
+
+    def disown(self) -> None:
+        self.spell, self.is_cut_off, self.heir, self._runs = None, False, None, ()
+
+    def cut_off(self) -> None:
+        self.is_cut_off = True
+
+    def go_on(self, session: str) -> None:
+        self.session, self.is_cut_off = session, False
+
+    def set_enrolling(self, is_enrolling: bool) -> None:
+        self.is_enrolling = is_enrolling
+
+    def set_heir(self, session: str | None) -> None:
+        self.heir = session
+
+    def note_tried(self) -> None:
+        self.is_untried = False
+
+    def add_run(self, run: NewRun) -> None:
+        self._runs += (run,)
+
+    def take_runs(self) -> tuple[NewRun, ...]:
+        runs, self._runs = self._runs, ()
+        return runs
 
     def take_join(self, ticket: str) -> Join | None:
         self.stored.pop(ticket, None)
@@ -52,7 +87,7 @@ class Claim:
         if packed is None or packed[0] is not error:
             remote = RemoteError.of(error)
             name, text, traceback = (
-                part[-MAX_TRACEBACK:].encode(errors="backslashreplace").decode()
+                shortened(part).encode(errors="backslashreplace").decode()
                 for part in (remote.type_name, remote.text, remote.traceback)
             )
             self._packed = packed = error, (name, text, traceback)

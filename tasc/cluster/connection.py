@@ -10,9 +10,9 @@ import logging
 import math
 import threading
 import time
-import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Wakeup, printable, summary
@@ -20,12 +20,23 @@ from tasc import store
 from tasc.cluster.edits import EditContext
 from tasc.cluster.outbox import Intent
 from tasc.cluster.replica import Replica
+from tasc.cluster.store import topic_of
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
-from tasc.store.base import MAX_ENTRIES_READ, new_token
+from tasc.store import news
+from tasc.store.base import (
+    MAX_ENTRIES_READ,
+    new_session,
+    reads_only_format_1,
+    refusal_for_old_nodes,
+)
 from tasc.values.keys import key_part
 
+T = TypeVar("T")
+
+MAX_CALLS_WHILE_DOWN = 100_000
+PURGE_EVERY_SECONDS = 3600.0
 BUSY_POLL_SECONDS = 0.02
 IDLE_POLL_SECONDS = 0.1
 MAX_RETRY_SECONDS = 1.0
@@ -37,7 +48,10 @@ _LAPSED = (
 )
 _SILENT = "it has not answered within the lease"
 _SILENT_FILE = f"{_SILENT}; a process that is paused may be holding its lock"
-_on_manual_clocks: weakref.WeakSet[StoreConnection] = weakref.WeakSet()
+
+
+class Sleeper(Protocol):
+    def wake(self) -> None: ...
 
 
 class StoreConnection:
@@ -50,6 +64,17 @@ class StoreConnection:
         self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
         self._lease, self._system = lease, system
         self._inbox: deque[Intent | Callable[[], object]] = deque()
+        self._questions: deque[Callable[[store.Store], object]] = deque()
+        self._later: list[tuple[float, Callable[[], object]]] = []
+        self._awaiting_lease: set[Sleeper] = set()
+        self._live: tuple[store.Store, str] | None = None
+        """The connection and the session, while there are both."""
+        self._renewed_at = self._purged_at = self._steady_since = -math.inf
+        self._calls_while_down = 0
+        self._format = 1
+        self.format_refusal: StoreError | None = None
+        """Why the format could not be raised, when that was last tried."""
+        self._topic = topic_of(self.url, namespace)
         self._wakeup = Wakeup()
         self._busy_tokens: deque[object] = deque()
         self._first_try_ended = threading.Event()
@@ -68,8 +93,7 @@ class StoreConnection:
 
     def start(self) -> None:
         """Raises `StoreError` if only a person can mend it. Else it keeps trying."""
-        if self._system.timers.driven:
-            _on_manual_clocks.add(self)
+        news.listen(self._topic, self)
         self._thread.start()
         if self.url.file is not None:
             threading.Thread(target=self._watch, name="tasc-store-watch", daemon=True).start()
@@ -109,16 +133,41 @@ class StoreConnection:
         self._inbox.append(work)
         self.wake()
 
+    def ask(self, question: Callable[[store.Store], object]) -> None:
+        """Have the store thread call it, and again after a failure of the store."""
+        self._questions.append(question)
+        self.wake()
+
+    def check_room(self) -> None:
+        """Before a user's call that will wait in memory. Raises `StoreError`."""
+        if (problem := self.problem) is not None:
+            if self._calls_while_down >= MAX_CALLS_WHILE_DOWN:
+                raise StoreError(
+                    f"the store {self.url} fails ({problem}), and {MAX_CALLS_WHILE_DOWN:,} calls "
+                    "wait for it already; try again when it is back"
+                )
+            self._calls_while_down += 1
+
+    def need_format_2(self) -> None:
+        """Before posting an intent that must check `format_refusal`. Raises `StoreError`."""
+        if self._format < 2:
+            nodes = self.replica.mirror.nodes.copy()
+            if old := [name for id, name in nodes.items() if reads_only_format_1(id)]:
+                raise refusal_for_old_nodes(old)
+            if self._raise_format not in self._questions.copy():
+                self.ask(self._raise_format)
+
     def reconnect(self, reason: str) -> None:
         self._must_reconnect = reason
         self.wake()
 
     def holds_lease(self) -> bool:
-        if time.monotonic() < self._lease_ends:
-            return True
-        if self._lease_ends > -math.inf:  # Else a late renewal would leave the caller waiting.
-            self.reconnect(_LAPSED)
-        return False
+        return time.monotonic() < self._lease_ends
+
+    def await_lease(self, sleeper: Sleeper) -> bool:
+        """Wake it at the next renewal. True if that has come just now."""
+        self._awaiting_lease.add(sleeper)
+        return self.holds_lease()
 
     @property
     def problem(self) -> str | None:
@@ -143,12 +192,30 @@ class StoreConnection:
 
     # The store thread
 
+    def post_later(self, seconds: float, work: Callable[[], object]) -> None:
+        if self._system.timers.driven:
+            self.post(work)
+        else:
+            self._later.append((time.monotonic() + seconds, work))
+
+    def paced(self, items: Iterable[T]) -> Iterator[T]:
+        """For a walk over all tasks, during which the lease must still be renewed."""
+        for count, item in enumerate(items):
+            if count % 100 == 99 and self._live is not None and self._must_reconnect is None:
+                try:
+                    self._renew_if_due(*self._live)
+                except OSError as error:  # The walk must not be left half done.
+                    self._must_reconnect = str(error)
+            yield item
+
     def _serve(self) -> None:
         pause, timeout = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
+        clock = self.clock if self._system.timers.driven else None
         while not self._is_closed:
             began = time.monotonic()
             try:
-                with contextlib.closing(store.connect(self.url, self._namespace, timeout)) as db:
+                db = store.connect(self.url, self._namespace, timeout, clock)
+                with contextlib.closing(db):
                     self._hold_session(db)
             except Exception as error:
                 self._on_failure(error)
@@ -159,27 +226,31 @@ class StoreConnection:
         self._has_ended.set()
 
     def _hold_session(self, db: store.Store) -> None:
-        replica, session, is_first = self.replica, new_token(), not self._first_try_ended.is_set()
+        replica, session, is_first = self.replica, new_session(), not self._first_try_ended.is_set()
         self._expire_own(db)  # After this, the log says for good whether the last batch landed.
+        self._catch_up(db)  # Before the lease begins, since there may be much to read.
         self._unexpired.append(session)
-        probed_at = news_at = opened_at = time.monotonic()
-        renewed_at = -math.inf  # At once, so that a store that refuses renewals never looks well.
+        news_at = self._steady_since = time.monotonic()
+        # Renewed at once, so that a store that refuses renewals never looks well.
+        self._renewed_at = probed_at = -math.inf
         db.open(session, self._node, self._lease, replica.position.rev if replica.position else 0)
-        self._must_reconnect, self._lease_ends = None, opened_at + self._lease
+        self._must_reconnect, self._lease_ends = None, self._steady_since + self._lease
+        self._live, self._format = (db, session), db.format
         self._catch_up(db)
         replica.begin(session)
         while not self._is_closed and not self._must_hand_over:
             tokens, now = self._take_inbox(), time.monotonic()
-            if self._must_reconnect or now >= self._lease_ends:
-                raise TimeoutError(self._must_reconnect or _LAPSED)
-            if now - renewed_at >= self._lease / 4:
-                renewed_at = self._renew(db, session)
-            if now - probed_at >= IDLE_POLL_SECONDS * 0.9 or probed_at == opened_at:
+            if self._must_reconnect:
+                raise TimeoutError(self._must_reconnect)
+            self._renew_if_due(db, session)
+            if now - probed_at >= IDLE_POLL_SECONDS * 0.9:
                 probed_at = now
                 # After an outage, the others get one lease to come back.
-                self._expire_peers(db, session, is_first or now - opened_at > self._lease)
+                self._expire_peers(db, session, is_first or now - self._steady_since > self._lease)
+            self._do_chores(db, now)
             writes = replica.next_batch(EditContext(replica.mirror, session, self.clock.time()))
-            has_sent = bool(writes) and db.commit(session, replica.token, writes)
+            runs = replica.outbox.runs_in_flight()
+            has_sent = bool(writes) and db.commit(session, replica.token, writes, runs)
             if self._catch_up(db, session):
                 news_at = now
             if writes:
@@ -187,25 +258,56 @@ class StoreConnection:
             replica.outbox.take_back()
             if has_sent:
                 self._tell_neighbours()
-            if not replica.outbox and not self._inbox:
+            if not replica.outbox and not self._inbox and not self._questions:
                 self._note_health()
                 self._release(tokens)
                 self._wakeup.wait(BUSY_POLL_SECONDS if now - news_at < 1 else IDLE_POLL_SECONDS)
             elif has_sent:
                 self._note_health()
+        self._live = None
         if self._must_hand_over:
             self._must_hand_over = False
             replica.end()
         self._expire_own(db)
         self._tell_neighbours()
 
-    def _renew(self, db: store.Store, session: str) -> float:
+    def _renew_if_due(self, db: store.Store, session: str) -> None:
+        """A lease that has run out is renewed too, unless a peer has ended the session for that."""
+        if (asked_at := time.monotonic()) - self._renewed_at < self._lease / 4:
+            return
         assert self.replica.position is not None
-        asked_at = time.monotonic()
         if not db.heartbeat(session, self._lease, self.replica.position.rev):
             raise TimeoutError(_LAPSED)
-        self._lease_ends = asked_at + self._lease
-        return asked_at
+        if asked_at >= self._lease_ends:
+            log.warning("lease_ran_out", store=str(self.url), remark=_LAPSED)
+            self._steady_since = asked_at
+        self._renewed_at, self._lease_ends = asked_at, asked_at + self._lease
+        while self._awaiting_lease:
+            self._awaiting_lease.pop().wake()
+
+    def _do_chores(self, db: store.Store, now: float) -> None:
+        for _ in range(len(self._questions)):
+            question = self._questions.popleft()  # First, so that it can be asked anew meanwhile.
+            try:
+                question(db)
+            except OSError:
+                self._questions.appendleft(question)
+                raise
+        for entry in [each for each in self._later if each[0] <= now]:
+            self._later.remove(entry)
+            entry[1]()
+        if (
+            abs(self.clock.time() - self._purged_at) >= PURGE_EVERY_SECONDS
+            and not db.purge_history()
+        ):
+            self._purged_at = self.clock.time()
+
+    def _raise_format(self, db: store.Store) -> None:
+        try:
+            db.raise_format()
+            self._format, self.format_refusal = db.format, None
+        except StoreError as refusal:
+            self.format_refusal = refusal
 
     def _expire_peers(self, db: store.Store, session: str, by_lease: bool) -> None:
         nodes = self.replica.mirror.nodes
@@ -231,7 +333,7 @@ class StoreConnection:
         """Read the log to its end. Says whether there was anything new."""
         replica, before = self.replica, self.replica.position
         while True:
-            if replica.position is None or replica.is_in_doubt:
+            if replica.position is None or replica.position.rev == 0 or replica.is_in_doubt:
                 replica.reload(*db.read(), is_rewound=True)
                 break
             try:
@@ -244,6 +346,8 @@ class StoreConnection:
                 break
             for entry in entries:
                 replica.take(entry)
+                if session is not None and session in replica.mirror.nodes:
+                    self._renew_if_due(db, session)
             if len(entries) < MAX_ENTRIES_READ:
                 break
         if session is not None and session not in replica.mirror.nodes:
@@ -254,7 +358,7 @@ class StoreConnection:
         """Returns how many busy tokens stand for the work that has now been taken."""
         self._wakeup.wait(0)  # Reset before the reading, or a post in between would wake nobody.
         tokens = len(self._busy_tokens)
-        for _ in range(len(self._inbox)):
+        for _ in self.paced(range(len(self._inbox))):
             if isinstance(work := self._inbox.popleft(), Intent):
                 self.replica.outbox.add(work)
             else:
@@ -268,11 +372,10 @@ class StoreConnection:
     def _tell_neighbours(self) -> None:
         """Runtimes that share a manual clock must all have read this before it moves."""
         if self._system.timers.driven:
-            for connection in list(_on_manual_clocks):
-                if connection is not self and connection.clock is self.clock:
-                    connection.wake()
+            news.announce(self._topic, sender=self)
 
     def _note_health(self) -> None:
+        self._calls_while_down = 0
         if self._problem is not None:
             level = logging.WARNING if self._complained_at > -math.inf else logging.INFO
             log.emit(level, "store_connected", store=str(self.url), node=self._node)
@@ -280,7 +383,7 @@ class StoreConnection:
             self._first_try_ended.set()
 
     def _on_failure(self, error: Exception) -> None:
-        self._lease_ends = -math.inf
+        self._lease_ends, self._live = -math.inf, None
         self._problem = str(error) if isinstance(error, OSError | StoreError) else summary(error)
         self.replica.end()
         if isinstance(error, StoreError) and not self._first_try_ended.is_set():

@@ -6,11 +6,11 @@ membership rewrites it, so that the store refuses the later of two that race.
 
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from tasc.cluster.mirror import Mirror, StoredTask
 from tasc.cluster.records import (
-    MEMBERSHIP,
     PROGRESS,
     REQUEST,
     ChangeEvent,
@@ -19,7 +19,9 @@ from tasc.cluster.records import (
     StoredRequest,
     to_text,
 )
+from tasc.schedules.own import Own, changed
 from tasc.store import Write
+from tasc.store.base import MEMBERSHIP, NO_SESSION
 
 DORMANT_SECONDS = 7 * 86400.0
 
@@ -36,19 +38,22 @@ def enrol(
     declared: bool | None,
     stored: StoredTask,
     context: EditContext,
+    own: Own | None = None,
 ) -> list[Write]:
-    """Join the priority list at the back, unless this node is in it, and leave these requests."""
+    """Join the priority list at the back, unless this node is in it, and leave these requests.
+
+    A client has no session, and only leaves its request.
+    """
     if stored.damage:
         return []
-    members = context.mirror.members(stored)
-    membership = replace(
-        stored.membership or Membership(id),
-        sessions=tuple(dict.fromkeys([*members, context.session])),
-        forget_at=None,
-        lingers=False,
-    )
+    membership = replace(stored.membership or Membership(id), forget_at=None, lingers=False)
+    if context.session != NO_SESSION:
+        sessions = dict.fromkeys([*context.mirror.members(stored), context.session])
+        membership = replace(membership, sessions=tuple(sessions))
     if declared is not None:
         membership = replace(membership, declared=declared)
+    if own is not None:
+        membership = _with_schedule(membership, own, context.now)
     new = [
         _put(stored, REQUEST + t, request)
         for t, request in requests.items()
@@ -65,13 +70,14 @@ def leave(linger: float | None, stored: StoredTask, context: EditContext) -> lis
     members.remove(context.session)
     membership = replace(stored.membership, sessions=tuple(members))
     if members or stored.is_detached or stored.damage:
-        return [_put(stored, MEMBERSHIP, membership)]
+        return [_put(stored, MEMBERSHIP, membership), *_give_back_run(stored, context)]
     if linger == 0 or stored.progress is None:
         return _erase(stored, ChangeEvent("forgotten"))
     forget_at = context.now + (DORMANT_SECONDS if linger is None else linger)
     membership = replace(membership, forget_at=forget_at, lingers=linger is not None)
     return [
         _put(stored, MEMBERSHIP, membership),
+        *_give_back_run(stored, context),
         *(_put(stored, REQUEST + t) for t in stored.requests),
     ]
 
@@ -79,8 +85,23 @@ def leave(linger: float | None, stored: StoredTask, context: EditContext) -> lis
 def leave_with_session(stored: StoredTask, context: EditContext) -> list[Write]:
     """The end of the session is about to hand over all that has a future."""
     if stored.is_detached or len(context.mirror.members(stored)) > 1:
-        return []
+        return _give_back_run(stored, context)
     return leave(None, stored, context)
+
+
+def hand_over(heir: str, stored: StoredTask, context: EditContext) -> list[Write]:
+    members = context.mirror.members(stored)
+    if stored.membership is None or members[:1] != [context.session] or heir not in members:
+        return []
+    sessions = tuple(dict.fromkeys([heir, *members]))
+    return [_put(stored, MEMBERSHIP, replace(stored.membership, sessions=sessions))]
+
+
+def reschedule(changes: Own, stored: StoredTask, context: EditContext) -> list[Write]:
+    if (membership := stored.membership) is None:
+        return []
+    own = changed(membership.schedule, changes)
+    return [_put(stored, MEMBERSHIP, _with_schedule(membership, own, context.now))]
 
 
 def tidy(stored: StoredTask, context: EditContext) -> list[Write]:
@@ -134,7 +155,23 @@ def advance(
     return writes
 
 
+def _with_schedule(membership: Membership, own: Own | None, now: float) -> Membership:
+    if own == membership.schedule:
+        return membership
+    return replace(membership, schedule=own, rescheduled_at=now)
+
+
+def _give_back_run(stored: StoredTask, context: EditContext) -> list[Write]:
+    """A run that its owner cuts short is tried again, and was not lost."""
+    progress, is_owner = stored.progress, context.mirror.members(stored)[:1] == [context.session]
+    if progress is None or progress.started is None or not is_owner:
+        return []
+    return [_put(stored, PROGRESS, replace(progress, started=None))]
+
+
 def _put(stored: StoredTask, kind: str, record: object = None) -> Write:
+    if stored.unknown and record is not None and kind in stored.unknown:
+        record = stored.unknown[kind] | msgspec.to_builtins(record)
     text = None if record is None else to_text(record)
     return Write(f"{stored.key}\t{kind}", stored.versions.get(kind, 0), text)
 

@@ -3,23 +3,29 @@
 All of it runs on the store thread.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
 from supervisors.lowlevel import Timer
-from tasc.cluster import edits
+from tasc.cluster import edits, spread
 from tasc.cluster.claim import Claim
 from tasc.cluster.connection import StoreConnection
+from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import Mirror, StoredChange, StoredTask
 from tasc.cluster.outbox import Intent
-from tasc.cluster.records import ChangeEvent, StoredRequest
-from tasc.cluster.serializer import TaskSerializer, unreadable
+from tasc.cluster.records import ChangeEvent, Progress, StoredRequest
+from tasc.cluster.serializer import TaskSerializer
 from tasc.errors import RemoteError, TascError
 from tasc.tasks import outcomes
+from tasc.tasks.planning import CLOCK_WENT_BACK
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Join, Task, Trigger
+
+BALANCING_REST = 5
+"""Between two passes over all tasks it rests this many times as long as one took."""
 
 _LEAVE = partial(edits.leave, None)
 
@@ -46,13 +52,19 @@ class Follower:
         self._bound: dict[str, Claim] = {}
         """The tasks that have entered their priority list, and so follow the log."""
         self._forget_timers: dict[str, Timer] = {}
-        self._resumes = False
+        self._tidying: set[str] = set()
+        self.unreadable: set[str] = set()
+        """The tasks that this node once could not read, for as long as they are stored."""
+        self._paced, self._post_later = connection.paced, connection.post_later
+        self._spreads = scheduler.settings.placement == "spread"
+        self._resumes = self._will_balance = False
+        self._balancing_took = 0.0
 
     # The scheduler's life
 
     def start_resuming(self) -> None:
         self._resumes = True
-        for stored in self._replica.mirror.of(self._serializer.name):
+        for stored in self._paced(self._replica.mirror.of(self._serializer.name)):
             self._resume_or_expire(stored)
 
     def detach(self, keys: set[str], edit: Any, on_done: Callable[[], object]) -> None:
@@ -77,6 +89,8 @@ class Follower:
 
     def bind(self, claim: Claim, requests: dict[str, StoredRequest]) -> None:
         with claim.task.lock:
+            if requests is claim.stored:
+                claim.set_enrolling(False)
             if claim.task.end_reason is None:
                 claim.stored.update(requests)
                 stored = self._replica.mirror.find(claim.key)
@@ -84,6 +98,13 @@ class Follower:
                     self._bound[claim.key] = claim
                     self._load(claim, stored)
                 self._follow(claim, stored)
+
+    def refuse(self, claim: Claim, requests: dict[str, StoredRequest], error: TascError) -> None:
+        """These joins could not be stored."""
+        with (task := claim.task).lock:
+            for join in filter(None, map(claim.take_join, requests)):
+                self._scheduler.stats.failed("init_failed", task.stats, "init", error)
+                self._scheduler.committed(task, "joined", error, join)
 
     def on_withdrawn(self, claim: Claim) -> None:
         self._unbind(claim)
@@ -98,21 +119,32 @@ class Follower:
 
     def on_lost_session(self) -> None:
         for claim in list(self._bound.values()):
-            with claim.task.lock:
-                self._revoke(claim)
+            with (task := claim.task).lock:
+                status = None if task.actor is None else task.actor.run_status
+                has_work_to_lose = status == "running" or (status is None and task.commit_pending)
+                if task.owner_token is not None and has_work_to_lose:
+                    claim.cut_off()
+                else:
+                    self._revoke(claim)
 
     def on_new_session(self) -> None:
-        for claim in list(self._bound.values()) if not self._scheduler.is_closed else ():
+        outbox = self._replica.outbox
+        for claim in self._paced(list(self._bound.values())):
             with claim.task.lock:
-                if claim.task.end_reason is None:
+                is_wanted = claim.is_cut_off or not self._scheduler.is_closed
+                if is_wanted and claim.task.end_reason is None and not claim.is_enrolling:
+                    claim.set_enrolling(True)
                     # With `stored` itself, not a copy: until this lands, a request may yet be
                     # answered, or be erased with a task that nobody seems to hold.
-                    self._replica.outbox.add(self._backend.enrolment(claim, claim.stored))
+                    enrolment = self._backend.enrolment(claim, claim.stored)
+                    # Ahead of the commits that wait, which count only if the task is regained.
+                    (outbox.add_first if claim.is_cut_off else outbox.add)(enrolment)
         if self._resumes:
             self.start_resuming()
 
     def on_peer_gone(self, session: str) -> None:
-        for stored in self._replica.mirror.of(self._serializer.name):
+        self._balance_soon()
+        for stored in self._paced(self._replica.mirror.of(self._serializer.name)):
             if stored.membership is not None and session in stored.membership.sessions:
                 if (claim := self._bound.get(stored.key)) is not None:
                     with claim.task.lock:
@@ -122,7 +154,8 @@ class Follower:
     def on_reload(self, before: Mirror, is_rewound: bool) -> None:
         """The log was lost between these two mirrors."""
         mirror, name = self._replica.mirror, self._serializer.name
-        for key in dict.fromkeys(each.key for each in (*before.of(name), *mirror.of(name))):
+        keys = dict.fromkeys(each.key for each in (*before.of(name), *mirror.of(name)))
+        for key in self._paced(keys):
             old, new, claim = before.find(key), mirror.find(key), self._bound.get(key)
             was, now = old.progress, new.progress
             if claim is None and not self._scheduler.listeners:
@@ -131,12 +164,15 @@ class Follower:
             with task.lock:
                 goes_on = was is None or (now is not None and now.epoch == was.epoch)
                 missed = (now.seq if now else 0) - (was.seq if was and goes_on else 0)
-                if missed or not goes_on:
+                # After a restore, a run may have been repeated under the same number.
+                differs = was != now if is_rewound else was and now and was.message != now.message
+                if missed or not goes_on or (differs and was and now and now.seq):
                     self._scheduler.report_gap(task, max(missed, 1))
                 if not goes_on and not is_rewound:
                     self._scheduler.end(task, "normal", carry_over=True)
                     self._bound.pop(key, None)
                 elif claim is not None:
+                    self._revoke(claim)
                     self._load(claim, new)
 
     # Changes
@@ -152,7 +188,10 @@ class Follower:
                     self._unbind(claim)
         if note is not None and not is_told:
             self._tell_listeners(change, note, intent)
+        if self._spreads and not (change.progress_before and change.progress_before.detached):
+            self._stand_by(stored)
         if stored.membership is not change.membership_before:
+            self._balance_soon()
             self._resume_or_expire(stored)
             if change.membership_before is None and self._scheduler.evicted and stored.versions:
                 self._scheduler.forget_evicted(self._serializer.snapshot(stored).id)
@@ -161,6 +200,7 @@ class Follower:
         """Says whether the listeners have been told too."""
         task, stored, note = claim.task, change.stored, change.note
         if note is not None and note.change == "forgotten":  # While this node was cut off.
+            self._revoke(claim)
             self._serializer.unpack(task, None)
             return False
         progress = (note.last if note else None) or stored.progress
@@ -220,27 +260,66 @@ class Follower:
         task, session, membership = claim.task, self._replica.session, stored.membership
         if task.end_reason is not None:
             return
-        if membership is not None and task.state.paused != membership.paused:
-            task.state.set_paused(membership.paused)
-            if task.owner_token is not None:
+        try:
+            if self._serializer.follow(task, membership) and task.owner_token is not None:
                 task.wake()
-        if session is None or self._replica.mirror.members(stored)[:1] != [session]:
+        except ValueError as cause:
+            self._give_up(claim, cause)
+            return
+        owner = next(iter(self._replica.mirror.members(stored)), None)
+        if claim.is_cut_off and owner in (None, claim.session):
+            return
+        if session is None or owner != session:
             self._revoke(claim)
             return
-        if task.owner_token is None:
+        if claim.is_cut_off:
+            claim.go_on(session)
+            task.wake()
+        elif task.owner_token is None:
             claim.own(session, stored.progress)
             if stored.progress is not None:
-                has_changed = stored.progress.schedule != self._serializer.schedule
-                outcomes.taken_over(self._scheduler.env, task, has_changed)
-                self._scheduler.stats.note("task_taken_over", task.id)
+                self._take_over(task, stored.progress)
             self._queue_requests(task, stored, tuple(stored.requests))
             task.grant()
         if claim.latest is None and not stored.requests and not claim.joins:
-            # Its state was forgotten while this node was away, so it starts afresh.
-            self._backend.join(task, Join(task.state.args, task.state.detached))
+            if task.subscribers or task.state.detached:  # It was forgotten, and starts afresh.
+                self._backend.join(task, Join(task.state.args, task.state.detached))
+            else:  # It was resumed for a request whose `init` has failed.
+                self._backend.withdraw(claim, "normal", _LEAVE)
+
+    def _take_over(self, task: Task, progress: Progress) -> None:
+        env = self._scheduler.env
+        self._serializer.restore_backoff(task, progress)
+        outcomes.taken_over(env, task)
+        env.stats.note("task_taken_over", task.id)
+        if self._serializer.step_back_since(progress):
+            env.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
+            env.backend.commit(task, "moved", None, None)
+
+    def _balance_soon(self) -> None:
+        if self._spreads and not self._will_balance:
+            self._will_balance = True
+            self._post_later(BALANCING_REST * self._balancing_took, self._balance)
+
+    def _balance(self) -> None:
+        self._will_balance, began, mirror = False, time.monotonic(), self._replica.mirror
+        members = {
+            stored.key: sessions
+            for stored in self._paced(mirror.of(self._serializer.name))
+            if (sessions := mirror.members(stored))
+        }
+        heirs = spread.plan(members)
+        for key, claim in self._paced(list(self._bound.items())):
+            if (heir := heirs.get(key)) != claim.heir:
+                with claim.task.lock:
+                    if claim.task.owner_token is not None:
+                        claim.set_heir(heir)
+                        claim.task.wake()
+        self._balancing_took = time.monotonic() - began
 
     def _revoke(self, claim: Claim) -> None:
         if claim.task.owner_token is not None:
+            claim.disown()
             claim.task.revoke()
             # The record may be ahead of the log, with a commit that will never land.
             self._load(claim, self._replica.mirror.find(claim.key))
@@ -264,13 +343,30 @@ class Follower:
         try:
             if stored.damage:
                 raise ValueError(stored.damage)
+            self._serializer.follow(claim.task, stored.membership)
             self._serializer.unpack(claim.task, progress or stored.progress)
         except ValueError as cause:
-            error = unreadable(cause)
-            self._scheduler.stats.failed("task_unreadable", claim.task.stats, "init", error)
-            self._backend.withdraw(claim, error, _LEAVE)
+            self._give_up(claim, cause)
             return False
         return True
+
+    def _give_up(self, claim: Claim, cause: ValueError) -> None:
+        error = unreadable(cause)
+        self.unreadable.add(claim.key)
+        self._scheduler.stats.failed("task_unreadable", claim.task.stats, "init", error)
+        self._backend.withdraw(claim, error, _LEAVE)
+
+    def _stand_by(self, stored: StoredTask) -> None:
+        """Join the priority list of a detached task that another node runs, to get a share."""
+        scheduler, membership = self._scheduler, stored.membership
+        if not self._resumes or scheduler.is_closed or stored.key in self._bound:
+            return
+        if membership is not None and stored.progress is not None and stored.progress.detached:
+            copy = self._serializer.snapshot(stored)
+            if not copy.is_unreadable and (
+                not membership.declared or copy.id in scheduler.declared
+            ):
+                scheduler.with_task(copy.id, self._resume, stored)
 
     def _resume_or_expire(self, stored: StoredTask) -> None:
         """See to a task that no node holds: resume it, or have it forgotten in time."""
@@ -279,10 +375,18 @@ class Follower:
             timer.cancel()
         if not self._resumes or self._replica.session is None or scheduler.is_closed:
             return
-        if not stored.versions or self._replica.mirror.members(stored):
+        if not stored.versions:
+            self.unreadable.discard(stored.key)
+            return
+        if self._replica.mirror.members(stored):
+            if self._spreads:
+                self._stand_by(stored)
+            return
+        if stored.key in self._bound and stored.is_detached:  # It is enrolling already.
             return
         copy, membership = self._serializer.snapshot(stored), stored.membership
         if membership is None or copy.is_unreadable:
+            self.unreadable.add(stored.key)
             scheduler.stats.warn("task_unreadable", copy.id, error=str(copy.stats.last_error))
         elif stored.is_detached:
             if not membership.declared or copy.id in scheduler.declared:
@@ -290,12 +394,16 @@ class Follower:
         elif (forget_at := membership.forget_at) and forget_at > system.clock.time():
             tidying = Intent(stored.key, edits.tidy)
             self._forget_timers[stored.key] = system.timers.at(forget_at, self._post, tidying, True)
-        else:  # First, so that a waiting join does not find a state that has expired.
-            self._replica.outbox.add_first(Intent(stored.key, edits.tidy))
+        elif stored.key not in self._tidying:
+            self._tidying.add(stored.key)
+            tidying = Intent(stored.key, edits.tidy, partial(self._tidying.discard, stored.key))
+            # First, so that a waiting join does not find a state that has expired.
+            self._replica.outbox.add_first(tidying)
 
     def _resume(self, task: Task, stored: StoredTask) -> None:
         if (claim := self._backend.claim_if_new(task)) is not None:
             self._bound[claim.key] = claim
             self._load(claim, stored)
+            claim.set_enrolling(True)
             # Posted, or it could overtake the leaving of an earlier task of this id.
-            self._post(self._backend.enrolment(claim, {}))
+            self._post(self._backend.enrolment(claim, claim.stored))

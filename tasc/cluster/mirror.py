@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 
 from tasc.cluster.records import (
-    MEMBERSHIP,
     PROGRESS,
     REQUEST,
     SESSION,
@@ -16,8 +15,10 @@ from tasc.cluster.records import (
     Membership,
     Progress,
     StoredRequest,
+    to_text,
 )
 from tasc.store import Write
+from tasc.store.base import MEMBERSHIP
 
 _read_membership = msgspec.json.Decoder(Membership).decode
 _read_progress = msgspec.json.Decoder(Progress).decode
@@ -38,6 +39,8 @@ class StoredTask:
     """Of each record, by kind."""
     damage: str | None = None
     """Why one of the records cannot be read."""
+    unknown: dict[str, dict[str, Any]] | None = None
+    """By kind of record, the fields that a later release has written."""
 
     @property
     def is_detached(self) -> bool:
@@ -110,9 +113,9 @@ class Mirror:
 def _take(change: StoredChange, kind: str, write: Write, rev: int) -> None:
     stored, text = change.stored, write.value
     if kind == PROGRESS:
-        stored.progress = _read(stored, _read_progress, text)
+        stored.progress = _read(stored, _read_progress, text, kind)
     elif kind == MEMBERSHIP:
-        stored.membership = _read(stored, _read_membership, text)
+        stored.membership = _read(stored, _read_membership, text, kind)
     elif not kind.startswith(REQUEST):
         return
     elif (request := _read(stored, _read_request, text)) is None:
@@ -124,12 +127,33 @@ def _take(change: StoredChange, kind: str, write: Write, rev: int) -> None:
         stored.versions.pop(kind, None)
     else:
         stored.versions[kind] = rev
-    change.note = _read(stored, _read_note, write.note) or change.note
+    if (note := _read(stored, _read_note, write.note)) is not None:
+        change.note = note if note.last is None else _with_progress(stored, note)
 
 
-def _read(stored: StoredTask, read: Any, text: str | None) -> Any:
+def _with_progress(stored: StoredTask, note: ChangeEvent) -> ChangeEvent:
+    last = _read(stored, _read_progress, to_text(note.last), PROGRESS)
+    return msgspec.structs.replace(note, last=last)
+
+
+def _read(stored: StoredTask, read: Any, text: str | None, kind: str | None = None) -> Any:
+    if stored.unknown and kind is not None:
+        stored.unknown.pop(kind, None)
     try:
-        return None if text is None else read(text)
+        try:
+            return None if text is None else read(text)
+        except msgspec.ValidationError:
+            if kind is None:
+                raise
+            return _read_known_fields(stored, kind, text or "")
     except (msgspec.DecodeError, RecursionError) as error:
         stored.damage = f"it is damaged ({error})"
         return None
+
+
+def _read_known_fields(stored: StoredTask, kind: str, text: str) -> Any:
+    record = Progress if kind == PROGRESS else Membership
+    fields = msgspec.json.decode(text, type=dict[str, Any])
+    known = {name: fields.pop(name) for name in record.__struct_fields__ if name in fields}
+    stored.unknown = {**(stored.unknown or {}), kind: fields}
+    return msgspec.convert(known, record)

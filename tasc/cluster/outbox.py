@@ -1,12 +1,13 @@
 """The intents that wait for the store: in order for each task, and one in flight for each."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tasc.cluster.edits import EditContext
 from tasc.cluster.mirror import StoredTask, scheduler_of
 from tasc.store import Write
+from tasc.store.history import NewRun
 
 MAX_WRITES = 500
 MAX_BYTES = 2**20
@@ -20,10 +21,12 @@ class Intent:
     """Called once it is in the log and has been acted on, or has come to nothing."""
     error: BaseException | None = None
     """What its note tells of. This node's subscribers get the exception itself."""
+    runs: Sequence[NewRun] = ()
+    """For the task's history, if its writes are committed."""
 
 
 class Outbox:
-    """Unbounded: while the store is down it grows with each `schedule` and command."""
+    """While the store is down only users' calls add to it, which `check_room` bounds."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, deque[Intent]] = {}
@@ -59,6 +62,7 @@ class Outbox:
             if writes := intent.edit(context.mirror.find(key), context):
                 self.in_flight[key] = intent
                 batch += writes
+                size += sum(len(run.body) for run in intent.runs) if intent.runs else 0
                 size += len(writes[0].value or "") + len(writes[-1].value or writes[0].note or "")
             else:
                 void.append(intent)
@@ -66,6 +70,9 @@ class Outbox:
             if line := self._waiting.pop(key):
                 self._waiting[key] = line
         return batch, void
+
+    def runs_in_flight(self) -> list[NewRun]:
+        return [run for intent in self.in_flight.values() for run in intent.runs]
 
     def take_back(self) -> None:
         """The batch is not in the log, and never will be."""

@@ -1,17 +1,21 @@
 """What a store holds of a task, and under which keys. This is part of the store's format.
 
 A key is `scheduler TAB task TAB kind`. The membership is apart from the progress, so that joins
-do not conflict with runs.
+do not conflict with runs. A new field needs a default, and earlier releases keep it as it is.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-MEMBERSHIP, PROGRESS, REQUEST, SESSION = "roster", "progress", "request ", "session"
+PROGRESS, REQUEST, SESSION = "progress", "request ", "session"
 
 
-class Membership(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """The mirror sets unknown fields aside, so that they can be written back."""
+
+
+class Membership(Record, frozen=True):
     id: Any
     sessions: tuple[str, ...] = ()
     """The priority list. Sessions that have ended count for nothing."""
@@ -20,9 +24,12 @@ class Membership(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """It came from a config file, so only nodes whose file lists it resume it."""
     forget_at: float | None = None
     lingers: bool = False
+    schedule: dict[str, Any] | None = None
+    """The task's own. It needs format 2."""
+    rescheduled_at: float = 0.0
 
 
-class Progress(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Progress(Record, frozen=True):
     """Times are on the wall clock, and users' values are packed."""
 
     epoch: int
@@ -38,6 +45,15 @@ class Progress(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     message: Any = None
     detached: bool = False
     retry: tuple[float, int, bool] | None = None
+    own: dict[str, Any] | None = None
+    """The task's own part of those settings."""
+    as_of: float | None = None
+    """What the clock said when `due` was worked out."""
+    owed: tuple[float, ...] = ()
+    started: tuple[str, float] | None = None
+    lost: int = 0
+    succeeded_at: float | None = None
+    backoff_ends: float | None = None
 
 
 class StoredRequest(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -51,11 +67,12 @@ class StoredRequest(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Why a task's records changed. It is only in the log."""
 
-    change: Literal["ran", "stopped", "joined", "crashed", "evicted", "moved", "forgotten"]
+    change: Any
+    """A `CommitKind`, or `forgotten`. Any other is from a later release, and tells nothing."""
     emitted: bool = False
     ticket: str = ""
     error: tuple[str, str, str] | None = None
-    last: Progress | None = None
+    last: Any = None
     """The progress of a task whose records this deletes."""
     during_run: bool = False
 

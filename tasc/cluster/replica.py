@@ -72,6 +72,8 @@ class Replica:
             self.position, self.is_in_doubt = entry.position, True  # In case this raises halfway.
             for change in self.mirror.apply(entry.writes, entry.position.rev):
                 if isinstance(change, str):
+                    if change == self.session:
+                        self.end()
                     for each in list(self.followers.values()):
                         each.on_peer_gone(change)
                     continue

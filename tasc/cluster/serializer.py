@@ -4,28 +4,34 @@ import math
 from collections.abc import Hashable
 from typing import Any
 
-from tasc.cluster.claim import TaskCopy
+from tasc.cluster.claim import Claim, TaskCopy
+from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress
-from tasc.errors import BadResult, InvalidSetting, StoreError
-from tasc.tasks.backend import CommitKind
+from tasc.cluster.records import Membership, Progress, to_text
+from tasc.errors import BadResult, InvalidSetting, shortened
+from tasc.log import log
+from tasc.store.history import NewRun
+from tasc.tasks.backend import CommitKind, want_schedule
+from tasc.tasks.history import MAX_ERROR, RunRecord
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.state import Retry, Snapshot
-from tasc.tasks.task import Task
+from tasc.tasks.task import NO_BACKOFF, Task
 from tasc.values.codec import Codec
 from tasc.values.keys import key_part, shown_part
+
+MIN_STEP_BACK = 60.0
+"""Two hosts' clocks may differ by less."""
 
 
 class TaskSerializer:
     def __init__(self, scheduler: Scheduler) -> None:
         settings = scheduler.settings
         self.name = key_part(scheduler.name)
-        self.codec = Codec(settings.types or ())
-        self.schedule = str(settings.interval)
-        if settings.cron is not None:
-            self.schedule = f"{settings.cron} {settings.timezone}"
-        self._scheduler = scheduler
+        self.codec = Codec(settings.types or (), on_dropped=self._warn_of_dropped)
+        self._scheduler, self._rules = scheduler, scheduler.rules
+        self._clock = scheduler.execution.system.clock
+        self._dropped: set[str] = set()
 
     def key_of(self, task_id: Hashable) -> str:
         try:
@@ -56,31 +62,80 @@ class TaskSerializer:
                 args = self._pack("args", state.args)
             if before is not None and state.seq != before.seq:
                 message = self._pack("message", state.message)
-        schedule = self._scheduler.env.schedule_of(task)
-        due = None if state.due == math.inf else schedule.to_wall(state.due)
+        rule, now = state.rule or self._rules.default, self._clock.time()
+        due = None if state.due == math.inf else rule.schedule.to_wall(state.due)
+        as_of = state.planned_after if state.interval is None else now
         return Progress(
-            *(state.epoch, self.schedule, due, state.interval, args, value),
-            *(state.number, state.seq, message, state.detached, state.retry),
+            *(state.epoch, rule.text, due, state.interval, args, value),
+            *(state.number, state.seq, message, state.detached, state.retry, rule.own),
+            *(None if as_of == -math.inf else as_of, state.owed, state.started, state.lost),
+            state.succeeded_at,
+            None if task.backoff_ends is NO_BACKOFF else self.backoff_end_of(task),
         )
+
+    def pack_run(self, claim: Claim, run: RunRecord) -> NewRun:
+        if run.error is not None:
+            name, text, traceback = claim.pack_error(run.error)
+            run = run._replace(error=shortened(traceback or f"{name}: {text}", MAX_ERROR))
+        body = to_text((self.codec.pack(claim.task.id), *run))
+        return NewRun(claim.key, run.error is not None, self._scheduler.settings.kept_runs, body)
+
+    def backoff_end_of(self, task: Task) -> float | None:
+        left = task.backoff_ends - self._clock.monotonic()
+        return self._clock.time() + left if left > 0 else None
+
+    def restore_backoff(self, task: Task, progress: Progress) -> None:
+        task.end_backoff()
+        if progress.backoff_ends is not None:
+            longest = self._scheduler.settings.restart_backoff().max_seconds
+            left = min(progress.backoff_ends - self._clock.time(), longest)
+            task.back_off(self._clock.monotonic() + left)
+
+    def follow(self, task: Task, membership: Membership | None) -> bool:
+        """Take the pause and the schedule. Says whether either is new. Raises `ValueError`."""
+        state = task.state
+        before = state.paused, state.wanted
+        if membership is not None:
+            want_schedule(task, self._rules, membership.schedule, membership.rescheduled_at)
+            state.set_paused(membership.paused)
+        return before != (state.paused, state.wanted)
 
     def unpack(self, task: Task, progress: Progress | None) -> None:
         """Raises `ValueError`, having changed nothing."""
         state, unpack = task.state, self.codec.unpack
         if progress is None:
             if state.due is not None:
-                new = self._scheduler.new_state()
-                state.load(Snapshot(new.epoch, new.interval, state.args, detached=state.detached))
+                epoch, rule = self._scheduler.new_state().epoch, state.wanted
+                interval = (rule or self._rules.default).terms.interval
+                state.load(
+                    Snapshot(epoch, interval, state.args, detached=state.detached, rule=rule)
+                )
             return
-        schedule = self._scheduler.env.schedule_of(task)
-        due = math.inf if progress.due is None else schedule.from_wall(progress.due)
-        retry = None if progress.retry is None else Retry(*progress.retry)
-        args, value, message = (
-            unpack(progress.args),
-            unpack(progress.state),
-            self.message_of(progress),
+        rule = self._rules.of(progress.own, progress.schedule)
+        schedule, due = (rule or self._rules.default).schedule, math.inf
+        if progress.due is not None:
+            due = schedule.from_wall(progress.due - self.step_back_since(progress))
+        is_planned = progress.interval is None and progress.as_of is not None
+        snapshot = Snapshot(
+            *(progress.epoch, progress.interval, unpack(progress.args), unpack(progress.state)),
+            *(due, None if progress.retry is None else Retry(*progress.retry)),
+            *(progress.number, progress.seq, self.message_of(progress)),
+            detached=progress.detached,
+            rule=rule,
+            planned_after=(progress.as_of or 0.0) if is_planned else -math.inf,
+            owed=progress.owed,
+            started=progress.started,
+            lost=progress.lost,
+            succeeded_at=progress.succeeded_at,
         )
-        rest = progress.number, progress.seq, message, progress.detached
-        state.load(Snapshot(progress.epoch, progress.interval, args, value, due, retry, *rest))
+        state.load(snapshot)
+
+    def step_back_since(self, progress: Progress) -> float:
+        """How far the clock has been set back since an interval was stored, if that is far."""
+        if progress.interval is None or progress.as_of is None:
+            return 0.0
+        ahead = progress.as_of - self._clock.time()
+        return ahead if ahead > MIN_STEP_BACK else 0.0
 
     def message_of(self, progress: Progress) -> Any:
         return self.codec.unpack(progress.message) if progress.seq else NOTHING
@@ -104,6 +159,7 @@ class TaskSerializer:
         task.state.set_paused(membership is not None and membership.paused)
         try:
             if problem is None:
+                self.follow(task, membership)
                 self.unpack(task, progress or stored.progress)
         except (ValueError, TypeError) as error:
             problem = error
@@ -111,12 +167,16 @@ class TaskSerializer:
             task.stats.note_error(unreadable(problem))
         return task
 
+    def _warn_of_dropped(self, field: str) -> None:
+        if field not in self._dropped:
+            self._dropped.add(field)
+            remark = "the class no longer has it, so its stored values are dropped as tasks run"
+            log.warning(
+                "stored_field_dropped", scheduler=self._scheduler.name, field=field, remark=remark
+            )
+
     def _pack(self, name: str, value: object) -> Any:
         try:
             return self.codec.pack(value)
         except (ValueError, RuntimeError) as error:  # The latter if a thread changes it meanwhile.
             raise BadResult(f"the {name} cannot be stored: {error}") from None
-
-
-def unreadable(cause: object) -> StoreError:
-    return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")

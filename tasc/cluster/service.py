@@ -10,6 +10,7 @@ from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described
 from tasc.cluster.backend import StoreBackend
 from tasc.cluster.connection import StoreConnection
+from tasc.cluster.store import TaskStore
 from tasc.execution.env import ExecutionEnv
 from tasc.settings.runtime import RuntimeSettings
 from tasc.tasks.scheduler import Scheduler
@@ -17,8 +18,9 @@ from tasc.values.keys import shown_part
 
 
 class Cluster:
-    def __init__(self, settings: RuntimeSettings, env: ExecutionEnv) -> None:
+    def __init__(self, settings: RuntimeSettings, env: ExecutionEnv, tasks: TaskStore) -> None:
         assert settings.store is not None
+        self._tasks = tasks
         self.connection = StoreConnection(
             settings.store, settings.namespace, env.node, settings.lease, env.system
         )
@@ -27,7 +29,7 @@ class Cluster:
         return Child("store", StoreNode, (self.connection, itertools.count()), evict_after="never")
 
     def backend(self, scheduler: Scheduler) -> StoreBackend:
-        return StoreBackend(self.connection, scheduler)
+        return StoreBackend(self.connection, self._tasks, scheduler)
 
     def close(self, deadline: float) -> None:
         self.connection.close(deadline)

@@ -13,6 +13,7 @@ from supervisors.lowlevel import safe_repr
 from tasc.config.table import Table
 from tasc.errors import ConfigError, InvalidSetting, suggest
 from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings, PoolSpec, pool_spec
+from tasc.schedules.own import SCHEDULE_KEYS, read_own
 from tasc.settings import options
 from tasc.settings.runtime import RuntimeSettings
 from tasc.subscriptions.subscription import ALL, Delivery
@@ -29,6 +30,8 @@ class DeclaredScheduler:
     spec: SchedulerSpec
     tasks: Mapping[Hashable, Any]
     """The args of each task, by id."""
+    schedules: Mapping[Hashable, Mapping[str, object]]
+    """Of those that have their own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +134,12 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
         spec = scheduler_spec(behaviour, name, found.get("factory"), table.values)
     if "function" in found and not tasks:
         tasks = {"default": Table(table.file, f"{table.path}.tasks[0]", {})}
-    for task in tasks.values():
+    schedules = {}
+    for id, task in tasks.items():
+        if own := {key: task.values[key] for key in SCHEDULE_KEYS if key in task.values}:
+            with task.placing_errors():
+                read_own(own)
+            schedules[id] = own
         if "function" in found:
             _check_args(task, found["function"], references["function"])
         if has_store and spec.settings.shared:
@@ -139,7 +147,7 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
                 options.read_one("args", task.values.get("args"), Codec().pack)
     no_args: object = [] if "function" in found else ()  # With `()` it would keep stored args.
     args = {id: task.values.get("args", no_args) for id, task in tasks.items()}
-    return DeclaredScheduler(spec, args)
+    return DeclaredScheduler(spec, args, schedules)
 
 
 def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
@@ -148,7 +156,7 @@ def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
     for index, entry in enumerate(scheduler.take_list("tasks", '[{ id = "a", args = [1] }]')):
         values = entry if isinstance(entry, dict) else {"id": entry}
         table = Table(scheduler.file, f"{scheduler.path}.tasks[{index}]", values)
-        table.allow_only(["id", "args"])
+        table.allow_only(["id", "args", *SCHEDULE_KEYS])
         written = values.get("id", ...)
         parts = written if isinstance(written, list) else [written]
         if written in ("", []) or not all(type(part) in (str, int) for part in parts):

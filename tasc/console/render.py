@@ -14,9 +14,10 @@ Reply = dict[str, Any]
 _STATUS_STYLES = {
     status: style
     for style, statuses in {
-        "green": "running idle doing success emitted",
-        "yellow": "paused restarting starting retrying undoing undone cancelled lagged closed",
-        "bold red": "evicted stuck error undo_failed crashed init_failed unreadable",
+        "green": "running idle doing success emitted ok",
+        "yellow": "paused restarting starting retrying undoing undone cancelled lagged closed "
+        "skipped",
+        "bold red": "evicted stuck error undo_failed crashed init_failed unreadable lost timed_out",
     }.items()
     for status in statuses.split()
 }
@@ -30,6 +31,8 @@ def draw(reply: Reply, width: int | None) -> Iterable[Text]:
         return [_text(reply["done"])]
     if reply["command"] == "tree":
         return _fitted(_tree(reply["tree"], width), width)
+    if reply["command"] == "runs":
+        return _runs(reply, width)
     if reply["command"] in _TABLES:
         return _fitted(_TABLES[reply["command"]](reply, width), width)
     return _PROSE[reply["command"]](reply)
@@ -120,6 +123,27 @@ def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
     table = _table("task,status,runs,crashes,next due", rows, width)
     yield from _with_errors(table, [task["last_error"] for task in tasks])
     yield _total(reply["counts"], len(rows), "task")
+
+
+def _runs(reply: Reply, width: int | None) -> Iterator[Text]:
+    runs = reply["runs"]
+    rows = [
+        [r["path"], r["due"], _status(r["outcome"]), r["attempt"], _took(r["seconds"]), r["node"]]
+        for r in runs
+    ]
+    table = _fitted(_table("task,due,outcome,try,took,node", rows, width, least=25), width)
+    for line, error in zip(table, [None, *(run["error"] for run in runs)], strict=False):
+        yield line
+        if error and reply["failed"]:
+            yield from _indented(error)
+        elif error:
+            yield from _fitted([_text(f"  {error.rstrip().splitlines()[-1]}", "red")], width)
+    if not runs:
+        yield Text("no failed runs" if reply["failed"] else "no runs")
+
+
+def _took(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(round(seconds, 3 if seconds < 10 else 0))
 
 
 def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:

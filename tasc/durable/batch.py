@@ -1,13 +1,16 @@
 """Jobs on their way to the store: one, a group, or all of a `with pool.batch():` block."""
 
+import sys
+import threading
 from contextvars import ContextVar
 from typing import Any, Self
 
 from tasc.durable.drafts import Draft, NewJob
 from tasc.durable.drivers import Driver
 from tasc.durable.job import StoredFuture, StoredJob, future_of
-from tasc.durable.store import Holders, JobStore, forbid_blocking, off_the_loop
+from tasc.durable.store import Holders, JobStore
 from tasc.durable.watcher import Watcher
+from tasc.execution.blocking import forbid_blocking, is_on_a_loop, off_the_loop
 
 NEVER_STORED = "since its block was never stored"
 REPEATED = "since a group with this key was queued before"
@@ -79,6 +82,7 @@ class Batch:
         self._watcher, self._connection = watcher, connection
         self.commit: Commit | None = None
         self.outer: Batch | None = None
+        self.owner: object = None
 
     def __enter__(self) -> Self:
         if self._connection is None:
@@ -98,7 +102,7 @@ class Batch:
 
     def _open(self, is_async: bool) -> Self:
         self.commit = new_commit(self._watcher, self._connection, is_async)
-        self.outer = _open_batch.get()
+        self.outer, self.owner = _open_batch.get(), _caller()
         _open_batch.set(self)
         return self
 
@@ -112,11 +116,16 @@ class Batch:
 def open_commit(store: JobStore) -> Commit | None:
     """That of the batch which the caller is inside, if there is one for this store."""
     batch = _open_batch.get()
-    while batch is not None:
+    # A task that is started inside the block inherits its context, and may outlast it.
+    while batch is not None and batch.owner == _caller():
         if (commit := batch.commit) is not None and commit.draft.topic == store.topic:
             return commit
         batch = batch.outer
     return None
+
+
+def _caller() -> object:
+    return sys.modules["asyncio"].current_task() if is_on_a_loop() else threading.get_ident()
 
 
 def new_commit(watcher: Watcher, connection: object, is_async: bool) -> Commit:

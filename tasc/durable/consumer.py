@@ -43,7 +43,7 @@ class Consumer:
         self.held: dict[str, Claim] = {}
         """The claims whose outcome the store does not have yet."""
         self.ended = Counter[JobStatus]()
-        self.is_closed = self.is_paused = self._is_claiming = False
+        self.is_closed = self.is_paused = self._is_claiming = self._is_cut_off = False
         self.idlers: Waiters = []
         settings, terms = spec.settings, store.terms(spec.name)
         keep = KEEP_SECONDS if settings.keep is None else settings.keep
@@ -63,7 +63,10 @@ class Consumer:
         """How many jobs it can take once `ending` are reported. `end_claiming` must follow."""
         self._is_claiming = True  # Before reading `is_closed`: a stop must wait for this claim.
         room = self.spec.settings.size + self.executor.slots.lent - len(self.held) + ending
-        return 0 if self.is_closed else max(room, 0)
+        if self.is_closed:  # But an attempt that waits for another job could never end.
+            waiting = 0 if self._is_cut_off else self.executor.slots.lent
+            room = min(room, waiting - (len(self.held) - ending - waiting))
+        return max(room, 0)
 
     def end_claiming(self) -> None:
         self._is_claiming = False
@@ -75,7 +78,7 @@ class Consumer:
             self.cut_off(deposed)
         claim.begin(self, results)
         self.held[claim.id] = claim
-        if self.is_closed:
+        if self._is_cut_off:
             self._report(outcomes.released(claim, has_begun=False, is_over=True))
             return
         try:
@@ -111,6 +114,9 @@ class Consumer:
 
     def close(self) -> None:
         self.is_closed = True
+
+    def start_no_more(self) -> None:
+        self._is_cut_off = True
 
     def is_idle(self) -> bool:
         return not self._is_claiming and not self.held

@@ -18,6 +18,8 @@ from tasc.settings import options
 from tasc.values.codec import Codec
 from tasc.values.keys import key_part
 
+NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
+"""The values of the column `undo`."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
 _NO_OPTIONS = JobSettings()
 
@@ -37,6 +39,8 @@ class Dependency(Protocol):
 
     def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
         """Raises `ValueError` unless it is in this store, or among those about to be."""
+
+    def is_known_success(self) -> bool: ...
 
 
 class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -122,7 +126,7 @@ class Draft:
             options=stored_options,
             takes=values.to_text(slots) if slots else None,
             group=None if group is None else group.id,
-            undo=undo if group is not None and group.on_error == "undo" else 0,
+            undo=undo if group is not None and group.on_error == "undo" else NO_UNDO,
         )
         self.jobs.append(job)
         self.edges += [(holder, parent, id, must) for parent, must in needs.items()]
@@ -160,7 +164,9 @@ class Draft:
                 raise ValueError("a durable job can wait only for durable jobs and groups")
             return dependency.id_as_dependency(self.topic, self.nameable)
 
-        return [options.read_one(option, each, read) for each in listed(value)]
+        ids = [(options.read_one(option, each, read), each) for each in listed(value)]
+        # One that is known to have succeeded may have been purged, and is needed only for a result.
+        return [id for id, each in ids if option == "args" or not each.is_known_success()]
 
 
 def stored_key(pool: PoolTerms, key: Hashable, is_group: bool) -> str:
@@ -177,7 +183,7 @@ def _pack(pool: PoolTerms, args: Any, kwargs: Any) -> str | None:
 def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, str | None, int]:
     """The checked options, those to store as text, and the kind of undo."""
     if not given:
-        return _NO_OPTIONS, None, 0
+        return _NO_OPTIONS, None, NO_UNDO
     plain = {name: each for name, each in given.items() if name not in values.FUNCTION_OPTIONS}
     names = {
         option: options.read_one(option, given[option], pool.handlers.name_of)
@@ -186,5 +192,7 @@ def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, 
     }
     defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}
     settings = options.read(JobSettings, defaults | plain)
-    undo = 2 if "undo_unknown" in names else int("undo" in names)
+    undo = (
+        UNDO_ALWAYS if "undo_unknown" in names else UNDO_BY_RESULT if "undo" in names else NO_UNDO
+    )
     return settings, values.write_options(settings, [*plain], names), undo

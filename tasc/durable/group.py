@@ -9,10 +9,10 @@ from tasc.durable.drafts import NewJob
 from tasc.durable.job import StoredFuture, StoredJob, future_of, job_from
 from tasc.durable.rows import GROUP_NAME, JobRow
 from tasc.durable.sql import reading, steering
-from tasc.durable.store import forbid_blocking, off_the_loop
 from tasc.durable.values import read_error
 from tasc.durable.watcher import Watcher
 from tasc.errors import InvalidSetting, TascError, UnknownJob
+from tasc.execution.blocking import forbid_blocking, off_the_loop
 from tasc.jobs.errors import GroupFailed, group_failed
 from tasc.jobs.group import QUEUED_ONCE, Group
 from tasc.jobs.group_run import NOT_OPEN, NOT_QUEUED
@@ -87,6 +87,9 @@ class StoredGroup(Group):
 
     def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
         return self._future.id_as_dependency(topic, unstored)
+
+    def is_known_success(self) -> bool:
+        return self._future.ended_as is SUCCESS
 
     def wait(self, timeout: float | None = None) -> bool:
         future = self._prepared(timeout, "wait()")
@@ -169,9 +172,12 @@ class StoredGroup(Group):
         check_member(request)
         if request.options.pop("connection", None) is not None:
             raise InvalidSetting("connection", ..., "a group is stored whole; pass it to group()")
-        pool = request.options.pop("pool", None)
-        name = group.pool if pool is None else getattr(pool, "name", pool)
-        terms = self._watcher.store.terms(options.read_one("pool", name, options.plain_name))
+        pool, store = request.options.pop("pool", None) or group.pool, self._watcher.store
+        if not isinstance(pool, str) and getattr(pool, "topic", None) != store.topic:
+            raise InvalidSetting("pool", pool, "pass a durable pool of this store, or its name")
+        terms = store.terms(
+            options.read_one("pool", getattr(pool, "name", pool), options.plain_name)
+        )
         job = commit.handle_for(commit.draft.add_job(terms, request, group))
         self._future.members.append(job)
         return job

@@ -11,15 +11,13 @@ from supervisors import ActorSystem
 from tasc.durable import values
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import steering
-from tasc.durable.store import forbid_blocking, is_on_a_loop, off_the_loop
 from tasc.durable.watcher import Watcher
 from tasc.errors import BadResult, StoreError, TascError, UnknownJob
+from tasc.execution.blocking import forbid_blocking, is_on_a_loop, off_the_loop
 from tasc.jobs.future import JobFuture
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, UNDONE, JobStatus
-from tasc.jobs.settings import LATE_RETURN_TIMEOUT
+from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, JobStatus
 from tasc.jobs.state import JobState
-from tasc.settings.durations import to_seconds
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -67,8 +65,7 @@ class StoredFuture(JobFuture):
     def needs_watching(self) -> bool:
         if not self.is_stored or self.status is PURGED or self.handle() is None:
             return False
-        may_be_undone = self.row is not None and self.row.undo > 0 and self.status is not UNDONE
-        return self.ended_as is None or may_be_undone
+        return self.ended_as is None or (self.row is not None and self.row.may_be_undone)
 
     def load(self, row: JobRow) -> None:
         """Take a row that has just been read, so that the first look need not read it again."""
@@ -159,9 +156,11 @@ class StoredFuture(JobFuture):
         if self.ended_as is None:
             name = "abort()" if aborts else "cancel()"
             self.check_may_steer(name)
-            wait = self._late_return_timeout() if aborts else None
-            statements = steering.ABORT if aborts else steering.CANCEL
-            self.watcher.store.steer(statements, id=self.id, reason=f"by {name}", wait=wait)
+            store, reason = self.watcher.store, f"by {name}"
+            if not aborts:
+                store.steer(steering.CANCEL, id=self.id, reason=reason)
+            elif (row := store.find(self.id)) is not None:
+                store.abort(row, reason)
             self.watcher.refresh([self])
 
     def check_may_steer(self, name: str) -> None:
@@ -176,14 +175,6 @@ class StoredFuture(JobFuture):
             raise ValueError(f"{NOT_STORED}; queue what waits for it after that")
         id: str = self.id
         return id
-
-    def _late_return_timeout(self) -> float:
-        default = self.watcher.store.terms(self.pool).defaults.get("timeout")
-        with contextlib.suppress(ValueError):
-            given = values.given_options(None if (row := self.look().row) is None else row.options)
-            if timeout := given["timeout"] if "timeout" in given else to_seconds(default):
-                return float(timeout)
-        return LATE_RETURN_TIMEOUT
 
 
 class StoredJob(Job[T]):
@@ -221,9 +212,11 @@ class StoredJob(Job[T]):
     def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
         return self._record.id_as_dependency(topic, unstored)
 
+    def is_known_success(self) -> bool:
+        return self._record.ended_as is SUCCESS
+
     async def _without_blocking(self, call: Callable[[], R]) -> R:
-        result: R = await off_the_loop(call)
-        return result
+        return await off_the_loop(call)
 
 
 def future_of(job: StoredJob[Any]) -> StoredFuture:

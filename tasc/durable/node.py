@@ -12,9 +12,9 @@ from tasc.durable.job import StoredJob, future_of
 from tasc.durable.pool import StoredPool
 from tasc.durable.runner import Runner
 from tasc.durable.sql import reading
-from tasc.durable.store import forbid_blocking
 from tasc.durable.watcher import Watcher
 from tasc.errors import TascError
+from tasc.execution.blocking import forbid_blocking
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.jobs.job import Job
@@ -87,6 +87,7 @@ class DurablePoolRun:
     def end_stop(self) -> list[Job[Any]]:
         """Give back the attempts that still run, and return their jobs."""
         consumer, jobs = self._consumer, list[Job[Any]]()
+        consumer.start_no_more()
         for claim in list(consumer.held.values()):
             is_running = claim.call in self.executor.running
             consumer.cut_off(claim)

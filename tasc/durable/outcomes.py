@@ -29,6 +29,7 @@ class Claim:
 
     id: str
     token: int
+    """The value of the column `claim` under which this attempt runs."""
     pool: str
     name: str
     attempts: int
@@ -43,6 +44,7 @@ class Claim:
     own_outcome: str | None
     own_result: str | None
     owner: Any = None
+    """Its `Consumer`."""
     settings: JobSettings = JobSettings()  # noqa: RUF009  # It is frozen.
     results: dict[str, str | None] | None = None
     """Of the jobs among its arguments."""
@@ -79,6 +81,20 @@ class Effect(NamedTuple):
     claim: int
     result: str | None
     doubt: int
+
+
+class Report(NamedTuple):
+    """A row of `REPORT_OTHER`."""
+
+    id: str
+    claim: int
+    status: JobStatus
+    delay: float = 0.0
+    refunded_attempts: int = 0
+    error: str | None = None
+    doubt: int = 0
+    late_return_wait: float | None = None
+    """Given if the attempt may still be running."""
 
 
 class Outcome(NamedTuple):
@@ -120,12 +136,14 @@ def unreadable(claim: Claim, error: Unreadable) -> Outcome:
 
 def released(claim: Claim, has_begun: bool, is_over: bool) -> Outcome:
     """The node is stopping or has lost the claim, which is no fault of the job's."""
-    return _other(claim, RETRYING, is_refunded=True, doubt=has_begun, is_over=is_over)
+    may_still_act = has_begun and not is_over and claim.may_need_undo
+    wait = claim.settings.late_return_timeout if may_still_act else None
+    return _other(claim, RETRYING, 0.0, True, None, has_begun, wait, is_over)
 
 
 def never_received(id: str, token: int) -> Outcome:
     """For a claim that was committed, though the answer did not reach this node."""
-    return Outcome(None, RETRYING, (id, token, RETRYING, 0, 1, None, 0, None))
+    return Outcome(None, RETRYING, Report(id, token, RETRYING, refunded_attempts=1))
 
 
 def _other(
@@ -139,6 +157,6 @@ def _other(
     is_over: bool = True,
 ) -> Outcome:
     id, token = claim.id, claim.token
-    row = id, token, status, delay, int(is_refunded), error, int(doubt), late_return_wait
+    row = Report(id, token, status, delay, int(is_refunded), error, int(doubt), late_return_wait)
     effect = Effect(id, token, None, int(doubt)) if is_over and claim.may_need_undo else None
     return Outcome(claim, status, row, effect, len(error or ""))

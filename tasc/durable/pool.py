@@ -9,9 +9,9 @@ from tasc.durable.drafts import stored_key
 from tasc.durable.group import StoredGroup
 from tasc.durable.job import job_from
 from tasc.durable.sql import reading
-from tasc.durable.store import forbid_blocking, off_the_loop
 from tasc.durable.watcher import Watcher
 from tasc.errors import InvalidSetting, NotRunning, UnknownJob
+from tasc.execution.blocking import forbid_blocking, off_the_loop
 from tasc.jobs.group import Group
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import JobStatus
@@ -31,6 +31,7 @@ class StoredPool(Pool):
     def __init__(self, watcher: Watcher, name: str) -> None:
         self._watcher, self._store, self._name = watcher, watcher.store, name
         self._is_shut_down = False
+        self.topic = watcher.store.topic
 
     def __repr__(self) -> str:
         return f"<Pool {self.name!r} in {self._store.url}>"
@@ -48,6 +49,11 @@ class StoredPool(Pool):
         if is_own:
             commit.store()
         return job
+
+    async def asubmit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Job[Any]:
+        if open_commit(self._store) is not None:
+            return self.submit(fn, *args, **kwargs)
+        return await super().asubmit(fn, *args, **kwargs)
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         with self.batch():
@@ -137,8 +143,7 @@ class StoredPool(Pool):
         self._store.set_paused(self._name, False)
 
     async def _without_blocking(self, call: Callable[[], T]) -> T:
-        result: T = await off_the_loop(call)
-        return result
+        return await off_the_loop(call)
 
     # Ending
 

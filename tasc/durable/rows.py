@@ -1,13 +1,17 @@
 """A job or a group, as it was read from the store."""
 
+import contextlib
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from supervisors.lowlevel import summary
-from tasc.durable.values import read_error
+from tasc.durable.values import given_options, read_error
 from tasc.jobs.lifecycle import CANCELLED, QUEUED, UNDO_FAILED, UNDOING, UNDONE, JobStatus
+from tasc.jobs.settings import LATE_RETURN_TIMEOUT
 from tasc.jobs.state import KEPT_STEPS
 from tasc.jobs.views import JobSummary
+from tasc.settings.durations import to_seconds
 
 GROUP_NAME = "(group)"
 
@@ -34,6 +38,7 @@ class JobRow(NamedTuple):
     lost: int
     due: float
     options: str | None
+    group_outcome: str | None
     args: str | None = None
     takes: str | None = None
     result: str | None = None
@@ -49,6 +54,21 @@ class JobRow(NamedTuple):
     @property
     def ended_as(self) -> JobStatus | None:
         return _STATUSES.get(self.outcome or "")
+
+    @property
+    def may_be_undone(self) -> bool:
+        is_group_over = self.group_outcome not in (None, UNDO_FAILED)
+        return self.undo > 0 and self.status is not UNDONE and not is_group_over
+
+    def late_return_timeout(self, defaults: Mapping[str, object]) -> float:
+        """As in `JobSettings`. `defaults` are its pool's, if they are known here."""
+        with contextlib.suppress(ValueError):
+            given = given_options(self.options)
+            timeout = (
+                given["timeout"] if "timeout" in given else to_seconds(defaults.get("timeout"))
+            )
+            return float(timeout or LATE_RETURN_TIMEOUT)
+        return LATE_RETURN_TIMEOUT
 
     def steps(self) -> tuple[Any, ...]:
         """As in `JobState`. The attempts of an undo are no steps of its job."""

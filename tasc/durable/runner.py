@@ -15,7 +15,6 @@ from collections.abc import Callable
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, summary
-from tasc.durable import news
 from tasc.durable.consumer import Consumer
 from tasc.durable.outcomes import Effect, Outcome
 from tasc.durable.sql.running import BATCH
@@ -23,7 +22,8 @@ from tasc.durable.store import CHANNEL, JobStore, connect
 from tasc.durable.turns import Turns
 from tasc.errors import StoreError
 from tasc.log import log
-from tasc.store.database import Database
+from tasc.store import news
+from tasc.store.database import Database, TooSlow
 
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
 MAX_RETRY_SECONDS = 1.0
@@ -97,13 +97,16 @@ class Runner:
     # The thread
 
     def _serve(self) -> None:
-        pause, timeout = 0.0, min(max(self._lease, MIN_IO_TIMEOUT), MAX_IO_TIMEOUT)
+        usual = timeout = min(max(self._lease, MIN_IO_TIMEOUT), MAX_IO_TIMEOUT)
+        pause = 0.0
         while not self._is_closed:
             try:
                 with contextlib.closing(connect(self._store.url, timeout, True)) as database:
                     self._work(database)
             except Exception as error:
                 pause = 0.0 if self.problem is None else min(pause * 2 + 0.02, MAX_RETRY_SECONDS)
+                # A huge group may need a long statement, and would else be tried for ever.
+                timeout = min(timeout * 2, MAX_IO_TIMEOUT) if isinstance(error, TooSlow) else usual
                 self._on_failure(error)
                 self._rest(time.monotonic() + pause)
         self._release(len(self._busy_tokens))

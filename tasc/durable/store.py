@@ -3,25 +3,25 @@
 import itertools
 import logging
 import math
-import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from supervisors import Clock
 from tasc import store
-from tasc.durable import ids, news
+from tasc.durable import ids
 from tasc.durable.drafts import Draft, PoolTerms
 from tasc.durable.drivers import Driver, driver_for
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import queueing, reading, schema, settling, steering
 from tasc.durable.values import to_text
-from tasc.errors import InvalidSetting, StoreError, TascError
+from tasc.errors import InvalidSetting, StoreError
+from tasc.execution.blocking import off_the_loop
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import PoolSpec
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
+from tasc.store import news, runs
 from tasc.store.connections import TIMEOUT, Connections
 from tasc.store.database import Database, Lock, Rows, Statement
 from tasc.store.dialects import POSTGRES
@@ -149,7 +149,7 @@ class JobStore:
 
     def _ensure_tables(self) -> None:
         if not self._has_tables:
-            self._has_tables = self._connections.use(lambda _: True)
+            self._has_tables = self._connections.use(lambda _: True)  # Connecting creates them.
 
     def _should_notify(self) -> bool:
         if self.url.file is not None or time.monotonic() < self._notified_at + NOTIFY_EVERY_SECONDS:
@@ -176,19 +176,34 @@ class JobStore:
         statement = reading.listing(pool is not None, status, is_overview=True)
         return self.rows(statement, pool=pool, limit=limit, start=before)
 
+    def pools(self) -> list[str]:
+        return sorted(name for (name,) in self.read(reading.POOLS))
+
     # Steering
 
     def set_paused(self, pool: str, is_paused: bool) -> None:
         self.steer([steering.SET_PAUSED], pool=pool, paused=int(is_paused))
 
+    def abort(self, row: JobRow, reason: str) -> None:
+        """A job, or the members of a group."""
+        rows = self.rows(reading.MEMBERS, id=row.id) if row.handler is None else [row]
+        waits = (each.late_return_timeout(self.terms(each.pool).defaults) for each in rows)
+        self.steer(steering.ABORT, id=row.id, reason=reason, wait=max(waits, default=0.0))
+
     def steer(self, statements: Sequence[str], **values: object) -> bool:
         """Run them and settle what follows. Says whether the last one returned a row."""
         every = [*statements, *settling.SETTLE, queueing.NOTIFY]
         parts = [(each, self.values(**values)) for each in every]
-        results = self._connections.use(lambda database: database.write(parts, self.lock()))
+        sent: list[Database] = []
+
+        def write(database: Database) -> list[Rows]:
+            sent.append(database)
+            return database.write(parts, self.lock())
+
+        results = self._connections.use(write)
         log_unknown(results[len(statements) + settling.UNKNOWN_MEMBERS])
         news.announce(self.topic)
-        return bool(results[len(statements) - 1])
+        return bool(results[len(statements) - 1]) or len(sent) > 1  # The first may have done it.
 
 
 def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
@@ -212,31 +227,14 @@ def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
 
 def schema_for_postgres() -> str:
     """The tables of tasks, which must be there first, and then those of jobs."""
-    statements = (each.format_map(POSTGRES) for each in (*CREATE_FOR_TASKS, *schema.CREATE))
+    for_tasks = *CREATE_FOR_TASKS, *runs.CREATE, runs.ORDER_KEYS
+    statements = (each.format_map(POSTGRES) for each in (*for_tasks, *schema.CREATE))
     return "".join(f"{each};\n" for each in statements)
 
 
 def log_unknown(members: Rows) -> None:
     for id, handler, pool in members:
         log.emit(logging.ERROR, "job_outcome_unknown", pool=pool, job=id, function=handler)
-
-
-def is_on_a_loop() -> bool:
-    try:
-        return "asyncio" in sys.modules and bool(sys.modules["asyncio"].get_running_loop())
-    except RuntimeError:
-        return False
-
-
-def forbid_blocking(name: str, awaitable_form: str) -> None:
-    if is_on_a_loop():
-        raise TascError(f"{name} would block the event loop on the store; use {awaitable_form}")
-
-
-async def off_the_loop(call: Callable[[], Any]) -> Any:
-    import asyncio
-
-    return await asyncio.to_thread(call)
 
 
 def _holders(rows: Rows) -> Holders | None:

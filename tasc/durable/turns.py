@@ -171,7 +171,13 @@ class Turns:
     def _take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> "Turn | None":
         transaction = _Transaction(self._store)
         ended = [each for each in reports if isinstance(each, Outcome)]
-        reported = _add_reports(transaction, ended, reports)
+        reported = _add_outcomes(transaction, ended)
+        # After the outcomes, since an effect may be the late return of one of them.
+        late = [
+            (each, transaction.add(running.REPORT_EFFECT, **each._asdict()))
+            for each in reports
+            if isinstance(each, Effect)
+        ]
         rescues = [
             (each, transaction.add(running.RESCUE, **_rescue(each, owner)))
             for each, work in self._pools.items()
@@ -183,7 +189,7 @@ class Turns:
             expired = transaction.add(running.EXPIRE)
         # A member's end is settled in its own commit, so that no member starts after a failure.
         has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
-        if self._must_settle or self._must_expire or rescues or has_member or ended != reports:
+        if self._must_settle or self._must_expire or rescues or has_member or late:
             settled = min(transaction.add(each) for each in settling.SETTLE)
             transaction.add(queueing.NOTIFY)
         if self._must_promote or rescues:
@@ -199,6 +205,9 @@ class Turns:
 
         taken = {(id, token): mark for index in reported for id, token, mark in results[index]}
         effects = _take_reported(ended, taken)
+        for effect, index in late:
+            if effect.result is not None and not results[index]:
+                log.error("job_returned_after_its_undo", job=effect.id)
         for consumer, index in rescues:
             _log_rescued(consumer, results[index])
         self._must_expire = expired is not None and self._log_expired(results[expired])
@@ -236,13 +245,14 @@ class Turns:
             if not (free := min(consumer.begin_claiming(ending[consumer]), running.BATCH)):
                 continue
             has_suspect |= wants_suspect
-            sizes = {True: int(wants_suspect), False: (free - wants_suspect) * wants_jobs}
+            sizes = [(True, 1)] if wants_suspect else []
+            if wants_jobs and free > len(sizes):
+                sizes.append((False, free - len(sizes)))
             values, has_limits = {"pool": consumer.name, "session": session}, work.agenda.has_limits
             if has_limits:
                 transaction.add(running.REFILL, **values)
-            for is_suspect in filter(sizes.get, sizes):
+            for is_suspect, size in sizes:
                 statement = running.CLAIM_WITHIN_LIMITS if has_limits else running.CLAIM
-                size = sizes[is_suspect]
                 index = transaction.add(statement, suspect=int(is_suspect), free=size, **values)
                 claims.append((consumer, is_suspect, size, index))
             if has_limits:
@@ -278,21 +288,14 @@ class Turn:
     has_changed_jobs: bool
 
 
-def _add_reports(
-    transaction: _Transaction, ended: list[Outcome], reports: Sequence[Outcome | Effect]
-) -> list[int]:
+def _add_outcomes(transaction: _Transaction, ended: list[Outcome]) -> list[int]:
     successes = [each.row for each in ended if each.status is SUCCESS]
     others = [each.row for each in ended if each.status is not SUCCESS]
-    places = [
+    return [
         transaction.add(statement, rows=to_text(rows))
         for statement, rows in ((running.REPORT_SUCCESS, successes), (running.REPORT_OTHER, others))
         if rows
     ]
-    # After the outcomes, since an effect may be the late return of one of them.
-    for each in reports if len(ended) < len(reports) else ():
-        if isinstance(each, Effect):
-            transaction.add(running.REPORT_EFFECT, **each._asdict())
-    return places
 
 
 def _take_reported(ended: list[Outcome], taken: Container[tuple[object, ...]]) -> list[Effect]:

@@ -9,13 +9,13 @@ from typing import Protocol
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer
-from tasc.durable import news
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import reading
 from tasc.durable.store import JobStore
 from tasc.durable.values import to_text
 from tasc.errors import StoreError
 from tasc.log import log
+from tasc.store import news
 
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
 REST_FACTOR = 3

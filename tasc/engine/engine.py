@@ -39,6 +39,7 @@ from tasc.jobs.pool import NO_STORE
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.views import PoolNode
 from tasc.log import log
+from tasc.schedules.own import SCHEDULE_KEYS, read_own
 from tasc.settings import options
 from tasc.settings.runtime import RuntimeSettings
 from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription
@@ -53,7 +54,7 @@ from tasc.tasks.supervisor import TaskSupervisor
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
-    from tasc.durable.watcher import Watcher
+    from tasc.engine.stored import Stored
 
 KEPT_ENDED_POOLS = 10
 MAX_OVERRUN_SECONDS = 5.0
@@ -72,9 +73,9 @@ class Service(Protocol):
 
 class Engine:
     def __init__(
-        self, settings: RuntimeSettings, env: ExecutionEnv, stored_jobs: Callable[[], Watcher]
+        self, settings: RuntimeSettings, env: ExecutionEnv, stored: Callable[[], Stored]
     ) -> None:
-        self.settings, self.env, self.stored_jobs = settings, env, stored_jobs
+        self.settings, self.env, self.stored = settings, env, stored
         self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
         self.pools: dict[str, RunningPool] = {}
@@ -84,7 +85,7 @@ class Engine:
         if settings.store is not None:
             from tasc.cluster import service
 
-            self.cluster = service.Cluster(settings, env)
+            self.cluster = service.Cluster(settings, env, stored().tasks)
         self._tree: Tree | None = None
         self._services: Sequence[Service] = ()
         self._by_class: dict[type, dict[str, Scheduler]] = {}
@@ -231,15 +232,19 @@ class Engine:
         args: Any,
         subscriber: object = None,
         detached: bool = True,
-        delivery: Mapping[str, object] | None = None,
+        keywords: Mapping[str, object] | None = None,
     ) -> Receiver:
-        scheduler = self.open_scheduler(key)
+        """`keywords` are those of the delivery, and of the task's own schedule."""
+        scheduler, delivery, own = self.open_scheduler(key), keywords, None
+        if keywords and not keywords.keys().isdisjoint(SCHEDULE_KEYS):
+            own = read_own({key: keywords[key] for key in SCHEDULE_KEYS if key in keywords})
+            delivery = {key: keywords[key] for key in keywords if key not in SCHEDULE_KEYS}
         if type(detached) is not bool:
             raise InvalidSetting("detached", detached, "use true or false")
         if task_id is ALL:
-            raise InvalidSetting("task_id", task_id, "only subscribe() takes it; give an id")
+            scheduler.check_id(task_id)
         receiver = new_receiver(scheduler, task_id, subscriber, delivery, detached)
-        return scheduler.schedule(receiver, args, detached)
+        return scheduler.schedule(receiver, args, detached, own)
 
     def subscribe(
         self, key: object, task_id: Hashable, subscriber: object, delivery: Mapping[str, object]
@@ -297,7 +302,7 @@ class Engine:
             return MemoryPoolRun(spec, self.env, on_ended)
         from tasc.durable import node, runner
 
-        watcher, session = self.stored_jobs(), self.cluster.connection.session
+        watcher, session = self.stored().watcher, self.cluster.connection.session
         if self._runner is None:
             lease = self.settings.lease
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
@@ -408,7 +413,7 @@ class Engine:
                 service.close()
             if self.cluster is not None:
                 self.cluster.close(0)
-                self.stored_jobs().close()
+                self.stored().close()
             self.env.loop.close()
             self.env.system.close()
             if self._tree is not None:

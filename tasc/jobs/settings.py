@@ -71,12 +71,6 @@ DURABLE_OPTIONS = ("connection", "pool")
 ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
 
 
-def _moment(value: object) -> float:
-    if not isinstance(value, datetime) or value.utcoffset() is None:
-        raise ValueError("pass a datetime with a time zone")
-    return value.timestamp()
-
-
 def _exception_types(value: object) -> tuple[type[BaseException], ...]:
     kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
@@ -97,7 +91,7 @@ class JobSettings:
     """Durations are seconds, and `at` is a wall time."""
 
     delay: float | None = option(to_seconds)
-    at: float | None = option(_moment)
+    at: float | None = option(options.moment)
     priority: int = option(count(-(10**9)), 0)
     reschedule_if: Callable[[], Any] | None = option(function)
     retries: int = option(count(0), 0)
@@ -180,10 +174,10 @@ class PoolSettings:
 
     @property
     def bucket(self) -> tuple[float | None, int]:
-        """Tokens a second, and how many may gather: by default those of a tenth of a second."""
+        """Tokens a second, and how many may gather."""
         if self.rate is None:
             return None, 1
-        return self.rate.per_second, self.burst or math.ceil(self.rate.per_second / 10)
+        return self.rate.per_second, self.burst or self.rate.burst
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,13 @@ class Schedule:
         """The due time to go on with, now that `due` has passed, and how many that skips."""
         raise NotImplementedError
 
+    def last_times(self, due: float, end: float, interval: float | None, count: int) -> list[float]:
+        """The last `count` due times from `due` up to `end`."""
+        return [due]
+
+    def can_be_due_at(self, time: float) -> bool:
+        return True
+
     def to_wall(self, due: float) -> float:
         return due if self.on_wall_clock else round(due + self._offset(), 3)
 
@@ -97,6 +104,14 @@ class FixedRate(Schedule):
             chosen = self._following(chosen, interval)
         return chosen, 0 if chosen == due else self._count(due, chosen, interval)
 
+    def last_times(self, due: float, end: float, interval: float | None, count: int) -> list[float]:
+        if not interval:
+            return [due]
+        first = self._recent(due, end, interval, count)
+        return [
+            first + n * interval for n in range(math.floor((end - first) / interval + 1e-9) + 1)
+        ]
+
     def _following(self, due: float, interval: float | None) -> float:
         assert interval
         return due + interval
@@ -121,6 +136,12 @@ class CronSchedule(FixedRate):
 
     def first(self, now: float, interval: float | None) -> float:
         return self._cron.after(now)
+
+    def last_times(self, due: float, end: float, interval: float | None, count: int) -> list[float]:
+        return list(self._cron.last_before(due, end, count))
+
+    def can_be_due_at(self, time: float) -> bool:
+        return time == math.inf or self._cron.after(time - 0.5) == time
 
     def _following(self, due: float, interval: float | None) -> float:
         return self._cron.after(due)

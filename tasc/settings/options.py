@@ -76,6 +76,12 @@ def iso_time(value: str) -> datetime:
         raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
 
 
+def moment(value: object) -> float:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise ValueError("pass a datetime with a time zone")
+    return value.timestamp()
+
+
 def function(value: object) -> object:
     if not callable(value):
         raise ValueError("pass a function, without calling it")

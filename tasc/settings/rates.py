@@ -1,5 +1,6 @@
 """Reading a rate, such as `"100/s"` or `"1000/1h"`."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -19,6 +20,11 @@ class Rate(NamedTuple):
     @property
     def per_second(self) -> float:
         return self.starts / self.seconds
+
+    @property
+    def burst(self) -> int:
+        """How many may start at once by default: those of a tenth of a second."""
+        return math.ceil(self.per_second / 10)
 
 
 def read_rate(value: object) -> Rate:

@@ -1,4 +1,4 @@
-"""Where a store is. Its password is kept out of all that is shown."""
+"""Where a store is. Its password and other secrets are kept out of all that is shown."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from pathlib import Path
 from tasc.errors import InvalidSetting
 
 _FORMS = 'write "sqlite:///tasc.db", "sqlite:////absolute/tasc.db" or "postgresql://user@host/name"'
+# libpq decodes the names of options, so one with an escape in it may be any of these.
+_SECRET = r"(?:password|secret|_key|token|[?&][^=&]*%[^=&]*)\s*="
 _LEASE_ONLY = re.compile(r"\?liveness=lease$|&liveness=lease\b|(?<=\?)liveness=lease&")
 
 
@@ -57,8 +59,8 @@ def read_url(value: object) -> StoreUrl:
 def _without_password(url: str) -> str:
     """It errs toward hiding too much, since the URL may be malformed."""
     up_to_colon = r"^((?:[^:]*://)?+[^:]*:)(?=.*@)"
-    url = re.sub(rf"(?is){up_to_colon}(?:.*password\s*=.*|.*(?=@))", r"\1***", url)
-    return re.sub(r"(?is)(password\s*=).*", r"\1***", url)
+    url = re.sub(rf"(?is){up_to_colon}(?:.*{_SECRET}.*|.*(?=@))", r"\1***", url)
+    return re.sub(rf"(?is)({_SECRET}).*", r"\1***", url)
 
 
 def _read_file(rest: str) -> Path:

@@ -1,8 +1,10 @@
 """Connections to a store, and in it: versioned records, their log, and sessions."""
 
+from supervisors import Clock
 from tasc.settings.store_url import StoreUrl
 from tasc.store.base import Entry, Gap, Position, Store, Write
 from tasc.store.database import Database
+from tasc.store.history import ensure_tables
 
 __all__ = ["Entry", "Gap", "Position", "Store", "Write", "connect", "open_database"]
 
@@ -21,5 +23,18 @@ def open_database(url: StoreUrl, timeout: float, waits_its_turn: bool = True) ->
     return PostgresDatabase(url, timeout)
 
 
-def connect(url: StoreUrl, namespace: str, timeout: float) -> Store:
-    return Store(open_database(url, timeout), namespace)
+def connect(
+    url: StoreUrl,
+    namespace: str,
+    timeout: float,
+    clock: Clock | None = None,
+    waits_its_turn: bool = True,
+) -> Store:
+    database = open_database(url, timeout, waits_its_turn)
+    try:
+        has_history = ensure_tables(database)
+        database.insist_on_indexes()
+    except BaseException:
+        database.close()
+        raise
+    return Store(database, namespace, has_history, clock)

@@ -4,18 +4,25 @@ Any operation may raise `OSError`, and the store must then be closed.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
 
-from tasc.store import sql
-from tasc.store.database import Database, Lock, Rows, Values
+from supervisors import Clock
+from tasc.errors import StoreError
+from tasc.store import history, runs, sql
+from tasc.store.database import Database, Lock, Rows, Statement, Values
+from tasc.store.history import NewRun
 
 MIN_LOG_BYTES = 4 * 2**20
 """Kept even when every session has read it, so that a node that returns soon misses nothing."""
 MAX_LOG_BYTES = 64 * 2**20
 MAX_ENTRIES_READ = 100
+MEMBERSHIP = "roster"
+"""The kind of record that every task has."""
+NO_SESSION = ""
+"""What a client commits under."""
 
 
 class Write(msgspec.Struct, array_like=True, gc=False):
@@ -53,39 +60,78 @@ def new_token() -> str:
     return os.urandom(7).hex()
 
 
+def new_session() -> str:
+    return f"{sql.FORMAT}.{new_token()}"
+
+
+def reads_only_format_1(session: str) -> bool:
+    return "." not in session
+
+
+def refusal_for_old_nodes(names: Iterable[str]) -> StoreError:
+    return StoreError(
+        f"a schedule of a task's own needs store format 2, which node {min(names)} cannot read; "
+        "upgrade or stop every older node first"
+    )
+
+
 def session_key(session: str) -> str:
     """Each session has a record, so that its start and its end are in the log."""
     return f"{session}\tsession"
 
 
 class Store:
-    def __init__(self, database: Database, namespace: str) -> None:
-        self._db, self._url, self._namespace = database, database.url, namespace
+    def __init__(
+        self, database: Database, namespace: str, has_history: bool, clock: Clock | None = None
+    ) -> None:
+        """A `clock` stands in for the store's, in all but leases."""
+        self._db, self._namespace, self._clock = database, namespace, clock
+        self.has_history = has_history
+
+    @property
+    def format(self) -> int:
+        """It may have been raised since."""
+        return self._db.format
 
     def close(self) -> None:
         self._db.close()
 
     def open(self, session: str, value: str, lease: float, cursor: int) -> None:
-        if not self._url.lease_only:
+        if self._db.keeps_sessions:
             self._db.take_liveness_lock(session)  # First, or a peer could find the session dead.
         values = self._entry(session, new_token(), [Write(session_key(session), 0, value)])
-        values |= {"lease": lease, "cursor": cursor, "locks": not self._url.lease_only}
+        values |= {"lease": lease, "cursor": cursor, "locks": self._db.keeps_sessions}
         self._write([sql.OPEN, sql.APPEND_IF_FENCE_HOLDS, sql.PUT], values)
 
     def heartbeat(self, session: str, lease: float, cursor: int) -> bool:
-        """Extend the lease unless it has run out, and trim the log."""
+        """Extend the lease unless the session has been ended, and trim the log."""
         values = self._values(session=session, lease=lease, cursor=cursor)
-        values |= {"least_kept": MIN_LOG_BYTES, "most_kept": MAX_LOG_BYTES}
         return bool(self._write([sql.RENEW, sql.TRIM], values)[0])
 
     def dead_peers(self, session: str, by_lease: bool) -> list[str]:
         return [
             peer
-            for peer, has_lapsed, may_be_free in self._read(
+            for peer, has_lapsed, may_be_free, is_too_old in self._read(
                 sql.PEERS, self._values(session=session)
             )
-            if (by_lease and has_lapsed) or (may_be_free and self._db.has_lost_its_lock(peer))
+            if is_too_old or (by_lease and has_lapsed) or self._is_dead(peer, may_be_free)
         ]
+
+    def live_sessions(self, statement: str = sql.SESSIONS) -> dict[str, str]:
+        """The name of each one's node."""
+        rows = self._read(statement, self._values(suffix=session_key("")))
+        return {
+            id: name or id for id, name, may_be_free in rows if not self._is_dead(id, may_be_free)
+        }
+
+    def raise_format(self) -> None:
+        """To 2. Raises `StoreError` while a node that cannot read that is up, in any namespace."""
+        self._db.check_format()
+        if self.format < 2:
+            if old := self.live_sessions(sql.SESSIONS_OF_FORMAT_1):
+                raise refusal_for_old_nodes(old.values())
+            self._write([sql.RAISE_FORMAT], {})
+            self._db.check_format()
 
     def expire(self, session: str) -> None:
         """End a session. No write of its own follows this in the log."""
@@ -93,12 +139,44 @@ class Store:
         self._write([sql.APPEND_IF_FENCE_HOLDS, sql.DELETE, sql.CLOSE], values)
         self._db.forget_lock(session)
 
-    def commit(self, session: str, token: str, writes: Sequence[Write]) -> bool:
+    def commit(
+        self, session: str, token: str, writes: Sequence[Write], new_runs: Sequence[NewRun] = ()
+    ) -> bool:
         """All or nothing: the session must exist, and every version must match."""
-        statements = [sql.APPEND_IF_FENCE_HOLDS, sql.PUT]
-        if any(write.value is None for write in writes):
-            statements.append(sql.DELETE)
-        return bool(self._write(statements, self._entry(session, token, writes))[0])
+        values = self._entry(session, token, writes)
+        deleted = [write.key for write in writes if write.value is None]
+        own = [sql.APPEND_IF_FENCE_HOLDS, sql.PUT, *[sql.DELETE] * bool(deleted)]
+        own += [sql.TRIM] * (session == NO_SESSION)  # There may be no node to do it.
+        statements: list[Statement] = [(each, values) for each in own]
+        if self.has_history:
+            ended = [key.rpartition("\t")[0] for key in deleted if key.endswith(f"\t{MEMBERSHIP}")]
+            statements += history.adding(new_runs, ended, self._values(token=token))
+        return bool(self._db.write(statements, self._lock)[0])
+
+    def purge_history(self) -> bool:
+        """Says whether there may be more."""
+        values = self._values(suffix=f"\t{MEMBERSHIP}")
+        return self.has_history and history.purge(self._db, values, self._lock)
+
+    def runs(self, key: str, limit: int, failed: bool) -> list[tuple[int, str, str]]:
+        return (
+            history.newest(self._db, self._namespace, key, limit, failed)
+            if self.has_history
+            else []
+        )
+
+    def schedulers_with_runs(self) -> list[str]:
+        return history.schedulers(self._db, self._namespace) if self.has_history else []
+
+    def book(self, scheduler: str, seconds: float, horizon: float) -> float:
+        """Book a stretch of a scheduler's rate, and return how long it is until that begins."""
+        values = self._values(scheduler=scheduler, seconds=seconds, horizon=horizon)
+        return float(self._db.write([(runs.BOOK, values)], None)[0][0][0])
+
+    def read_range(self, first: str, end: str, most: int) -> list[Write]:
+        """Records by key, from `first` up to `end` but without it."""
+        rows = self._read(sql.READ_RANGE, self._values(first=first, end=end, most=most))
+        return [Write(*row) for row in rows]
 
     def read(self) -> tuple[Position, list[Write]]:
         """Every record with its version, the oldest first, and where the log then stood."""
@@ -120,11 +198,19 @@ class Store:
         return self._db.read(statement, values)
 
     def _write(self, statements: Sequence[str], values: Values) -> list[Rows]:
-        lock = Lock(f"tasc {self._namespace}")
-        return self._db.write([(each, values) for each in statements], lock)
+        return self._db.write([(each, values) for each in statements], self._lock)
+
+    @property
+    def _lock(self) -> Lock:
+        return Lock(f"tasc {self._namespace}")
+
+    def _is_dead(self, session: str, lock_may_be_free: bool) -> bool:
+        return lock_may_be_free and self._db.has_lost_its_lock(session)
 
     def _values(self, **values: object) -> dict[str, object]:
-        return {"namespace": self._namespace, **values}
+        now = None if self._clock is None else self._clock.time()
+        kept = {"least_kept": MIN_LOG_BYTES, "most_kept": MAX_LOG_BYTES}
+        return {"namespace": self._namespace, "now": now, **kept, **values}
 
     def _entry(self, session: str, token: str, writes: Sequence[Write]) -> dict[str, object]:
         body = msgspec.json.encode(writes)

@@ -6,13 +6,19 @@ import queue
 import time
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from supervisors.lowlevel import run_shielded
 from tasc.errors import StoreError
-from tasc.store.database import Database
+from tasc.store.database import TooSlow
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Closable)
 
 TIMEOUT = 5.0
 """For connecting, and again for each answer."""
@@ -20,15 +26,15 @@ MAX_CONNECTIONS = 8
 MAX_WAIT = 1.0
 """A caller that has waited this long for a connection opens one more, and closes it afterwards."""
 
-_everyone: weakref.WeakSet["Connections"] = weakref.WeakSet()
-_inherited: list[Database] = []
+_everyone: weakref.WeakSet["Connections[Any]"] = weakref.WeakSet()
+_inherited: list[Closable] = []
 """A forked child must neither use nor close these, and so must not drop them either."""
 
 
-class Connections:
-    def __init__(self, name: str, connect: Callable[[], Database], is_local: bool) -> None:
+class Connections(Generic[C]):
+    def __init__(self, name: str, connect: Callable[[], C], is_local: bool) -> None:
         self._name, self._connect, self._is_local = name, connect, is_local
-        self._idle: list[Database] = []
+        self._idle: list[C] = []
         self._is_closed = False
         self.start_afresh()
         weakref.finalize(self, _close_all, self._idle)
@@ -41,7 +47,7 @@ class Connections:
         for _ in range(MAX_CONNECTIONS):
             self._permits.put(True)
 
-    def use(self, work: Callable[[Database], T]) -> T:
+    def use(self, work: Callable[[C], T]) -> T:
         """Return `work(database)`, which may be called twice. Raises `StoreError`."""
         if self._is_local:  # An interrupt could leave SQLite's locks held.
             return run_shielded(lambda: self._use(work))
@@ -52,7 +58,7 @@ class Connections:
         self._is_closed = True
         _close_all(self._idle)
 
-    def _use(self, work: Callable[[Database], T]) -> T:
+    def _use(self, work: Callable[[C], T]) -> T:
         has_permit, permits = False, self._permits
         try:
             with contextlib.suppress(queue.Empty):
@@ -65,15 +71,18 @@ class Connections:
                 if time.monotonic() - began > MAX_WAIT:
                     raise
             return self._try(work, has_permit)  # The server may only have dropped an idle one.
+        except TooSlow as error:
+            cause = "an open transaction may hold the same key, or a lock"
+            raise StoreError(f"the store {self._name} gave up ({error}); {cause}") from None
         except OSError as error:
             raise StoreError(f"the store {self._name} fails: {error}") from None
         finally:
             if has_permit:
                 permits.put(True)
 
-    def _try(self, work: Callable[[Database], T], keeps: bool) -> T:
+    def _try(self, work: Callable[[C], T], keeps: bool) -> T:
         try:
-            database: Database | None = self._idle.pop()
+            database: C | None = self._idle.pop()
         except IndexError:
             database = None
         database = database or self._connect()
@@ -91,7 +100,7 @@ class Connections:
         return result
 
 
-def _close_all(idle: list[Database]) -> None:
+def _close_all(idle: list[C]) -> None:
     with contextlib.suppress(IndexError):
         while True:
             idle.pop().close()

@@ -17,6 +17,10 @@ Values = Mapping[str, object]
 Statement = tuple[str, Values]
 
 
+class TooSlow(OSError):
+    """The server gave up on a statement, which was slow or was waiting for a lock."""
+
+
 class Lock(NamedTuple):
     """What a transaction holds on PostgreSQL. SQLite has only one writer anyway."""
 
@@ -30,6 +34,9 @@ CREATING = Lock("tasc ")
 class Database(abc.ABC):
     def __init__(self, url: StoreUrl) -> None:
         self.url = url
+        self.keeps_sessions = not url.lease_only
+        """False if a lock or a prepared statement may not outlast its transaction."""
+        self.format = 0
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -71,8 +78,9 @@ class Database(abc.ABC):
 
     def check_format(self) -> None:
         [(found,)] = self.read(sql.READ_FORMAT, {})
-        if found != sql.FORMAT:
+        self.format = found
+        if found not in range(1, sql.FORMAT + 1):
             raise StoreError(
-                f"{self.url} has format {found}, and this tasc reads format {sql.FORMAT}; "
+                f"{self.url} has format {found}, and this tasc reads up to format {sql.FORMAT}; "
                 "upgrade tasc, or name another store"
             )

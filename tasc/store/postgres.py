@@ -12,19 +12,25 @@ from collections.abc import Mapping, Sequence
 import psycopg
 from psycopg.adapt import Transformer
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import Escaping, ExecStatus
+from psycopg.pq import DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
 from tasc.store import dialects, sql
-from tasc.store.database import Database, Lock, Rows, Statement, Values
+from tasc.store.database import Database, Lock, Rows, Statement, TooSlow, Values
 
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
 _INDEXES_ONLY = dict.fromkeys(
     ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
 )
+_JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
+_JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
+_TIMEOUTS = (b"57014", b"55P03")
+_SERVER_FIRST_SECONDS = 0.25
+"""The server's own timeout comes this much sooner, since it can say what was wrong."""
+_CAN_BE_PREPARED = re.compile(r"\s*(SELECT|INSERT|UPDATE|DELETE|WITH)")
 _TYPES = {str: "text", int: "bigint", float: "double precision"}
 _PLANS_LAST_SECONDS = 1.0
 """A plan that was made for an empty table may be ruinous once a backlog has come in."""
@@ -82,6 +88,9 @@ class PostgresDatabase(Database):
     def _prepare(self) -> None:
         if (encoding := self._db.info.parameter_status("server_encoding")) != "UTF8":
             raise StoreError(f"{self.url} is encoded in {encoding}; create a database in UTF8")
+        # A pooler has a process id of its own. It keeps no lock or setting past a transaction.
+        [(server,)] = self.read("SELECT pg_backend_pid()", {})
+        self.keeps_sessions &= server == self._db.info.backend_pid
         if not self.has_table("tasc_format"):
             self.create(sql.CREATE)
         self.check_format()
@@ -91,17 +100,17 @@ class PostgresDatabase(Database):
         self.read(statement, {"session": session})
 
     def insist_on_indexes(self) -> None:
-        settings = self._settings | _INDEXES_ONLY
+        settings = self._settings | _INDEXES_ONLY | _JOINS_AS_WRITTEN | _JOINS_AS_WRITTEN
         self._opening = _opening(settings)
-        # A connection pooler keeps nothing past a transaction, and has a process id of its own.
-        [(server,)] = self.read("SELECT pg_backend_pid()", {})
-        if server == self._db.info.backend_pid and not self.url.lease_only:
+        if self.keeps_sessions:
             settings |= {"default_transaction_isolation": "'read committed'"}
             settings |= {"plan_cache_mode": "force_generic_plan"}
             self.write([(f"SET {name} = {value}", {}) for name, value in settings.items()], None)
             self._opening, self._prepared = "", {}
 
     def listen(self, channel: str) -> int | None:
+        if not self.keeps_sessions:
+            return None
         self.read(f"LISTEN {channel}", {})
         return self._socket
 
@@ -136,7 +145,7 @@ class PostgresDatabase(Database):
         template, names = in_dialect(statement)
         given = [values[name] for name in names]
         literals = [self._quote(each) for each in given]
-        if self._prepared is None or statement.startswith("LISTEN"):
+        if self._prepared is None or not _CAN_BE_PREPARED.match(statement):
             return template.format_map(dict(zip(names, literals, strict=True)))
         key = statement, *map(type, given)
         if (name := self._prepared.get(key)) is None:
@@ -157,7 +166,7 @@ class PostgresDatabase(Database):
         # A cursor would wait for ever on a server that has gone silent.
         wire = self._db.pgconn
         results: list[PGresult] = []
-        timeout = self._timeout + len(message) // _BYTES_A_SECOND
+        timeout = self._timeout + _SERVER_FIRST_SECONDS + len(message) // _BYTES_A_SECOND
         wire.send_query(message)
         while wire.flush():
             self._await(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
@@ -171,12 +180,14 @@ class PostgresDatabase(Database):
     def _await(self, events: int, timeout: float) -> None:
         self._selector.modify(self._socket, events)
         if not self._selector.select(timeout):
-            raise TimeoutError(f"the server has said nothing for {timeout:g}s")
+            raise TimeoutError(f"the server has said nothing for {timeout:.0f}s")
         self._db.pgconn.consume_input()
 
     def _rows_of(self, result: PGresult) -> Rows:
         if result.status == ExecStatus.FATAL_ERROR:
-            raise OSError(_first_line(result.error_message.decode(errors="replace")))
+            is_slow = result.error_field(DiagnosticField.SQLSTATE) in _TIMEOUTS
+            message = _first_line(result.error_message.decode(errors="replace"))
+            raise (TooSlow if is_slow else OSError)(message)
         if not result.ntuples:
             return []
         self._reader.set_pgresult(result)

@@ -1,7 +1,7 @@
 """A store in a file, shared by the processes of one host.
 
-It uses the rollback journal: WAL is reported to lose commits in most releases before 3.51.3, and
-holds locks while idle, which a forked child would inherit.
+It uses the rollback journal, since WAL is reported to lose commits in most releases before 3.51.3.
+A file that a backup tool has put in WAL mode stays so, if this release is safe.
 """
 
 import contextlib
@@ -82,10 +82,25 @@ class SqliteDatabase(Database):
             raise StoreError(f"{self.url} is another program's database; name a new file")
         self._locks.mkdir(exist_ok=True)
         self._turnstile = self._turnstile or self._open_lock(self._locks / "turn")
-        self.read("PRAGMA journal_mode = TRUNCATE", {})
+        self._choose_journal()
         self.read("PRAGMA synchronous = FULL", {})
         if not tables:
             self.create(sql.CREATE)
+            self.check_format()
+
+    def _choose_journal(self) -> None:
+        is_wal = self.read("PRAGMA journal_mode", {}) == [("wal",)]
+        if is_wal and is_wal_safe(sqlite3.sqlite_version_info):
+            return
+        try:
+            self.read("PRAGMA journal_mode = TRUNCATE", {})
+        except OSError:
+            if not is_wal:
+                raise
+            raise OSError(
+                f"another program holds it in WAL mode, in which SQLite {sqlite3.sqlite_version} "
+                "can lose commits; stop that program, or use SQLite 3.51.3 or later"
+            ) from None
 
     def read(self, statement: str, values: Values) -> Rows:
         with self._using():
@@ -151,6 +166,11 @@ class SqliteDatabase(Database):
         self._resources.callback(os.close, descriptor)
         self._resources.callback(_lock_files.discard, descriptor)
         return descriptor
+
+
+def is_wal_safe(version: tuple[int, ...]) -> bool:
+    mended = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
+    return version >= mended.get((version[0], version[1]), (3, 51, 3))
 
 
 @functools.cache

@@ -9,14 +9,14 @@ from typing import Any
 
 from supervisors import Actor
 from supervisors.lowlevel import Reason, Timer, cell_of, excuse_next_crash
-from tasc.errors import BadResult, TascError
+from tasc.errors import BadResult, TascError, WorkerDied
 from tasc.execution.call import UNFINISHED, tidied
-from tasc.tasks import outcomes
+from tasc.tasks import outcomes, planning
 from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour
 from tasc.tasks.callbacks import Callback, Phase, close_instance
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, checked, overrides
-from tasc.tasks.results import read_init, read_run
+from tasc.tasks.results import NOTHING, read_init, read_run
 from tasc.tasks.task import NO_BACKOFF, Join, Task, TaskRequest
 
 _READERS: dict[Phase, Callable[[Any], Any]] = {
@@ -118,13 +118,15 @@ class TaskActor(Actor):
                 self._serve_builtin_joins()
         elif env.executor.draining:
             self._close("shutdown")
-        elif (env.is_local or env.backend.holds_lease()) and (
-            self._is_open or not self._wait_for_instance()
-        ):
-            if task.requests:
-                self._serve(task.requests[0])
-            elif task.state.due is not None and (not task.state.paused or task.state.may_run):
-                self._run_when_due(task, is_clock_step)
+        elif env.is_local or env.backend.may_start(task):
+            state = task.state
+            if state.wanted is not state.rule and state.retry is None and not state.paused:
+                planning.change_rule(env, task)
+            if self._is_open or not self._wait_for_instance():
+                if task.requests:
+                    self._serve(task.requests[0])
+                elif state.due is not None and (not state.paused or state.may_run):
+                    self._run_when_due(task, is_clock_step)
 
     def _wait_for_instance(self) -> bool:
         """Take the next step toward an open instance. True if the actor must wait for it."""
@@ -199,17 +201,29 @@ class TaskActor(Actor):
         if state.retry is not None:
             self._run_now(*state.retry)
             return
+        if state.owed:
+            run = state.take_owed()
+            env.backend.commit(task, "moved", None, None)
+            self._run_now(*run)
+            return
         timers, due = env.timers, state.due
         assert due is not None
-        if env.has_plain_delay:
+        if env.has_plain_delay and state.rule is None:
             now, on_wall_clock, start_at = env.now(), False, due
         else:
             schedule = env.schedule_of(task)
             now, on_wall_clock = schedule.now(), schedule.on_wall_clock
-            if schedule.can_miss and due + task.jitter <= now:
-                outcomes.catch_up(env, task, now)
-                due = state.due
-                assert due is not None
+            if due > now:
+                planning.follow_corrected_clock(env, task, now)
+            elif (
+                schedule.can_miss and due + task.jitter <= now and planning.catch_up(env, task, now)
+            ):
+                env.backend.commit(task, "moved", None, None)
+            due = state.due
+            assert due is not None
+            if state.rule is not None and due > state.rule.end:
+                self._stop_at(state.rule.terms.end)
+                return
             start_at = due + task.jitter
         if start_at > now:
             self._set_timer(timers.at(start_at, TaskActor._take_turn, self, on_wall_clock))
@@ -219,20 +233,30 @@ class TaskActor(Actor):
             if on_wall_clock:
                 start_at += env.now() - now
             instance, args = self._instance, (task.id, state.value)
-            run = None if instance is None else instance.run
-            call = Callback(env, task, self, instance, "run", run, args, None, start_at, due)
-            if env.executor.abandoned or not self._is_open:
+            function = None if instance is None else instance.run
+            call = Callback(env, task, self, instance, "run", function, args, None, start_at, due)
+            if env.executor.abandoned or not self._is_open or env.may_hold_runs:
                 self._submit(call)
             else:  # All that `_submit` would do, without its cost on every run.
                 self._call = call
                 env.executor.submit(call)
+
+    def _stop_at(self, end: float) -> None:
+        env = self._env
+        if end <= env.wall_time():
+            env.backend.commit(self._task, "stopped", NOTHING, None)
+        else:
+            self._set_timer(env.timers.at(end, TaskActor._take_turn, self, True))
 
     def _run_now(
         self, wall_due: float, attempt: int, was_due: bool, request: TaskRequest | None = None
     ) -> None:
         call = self._new_call("run", (self._task.id, self._task.state.value), request)
         call.stand_for(wall_due, attempt, was_due)
-        self._submit(call)
+        if (lost := self._task.state.lost) > self._env.settings.max_lost:
+            self._fail(call, WorkerDied(f"the run was lost with its node {lost} times"))
+        else:
+            self._submit(call)
 
     def _new_call(self, phase: Phase, args: Any, request: TaskRequest | None = None) -> Callback:
         """A stuck task has no instance. Its call has no function, and `_submit` refuses it."""
@@ -246,9 +270,25 @@ class TaskActor(Actor):
             self.wake()  # In a later turn, or many waiting joins would overflow the stack.
         elif self._is_open or call.phase in ("factory", "setup"):
             self._call = call
-            self._env.executor.submit(call)
+            self._start(call)
         else:  # An abandoned call returned a moment ago, and the task is no longer stuck.
             self._do_next(self._task, False)
+
+    def _start(self, call: Callback) -> None:
+        env, task = self._env, self._task
+        is_noted = call.phase == "run" and env.backend.notes_start(task)
+        if is_noted or (call.phase == "run" and env.settings.rate is not None):
+            is_suspect = task.state.lost >= (min(2, env.settings.max_lost) or 1)
+            env.starter.submit(call, self._note_start if is_noted else None, is_suspect)
+        else:
+            env.executor.submit(call)
+
+    def _note_start(self, call: Callback) -> None:
+        with (task := self._task).lock:
+            if call is self._call and self._owner_token is task.owner_token:
+                outcomes.starting(self._env, task, call)
+                return
+        self._env.starter.on_ended(call)
 
     def _await_backoff(self) -> bool:
         task, system = self._task, self._env.system
@@ -284,7 +324,7 @@ class TaskActor(Actor):
                 if call is not self._call:
                     return
                 if self._owner_token is task.owner_token:
-                    self._call = None
+                    self._call, may_retry = None, True
                     try:
                         if error is None and is_run:
                             outcomes.ran(env, task, call, result)
@@ -292,10 +332,10 @@ class TaskActor(Actor):
                                 self.report_healthy()
                         elif error is None:
                             self._take_preparation(call, result)
-                    except TascError as refusal:  # The result cannot be stored.
-                        error = tidied(refusal)
+                    except TascError as refusal:  # The work is done, but cannot be stored.
+                        error, may_retry = tidied(refusal), False
                     if error is not None and error is not UNFINISHED:
-                        self._fail(call, error)
+                        self._fail(call, error, may_retry)
                 self._do_next(task, False)
         except BaseException as crash:
             if is_last:
@@ -313,15 +353,17 @@ class TaskActor(Actor):
     def _take_instance(self, instance: TascBehaviour) -> None:
         self._instance, self._is_open = instance, not overrides(instance, "setup")
 
-    def _fail(self, call: Callback, error: BaseException) -> None:
+    def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
         env, task, instance = self._env, self._task, self._instance
         if call.abandoned:
             self._instance, self._is_open = None, False
         elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
             self._close(error)
         env.backend.rollback(task)
+        if call.phase != "init" and task.state.due is not None:
+            outcomes.record_failure(env, task, call, error)
         if call.phase == "run":
-            if outcomes.crashed(env, task, call):
+            if outcomes.crashed(env, task, call, may_retry):
                 excuse_next_crash(self)
             if not env.settings.backoff:
                 # A manual clock holds a restart with no delay until its next step, and the runs

@@ -5,14 +5,20 @@ A task's requests and commits go out through a `TaskBackend`. The answers come b
 """
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Literal, Protocol
 
 from supervisors.lowlevel import Reason, Timer
 from tasc.execution.env import ExecutionEnv
+from tasc.execution.gate import Gate
+from tasc.schedules.own import Own, changed, checked
+from tasc.schedules.rules import Rules
+from tasc.settings.rates import Rate
 from tasc.subscriptions.receiver import Receiver
+from tasc.tasks.history import History, Run, RunRecord
 from tasc.tasks.results import NOTHING
 from tasc.tasks.settings import Settings
+from tasc.tasks.starter import Starter, Tokens
 from tasc.tasks.task import Join, Task, TaskRequest, Trigger
 
 TaskCommand = Literal["pause", "resume", "trigger", "stop"]
@@ -25,6 +31,7 @@ class TaskEvents(Protocol):
 
     settings: Settings
     execution: ExecutionEnv
+    rules: Rules
 
     def committed(
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
@@ -37,6 +44,14 @@ class TaskBackend(Protocol):
 
     def join(self, task: Task, join: Join) -> None: ...
     def command(self, task: Task, command: TaskCommand, due: float) -> None: ...
+    def reschedule(self, task: Task, changes: Own) -> None:
+        """Raises `InvalidSetting` if they do not fit the task's present schedule."""
+
+    def record(self, task: Task, run: RunRecord) -> None:
+        """Add to the task's history, with its next commit."""
+
+    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]: ...
+    def tokens(self, rate: Rate, starter: Starter) -> Tokens: ...
     def leave(self, task: Task) -> None:
         """The task has lost its last subscriber on this node."""
 
@@ -71,9 +86,26 @@ class TaskBackend(Protocol):
         """The scheduler's actors have stopped. The deadline is on `time.monotonic()`."""
         return
 
-    def holds_lease(self) -> bool:
-        """If not, no callback may start, and every task is about to be revoked."""
+    def may_start(self, task: Task) -> bool:
+        """If not, no callback may start, and the task will be woken or revoked."""
         return True
+
+    def is_cut_off(self, task: Task) -> bool:
+        """Is it only kept here in the hope that its run will still count?"""
+        return False
+
+    def notes_start(self, task: Task) -> bool:
+        """Must its next run be committed before it starts?"""
+        return False
+
+    def commit_start(
+        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
+    ) -> None:
+        then()
+
+    def unreadable(self) -> list[Task]:
+        """The stored tasks that no node runs, and that this one cannot."""
+        return []
 
     def check_id(self, task_id: Hashable) -> None:
         """Raise if no task can have this id here."""
@@ -95,6 +127,11 @@ class TaskBackend(Protocol):
         return ()
 
 
+def want_schedule(task: Task, rules: Rules, own: Own | None, since: float) -> None:
+    if (rule := rules.of(own)) is not task.state.wanted:
+        task.state.want(rule, since, (rule or rules.default).terms.interval)
+
+
 def replay_from(task: Task, listener: Receiver) -> None:
     with task.lock:
         if task.id in (listener.owed or ()) and task.state.message is not NOTHING:
@@ -107,10 +144,13 @@ class MemoryBackend(TaskBackend):
     def __init__(self, events: TaskEvents) -> None:
         self._events, self._system = events, events.execution.system
         self._lingering: dict[Task, Timer] = {}
+        self._history = History(events.settings.kept_runs)
         # A commit is confirmed at once. Bound directly, since every run makes one.
         self.commit = events.committed  # type: ignore[method-assign]
 
     def join(self, task: Task, join: Join) -> None:
+        if join.schedule is not None:
+            self._want(task, join.schedule)
         task.add_request(join)
         if task.owner_token is None:
             self.forget(task)
@@ -142,7 +182,23 @@ class MemoryBackend(TaskBackend):
             task.state.set_paused(command == "pause")
         task.wake()
 
+    def reschedule(self, task: Task, changes: Own) -> None:
+        self._want(task, checked(changed(task.state.own_schedule, changes)))
+        task.wake()
+
+    def record(self, task: Task, run: RunRecord) -> None:
+        if self._events.settings.kept_runs:
+            self._history.add(task.id, run)
+
+    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
+        return self._history.read(task_id, limit, failed)
+
+    def tokens(self, rate: Rate, starter: Starter) -> Tokens:
+        return Gate(self._system, rate.per_second, rate.burst, starter.start_some)
+
     def forget(self, task: Task) -> None:
+        if task.end_reason is not None:
+            self._history.note_end(task.id)
         if (timer := self._lingering.pop(task, None)) is not None:
             timer.cancel()
 
@@ -157,6 +213,9 @@ class MemoryBackend(TaskBackend):
 
     def status_when_not_owned(self, task: Task) -> str:
         return "starting" if task.state.due is None else "lingering"
+
+    def _want(self, task: Task, own: Own | None) -> None:
+        want_schedule(task, self._events.rules, own, self._system.clock.time())
 
     def _end_lingering(self, task: Task, deadline: float) -> None:
         with task.lock:

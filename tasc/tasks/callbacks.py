@@ -86,6 +86,10 @@ class Callback(TaskCall):
         """Make it a triggered run or a retry, which keeps the due time that it was given."""
         self._wall_due, self.attempt, self.was_due = wall_due, attempt, was_due
 
+    def take_request(self) -> TaskRequest | None:
+        request, self.request = self.request, None
+        return request
+
     @property
     def leaves_instance_open(self) -> bool:
         return self.phase in ("init", "run") or (self.phase == "setup" and self.error is None)
@@ -97,9 +101,13 @@ class Callback(TaskCall):
 
     def on_end(self) -> None:
         self._actor.on_outcome(self)
+        if self._env.starter.admitted:
+            self._env.starter.on_ended(self)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
-        if timeout is not None:
+        if timeout is None:
+            self._env.starter.on_ended(self)
+        else:
             self.reason = timeout
             self._env.stats.timed_out(self.task.stats)
             self.on_end()

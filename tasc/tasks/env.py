@@ -8,9 +8,11 @@ from supervisors import ActorSystem
 from supervisors.lowlevel import Timers
 from tasc.errors import Stuck
 from tasc.execution.executor import Executor
+from tasc.schedules.rules import Rule, Rules
 from tasc.schedules.schedule import Schedule
 from tasc.tasks.backend import TaskBackend
 from tasc.tasks.settings import SchedulerSpec, Settings
+from tasc.tasks.starter import Starter
 from tasc.tasks.stats import SchedulerStats
 from tasc.tasks.task import Task
 
@@ -43,7 +45,9 @@ class TaskEnv:
     settings: Settings
     has_trivial_factory: bool
     has_plain_delay: bool
-    """True if each run is simply due one interval after the last one ended."""
+    """True if each run is simply due one interval after the last, unless a task has a rule."""
+    may_hold_runs: bool
+    """True if a run may have to pass the starter."""
     is_local: bool
     """True if no store is involved."""
     system: ActorSystem
@@ -53,13 +57,23 @@ class TaskEnv:
     executor: Executor
     backend: TaskBackend
     stats: SchedulerStats
-    default_schedule: Schedule
+    wall_time: Callable[[], float]
+    rules: Rules
+    starter: Starter
+    recorded_from: float
+    """The least interval at which a task's history has more than its failures."""
     held_ids: HeldIds
     wake_task: Callable[[Hashable], None]
     """Wakes the actor of whichever task has this id now."""
 
     def schedule_of(self, task: Task) -> Schedule:
-        return self.default_schedule
+        return (task.state.rule or self.rules.default).schedule
+
+    def rule_of(self, task: Task) -> Rule:
+        return task.state.rule or self.rules.default
+
+    def wanted_rule_of(self, task: Task) -> Rule:
+        return task.state.wanted or self.rules.default
 
     def abandoned_calls(self, task: Task) -> int:
         """Those of earlier tasks with its id too, or leaving and joining would reset the limit."""

@@ -3,14 +3,18 @@
 The caller holds the task's lock.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from tasc.errors import TimedOut, WorkerDied
 from tasc.tasks.callbacks import Callback
 from tasc.tasks.env import TaskEnv
+from tasc.tasks.history import RunOutcome, RunRecord
+from tasc.tasks.planning import catch_up
 from tasc.tasks.results import NOTHING, read_init
 from tasc.tasks.state import Retry
-from tasc.tasks.task import Join, Task, TaskRequest
+from tasc.tasks.task import FROM_CLIENT, Join, Task, TaskRequest
 
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
@@ -22,6 +26,8 @@ def joined(env: TaskEnv, task: Task, join: Join, result: tuple[Any, float | None
         schedule, schedule.now(), result, join.args, join.detached, settings.immediate
     )
     has_own_interval = result[1] is not None
+    if (rule := task.state.rule) is not None:
+        task.state.keep_within(rule, schedule.now() if is_new and not has_own_interval else None)
     if (is_new and not settings.immediate) or (not is_new and has_own_interval):
         task.on_new_due_time(settings.jitter)
     if is_new:
@@ -48,6 +54,8 @@ def refused(env: TaskEnv, task: Task, request: TaskRequest, error: BaseException
     task.remove_request(request)
     if isinstance(request, Join):
         env.stats.failed("init_failed", task.stats, "init", error)
+        if request.ticket.startswith(FROM_CLIENT):  # It has no subscription to hear of this.
+            record_failure(env, task, None, error)
         env.backend.commit(task, "joined", error, request)
     else:
         env.backend.commit(task, "moved", None, request)
@@ -58,10 +66,16 @@ def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float 
     message, value, interval = result
     now, request = env.now(), call.request
     started: float = call.started  # type: ignore[assignment]
-    if env.has_plain_delay and interval is None and value is not NOTHING:
-        task.state.ran(message, value, now + task.state.interval)  # type: ignore[operator]
+    state, at = task.state, env.wall_time()
+    if state.interval is None or state.interval >= env.recorded_from:
+        took, node = now - started, env.executor.env.node
+        env.backend.record(
+            task, RunRecord(call.wall_due(), at - took, took, call.attempt, node, "ok")
+        )
+    if env.has_plain_delay and interval is None and value is not NOTHING and state.rule is None:
+        state.ran(message, value, now + state.interval, at)  # type: ignore[operator]
     else:
-        task.state.ran(message, value)
+        state.ran(message, value, None, at)
         if value is not NOTHING:
             _move_on(env, task, call, interval, now)
     # Counted before the message goes out, since a subscriber may read the counts at once.
@@ -75,12 +89,30 @@ def ran(env: TaskEnv, task: Task, call: Callback, result: tuple[Any, Any, float 
         raise
 
 
-def crashed(env: TaskEnv, task: Task, call: Callback) -> bool:
+def starting(env: TaskEnv, task: Task, call: Callback) -> None:
+    """Have the store note the run, and then start it."""
+    run = Retry(call.wall_due(), call.attempt, call.was_due)
+    task.state.begin(run, env.executor.env.node, env.wall_time())
+    task.remove_request(request := call.take_request())
+    env.backend.commit_start(task, request, functools.partial(env.executor.submit, call))
+
+
+def record_failure(env: TaskEnv, task: Task, call: Callback | None, error: BaseException) -> None:
+    at, node = env.wall_time(), env.executor.env.node
+    outcome: RunOutcome = "timed_out" if isinstance(error, TimedOut) else "crashed"
+    due, attempt = (at, 1) if call is None else (call.wall_due(), call.attempt)
+    took = None if call is None or call.started is None else env.now() - call.started
+    started = None if took is None else at - took
+    env.backend.record(task, RunRecord(due, started, took, attempt, node, outcome, error))
+
+
+def crashed(env: TaskEnv, task: Task, call: Callback, may_retry: bool) -> bool:
     """Plan what follows a failed or refused run. Says whether that is another try of it."""
     now, started = env.now(), call.started
     if started is not None:
         env.stats.timed(task.stats, started - call.start_at, now - started, 0)
-    if retries := started is not None and call.attempt <= env.settings.retries:
+    has_retries = call.attempt - task.state.lost <= env.settings.retries
+    if retries := may_retry and started is not None and has_retries:
         task.state.try_again(Retry(call.wall_due(), call.attempt + 1, call.was_due))
     else:
         _move_on(env, task, call, None, now)
@@ -96,21 +128,21 @@ def crashed_at_stop(env: TaskEnv, task: Task, error: BaseException) -> None:
         env.backend.commit(task, "crashed", error, None)
 
 
-def taken_over(env: TaskEnv, task: Task, schedule_has_changed: bool) -> None:
+def taken_over(env: TaskEnv, task: Task) -> None:
     """Go on from a stored state."""
-    if schedule_has_changed:
-        schedule = env.schedule_of(task)
-        task.state.change_schedule(schedule, schedule.now(), env.settings.interval)
+    state, new = task.state, env.wanted_rule_of(task)
+    if state.wanted is not state.rule and new.own == env.rule_of(task).own:
+        state.want(state.wanted, env.wall_time(), new.terms.interval)  # The scheduler has changed.
+    task.draw_jitter(env.settings.jitter)
+    if state.started is not None and (run := state.retry) is not None:
+        node, started = state.started
+        error = WorkerDied(f"node {node} died or was cut off during the run")
+        env.backend.record(
+            task, RunRecord(run.due, started, None, run.attempt, node, "lost", error)
+        )
+        env.stats.warn("run_lost", task.id, node=node, attempt=run.attempt)
+        state.lose_run()
         env.backend.commit(task, "moved", None, None)
-    task.on_new_due_time(env.settings.jitter)
-
-
-def catch_up(env: TaskEnv, task: Task, now: float, overran: bool = False) -> None:
-    """Skip the due times that `misfire` says to, and report them."""
-    schedule, due = env.schedule_of(task), task.state.due
-    assert due is not None
-    if skipped := task.state.catch_up(schedule, now - task.jitter, overran):
-        env.stats.skipped(task.id, skipped, schedule.to_datetime(schedule.to_wall(due)))
 
 
 def _move_on(env: TaskEnv, task: Task, call: Callback, interval: float | None, now: float) -> None:
@@ -118,9 +150,12 @@ def _move_on(env: TaskEnv, task: Task, call: Callback, interval: float | None, n
     if schedule.on_wall_clock:
         now = schedule.now()
     state.move_on(schedule, now, call.was_due, interval)
+    if state.rule is not None:
+        state.keep_within(state.rule)
     if env.settings.jitter:
         task.on_new_due_time(env.settings.jitter)
-    if schedule.can_miss and interval is None and state.due + task.jitter < now:  # type: ignore[operator]
+    is_overdue = state.due + task.jitter < now  # type: ignore[operator]
+    if is_overdue and schedule.can_miss and interval is None and state.wanted is state.rule:
         catch_up(env, task, now, overran=True)
 
 

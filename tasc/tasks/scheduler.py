@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Container, Hashable
@@ -21,14 +22,18 @@ from tasc.errors import (
 )
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
+from tasc.schedules.own import Own
+from tasc.schedules.rules import Rules
 from tasc.subscriptions.events import Stopped, TaskFailed
 from tasc.subscriptions.receiver import Receiver
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks import outcomes
 from tasc.tasks.backend import CommitKind, MemoryBackend, TaskBackend, TaskCommand
 from tasc.tasks.env import HeldIds, TaskEnv
+from tasc.tasks.history import FREQUENT_SECONDS, Run
 from tasc.tasks.results import NOTHING
 from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.starter import Starter
 from tasc.tasks.state import TaskState
 from tasc.tasks.stats import KEPT_FAILURES, SchedulerStats
 from tasc.tasks.subscribers import Listeners
@@ -67,11 +72,16 @@ class Scheduler:
         self.is_closed = False
         self.executor = Executor(execution, spec.max_concurrency)
         self.stats = SchedulerStats(self.name, execution.system)
+        self.rules = Rules(spec.settings.terms, execution.system.clock)
         self.backend = new_backend(self)
-        schedule = spec.settings.new_schedule(execution.system.clock)
+        starter, rate = Starter(self.executor, spec.max_concurrency), spec.settings.rate
+        if rate is not None:
+            starter.limit_by(self.backend.tokens(rate, starter))
+        is_local = isinstance(self.backend, MemoryBackend)
         self.env = TaskEnv(
-            has_plain_delay=not schedule.can_miss and not spec.settings.jitter,
-            is_local=isinstance(self.backend, MemoryBackend),
+            has_plain_delay=not self.rules.default.schedule.can_miss and not spec.settings.jitter,
+            is_local=is_local,
+            may_hold_runs=rate is not None or not is_local,
             now=execution.system.clock.monotonic,
             timers=execution.system.timers,
             spec=spec,
@@ -81,7 +91,10 @@ class Scheduler:
             executor=self.executor,
             backend=self.backend,
             stats=self.stats,
-            default_schedule=schedule,
+            wall_time=execution.system.clock.time,
+            rules=self.rules,
+            starter=starter,
+            recorded_from={None: FREQUENT_SECONDS, 0: math.inf}.get(spec.settings.history, 0.0),
             held_ids=HeldIds(self._wake_task),
             wake_task=self._wake_task,
         )
@@ -89,15 +102,17 @@ class Scheduler:
         self._epochs = itertools.count(int.from_bytes(os.urandom(7)))
         self._joined_during_run: set[Task] = set()
         self._evicting = threading.Lock()  # Tasks that are evicted together trim one list.
+        execution.system.timers.watch_steps_back(self._on_clock_step)
 
     @functools.cached_property
     def schedule_in_words(self) -> str:
-        return self.settings.schedule_in_words()
+        return self.settings.terms.in_words()
 
     def close(self) -> None:
         """Refuse new tasks and runs."""
         self.is_closed = True
         self.executor.start_draining()
+        self.execution.system.timers.unwatch_steps_back(self._on_clock_step)
 
     # Actors
 
@@ -113,19 +128,19 @@ class Scheduler:
         if task is not None and (actor := task.actor) is not None:
             actor.wake()
 
+    def _on_clock_step(self) -> None:
+        def wake_all() -> None:
+            for task_id in list(self.tasks):
+                self._wake_task(task_id)
+
+        self.execution.system.workers.submit(wake_all)
+
     # Finding tasks
 
     def check_id(self, task_id: Hashable) -> None:
-        if type(task_id) is str:
-            if len(task_id) > MAX_ID:
-                raise InvalidSetting("task_id", task_id, f"use at most {MAX_ID} characters")
-        else:
-            try:
-                hash(task_id)
-            except TypeError:
-                remedy = "it is not hashable; use text, a number or a tuple"
-                raise InvalidSetting("task_id", task_id, remedy) from None
-        self.backend.check_id(task_id)
+        if type(task_id) is not str or len(task_id) > MAX_ID:
+            check_task_id(task_id)
+            self.backend.check_id(task_id)
 
     def new_state(self) -> TaskState:
         return TaskState(next(self._epochs), self.settings.interval)
@@ -167,10 +182,13 @@ class Scheduler:
 
     # What users ask for
 
-    def schedule(self, receiver: Receiver, args: Any, detached: bool) -> Receiver:
+    def schedule(
+        self, receiver: Receiver, args: Any, detached: bool, own: Own | None = None
+    ) -> Receiver:
         """Returns the earlier subscription instead, if a restarted actor asks again."""
         call_off = functools.partial(self._call_off, receiver)
-        return run_or_repair(call_off, self._schedule, receiver, Join(args, detached, receiver))
+        join = Join(args, detached, receiver, "", False, own)
+        return run_or_repair(call_off, self._schedule, receiver, join)
 
     def revive(self, evicted: Task, receiver: Receiver) -> None:
         """Schedule an evicted task anew, detached, with the state that it had."""
@@ -178,7 +196,8 @@ class Scheduler:
         def join_with_its_state(task: Task) -> None:
             if task.state.due is None:
                 task.state.inherit(evicted.state)
-            self._join(task, receiver, Join(evicted.state.args, True, receiver))
+            own = evicted.state.own_schedule
+            self._join(task, receiver, Join(evicted.state.args, True, receiver, schedule=own))
 
         call_off = functools.partial(self._call_off, receiver)
         run_or_repair(call_off, self.with_task, evicted.id, join_with_its_state)
@@ -244,19 +263,33 @@ class Scheduler:
         else:
             run_shielded(self._command, task_id, command, due)
 
+    def reschedule(self, task_id: Hashable, changes: Own) -> None:
+        task = self.find(task_id)
+        with task.lock:
+            self._check_live(task)
+            self.backend.reschedule(task, changes)
+
+    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
+        if task_id is not ALL:
+            self.check_id(task_id)
+        return self.backend.history(task_id, limit, failed)
+
+    def _check_live(self, task: Task) -> None:
+        if task.end_reason is not None:
+            name = f"task {safe_repr(task.id)} of scheduler {self.name!r}"
+            status = "evicted" if task.is_evicted else "stopped"
+            raise UnknownTask(f"{name} is {status}; schedule it anew")
+
     def _command(self, task_id: Hashable, command: TaskCommand, due: float) -> None:
         task = self.find(task_id)
         with task.lock:
+            if command != "stop":
+                self._check_live(task)
+                self.stats.note(_LOGGED_AS[command], task_id)
             if task.end_reason is None:
-                if command != "stop":
-                    self.stats.note(_LOGGED_AS[command], task_id)
                 self.backend.command(task, command, due)
-            elif command == "stop":
-                self.forget_evicted(task_id)
             else:
-                name = f"task {safe_repr(task_id)} of scheduler {self.name!r}"
-                status = "evicted" if task.is_evicted else "stopped"
-                raise UnknownTask(f"{name} is {status}; schedule it anew")
+                self.forget_evicted(task_id)
 
     def _schedule(self, receiver: Receiver, join: Join) -> Receiver:
         accepted = self.with_task(receiver.task_id, self._join, receiver, join)
@@ -419,7 +452,8 @@ class Scheduler:
             self.tasks[task.id] = successor
             for receiver in waiting:
                 task.subscribers.remove(receiver)
-                join = Join(receiver.join.args, receiver.join.detached, receiver)
+                old = receiver.join
+                join = Join(old.args, old.detached, receiver, schedule=old.schedule)
                 try:
                     self.with_task(task.id, self._join, receiver, join)
                 except TascError:  # The scheduler has closed.
@@ -431,6 +465,20 @@ class Scheduler:
             self.evicted[task.id] = task
             for task_id in list(self.evicted)[:-KEPT_FAILURES]:
                 self.forget_evicted(task_id)
+
+
+def check_task_id(task_id: Hashable) -> None:
+    if task_id is ALL:
+        raise InvalidSetting(
+            "task_id", task_id, "only subscribe() and history() take it; give an id"
+        )
+    if type(task_id) is str and len(task_id) > MAX_ID:
+        raise InvalidSetting("task_id", task_id, f"use at most {MAX_ID} characters")
+    try:
+        hash(task_id)
+    except TypeError:
+        remedy = "it is not hashable; use text, a number or a tuple"
+        raise InvalidSetting("task_id", task_id, remedy) from None
 
 
 def _second_time(new: Receiver, earlier: Receiver) -> Receiver:

@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any, Literal, TypedDict
 
-from supervisors import Backoff, Clock
+from supervisors import Backoff
 from supervisors.lowlevel import summary
 from tasc.errors import InvalidSetting, WorkerDied
 from tasc.log import log
-from tasc.schedules.cron import Cron, read_line, read_zone
-from tasc.schedules.schedule import CronSchedule, Delay, FixedRate, Misfire, Schedule
+from tasc.schedules.cron import read_line, read_zone
+from tasc.schedules.rules import Terms
+from tasc.schedules.schedule import Misfire
 from tasc.settings import options
-from tasc.settings.durations import Duration, format_duration, milliseconds_to_seconds, to_seconds
+from tasc.settings.durations import Duration, milliseconds_to_seconds, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, option, or_never
+from tasc.settings.rates import Rate, read_rate
 from tasc.tasks.behaviour import BUILTIN_INITS, Interval, TascBehaviour, portable_factory
+from tasc.tasks.history import DEFAULT_HISTORY
 
 _CALLBACKS = {
     "init": ("task_id", "args", "state", "interval"),
@@ -49,6 +52,10 @@ class Settings:
     jitter: float | None = option(to_seconds)
     shared: bool = option(flag, True)
     types: tuple[type, ...] | None = option(options.storable_types)
+    history: int | None = option(count(0, 100_000))
+    max_lost: int = option(count(0), 3)
+    placement: Literal["first", "spread"] = option(choice("first", "spread"), "first")
+    rate: Rate | None = option(read_rate)
 
     def __post_init__(self) -> None:
         if self.interval is None and self.cron is None:
@@ -64,19 +71,13 @@ class Settings:
     def restart_backoff(self) -> Backoff:
         return options.backoff_between(self.backoff, self.max_backoff)
 
-    def new_schedule(self, clock: Clock) -> Schedule:
-        if self.cron is not None:
-            return CronSchedule(self.cron, clock, self.timezone, self.misfire)
-        return (FixedRate if self.mode == "rate" else Delay)(clock, self.timezone, self.misfire)
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.cron, self.interval, self.timezone, self.mode, self.misfire)
 
-    def schedule_in_words(self) -> str:
-        if self.cron is not None:
-            return f"{Cron(self.cron, self.timezone).describe()} ({self.timezone})"
-        if not self.interval:
-            return "without a pause"
-        return f"every {format_duration(self.interval)}" + (
-            " at a fixed rate" * (self.mode == "rate")
-        )
+    @property
+    def kept_runs(self) -> int:
+        return DEFAULT_HISTORY if self.history is None else self.history
 
 
 class SchedulerOptions(TypedDict, total=False):
@@ -99,6 +100,10 @@ class SchedulerOptions(TypedDict, total=False):
     jitter: Duration | None
     shared: bool
     types: Sequence[type] | None
+    history: int | None
+    max_lost: int
+    placement: Literal["first", "spread"]
+    rate: str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,10 +5,16 @@ Nothing here reads a clock or touches a thread. Times are on the schedule's cloc
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-from tasc.schedules.schedule import Schedule
+from tasc.schedules.own import Own
+from tasc.schedules.rules import Rule
+from tasc.schedules.schedule import MAX_CAUGHT_UP, Schedule
 from tasc.tasks.results import NOTHING
+
+MAX_STEP_BACK = 3 * 3600.0
+"""As in Debian's cron, a longer step back of the wall clock is taken for a correction."""
 
 
 class Retry(NamedTuple):
@@ -20,7 +26,7 @@ class Retry(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A state as it comes back from a store. `paused` is stored apart from it."""
+    """A state as it comes back from a store. The pause and the wanted rule are stored apart."""
 
     epoch: int
     interval: float | None
@@ -32,10 +38,16 @@ class Snapshot(NamedTuple):
     seq: int = 0
     message: Any = NOTHING
     detached: bool = False
+    rule: Rule | None = None
+    planned_after: float = -math.inf
+    owed: tuple[float, ...] = ()
+    started: tuple[str, float] | None = None
+    lost: int = 0
+    succeeded_at: float | None = None
 
 
 class TaskState:
-    __slots__ = (*Snapshot._fields, "paused")
+    __slots__ = (*Snapshot._fields, "paused", "wanted", "wanted_since")
 
     def __init__(self, epoch: int, interval: float | None) -> None:
         self.epoch = epoch
@@ -52,10 +64,28 @@ class TaskState:
         self.seq = 0
         self.message: Any = NOTHING
         self.detached = self.paused = False
+        self.rule: Rule | None = None
+        """What `due` was worked out from. `None` is the scheduler's."""
+        self.wanted: Rule | None = None
+        """It takes the place of `rule` between two runs, as of the wall time `wanted_since`."""
+        self.wanted_since = 0.0
+        self.planned_after = -math.inf
+        """Of a cron task: `due` is the first time after this one."""
+        self.owed: tuple[float, ...] = ()
+        """Wall times that were missed under an earlier rule, and are still to be run."""
+        self.started: tuple[str, float] | None = None
+        """Where and when `retry` began, if that was stored and no outcome has been."""
+        self.lost = 0
+        """How often the present run has been lost with its node."""
+        self.succeeded_at: float | None = None
 
     @property
     def interval_ms(self) -> int | None:
         return None if self.interval is None else round(self.interval * 1000)
+
+    @property
+    def own_schedule(self) -> Own | None:
+        return None if self.wanted is None else self.wanted.own
 
     @property
     def may_run(self) -> bool:
@@ -64,10 +94,19 @@ class TaskState:
 
     def load(self, snapshot: Snapshot) -> None:
         self.epoch, self.interval, self.args, self.value, self.due = snapshot[:5]
-        self.retry, self.number, self.seq, self.message, self.detached = snapshot[5:]
+        self.retry, self.number, self.seq, self.message, self.detached = snapshot[5:10]
+        self.rule, self.planned_after, self.owed = snapshot[10:13]
+        self.started, self.lost, self.succeeded_at = snapshot[13:]
 
     def inherit(self, evicted: TaskState) -> None:
         self.value, self.interval = evicted.value, evicted.interval
+        self.rule = self.wanted = evicted.rule
+
+    def want(self, rule: Rule | None, since: float, interval: float | None) -> None:
+        """A task that has not started takes the rule at once, with its `interval`."""
+        self.wanted, self.wanted_since = rule, since
+        if self.due is None and rule is not self.rule:
+            self.rule, self.interval = rule, interval
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -102,12 +141,37 @@ class TaskState:
             self.due = now + interval
         elif is_new:
             self.due = schedule.first(now, self.interval)
+        if schedule.on_wall_clock and (is_new or interval is not None):
+            self.planned_after = now
         self.detached |= detached
 
-    def ran(self, message: object, value: object, next_due: float | None = None) -> None:
+    def keep_within(self, rule: Rule, now: float | None = None) -> None:
+        assert self.due is not None
+        self.due = rule.not_before_start(self.due, now)
+
+    def begin(self, run: Retry, node: str, wall_time: float) -> None:
+        self.retry, self.started = run, (node, wall_time)
+
+    def forget_start(self) -> None:
+        self.started = None
+
+    def lose_run(self) -> None:
+        assert self.retry is not None
+        self.retry = self.retry._replace(attempt=self.retry.attempt + 1)
+        self.started, self.lost = None, self.lost + 1
+
+    def take_owed(self) -> Retry:
+        self.retry, self.owed = Retry(self.owed[0], 1, False), self.owed[1:]
+        return self.retry
+
+    def ran(
+        self, message: object, value: object, next_due: float | None = None, at: float = 0.0
+    ) -> None:
         """With `next_due` it does the work of `move_on` too, which most runs then need not call."""
         if next_due is not None:
             self.number, self.retry, self.due = self.number + 1, None, next_due
+            self.started, self.lost = None, 0
+        self.succeeded_at = at
         if message is not NOTHING:
             self.seq += 1
             self.message = message
@@ -119,9 +183,11 @@ class TaskState:
     ) -> None:
         """A run is over, with all its tries. `interval` is the one that it asked for, if any."""
         self.number += 1
-        self.retry = None
-        if interval is not None and not schedule.on_wall_clock:
-            self.interval = interval
+        self.retry, self.started, self.lost = None, None, 0
+        if not schedule.on_wall_clock:
+            self.interval = self.interval if interval is None else interval
+        elif interval is not None or was_due:
+            self.planned_after = now if interval is not None or self.due is None else self.due
         if interval is not None and (schedule.on_wall_clock or not was_due):
             self.due = now + interval
         else:
@@ -129,7 +195,7 @@ class TaskState:
             self.due = schedule.after_run(before, now, self.interval, was_due)
 
     def try_again(self, retry: Retry) -> None:
-        self.retry = retry
+        self.retry, self.started = retry, None
 
     def catch_up(self, schedule: Schedule, now: float, overran: bool) -> int:
         """Apply `misfire` to the due times that have passed. Returns how many it skips."""
@@ -138,9 +204,33 @@ class TaskState:
         if skipped:
             self.due = chosen
             self.number += skipped  # One may have been cut short, and its key must not be reused.
+            if schedule.on_wall_clock:
+                self.planned_after = min(chosen - 0.5, now)
         return skipped
 
-    def change_schedule(self, schedule: Schedule, now: float, interval: float | None) -> None:
-        self.interval, self.retry = interval, None
-        self.number += 1
-        self.due = schedule.first(now, interval)
+    def plan_afresh(self, rule: Rule, now: float) -> None:
+        self.due = rule.first(now)
+        self.planned_after = now if rule.schedule.on_wall_clock else -math.inf
+
+    def change_rule(self, old: Rule, new: Rule, since: float) -> None:
+        """`new` governs the due times after the wall time `since`. Those before stay owed."""
+        assert self.due is not None
+        before, after = old.schedule, new.schedule
+        due, is_same = before.to_wall(self.due), old.text == new.text
+        own, was_own = new.own or {}, old.own or {}
+        is_overruled = any(own.get(key) != was_own.get(key) for key in ("cron", "interval"))
+        # The task itself may have asked for its interval, or for one run at a time of its choice.
+        has_chosen = self.interval != old.terms.interval or not before.can_be_due_at(self.due)
+        has_chosen &= not is_overruled
+        keeps_interval = has_chosen and self.interval is not None and not after.on_wall_clock
+        waits_for_start = since < old.terms.start != new.terms.start
+        self.rule = self.wanted
+        if ((is_same and not is_overruled) or has_chosen) and not waits_for_start:
+            self.due = new.not_before_start(after.from_wall(due))
+        else:
+            if self.due <= (end := min(before.from_wall(since), old.end)):
+                missed = before.last_times(self.due, end, self.interval, MAX_CAUGHT_UP)
+                self.owed = (*self.owed, *map(before.to_wall, missed))[-MAX_CAUGHT_UP:]
+            self.plan_afresh(new, after.from_wall(since))
+        if not keeps_interval:
+            self.interval = new.terms.interval

@@ -62,6 +62,7 @@ class TaskSupervisor(DynamicSupervisor):
                 if is_evicted:
                     env.stats.evicted(task.id, error, exit.streak)
                 env.backend.rollback(task)
+                task.state.forget_start()
                 env.backend.commit(task, "evicted" if is_evicted else "crashed", error, None)
             # A wake-up sent while the actor was exiting is lost, so send it again.
             if task.requests or task.end_reason is not None:

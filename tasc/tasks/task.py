@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from supervisors.lowlevel import Reason, safe_repr
+from tasc.schedules.own import Own
 from tasc.subscriptions.receiver import Receiver
 from tasc.tasks.state import TaskState
 from tasc.tasks.stats import TaskStats
 from tasc.tasks.subscribers import SubscriberSet
 
 NO_BACKOFF = -math.inf
+FROM_CLIENT = "client."
+"""What the ticket of a client's request starts with."""
 
 _random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 
@@ -32,6 +35,7 @@ class Join:
     """Names it in the store."""
     during_run: bool = False
     """It was answered during a run. If that run ends the task, the join starts it anew."""
+    schedule: Own | None = None
 
     def mark_during_run(self) -> None:
         self.during_run = True
@@ -164,5 +168,8 @@ class Task:
 
     def on_new_due_time(self, max_jitter: float | None) -> None:
         self.backoff_ends = NO_BACKOFF
+        self.draw_jitter(max_jitter)
+
+    def draw_jitter(self, max_jitter: float | None) -> None:
         if max_jitter:
             self.jitter = _random.uniform(0, max_jitter)

@@ -1,5 +1,6 @@
 """Frozen snapshots of tasks and schedulers."""
 
+import copy
 import heapq
 import math
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import format_traceback, summary
+from tasc.schedules.rules import Rule
 from tasc.settings.durations import format_duration
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
@@ -40,6 +42,10 @@ class TaskInfo:
     crashes: int
     timeouts: int
     abandoned: int
+    schedule: str = ""
+    """In words."""
+    last_success: datetime | None = None
+    """When its last run returned, on any node."""
 
     @property
     def traceback(self) -> str | None:
@@ -69,7 +75,7 @@ class Metrics:
     count: int
     """Live tasks."""
     message_queue_len: int
-    """Callbacks that wait for `max_concurrency`, and messages that wait for the scheduler."""
+    """Callbacks that wait for `max_concurrency` or `rate`, and the scheduler's messages."""
     running: int
     abandoned: int
     runs: int
@@ -95,6 +101,8 @@ def status_of(env: TaskEnv, task: Task) -> str:
         return env.backend.status_when_not_owned(task)
     if actor is not None and (status := actor.run_status) is not None:
         return status
+    if not env.is_local and env.backend.is_cut_off(task):
+        return "standby"
     if env.refusal(task):
         return "stuck"
     if task.state.due is None:
@@ -106,13 +114,16 @@ def describe_task(env: TaskEnv, task: Task) -> TaskInfo:
     state, stats = task.state, task.stats
     with task.lock:
         nodes, due = env.backend.priority_list(task), _next_due(env, task)
+        rule, succeeded_at = env.wanted_rule_of(task), state.succeeded_at
         return TaskInfo(
             scheduler=env.spec.name,
             task_id=task.id,
             status=status_of(env, task),
             state=state.value,
             interval=state.interval_ms,
-            next_due=None if due is None else env.schedule_of(task).to_datetime(due),
+            next_due=None if due is None else rule.schedule.to_datetime(due),
+            schedule=_in_words(rule, state.interval if state.rule is state.wanted else None),
+            last_success=None if succeeded_at is None else rule.schedule.to_datetime(succeeded_at),
             owner=nodes[0] if nodes else None,
             nodes=nodes,
             subscribers=sum(each.is_open for each in task.subscribers.all()),
@@ -125,12 +136,19 @@ def describe_task(env: TaskEnv, task: Task) -> TaskInfo:
         )
 
 
+def _in_words(rule: Rule, interval: float | None) -> str:
+    """`interval` may be one that the task chose."""
+    return (rule.terms if interval is None else rule.terms._replace(interval=interval)).in_words()
+
+
 def measure(scheduler: Scheduler) -> Metrics:
     stats, executor, supervisor = scheduler.stats, scheduler.executor, scheduler.supervisor
     stats.update_histograms()
     return Metrics(
         count=len(scheduler.tasks),
-        message_queue_len=len(executor.backlog) + (supervisor.cell.qsize() if supervisor else 0),
+        message_queue_len=len(executor.backlog)
+        + len(scheduler.env.starter)
+        + (supervisor.cell.qsize() if supervisor else 0),
         running=len(executor.running),
         abandoned=len(executor.abandoned),
         runs=stats.runs,
@@ -193,8 +211,16 @@ def _next_due(env: TaskEnv, task: Task) -> float | None:
     backoff_ends = task.backoff_ends - clock.monotonic() + clock.time()
     if retry is not None:
         return max(backoff_ends, retry.due)
-    due = env.schedule_of(task).to_wall(due + task.jitter)
-    return max(due, backoff_ends) if due < math.inf else None
+    rule = env.rule_of(task)
+    if state.wanted is not state.rule:  # Its actor has yet to see to it.
+        preview = copy.copy(state)
+        preview.change_rule(rule, rule := env.wanted_rule_of(task), clock.time())
+        state, due = preview, math.inf if preview.due is None else preview.due
+    if state.owed:
+        return max(backoff_ends, state.owed[0])
+    if due == math.inf or (state.rule is not None and due > rule.end):
+        return None
+    return max(rule.schedule.to_wall(due + task.jitter), backoff_ends)
 
 
 def _timing(times: Histogram) -> Timing:

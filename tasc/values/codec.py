@@ -25,8 +25,14 @@ _BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, datetime: 32, U
 class Codec:
     """Each method raises `ValueError` with the cause and the remedy."""
 
-    def __init__(self, types: Iterable[type] = (), setting: str = "the scheduler's types") -> None:
-        self._setting = setting
+    def __init__(
+        self,
+        types: Iterable[type] = (),
+        setting: str = "the scheduler's types",
+        on_dropped: Callable[[str], object] | None = None,
+    ) -> None:
+        """With `on_dropped`, a stored field that its class lacks is left out, and named to it."""
+        self._setting, self._on_dropped = setting, on_dropped
         self.types = {each.__name__: each for each in types}
 
     def pack(self, value: object) -> Any:
@@ -69,8 +75,10 @@ class Codec:
 
     def _rebuild(self, kind: Any, stored: dict[str, Any]) -> Any:
         instance, fields = object.__new__(kind), dataclasses.fields(kind)
-        if lost := stored.keys() - {field.name for field in fields}:
-            raise ValueError(f"{kind.__name__} no longer has the field {min(lost)}; put it back")
+        for lost in sorted(stored.keys() - {field.name for field in fields}):
+            if self._on_dropped is None:
+                raise ValueError(f"{kind.__name__} no longer has the field {lost}; put it back")
+            self._on_dropped(f"{kind.__name__}.{lost}")
         for field in fields:
             if field.name in stored:
                 value = self._unpack(stored[field.name])

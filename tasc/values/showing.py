@@ -18,8 +18,8 @@ class StandIn:
 class ShowingCodec(Codec):
     def _unpack(self, plain: Any) -> Any:
         match plain:
-            case {"dataclass": [name, fields]}:
+            case {"dataclass": [name, fields]} if name not in self.types:
                 return StandIn(name, [f"{key}={self._unpack(v)!r}" for key, v in fields.items()])
-            case {"enum": [name, value]}:
+            case {"enum": [name, value]} if name not in self.types:
                 return StandIn(name, [repr(self._unpack(value))])
         return super()._unpack(plain)

@@ -80,6 +80,9 @@ def test_a_job_waits_only_for_what_is_sure_to_be_in_its_own_store(node, url):
             pool.queue(echo, (memory.submit(echo),))
         with pytest.raises(tasc.InvalidSetting, match="cannot wait for a durable"):
             memory.queue(echo, after=pool.submit(echo))
+        for foreign in (memory, other.pool("p")):
+            with pool.group() as group, pytest.raises(tasc.InvalidSetting, match="of this store"):
+                group.queue(echo, pool=foreign)
         with pytest.raises(tasc.InvalidSetting, match="another store or namespace"):
             pool.queue(echo, after=other.pool("p").submit(echo))
     with pool.batch(), pytest.raises(tasc.InvalidSetting, match="until its `with` block ends"):

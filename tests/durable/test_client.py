@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import sys
 import threading
@@ -60,6 +61,21 @@ def test_a_batch_is_stored_at_its_end_or_not_at_all(client):
         assert (pool.jobs(), first.status) == ([earlier], "queued")
     assert (pool.jobs(), other.jobs()) == ([earlier, first, member], twins[:1])
     assert (repeat, twins[1], dropped.cancelled()) == (earlier, twins[0], True)
+
+
+@on_sqlite
+def test_a_batch_takes_no_job_of_a_task_that_was_started_inside_it(client):
+    pool = client.pool("p")
+
+    async def main():
+        with contextlib.suppress(KeyError):
+            async with pool.batch():
+                await pool.asubmit(echo)
+                kept = await asyncio.create_task(pool.aqueue(echo))
+                raise KeyError
+        return kept
+
+    assert [asyncio.run(main())] == pool.jobs()
 
 
 def test_a_large_batch_keeps_its_order(client):

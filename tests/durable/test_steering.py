@@ -7,7 +7,7 @@ import pytest
 
 import tasc
 from tests.durable.stage import Order, calls, fail_until_noted, key_and_node, note
-from tests.jobs.kit import echo, events, fail, path_of, put_off_until, times_of, work
+from tests.jobs.kit import Gate, echo, events, fail, path_of, put_off_until, times_of, work
 from tests.waiting import PATIENCE, eventually
 
 
@@ -169,6 +169,59 @@ def test_a_stop_cancels_nothing_and_gives_back_what_outlasts_it(node, clock, log
     clock.advance("1m")
     assert (group.result(), running.attempts, waiting.result()) == (["done"], 1, 1)
     assert [entry["job"] for entry in events(logs, "job_given_back_at_stop")] == [running.id]
+
+
+def test_an_undo_waits_for_the_attempt_that_a_stop_gave_back(node, clock):
+    handlers = {"charge": lambda: clock.sleep(5) or "paid", "note": note, "fail": fail}
+    first = node(handlers=handlers)
+    with first.group("undo") as group:
+        group.queue("charge", undo=note, undo_unknown=note)
+        group.queue(fail, delay="1s")
+    clock.advance("2s")
+    first.stop(0)
+    node(handlers=handlers)
+    clock.advance("1m")
+    assert (group.status, calls) == ("undone", ["paid"])
+
+
+def test_a_shutdown_still_runs_the_job_that_an_attempt_waits_for(node):
+    gate = Gate()
+
+    def parent():
+        gate()
+        return pool.runtime.client.pool("p").submit(echo, 1).result(PATIENCE)
+
+    pool = node(1, clock=None, handlers={"parent": parent, "echo": echo})
+    job = pool.submit(parent)
+    gate.await_entry()
+    pool.shutdown(wait=False)
+    gate.open()
+    assert job.result(PATIENCE) == 1
+
+
+def test_a_job_that_can_be_retried_keeps_the_jobs_that_it_waits_for(node, clock):
+    pool = node()
+    done, dropped = pool.submit(echo, "a"), pool.queue(echo, delay="1h")
+    failed = pool.queue(fail_until_noted, (done,))
+    orphan = pool.queue(note, ("too soon",), after=dropped, retention="7d")
+    dropped.cancel()
+    clock.advance("3d")
+    note("mended")
+    failed.retry()
+    orphan.retry()
+    clock.advance()
+    assert (failed.result(0), orphan.status) == ("a", "cancelled")
+    clock.advance("3d")
+    assert pool.queue(echo, (1,), after=failed).result(PATIENCE) == 1  # Its handle saw it succeed.
+
+
+def test_the_members_of_a_group_that_is_over_are_no_longer_read(node, clock):
+    pool = node()
+    with pool.group("undo") as group:
+        member = group.queue(work, (1,), undo=note)
+    assert not member.done()
+    clock.advance("1s")
+    assert eventually(lambda: not pool._watcher._watched)
 
 
 def test_a_runtime_that_stops_keeps_its_jobs_until_they_end(node, client):

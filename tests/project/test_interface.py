@@ -17,7 +17,7 @@ EXPORTS = {
         NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
         TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
-        current periodic Step Client NoRetry Reschedule
+        current periodic Step Client Cron NoRetry Reschedule Run
     """,
     "supervisors": """
         ChildCounts ChildInfo Delayed Monitor
@@ -30,7 +30,8 @@ EXPORTS = {
     "tasc.prometheus": "Collector",
 }
 RUNTIME = """
-        astop await_stop client from_config metrics pause pool resume schedule start
+        ahistory astop await_stop client from_config history metrics pause pool reschedule
+        resume schedule start
         start_child start_pool start_scheduler stop stop_scheduler stop_task subscribe
         task tasks tree trigger unschedule wait
 """

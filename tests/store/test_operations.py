@@ -20,7 +20,7 @@ def connect(url):
         def connect(lease=600, option="", namespace=ours):
             db = store.connect(read_url(url + option), namespace, 20)
             stack.callback(db.close)
-            db.open(session := new_token(), "node", lease, 0)
+            db.open(session := base.new_session(), "node", lease, 0)
             return db, session
 
         yield connect
@@ -67,14 +67,17 @@ def test_an_expired_session_commits_nothing_and_its_end_is_logged_once(connect):
     ]
 
 
-def test_a_lease_that_has_run_out_is_never_revived(connect):
+def test_a_lease_that_has_run_out_can_be_renewed_until_a_peer_ends_the_session(connect):
     (db, session), (peer, peers) = connect(), connect()
     assert db.heartbeat(session, 600, 0)
     assert peer.dead_peers(peers, by_lease=True) == []
     assert db.heartbeat(session, -1, 0)
-    assert not db.heartbeat(session, 600, 0)
     assert peer.dead_peers(peers, by_lease=True) == [session]
     assert peer.dead_peers(peers, by_lease=False) == []
+    assert db.heartbeat(session, 600, 0)
+    assert peer.dead_peers(peers, by_lease=True) == []
+    peer.expire(session)
+    assert not db.heartbeat(session, 600, 0)
 
 
 def test_a_lost_lock_shows_a_death_unless_the_node_is_judged_by_its_lease(connect):

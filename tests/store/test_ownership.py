@@ -200,7 +200,7 @@ def test_a_run_that_shutdown_cancelled_is_repeated_with_the_same_key_and_due_tim
     assert tries[2][0] != tries[0][0]
 
 
-def test_the_key_of_a_cancelled_run_is_not_given_to_a_later_due_time(nodes, clock):
+def test_a_cancelled_run_is_repeated_under_its_key_and_a_later_due_time_has_another(nodes, clock):
     keys = []
     run = Spy(lambda *args: keys.append(tasc.current().key) or slow(5)(*args))
     [a] = nodes.start("a", run, interval=None, cron="@hourly")
@@ -209,7 +209,8 @@ def test_the_key_of_a_cancelled_run_is_not_given_to_a_later_due_time(nodes, cloc
     nodes.stop(a)
     clock.advance("1h")
     nodes.start("b", run, interval=None, cron="@hourly")
-    assert len(set(keys)) == len(keys) == 2
+    clock.advance("1h 1m")
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_the_tries_of_a_run_go_on_after_a_handover(nodes, clock):

@@ -7,14 +7,18 @@ import pytest
 from tasc.cluster.mirror import Mirror
 from tasc.store import Store, Write
 from tasc.store.base import new_token
+from tasc.store.history import NewRun
 from tests.store.stage import Nodes, link_of
 
 ROWS_READ = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
 
+RUN = NewRun('"job"\t7', False, 1, "[]")
+
 
 def store_tasks(nodes, db, session, numbers):
     writes = [Write(f'"job"\t{n}\troster', 0, f'{{"id":{n},"forget_at":1e10}}') for n in numbers]
-    assert db.commit(session, new_token(), writes)
+    runs = [NewRun(f'"job"\t{n}', False, 20, "[]") for n in numbers]
+    assert db.commit(session, new_token(), writes, runs)
     nodes.settle()
 
 
@@ -23,14 +27,14 @@ def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, m
     nodes.schedule([a, b])
 
     def work(db):
-        sent, write, position = [], type(db)._write, db.read()[0]
+        sent, write, position = [], type(db._db).write, db.read()[0]
 
-        def counted(self, statements, values):
-            sent.append(len(statements))
-            return write(self, statements, values)
+        def counted(self, statements, lock):
+            sent.extend([len(statements)] if lock else [])
+            return write(self, statements, lock)
 
         with monkeypatch.context() as patch:
-            patch.setattr(type(db), "_write", counted)
+            patch.setattr(type(db._db), "write", counted)
             patch.delattr(Store, "read")  # These two are the only ways to walk all the tasks.
             patch.delattr(Mirror, "of")
             for command in b.pause, b.resume, b.trigger:
@@ -44,17 +48,18 @@ def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, m
         store_tasks(nodes, db, session, range(100))
         with_few = work(db)
         store_tasks(nodes, db, session, range(100, 10_000))
-        assert work(db) == with_few == ([2, 2, 2, 3], [1, 1, 2, 2])
+        assert work(db) == with_few == ([2, 2, 2, 3, 4], [1, 1, 2, 2, 1])
 
 
 @pytest.mark.parametrize("statistics", ["as found", "stale"])
 def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statistics):
     def cost(db):
         """In steps of SQLite's machine, or in rows that PostgreSQL read."""
-        counts, write, rev = [], db._write, db.read()[0].rev
+        counts, write, rev = [], db._db.write, db.read()[0].rev
 
-        def counted(statements, values):
-            [(before,)], *results, [(after,)] = write([ROWS_READ, *statements, ROWS_READ], values)
+        def counted(statements, lock):
+            reading = ROWS_READ, {}
+            [(before,)], *results, [(after,)] = write([reading, *statements, reading], lock)
             counts.append(after - before)
             return results
 
@@ -62,9 +67,12 @@ def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statisti
             if nodes.url.startswith("sqlite"):
                 db._db._db.set_progress_handler(lambda: counts.append(1), 1)
             else:
-                patch.setattr(db, "_write", counted)
+                patch.setattr(db._db, "write", counted)
             for version, value in (0, "new"), (rev + 1, "changed"), (rev + 2, None):
-                assert db.commit("s", new_token(), [Write("key", version, value)])
+                assert db.commit("s", new_token(), [Write("key", version, value)], [RUN])
+            assert db.runs('"job"', 20, False)
+            assert db.runs(RUN.task, 20, False)
+            assert db.read_range('"job"\t7\t', '"job"\t7\n', 100)
             assert db.heartbeat("s", 600, rev)
         return sum(counts)
 

@@ -1,11 +1,10 @@
 """Parts that several statements share."""
 
 from tasc.jobs.settings import KEEP_SECONDS
+from tasc.store.phrases import NOW
 
 FAILURE_KEEP_SECONDS = 7 * 86400
 
-NOW = "coalesce(CAST(:now AS DOUBLE PRECISION), {began})"
-"""The store's clock, unless a manual one stands in."""
 NAMESPACE = "namespace = :namespace"
 POOL = f"{NAMESPACE} AND pool = :pool"
 THE_JOB = f"id = CAST(:id AS {{id}}) AND {NAMESPACE}"
@@ -23,31 +22,6 @@ IS_UNKNOWN = "undo = 1 AND (abandoned <> '' OR (result IS NULL AND doubt = 1))"
 
 HAS_DEPENDANTS = "(SELECT 1 FROM tasc_job_edge WHERE parent = tasc_job.id LIMIT 1) = 1"
 MARK_IF_LINKED = f"unsettled = CASE WHEN grp IS NOT NULL OR {HAS_DEPENDANTS} THEN 1 END"
-
-
-def each(parameter: str) -> str:
-    """The rows of a JSON array, as the table `w`."""
-    return f"{{each}}(CAST(CAST(:{parameter} AS TEXT) AS {{json}})) AS w"
-
-
-def text(index: int) -> str:
-    return f"(w.value ->> {index})"
-
-
-def whole(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS INTEGER)"
-
-
-def real(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS DOUBLE PRECISION)"
-
-
-def uuid(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS {{id}})"
-
-
-def among(select: str) -> str:
-    return f"{{among}} {select}))"
 
 
 def has_edge(state: str) -> str:

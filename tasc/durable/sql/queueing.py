@@ -4,7 +4,8 @@
 that comes with a key is stored only if that key was won.
 """
 
-from tasc.durable.sql.phrases import NAMESPACE, NOW, among, each, of_pool, real, text, uuid, whole
+from tasc.durable.sql.phrases import NAMESPACE, of_pool
+from tasc.store.phrases import NOW, among, each, real, text, uuid, whole
 
 KEY_HAS_LAPSED = f"""NOT EXISTS (SELECT 1 FROM tasc_job AS j WHERE j.id = job AND (j.ended IS NULL
     OR j.ended + coalesce(j.retention, {of_pool("retention", "j")}, 0) > {NOW}))"""

@@ -2,26 +2,18 @@
 
 import functools
 
-from tasc.durable.sql.phrases import (
-    NAMESPACE,
-    NOW,
-    PENDING,
-    POOL,
-    THE_JOB,
-    TIMED,
-    each,
-    text,
-    uuid,
-)
+from tasc.durable.sql.phrases import NAMESPACE, PENDING, POOL, THE_JOB, TIMED
 from tasc.jobs.lifecycle import JobStatus
+from tasc.store.phrases import NOW, each, text, uuid
 
 _SHOWN = f"""CASE WHEN status = 'open' THEN 'doing'
     WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing' ELSE status END"""
-_VERSION = "status || length(history)"
+_GROUP_OUTCOME = "(SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp)"
+_VERSION = f"status || length(history) || coalesce({_GROUP_OUTCOME}, '')"
 _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN}, outcome,
     coalesce(own_attempts, attempts), CASE WHEN own_attempts IS NULL THEN error ELSE own_error END,
     CASE WHEN own_attempts IS NOT NULL THEN error END, reason, history, CAST(grp AS TEXT), undo,
-    tasc_job.unknown, lost, due, options"""
+    tasc_job.unknown, lost, due, options, {_GROUP_OUTCOME}"""
 _IN_FULL = f"{_COLUMNS}, args, takes, result"
 
 JOB = f"SELECT {_IN_FULL} FROM tasc_job WHERE {THE_JOB}"
@@ -39,6 +31,10 @@ COUNTS = " UNION ALL ".join(
     f"SELECT status, count(*), {NOW} - min(due) FROM tasc_job WHERE {POOL} AND {each} GROUP BY 1"
     for each in _UNFINISHED
 )
+POOLS = " UNION ".join(
+    f"SELECT DISTINCT pool FROM {rows} AND {NAMESPACE}"
+    for rows in ("tasc_job_pool WHERE TRUE", *(f"tasc_job WHERE {each}" for each in _UNFINISHED))
+)
 IS_PAUSED = f"SELECT 1 FROM tasc_job_pool WHERE {POOL} AND paused = 1"
 
 
@@ -48,8 +44,10 @@ def listing(has_pool: bool, status: JobStatus | None, is_overview: bool) -> str:
     conditions = [POOL if has_pool else NAMESPACE]
     if status is not None:
         conditions.append(f"{_SHOWN} = '{status}'")
-    if status not in (None, "undoing"):
+    if status not in (None, "undoing") and not (is_overview and status == "doing"):
         conditions.append(f"status = '{status}'")  # So that an index can serve.
+    elif status == "doing":  # That of a group is `open`.
+        conditions.append("(status = 'doing' OR (grp IS NOT NULL AND status = 'open'))")
     if is_overview:
         columns, page = _COLUMNS, "id < CAST(:start AS {id}) ORDER BY tasc_job.id DESC"
     else:

@@ -4,22 +4,16 @@ from tasc.durable.sql.phrases import (
     HAS_DEADLINE,
     MARK_IF_LINKED,
     NAMESPACE,
-    NOW,
     POOL,
     THE_JOB,
     TIMED,
-    among,
     cancel,
-    each,
     has_edge,
     move_to,
     purge_time,
-    real,
-    text,
-    uuid,
-    whole,
 )
 from tasc.execution.gate import TOKEN_TOLERANCE
+from tasc.store.phrases import NOW, among, each, real, text, uuid, whole
 
 BATCH = 500
 
@@ -61,8 +55,8 @@ _CLAIMED = f"tasc_job.id = {uuid(0)} AND claim = {whole(1)}"
 _FENCED = f"""FROM {each("rows")} WHERE {_CLAIMED}
     RETURNING CAST(tasc_job.id AS TEXT), claim - 1, unsettled"""
 _RELEASED = f"claim = claim + 1, owner = NULL, {MARK_IF_LINKED}"
-# The cuts fall inside steps, but only among those that no reader takes: none of the first two, and
-# none of the last 99.
+# A step has at most 30 characters, so this keeps the first two whole, and the last 133. The steps
+# that it cuts in half are never read, since a reader takes only those two and the last 99.
 _SHORTENED = """CASE WHEN length(history) > 6000
     THEN substr(history, 1, 70) || ' ' || substr(history, 2000) ELSE history END"""
 
@@ -84,7 +78,7 @@ REPORT_OTHER = f"""UPDATE tasc_job SET {_leave_doing(text(2))}, due = {NOW} + {r
 # It has no fence: an attempt that has lost its claim has had its effect all the same.
 REPORT_EFFECT = f"""UPDATE tasc_job SET result = coalesce(result, :result), unsettled = 1,
     doubt = {{greatest}}(doubt, :doubt), abandoned = replace(abandoned, ' ' || :claim || ';', '')
-    WHERE {THE_JOB} AND own_attempts IS NULL"""
+    WHERE {THE_JOB} AND own_attempts IS NULL RETURNING 1"""
 
 # Nodes that come and go
 

@@ -11,16 +11,15 @@ from tasc.durable.sql.phrases import (
     HAS_DEPENDANTS,
     IS_UNKNOWN,
     NAMESPACE,
-    NOW,
     OWES_UNDO,
     PENDING,
     STATUS,
-    among,
     cancel,
     has_edge,
     move_to,
     purge_time,
 )
+from tasc.store.phrases import NOW, among
 
 UNDO_PRIORITY = 2_000_000_000
 
@@ -48,6 +47,7 @@ _EDGE_STATE = """CASE coalesce(
     (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent), 'missing')
     WHEN 'none yet' THEN 'open' WHEN 'success' THEN 'met'
     ELSE CASE WHEN must_succeed = 1 THEN 'broken' ELSE 'met' END END"""
+# As with `STATUS`, the `|| ''` keeps a planner on the index that has the id.
 _CLOSE_EDGES = [
     f"""UPDATE tasc_job_edge SET state = {_EDGE_STATE}
     WHERE {end} {_IN_BATCH} AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
@@ -73,8 +73,12 @@ _STOPPING = f"""SELECT id FROM tasc_job WHERE id {_OF_BATCH}
     AND status = 'open' AND reason IS NOT NULL AND on_error <> 'continue'"""
 _WHY_STOPPED = """(SELECT 'since job ' || g.reason || ' of its group did not succeed'
     FROM tasc_job AS g WHERE g.id = tasc_job.grp)"""
-_STOP_MEMBERS = f"""UPDATE tasc_job SET {cancel(_WHY_STOPPED)}, unsettled = 3
-    WHERE grp {among(_STOPPING)} AND status IN ({PENDING}) AND outcome IS NULL"""
+# Their marks bring the group into the next batch, which goes on with the rest.
+_TO_STOP = f"""SELECT id FROM tasc_job
+    WHERE grp {among(_STOPPING)} AND status IN ({PENDING}) AND outcome IS NULL LIMIT 5000"""
+_STOP_MEMBERS = (
+    f"UPDATE tasc_job SET {cancel(_WHY_STOPPED)}, unsettled = 3 WHERE id {among(_TO_STOP)}"
+)
 
 _ADMITTED = f"""CASE WHEN due > {NOW} AND status = 'queued' THEN 'delayed'
     WHEN {has_edge("open")} THEN 'blocked' ELSE 'waiting' END"""

@@ -4,19 +4,18 @@ from tasc.durable.sql.phrases import (
     CANCELLABLE,
     MARK_IF_LINKED,
     NAMESPACE,
-    NOW,
     STATUS,
     THE_JOB,
-    among,
     cancel,
-    each,
     move_to,
     purge_time,
-    uuid,
 )
 from tasc.durable.sql.queueing import KEY_HAS_LAPSED
+from tasc.store.phrases import NOW, among, each, uuid
 
 PURGE_BATCH = 1000
+RECHECK_SECONDS = 3600
+"""How much longer a job is kept when it is found to be needed still."""
 _ID = "CAST(:id AS {id})"
 
 SET_PAUSED = """INSERT INTO tasc_job_pool (namespace, pool, paused)
@@ -66,11 +65,12 @@ DISMISS = (
     f"""UPDATE tasc_job SET purge_at = {purge_time("'error'")} WHERE {_UNDO_FAILED} RETURNING 1""",
 )
 
-# A group goes whole, and a job outlasts its unfinished dependants.
+# A group goes whole. A job outlasts the dependants that may yet run, be it after a retry.
 
 FIND_EXPIRED = f"""SELECT CAST(id AS TEXT) FROM tasc_job WHERE {NAMESPACE} AND purge_at <= {NOW}
     ORDER BY purge_at LIMIT {PURGE_BATCH}"""
 _FOUND = among(f"SELECT {uuid(0)} FROM {each('rows')}")
+# As with `STATUS`, the `+ 0` keeps a planner on the index that has the id.
 _EXPIRED = f"SELECT id FROM tasc_job WHERE id {_FOUND} AND purge_at + 0 <= {NOW}"
 _WITH_MEMBERS = among(f"{_EXPIRED} UNION ALL SELECT id FROM tasc_job WHERE grp {among(_EXPIRED)}")
 
@@ -80,9 +80,10 @@ def _whole_of(job: str) -> str:
 
 
 _NEEDED = f"""SELECT {_whole_of("parent")} FROM tasc_job_edge WHERE parent {_WITH_MEMBERS}
-    AND (SELECT 1 FROM tasc_job WHERE id = {_whole_of("child")} AND purge_at IS NULL) = 1"""
+    AND (SELECT 1 FROM tasc_job WHERE id = {_whole_of("child")}
+        AND (purge_at IS NULL OR (outcome IN ('error', 'cancelled') AND purge_at > {NOW}))) = 1"""
 PURGE = (
-    f"UPDATE tasc_job SET purge_at = {NOW} + 3600 WHERE id {among(_NEEDED)}",
+    f"UPDATE tasc_job SET purge_at = {NOW} + {RECHECK_SECONDS} WHERE id {among(_NEEDED)}",
     *(f"DELETE FROM tasc_job_edge WHERE {end} {_WITH_MEMBERS}" for end in ("parent", "child")),
     _delete_keys(f"job {among(_EXPIRED)}"),
     f"DELETE FROM tasc_job WHERE id {_WITH_MEMBERS}",

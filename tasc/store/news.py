@@ -1,4 +1,4 @@
-"""Tells those in this process who wait on a store that its jobs have changed.
+"""Tells those in this process who wait on a store that its tasks or its jobs have changed.
 
 They would find out by themselves a little later, but a manual clock must not move on before then.
 """

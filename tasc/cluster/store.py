@@ -1,0 +1,213 @@
+"""The tasks of one namespace in a store, for any thread of any process.
+
+It holds no session and no mirror, and reads only the records that it is asked about. Each call
+returns after its commit, or raises `StoreError`.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from supervisors import Clock
+from supervisors.lowlevel import safe_repr
+from tasc import store
+from tasc.cluster import edits
+from tasc.cluster.describing import describe_stored
+from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
+from tasc.cluster.records import StoredRequest
+from tasc.errors import InvalidSetting, StoreError, UnknownTask
+from tasc.schedules.own import Own, changed, checked
+from tasc.settings import options
+from tasc.settings.store_url import StoreUrl
+from tasc.store import Store, Write, news
+from tasc.store.base import NO_SESSION, new_token
+from tasc.store.connections import TIMEOUT, Connections
+from tasc.subscriptions.subscription import ALL
+from tasc.tasks.backend import TaskCommand
+from tasc.tasks.history import Run, RunRecord
+from tasc.tasks.task import FROM_CLIENT
+from tasc.tasks.views import TaskInfo
+from tasc.values.keys import key_part, shown_part
+from tasc.values.showing import ShowingCodec
+
+Edit = Callable[[StoredTask, edits.EditContext], list[Write]]
+
+_RECORDS_IN_A_PAGE = 500
+_ALL_RECORDS = 10**9
+
+
+def topic_of(url: StoreUrl, namespace: str) -> object:
+    return "tasks", url.file or url.secret, namespace
+
+
+class TaskStore:
+    def __init__(
+        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+    ) -> None:
+        self.url, self._now = url.pinned(), time.time if clock is None else clock.time
+        self._topic = topic_of(self.url, namespace)
+        self._codec = _codec(types, "the client's types")
+        self._codecs: dict[str, ShowingCodec] = {}
+        connect = partial(store.connect, self.url, key_part(namespace), TIMEOUT, clock, False)
+        self._connections = Connections(str(url), connect, is_local=url.file is not None)
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def learn(self, scheduler: str, types: Iterable[type]) -> None:
+        self._codecs[scheduler] = _codec(types, "the scheduler's types")
+
+    def key_of(self, scheduler: str, task_id: Hashable) -> str:
+        identity = options.read_one("task_id", task_id, self._codec_of(scheduler).identify)
+        return f"{key_part(scheduler)}\t{key_part(identity)}"
+
+    # Steering. A task is named by its key.
+
+    def schedule(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> None:
+        pack, key = self._codec_of(scheduler).pack, self.key_of(scheduler, task_id)
+        try:
+            request = {_new_ticket(): StoredRequest(pack(args), detached=True)}
+        except ValueError as error:
+            raise InvalidSetting("args", ..., str(error)) from None
+
+        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+            if stored.damage:
+                raise StoreError(f"{_name(key)} cannot be read: {stored.damage}; stop it first")
+            return edits.enrol(pack(task_id), request, False, stored, context, own)
+
+        self._edit(key, edit, must_exist=False, needs_format_2=own is not None)
+
+    def reschedule(self, key: str, changes: Own) -> None:
+        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+            checked(changed(stored.membership.schedule if stored.membership else None, changes))
+            return edits.reschedule(changes, stored, context)
+
+        self._edit(key, edit, needs_format_2=changed(None, changes) is not None)
+
+    def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
+        if command == "trigger":
+            self._edit(
+                key, partial(edits.trigger, _new_ticket(), self._now() if due is None else due)
+            )
+        else:
+            self._edit(
+                key, edits.stop if command == "stop" else partial(edits.pause, command == "pause")
+            )
+
+    def _edit(
+        self, key: str, edit: Edit, must_exist: bool = True, needs_format_2: bool = False
+    ) -> None:
+        was_sent = False
+
+        def commit(db: Store) -> bool:
+            nonlocal was_sent
+            mirror = _mirror_of(db, key)
+            if must_exist and not mirror.find(key).versions:
+                return was_sent or _refuse_unknown(key)  # Its own stop may have lost its answer.
+            writes = edit(mirror.find(key), edits.EditContext(mirror, NO_SESSION, self._now()))
+            if needs_format_2 and db.format < 2:
+                db.raise_format()
+            was_sent = True
+            was_sent = not writes or db.commit(NO_SESSION, new_token(), writes)
+            return was_sent
+
+        while not self._connections.use(commit):  # Another edit of this task came first.
+            pass
+        news.announce(self._topic)
+
+    # Reading
+
+    def task(self, key: str) -> TaskInfo:
+        mirror = self._connections.use(partial(_mirror_of, key=key))
+        if not mirror.find(key).versions:
+            _refuse_unknown(key)
+        return self._describe(mirror, mirror.find(key))
+
+    def has_task(self, key: str) -> bool:
+        return bool(self._connections.use(lambda db: db.read_range(f"{key}\t", f"{key}\n", 1)))
+
+    def tasks(self, scheduler: str, after: str | None = None) -> Iterator[tuple[str, TaskInfo]]:
+        """Each with its key, in the order of those, from the one after this key."""
+        name = key_part(scheduler)
+        first, most = f"{name}\t" if after is None else f"{after}\n", _RECORDS_IN_A_PAGE
+        while True:
+            records, mirror = self._connections.use(
+                partial(_read, first=first, end=f"{name}\n", most=most)
+            )
+            found = sorted(mirror.of(name), key=lambda stored: f"{stored.key}\t")
+            whole = found if len(records) < most else found[:-1]  # The last may go on in the next.
+            yield from ((stored.key, self._describe(mirror, stored)) for stored in whole)
+            if len(records) < most:
+                return
+            first, most = (f"{whole[-1].key}\n", most) if whole else (first, most * 2)
+
+    def history(self, scheduler: str, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
+        key = key_part(scheduler) if task_id is ALL else self.key_of(scheduler, task_id)
+        return [run for *_, run in self.runs(key, limit, failed)]
+
+    def runs(self, key: str, limit: int, failed: bool) -> list[tuple[int, str, Run]]:
+        """Of a task or a scheduler, the newest first: each one's position and scheduler, and it."""
+        scheduler = str(shown_part(scheduler_of(key)))
+        rows, found = self._connections.use(lambda db: db.runs(key, limit, failed)), []
+        for position, _, body in rows:
+            with contextlib.suppress(ValueError, TypeError, OverflowError):  # It is damaged.
+                id, *fields = msgspec.json.decode(body)
+                record = RunRecord(*fields[: len(RunRecord._fields)])
+                found.append(
+                    (position, scheduler, record.as_run(self._codec_of(scheduler).unpack(id)))
+                )
+        return found
+
+    def schedulers(self) -> list[str]:
+        """Those that have tasks, or a history."""
+
+        def read(db: Store) -> list[str]:
+            names, first = db.schedulers_with_runs(), '"'
+            while records := db.read_range(first, "$", 1):  # A name starts with `"` or `#`.
+                names.append(name := scheduler_of(records[0].key))
+                first = f"{name}\n"
+            return names
+
+        return sorted({str(shown_part(name)) for name in self._connections.use(read)})
+
+    def nodes(self) -> list[str]:
+        return sorted(self._connections.use(Store.live_sessions).values())
+
+    def _describe(self, mirror: Mirror, stored: StoredTask) -> TaskInfo:
+        scheduler = str(shown_part(scheduler_of(stored.key)))
+        return describe_stored(scheduler, stored, mirror, self._codec_of(scheduler), self._now())
+
+    def _codec_of(self, scheduler: str) -> ShowingCodec:
+        return self._codecs.get(scheduler, self._codec)
+
+
+def _codec(types: Iterable[type], setting: str) -> ShowingCodec:
+    return ShowingCodec(types, setting, on_dropped=lambda _: None)
+
+
+def _read(db: Store, first: str, end: str, most: int) -> tuple[list[Write], Mirror]:
+    records = db.read_range(first, end, most)
+    mirror = Mirror(sorted(records, key=lambda record: record.version or 0))
+    mirror.nodes.update(db.live_sessions())
+    return records, mirror
+
+
+def _mirror_of(db: Store, key: str) -> Mirror:
+    return _read(db, f"{key}\t", f"{key}\n", _ALL_RECORDS)[1]
+
+
+def _new_ticket() -> str:
+    return f"{FROM_CLIENT}{new_token()}"
+
+
+def _name(key: str) -> str:
+    scheduler, task = (safe_repr(shown_part(part)) for part in key.split("\t"))
+    return f"task {task} of scheduler {scheduler}"
+
+
+def _refuse_unknown(key: str) -> bool:
+    raise UnknownTask(f"the store has no {_name(key)}; schedule it first")

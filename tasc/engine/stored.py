@@ -1,0 +1,24 @@
+"""A store as a client or a command sees it: its tasks and its jobs, with no node."""
+
+from collections.abc import Iterable
+
+from supervisors import Clock
+from tasc.cluster.store import TaskStore
+from tasc.durable.store import JobStore
+from tasc.durable.watcher import Watcher
+from tasc.settings.store_url import StoreUrl
+
+
+class Stored:
+    """It connects at its first use."""
+
+    def __init__(
+        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+    ) -> None:
+        self.tasks = TaskStore(url, namespace, types, clock)
+        self.jobs = JobStore(url, namespace, types, clock)
+        self.watcher = Watcher(self.jobs)
+
+    def close(self) -> None:
+        self.tasks.close()
+        self.watcher.close()

@@ -1,0 +1,85 @@
+"""The runs in a store. They are written with the commit of their task, by `Store.commit`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from tasc.log import log
+from tasc.store import runs
+from tasc.store.database import Database, Lock, Statement, TooSlow, Values
+
+KEEP_ENDED_SECONDS = 7 * 86400
+PURGE_BATCH = 500
+
+
+class NewRun(NamedTuple):
+    task: str
+    """The start of its records' keys."""
+    is_failure: bool
+    keep: int
+    body: str
+
+
+def ensure_tables(database: Database) -> bool:
+    """False if they are missing, and this user may not create them."""
+    if database.has_table("tasc_rate"):
+        return True
+    try:
+        database.create([*runs.CREATE, *[runs.ORDER_KEYS] * (database.url.file is None)])
+    except OSError as error:
+        if database.url.file is not None or isinstance(error, TooSlow):
+            raise
+        if not database.has_table("tasc_rate"):  # It raises if the connection is what failed.
+            remedy = "runs go on without history, and rates hold for each node; see `tasc schema`"
+            log.warning("store_tables_missing", error=str(error), remedy=remedy)
+            return False
+    return True
+
+
+def adding(new: Sequence[NewRun], ended: Sequence[str], values: Values) -> list[Statement]:
+    """What follows a commit's own statements. `ended` are the tasks that it erases."""
+    statements: list[Statement] = []
+    if new:
+        counts, rows, kept = Counter[tuple[str, int]](), [], []
+        for position, (task, is_failure, keep, body) in enumerate(new):
+            counts[line := (task, int(is_failure))] += 1
+            rows.append((*line, counts[line], task.partition("\t")[0], position, body))
+            kept += [(*line, keep)] * (counts[line] == 1)
+        statements.append((runs.ADD, {**values, "runs": _to_text(rows)}))
+        statements.append((runs.TRIM, {**values, "kept": _to_text(kept)}))
+    if ended:
+        statements.append((runs.NOTE_ENDED, {**values, "ended": _to_text([[t] for t in ended])}))
+    return statements
+
+
+def purge(database: Database, values: Values, lock: Lock) -> bool:
+    """Drop some histories of tasks that ended a week ago. Says whether there were any."""
+    values = {**values, "keep": KEEP_ENDED_SECONDS, "most": PURGE_BATCH}
+    if has_some := bool(database.read(runs.ANY_EXPIRED, values)):
+        database.write([(each, values) for each in runs.PURGE], lock)
+    return has_some
+
+
+def newest(
+    database: Database, namespace: str, key: str, limit: int, failed: bool
+) -> list[tuple[int, str, str]]:
+    """The position, task and body of the last runs of a task, or of a scheduler."""
+    statement = runs.OF_TASK if "\t" in key else runs.OF_SCHEDULER
+    values = {"namespace": namespace, "key": key, "most": limit}
+    reads = [(statement, values | {"failed": kind}) for kind in range(failed, 2)]
+    return sorted((row for rows in database.write(reads, None) for row in rows), reverse=True)[
+        :limit
+    ]
+
+
+def schedulers(database: Database, namespace: str) -> list[str]:
+    found = [""]
+    while rows := database.read(runs.NEXT_SCHEDULER, {"namespace": namespace, "after": found[-1]}):
+        found.append(rows[0][0])
+    return found[1:]
+
+
+def _to_text(rows: object) -> str:
+    return msgspec.json.encode(rows).decode()
