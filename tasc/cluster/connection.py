@@ -84,7 +84,7 @@ class StoreConnection:
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
         self._lease_ends = self._complained_at = -math.inf
-        self._odd_refusals = 0
+        self._odd_refusals = self._silences_logged = self._silences_ended = 0
         self._unexpired: list[str] = []
         """Sessions of this node that the store may still hold."""
         self._thread = threading.Thread(target=self._serve, name="tasc-store", daemon=True)
@@ -182,6 +182,7 @@ class StoreConnection:
             silent_checks = silent_checks + 1 if is_unreported else 0
             if silent_checks == 2:  # Not at the first, or this process's own pause would count.
                 log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
+                self._silences_logged += 1
 
     def wake(self) -> None:
         if self._system.timers.driven and not self._is_closed:
@@ -376,8 +377,11 @@ class StoreConnection:
 
     def _note_health(self) -> None:
         self._calls_while_down = 0
-        if self._problem is not None:
-            level = logging.WARNING if self._complained_at > -math.inf else logging.INFO
+        was_silent = self._silences_ended < self._silences_logged
+        if self._problem is not None or was_silent:
+            self._silences_ended = self._silences_logged
+            has_complained = was_silent or self._complained_at > -math.inf
+            level = logging.WARNING if has_complained else logging.INFO
             log.emit(level, "store_connected", store=str(self.url), node=self._node)
             self._problem, self._complained_at = None, -math.inf
             self._first_try_ended.set()

@@ -211,7 +211,7 @@ def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
     database = store.open_database(url, timeout, waits_its_turn)
     try:
         if not database.has_table("tasc_job_format"):
-            database.create(schema.CREATE)
+            database.create("tasc_job_format", schema.CREATE)
         [(oldest,)] = database.read(schema.READ_OLDEST_FORMAT, {})
         if not isinstance(oldest, int) or oldest > schema.FORMAT:
             raise StoreError(

@@ -61,6 +61,7 @@ MAX_OVERRUN_SECONDS = 5.0
 """Whatever happens, nobody waits for a stop for longer than this past its deadline."""
 NOT_STARTED = "the runtime has not started; use `with tasc.Runtime() as rt:`"
 
+_DELIVERY_KEYS = Delivery.__annotations__.keys()
 _PLAIN_DELIVERY = Delivery()
 
 
@@ -236,7 +237,8 @@ class Engine:
     ) -> Receiver:
         """`keywords` are those of the delivery, and of the task's own schedule."""
         scheduler, delivery, own = self.open_scheduler(key), keywords, None
-        if keywords and not keywords.keys().isdisjoint(SCHEDULE_KEYS):
+        if keywords and not keywords.keys() <= _DELIVERY_KEYS:
+            options.check_names(keywords, [*_DELIVERY_KEYS, *SCHEDULE_KEYS])
             own = read_own({key: keywords[key] for key in SCHEDULE_KEYS if key in keywords})
             delivery = {key: keywords[key] for key in keywords if key not in SCHEDULE_KEYS}
         if type(detached) is not bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any, TypedDict
 
-from tasc.errors import InvalidSetting, suggest
+from tasc.errors import InvalidSetting
 from tasc.schedules.cron import read_line, read_zone
 from tasc.settings import options
 from tasc.settings.durations import milliseconds_to_seconds
@@ -53,11 +53,9 @@ _READERS = {
 
 def read_changes(values: Mapping[str, object]) -> Own:
     """Check the keywords. One that is `None` stays so. Raises `InvalidSetting`."""
+    options.check_names(values, _READERS)
     changes: Own = {}
     for name, value in values.items():
-        if name not in _READERS:
-            remedy = f"there is no such setting; {suggest(name, _READERS, 'settings')}"
-            raise InvalidSetting(name, value, remedy)
         changes[name] = None if value is None else options.read_one(name, value, _READERS[name])
     if changes.get("cron") is not None and changes.get("interval") is not None:
         raise InvalidSetting("cron", values["cron"], "interval is set too; keep one of the two")

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -28,14 +28,20 @@ def option(reader: Reader, default: Any = None) -> Any:
 def read(schema: type[T], values: Mapping[str, object]) -> T:
     """Check `values` against a schema. Raises `InvalidSetting` for the first that is wrong."""
     fields = _fields_of(schema)  # type: ignore[arg-type]
+    check_names(values, fields)
     checked = {}
     for name, value in values.items():
-        if (field := fields.get(name)) is None:
-            remedy = suggest(name, fields, "settings")
-            raise InvalidSetting(name, value, f"there is no such setting; {remedy}")
+        field = fields[name]
         if value is not None or field.default is not None:
             checked[name] = read_one(name, value, field.metadata["reader"])
     return schema(**checked)
+
+
+def check_names(values: Mapping[str, object], known: Collection[str]) -> None:
+    for name, value in values.items():
+        if name not in known:
+            remedy = suggest(name, known, "settings")
+            raise InvalidSetting(name, value, f"there is no such setting; {remedy}")
 
 
 def read_one(name: str, value: object, reader: Callable[[Any], T]) -> T:

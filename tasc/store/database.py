@@ -73,7 +73,8 @@ class Database(abc.ABC):
     def has_table(self, name: str) -> bool:
         return bool(self.read("SELECT {has_table}", {"table": name})[0][0])
 
-    def create(self, statements: Sequence[str]) -> None:
+    def create(self, table: str, statements: Sequence[str]) -> None:
+        """Make `table` and all that goes with it. Several processes may do so at once."""
         self.write([(each, {}) for each in statements], CREATING)
 
     def check_format(self) -> None:

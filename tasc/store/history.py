@@ -27,7 +27,9 @@ def ensure_tables(database: Database) -> bool:
     if database.has_table("tasc_rate"):
         return True
     try:
-        database.create([*runs.CREATE, *[runs.ORDER_KEYS] * (database.url.file is None)])
+        database.create(
+            "tasc_rate", [*runs.CREATE, *[runs.ORDER_KEYS] * (database.url.file is None)]
+        )
     except OSError as error:
         if database.url.file is not None or isinstance(error, TooSlow):
             raise

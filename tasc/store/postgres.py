@@ -92,8 +92,14 @@ class PostgresDatabase(Database):
         [(server,)] = self.read("SELECT pg_backend_pid()", {})
         self.keeps_sessions &= server == self._db.info.backend_pid
         if not self.has_table("tasc_format"):
-            self.create(sql.CREATE)
+            self.create("tasc_format", sql.CREATE)
         self.check_format()
+
+    def create(self, table: str, statements: Sequence[str]) -> None:
+        # Even with IF NOT EXISTS, a latecomer would lock tables, and deadlock with their writers.
+        found = f"SELECT FROM pg_tables WHERE (schemaname, tablename) = (current_schema, '{table}')"
+        steps = f"IF NOT EXISTS ({found}) THEN {'; '.join(statements)}; END IF;"
+        super().create(table, [f"DO $$ BEGIN {steps} END $$"])
 
     def take_liveness_lock(self, session: str) -> None:
         statement = f"SELECT pg_advisory_lock({dialects.SESSION_LOCK.format(':session')})"

@@ -85,7 +85,7 @@ class SqliteDatabase(Database):
         self._choose_journal()
         self.read("PRAGMA synchronous = FULL", {})
         if not tables:
-            self.create(sql.CREATE)
+            self.create("tasc_format", sql.CREATE)
             self.check_format()
 
     def _choose_journal(self) -> None:

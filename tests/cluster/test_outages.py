@@ -55,14 +55,15 @@ def test_a_run_whose_commit_landed_unacknowledged_is_delivered_once_and_not_repe
     assert counts == list(range(1, len(counts) + 1))
 
 
-def test_a_run_whose_commit_failed_is_repeated_with_the_same_key(cluster, control):
+def test_a_run_whose_commit_failed_is_committed_later_and_not_repeated(cluster, control):
     node = cluster.start("a", control=control).ready()
     node.ask("break_operation", "commit")
     node.says("failed")
     doomed = node.said("ran")[-1]
     node.ask("mend")
     heals(cluster, node)
-    assert [run.key for run in node.said("ran") if run.count == doomed.count] == [doomed.key] * 2
+    assert [run.key for run in node.said("ran") if run.count == doomed.count] == [doomed.key]
+    assert doomed.count in [each.count for each in node.said("heard")]
 
 
 @on_sqlite

@@ -70,6 +70,7 @@ def test_jobs_are_counted_by_pool_and_status_and_purging_lowers_no_counter(rt, c
 
 
 def test_more_tasks_make_no_more_series(rt, clock):
+    clock.advance("1s")  # The first success adds a series.
     scrape = scraper(rt)
     series = scrape().keys()
     for number in range(20):

@@ -22,7 +22,7 @@ OTHER_WRITERS = {
     },
     "tasc.jobs.dispatcher": {"abandoned_at", "call", "deadline", "error", "timer"},
     "tasc.tasks.stats": {"crashes", "runs", "timeouts"},
-    "tasc.cluster.mirror": {"damage", "membership", "note", "progress", "tickets"},
+    "tasc.cluster.mirror": {"damage", "membership", "note", "progress", "tickets", "unknown"},
     # These set up an object that they have just made, or one of a library's.
     "supervisors.log": {"created", "msecs"},
     "supervisors.actors.threaded": {"actor_inbox"},
