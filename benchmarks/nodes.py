@@ -38,9 +38,10 @@ class Watch(Actor):
                 Watch.taken_at.setdefault(event.task_id, time.time())
 
 
-def _serve(store: str, node: str) -> None:
+def _serve(store: str, node: str, history: str) -> None:
     with tasc.Runtime(store, node=node, lease=f"{LEASE_SECONDS}s") as rt:
-        rt.start_scheduler(Signed, interval="1s", mode="rate", timeout="30s")
+        kept = json.loads(history)
+        rt.start_scheduler(Signed, interval="1s", mode="rate", timeout="30s", history=kept)
         watch = Watch.start()
         for line in sys.stdin:
             ids, began, joins = json.loads(line), time.monotonic(), []
@@ -60,10 +61,13 @@ def _ask(node: subprocess.Popen[str], ids: list[int]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _nodes(store: str) -> Iterator[list[subprocess.Popen[str]]]:
+def _nodes(store: str, history: int | None = None) -> Iterator[list[subprocess.Popen[str]]]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     command = [sys.executable, "-m", "benchmarks.nodes", store]
-    nodes = [subprocess.Popen([*command, str(n)], text=True, **pipes) for n in range(NODES)]
+    nodes = [
+        subprocess.Popen([*command, str(n), json.dumps(history)], text=True, **pipes)
+        for n in range(NODES)
+    ]
     try:
         for node in nodes:
             _ask(node, [])
@@ -112,7 +116,7 @@ def paused(store: str) -> Figures:
 def growth(store: str) -> Figures:
     """The store's size after each of two stretches. PostgreSQL's depends on its autovacuum."""
     seconds = 15 if store.startswith("sqlite") else 125
-    with _nodes(store) as nodes:
+    with _nodes(store, history=5) as nodes:
         _share(nodes)
         sizes = [time.sleep(seconds) or _size_of(store) / 1e6 for _ in range(2)]
     return {"first_mb": sizes[0], "second_mb": sizes[1]}

@@ -95,6 +95,31 @@ def _durable(name: str, store: str, peer: str) -> list[Row]:
     ]
 
 
+def _customers(name: str, store: str) -> list[Row]:
+    many = ("customers.own_lines", store, 100_000)
+    tenfold = many, "a tenth", ("customers.own_lines", store, 10_000)
+    shared = ("customers.shared", store)
+    history = ("tasks.flat_out", store, 20), "with none", ("tasks.flat_out", store, 0)
+    return [
+        Row(f"{name}: schedule 100,000 own cron lines", "s", "schedule_s", *tenfold),
+        Row("… memory", "MB", "megabytes", *tenfold),
+        Row("… a client's edit", "ms", "edit_ms", *tenfold),
+        Row("… until it is in force, at worst", "s", "in_force_s", many),
+        Row("… reading a task's history", "ms", "history_ms", *tenfold),
+        Row(
+            f"{name}: `spread`, the busiest of 3",
+            "tasks",
+            "busiest",
+            shared,
+            "a third",
+            shared,
+            "share",
+        ),
+        Row("… under a `rate`", "runs/s", "rate", shared, "allowed", shared, "allowed"),
+        Row(f"{name}: committed runs, each in the history", "runs/s", "rate", *history),
+    ]
+
+
 GROUPS = {
     "throughput": _beside_apscheduler("flat_out", (), ("1,000 tasks flat out", "runs/s", "rate")),
     "steady": _beside_apscheduler(
@@ -154,6 +179,8 @@ GROUPS = {
     ],
     "sqlite": _on_store("SQLite", SQLITE),
     "postgres": _on_store("PostgreSQL", POSTGRES),
+    "sqlite-schedules": _customers("SQLite", SQLITE),
+    "postgres-schedules": _customers("PostgreSQL", POSTGRES),
     "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
     "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],

@@ -66,9 +66,10 @@ class Punctual(tasc.TascBehaviour):
         return ("reschedule", state, 1000) if is_first else ("continue", state)
 
 
-def flat_out(store: str | None = None) -> Figures:
+def flat_out(store: str | None = None, history: int | None = None) -> Figures:
     with tasc.Runtime(store) as rt:
-        name = rt.start_scheduler(Counter if store else NoOp, interval=0, timeout="30s")
+        behaviour = Counter if store else NoOp
+        name = rt.start_scheduler(behaviour, interval=0, timeout="30s", history=history)
         tally = Tally.start()
         for n in range(1000):
             rt.schedule(name, n, subscriber=tally)

@@ -1,9 +1,15 @@
+import io
 import os
+import subprocess
+import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.postgres import Postgres, find_binaries
+from tests.postgres import PgBouncer, Postgres, find_binaries
+
+FIRST_RELEASE = "6836fa7"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -16,11 +22,34 @@ def pytest_addoption(parser):
     parser.addoption("--chaos-seed", type=int, default=1, help="the seed of its mishaps")
 
 
+def report_missing(reason):
+    (pytest.fail if os.environ.get("TASC_REQUIRE_POSTGRES") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def first_release(tmp_path):
+    """A folder with its source."""
+    command = ["git", "archive", FIRST_RELEASE, "tasc", "supervisors"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
+    if archive.returncode:
+        pytest.skip("the first release is not in this copy's git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "old", filter="data")
+    return tmp_path / "old"
+
+
+@pytest.fixture
+def pgbouncer(postgres):
+    if PgBouncer.PROGRAM is None:
+        report_missing("PgBouncer was not found; install the pgbouncer package")
+    with PgBouncer(postgres) as pooler:
+        yield pooler
+
+
 @pytest.fixture(scope="session")
 def postgres():
     if find_binaries() is None:
-        report = pytest.fail if os.environ.get("TASC_REQUIRE_POSTGRES") else pytest.skip
-        report("PostgreSQL's initdb was not found; install the postgresql package")
+        report_missing("PostgreSQL's initdb was not found; install the postgresql package")
     with Postgres() as server:
         yield server
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psycopg
 
+from tests.waiting import eventually
+
 
 def find_binaries():
     folders = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)
@@ -66,3 +68,37 @@ class Postgres:
         subprocess.run(
             command, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL
         )
+
+
+class PgBouncer:
+    """In transaction mode, before an empty database."""
+
+    PROGRAM = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+
+    def __init__(self, postgres):
+        self.direct_url, self._port = postgres.new_database(), free_port()
+        self.url = self.direct_url.replace(f":{postgres.port}/", f":{self._port}/")
+        self._folder = Path(tempfile.mkdtemp(prefix="tasc-pgbouncer-"))
+        self._folder.chmod(0o755)
+        (self._folder / "users").write_text(f'"tasc" "{postgres.PASSWORD}"\n')
+        (self._folder / "ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self._port}\n"
+            "unix_socket_dir =\nauth_type = md5\nauth_file = users\npool_mode = transaction\n"
+            "default_pool_size = 3\nserver_round_robin = 1\n"
+        )
+
+    def __enter__(self):
+        user = "nobody" if os.geteuid() == 0 else None
+        self._process = subprocess.Popen([self.PROGRAM, "-q", "ini"], cwd=self._folder, user=user)
+        eventually(self._is_listening)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)
+
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0

@@ -4,6 +4,7 @@ It takes commands from stdin, reports on stdout, and stops in order at the end o
 """
 
 import contextlib
+import itertools
 import json
 import os
 import resource
@@ -84,6 +85,19 @@ class Commands(Sabotage):
             task.task_id: {name: getattr(task, name) for name in fields}
             for task in self._rt.tasks(Counter)
         }
+
+    def keep_editing(self, task_ids):
+        """As a web process would, through the client."""
+
+        def edit():
+            for count, task_id in enumerate(itertools.cycle(task_ids)):
+                if is_stopping.wait(0.1):
+                    return
+                with contextlib.suppress(tasc.StoreError, tasc.UnknownTask):
+                    self._rt.client.reschedule(Counter, task_id, interval=f"{30 + count % 40}ms")
+                    report("edited", task=task_id)
+
+        threading.Thread(target=edit, daemon=True).start()
 
     def limit_files(self, size):
         _, most = resource.getrlimit(resource.RLIMIT_FSIZE)

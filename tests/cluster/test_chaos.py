@@ -23,8 +23,9 @@ LOG_BYTES = 100_000  # So that some nodes come back in time to catch up, and som
 class Chaos:
     """Each mishap is a generator: it does its harm, yields for how long, and then undoes it."""
 
-    def __init__(self, cluster, seed, postgres, proxies):
+    def __init__(self, cluster, seed, postgres, proxies, placement):
         self._cluster, self._postgres, self._proxies = cluster, postgres, proxies
+        self._placement = placement
         self._random = random.Random(seed)
         self.stopped, self.tally = [], Counter()
         self.nodes = {name: self._start(name) for name in "abc"}
@@ -94,23 +95,27 @@ class Chaos:
         return self._random.sample(mishaps, len(mishaps))
 
     def _start(self, name):
-        return self._cluster.start(
+        node = self._cluster.start(
             name,
             url=self._proxies[name].url if self._proxies else self._cluster.url,
             tasks=HELD + PRIVATE[name],
             detached=DETACHED,
-            schedule={"interval": "50ms"},
+            schedule={"interval": "50ms", "placement": self._placement},
             lease=f"{LEASE_SECONDS}s",
             first=[["keep_little_log", LOG_BYTES]],
         )
+        if self._placement == "spread":
+            node.tell("keep_editing", HELD + DETACHED)
+        return node
 
 
-@pytest.fixture
+@pytest.fixture(params=["first", "spread"])
 def chaos(cluster, request):
     postgres = request.getfixturevalue("postgres") if cluster.is_postgres else None
     with contextlib.ExitStack() as stack:
         proxies = {name: stack.enter_context(Proxy(postgres)) for name in "abc" if postgres}
-        yield Chaos(cluster, request.config.getoption("--chaos-seed"), postgres, proxies)
+        seed = request.config.getoption("--chaos-seed")
+        yield Chaos(cluster, seed, postgres, proxies, request.param)
 
 
 @pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.

@@ -1,12 +1,6 @@
 """Nodes that are processes, and die."""
 
-import io
-import subprocess
 import sys
-import tarfile
-from pathlib import Path
-
-import pytest
 
 import tasc
 from tests.cli.programs import Program
@@ -15,7 +9,6 @@ from tests.durable.stage import on_postgres
 from tests.jobs.kit import echo, path_of
 from tests.waiting import PATIENCE, eventually
 
-FIRST_RELEASE = "6836fa7"
 COUNTING = """
 import sys, tasc
 class Counter(tasc.TascBehaviour):
@@ -101,17 +94,6 @@ def test_the_fence_refuses_the_outcome_of_a_deposed_node(workers, client, sql, t
 def test_without_the_fence_the_checker_finds_it(workers, client, sql, tmp_path):
     _, found = report_when_deposed(workers, client, sql, tmp_path, has_no_fence=True)
     assert any("went from success" in each for each in found)
-
-
-@pytest.fixture
-def first_release(tmp_path):
-    command = ["git", "archive", FIRST_RELEASE, "tasc", "supervisors"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip("the first release is not in this copy's git history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "old", filter="data")
-    return tmp_path / "old"
 
 
 def test_a_node_of_the_first_release_runs_its_tasks_beside_durable_jobs(first_release, url, node):

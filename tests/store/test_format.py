@@ -1,4 +1,4 @@
-"""`format_1.sql` is a store as the first release left it. It must never be written anew."""
+"""Each `format_N.sql` is a store as a release left it. It must never be written anew."""
 
 import contextlib
 import math
@@ -77,3 +77,30 @@ def test_a_store_of_format_1_resumes_whole(old, clock):
     ]
     assert rt.task("daily", "report").next_due == at(5 * 3600)
     assert [node["name"] for node in rt._engine.nodes()] == ["new"]
+
+
+def test_a_store_of_format_2_resumes_whole(tmp_path, sqlite_url, clock):
+    with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as db:
+        db.executescript(DUMP.with_name("format_2.sql").read_text())
+    runs = []
+
+    def run(task_id, state):
+        runs.append((task_id, state, tasc.current().due, tasc.current().attempt))
+        return ("continue", state)
+
+    clock.advance("3605s")
+    with Nodes(sqlite_url, clock) as nodes:
+        [rt] = nodes.start("b", run, interval="1h", retries=1, backoff="10s")
+        [crashed] = rt.history("job", "retrying")
+        assert (crashed.outcome, crashed.node, crashed.due) == ("crashed", "a", at(3600))
+        assert crashed.error.endswith("ValueError: boom\n")
+        clock.advance("10s")
+        rt.stop_task("job", "retrying")
+        clock.advance("2d")
+        assert [each.task_id for each in rt.tasks("job")] == ["tokyo"]
+    assert runs == [
+        ("retrying", None, at(3600), 2),
+        ("bounded", 2, at(5400), 1),
+        ("tokyo", None, at(21 * 3600), 1),
+        ("tokyo", None, at(45 * 3600), 1),
+    ]
