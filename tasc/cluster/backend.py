@@ -16,11 +16,11 @@ from tasc.cluster.connection import StoreConnection
 from tasc.cluster.follower import Follower
 from tasc.cluster.mirror import StoredTask
 from tasc.cluster.outbox import Intent
-from tasc.cluster.records import ChangeEvent, Progress, StoredRequest
+from tasc.cluster.records import ChangeEvent, Membership, Progress, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore
 from tasc.cluster.tokens import SharedTokens
-from tasc.errors import StoreError
+from tasc.errors import InvalidSetting, StoreError
 from tasc.schedules.own import Own, changed, checked
 from tasc.settings.rates import Rate
 from tasc.store import Write
@@ -31,7 +31,7 @@ from tasc.tasks.history import FREQUENT_SECONDS, Run, RunRecord
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.starter import Starter, Tokens
-from tasc.tasks.task import Join, Task, TaskRequest
+from tasc.tasks.task import FROM_CLIENT, Join, Task, TaskRequest
 
 _RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}
 
@@ -115,10 +115,14 @@ class StoreBackend(TaskBackend):
             connection.need_format_2()
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            if needs_format_2 and (refusal := connection.format_refusal) is not None:
-                self._scheduler.stats.failed("reschedule_refused", task.stats, "init", refusal)
-                return []
-            return edits.reschedule(changes, stored, context)
+            refusal: Exception | None = connection.format_refusal if needs_format_2 else None
+            if refusal is None:
+                try:
+                    return edits.reschedule(changes, stored, context)
+                except InvalidSetting as error:  # With an edit that the caller had not seen yet.
+                    refusal = error
+            self._scheduler.stats.failed("reschedule_refused", task.stats, "init", refusal)
+            return []
 
         connection.post(Intent(self._claim_of(task).key, edit))
 
@@ -153,7 +157,38 @@ class StoreBackend(TaskBackend):
     def commit(
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
     ) -> None:
-        self._connection.post(self._commit(task, kind, detail, request))
+        intent = self._commit(task, kind, detail, request)
+        self._connection.post(self._sparing_clients(intent) if kind == "stopped" else intent)
+
+    def expire(self, task: Task) -> None:
+        own = self._scheduler.env.rule_of(task).own
+        stop = self._sparing_clients(self._commit(task, "stopped", NOTHING, None))
+
+        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+            is_edited = stored.membership is not None and stored.membership.schedule != own
+            return [] if is_edited else stop.edit(stored, context)  # Its `end` may have moved.
+
+        self._connection.post(dataclasses.replace(stop, edit=edit))
+
+    def _sparing_clients(self, stop: Intent) -> Intent:
+        """A node makes its own waiting joins again after a stop. Nobody would make a client's."""
+        joins: dict[str, StoredRequest] = {}
+        membership: Membership | None = None
+
+        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+            nonlocal joins, membership
+            writes = stop.edit(stored, context)
+            joins, membership = _joins_of_clients(stored) if writes else {}, stored.membership
+            return writes
+
+        def on_settled() -> None:
+            assert stop.on_settled is not None
+            stop.on_settled()
+            if joins and membership is not None:
+                again = partial(edits.enrol_for_client, membership.id, joins, membership.schedule)
+                self._connection.post(Intent(stop.key, again))
+
+        return dataclasses.replace(stop, edit=edit, on_settled=on_settled)
 
     def commit_start(
         self, task: Task, request: TaskRequest | None, then: Callable[[], object]
@@ -188,7 +223,7 @@ class StoreBackend(TaskBackend):
             during_run = isinstance(request, Join) and request.during_run
             note = ChangeEvent(kind, emitted, ticket, packed, during_run=during_run)
         claim.begin_commit(progress)
-        edit = partial(_advance, claim, claim.spell, progress, note)
+        edit = partial(_advance, claim, claim.tenure, progress, note)
         return Intent(claim.key, edit, claim.end_commit, error, runs)
 
     def rollback(self, task: Task) -> None:
@@ -294,14 +329,19 @@ class StoreBackend(TaskBackend):
         return f"{self._ticket_stem}.{next(self._tickets)}"
 
 
+def _joins_of_clients(stored: StoredTask) -> dict[str, StoredRequest]:
+    requests = stored.requests.items()
+    return {t: each for t, each in requests if t.startswith(FROM_CLIENT) and each.due is None}
+
+
 def _advance(
     claim: Claim,
-    spell: object,
+    tenure: object,
     progress: Progress | None,
     note: ChangeEvent,
     stored: StoredTask,
     context: edits.EditContext,
 ) -> list[Write]:
-    if spell is not claim.spell:
+    if tenure is not claim.tenure:
         return []
     return edits.advance(claim.session, progress, note, stored, context)

@@ -22,8 +22,10 @@ class Claim:
     """The session under which this node last became the owner."""
     latest: Progress | None = None
     """What was last committed, or sent to be."""
-    spell: object = None
-    """Marks one spell of owning the task, which may outlast a session."""
+    tenure: object = None
+    """Marks the commits that still count. It outlasts a session that is cut off and regained."""
+    unstarted: tuple[str, float] | None = None
+    """The stored start of a run that this node called off before it began."""
     is_cut_off: bool = False
     """The session has ended during a run or its commit, and no other node is known to own it."""
     is_enrolling: bool = False
@@ -36,11 +38,14 @@ class Claim:
     _packed: tuple[BaseException, tuple[str, str, str]] | None = None
 
     def own(self, session: str, progress: Progress | None) -> None:
-        self.session, self.latest, self.spell = session, progress, object()
+        self.session, self.latest, self.tenure = session, progress, object()
         self.is_untried = progress is not None
 
     def disown(self) -> None:
-        self.spell, self.is_cut_off, self.heir, self._runs = None, False, None, ()
+        self.tenure, self.is_cut_off, self.heir, self._runs = None, False, None, ()
+
+    def note_unstarted(self, started: tuple[str, float] | None) -> None:
+        self.unstarted = started
 
     def cut_off(self) -> None:
         self.is_cut_off = True

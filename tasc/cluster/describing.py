@@ -30,7 +30,7 @@ def describe_stored(
     facts |= dict.fromkeys(("state", "interval", "next_due", "last_error"))
     try:
         if membership is None or stored.damage:
-            raise ValueError(stored.damage or "its roster is missing")
+            raise ValueError(stored.damage or "its list of nodes is missing")
         facts["task_id"] = codec.unpack(membership.id)
         facts |= _of_schedule(membership, progress, now)
         facts["state"] = progress and codec.unpack(progress.state)

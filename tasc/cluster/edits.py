@@ -19,7 +19,7 @@ from tasc.cluster.records import (
     StoredRequest,
     to_text,
 )
-from tasc.schedules.own import Own, changed
+from tasc.schedules.own import MAX_INTERIM, Own, changed, checked
 from tasc.store import Write
 from tasc.store.base import MEMBERSHIP, NO_SESSION
 
@@ -40,10 +40,7 @@ def enrol(
     context: EditContext,
     own: Own | None = None,
 ) -> list[Write]:
-    """Join the priority list at the back, unless this node is in it, and leave these requests.
-
-    A client has no session, and only leaves its request.
-    """
+    """Join the priority list at the back, unless this node is in it, and leave these requests."""
     if stored.damage:
         return []
     membership = replace(stored.membership or Membership(id), forget_at=None, lingers=False)
@@ -53,13 +50,24 @@ def enrol(
     if declared is not None:
         membership = replace(membership, declared=declared)
     if own is not None:
-        membership = _with_schedule(membership, own, context.now)
+        membership = _with_schedule(membership, stored.progress, own, context.now)
     new = [
         _put(stored, REQUEST + t, request)
         for t, request in requests.items()
         if t not in stored.requests
     ]
     return [_put(stored, MEMBERSHIP, membership), *new]
+
+
+def enrol_for_client(
+    id: Any,
+    requests: dict[str, StoredRequest],
+    own: Own | None,
+    stored: StoredTask,
+    context: EditContext,
+) -> list[Write]:
+    """A client joins no priority list, and only leaves its requests."""
+    return enrol(id, requests, False, stored, context._replace(session=NO_SESSION), own)
 
 
 def leave(linger: float | None, stored: StoredTask, context: EditContext) -> list[Write]:
@@ -98,10 +106,11 @@ def hand_over(heir: str, stored: StoredTask, context: EditContext) -> list[Write
 
 
 def reschedule(changes: Own, stored: StoredTask, context: EditContext) -> list[Write]:
+    """Raises `InvalidSetting`."""
     if (membership := stored.membership) is None:
         return []
-    own = changed(membership.schedule, changes)
-    return [_put(stored, MEMBERSHIP, _with_schedule(membership, own, context.now))]
+    own = checked(changed(membership.schedule, changes))
+    return [_put(stored, MEMBERSHIP, _with_schedule(membership, stored.progress, own, context.now))]
 
 
 def tidy(stored: StoredTask, context: EditContext) -> list[Write]:
@@ -155,10 +164,15 @@ def advance(
     return writes
 
 
-def _with_schedule(membership: Membership, own: Own | None, now: float) -> Membership:
+def _with_schedule(
+    membership: Membership, progress: Progress | None, own: Own | None, now: float
+) -> Membership:
     if own == membership.schedule:
         return membership
-    return replace(membership, schedule=own, rescheduled_at=now)
+    is_applied = progress is None or progress.own == membership.schedule
+    waiting = (*membership.interim, (membership.schedule, membership.rescheduled_at))
+    interim = () if is_applied else waiting[-MAX_INTERIM:]
+    return replace(membership, schedule=own, rescheduled_at=now, interim=interim)
 
 
 def _give_back_run(stored: StoredTask, context: EditContext) -> list[Write]:

@@ -89,7 +89,7 @@ class Follower:
 
     def bind(self, claim: Claim, requests: dict[str, StoredRequest]) -> None:
         with claim.task.lock:
-            if requests is claim.stored:
+            if requests is claim.stored:  # It enrolled for a new session, and not for a join.
                 claim.set_enrolling(False)
             if claim.task.end_reason is None:
                 claim.stored.update(requests)
@@ -188,7 +188,8 @@ class Follower:
                     self._unbind(claim)
         if note is not None and not is_told:
             self._tell_listeners(change, note, intent)
-        if self._spreads and not (change.progress_before and change.progress_before.detached):
+        was_detached = change.progress_before is not None and change.progress_before.detached
+        if self._spreads and not was_detached:
             self._stand_by(stored)
         if stored.membership is not change.membership_before:
             self._balance_soon()
@@ -278,7 +279,7 @@ class Follower:
         elif task.owner_token is None:
             claim.own(session, stored.progress)
             if stored.progress is not None:
-                self._take_over(task, stored.progress)
+                self._take_over(claim, stored.progress)
             self._queue_requests(task, stored, tuple(stored.requests))
             task.grant()
         if claim.latest is None and not stored.requests and not claim.joins:
@@ -287,8 +288,10 @@ class Follower:
             else:  # It was resumed for a request whose `init` has failed.
                 self._backend.withdraw(claim, "normal", _LEAVE)
 
-    def _take_over(self, task: Task, progress: Progress) -> None:
-        env = self._scheduler.env
+    def _take_over(self, claim: Claim, progress: Progress) -> None:
+        env, task = self._scheduler.env, claim.task
+        if progress.started == claim.unstarted:
+            task.state.forget_start()
         self._serializer.restore_backoff(task, progress)
         outcomes.taken_over(env, task)
         env.stats.note("task_taken_over", task.id)
@@ -319,6 +322,8 @@ class Follower:
 
     def _revoke(self, claim: Claim) -> None:
         if claim.task.owner_token is not None:
+            if (actor := claim.task.actor) is not None and actor.run_status == "waiting":
+                claim.note_unstarted(claim.task.state.started)
             claim.disown()
             claim.task.revoke()
             # The record may be ahead of the log, with a commit that will never land.

@@ -27,6 +27,8 @@ class Membership(Record, frozen=True):
     schedule: dict[str, Any] | None = None
     """The task's own. It needs format 2."""
     rescheduled_at: float = 0.0
+    interim: tuple[tuple[dict[str, Any] | None, float], ...] = ()
+    """The schedules, each with its time, that were replaced before the owner had applied them."""
 
 
 class Progress(Record, frozen=True):

@@ -11,7 +11,7 @@ from tasc.cluster.records import Membership, Progress, to_text
 from tasc.errors import BadResult, InvalidSetting, shortened
 from tasc.log import log
 from tasc.store.history import NewRun
-from tasc.tasks.backend import CommitKind, want_schedule
+from tasc.tasks.backend import CommitKind
 from tasc.tasks.history import MAX_ERROR, RunRecord
 from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
@@ -96,7 +96,10 @@ class TaskSerializer:
         state = task.state
         before = state.paused, state.wanted
         if membership is not None:
-            want_schedule(task, self._rules, membership.schedule, membership.rescheduled_at)
+            rule, since = self._rules.of(membership.schedule), membership.rescheduled_at
+            if rule is not state.wanted or since > state.wanted_since:
+                interim = tuple((self._rules.of(own), at) for own, at in membership.interim)
+                state.want(rule, since, (rule or self._rules.default).terms.interval, interim)
             state.set_paused(membership.paused)
         return before != (state.paused, state.wanted)
 
@@ -147,7 +150,7 @@ class TaskSerializer:
         progress: Progress | None = None,
     ) -> TaskCopy:
         membership = membership or stored.membership
-        problem: object = stored.damage or (None if membership else "its roster is missing")
+        problem: object = stored.damage or (None if membership else "its list of nodes is missing")
         task_id = shown_part(stored.key.partition("\t")[2])
         try:
             if membership is not None:

@@ -20,7 +20,7 @@ from tasc.cluster.describing import describe_stored
 from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
 from tasc.cluster.records import StoredRequest
 from tasc.errors import InvalidSetting, StoreError, UnknownTask
-from tasc.schedules.own import Own, changed, checked
+from tasc.schedules.own import Own, changed
 from tasc.settings import options
 from tasc.settings.store_url import StoreUrl
 from tasc.store import Store, Write, news
@@ -77,15 +77,12 @@ class TaskStore:
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
             if stored.damage:
                 raise StoreError(f"{_name(key)} cannot be read: {stored.damage}; stop it first")
-            return edits.enrol(pack(task_id), request, False, stored, context, own)
+            return edits.enrol_for_client(pack(task_id), request, own, stored, context)
 
         self._edit(key, edit, must_exist=False, needs_format_2=own is not None)
 
     def reschedule(self, key: str, changes: Own) -> None:
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            checked(changed(stored.membership.schedule if stored.membership else None, changes))
-            return edits.reschedule(changes, stored, context)
-
+        edit = partial(edits.reschedule, changes)
         self._edit(key, edit, needs_format_2=changed(None, changes) is not None)
 
     def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
@@ -101,19 +98,24 @@ class TaskStore:
     def _edit(
         self, key: str, edit: Edit, must_exist: bool = True, needs_format_2: bool = False
     ) -> None:
-        was_sent = False
+        token, is_unanswered = new_token(), False
 
         def commit(db: Store) -> bool:
-            nonlocal was_sent
+            nonlocal is_unanswered
             mirror = _mirror_of(db, key)
+            # After the reading: if the first try lands later still, the versions refuse this one.
+            if is_unanswered and db.has_committed(token):
+                return True
             if must_exist and not mirror.find(key).versions:
-                return was_sent or _refuse_unknown(key)  # Its own stop may have lost its answer.
+                raise _unknown(key)
             writes = edit(mirror.find(key), edits.EditContext(mirror, NO_SESSION, self._now()))
             if needs_format_2 and db.format < 2:
                 db.raise_format()
-            was_sent = True
-            was_sent = not writes or db.commit(NO_SESSION, new_token(), writes)
-            return was_sent
+            try:
+                return not writes or db.commit(NO_SESSION, token, writes)
+            except OSError:
+                is_unanswered = True
+                raise
 
         while not self._connections.use(commit):  # Another edit of this task came first.
             pass
@@ -124,7 +126,7 @@ class TaskStore:
     def task(self, key: str) -> TaskInfo:
         mirror = self._connections.use(partial(_mirror_of, key=key))
         if not mirror.find(key).versions:
-            _refuse_unknown(key)
+            raise _unknown(key)
         return self._describe(mirror, mirror.find(key))
 
     def has_task(self, key: str) -> bool:
@@ -209,5 +211,5 @@ def _name(key: str) -> str:
     return f"task {task} of scheduler {scheduler}"
 
 
-def _refuse_unknown(key: str) -> bool:
-    raise UnknownTask(f"the store has no {_name(key)}; schedule it first")
+def _unknown(key: str) -> UnknownTask:
+    return UnknownTask(f"the store has no {_name(key)}; schedule it first")

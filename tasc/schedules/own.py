@@ -13,6 +13,9 @@ from tasc.settings.durations import milliseconds_to_seconds
 Own = dict[str, Any]
 """`cron`, the name of a `timezone`, seconds of `interval`, and wall times for `start` and `end`."""
 
+MAX_INTERIM = 20
+"""So many edits are remembered while a task cannot apply them, for the times that they made due."""
+
 _OFFSET = re.compile(r"UTC([-+])(\d\d):(\d\d)")
 
 

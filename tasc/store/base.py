@@ -153,6 +153,9 @@ class Store:
             statements += history.adding(new_runs, ended, self._values(token=token))
         return bool(self._db.write(statements, self._lock)[0])
 
+    def has_committed(self, token: str) -> bool:
+        return bool(self._read(sql.FIND_COMMIT, self._values(token=token)))
+
     def purge_history(self) -> bool:
         """Says whether there may be more."""
         values = self._values(suffix=f"\t{MEMBERSHIP}")

@@ -26,7 +26,6 @@ _INDEXES_ONLY = dict.fromkeys(
     ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
 )
 _JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
-_JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
 _TIMEOUTS = (b"57014", b"55P03")
 _SERVER_FIRST_SECONDS = 0.25
 """The server's own timeout comes this much sooner, since it can say what was wrong."""
@@ -106,7 +105,7 @@ class PostgresDatabase(Database):
         self.read(statement, {"session": session})
 
     def insist_on_indexes(self) -> None:
-        settings = self._settings | _INDEXES_ONLY | _JOINS_AS_WRITTEN | _JOINS_AS_WRITTEN
+        settings = self._settings | _INDEXES_ONLY | _JOINS_AS_WRITTEN
         self._opening = _opening(settings)
         if self.keeps_sessions:
             settings |= {"default_transaction_isolation": "'read committed'"}

@@ -89,6 +89,8 @@ READ = f"""
     SELECT key, version, value FROM tasc_record WHERE namespace = :namespace
     UNION ALL SELECT * FROM (SELECT CAST(NULL AS TEXT), rev, token {_NEWEST}) AS newest
     ORDER BY 2"""
+FIND_COMMIT = """SELECT rev FROM tasc_log WHERE namespace = :namespace AND token = :token
+    ORDER BY rev DESC LIMIT 1"""
 TAIL = """
     SELECT rev, token, CASE WHEN rev > :cursor THEN body END FROM tasc_log
     WHERE namespace = :namespace AND rev >= :cursor ORDER BY rev LIMIT :most + 1"""

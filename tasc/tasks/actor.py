@@ -16,8 +16,8 @@ from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour
 from tasc.tasks.callbacks import Callback, Phase, close_instance
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, checked, overrides
-from tasc.tasks.results import NOTHING, read_init, read_run
-from tasc.tasks.task import NO_BACKOFF, Join, Task, TaskRequest
+from tasc.tasks.results import read_init, read_run
+from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Task, TaskRequest
 
 _READERS: dict[Phase, Callable[[Any], Any]] = {
     "factory": checked,
@@ -181,6 +181,8 @@ class TaskActor(Actor):
                 continue
             if not isinstance(request, Join):
                 break
+            if call is not None and request.ticket.startswith(FROM_CLIENT):
+                break  # It must stay in the store, to start the task anew if this run ends it.
             result = outcomes.builtin_result(kind.init, task, request, call is not None)
             if result is None:
                 break
@@ -244,7 +246,7 @@ class TaskActor(Actor):
     def _stop_at(self, end: float) -> None:
         env = self._env
         if end <= env.wall_time():
-            env.backend.commit(self._task, "stopped", NOTHING, None)
+            env.backend.expire(self._task)
         else:
             self._set_timer(env.timers.at(end, TaskActor._take_turn, self, True))
 
@@ -278,7 +280,8 @@ class TaskActor(Actor):
         env, task = self._env, self._task
         is_noted = call.phase == "run" and env.backend.notes_start(task)
         if is_noted or (call.phase == "run" and env.settings.rate is not None):
-            is_suspect = task.state.lost >= (min(2, env.settings.max_lost) or 1)
+            lost = task.state.lost
+            is_suspect = lost >= 2 or 0 < lost == env.settings.max_lost  # Or on its last try.
             env.starter.submit(call, self._note_start if is_noted else None, is_suspect)
         else:
             env.executor.submit(call)
@@ -289,6 +292,12 @@ class TaskActor(Actor):
                 outcomes.starting(self._env, task, call)
                 return
         self._env.starter.on_ended(call)
+
+    def put_off(self, call: Callback) -> None:
+        with self._task.lock:
+            if call is self._call:
+                self._call = None
+                self.wake()
 
     def _await_backoff(self) -> bool:
         task, system = self._task, self._env.system

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 from supervisors.lowlevel import Reason, Timer
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.gate import Gate
-from tasc.schedules.own import Own, changed, checked
+from tasc.schedules.own import MAX_INTERIM, Own, changed, checked
 from tasc.schedules.rules import Rules
 from tasc.settings.rates import Rate
 from tasc.subscriptions.receiver import Receiver
@@ -86,8 +86,12 @@ class TaskBackend(Protocol):
         """The scheduler's actors have stopped. The deadline is on `time.monotonic()`."""
         return
 
+    def expire(self, task: Task) -> None:
+        """Stop it, since the `end` of its schedule has passed."""
+        self.commit(task, "stopped", NOTHING, None)
+
     def may_start(self, task: Task) -> bool:
-        """If not, no callback may start, and the task will be woken or revoked."""
+        """Between runs. If not, it may be handed to another node, and will be woken or revoked."""
         return True
 
     def is_cut_off(self, task: Task) -> bool:
@@ -125,11 +129,6 @@ class TaskBackend(Protocol):
 
     def all_elsewhere(self) -> Iterable[Task]:
         return ()
-
-
-def want_schedule(task: Task, rules: Rules, own: Own | None, since: float) -> None:
-    if (rule := rules.of(own)) is not task.state.wanted:
-        task.state.want(rule, since, (rule or rules.default).terms.interval)
 
 
 def replay_from(task: Task, listener: Receiver) -> None:
@@ -215,7 +214,11 @@ class MemoryBackend(TaskBackend):
         return "starting" if task.state.due is None else "lingering"
 
     def _want(self, task: Task, own: Own | None) -> None:
-        want_schedule(task, self._events.rules, own, self._system.clock.time())
+        state, rules = task.state, self._events.rules
+        if (rule := rules.of(own)) is not state.wanted:
+            interim = state.waiting_rules()[-MAX_INTERIM:]
+            interval = (rule or rules.default).terms.interval
+            state.want(rule, self._system.clock.time(), interval, interim)
 
     def _end_lingering(self, task: Task, deadline: float) -> None:
         with task.lock:

@@ -86,6 +86,14 @@ class Callback(TaskCall):
         """Make it a triggered run or a retry, which keeps the due time that it was given."""
         self._wall_due, self.attempt, self.was_due = wall_due, attempt, was_due
 
+    @property
+    def is_paused(self) -> bool:
+        return self.request is None and not self.task.state.may_run
+
+    def put_off(self) -> None:
+        """In place of starting it. Its task makes it again when it may run."""
+        self._actor.put_off(self)
+
     def take_request(self) -> TaskRequest | None:
         request, self.request = self.request, None
         return request

@@ -13,13 +13,15 @@ CLOCK_WENT_BACK = "the clock was far ahead, and has been corrected; the task goe
 
 
 def change_rule(env: TaskEnv, task: Task) -> None:
-    state, old, new = task.state, env.rule_of(task), env.wanted_rule_of(task)
-    assert state.due is not None
-    # No earlier than the last due time, which the new rule may have too.
-    since = min(max(state.wanted_since, state.planned_after), env.wall_time())
-    if old.schedule.can_miss and state.due <= (then := old.schedule.from_wall(since)):
-        catch_up(env, task, then + task.jitter)
-    state.change_rule(old, new, since)
+    state = task.state
+    for rule, wanted_since in state.waiting_rules():
+        assert state.due is not None
+        # No earlier than the last due time, which the new rule may have too.
+        since = min(max(wanted_since, state.planned_after), env.wall_time())
+        old = env.schedule_of(task)
+        if old.can_miss and state.due <= (then := old.from_wall(since)):
+            catch_up(env, task, then + task.jitter)  # Up to `then` itself, whatever the jitter.
+        state.change_rule(rule, env.rules.default, since)
     task.draw_jitter(env.settings.jitter)
     env.stats.note("task_rescheduled", task.id)
     env.backend.commit(task, "moved", None, None)
@@ -40,6 +42,7 @@ def catch_up(env: TaskEnv, task: Task, now: float, overran: bool = False) -> boo
     if state.rule is not None and now > rule.end:
         if due > rule.end:
             return False
+        # Its last due time is not skipped for being late, unless `end` itself is long past.
         now, overran = rule.end, overran or now - rule.end > GRACE_SECONDS
     if not (skipped := state.catch_up(schedule, now, overran)):
         return False

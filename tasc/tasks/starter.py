@@ -13,7 +13,8 @@ from typing import Any, Protocol
 from tasc.execution.call import Call
 from tasc.execution.executor import Executor
 
-_Waiting = tuple[Call, Callable[[Any], object] | None]
+_Waiting = tuple[Any, Callable[[Any], object] | None]
+"""A run's `Callback`, and what notes it."""
 
 
 class Tokens(Protocol):
@@ -71,6 +72,9 @@ class Starter:
                 break
             if line[0][0].cancelled:
                 line.popleft()
+            elif (run := line[0][0]).is_paused:
+                line.popleft()
+                self._executor.env.system.workers.submit(run.put_off)
             elif self._tokens is None or self._tokens.admit():
                 self.admitted[line[0][0]] = line is self._suspects
                 self._has_suspect |= line is self._suspects

@@ -25,6 +25,10 @@ class Retry(NamedTuple):
     was_due: bool
 
 
+Dated = tuple[Rule | None, float]
+"""A rule, and the wall time from which it governs."""
+
+
 class Snapshot(NamedTuple):
     """A state as it comes back from a store. The pause and the wanted rule are stored apart."""
 
@@ -47,7 +51,7 @@ class Snapshot(NamedTuple):
 
 
 class TaskState:
-    __slots__ = (*Snapshot._fields, "paused", "wanted", "wanted_since")
+    __slots__ = (*Snapshot._fields, "paused", "wanted", "wanted_since", "interim")
 
     def __init__(self, epoch: int, interval: float | None) -> None:
         self.epoch = epoch
@@ -69,6 +73,8 @@ class TaskState:
         self.wanted: Rule | None = None
         """It takes the place of `rule` between two runs, as of the wall time `wanted_since`."""
         self.wanted_since = 0.0
+        self.interim: tuple[Dated, ...] = ()
+        """What was wanted before that, and may not have been applied."""
         self.planned_after = -math.inf
         """Of a cron task: `due` is the first time after this one."""
         self.owed: tuple[float, ...] = ()
@@ -102,9 +108,24 @@ class TaskState:
         self.value, self.interval = evicted.value, evicted.interval
         self.rule = self.wanted = evicted.rule
 
-    def want(self, rule: Rule | None, since: float, interval: float | None) -> None:
+    def waiting_rules(self) -> tuple[Dated, ...]:
+        """Those to apply, in order. An edit that was undone before that counts for nothing."""
+        if self.wanted is self.rule:
+            return ()
+        waiting = (*self.interim, (self.wanted, self.wanted_since))
+        present = self.rule and self.rule.own
+        same = (at for at, (rule, _) in enumerate(waiting, 1) if (rule and rule.own) == present)
+        return waiting[max(same, default=0) :] or waiting[-1:]
+
+    def want(
+        self,
+        rule: Rule | None,
+        since: float,
+        interval: float | None,
+        interim: tuple[Dated, ...] = (),
+    ) -> None:
         """A task that has not started takes the rule at once, with its `interval`."""
-        self.wanted, self.wanted_since = rule, since
+        self.wanted, self.wanted_since, self.interim = rule, since, interim
         if self.due is None and rule is not self.rule:
             self.rule, self.interval = rule, interval
 
@@ -212,9 +233,10 @@ class TaskState:
         self.due = rule.first(now)
         self.planned_after = now if rule.schedule.on_wall_clock else -math.inf
 
-    def change_rule(self, old: Rule, new: Rule, since: float) -> None:
-        """`new` governs the due times after the wall time `since`. Those before stay owed."""
+    def change_rule(self, rule: Rule | None, default: Rule, since: float) -> None:
+        """`rule` governs the due times after the wall time `since`. Those before stay owed."""
         assert self.due is not None
+        old, new, self.rule = self.rule or default, rule or default, rule
         before, after = old.schedule, new.schedule
         due, is_same = before.to_wall(self.due), old.text == new.text
         own, was_own = new.own or {}, old.own or {}
@@ -223,9 +245,9 @@ class TaskState:
         has_chosen = self.interval != old.terms.interval or not before.can_be_due_at(self.due)
         has_chosen &= not is_overruled
         keeps_interval = has_chosen and self.interval is not None and not after.on_wall_clock
-        waits_for_start = since < old.terms.start != new.terms.start
-        self.rule = self.wanted
-        if ((is_same and not is_overruled) or has_chosen) and not waits_for_start:
+        has_moved_its_start = since < old.terms.start and old.terms.start != new.terms.start
+        keeps_due = has_chosen or (is_same and not is_overruled)
+        if keeps_due and not has_moved_its_start:
             self.due = new.not_before_start(after.from_wall(due))
         else:
             if self.due <= (end := min(before.from_wall(since), old.end)):

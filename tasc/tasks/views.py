@@ -214,7 +214,8 @@ def _next_due(env: TaskEnv, task: Task) -> float | None:
     rule = env.rule_of(task)
     if state.wanted is not state.rule:  # Its actor has yet to see to it.
         preview = copy.copy(state)
-        preview.change_rule(rule, rule := env.wanted_rule_of(task), clock.time())
+        preview.change_rule(preview.wanted, env.rules.default, clock.time())
+        rule = env.wanted_rule_of(task)
         state, due = preview, math.inf if preview.due is None else preview.due
     if state.owed:
         return max(backoff_ends, state.owed[0])

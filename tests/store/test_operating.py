@@ -1,6 +1,8 @@
 """The REPL, the command line and the metrics, on stored tasks."""
 
 import json
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -11,13 +13,16 @@ from tasc.cli.commands import app
 from tests.console.test_prometheus import scraper
 from tests.store.stage import Point
 from tests.tasks.kit import at, fail, start
+from tests.waiting import PATIENCE
 
 
 @pytest.fixture
 def command(nodes):
-    def run(*words, typed=None):
+    def run(*words, typed=""):
         where = ["--store", nodes.url, "--namespace", nodes.namespace]
-        return CliRunner().invoke(app, [*words, *where], typed, catch_exceptions=False)
+        line = [sys.executable, "-m", "tasc", *words, *where]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.run(line, input=typed, timeout=PATIENCE, **pipes)
 
     return run
 
@@ -28,11 +33,11 @@ def test_why_a_run_failed_can_be_read_with_no_node_up(nodes, clock, command):
         nodes.schedule([a], id, detached=True)
     clock.advance("1h")
     nodes.stop(a)
-    assert {"job/good", "job/bad", "ok", "crashed"} <= {*command("runs").output.split()}
-    failures = command("runs", "job", "--failed").output
+    assert {"job/good", "job/bad", "ok", "crashed"} <= {*command("runs").stdout.split()}
+    failures = command("runs", "job", "--failed").stdout
     assert "ValueError: boom" in failures
     assert "job/good" not in failures
-    [run] = json.loads(command("runs", "job/good", "--json").output)["runs"]
+    [run] = json.loads(command("runs", "job/good", "--json").stdout)["runs"]
     assert (run["outcome"], run["node"], run["due"]) == ("ok", "a", at(3600).isoformat())
 
 
@@ -42,16 +47,16 @@ def test_a_repl_on_the_store_steers_a_task_of_any_node(nodes, clock, command):
         "a", lambda *_: dues.append(tasc.current().due) or ("continue", 0), interval="1h"
     )
     lines = ["schedule job 7", 'reschedule job/7 {"cron": "@yearly"}', "pause job/7"]
-    assert command("repl", typed="\n".join(lines)).exit_code == 0
+    assert command("repl", typed="\n".join(lines)).returncode == 0
     nodes.settle()
-    assert command("repl", typed=f"rerun job/7 {at(-60).isoformat()}").exit_code == 0
+    assert command("repl", typed=f"rerun job/7 {at(-60).isoformat()}").returncode == 0
     nodes.settle()
     task = a.task("job", 7)
     assert (task.status, dues) == ("paused", [at(-60)])
-    assert task.schedule in " ".join(command("repl", typed="inspect job/7").output.split())
+    assert task.schedule in " ".join(command("repl", typed="inspect job/7").stdout.split())
     refused = command("repl", typed="stack job/7")
-    assert refused.exit_code == 1
-    assert "node" in refused.output
+    assert refused.returncode == 1
+    assert "node" in refused.stdout
 
 
 def test_the_metrics_tell_of_the_last_success_the_statuses_and_the_store(nodes, clock):

@@ -179,3 +179,31 @@ def test_cron_checks_a_line_for_a_form(rt):
     ):
         with pytest.raises(tasc.InvalidSetting):
             call()
+
+
+def test_each_edit_during_a_run_governs_until_the_next(rt, clock):
+    dues, behave = [], play(slow(4 * HOUR))
+    run = Spy(lambda *args: dues.append(tasc.current().due) or behave(*args))
+    start(rt, run, interval=None, cron="0 6 * * *", timeout="10h")
+    rt.schedule("job", "t")
+    clock.advance("6h 10m")
+    rt.reschedule("job", "t", cron="0 7 * * *")
+    clock.advance("2h")
+    rt.reschedule("job", "t", cron="0 12 * * *")
+    clock.advance("6h")
+    assert dues == [at(6 * HOUR), at(7 * HOUR), at(12 * HOUR)]
+
+
+def test_a_pause_holds_the_runs_that_wait_for_the_rate(rt, clock):
+    start(rt, run := Spy(("continue", 0)), interval=None, cron="0 6 * * *", rate="1/1h")
+    for id in range(3):
+        rt.schedule("job", id)
+    clock.advance("6h 5m")
+    for id in range(3):
+        rt.pause("job", id)
+    clock.advance("6h")
+    assert len(run.calls) == 1
+    for id in range(3):
+        rt.resume("job", id)
+    clock.advance("3h")
+    assert len(run.calls) == 3
