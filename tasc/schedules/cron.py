@@ -1,6 +1,7 @@
 """Cron lines, read as Debian's cron reads them. Times are seconds since the epoch."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections import deque
@@ -12,6 +13,7 @@ from tasc.errors import suggest
 COUNTED_EXACTLY = 1000
 _MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
 _LAST_YEAR = 9900
+_SOME_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 _MACROS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -39,12 +41,19 @@ def read_line(value: object) -> str:
             raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")
         return _MACROS[line.lower()]
     try:
-        next(CronSim(line, datetime(2000, 1, 1, tzinfo=UTC)))
+        CronSim(line, _SOME_TIME)
     except (CronSimError, ValueError) as error:
         raise ValueError(f"{str(error).lower()}; {_FIELDS}") from None
-    except StopIteration:
-        raise ValueError("no date matches it; check its day, month and weekday") from None
+    if not _matches_a_date(*line.split()[-3:]):
+        raise ValueError("no date matches it; check its day, month and weekday")
     return line
+
+
+@functools.lru_cache(4096)
+def _matches_a_date(day: str, month: str, weekday: str) -> bool:
+    from cronsim import CronSim
+
+    return next(CronSim(f"0 0 {day} {month} {weekday}", _SOME_TIME), None) is not None
 
 
 def read_zone(value: object) -> tzinfo:
