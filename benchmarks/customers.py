@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import multiprocessing
 import random
 import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 
 import tasc
@@ -40,21 +43,35 @@ def own_lines(store: str, count: int) -> Figures:
     figures = {"schedule_s": time.perf_counter() - began}
     del joins
     figures["megabytes"] = (resident_bytes() - memory) / 1e6
-    return figures | _edit_and_read(rt, tasc.Client(store), count)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as web:
+        return figures | _edit_and_read(rt, web, store, count)
 
 
-def _edit_and_read(rt: tasc.Runtime, client: tasc.Client, count: int) -> Figures:
+_client = functools.cache(tasc.Client)
+
+
+def _edit(store: str, id: int, **schedule: Any) -> tuple[float, float]:
+    began = time.time()
+    _client(store).reschedule("Report", id, **schedule)
+    return began, time.time() - began
+
+
+def _read(store: str, id: int) -> float:
+    return seconds_of(lambda: _client(store).history("Report", id))
+
+
+def _edit_and_read(rt: tasc.Runtime, web: Executor, store: str, count: int) -> Figures:
+    """From another process, since a client in the node's own would wake it at once."""
     edits, reads, waits = [], [], []
-    for id in random.Random(1).sample(range(count), 20):
+    for turn, id in enumerate(random.Random(1).sample(range(count), 20)):
         with rt.subscribe(Report, id) as heard:
-            time.sleep(0.13)
-            began = time.time()
-            client.reschedule(Report, id, interval="1ms")
-            edits.append(time.time() - began)
+            time.sleep(1.1 if turn % 4 == 0 else 0.1)  # After a second, the node polls less often.
+            began, took = web.submit(_edit, store, id, interval="1ms").result()
+            edits.append(took)
             waits.append(heard.get(30) - began)
-        client.reschedule(Report, id, cron="@yearly")
+        web.submit(_edit, store, id, cron="@yearly").result()
         time.sleep(0.1)
-        reads.append(seconds_of(lambda id=id: client.history(Report, id)))
+        reads.append(web.submit(_read, store, id).result())
     return {
         "edit_ms": statistics.median(edits) * 1000,
         "history_ms": statistics.median(reads) * 1000,

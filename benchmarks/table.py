@@ -99,7 +99,6 @@ def _customers(name: str, store: str) -> list[Row]:
     many = ("customers.own_lines", store, 100_000)
     tenfold = many, "a tenth", ("customers.own_lines", store, 10_000)
     shared = ("customers.shared", store)
-    history = ("tasks.flat_out", store, 20), "with none", ("tasks.flat_out", store, 0)
     return [
         Row(f"{name}: schedule 100,000 own cron lines", "s", "schedule_s", *tenfold),
         Row("… memory", "MB", "megabytes", *tenfold),
@@ -116,8 +115,12 @@ def _customers(name: str, store: str) -> list[Row]:
             "share",
         ),
         Row("… under a `rate`", "runs/s", "rate", shared, "allowed", shared, "allowed"),
-        Row(f"{name}: committed runs, each in the history", "runs/s", "rate", *history),
     ]
+
+
+def _history(name: str, store: str) -> Row:
+    kept, none = (("tasks.flat_out", store, history) for history in (20, 0))
+    return Row(f"{name}: runs, each in the history", "runs/s", "rate", kept, "with none", none)
 
 
 GROUPS = {
@@ -181,6 +184,7 @@ GROUPS = {
     "postgres": _on_store("PostgreSQL", POSTGRES),
     "sqlite-schedules": _customers("SQLite", SQLITE),
     "postgres-schedules": _customers("PostgreSQL", POSTGRES),
+    "history": [_history("SQLite", SQLITE), _history("PostgreSQL", POSTGRES)],
     "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
     "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
