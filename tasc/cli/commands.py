@@ -16,7 +16,8 @@ from tasc.cli.stores import Namespace, open_store
 from tasc.config import load
 from tasc.console.client import Replies, Transport, over_socket
 from tasc.console.screen import Screen
-from tasc.schedules.cron import Cron, read_line, read_zone
+from tasc.schedules.cron import Cron, read_line
+from tasc.schedules.zones import read_zone
 from tasc.settings import options
 from tasc.settings.durations import to_seconds
 

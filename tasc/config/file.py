@@ -19,7 +19,7 @@ from tasc.settings.runtime import RuntimeSettings
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
 from tasc.tasks.scheduler import MAX_ID
-from tasc.tasks.settings import SchedulerSpec, Settings, scheduler_spec
+from tasc.tasks.settings import SchedulerSpec, Settings, scheduler_spec, slips_in
 from tasc.values.codec import Codec
 
 FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
@@ -139,6 +139,8 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
         if own := {key: task.values[key] for key in SCHEDULE_KEYS if key in task.values}:
             with task.placing_errors():
                 read_own(own)
+            for slip in slips_in(own):
+                slip.warn(scheduler=name, task_id=id)
             schedules[id] = own
         if "function" in found:
             _check_args(task, found["function"], references["function"])

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
 
 from tasc.errors import suggest
+from tasc.schedules import forms
 
 COUNTED_EXACTLY = 1000
 _MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
@@ -23,10 +24,6 @@ _MACROS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-_FIELDS = (
-    "write five fields, minute (0-59) hour (0-23) day (1-31) month (1-12) weekday (0-7), "
-    'such as "0 6 * * mon-fri"; a sixth, in front, is the second'
-)
 
 
 def read_line(value: object) -> str:
@@ -34,8 +31,8 @@ def read_line(value: object) -> str:
     from cronsim import CronSim, CronSimError
 
     if not isinstance(value, str) or len(value) > 1000:
-        raise ValueError(_FIELDS)
-    line = " ".join(value.split())
+        raise ValueError(forms.FIELDS)
+    line = forms.translate(" ".join(value.split()))
     if line.startswith("@"):
         if line.lower() not in _MACROS:
             raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")
@@ -43,7 +40,7 @@ def read_line(value: object) -> str:
     try:
         CronSim(line, _SOME_TIME)
     except (CronSimError, ValueError) as error:
-        raise ValueError(f"{str(error).lower()}; {_FIELDS}") from None
+        raise ValueError(f"{str(error).lower()}; {forms.remedy_for(line)}") from None
     if not _matches_a_date(*line.split()[-3:]):
         raise ValueError("no date matches it; check its day, month and weekday")
     return line
@@ -54,26 +51,6 @@ def _matches_a_date(day: str, month: str, weekday: str) -> bool:
     from cronsim import CronSim
 
     return next(CronSim(f"0 0 {day} {month} {weekday}", _SOME_TIME), None) is not None
-
-
-def read_zone(value: object) -> tzinfo:
-    """A time zone by its IANA name. Raises `ValueError` with the remedy."""
-    # A pytz zone gives wrong offsets to `datetime.replace`, so it is looked up by its name.
-    if isinstance(value, tzinfo) and not hasattr(value, "localize"):
-        return value
-    import zoneinfo
-
-    try:
-        return zoneinfo.ZoneInfo(str(value).strip())
-    except (KeyError, ValueError, OSError):
-        import difflib
-
-        zones = {zone.lower(): zone for zone in sorted(zoneinfo.available_timezones())}
-        zones |= {name.rpartition("/")[2]: zone for name, zone in zones.items()}
-        nearest = difflib.get_close_matches(str(value).lower()[:100], zones, n=1)
-        remedy = 'use an IANA name such as "Europe/Berlin"'
-        remedy = f"did you mean {zones[nearest[0]]!r}?" if nearest else remedy
-        raise ValueError(f"there is no such time zone; {remedy}") from None
 
 
 class Cron:
@@ -92,7 +69,7 @@ class Cron:
     def describe(self) -> str:
         from cronsim import CronSim
 
-        words: str = CronSim(self.line, datetime(2000, 1, 1)).explain()
+        words: str = CronSim(forms.without_wide_steps(self.line), _SOME_TIME).explain()
         return words[:1].lower() + words[1:]
 
     def after(self, time: float) -> float:

@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any, TypedDict
 
 from tasc.errors import InvalidSetting
-from tasc.schedules.cron import read_line, read_zone
+from tasc.schedules.cron import read_line
+from tasc.schedules.zones import read_zone
 from tasc.settings import options
 from tasc.settings.durations import milliseconds_to_seconds
 

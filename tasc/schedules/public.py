@@ -5,6 +5,7 @@ from datetime import datetime, tzinfo
 from time import time
 
 from tasc.schedules import cron
+from tasc.schedules.zones import read_zone
 from tasc.settings import options
 
 
@@ -12,7 +13,7 @@ class Cron:
     """A cron line in a zone, checked as a scheduler would check it. Raises `InvalidSetting`."""
 
     def __init__(self, line: str, timezone: str | tzinfo = "UTC") -> None:
-        zone = options.read_one("timezone", timezone, cron.read_zone)
+        zone = options.read_one("timezone", timezone, read_zone)
         self._cron = cron.Cron(options.read_one("cron", line, cron.read_line), zone)
 
     def __repr__(self) -> str:

@@ -1,8 +1,7 @@
 """What a scheduler is made from, checked before anything starts."""
 
 import inspect
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any, Literal, TypedDict
@@ -10,11 +9,12 @@ from typing import Any, Literal, TypedDict
 from supervisors import Backoff
 from supervisors.lowlevel import summary
 from tasc.errors import InvalidSetting, WorkerDied
-from tasc.log import log
-from tasc.schedules.cron import read_line, read_zone
+from tasc.schedules.cron import read_line
+from tasc.schedules.forms import wide_step
 from tasc.schedules.rules import Terms
 from tasc.schedules.schedule import Misfire
-from tasc.settings import options
+from tasc.schedules.zones import read_zone
+from tasc.settings import options, slips
 from tasc.settings.durations import Duration, milliseconds_to_seconds, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, option, or_never
 from tasc.settings.rates import Rate, read_rate
@@ -157,12 +157,16 @@ def scheduler_spec(
     if settings.isolation == "process":
         factory = factory or portable_factory(behaviour)
         _check_another_process_can_load(factory)
-    for key in ("interval", "timeout"):
-        if type(value := values.get(key)) is int and 0 < value < 100:
-            remedy = f'{key} = {value} is in milliseconds; write "{value}s" or "{value}ms"'
-            # Not queued, so that reading a config file before a fork starts no thread.
-            log.write(logging.WARNING, "duration_is_milliseconds", scheduler=name, remedy=remedy)
+    for slip in slips_in(values):
+        slip.warn(scheduler=name)
     return SchedulerSpec(name, behaviour, factory or behaviour, settings, has_own_factory)
+
+
+def slips_in(values: Mapping[str, object]) -> Iterator[slips.Slip]:
+    """Of a scheduler's settings or a task's schedule, once they have been checked."""
+    yield from slips.in_durations(values)
+    if (line := values.get("cron")) and (remedy := wide_step(read_line(line))):
+        yield slips.Slip("cron_step_too_wide", remedy)
 
 
 def _check_behaviour(behaviour: Any) -> None:

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tasc.schedules.cron import Cron, read_line, read_zone
+from tasc.schedules.cron import Cron, read_line
+from tasc.schedules.zones import read_zone
 
 DAY = 86400
 ALL_ZONES = sorted(available_timezones())
