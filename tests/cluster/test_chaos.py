@@ -23,7 +23,7 @@ LOG_BYTES = 100_000  # So that some nodes come back in time to catch up, and som
 class Chaos:
     """Each mishap is a generator: it does its harm, yields for how long, and then undoes it."""
 
-    def __init__(self, cluster, seed, postgres, proxies, placement):
+    def __init__(self, cluster, seed, postgres, proxies, placement="first"):
         self._cluster, self._postgres, self._proxies = cluster, postgres, proxies
         self._placement = placement
         self._random = random.Random(seed)
