@@ -8,15 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
-from prompt_toolkit.patch_stdout import StdoutProxy
 
 from tasc.admin.commands import COMMANDS, COMPLETE, AdminRequest
+from tasc.console.above_prompt import AbovePrompt, holding_output
 from tasc.console.client import Transport
 from tasc.console.screen import Screen
 from tasc.errors import TascError
@@ -74,51 +73,26 @@ def _typed_lines(ask: Transport, should_leave: ShouldLeave) -> Iterator[str]:
         complete_while_typing=False,
     )
 
-    async def leave_when_told() -> None:
+    async def attend(above: AbovePrompt) -> None:
         while not should_leave():
+            await above.show()
             await asyncio.sleep(_POLL_SECONDS)
         if not session.app.is_done:  # Else Enter has just been pressed.
             session.app.exit(exception=EOFError)
 
     def begin() -> None:
-        session.app.create_background_task(leave_when_told())
+        session.app.create_background_task(attend(above))
 
     print("Type help for the commands. Tab completes, and Ctrl-D leaves.")
     while not should_leave():
         try:
-            with _output_above_the_prompt():
+            with holding_output() as above:
                 line = session.prompt(pre_run=begin)
         except KeyboardInterrupt:
             continue
         except EOFError:
             return
         yield line
-
-
-class _AbovePrompt(StdoutProxy):
-    """Once it is closed, it writes straight to the terminal."""
-
-    def __init__(self) -> None:
-        super().__init__(raw=True)
-        self._terminal = sys.stdout
-        self._closing = threading.Lock()  # A new message must not overtake those still queued.
-
-    def write(self, data: str) -> int:
-        with self._closing:
-            return self._terminal.write(data) if self.closed else super().write(data)
-
-    def close(self) -> None:
-        with self._closing:
-            super().close()
-
-
-@contextlib.contextmanager
-def _output_above_the_prompt() -> Iterator[None]:
-    """Unlike `patch_stdout`, it leaves alone a log that goes to a file."""
-    above = cast(TextIO, _AbovePrompt())
-    log = above if sys.stderr.isatty() else sys.stderr
-    with contextlib.redirect_stdout(above), contextlib.redirect_stderr(log), above:
-        yield
 
 
 def _history() -> History:

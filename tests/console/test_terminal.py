@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 
 from tests.console.served import Terminal, write_config
 from tests.console.stage import Operator
@@ -70,3 +71,16 @@ def test_run_repl_prints_messages_above_the_prompt_and_leaves_the_log_in_its_fil
         counts = [int(n) for n in re.findall(r":\d\d counter/a +(\d+)\n", terminal.text)]
         assert counts == list(range(len(counts)))
     assert "runtime_stopped" in log.read_text()
+
+
+def test_no_message_is_lost_as_prompts_come_and_go(folder):
+    with Terminal("run", write_config(folder), "--repl", stderr=subprocess.DEVNULL) as terminal:
+        terminal.shows("tasc>")
+        for _ in range(40):
+            terminal.press("nodes\r")
+            terminal.shows("owns")
+            terminal.shows("tasc>")
+        terminal.press(CTRL_D)
+        assert terminal.wait() == 0
+        counts = [int(n) for n in re.findall(r":\d\d counter/a +(\d+)\n", terminal.text)]
+        assert counts == list(range(max(1, len(counts))))
