@@ -48,7 +48,7 @@ def tasks(stored: Stored, name: str) -> Reply:
         counts[task.status] += 1
         if len(rows) < MAX_TASKS:
             rows.append(task_row(task))
-    return {"tasks": rows, "counts": dict(counts.most_common())}
+    return {"tasks": rows, "counts": dict(counts.most_common()), "is_stored": True}
 
 
 def inspect(stored: Stored, path: str) -> Reply:

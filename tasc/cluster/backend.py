@@ -43,6 +43,7 @@ class StoreBackend(TaskBackend):
         self._connection, self._replica = connection, connection.replica
         self._scheduler, self._serializer = scheduler, TaskSerializer(scheduler)
         self._claims: dict[Task, Claim] = {}
+        self._kept_runs = scheduler.settings.kept_runs
         self._follower = Follower(self, scheduler, self._serializer, connection)
         self._ticket_stem, self._tickets = new_token(), itertools.count()
 
@@ -127,9 +128,9 @@ class StoreBackend(TaskBackend):
         connection.post(Intent(self._claim_of(task).key, edit))
 
     def record(self, task: Task, run: RunRecord) -> None:
-        if self._scheduler.settings.kept_runs:
+        if self._kept_runs:
             claim = self._claims[task]
-            claim.add_run(self._serializer.pack_run(claim, run))
+            claim.add_run(self._serializer.pack_run(claim, run, self._kept_runs))
 
     def leave(self, task: Task) -> None:
         if not task.state.detached:

@@ -73,12 +73,12 @@ class TaskSerializer:
             None if task.backoff_ends is NO_BACKOFF else self.backoff_end_of(task),
         )
 
-    def pack_run(self, claim: Claim, run: RunRecord) -> NewRun:
+    def pack_run(self, claim: Claim, run: RunRecord, keep: int) -> NewRun:
         if run.error is not None:
             name, text, traceback = claim.pack_error(run.error)
             run = run._replace(error=shortened(traceback or f"{name}: {text}", MAX_ERROR))
         body = to_text((self.codec.pack(claim.task.id), *run))
-        return NewRun(claim.key, run.error is not None, self._scheduler.settings.kept_runs, body)
+        return NewRun(claim.key, run.error is not None, keep, body)
 
     def backoff_end_of(self, task: Task) -> float | None:
         left = task.backoff_ends - self._clock.monotonic()

@@ -117,10 +117,9 @@ def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]
 
 def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
     tasks = reply["tasks"]
-    rows = [
-        [t["path"], _status(t["status"]), t["runs"], t["crashes"], t["next_due"]] for t in tasks
-    ]
-    table = _table("task,status,runs,crashes,next due", rows, width)
+    facts = ("owner", "next_due") if reply.get("is_stored") else ("runs", "crashes", "next_due")
+    rows = [[t["path"], _status(t["status"]), *(t[each] for each in facts)] for t in tasks]
+    table = _table(",".join(["task", "status", *facts]).replace("_", " "), rows, width)
     yield from _with_errors(table, [task["last_error"] for task in tasks])
     yield _total(reply["counts"], len(rows), "task")
 
@@ -209,7 +208,9 @@ def _nodes(reply: Reply, width: int | None) -> Iterator[Text]:
         [each["name"], each["owns"], each["stands_by"], "this node" if each["is_this"] else ""]
         for each in reply["nodes"]
     ]
-    return _table("node,owns,stands by for,", rows, width)
+    return (
+        _table("node,owns,stands by for,", rows, width) if rows else iter([Text("no node is up")])
+    )
 
 
 def _help(reply: Reply, width: int | None) -> Iterator[Text]:

@@ -28,11 +28,16 @@ _MACROS = {
 
 def read_line(value: object) -> str:
     """A cron line in its plain form. Raises `ValueError` with the remedy."""
-    from cronsim import CronSim, CronSimError
-
     if not isinstance(value, str) or len(value) > 1000:
         raise ValueError(forms.FIELDS)
-    line = forms.translate(" ".join(value.split()))
+    return _read_text(value)
+
+
+@functools.lru_cache(4096)  # A task's own line is read as it is given, stored and planned by.
+def _read_text(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    line = forms.translate(" ".join(text.split()))
     if line.startswith("@"):
         if line.lower() not in _MACROS:
             raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")

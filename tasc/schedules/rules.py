@@ -36,7 +36,7 @@ class Terms(NamedTuple):
         try:
             if not line:
                 return self._replace(cron=None, interval=float(text))
-            terms = self._replace(cron=_checked_line(line), interval=None)
+            terms = self._replace(cron=read_line(line), interval=None)
         except ValueError:
             return self
         try:
@@ -52,7 +52,7 @@ class Terms(NamedTuple):
             start, end = float(own.get("start", -math.inf)), float(own.get("end", math.inf))
             terms = self._replace(start=start, end=end)
             if "cron" in own:
-                terms = terms._replace(cron=_checked_line(own["cron"]), interval=None)
+                terms = terms._replace(cron=read_line(own["cron"]), interval=None)
             elif "interval" in own:
                 terms = terms._replace(cron=None, interval=float(own["interval"]))
             return terms._replace(zone=zone_named(own["timezone"])) if "timezone" in own else terms
@@ -74,9 +74,6 @@ class Terms(NamedTuple):
             if math.isfinite(time):
                 words += f", {word} {datetime.fromtimestamp(time, self.zone).isoformat()}"
         return words
-
-
-_checked_line = functools.lru_cache(4096)(read_line)
 
 
 @functools.lru_cache(4096)

@@ -1,8 +1,6 @@
 """The runs in a store. They are written with the commit of their task, by `Store.commit`."""
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -14,7 +12,7 @@ KEEP_ENDED_SECONDS = 7 * 86400
 PURGE_BATCH = 500
 
 
-class NewRun(NamedTuple):
+class NewRun(msgspec.Struct, frozen=True, gc=False):
     task: str
     """The start of its records' keys."""
     is_failure: bool
@@ -44,13 +42,14 @@ def adding(new: Sequence[NewRun], ended: Sequence[str], values: Values) -> list[
     """What follows a commit's own statements. `ended` are the tasks that it erases."""
     statements: list[Statement] = []
     if new:
-        counts, rows, kept = Counter[tuple[str, int]](), [], []
-        for position, (task, is_failure, keep, body) in enumerate(new):
-            counts[line := (task, int(is_failure))] += 1
-            rows.append((*line, counts[line], task.partition("\t")[0], position, body))
-            kept += [(*line, keep)] * (counts[line] == 1)
+        counts: dict[tuple[str, int, int], int] = {}
+        rows = []
+        for position, run in enumerate(new):
+            task, failed = run.task, +run.is_failure
+            counts[line] = count = counts.get(line := (task, failed, run.keep), 0) + 1
+            rows.append((task, failed, count, task.partition("\t")[0], position, run.body))
         statements.append((runs.ADD, {**values, "runs": _to_text(rows)}))
-        statements.append((runs.TRIM, {**values, "kept": _to_text(kept)}))
+        statements.append((runs.TRIM, {**values, "kept": _to_text([*counts])}))
     if ended:
         statements.append((runs.NOTE_ENDED, {**values, "ended": _to_text([[t] for t in ended])}))
     return statements

@@ -30,15 +30,30 @@ ORDER_KEYS = (
 
 _COMMIT = """(SELECT rev, token FROM tasc_log WHERE namespace = :namespace
     ORDER BY rev DESC LIMIT 1) AS newest"""
-_OF_TASK = f"namespace = :namespace AND task = {text(0)} AND failed = {whole(1)}"
+_OF_TASK = "namespace = :namespace AND task = its_task AND failed = its_kind"
 _LAST_NUMBER = f"(SELECT number FROM tasc_run WHERE {_OF_TASK} ORDER BY number DESC LIMIT 1)"
 
-# A row is [task, failed, its place among the task's, scheduler, its place in the commit, body].
-ADD = f"""INSERT INTO tasc_run SELECT :namespace, {text(0)}, {whole(1)},
-    coalesce({_LAST_NUMBER}, 0) + {whole(2)}, {text(3)}, rev * {RUNS_IN_A_COMMIT} + {whole(4)},
-    {text(5)} FROM {_COMMIT}, {each("runs")} WHERE token = :token"""
-_SURPLUS = f"""SELECT tasc_run.{{row_id}} FROM {each("kept")} CROSS JOIN tasc_run
-    WHERE {_OF_TASK} AND number <= {_LAST_NUMBER} - {whole(2)}"""
+
+def _rows(parameter: str, *columns: str) -> str:
+    # Each `LIMIT` makes SQLite work a value out once, and not at each use.
+    values = f"(SELECT w.value FROM {each(parameter)} LIMIT {RUNS_IN_A_COMMIT}) AS w"
+    columns = (f"{text(0)} AS its_task", f"{whole(1)} AS its_kind", *columns)
+    return f"(SELECT {', '.join(columns)} FROM {values} LIMIT {RUNS_IN_A_COMMIT}) AS given"
+
+
+_NEW = _rows(
+    "runs",
+    f"{whole(2)} AS place_in_task",
+    f"{text(3)} AS its_scheduler",
+    f"{whole(4)} AS place_in_commit",
+    f"{text(5)} AS its_body",
+)
+ADD = f"""INSERT INTO tasc_run SELECT :namespace, its_task, its_kind,
+    coalesce({_LAST_NUMBER}, 0) + place_in_task, its_scheduler,
+    rev * {RUNS_IN_A_COMMIT} + place_in_commit, its_body
+    FROM {_NEW} CROSS JOIN {_COMMIT} WHERE token = :token"""
+_SURPLUS = f"""SELECT tasc_run.{{row_id}} FROM {_rows("kept", f"{whole(2)} AS keep")}
+    CROSS JOIN tasc_run WHERE {_OF_TASK} AND number <= {_LAST_NUMBER} - keep"""
 TRIM = f"DELETE FROM tasc_run WHERE {{row_id}} {among(_SURPLUS)}"
 
 NOTE_ENDED = f"""INSERT INTO tasc_run_ended SELECT :namespace, {text(0)}, {NOW}

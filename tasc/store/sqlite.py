@@ -23,6 +23,7 @@ try:
 except ImportError:
     raise StoreError("a SQLite store needs flock, which Windows lacks; use PostgreSQL") from None
 
+_CACHE_KIB = 8192  # A commit of 500 runs with their histories overflows the default.
 _lock_files: set[int] = set()
 # A child forked inside a transaction would think its locks held for ever, or roll it back.
 _no_fork = threading.RLock()
@@ -84,6 +85,8 @@ class SqliteDatabase(Database):
         self._turnstile = self._turnstile or self._open_lock(self._locks / "turn")
         self._choose_journal()
         self.read("PRAGMA synchronous = FULL", {})
+        self.read("PRAGMA temp_store = MEMORY", {})  # Else each statement's undo goes to a file.
+        self.read(f"PRAGMA cache_size = -{_CACHE_KIB}", {})
         if not tables:
             self.create("tasc_format", sql.CREATE)
             self.check_format()
