@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 from tasc.execution.blocking import off_the_loop
 from tasc.jobs.pool import Pool
 from tasc.schedules.own import ScheduleOptions, read_changes, read_own
-from tasc.settings import options
+from tasc.settings import names, options
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks.history import Run, check_reading
@@ -56,7 +56,11 @@ class Client:
 
         namespace = options.read_one("namespace", namespace, options.text)
         types = options.read_one("types", types, options.storable_types)
-        self._stored = Stored(read_url(store), namespace, types)
+        self._own = Stored(read_url(store), namespace, types)
+
+    @property
+    def _stored(self) -> Stored:
+        return self._own
 
     def __repr__(self) -> str:
         return f"<Client of {self._stored.jobs.url}>"
@@ -171,15 +175,23 @@ class Client:
         return self._stored.tasks.key_of(self._name_of(scheduler), task_id)
 
     def _name_of(self, scheduler: SchedulerName) -> str:
-        return options.read_one(
-            "scheduler", getattr(scheduler, "__name__", scheduler), options.text
-        )
+        return options.read_one("scheduler", names.of_scheduler(scheduler), options.text)
+
+
+def stored_of(client: Client) -> Stored:
+    return client._stored
 
 
 class RuntimeClient(Client):
-    def __init__(self, stored: Stored, name_of: Callable[[object], str | None]) -> None:
-        """`name_of` knows the runtime's schedulers by their classes."""
-        self._stored, self._known_name_of = stored, name_of
+    def __init__(
+        self, stored: Callable[[], Stored], name_of: Callable[[object], str | None]
+    ) -> None:
+        """`name_of` knows the runtime's schedulers by their classes and functions."""
+        self._present_store, self._known_name_of = stored, name_of
+
+    @property
+    def _stored(self) -> Stored:
+        return self._present_store()  # Asked each time, since a test may have put in its own.
 
     def _name_of(self, scheduler: SchedulerName) -> str:
         return self._known_name_of(scheduler) or super()._name_of(scheduler)

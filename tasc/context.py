@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, cast
 
 from tasc.errors import TascError
+from tasc.execution import hooks
 from tasc.execution.call import Call, running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.sleep import Sleep
@@ -24,6 +25,21 @@ class Current:
     def cancelled(self) -> bool:
         """True once the call should end. Long work can poll it."""
         return self._call.cancelled
+
+    @property
+    def name(self) -> str:
+        """That of the task's scheduler, or of the job's function."""
+        return self._call.info().name
+
+    @property
+    def task_id(self) -> Any:
+        """`None` in a job."""
+        return self._call.info().log_fields.get("task_id")
+
+    @property
+    def job_id(self) -> Any:
+        """`None` in a task."""
+        return self._call.info().log_fields.get("job")
 
     @property
     def due(self) -> datetime:
@@ -83,3 +99,6 @@ def current() -> Current:
             "for a thread of your own, call it first and pass the result"
         )
     return Current(call)
+
+
+hooks.pass_to_hooks(current)

@@ -8,41 +8,60 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, Unpack, overload
+from types import CodeType, EllipsisType
+from typing import Any, Literal, ParamSpec, Protocol, Self, TypeAlias, TypeVar, Unpack, overload
 
 import pykka
 
-from supervisors import ActorSystem, Child, Clock, Node, StartFailed
-from supervisors.lowlevel import block, run_or_repair, run_shielded, suspend
+from supervisors import Child, Clock, Node
+from supervisors.lowlevel import run_shielded, suspend
+from tasc import decorators
 from tasc.client import Client, RuntimeClient, twin
-from tasc.engine.engine import NOT_STARTED, Engine, Service
+from tasc.config.declarations import Declarations, declare_pool
+from tasc.config.declared import Config
+from tasc.decorators import JobDecorator, JobFunction
+from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
-from tasc.execution.env import ExecutionEnv, default_node_name
+from tasc.execution.hooks import Hook
 from tasc.execution.loop import EventLoop
 from tasc.jobs.pool import Pool
-from tasc.jobs.settings import PoolOptions, pool_spec
+from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
+from tasc.launcher import Launcher, wait_for_stop
 from tasc.schedules.own import ScheduleOptions, read_changes
 from tasc.settings import options
 from tasc.settings.durations import Duration
 from tasc.settings.options import check_timeout
 from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.slips import Slip
 from tasc.subscriptions.delivery import key_of
 from tasc.subscriptions.events import Event, Message
 from tasc.subscriptions.subscription import ALL, DeliveryOptions, Subscription
-from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.behaviour import Interval, TascBehaviour
 from tasc.tasks.history import Run, check_reading
-from tasc.tasks.settings import SchedulerOptions, scheduler_spec
+from tasc.tasks.settings import SchedulerOptions, check_loadable, scheduler_spec, slips_in
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
-if TYPE_CHECKING:
-    from tasc.config import Config
-    from tasc.engine.stored import Stored
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
-SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str
-"""A scheduler's behaviour class, or its name."""
+_FAKE_TIME = Slip(
+    "manual_clock_on_real_store",
+    "its times will be written to the file's store; pass store=None, or use tasc.testing.running",
+)
+
+
+class Function(Protocol):
+    """Unlike `Callable`, it leaves out classes, from which the type of messages is inferred."""
+
+    @property
+    def __code__(self) -> CodeType: ...
+
+
+SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str | Function
+"""A scheduler's behaviour class, its function or its name."""
 
 Subscriber: TypeAlias = pykka.ActorRef[Any] | None
 
@@ -67,31 +86,105 @@ class Runtime:
         stop_timeout: Duration = "10s",
         control: bool | str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
+        pools: Mapping[str, SizedPoolOptions] | None = None,
+        setup: Callable[[], object] | None = None,
+        around: Sequence[Hook] = (),
+        metrics: str | None = None,
     ) -> None:
         values = {"node": node, "namespace": namespace, "lease": lease, "control": control}
-        values |= {"store": store, "stop_timeout": stop_timeout}
-        self._settings = options.read(RuntimeSettings, values)
+        values |= {"store": store, "stop_timeout": stop_timeout, "metrics": metrics}
+        settings = options.read(RuntimeSettings, {**values, "setup": setup, "around": around})
         if not isinstance(clock, Clock | None):
             raise InvalidSetting("clock", clock, "pass a tasc.testing.ManualClock, or nothing")
-        self._clock = clock
-        self._config: Config | None = None
-        self._engine: Engine | None = None
-        self._stored: Stored | None = None
-        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
-        self._starting = threading.RLock()  # A second `start` must wait for the first to end.
+        if not isinstance(pools, Mapping | None):
+            raise InvalidSetting("pools", pools, 'pass a dict, as in {"mail": {"size": 5}}')
+        has_store, given = settings.store is not None, (pools or {}).items()
+        declared = {name: declare_pool(name, each, has_store) for name, each in given}
+        self._stand_in: Launcher | None = None
+        self._declare(Config(settings, pools=declared), clock)
 
     @classmethod
-    def from_config(cls, path: str | os.PathLike[str], *, clock: Clock | None = None) -> Self:
-        """The runtime that a TOML file declares. Raises `ConfigError`, having started nothing."""
-        from tasc.config import load
+    def from_config(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        clock: Clock | None = None,
+        store: str | EllipsisType | None = ...,
+    ) -> Self:
+        """The runtime that a TOML file declares. Raises `ConfigError`, having started nothing.
 
-        return cls(clock=clock)._configure(load(path))
+        `store` stands in for the file's, and `None` keeps all in memory.
+        """
+        from tasc.config.file import load
+
+        runtime, config = cls(clock=clock), load(path, store)
+        if clock is not None and store is ... and config.runtime.store is not None:
+            _FAKE_TIME.warn(store=str(config.runtime.store))
+        runtime._declare(config, clock)
+        return runtime
+
+    # Declaring
+
+    # fmt: off
+    def every(
+        self, interval: Interval, /, *, name: str | None = None,
+        factory: Callable[[], TascBehaviour] | None = None, **settings: Unpack[SchedulerOptions],
+    ) -> Callable[[F], F]:
+        """Decorate a function or a behaviour, to have it run at this fixed rate."""
+        return self._scheduling("interval", interval, name, factory, {"mode": "rate", **settings})
+
+    def cron(
+        self, line: str, /, *, name: str | None = None,
+        factory: Callable[[], TascBehaviour] | None = None, **settings: Unpack[SchedulerOptions],
+    ) -> Callable[[F], F]:
+        """Decorate a function or a behaviour, to have it run at the times of a cron line."""
+        return self._scheduling("cron", line, name, factory, {**settings})
+
+    @overload
+    def job(
+        self, function: Callable[P, Coroutine[Any, Any, T]], /
+    ) -> JobFunction[P, Coroutine[Any, Any, T], T]: ...
+    @overload
+    def job(self, function: Callable[P, T], /) -> JobFunction[P, T, T]: ...
+    @overload
+    def job(
+        self, /, *, pool: str = "default", name: str | None = None,
+        **options: Unpack[DeclaredJobOptions],
+    ) -> JobDecorator: ...
+    # fmt: on
+    def job(
+        self, function: Any = None, /, *, pool: str = "default", name: Any = None, **options: Any
+    ) -> Any:
+        """Decorate a function, to give it `queue`, `aqueue` and `using`."""
+
+        def declare(function: F) -> F:
+            handlers = decorators.handlers_of_job(function, name, options)
+            self._launcher.add_jobs(pool, handlers)
+            own_name = next(iter(handlers))
+            decorators.make_queueable(function, own_name, options, lambda: self._pool_for(pool))
+            return function
+
+        return declare if function is None else declare(function)
 
     # Starting and stopping
 
+    def run(self) -> None:
+        """Start, block until SIGINT or SIGTERM, and stop in order. SIGHUP reloads a config file."""
+        from tasc.engine.signals import Signals
+
+        if threading.current_thread() is not threading.main_thread():
+            raise TascError("only the main thread gets signals; use start() and wait() here")
+        with Signals() as signals:
+            if self._launcher.declarations.base.path is not None:
+                signals.take_sighup()
+            with self:
+                while not signals.is_over(self._started_engine, math.inf):
+                    self.wait(0.1)
+
     def start(self) -> Self:
         """Start the tree, and all that the config file declares. Harmless while it is running."""
-        return self._start(self._ensure_engine(EventLoop()))
+        self._launcher.start(self._launcher.ensure_engine(EventLoop()))
+        return self
 
     def stop(self, timeout: float | None = None) -> None:
         """Start no new run, wait for those in progress, then cancel and name the rest.
@@ -107,7 +200,7 @@ class Runtime:
             engine.env.loop.forbid_blocking("stop()", "await astop()")
         run_shielded(engine.begin_stop, timeout)
         if not is_inside:
-            _wait_for_stop(engine, engine.overrun_left)
+            wait_for_stop(engine, engine.overrun_left)
 
     async def astop(self, timeout: float | None = None) -> None:
         """Like `stop`, while the event loop goes on."""
@@ -132,7 +225,7 @@ class Runtime:
             if timeout is None and engine.env.is_inside():
                 raise TascError("wait() in a callback would hold up the stop that it waits for")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        return _wait_for_stop(engine, lambda: deadline - time.monotonic())
+        return wait_for_stop(engine, lambda: deadline - time.monotonic())
 
     async def await_stop(self) -> None:
         """Like `wait`, while the event loop goes on."""
@@ -148,14 +241,15 @@ class Runtime:
     async def __aenter__(self) -> Self:
         import asyncio
 
-        engine = self._ensure_engine(EventLoop(asyncio.get_running_loop()))
+        engine = self._launcher.ensure_engine(EventLoop(asyncio.get_running_loop()))
         was_running = engine.has_started
         try:  # Off the loop, since starting may wait for a store or a worker process.
-            return await asyncio.to_thread(self._start, engine)
+            await asyncio.to_thread(self._launcher.start, engine)
         except asyncio.CancelledError:
             if not was_running:  # No `__aexit__` will follow.
                 await self.astop(0)
             raise
+        return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.astop()
@@ -174,6 +268,7 @@ class Runtime:
         engine = self._started_engine
         engine.check_running()
         spec = scheduler_spec(behaviour, name, factory, settings)
+        check_loadable(spec, engine.settings.setup)
         run_shielded(lambda: engine.start_scheduler(spec).backend.resume_stored())
         return spec.name
 
@@ -252,6 +347,8 @@ class Runtime:
         """Change these parts of the task's own schedule. With none, it has none again."""
         found = self._started_engine.open_scheduler(scheduler)
         run_shielded(found.reschedule, task_id, read_changes(schedule))
+        for slip in slips_in(schedule):
+            found.stats.warn(slip.event, task_id, remedy=slip.remedy)
 
     def stop_task(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """End the task for every subscriber, and cancel a run in progress."""
@@ -280,8 +377,10 @@ class Runtime:
 
     def start_pool(self, name: str, size: int = 100, **settings: Unpack[PoolOptions]) -> Pool:
         """Start a pool in the tree. It takes the settings of `Pool`, and can be `durable`."""
-        engine = self._started_engine
-        return run_shielded(engine.start_pool, pool_spec(name, {"size": size, **settings})).pool
+        engine, spec = self._started_engine, pool_spec(name, {"size": size, **settings})
+        if spec.settings.durable:
+            spec = engine.declarations.with_handlers(spec)
+        return run_shielded(engine.start_pool, spec).pool
 
     def pool(self, name: str) -> Pool:
         return self._started_engine.pool(name).pool
@@ -289,7 +388,8 @@ class Runtime:
     @property
     def client(self) -> Client:
         """The client of this runtime's store. It works whether or not the runtime has started."""
-        return RuntimeClient(self._ensure_stored(), self._name_of)
+        self._launcher.ensure_stored()
+        return RuntimeClient(lambda: self._launcher.ensure_stored(), self._name_of)
 
     # Looking
 
@@ -326,102 +426,65 @@ class Runtime:
         return dataclasses.replace(run_shielded(root.tree, limit), id="runtime")
 
     @property
+    def _launcher(self) -> Launcher:
+        return self._stand_in or self._own
+
+    @property
+    def _engine(self) -> Engine | None:
+        return self._launcher.engine
+
+    @property
     def _started_engine(self) -> Engine:
-        if self._engine is None:
+        if (engine := self._launcher.engine) is None:
             raise NotRunning(NOT_STARTED)
-        return self._engine
+        return engine
 
-    def _configure(self, config: Config) -> Self:
-        self._config, self._settings = config, config.runtime
-        return self
+    def _declare(self, config: Config, clock: Clock | None) -> None:
+        self._own = Launcher(self, Declarations(config), config.runtime, clock)
 
-    def _ensure_engine(self, loop: EventLoop) -> Engine:
-        """It exists before it starts, so that a `stop` during the start has something to stop."""
-        with self._making:
-            if self._engine is None:
-                node = self._settings.node or default_node_name()
-                env = ExecutionEnv(ActorSystem(self._clock), loop, node, self)
-                self._engine = Engine(self._settings, env, self._ensure_stored)
-            return self._engine
+    def _scheduling(
+        self, key: str, value: object, name: str | None, factory: object, settings: dict[str, Any]
+    ) -> Callable[[F], F]:
+        if callable(value):
+            example = 'every("5m")' if key == "interval" else 'cron("0 6 * * *")'
+            raise InvalidSetting(key, ..., f"it is missing; write @rt.{example}")
+
+        def declare(subject: F) -> F:
+            given = settings | {key: value}
+            self._launcher.add_scheduler(
+                decorators.declare_scheduler(subject, name, factory, given)
+            )
+            return subject
+
+        return declare
+
+    def _pool_for(self, name: str) -> Pool:
+        if self._launcher.declarations.would_be_durable(name):
+            return self.client.pool(name)
+        if self._engine is None:
+            raise NotRunning(f"pool {name!r} is in memory, and {NOT_STARTED}, or give it a store")
+        return self.pool(name)
 
     def _name_of(self, scheduler: object) -> str | None:
         with contextlib.suppress(TascError):
             return self._started_engine.scheduler(scheduler).name
-        declared = self._config.schedulers if self._config else ()
-        return next((each.spec.name for each in declared if each.spec.behaviour is scheduler), None)
+        return None if isinstance(scheduler, str) else self._launcher.name_of(scheduler)
 
-    def _ensure_stored(self) -> Stored:
-        from tasc.engine.stored import Stored
-
-        if (url := self._settings.store) is None:
-            raise TascError(
-                'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
-            )
-        with self._making:
-            if self._stored is None:
-                stored = Stored(url, self._settings.namespace, clock=self._clock)
-                for spec in self._config.pools if self._config else ():
-                    if spec.settings.durable:
-                        stored.jobs.learn(spec)
-                for each in self._config.schedulers if self._config else ():
-                    stored.tasks.learn(each.spec.name, each.spec.settings.types or ())
-                self._stored = stored
-            return self._stored
-
-    def _start(self, engine: Engine) -> Self:
-        with self._starting:
-            if engine.has_started:
-                engine.check_running()
-            else:
-                run_or_repair(lambda: self._undo_start(engine), self._start_all, engine)
-        return self
-
-    def _undo_start(self, engine: Engine) -> None:
-        may_try_again = not engine.has_started and not engine.is_stopping
-        engine.begin_stop(0)
-        _wait_for_stop(engine, engine.overrun_left)
-        if may_try_again:
-            self._engine = None
-
-    def _start_all(self, engine: Engine) -> None:
-        services: list[Service] = []
-        if control := self._settings.control:
-            from tasc.console.server import Server
-
-            services.append(Server(engine, control if isinstance(control, Path) else None))
-        run_shielded(engine.start, services)
-        if (config := self._config) is None:
-            return
-        for spec in config.pools:
-            run_shielded(engine.start_pool, spec)
-        for declared in config.schedulers:
-            run_shielded(engine.start_scheduler, declared.spec, declared.tasks)
-        for subscriber in config.subscribers:
-            try:
-                ref = engine.start_child(subscriber.child)
-            except StartFailed as error:
-                raise TascError(f"a subscriber of the config file: {error}") from error.__cause__
-            for name, task_id in subscriber.sources:
-                engine.subscribe(name, task_id, ref, subscriber.delivery)
-        for declared in config.schedulers:
-            for task_id, args in declared.tasks.items():
-                own = declared.schedules.get(task_id)
-                engine.schedule(declared.spec.name, task_id, args, keywords=own)
-            # Last, so that no stored task runs unheard or with old args.
-            engine.scheduler(declared.spec.name).backend.resume_stored()
+    @contextlib.contextmanager
+    def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
+        self._stand_in = dataclasses.replace(self._own, settings=settings, clock=clock)
+        try:
+            yield
+        finally:
+            self._stand_in = None
 
 
-def configured(config: Config) -> Runtime:
-    """For the command line, which adds to what a file declares."""
-    return Runtime()._configure(config)
+def launcher_of(runtime: Runtime) -> Launcher:
+    return runtime._launcher
 
 
-def engine_of(runtime: Runtime) -> Engine | None:
-    return runtime._engine
-
-
-def _wait_for_stop(engine: Engine, seconds_left: Callable[[], float]) -> bool:
-    # In short waits, since on Windows nothing else lets Ctrl-C through.
-    while not engine.has_stopped and (left := seconds_left()) > 0:
-        block(engine.stop_waiters, lambda: engine.has_stopped, min(left, 1))
-    return engine.has_stopped
+def standing_in(
+    runtime: Runtime, settings: RuntimeSettings, clock: Clock
+) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile the runtime is one that has not started, with these in place of its own."""
+    return runtime._standing_in(settings, clock)

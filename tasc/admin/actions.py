@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent import futures
 
 import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of
@@ -11,6 +12,7 @@ from tasc.admin.paths import Target, resolve
 from tasc.admin.replies import Reply, iso_time
 from tasc.admin.words import counted, read_rerun, read_rescheduling, read_scheduling, spell
 from tasc.engine.engine import Engine, new_receiver
+from tasc.engine.reloading import begin_reload
 from tasc.errors import TascError, UnknownTask
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.scheduler import Scheduler
@@ -124,6 +126,14 @@ def schedule(engine: Engine, text: str) -> Reply:
         except TimeoutError:
             return _did("scheduled", target, "; its init has not returned yet")
     return _did("scheduled", target)
+
+
+def reload(engine: Engine, _: str) -> Iterator[Reply | None]:
+    outcome = begin_reload(engine)
+    while futures.wait([outcome], 1).not_done:  # It may be waiting for runs to end.
+        yield None
+    changes = outcome.result()
+    yield {"changes": changes, "done": "; ".join(changes) or "the file has no changes"}
 
 
 def _did(verb: str, target: Target, remark: str = "") -> Reply:

@@ -91,6 +91,7 @@ COMMANDS = {
     "retry": AdminCommand(
         "JOB", "queue a durable job again, or resume an undo",
         jobs.retry, store.on_job(stored_jobs.retry)),
+    "reload": AdminCommand("", "apply the edited config file", actions.reload),
     "help": AdminCommand("[COMMAND]", "list the commands", _help, _help),
     "quit": AdminCommand("", "leave the REPL", _quit, _quit),
 }

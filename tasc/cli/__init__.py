@@ -7,7 +7,8 @@ import sys
 from supervisors.lowlevel import printable
 
 
-def main() -> None:
+def main(words: list[str] | None = None, name: str = "tasc", defaults: object = None) -> None:
+    """`defaults` has, for some commands, a dict of the values that need not be given."""
     # Imported here, since each worker process imports the script that calls this.
     from tasc.cli.commands import app
     from tasc.errors import ConfigError, InvalidSetting, TascError
@@ -16,7 +17,7 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        app(prog_name="tasc")
+        app(words, prog_name=name, default_map=defaults)
     except TascError as error:
         print(printable(f"tasc: {error}"), file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError | InvalidSetting) else 1)

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 
 from supervisors.lowlevel import one_line
-from tasc.config.file import Config, DeclaredScheduler
+from tasc.config.declared import Config, DeclaredScheduler
+from tasc.engine.engine import NO_STORE_IN_WORDS
 from tasc.schedules.cron import Cron
 from tasc.schedules.own import read_own
 from tasc.settings.durations import format_duration
@@ -17,25 +18,29 @@ NO_TASK = 'it has no task, so nothing will run; add tasks = [{ id = "a" }]'
 NOT_LISTED = "is no task of this file; check its spelling, or schedule it from code"
 
 
-def describe(path: Path, config: Config, now: float) -> Iterator[str]:
+_VARIABLE = re.compile(r"\$\{\w+[^}]{0,100}\}")
+
+
+def describe(path: str, config: Config, now: float) -> Iterator[str]:
     lines = [
         f"{path} is valid."
         + ("" if config.schedulers or config.pools else " It declares no scheduler.")
     ]
-    for scheduler in config.schedulers:
+    lines += [f"store: {config.runtime.store or NO_STORE_IN_WORDS}"]
+    for scheduler in config.schedulers.values():
         lines += ["", *_describe_scheduler(scheduler, now)]
-    tasks = {each.spec.name: each.tasks for each in config.schedulers}
-    for subscriber in config.subscribers:
-        child = subscriber.child
-        paths = [name if id is ALL else f"{name}/{id}" for name, id in subscriber.sources]
+    for subscriber in config.subscribers.values():
+        child, sources = subscriber.child, config.sources_of(subscriber)
+        paths = [name if id is ALL else f"{name}/{id}" for name, id in sources]
         lines += ["", f"subscriber {child.id} ({child.actor_class.__name__})"]
         lines += [f"  hears    {', '.join(paths)}"]
         lines += [
             f"  warning  {source} {NOT_LISTED}"
-            for source, (name, id) in zip(paths, subscriber.sources, strict=True)
-            if id is not ALL and id not in tasks[name]
+            for source, (name, id) in zip(paths, sources, strict=True)
+            if id is not ALL and id not in config.schedulers[name].tasks
         ]
-    for pool in config.pools:
+        lines += _variables_in([child.args, child.kwargs])
+    for pool in (each.spec for each in config.pools.values()):
         workers = "processes" if pool.settings.isolation == "process" else "workers"
         lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]
         if (handlers := pool.settings.handlers) is not None:
@@ -62,6 +67,15 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     ids = [str(id) for id in itertools.islice(scheduler.tasks, 10)]
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")
-    yield f"  tasks    {', '.join(ids)}" if ids else f"  warning  {NO_TASK}"
+    if ids or scheduler.written is None:
+        yield f"  tasks    {', '.join(ids) or 'those that the program schedules'}"
+    else:
+        yield f"  warning  {NO_TASK}"
     for id, own in itertools.islice(scheduler.schedules.items(), 10):
         yield f"           {id} runs {settings.terms.with_own(read_own(own)).in_words()}"
+    yield from _variables_in(list(scheduler.tasks.values()))
+
+
+def _variables_in(args: object) -> Iterator[str]:
+    for variable in itertools.islice(dict.fromkeys(_VARIABLE.findall(repr(args))), 10):
+        yield f"  warning  args pass {variable} on as written; read os.environ in your code"

@@ -12,10 +12,10 @@ import typer
 
 from tasc.admin.commands import AdminRequest, answer
 from tasc.cli import checking, jobs, logs, serving
-from tasc.cli.stores import Namespace, open_store
-from tasc.config import load
+from tasc.cli.targets import Namespace, open_runtime, open_store
 from tasc.console.client import Replies, Transport, over_socket
 from tasc.console.screen import Screen
+from tasc.runtime import launcher_of
 from tasc.schedules.cron import Cron, read_line
 from tasc.schedules.zones import read_zone
 from tasc.settings import options
@@ -29,7 +29,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The TOML file.")]
+Target = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or MODULE:RUNTIME.")]
+LogFormat = Annotated[logs.Format, typer.Option(case_sensitive=False, help="Of each log line.")]
+LogLevel = Annotated[logs.Level, typer.Option(case_sensitive=False, help="The least to log.")]
 ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
 StoreUrl = Annotated[str | None, typer.Option(metavar="URL", help="Ask a store, and no node.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
@@ -54,25 +56,29 @@ def _tasc(
 
 @app.command()
 def run(
-    config: ConfigFile,
+    config: Target,
     duration: Annotated[
         str | None, typer.Option("--for", metavar="DURATION", help="Stop after, say, 5s.")
     ] = None,
     json: AsJson = False,
     repl: Annotated[bool, typer.Option("--repl", help="Take commands while it runs.")] = False,
     control: ControlPath = None,
+    log_format: LogFormat = logs.Format.TEXT,
+    log_level: LogLevel = logs.Level.INFO,
 ) -> None:
-    """Run a config file. Messages go to stdout, and logs to stderr."""
+    """Run a config file or a module's runtime. Messages go to stdout, and logs to stderr."""
     seconds = None if duration is None else options.read_one("--for", duration, to_seconds)
-    logs.send_to_stderr()
-    raise typer.Exit(serving.serve(config, seconds, json, repl, control))
+    logs.send_to_stderr(log_format, log_level)
+    how = serving.How(seconds, json, repl, control, log_format is logs.Format.JSON)
+    raise typer.Exit(serving.serve(config, how))
 
 
 @app.command()
-def check(config: ConfigFile) -> None:
-    """Check a config file, and show what would run and when."""
+def check(config: Target) -> None:
+    """Check a config file or a module's runtime, and show what would run and when."""
     logs.send_to_stderr()
-    print("\n".join(checking.describe(config, load(config), time.time())))
+    whole = launcher_of(open_runtime(config)).check()
+    print("\n".join(checking.describe(config, whole, time.time())))
 
 
 @app.command("next")

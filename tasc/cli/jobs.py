@@ -10,7 +10,7 @@ import typer
 from tasc.admin import stored_jobs
 from tasc.admin.commands import AdminRequest, replies_of
 from tasc.admin.replies import Reply
-from tasc.cli.stores import Namespace, open_store
+from tasc.cli.targets import Namespace, open_store
 from tasc.console.screen import Screen
 from tasc.durable.store import schema_for_postgres
 from tasc.jobs.lifecycle import JobStatus
@@ -24,7 +24,9 @@ class Action(enum.StrEnum):
 
 
 def jobs(
-    store: Annotated[str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store.")],
+    store: Annotated[
+        str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
+    ],
     action: Annotated[Action, typer.Argument()] = Action.LIST,
     id: Annotated[str | None, typer.Argument(metavar="ID", help="A job or a group.")] = None,
     status: Annotated[

@@ -1,5 +1,7 @@
 """The log of the `tasc` command. A config's own modules may set structlog up differently."""
 
+import enum
+import functools
 import logging
 import os
 import sys
@@ -8,27 +10,45 @@ from typing import Any, TextIO
 
 from supervisors.lowlevel import format_traceback, one_line, printable, safe_repr
 from tasc.execution import process
+from tasc.values.jsonable import to_json
 
 
-def send_to_stderr() -> None:
+class Format(enum.StrEnum):
+    TEXT, JSON = "text", "json"
+
+
+class Level(enum.StrEnum):
+    DEBUG, INFO, WARNING, ERROR = "debug", "info", "warning", "error"
+
+
+def send_to_stderr(format: Format = Format.TEXT, level: Level = Level.INFO) -> None:
     import structlog
 
-    process.preparations.add(send_to_stderr)  # Left alone, structlog would print to stdout there.
+    # Left alone, structlog would print to stdout there.
+    process.preparations["logging"] = functools.partial(send_to_stderr, format, level)
+    as_text: list[Any] = [
+        structlog.processors.TimeStamper(fmt="%Y-%m-%d %H:%M:%S", utc=False),
+        _keep_text_as_text,
+        structlog.dev.ConsoleRenderer(
+            20,
+            colors=sys.stderr.isatty() and not os.environ.get("NO_COLOR"),
+            exception_formatter=_write_traceback,
+            sort_keys=False,
+        ),
+    ]
+    as_json: list[Any] = [
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.ExceptionRenderer(lambda exc_info: format_traceback(exc_info[1])),
+        lambda _logger, _method, event: to_json(event),
+    ]
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.dev.set_exc_info,
-            structlog.processors.TimeStamper(fmt="%H:%M:%S", utc=False),
-            _keep_text_as_text,
-            structlog.dev.ConsoleRenderer(
-                20,
-                colors=sys.stderr.isatty() and not os.environ.get("NO_COLOR"),
-                exception_formatter=_write_traceback,
-                sort_keys=False,
-            ),
+            *(as_json if format is Format.JSON else as_text),
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.name)),
         logger_factory=lambda *_: _Stderr(),
     )
 

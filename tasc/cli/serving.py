@@ -1,6 +1,5 @@
 """`tasc run`: a runtime in the foreground, until a signal or its time is up."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -9,69 +8,64 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from supervisors import Child
 from supervisors.lowlevel import log_queue
 from tasc.admin.commands import AdminRequest, answer
-from tasc.cli.checking import NO_TASK
 from tasc.cli.output import Printer
-from tasc.config.file import Config, DeclaredSubscriber, load
+from tasc.cli.targets import open_runtime
+from tasc.config.declared import DeclaredSubscriber
 from tasc.console import sockets
 from tasc.console.screen import Screen
+from tasc.engine.signals import Signals
 from tasc.errors import TascError
+from tasc.launcher import Launcher
 from tasc.log import log
-from tasc.runtime import configured, engine_of
-from tasc.subscriptions.subscription import ALL
+from tasc.runtime import launcher_of
 
 
-class _StopRequest:
-    """Only a flag, since a signal handler may interrupt the holder of any lock."""
-
-    def __init__(self) -> None:
-        self.is_made = self._had_signal = False
-        self.take_signals()
-
-    def take_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
-
-    def make(self) -> None:
-        self.is_made = True
-
-    def _on_signal(self, *_: object) -> None:
-        if self._had_signal:
-            os.write(2, b"tasc: a second signal; exiting at once\n")
-            os._exit(1)
-        self.is_made = self._had_signal = True
+class How(NamedTuple):
+    seconds: float | None
+    as_json: bool
+    with_repl: bool
+    control: Path | None
+    logs_as_json: bool
 
 
-def serve(
-    path: Path, seconds: float | None, as_json: bool, with_repl: bool, control: Path | None
-) -> int:
+def serve(target: str, how: How) -> int:
     """Returns the exit status."""
-    stop = _StopRequest()
-    config = load(path)
-    if stop.is_made:  # Importing the tasks' modules may have taken a while.
+    (signals := Signals()).take()
+    launcher = launcher_of(runtime := open_runtime(target))
+    if signals.should_stop:  # Importing the tasks' modules may have taken a while.
         return 0
-    config = _with_printer(_with_control_socket(config, control), as_json, stop.make)
-    runtime = configured(config).start()
-    deadline = math.inf if seconds is None else time.monotonic() + seconds
-    engine, status = engine_of(runtime), 0
+    if launcher.declarations.base.path is not None:
+        signals.take_sighup()
+    as_json, with_repl = how.as_json, how.with_repl
+    socket_problem = _ask_for_control_socket(launcher, how.control)
+    printer = Child("(stdout)", Printer, (as_json, signals.ask_to_stop))
+    launcher.declarations.add_subscriber(DeclaredSubscriber(printer, None, {"events": True}))
+    runtime.start()
+    deadline = math.inf if how.seconds is None else time.monotonic() + how.seconds
+    engine, status = launcher.engine, 0
     assert engine is not None
+    if socket_problem is not None:
+        log.warning("control_socket_not_opened", error=socket_problem)
+    for name, declared in launcher.declarations.base.schedulers.items():
+        if not declared.tasks:
+            engine.schedulers[name].warn_if_never_used()
     ask = functools.partial(answer, engine)
-
-    def is_over() -> bool:
-        return stop.is_made or engine.is_stopping or time.monotonic() >= deadline
-
+    is_over = functools.partial(signals.is_over, engine, deadline)
     if with_repl:
         status = _converse(Screen(ask, as_json), is_over)
-        stop.take_signals()
+        signals.take()
     while not (with_repl or is_over()):
         runtime.wait(min(deadline - time.monotonic(), 0.1))
     last_look = next(ask(AdminRequest("tree")))
     runtime.stop()
+    has_room = not with_repl and not (as_json and how.logs_as_json)
     # An abandoned actor may be the printer, stuck on a full pipe.
-    if last_look is not None and not with_repl and not engine.env.system.abandoned:
+    if last_look is not None and has_room and not engine.env.system.abandoned:
         stream = sys.stderr if as_json else sys.stdout
         print(file=stream)
         Screen(ask, False, stream).show(last_look)
@@ -81,27 +75,18 @@ def serve(
     return status
 
 
-def _with_control_socket(config: Config, path: Path | None) -> Config:
-    if path is None and config.runtime.control is None:
+def _ask_for_control_socket(launcher: Launcher, path: Path | None) -> str | None:
+    """Returns why there can be no default one. Nobody asked for it, so that is no failure."""
+    if path is None and launcher.settings.control is None:
         try:
             path = sockets.new_default_path()
             sockets.listen(path).close()
-        except (TascError, OSError) as error:  # Nobody asked for it, so it is not worth a failure.
-            log.warning("control_socket_not_opened", error=str(error))
-            return config
+        except (TascError, OSError) as error:
+            return str(error)
         path.unlink()
-    settings = dataclasses.replace(config.runtime, control=path or config.runtime.control)
-    return dataclasses.replace(config, runtime=settings)
-
-
-def _with_printer(config: Config, as_json: bool, on_closed: Callable[[], None]) -> Config:
-    for declared in config.schedulers:
-        if not declared.tasks:
-            log.warning("scheduler_is_empty", scheduler=declared.spec.name, remedy=NO_TASK)
-    child = Child("(stdout)", Printer, (as_json, on_closed))
-    sources = tuple((each.spec.name, ALL) for each in config.schedulers)
-    printer = DeclaredSubscriber(child, sources, {"events": True})
-    return dataclasses.replace(config, subscribers=(*config.subscribers, printer))
+    if path is not None:
+        launcher.open_control_socket(path)
+    return None
 
 
 def _converse(screen: Screen, is_over: Callable[[], bool]) -> int:

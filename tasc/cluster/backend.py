@@ -137,6 +137,9 @@ class StoreBackend(TaskBackend):
             edit = partial(edits.leave, self._scheduler.settings.linger)
             self.withdraw(self._claim_of(task), "normal", edit)
 
+    def give_up(self, task: Task) -> None:
+        self.withdraw(self._claim_of(task), "normal", partial(edits.leave, None))
+
     def command(self, task: Task, command: TaskCommand, due: float) -> None:
         self._connection.check_room()
         claim = self._claim_of(task)

@@ -1,5 +1,1 @@
-"""The TOML file that declares a runtime."""
-
-from tasc.config.file import Config, load
-
-__all__ = ["Config", "load"]
+"""What a runtime is to run, as a TOML file and decorators declare it."""

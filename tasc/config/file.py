@@ -4,96 +4,94 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from supervisors import Child, InvalidSpec
-from supervisors.lowlevel import safe_repr
+from supervisors.lowlevel import safe_repr, summary
+from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
 from tasc.config.table import Table
 from tasc.errors import ConfigError, InvalidSetting, suggest
-from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings, PoolSpec, pool_spec
+from tasc.execution import hooks
+from tasc.jobs.settings import DURABLE_SETTINGS, JOB_DEFAULTS, PoolSettings, pool_spec
 from tasc.schedules.own import SCHEDULE_KEYS, read_own
 from tasc.settings import options
 from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
 from tasc.tasks.scheduler import MAX_ID
-from tasc.tasks.settings import SchedulerSpec, Settings, scheduler_spec, slips_in
+from tasc.tasks.settings import Settings, check_loadable, scheduler_spec, slips_in
 from tasc.values.codec import Codec
 
 FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
-@dataclass(frozen=True, slots=True)
-class DeclaredScheduler:
-    spec: SchedulerSpec
-    tasks: Mapping[Hashable, Any]
-    """The args of each task, by id."""
-    schedules: Mapping[Hashable, Mapping[str, object]]
-    """Of those that have their own."""
+def load(path: str | os.PathLike[str], store: Any = ...) -> Config:
+    """Read and check a config file, importing what it names. Raises `ConfigError`.
 
-
-@dataclass(frozen=True, slots=True)
-class DeclaredSubscriber:
-    child: Child
-    sources: tuple[tuple[str, Hashable], ...]
-    """Pairs of a scheduler's name and a task id, or `ALL`."""
-    delivery: Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Config:
-    runtime: RuntimeSettings
-    schedulers: tuple[DeclaredScheduler, ...]
-    subscribers: tuple[DeclaredSubscriber, ...]
-    pools: tuple[PoolSpec, ...]
-
-
-def load(path: str | os.PathLike[str]) -> Config:
-    """Read and check a config file, importing what it names. Raises `ConfigError`."""
+    `store` stands in for the file's. With `None`, its durable pools become pools in memory.
+    """
     top = Table.read(Path(path))
     top.allow_only(["runtime", "schedulers", "subscribers", "pools"])
-    runtime = _read_runtime(top.take_table("runtime"))
+    runtime = _read_runtime(top.take_table("runtime"), store)
     schedulers = {
-        name: _read_scheduler(name, table, has_store=runtime.store is not None)
+        name: _read_scheduler(name, table, runtime)
         for name, table in top.take_tables("schedulers").items()
     }
-    subscribers = [
-        _read_subscriber(name, table, schedulers)
+    subscribers = {
+        name: _read_subscriber(name, table, schedulers)
         for name, table in top.take_tables("subscribers").items()
-    ]
-    pools = [
-        _read_pool(name, table, has_store=runtime.store is not None)
+    }
+    pools = {
+        name: _read_pool(name, table, runtime.store is not None, is_kept_in_memory=store is None)
         for name, table in top.take_tables("pools").items()
-    ]
-    return Config(runtime, tuple(schedulers.values()), tuple(subscribers), tuple(pools))
+    }
+    return Config(runtime, schedulers, subscribers, pools, Path(path).absolute(), store)
 
 
 def _keys_of(schema: type[Any]) -> list[str]:
     return [field.name for field in dataclasses.fields(schema)]
 
 
-def _read_runtime(table: Table) -> RuntimeSettings:
-    table.allow_only(_keys_of(RuntimeSettings))
+def _read_runtime(table: Table, store: Any) -> RuntimeSettings:
     for key, variable in FROM_ENVIRONMENT.items():
-        if value := os.environ.get(variable):
+        if key == "store" and store is not ...:
+            table.values.pop(key, None)
+        elif value := os.environ.get(variable):
             try:
                 options.read(RuntimeSettings, {key: value})
             except InvalidSetting as error:
                 raise ConfigError(f"the variable {variable}: {error}") from None
             table.values[key] = value
-    with table.placing_errors(store=...):  # Its value may hold a password.
+    written = table.read_settings(_keys_of(RuntimeSettings))
+    if "setup" in written:
+        table.values["setup"] = _set_up(table, written["setup"])
+    _import_list(table, "around", '["module:function"]')
+    with table.placing_errors(**written | {"store": ...}):  # A store's URL may hold a password.
         settings = options.read(RuntimeSettings, table.values)
     if settings.store is not None:
         settings = dataclasses.replace(settings, store=settings.store.starting_at(table.folder))
+    elif store not in (..., None):
+        settings = dataclasses.replace(settings, store=read_url(store))
     if isinstance(settings.control, Path):
         settings = dataclasses.replace(settings, control=table.folder / settings.control)
     return settings
 
 
-def _read_pool(name: str, table: Table, has_store: bool) -> PoolSpec:
-    table.allow_only([*_keys_of(PoolSettings), *JOB_DEFAULTS])
+def _set_up(table: Table, reference: object) -> object:
+    setup = table.imported("setup", reference)
+    try:
+        hooks.set_up(setup if callable(setup) else None)
+    except Exception as error:
+        table.fail("setup", reference, f"it raised {summary(error)}", error)
+    return setup
+
+
+def _read_pool(name: str, table: Table, has_store: bool, is_kept_in_memory: bool) -> DeclaredPool:
+    whole = table.read_settings([*_keys_of(PoolSettings), *JOB_DEFAULTS])
+    for key in ("durable", *DURABLE_SETTINGS) if is_kept_in_memory else ():
+        table.values.pop(key, None)
     if table.values.get("durable") is True and not has_store:
         table.fail(
             "durable", True, 'it needs a store; add store = "sqlite:///tasc.db" to [runtime]'
@@ -105,7 +103,7 @@ def _read_pool(name: str, table: Table, has_store: bool) -> PoolSpec:
         _import_list(table, "handlers", '["module:function"]')
     _import_list(table, "types", '["module:Class"]')
     with table.placing_errors(**written):
-        return pool_spec(name, table.values)
+        return DeclaredPool(pool_spec(name, table.values), whole)
 
 
 def _import_list(table: Table, key: str, example: str) -> None:
@@ -113,8 +111,9 @@ def _import_list(table: Table, key: str, example: str) -> None:
         table.values[key] = [table.imported(key, each) for each in table.take_list(key, example)]
 
 
-def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredScheduler:
-    table.allow_only(["behaviour", "function", "factory", "tasks", *_keys_of(Settings)])
+def _read_scheduler(name: str, table: Table, runtime: RuntimeSettings) -> DeclaredScheduler:
+    whole = table.read_settings(["behaviour", "function", "factory", "tasks", *_keys_of(Settings)])
+    whole.pop("tasks", None)
     references = {
         key: table.values.pop(key)
         for key in ("behaviour", "function", "factory")
@@ -132,6 +131,7 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
     with table.placing_errors(**references):
         behaviour = periodic(found["function"]) if "function" in found else found["behaviour"]
         spec = scheduler_spec(behaviour, name, found.get("factory"), table.values)
+        check_loadable(spec, runtime.setup)
     if "function" in found and not tasks:
         tasks = {"default": Table(table.file, f"{table.path}.tasks[0]", {})}
     schedules = {}
@@ -144,12 +144,12 @@ def _read_scheduler(name: str, table: Table, has_store: bool) -> DeclaredSchedul
             schedules[id] = own
         if "function" in found:
             _check_args(task, found["function"], references["function"])
-        if has_store and spec.settings.shared:
+        if runtime.store is not None and spec.settings.shared:
             with task.placing_errors():
                 options.read_one("args", task.values.get("args"), Codec().pack)
     no_args: object = [] if "function" in found else ()  # With `()` it would keep stored args.
     args = {id: task.values.get("args", no_args) for id, task in tasks.items()}
-    return DeclaredScheduler(spec, args, schedules)
+    return DeclaredScheduler(spec, args, schedules, whole)
 
 
 def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
@@ -158,8 +158,7 @@ def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
     for index, entry in enumerate(scheduler.take_list("tasks", '[{ id = "a", args = [1] }]')):
         values = entry if isinstance(entry, dict) else {"id": entry}
         table = Table(scheduler.file, f"{scheduler.path}.tasks[{index}]", values)
-        table.allow_only(["id", "args", *SCHEDULE_KEYS])
-        written = values.get("id", ...)
+        written = table.read_settings(["id", "args", *SCHEDULE_KEYS]).get("id", ...)
         parts = written if isinstance(written, list) else [written]
         if written in ("", []) or not all(type(part) in (str, int) for part in parts):
             remedy = 'give an id: text such as "a", a whole number, or a list of these'
@@ -176,7 +175,7 @@ def _read_tasks(scheduler: Table) -> dict[Hashable, Table]:
 def _read_subscriber(
     name: str, table: Table, schedulers: Mapping[str, DeclaredScheduler]
 ) -> DeclaredSubscriber:
-    table.allow_only(["actor", "args", "to", *_keys_of(Delivery)])
+    whole = table.read_settings(["actor", "args", "to", *_keys_of(Delivery)])
     reference = table.values.pop("actor", ...)
     if isinstance(table.values.get("to"), str):
         table.values["to"] = [table.values["to"]]
@@ -195,7 +194,8 @@ def _read_subscriber(
         )
     with table.placing_errors():
         options.read(Delivery, table.values)
-    return DeclaredSubscriber(child, tuple(sources), table.values)
+    written = {key: whole.get(key) for key in ("actor", "args")}
+    return DeclaredSubscriber(child, tuple(sources), table.values, written)
 
 
 def _read_source(

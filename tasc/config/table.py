@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from supervisors.lowlevel import one_line, printable, safe_repr
-from tasc.config import imports
+from tasc.config import environment, imports
 from tasc.errors import ConfigError, InvalidSetting, suggest
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -23,6 +23,7 @@ _TOO_DEEP_A_KEY = re.compile(rf"(?m)^[ \t\[]*+(?:[\w-]++\.){{{MAX_NESTING}}}")
 class Table:
     def __init__(self, file: Path, path: str, values: object) -> None:
         self.file, self.path = file, path
+        self._variables: dict[str, environment.Variable] = {}
         if not isinstance(values, dict):
             self.fail("", values, f"it must be a table; write [{path}] with its keys below")
         self.values: dict[str, Any] = dict(values)
@@ -58,6 +59,20 @@ class Table:
             if key not in known:
                 remedy = suggest(key, known, "keys")
                 self.fail(key, value, f"there is no such key; {remedy}")
+
+    def read_settings(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Allow only these, and look up those from the environment. Returns a copy of them."""
+        self.allow_only(keys)
+        for key, value in self.values.items():
+            if environment.is_reference(key, value):
+                try:
+                    variable = environment.look_up(key, value)
+                except ValueError as error:
+                    self.fail(key, ..., str(error))
+                self.values[key] = variable.value
+                if variable.is_set:
+                    self._variables[key] = variable
+        return dict(self.values)
 
     def take_table(self, key: str) -> Table:
         return Table(self.file, self.path_of(key), self.values.pop(key, {}))
@@ -100,7 +115,13 @@ class Table:
         self, key: str, value: object, problem: str, cause: BaseException | None = None
     ) -> NoReturn:
         subject = one_line(self.path_of(key))
-        if value is not ...:
+        if (variable := self._variables.get(key)) is not None:
+            subject += f" = {variable}"
+            if variable.may_be_secret and key != "store":  # Whose problems quote no secret.
+                problem, cause = "its value does not fit, and may be a secret; check it", None
+            elif value is not ...:
+                subject += f", which is {safe_repr(value)}"
+        elif value is not ...:
             subject += f" = {safe_repr(value)}"
         raise ConfigError(printable(f"{self.file}: {subject}: {problem}")) from cause
 

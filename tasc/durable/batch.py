@@ -1,5 +1,6 @@
 """Jobs on their way to the store: one, a group, or all of a `with pool.batch():` block."""
 
+import functools
 import sys
 import threading
 from contextvars import ContextVar
@@ -41,7 +42,19 @@ class Commit:
             other.inform(*pair)
 
     def store(self) -> None:
-        store, driver = self._watcher.store, self.driver
+        """Inside a framework's transaction, the jobs exist only if that commits."""
+        store = self._watcher.store
+        transaction = None if self.driver else store.find_transaction(store.url)
+        if transaction is None:
+            self._store(self.driver)
+        elif transaction.connection is None:
+            transaction.on_commit(functools.partial(self._store, None))
+        else:
+            self.driver = store.driver(transaction.connection, is_async=False)
+            self._store(self.driver)
+
+    def _store(self, driver: Driver | None) -> None:
+        store = self._watcher.store
         try:
             if (draft := self.draft).jobs:
                 self._tell(store.add(draft) if driver is None else store.add_through(driver, draft))

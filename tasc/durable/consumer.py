@@ -57,6 +57,10 @@ class Consumer:
     def log(self, level: int, event: str, id: str, name: str, **fields: object) -> None:
         self.throttle.emit(level, event, job=id, function=name, **fields)
 
+    def resize(self, spec: PoolSpec) -> None:
+        self.spec = spec
+        self.executor.resize(spec.settings.size)
+
     # For the runner
 
     def begin_claiming(self, ending: int) -> int:

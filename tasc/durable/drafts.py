@@ -10,10 +10,11 @@ import msgspec
 from tasc.durable import values
 from tasc.durable.ids import new_id
 from tasc.errors import InvalidSetting
+from tasc.execution import hooks
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import JobRequest, check_arguments, listed
-from tasc.jobs.settings import GroupSettings, JobSettings
+from tasc.jobs.settings import FUNCTION_OPTIONS, GroupSettings, JobSettings
 from tasc.settings import options
 from tasc.values.codec import Codec
 from tasc.values.keys import key_part
@@ -96,7 +97,8 @@ class Draft:
     def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
         """A job with no options, whose arguments are passed untouched."""
         handler = options.read_one("function", function, pool.handlers.name_of)
-        job = NewJob(None, new_id(), pool.name, handler, _pack(pool, args, kwargs))
+        stored = _read_options(pool, {})[1]
+        job = NewJob(None, new_id(), pool.name, handler, _pack(pool, args, kwargs), options=stored)
         self.jobs.append(job)
         self.nameable[job.id] = None
         return job
@@ -182,12 +184,12 @@ def _pack(pool: PoolTerms, args: Any, kwargs: Any) -> str | None:
 
 def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, str | None, int]:
     """The checked options, those to store as text, and the kind of undo."""
-    if not given:
+    if not given and hooks.read_trace is None:
         return _NO_OPTIONS, None, NO_UNDO
-    plain = {name: each for name, each in given.items() if name not in values.FUNCTION_OPTIONS}
+    plain = {name: each for name, each in given.items() if name not in FUNCTION_OPTIONS}
     names = {
         option: options.read_one(option, given[option], pool.handlers.name_of)
-        for option in values.FUNCTION_OPTIONS
+        for option in FUNCTION_OPTIONS
         if given.get(option) is not None
     }
     defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}

@@ -22,6 +22,7 @@ from tasc.jobs.lifecycle import DOING, ERROR, UNDO_FAILED, WAITING, JobStatus
 from tasc.jobs.pool import Pool, deadline_after
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.views import JobSummary, PoolCounts
+from tasc.store import news
 
 REPORT_TIMEOUT = 2.0
 """How long a pool's `stop` waits for the store to take back the attempts that it has cut off."""
@@ -47,6 +48,11 @@ class DurablePoolRun:
 
     def start(self) -> Callable[[], None]:
         return self._runner.add(self._consumer)
+
+    def resize(self, spec: PoolSpec) -> None:
+        self.spec = spec
+        self._consumer.resize(spec)
+        news.announce(self._store.topic)
 
     @property
     def has_ended(self) -> bool:

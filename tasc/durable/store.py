@@ -19,6 +19,7 @@ from tasc.execution.blocking import off_the_loop
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import PoolSpec
+from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store import news, runs
@@ -45,9 +46,14 @@ _NOT_ON_SQLITE = (
 
 class JobStore:
     def __init__(
-        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+        self,
+        url: StoreUrl,
+        namespace: str,
+        types: Iterable[type] = (),
+        clock: Clock | None = None,
+        find_transaction: FindTransaction = no_transaction,
     ) -> None:
-        self.url, self.clock = url.pinned(), clock
+        self.url, self.clock, self.find_transaction = url.pinned(), clock, find_transaction
         self.topic = self.url.file or self.url.secret, key_part(namespace)
         """Equal for all who use these same jobs."""
         self._codec = Codec(types, "the client's types")

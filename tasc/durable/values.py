@@ -13,12 +13,12 @@ from msgspec import UNSET, UnsetType
 
 from supervisors.lowlevel import printable, summary
 from tasc.errors import BadResult, RemoteError, Stuck, TimedOut, WorkerDied
+from tasc.execution import hooks
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.next_attempt import NoRetry
-from tasc.jobs.settings import JobSettings
+from tasc.jobs.settings import FUNCTION_OPTIONS, JobSettings, traced
 from tasc.values.codec import Codec
 
-FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
 MAX_ERROR_TEXT = 20_000
 
 _UNSTORABLE = "!"
@@ -44,6 +44,7 @@ class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
     undo: str | UnsetType = UNSET
     undo_unknown: str | UnsetType = UNSET
     reschedule_if: str | UnsetType = UNSET
+    trace: dict[str, str] | UnsetType = UNSET
 
 
 _encode = msgspec.json.Encoder().encode
@@ -64,6 +65,8 @@ def _read(text: str, kind: Any) -> Any:
 def write_options(settings: JobSettings, given: Sequence[str], names: dict[str, str]) -> str | None:
     """`names` are those of the handlers among the options."""
     stored: dict[str, object] = {**names}
+    if hooks.read_trace is not None and (trace := hooks.read_trace()):
+        stored["trace"] = trace
     for option in set(given).intersection(StoredOptions.__struct_fields__):
         value = getattr(settings, option)
         if isinstance(value, tuple):
@@ -79,11 +82,12 @@ def given_options(text: str | None) -> dict[str, Any]:
 
 def read_options(text: str | None, defaults: JobSettings, handlers: Handlers) -> JobSettings:
     given = given_options(text)
+    trace = given.pop("trace", None)
     given |= {option: handlers.find(given[option]) for option in given.keys() & FUNCTION_OPTIONS}
     # A client cannot check its half of these two against the pool's half.
     if (longest := given.get("max_backoff", defaults.max_backoff)) is not None:
         given["max_backoff"] = max(longest, given.get("backoff", defaults.backoff))
-    return dataclasses.replace(defaults, **given)
+    return traced(dataclasses.replace(defaults, **given), trace)
 
 
 def write_args(codec: Codec, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str | None:

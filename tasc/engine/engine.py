@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 import weakref
@@ -22,6 +23,7 @@ from supervisors.lowlevel import (
     safe_repr,
     wake_all,
 )
+from tasc.config.declarations import Declarations
 from tasc.engine.deadline import Deadline, after_grace
 from tasc.engine.tree import Tree
 from tasc.errors import (
@@ -40,15 +42,16 @@ from tasc.jobs.settings import PoolSpec
 from tasc.jobs.views import PoolNode
 from tasc.log import log
 from tasc.schedules.own import SCHEDULE_KEYS, read_own
-from tasc.settings import options
+from tasc.settings import names, options
 from tasc.settings.runtime import RuntimeSettings
 from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription
 from tasc.subscriptions.receiver import Receiver
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks import shutdown
 from tasc.tasks.backend import MemoryBackend
+from tasc.tasks.behaviour import keys_of
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.settings import SchedulerSpec, slips_in
 from tasc.tasks.supervisor import TaskSupervisor
 
 if TYPE_CHECKING:
@@ -59,6 +62,8 @@ if TYPE_CHECKING:
 KEPT_ENDED_POOLS = 10
 MAX_OVERRUN_SECONDS = 5.0
 """Whatever happens, nobody waits for a stop for longer than this past its deadline."""
+UNUSED_SECONDS = 10.0
+NO_STORE_IN_WORDS = "none, so all is lost when the process ends"
 NOT_STARTED = "the runtime has not started; use `with tasc.Runtime() as rt:`"
 
 _DELIVERY_KEYS = Delivery.__annotations__.keys()
@@ -74,9 +79,16 @@ class Service(Protocol):
 
 class Engine:
     def __init__(
-        self, settings: RuntimeSettings, env: ExecutionEnv, stored: Callable[[], Stored]
+        self,
+        settings: RuntimeSettings,
+        env: ExecutionEnv,
+        stored: Callable[[], Stored],
+        declarations: Declarations,
     ) -> None:
         self.settings, self.env, self.stored = settings, env, stored
+        self.declarations = declarations
+        self.applying = threading.RLock()
+        """A start, a reload and a decorator must each see what the others have started."""
         self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
         self.pools: dict[str, RunningPool] = {}
@@ -89,7 +101,8 @@ class Engine:
             self.cluster = service.Cluster(settings, env, stored().tasks)
         self._tree: Tree | None = None
         self._services: Sequence[Service] = ()
-        self._by_class: dict[type, dict[str, Scheduler]] = {}
+        self._by_key: dict[Hashable, dict[str, Scheduler]] = {}
+        """By the classes and functions that stand for them."""
         self._removals = weakref.WeakKeyDictionary[Scheduler, Lifetime]()
         self._ended_pools: deque[RunningPool] = deque()
         self._deadline, self._wound_down = Deadline(), Lifetime()
@@ -102,6 +115,7 @@ class Engine:
         with self._starting:
             self._check_not_stopping()
             self._services, system = services, self.env.system
+            log.info("runtime_starting", store=str(self.settings.store or NO_STORE_IN_WORDS))
             if not system.timers.driven:
                 system.timers.wake()  # Now, since Python 3.12 starts no thread at exit.
             if self.cluster is not None:
@@ -158,12 +172,16 @@ class Engine:
         self.env.forbid_inherited()
         if isinstance(key, str) and (found := self.schedulers.get(key)) is not None:
             return found
-        if isinstance(key, type) and (named := self._by_class.get(key, {}).copy()):
-            if len(named) == 1 or key.__name__ in named:
-                return named.get(key.__name__) or named.popitem()[1]
+        name = names.of_scheduler(key)
+        if isinstance(key, Hashable) and (named := self._by_key.get(key, {}).copy()):
+            if len(named) == 1 or name in named:
+                return named.get(name) or named.popitem()[1]
             raise UnknownScheduler(f"{key!r} has several schedulers; name one of {list(named)}")
         self.check_running()
-        name = getattr(key, "__name__", key)
+        if not isinstance(key, str) and isinstance(name, str) and name in self.schedulers:
+            raise UnknownScheduler(
+                f"scheduler {name!r} runs another {name}; pass that, or the name"
+            )
         remedy = suggest(name, self.schedulers, "schedulers") if self.schedulers else ""
         raise UnknownScheduler(
             f"there is no scheduler {safe_repr(name)}; {remedy or 'call start_scheduler first'}"
@@ -182,12 +200,20 @@ class Engine:
             if self.schedulers.setdefault(spec.name, scheduler) is not scheduler:
                 remedy = "a scheduler of this name is running; pass another name, or stop it first"
                 raise InvalidSetting("name", spec.name, remedy)
-            self._by_class.setdefault(spec.behaviour, {})[spec.name] = scheduler
+            for key in keys_of(spec.behaviour):
+                self._by_key.setdefault(key, {})[spec.name] = scheduler
             scheduler.backend.open()
             added = self.tree.add("schedulers", Child(spec.name, TaskSupervisor, (scheduler,)))
         self._await_child(added)
         log.info("scheduler_started", scheduler=spec.name)
+        if not self.env.system.timers.driven:
+            check = functools.partial(self._warn_if_never_used, spec.name)
+            self.env.system.timers.after(UNUSED_SECONDS, self.env.system.workers.submit, check)
         return scheduler
+
+    def _warn_if_never_used(self, name: str) -> None:
+        if (scheduler := self.schedulers.get(name)) is not None:
+            scheduler.warn_if_never_used()
 
     def stop_scheduler(self, scheduler: Scheduler) -> None:
         deadline, env = time.monotonic() + self.settings.stop_timeout, self.env
@@ -219,9 +245,10 @@ class Engine:
         with self._naming:
             if not self.is_stopping:
                 del self.schedulers[scheduler.name]
-                del self._by_class[scheduler.behaviour][scheduler.name]
-                if not self._by_class[scheduler.behaviour]:
-                    del self._by_class[scheduler.behaviour]
+                for key in keys_of(scheduler.behaviour):
+                    del self._by_key[key][scheduler.name]
+                    if not self._by_key[key]:
+                        del self._by_key[key]
         own.announce("normal")
 
     # Tasks
@@ -241,6 +268,8 @@ class Engine:
             options.check_names(keywords, [*_DELIVERY_KEYS, *SCHEDULE_KEYS])
             own = read_own({key: keywords[key] for key in SCHEDULE_KEYS if key in keywords})
             delivery = {key: keywords[key] for key in keywords if key not in SCHEDULE_KEYS}
+            for slip in slips_in(keywords):
+                scheduler.stats.warn(slip.event, task_id, remedy=slip.remedy)
         if type(detached) is not bool:
             raise InvalidSetting("detached", detached, "use true or false")
         if task_id is ALL:

@@ -6,6 +6,7 @@ from supervisors import Clock
 from tasc.cluster.store import TaskStore
 from tasc.durable.store import JobStore
 from tasc.durable.watcher import Watcher
+from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.settings.store_url import StoreUrl
 
 
@@ -13,10 +14,15 @@ class Stored:
     """It connects at its first use."""
 
     def __init__(
-        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+        self,
+        url: StoreUrl,
+        namespace: str,
+        types: Iterable[type] = (),
+        clock: Clock | None = None,
+        find_transaction: FindTransaction = no_transaction,
     ) -> None:
         self.tasks = TaskStore(url, namespace, types, clock)
-        self.jobs = JobStore(url, namespace, types, clock)
+        self.jobs = JobStore(url, namespace, types, clock, find_transaction)
         self.watcher = Watcher(self.jobs)
 
     def close(self) -> None:

@@ -119,6 +119,9 @@ class Tree:
             raise error.__cause__ or error from None
         self._branches = {name: self.root.child(name) for name in BRANCHES}
 
+    def branch(self, name: str) -> Any:
+        return self._branches[name]
+
     def add(self, branch: str, child: Child) -> pykka.Future[Any]:
         return self._ask(branch, "start_child", child)
 

@@ -33,6 +33,11 @@ class CallInfo(NamedTuple):
     key: str
     node: str
     log_fields: Mapping[str, object]
+    name: str
+    phase: str
+    """The name of a callback, or `job` or `undo`."""
+    trace: Mapping[str, str] | None = None
+    """The headers of the trace in which its job was queued."""
 
 
 class CallOwner(Protocol):
@@ -96,6 +101,11 @@ class Call:
     def subject(self) -> Hashable:
         """The task or job whose abandoned calls this one counts among."""
         return None
+
+    @property
+    def is_users_code(self) -> bool:
+        """False if its function hands the user's on, to wherever the hooks must be entered."""
+        return False
 
     def info(self) -> CallInfo:
         raise NotImplementedError

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import shielded_packages
 from tasc.errors import NotRunning
 from tasc.execution.call import running_call
+from tasc.execution.hooks import Hook
 from tasc.execution.loop import EventLoop
 
 shielded_packages.add("tasc")
 envs: weakref.WeakSet[ExecutionEnv] = weakref.WeakSet()
+_hooks_of_all: list[Hook] = []
 _forks = 0
 
 
@@ -24,6 +27,13 @@ def _count_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)
+
+
+def surround_all(hooks: Sequence[Hook]) -> None:
+    """Have these around the calls of every runtime and pool in this process."""
+    _hooks_of_all[:] = hooks
+    for env in list(envs):
+        env.gather_hooks()
 
 
 def default_node_name() -> str:
@@ -39,10 +49,18 @@ class ExecutionEnv:
     node: str = field(default_factory=default_node_name)
     runtime: object = None
     """For `tasc.current().runtime`. A standalone pool has none."""
+    setup: Callable[[], object] | None = None
+    own_hooks: tuple[Hook, ...] = ()
+    around: list[Hook] = field(default_factory=list)
+    """Those of the whole process, and then `own_hooks`."""
     _forks: int = field(default_factory=lambda: _forks)
 
     def __post_init__(self) -> None:
         envs.add(self)
+        self.gather_hooks()
+
+    def gather_hooks(self) -> None:
+        self.around[:] = *_hooks_of_all, *self.own_hooks
 
     @property
     def is_inherited(self) -> bool:

@@ -16,6 +16,7 @@ from typing import Protocol
 
 from supervisors.lowlevel import Timer, Waiters, block, wake_all
 from tasc.errors import Stuck, TimedOut
+from tasc.execution import hooks
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
 from tasc.execution.deferred import describe_unrun, is_coroutine, may_be_deferred
 from tasc.execution.env import ExecutionEnv
@@ -89,6 +90,10 @@ class Executor:
         """For a backlog that held its calls back, and now has some to give."""
         self._on_slot_freed()
 
+    def resize(self, limit: int) -> None:
+        self.slots.resize(limit)
+        self._on_slot_freed()
+
     def lend_slot(self, call: Call) -> None:
         """Let another call run while this one waits. `slots.reclaim` must follow."""
         if self.slots.lend(call):
@@ -151,7 +156,7 @@ class Executor:
     def _drain(self) -> None:
         self._is_waking = False
         backlog, free, running, now = self.backlog, self.slots.free, self.running, self._now
-        thread = threading.get_ident()
+        thread, around = threading.get_ident(), self.env.around
         for _ in range(CALLS_IN_A_TURN):
             try:
                 free.pop()
@@ -177,7 +182,10 @@ class Executor:
                 context = Context()
                 context.run(_set_running_call, call)
                 try:
-                    value = context.run(call.function, *call.args)
+                    if around and call.is_users_code:
+                        value = context.run(hooks.surround, around, call.function, call.args)
+                    else:
+                        value = context.run(call.function, *call.args)
                     if type(value) is not tuple and may_be_deferred(value):
                         if is_coroutine(value):
                             call.token = call

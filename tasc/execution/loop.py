@@ -10,6 +10,7 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from tasc.errors import TascError
+from tasc.execution import gevent, hooks
 from tasc.execution.call import Call
 from tasc.execution.deferred import is_coroutine
 from tasc.log import log
@@ -50,7 +51,7 @@ class EventLoop:
             self._is_notified = True
             try:
                 (self._loop or self._start()).call_soon_threadsafe(self._take_incoming)
-            except RuntimeError as error:
+            except (RuntimeError, TascError) as error:
                 self._refuse_incoming(error)
 
     def ping(self, answer: Callable[[], object]) -> None:
@@ -75,6 +76,8 @@ class EventLoop:
     def _start(self) -> asyncio.AbstractEventLoop:
         import asyncio
 
+        if gevent.has_threads():
+            raise TascError(gevent.NO_COROUTINES)
         with self._starting:
             if self._closed:
                 raise RuntimeError("the event loop has stopped")
@@ -116,7 +119,7 @@ class EventLoop:
 
             _refuse(call, coroutine, asyncio.CancelledError())
 
-    def _refuse_incoming(self, error: RuntimeError) -> None:
+    def _refuse_incoming(self, error: Exception) -> None:
         self._is_notified = False
         with contextlib.suppress(IndexError):
             while True:
@@ -171,11 +174,16 @@ class PrivateLoop:
 
     def run(self, call: Call, context: Context, function: Any, args: Any) -> Any:
         call.runs_in(threading.get_ident())
+        if around := call.executor.env.around:
+            function, args = hooks.surround, (around, function, args)
         value = context.run(function, *args)
         if not is_coroutine(value):
             return value
         import asyncio
 
+        if gevent.has_threads():
+            value.close()
+            raise TascError(gevent.NO_COROUTINES)
         self._runner = self._runner or asyncio.Runner()
         return self._runner.run(await_for(call, value), context=context)
 

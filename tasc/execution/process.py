@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from supervisors.lowlevel import summary
 from tasc.errors import TascError, WorkerDied
-from tasc.execution import worker
+from tasc.execution import gevent, worker
 from tasc.execution.call import Call, running_call
 
 BOOT_SECONDS = 60.0
@@ -23,8 +23,8 @@ EXIT_SECONDS = 1.0
 EXEC_FAILED = 255  # The exit status of a child in which Python could not be started.
 MAX_RESPAWNS = 5
 
-preparations: set[Callable[[], object]] = set()
-"""Called by each new worker before its first call. A spawned process inherits no setup."""
+preparations: dict[str, Callable[[], object]] = {}
+"""By purpose, what each new worker calls first. A spawned process inherits nothing."""
 
 _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -45,6 +45,8 @@ class ProcessHost:
     def __init__(self) -> None:
         self._process: Any = None
         self._pipe: Any = None
+        self._hooks: tuple[bytes, bytes]
+        """`setup` and `around`, packed apart, since loading the second may need the first."""
         self._sending = threading.Lock()  # A signal must not land in the middle of an order.
         self.is_alive = True
 
@@ -65,6 +67,7 @@ class ProcessHost:
         is_new = self._process is None
         if is_new:
             call.executor.extend_timeout(call, max(call.timeout, BOOT_SECONDS))
+            self._hooks = _pack(call.executor.env.setup), _pack(call.executor.env.own_hooks)
             self._spawn()
         call.runs_in(self)
         call.watch(pass_on_signal)
@@ -78,9 +81,9 @@ class ProcessHost:
         finally:
             call.unwatch(pass_on_signal)
 
-    def check_loadable(self, thing: object) -> None:
+    def check_loadable(self, thing: object, setup: object) -> None:
         """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
-        order = _pack((id, (thing,), None))
+        order, self._hooks = _pack((id, (thing,), None)), (_pack(setup), _pack(()))
         self._spawn()
         try:
             self._await_boot(BOOT_SECONDS)
@@ -119,10 +122,12 @@ class ProcessHost:
                 self._pipe.close()
 
     def _spawn(self) -> None:
+        if gevent.has_sockets():
+            raise TascError(gevent.NO_PROCESSES)
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(
-            target=worker.serve, args=(theirs, preparations), name="tasc", daemon=True
+            target=worker.serve, args=(theirs, preparations, *self._hooks), name="tasc", daemon=True
         )
         with theirs, _blocking_stop_signals():
             process.start()

@@ -25,6 +25,15 @@ class Slots:
     def are_all_free(self) -> bool:
         return len(self.free) - self._owed == self._limit and not self._waits
 
+    def resize(self, limit: int) -> None:
+        """For calls that lend their slots, since only those pay what is owed as they end."""
+        with self._lock:
+            more, self._limit = limit - self._limit, limit
+            for _ in range(-more):
+                self._take_or_owe()
+        for _ in range(more):
+            self.give_back(None)
+
     def give_back(self, call: Call | None) -> None:
         """Free the slot of a call that has left `running`, unless the call had lent it."""
         if self._waits or self._owed:
@@ -55,8 +64,11 @@ class Slots:
             if self._waits.get(call, 0) > 1:
                 self._waits[call] -= 1
             elif call in self._waits:
-                try:
-                    self.free.pop()
-                except IndexError:
-                    self._owed += 1
+                self._take_or_owe()
                 del self._waits[call]
+
+    def _take_or_owe(self) -> None:
+        try:
+            self.free.pop()
+        except IndexError:
+            self._owed += 1

@@ -11,13 +11,14 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import format_traceback, safe_repr, summary
 from tasc.errors import RemoteError, TascError
+from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo, running_call, tidied
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
@@ -62,11 +63,16 @@ class _Order(Call):
 
 
 class _Worker:
-    def __init__(self, pipe: Any) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Any, setup: bytes, around: bytes) -> None:
+        self._pipe, self._failure = pipe, None
+        try:
+            hooks.set_up(pickle.loads(setup))
+            own_hooks = pickle.loads(around)
+        except Exception as error:  # Each call reports it, which a death here could not.
+            self._failure, own_hooks = error, ()
         self._sending = threading.Lock()  # The call's own threads may log at once.
         self._orders: SimpleQueue[_Order | None] = SimpleQueue()
-        self._executor = Executor(ExecutionEnv(ActorSystem.default()), 1)
+        self._executor = Executor(ExecutionEnv(ActorSystem.default(), own_hooks=own_hooks), 1)
         self._loop = PrivateLoop()
 
     def serve(self) -> None:
@@ -91,7 +97,12 @@ class _Worker:
                 _die()
 
     def _perform(self, call: _Order) -> Any:
+        if self._failure is not None:
+            problem = f"a worker process could not be set up ({summary(self._failure)})"
+            raise TascError(f"{problem}; check the runtime's setup and around") from self._failure
         function, args = call.function()
+        if call.info() is None:  # The parent only asks whether this can be loaded.
+            return None
         self.reply("began")
         context = contextvars.Context()
         context.run(running_call.set, call)
@@ -110,14 +121,16 @@ class _Worker:
         self._orders.put(None)
 
 
-def serve(pipe: Any, preparations: Iterable[Callable[[], object]]) -> None:
+def serve(
+    pipe: Any, preparations: Mapping[str, Callable[[], object]], setup: bytes, around: bytes
+) -> None:
     """The main function of a worker process."""
     multiprocessing.current_process().daemon = False  # So that it may start processes too.
     _leave_stopping_to_the_parent()
     _die_with_parent()
-    for prepare in preparations:
+    for prepare in preparations.values():
         prepare()
-    _Worker(pipe).serve()
+    _Worker(pipe, setup, around).serve()
 
 
 def _leave_stopping_to_the_parent() -> None:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
+from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo
 from tasc.execution.deferred import is_coroutine
 from tasc.execution.executor import MAX_ABANDONED
@@ -61,6 +62,9 @@ class JobCall(Call):
             f"{owner.key_prefix}:{job.id}{':undo' * self.is_undo}",
             owner.executor.env.node,
             {"pool": owner.name, "job": job.id},
+            job.name,
+            "undo" if self.is_undo else "job",
+            getattr(job.settings, "trace", None),
         )
 
     def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -68,9 +72,11 @@ class JobCall(Call):
         owner = self.job.owner
         if owner.executor.abandoned and (refusal := owner.executor.refusal(self._hung_before())):
             raise refusal
-        if owner.processes is None:
-            return function(*args, **kwargs)
-        return owner.processes.invoke(self, functools.partial(function, *args, **kwargs))
+        if owner.processes is not None:
+            return owner.processes.invoke(self, functools.partial(function, *args, **kwargs))
+        if around := owner.executor.env.around:
+            return hooks.surround(around, functools.partial(function, *args, **kwargs), ())
+        return function(*args, **kwargs)
 
     def _hung_before(self) -> int:
         executor = self.job.owner.executor

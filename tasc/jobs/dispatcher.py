@@ -69,6 +69,10 @@ class Dispatcher:
         """Take no more jobs."""
         self.is_closed = True
 
+    def resize(self, spec: PoolSpec) -> None:
+        self.spec = spec
+        self.executor.resize(spec.settings.size)
+
     def set_paused(self, is_paused: bool) -> None:
         self._backlog.put_behind(self.gate)
         self.gate.set_paused(is_paused)

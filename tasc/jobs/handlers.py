@@ -6,7 +6,7 @@ from typing import Any
 
 from supervisors.lowlevel import safe_repr
 from tasc.errors import suggest
-from tasc.settings import options
+from tasc.settings import names, options
 
 
 class Handlers:
@@ -23,8 +23,8 @@ class Handlers:
             return options.plain_name(handler)
         if self.by_name is None:
             return _own_name(handler, "pass the name that its pool's handlers give it")
-        own = getattr(options.function(handler), "__qualname__", "")
-        if self.by_name.get(own) == handler:
+        own: str = getattr(options.function(handler), "__qualname__", "")
+        if self.by_name.get(own := names.noted(handler, "tasc_handler") or own) == handler:
             return own
         for name, each in self.by_name.items():
             if each == handler:
@@ -56,7 +56,7 @@ def read_handlers(value: object) -> Handlers:
 
 def _own_name(handler: object, remedy: str) -> str:
     options.function(handler)
-    name: str = getattr(handler, "__qualname__", "<lambda>")
+    name: str = names.noted(handler, "tasc_handler") or getattr(handler, "__qualname__", "<lambda>")
     # A method's name would stand for the methods of all instances.
     is_bound = isinstance(handler, MethodType) and not isinstance(handler.__self__, type)
     if name.endswith("<lambda>") or is_bound:

@@ -32,6 +32,10 @@ class MemoryPoolRun:
     def start(self) -> Callable[[], None]:
         return lambda: None
 
+    def resize(self, spec: PoolSpec) -> None:
+        self.spec = spec
+        self._dispatcher.resize(spec)
+
     @property
     def has_ended(self) -> bool:
         return self._dispatcher.is_closed and self._dispatcher.table.is_empty()

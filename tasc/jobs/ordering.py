@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 from tasc.errors import InvalidSetting
+from tasc.execution import hooks
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import DURABLE_OPTIONS, ONLY_DURABLE, JobOptions, JobSettings
-from tasc.settings import options
+from tasc.jobs.settings import DURABLE_OPTIONS, ONLY_DURABLE, JobOptions, JobSettings, traced
+from tasc.settings import names, options
 
 T = TypeVar("T")
 Jobs = Awaitable[Any] | Iterable[Awaitable[Any]] | None
@@ -47,7 +48,7 @@ class JobQueue:
         after_done: Jobs = None, **options: Any,
     ) -> Job[Any]:
         """Queue a job with options. A job among the arguments stands for its result."""
-        return self._queue(JobRequest(function, args, kwargs, after, after_done, options))
+        return self._queue(_request(function, args, kwargs, after, after_done, options))
 
     @overload
     async def aqueue(
@@ -66,7 +67,7 @@ class JobQueue:
         after_done: Jobs = None, **options: Any,
     ) -> Job[Any]:
         """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
-        return await self._aqueue(JobRequest(function, args, kwargs, after, after_done, options))
+        return await self._aqueue(_request(function, args, kwargs, after, after_done, options))
     # fmt: on
 
     def _queue(self, request: JobRequest) -> Job[Any]:
@@ -74,6 +75,14 @@ class JobQueue:
 
     async def _aqueue(self, request: JobRequest) -> Job[Any]:
         return self._queue(request)
+
+
+def _request(
+    function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
+) -> JobRequest:
+    if declared := names.noted(function, "tasc_options"):
+        given = declared | given
+    return JobRequest(function, args, kwargs, after, after_done, given)
 
 
 def check_arguments(args: object, kwargs: Any) -> None:
@@ -104,6 +113,8 @@ def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
             raise InvalidSetting(name, ..., ONLY_DURABLE)
     spec, keywords = dispatcher.spec, dict(kwargs or {})
     settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
+    if hooks.read_trace is not None:
+        settings = traced(settings, hooks.read_trace())
     passed = _jobs("args", [each for each in (*args, *keywords.values()) if isinstance(each, Job)])
     needs = dict.fromkeys([*passed, *_jobs("after", after)], True)
     for dependency in _jobs("after_done", after_done):

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 from supervisors import ActorSystem, Clock
 from supervisors.lowlevel import log_queue, run_or_repair, run_shielded, suspend
 from tasc.errors import InvalidSetting, TascError, UnknownJob
+from tasc.execution import hooks
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.jobs import shutdown
@@ -31,6 +32,7 @@ from tasc.jobs.settings import (
     PoolSpec,
     group_settings,
     pool_spec,
+    traced,
 )
 from tasc.settings import options as schema
 from tasc.settings.durations import Duration
@@ -96,7 +98,10 @@ class Pool(JobQueue, concurrent.futures.Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
         dispatcher = self._usable()
-        record = JobRecord(dispatcher, (fn, args, kwargs), dispatcher.spec.plain_job, Job)
+        settings = dispatcher.spec.plain_job
+        if hooks.read_trace is not None:
+            settings = traced(settings, hooks.read_trace())
+        record = JobRecord(dispatcher, (fn, args, kwargs), settings, Job)
         job: Job[Any] = record.handle
         dispatcher.admit([record], is_plain=dispatcher.spec.settings.max_backlog is None)
         return job

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tasc.errors import InvalidSetting
+from tasc.execution import gevent
 from tasc.execution.call import Call
 from tasc.jobs.settings import PoolSettings
 
@@ -23,6 +25,8 @@ class Processes:
     def __init__(self) -> None:
         from tasc.execution.process import ProcessHost  # It loads `multiprocessing`.
 
+        if gevent.has_sockets():
+            raise InvalidSetting("isolation", ..., gevent.NO_PROCESSES)
         self._new_host = ProcessHost
         self._idle: list[ProcessHost] = []
         self._is_closed = False

@@ -35,11 +35,10 @@ class JobDefaults(TypedDict, total=False):
     undo_retries: int | None
 
 
-class JobOptions(JobDefaults, total=False):
-    """The keywords of `JobSettings`, as users write them."""
+class DeclaredJobOptions(JobDefaults, total=False):
+    """Those that can hold for every job of a function."""
 
     delay: Duration | None
-    at: datetime | None
     priority: int
     reschedule_if: Callable[[], object] | str | None
     retry_on: Exceptions
@@ -48,6 +47,12 @@ class JobOptions(JobDefaults, total=False):
     undo_unknown: Callable[..., object] | str | None
     doubt_on: Exceptions | None
     key: Hashable
+
+
+class JobOptions(DeclaredJobOptions, total=False):
+    """The keywords of `JobSettings`, as users write them."""
+
+    at: datetime | None
     connection: object
     pool: object
 
@@ -65,9 +70,15 @@ class PoolOptions(JobDefaults, total=False):
     max_lost: int | None
 
 
+class SizedPoolOptions(PoolOptions, total=False):
+    size: int
+
+
 JOB_DEFAULTS = tuple(JobDefaults.__annotations__)
 DURABLE_OPTIONS = ("connection", "pool")
 """The keywords of `queue` that say where a job is stored, and are no settings of it."""
+DURABLE_SETTINGS = ("handlers", "types", "cluster_size", "keep", "max_lost")
+FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
 ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
 
 
@@ -130,6 +141,20 @@ class JobSettings:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class TracedSettings(JobSettings):
+    """Those of a job that was queued within a trace. No other job pays for the field."""
+
+    trace: Mapping[str, str]
+
+
+def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSettings:
+    if not trace:
+        return settings
+    values = {field.name: getattr(settings, field.name) for field in fields(JobSettings)}
+    return TracedSettings(**values, trace=trace)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GroupSettings:
     on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
     key: Hashable = option(_hashable)
@@ -163,11 +188,12 @@ class PoolSettings:
         if self.burst is not None and self.rate is None:
             raise InvalidSetting("burst", self.burst, 'it needs a rate, such as rate = "100/s"')
         if not self.durable:
-            for name in ("handlers", "types", "cluster_size", "keep", "max_lost"):
+            for name in DURABLE_SETTINGS:
                 if getattr(self, name) is not None:
                     raise InvalidSetting(name, ..., ONLY_DURABLE)
         elif self.handlers is None:
-            raise InvalidSetting("handlers", ..., "list the functions that this durable pool runs")
+            remedy = "list the functions that this durable pool runs, or [] if decorators add them"
+            raise InvalidSetting("handlers", ..., remedy)
         elif self.max_backlog is not None:
             remedy = "a durable pool's backlog is in the store, and has no limit; leave it out"
             raise InvalidSetting("max_backlog", self.max_backlog, remedy)

@@ -44,6 +44,9 @@ class PoolRun(Protocol):
     def start(self) -> Callable[[], None]:
         """Begin to run jobs. Returns a function that waits for that, and raises if it cannot."""
 
+    def resize(self, spec: PoolSpec) -> None:
+        """`spec` differs from its own in nothing but the size."""
+
     def counts(self) -> PoolCounts: ...
     def summaries(self, limit: int) -> list[JobSummary]: ...
     def begin_stop(self) -> None: ...

@@ -7,10 +7,12 @@ the stored one, or raises `ValueError` with the remedy.
 import dataclasses
 import enum
 import functools
+import importlib.util
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from supervisors import Backoff
 from tasc.errors import InvalidSetting, suggest
@@ -28,7 +30,8 @@ def option(reader: Reader, default: Any = None) -> Any:
 def read(schema: type[T], values: Mapping[str, object]) -> T:
     """Check `values` against a schema. Raises `InvalidSetting` for the first that is wrong."""
     fields = _fields_of(schema)  # type: ignore[arg-type]
-    check_names(values, fields)
+    if not values.keys() <= fields.keys():
+        check_names(values, fields)
     checked = {}
     for name, value in values.items():
         field = fields[name]
@@ -92,6 +95,31 @@ def function(value: object) -> object:
     if not callable(value):
         raise ValueError("pass a function, without calling it")
     return value
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def address(value: object) -> Address:
+    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]{1,253})):([0-9]{1,5})", str(value).strip())
+    if parts is None or int(parts[3]) > 65535:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:9100", or "0.0.0.0:9100" for all')
+    return Address(parts[1] or parts[2], int(parts[3]))
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(missing_extra(extra, module))
+
+
+def missing_extra(extra: str, module: str | None) -> str:
+    return f'it needs {module}, of the extra {extra}; in the clone, run pip install ".[{extra}]"'
 
 
 def storable_types(value: object) -> tuple[type, ...]:

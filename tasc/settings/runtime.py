@@ -1,11 +1,13 @@
 """The arguments of a `Runtime`, which are also the keys of `[runtime]`."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tasc.settings.durations import to_seconds
-from tasc.settings.options import option, text
+from tasc.settings.options import Address, address, function, need_extra, option, text
 from tasc.settings.store_url import StoreUrl, read_url
 
 
@@ -26,6 +28,17 @@ def _lease(value: object) -> float:
     return seconds
 
 
+def _hooks(value: object) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        raise ValueError("pass a list of functions, each of which returns a context manager")
+    return tuple(value)
+
+
+def _metrics(value: object) -> Address:
+    need_extra("prometheus", "prometheus_client")
+    return address(value)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RuntimeSettings:
     """Durations are seconds."""
@@ -36,3 +49,6 @@ class RuntimeSettings:
     lease: float = option(_lease, 5.0)
     stop_timeout: float = option(to_seconds, 10.0)
     control: bool | Path | None = option(_flag_or_path)
+    setup: Callable[[], object] | None = option(function)
+    around: tuple[Any, ...] = option(_hooks, ())
+    metrics: Address | None = option(_metrics)

@@ -91,6 +91,9 @@ class Receiver(Subscription[Any]):
     def attach(self, task: object, join: object) -> None:
         self.task, self.join = task, join
 
+    def move_to(self, source: Source) -> None:
+        self._source = source
+
     def follow_subscriber(self) -> None:
         """The scheduler has accepted it. No lock is held."""
 

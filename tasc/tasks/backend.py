@@ -60,6 +60,9 @@ class TaskBackend(Protocol):
     ) -> None:
         """Make the task's state last, and then tell its subscribers."""
 
+    def give_up(self, task: Task) -> None:
+        """End it here, since it is no longer declared. Another node may go on with it."""
+
     def forget(self, task: Task) -> None:
         """The task has ended on this node."""
 
@@ -194,6 +197,17 @@ class MemoryBackend(TaskBackend):
 
     def tokens(self, rate: Rate, starter: Starter) -> Tokens:
         return Gate(self._system, rate.per_second, rate.burst, starter.start_some)
+
+    def give_up(self, task: Task) -> None:
+        self._events.end(task, "normal")
+
+    def kept_runs(self) -> list[tuple[Hashable, RunRecord]]:
+        return self._history.records()
+
+    def keep_history_of(self, earlier: "MemoryBackend") -> None:
+        for task_id, run in earlier.kept_runs() if self._events.settings.kept_runs else ():
+            self._history.add(task_id, run)
+            self._history.note_end(task_id)  # Until it runs again, if it does.
 
     def forget(self, task: Task) -> None:
         if task.end_reason is not None:

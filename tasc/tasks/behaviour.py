@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
 from tasc.errors import InvalidSetting
 from tasc.execution.call import running_call
 from tasc.execution.deferred import is_coroutine, may_be_deferred
+from tasc.log import log
 from tasc.subscriptions.events import Message
 
 if TYPE_CHECKING or sys.version_info < (3, 13):
@@ -76,6 +77,15 @@ class _Periodic(TascBehaviour):
 
     function: ClassVar[Callable[..., Any]]
 
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tasc.")
+        if args or kwargs or (not is_ours and "function" in vars(type(self))):
+            name = type(self).__name__
+            remedy = f"{name} is a behaviour now; call {name}.function, or use @rt.every"
+            if args or kwargs:
+                raise TypeError(f"{name}() takes no arguments: {remedy}")
+            log.warning("behaviour_called_as_function", behaviour=name, remedy=remedy)
+
     def init(self, task_id: Any, args: Any, state: Any, interval: int | None) -> InitResult:
         if not isinstance(args, list | tuple | Mapping):
             raise InvalidSetting("args", args, f"pass a list or a dict, such as [{args!r}]")
@@ -133,6 +143,15 @@ def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
 
 BUILTIN_INITS = (TascBehaviour.init, _Periodic.init)
 """Given a plain list, tuple or dict, these run no user code and cannot fail."""
+
+
+BUILTIN_CONSTRUCTORS = (object.__init__, _Periodic.__init__)
+
+
+def keys_of(behaviour: type[TascBehaviour]) -> list[Any]:
+    """What stands for a scheduler of it, besides the name: the class, and any function."""
+    function = behaviour.function if issubclass(behaviour, _Periodic) else None
+    return [behaviour, function] if inspect.isroutine(function) else [behaviour]
 
 
 def portable_factory(behaviour: type[TascBehaviour]) -> Callable[[], TascBehaviour]:

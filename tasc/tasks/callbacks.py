@@ -32,6 +32,10 @@ class TaskCall(Call):
     def subject(self) -> Hashable:
         return self.task.id
 
+    @property
+    def is_users_code(self) -> bool:
+        return self._env.settings.isolation == "pool"
+
     def info(self) -> CallInfo:
         env, task = self._env, self.task
         key = f"{env.spec.name}:{task.state.epoch:x}:{self.number}"
@@ -41,6 +45,8 @@ class TaskCall(Call):
             key if self.phase == "run" else f"{key}:{self.phase}",
             env.executor.env.node,
             {"scheduler": env.spec.name, "task_id": task.id},
+            env.spec.name,
+            self.phase,
         )
 
     def wall_due(self) -> float:

@@ -95,6 +95,12 @@ class History:
             del records[: -self._keep]
             self._ended.pop(task_id, None)
 
+    def records(self) -> list[tuple[Hashable, RunRecord]]:
+        """The oldest first."""
+        with self._lock:
+            every = [(*e, id) for by in self._by_task for id, each in by.items() for e in each]
+        return [(id, record) for _, record, id in sorted(every, key=lambda each: each[0])]
+
     def note_end(self, task_id: Hashable) -> None:
         with self._lock:
             if task_id in self._by_task[False] or task_id in self._by_task[True]:

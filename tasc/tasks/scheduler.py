@@ -22,6 +22,7 @@ from tasc.errors import (
 )
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
+from tasc.log import log
 from tasc.schedules.own import Own
 from tasc.schedules.rules import Rules
 from tasc.subscriptions.events import Stopped, TaskFailed
@@ -42,6 +43,7 @@ from tasc.tasks.task import Join, Task, TaskRequest
 T = TypeVar("T")
 
 MAX_ID = 1000
+NO_TASK = 'nothing runs until it has a task; call schedule, or in a file add tasks = [{ id = "a" }]'
 _LOGGED_AS = {"pause": "task_paused", "resume": "task_resumed", "trigger": "task_triggered"}
 
 
@@ -102,7 +104,17 @@ class Scheduler:
         self._epochs = itertools.count(int.from_bytes(os.urandom(7)))
         self._joined_during_run: set[Task] = set()
         self._evicting = threading.Lock()  # Tasks that are evicted together trim one list.
+        self._has_had_a_task = False
         execution.system.timers.watch_steps_back(self._on_clock_step)
+
+    def warn_if_never_used(self) -> None:
+        """At most once."""
+        has_had_one, self._has_had_a_task = self._has_had_a_task, True
+        if not has_had_one and not self.declared and not self.backend.all_elsewhere():
+            log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
+
+    def declare(self, ids: Container[Hashable]) -> None:
+        self.declared = ids
 
     @functools.cached_property
     def schedule_in_words(self) -> str:
@@ -143,6 +155,7 @@ class Scheduler:
             self.backend.check_id(task_id)
 
     def new_state(self) -> TaskState:
+        self._has_had_a_task = True
         return TaskState(next(self._epochs), self.settings.interval)
 
     def find(self, task_id: Hashable) -> Task:

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 from supervisors import Backoff
 from supervisors.lowlevel import summary
 from tasc.errors import InvalidSetting, WorkerDied
+from tasc.execution import gevent
 from tasc.schedules.cron import read_line
 from tasc.schedules.forms import wide_step
 from tasc.schedules.rules import Terms
@@ -18,7 +19,13 @@ from tasc.settings import options, slips
 from tasc.settings.durations import Duration, milliseconds_to_seconds, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, option, or_never
 from tasc.settings.rates import Rate, read_rate
-from tasc.tasks.behaviour import BUILTIN_INITS, Interval, TascBehaviour, portable_factory
+from tasc.tasks.behaviour import (
+    BUILTIN_CONSTRUCTORS,
+    BUILTIN_INITS,
+    Interval,
+    TascBehaviour,
+    portable_factory,
+)
 from tasc.tasks.history import DEFAULT_HISTORY
 
 _CALLBACKS = {
@@ -128,7 +135,9 @@ class SchedulerSpec:
         kind: Any = self.factory
         if self.settings.isolation != "pool" or kind is not self.behaviour:
             return False
-        has_no_constructor = kind.__init__ is object.__init__ and kind.__new__ is object.__new__
+        has_no_constructor = (
+            kind.__init__ in BUILTIN_CONSTRUCTORS and kind.__new__ is object.__new__
+        )
         is_plain = type(kind).__call__ is type.__call__ and not inspect.isabstract(kind)
         return has_no_constructor and is_plain
 
@@ -148,15 +157,14 @@ def scheduler_spec(
     settings = options.read(Settings, values)
     if has_own_factory := factory is not None:
         options.read_one("factory", factory, options.function)
-        if not _accepts(factory, ()):
+        if not accepts(factory, ()):
             remedy = "it is called with no arguments; bind them with functools.partial"
             raise InvalidSetting("factory", factory, remedy)
-    elif not _accepts(behaviour, ()):
+    elif not accepts(behaviour, ()):
         remedy = "its __init__ needs arguments; pass a factory that builds it"
         raise InvalidSetting("behaviour", behaviour, remedy)
     if settings.isolation == "process":
         factory = factory or portable_factory(behaviour)
-        _check_another_process_can_load(factory)
     for slip in slips_in(values):
         slip.warn(scheduler=name)
     return SchedulerSpec(name, behaviour, factory or behaviour, settings, has_own_factory)
@@ -177,7 +185,7 @@ def _check_behaviour(behaviour: Any) -> None:
         raise InvalidSetting("behaviour", behaviour, "it has no run(self, task_id, state); add one")
     for name, parameters in _CALLBACKS.items():
         method = inspect.getattr_static(behaviour, name)
-        if inspect.isfunction(method) and not _accepts(method, ("self", *parameters)):
+        if inspect.isfunction(method) and not accepts(method, ("self", *parameters)):
             remedy = f"its {name} has the wrong parameters; use (self, {', '.join(parameters)})"
             raise InvalidSetting("behaviour", behaviour, remedy)
         if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
@@ -185,7 +193,7 @@ def _check_behaviour(behaviour: Any) -> None:
             raise InvalidSetting("behaviour", behaviour, remedy)
 
 
-def _accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
+def accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
     try:
         inspect.signature(function, follow_wrapped=False).bind(*arguments)
     except TypeError:
@@ -195,11 +203,18 @@ def _accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
     return True
 
 
-def _check_another_process_can_load(factory: object) -> None:
+def check_loadable(spec: SchedulerSpec, setup: object) -> None:
+    """Raise `InvalidSetting` unless its callbacks can be run where its isolation says."""
+    if spec.settings.isolation != "process":
+        if gevent.has_threads() and inspect.iscoroutinefunction(spec.behaviour.run):
+            raise InvalidSetting("behaviour", spec.behaviour, gevent.NO_COROUTINES)
+        return
+    if gevent.has_sockets():
+        raise InvalidSetting("isolation", ..., gevent.NO_PROCESSES)
     from tasc.execution.process import ProcessHost
 
     try:
-        ProcessHost().check_loadable(factory)
+        ProcessHost().check_loadable(spec.factory, setup)
     except Exception as error:
         remedy = (
             'start the runtime under `if __name__ == "__main__":`, in a file'

@@ -9,6 +9,7 @@ from tasc.tasks.scheduler import Scheduler
 
 def start_no_more(scheduler: Scheduler) -> None:
     """Refuse new tasks and runs, and close the instances that are idle."""
+    scheduler.warn_if_never_used()
     scheduler.close()
     for task in list(scheduler.tasks.values()):
         if (actor := task.actor) is not None and actor.has_instance_to_close:

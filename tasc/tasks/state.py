@@ -129,6 +129,10 @@ class TaskState:
         if self.due is None and rule is not self.rule:
             self.rule, self.interval = rule, interval
 
+    def move_to_rules(self, rule: Rule | None, wanted: Rule | None, now: float) -> None:
+        """Those of another scheduler, which stand for this state's own."""
+        self.rule, self.wanted, self.wanted_since, self.interim = rule, wanted, now, ()
+
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
 

@@ -138,6 +138,11 @@ class Task:
         self.owner_token = object()
         self.wake()
 
+    def go_on_from(self, earlier: Task) -> None:
+        self.state, self.stats = earlier.state, earlier.stats
+        self.backoff_ends = earlier.backoff_ends
+        self.grant()
+
     def revoke(self) -> None:
         self.owner_token = None
         self.requests.clear()

@@ -26,12 +26,13 @@ EXPORTS = {
         InvalidSpec Node StartFailed Supervisor SupervisorError SupervisorRef
         TooManyChildren kill link monitor send_after sibling start_link unlink
     """,
-    "tasc.testing": "ManualClock",
+    "tasc.testing": "ManualClock as_current running",
+    "tasc.otel": "instrument",
     "tasc.prometheus": "Collector",
 }
 RUNTIME = """
-        ahistory astop await_stop client from_config history metrics pause pool reschedule
-        resume schedule start
+        ahistory astop await_stop client cron every from_config history job metrics pause pool
+        reschedule resume run schedule start
         start_child start_pool start_scheduler stop stop_scheduler stop_task subscribe
         task tasks tree trigger unschedule wait
 """
@@ -62,6 +63,20 @@ def test_importing_tasc_loads_no_library_of_the_command_line_or_the_stores():
     loaded = set(run("import sys, tasc; print(*sys.modules)").stdout.split())
     assert "tasc" in loaded
     assert not loaded & {"typer", "rich", "prompt_toolkit", "psycopg", "sqlite3", "msgspec"}
+    assert not loaded & {"django", "opentelemetry", "prometheus_client", "gevent", "starlette"}
+
+
+@pytest.mark.parametrize(
+    ("missing", "use", "extra"),
+    [
+        ("django", "import tasc.django", "django"),
+        ("opentelemetry", "import tasc.otel", "otel"),
+        ("prometheus_client", "tasc.Runtime(metrics='127.0.0.1:0')", "prometheus"),
+    ],
+)
+def test_a_missing_extra_names_what_to_install(missing, use, extra):
+    done = run(f"import sys, tasc; sys.modules[{missing!r}] = None; {use}")
+    assert f'pip install ".[{extra}]"' in done.stderr
 
 
 def test_tasks_and_jobs_need_nothing_that_only_unix_has():

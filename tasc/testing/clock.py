@@ -19,8 +19,6 @@ from tasc.execution.sleep import Sleep
 from tasc.settings import options
 from tasc.settings.durations import Duration, to_seconds
 
-__all__ = ["ManualClock"]
-
 _TOLERANCE = 5e-7  # Sums of floats miss by less, and no duration is finer than a microsecond.
 
 

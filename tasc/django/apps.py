@@ -1,0 +1,13 @@
+"""What Django does with the app as it starts."""
+
+from django.apps import AppConfig
+from django.utils.module_loading import autodiscover_modules
+
+
+class TascConfig(AppConfig):
+    name = "tasc.django"
+    label = "tasc"
+
+    def ready(self) -> None:
+        __import__("tasc.django.project")  # So that a wrong setting is an error at once.
+        autodiscover_modules("tasks")

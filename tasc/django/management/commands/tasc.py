@@ -1,0 +1,27 @@
+"""`manage.py tasc`: the commands of `tasc`, pointed at the project's runtime."""
+
+import argparse
+from typing import Any
+
+from django.core.management.base import BaseCommand, CommandParser
+
+from tasc.cli import main
+
+_RUNTIME = "tasc.django:rt"
+
+
+class Command(BaseCommand):
+    help = "Run the project's tasks and jobs (run), or look at them (check, jobs, runs, repl, …)."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND …")
+
+    def handle(self, *args: Any, **options: Any) -> None:
+        djangos = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        djangos.add_argument("--settings")  # Django has read these two already.
+        djangos.add_argument("--pythonpath")
+        words = djangos.parse_known_args(options["words"])[1]
+        defaults = {name: {"config": _RUNTIME} for name in ("run", "check")}
+        if not any(word.startswith("--control") for word in words):
+            defaults |= {name: {"store": _RUNTIME} for name in ("jobs", "runs", "web")}
+        main(words, "manage.py tasc", defaults)

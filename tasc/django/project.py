@@ -1,0 +1,64 @@
+"""The project's one runtime."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connection, transaction
+
+from supervisors import Clock
+from tasc.config.declared import Config
+from tasc.django import databases, settings
+from tasc.errors import InvalidSetting
+from tasc.jobs.transaction import Transaction
+from tasc.launcher import Launcher
+from tasc.runtime import Runtime
+from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.store_url import StoreUrl, read_url
+
+
+class ProjectRuntime(Runtime):
+    """Under Django's test runner it has a temporary store, and never the project's."""
+
+    @property
+    def _launcher(self) -> Launcher:
+        return self._stand_in or (self._for_tests if _is_under_test() else self._own)
+
+    @functools.cached_property
+    def _for_tests(self) -> Launcher:
+        self._folder = tempfile.TemporaryDirectory()
+        store = self._own.settings.store and read_url(f"sqlite:///{self._folder.name}/tasc.db")
+        own = dataclasses.replace(self._own.settings, store=store, control=None, metrics=None)
+        return dataclasses.replace(self._own, settings=own)
+
+    def _declare(self, config: Config, clock: Clock | None) -> None:
+        super()._declare(config, clock)
+        own_database = settings.default_store() if connection.vendor == "postgresql" else None
+        find = functools.partial(_find_transaction, own_database)
+        self._own = dataclasses.replace(self._own, find_transaction=find)
+
+    @contextlib.contextmanager
+    def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
+        with databases.lending_to_calls(), super()._standing_in(settings, clock):
+            yield
+
+
+def _find_transaction(own_database: str | None, store: StoreUrl) -> Transaction | None:
+    if not connection.in_atomic_block:
+        return None
+    return Transaction(connection if store.secret == own_database else None, transaction.on_commit)
+
+
+def _is_under_test() -> bool:
+    # Django has no public sign of it. `setup_test_environment` sets this, under pytest too.
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
+
+
+try:
+    rt: Runtime = ProjectRuntime(**settings.read())
+except InvalidSetting as error:
+    raise ImproperlyConfigured(f"the setting TASC: {error}") from None

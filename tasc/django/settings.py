@@ -1,0 +1,73 @@
+"""The arguments of the project's runtime, from Django's settings."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import django
+from django.conf import settings
+from django.db import connection
+from django.utils.module_loading import import_string
+
+from tasc.django import databases
+from tasc.errors import InvalidSetting
+from tasc.settings import options
+from tasc.settings.runtime import RuntimeSettings
+
+_KEYS = [*(field.name for field in dataclasses.fields(RuntimeSettings)), "pools"]
+_LIBPQ_NAMES = {"NAME": "dbname", "USER": "user", "HOST": "host", "PORT": "port"}
+_NOT_FOR_LIBPQ = {
+    *("assume_role", "autocommit", "context", "cursor_factory", "isolation_level", "pool"),
+    *("prepare_threshold", "row_factory", "server_side_binding"),
+}
+
+
+def read() -> dict[str, Any]:
+    """Raises `InvalidSetting`."""
+    if not isinstance(given := getattr(settings, "TASC", {}), Mapping):
+        raise InvalidSetting("TASC", ..., 'make it a dict, such as {"lease": "10s"}')
+    options.check_names(given, _KEYS)
+    around = given.get("around", ())
+    if isinstance(around, list | tuple):
+        around = [databases.with_fresh_connections, *map(_imported_at_need, around)]
+    return {
+        **given,
+        "store": given["store"] if "store" in given else default_store(),
+        "setup": functools.partial(_set_up, _imported_at_need(given.get("setup"))),
+        "around": around,
+    }
+
+
+def default_store() -> str:
+    database = connection.settings_dict
+    if connection.vendor == "postgresql":
+        parts = {name: database.get(key) for key, name in _LIBPQ_NAMES.items()}
+        parts |= {k: v for k, v in database["OPTIONS"].items() if k not in _NOT_FOR_LIBPQ}
+        parts["password"] = parts.pop("password", None) or database.get("PASSWORD")
+        query = urlencode({k: v for k, v in parts.items() if v not in (None, "")}, quote_via=quote)
+        return f"postgresql://?{query}"
+    name = str(database["NAME"])
+    if connection.vendor == "sqlite" and name != ":memory:" and not name.startswith("file:"):
+        return f"sqlite:///{Path(name).absolute().with_suffix('.tasc.sqlite3')}"
+    return f"sqlite:///{Path(getattr(settings, 'BASE_DIR', '.')).absolute() / 'tasc.sqlite3'}"
+
+
+def _imported_at_need(function: Any) -> Any:
+    """Its module may import models, which cannot be done yet."""
+    return functools.partial(_call_by_name, function) if isinstance(function, str) else function
+
+
+def _call_by_name(name: str, *args: object) -> Any:
+    return import_string(name.replace(":", "."))(*args)
+
+
+def _set_up(own: Callable[[], object] | None) -> None:
+    from django.apps import apps
+
+    if not apps.ready:  # As in a worker process.
+        django.setup()
+    if own is not None:
+        own()

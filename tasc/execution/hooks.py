@@ -1,0 +1,89 @@
+"""What an application has called before all else (`setup`), and around each call (`around`)."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from supervisors.lowlevel import safe_repr
+from tasc.errors import TascError
+from tasc.execution.deferred import is_coroutine
+
+Hook = Callable[[Any], contextlib.AbstractContextManager[object]]
+"""It is given `tasc.current()`."""
+
+read_trace: Callable[[], Mapping[str, str]] | None = None
+"""While tracing is on, it gives the headers of the trace in which a job is being queued."""
+
+_current: Callable[[], object]
+_done_setups: list[Callable[[], object]] = []
+
+
+def pass_to_hooks(current: Callable[[], object]) -> None:
+    """Since `tasc.current` knows the runtime, it cannot be imported from here."""
+    global _current
+    _current = current
+
+
+def carry_traces(reader: Callable[[], Mapping[str, str]] | None) -> None:
+    global read_trace
+    read_trace = reader
+
+
+def set_up(setup: Callable[[], object] | None) -> None:
+    """Call it, unless it has returned before in this process."""
+    if setup is not None and setup not in _done_setups:
+        setup()
+        _done_setups.append(setup)
+
+
+def surround(hooks: Sequence[Hook], function: Callable[..., Any], args: Any) -> Any:
+    """`function(*args)` inside the hooks, which stay entered until its coroutine has ended."""
+    if inspect.iscoroutinefunction(function):
+        return _enter_and_await(hooks, function, args)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_entered(hooks))
+        value = function(*args)
+        return _await_and_leave(stack.pop_all(), value) if is_coroutine(value) else value
+
+
+async def _enter_and_await(hooks: Sequence[Hook], function: Callable[..., Any], args: Any) -> Any:
+    stack = contextlib.ExitStack()
+    stack.enter_context(_entered(hooks))
+    return await _await_and_leave(stack, _call(function, args))
+
+
+async def _call(function: Callable[..., Any], args: Any) -> Any:
+    return await function(*args)  # Wrong arguments raise here, and so inside the hooks.
+
+
+async def _await_and_leave(stack: contextlib.ExitStack, value: Any) -> Any:
+    with stack:
+        while is_coroutine(value):
+            value = await value
+        return value
+
+
+@contextlib.contextmanager
+def _entered(hooks: Sequence[Hook]) -> Iterator[None]:
+    """The first is outermost. None of them can swallow the call's error."""
+    failure = None
+    with contextlib.ExitStack() as stack:
+        try:
+            for hook in tuple(hooks):
+                stack.enter_context(_manager_from(hook))
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+    if failure is not None:
+        raise failure
+
+
+def _manager_from(hook: Hook) -> contextlib.AbstractContextManager[object]:
+    if not hasattr(manager := hook(_current()), "__enter__"):
+        raise TascError(
+            f"the around function {safe_repr(hook)} returned no context manager; "
+            "make it a plain generator under @contextlib.contextmanager"
+        )
+    return manager

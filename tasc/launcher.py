@@ -1,0 +1,173 @@
+"""One life of a runtime: the engine and the store that it makes when they are first needed."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from supervisors import ActorSystem, Clock
+from supervisors.lowlevel import block, run_or_repair, run_shielded
+from tasc.config.declarations import Declarations
+from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler
+from tasc.engine.applying import apply
+from tasc.engine.engine import Engine, Service
+from tasc.errors import InvalidSetting, TascError
+from tasc.execution import hooks
+from tasc.execution.env import ExecutionEnv, default_node_name
+from tasc.execution.loop import EventLoop
+from tasc.jobs.transaction import FindTransaction, no_transaction
+from tasc.settings.runtime import RuntimeSettings
+from tasc.tasks.behaviour import keys_of
+from tasc.tasks.settings import check_loadable
+
+if TYPE_CHECKING:
+    from tasc.engine.stored import Stored
+
+
+@dataclasses.dataclass(eq=False)
+class Launcher:
+    runtime: object
+    declarations: Declarations
+    settings: RuntimeSettings
+    clock: Clock | None = None
+    find_transaction: FindTransaction = no_transaction
+
+    def __post_init__(self) -> None:
+        self.engine: Engine | None = None
+        self._stored: Stored | None = None
+        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
+        self._starting = threading.RLock()  # A second `start` must wait for the first to end.
+
+    def open_control_socket(self, path: Path) -> None:
+        """At the start."""
+        self.settings = dataclasses.replace(self.settings, control=path)
+
+    def ensure_engine(self, loop: EventLoop) -> Engine:
+        """It exists before it starts, so that a `stop` during the start has something to stop."""
+        with self._making:
+            if self.engine is None:
+                settings, system = self.settings, ActorSystem(self.clock)
+                node = settings.node or default_node_name()
+                env = ExecutionEnv(
+                    system, loop, node, self.runtime, settings.setup, settings.around
+                )
+                self.engine = Engine(settings, env, self.ensure_stored, self.declarations)
+            return self.engine
+
+    def ensure_stored(self) -> Stored:
+        from tasc.engine.stored import Stored
+
+        if (url := self.settings.store) is None:
+            raise TascError(
+                'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
+            )
+        with self._making:
+            if self._stored is None:
+                namespace = self.settings.namespace
+                self._stored = Stored(url, namespace, (), self.clock, self.find_transaction)
+                whole = self.declarations.whole()
+                for pool in whole.pools.values():
+                    self._learn(pool)
+                for scheduler in whole.schedulers.values():
+                    self._learn(scheduler)
+            return self._stored
+
+    def name_of(self, key: object) -> str | None:
+        """That of the declared scheduler for which this class or function stands."""
+        schedulers = self.declarations.whole().schedulers.items()
+        return next(
+            (name for name, each in schedulers if key in keys_of(each.spec.behaviour)), None
+        )
+
+    # Starting
+
+    def start(self, engine: Engine) -> None:
+        with self._starting:
+            if engine.has_started:
+                engine.check_running()
+            else:
+                run_or_repair(lambda: self._undo_start(engine), self._start_all, engine)
+
+    def check(self) -> Config:
+        """All that is declared, after `setup` and those checks that had to wait for it."""
+        hooks.set_up(self.settings.setup)
+        whole = self.declarations.whole()
+        for declared in whole.schedulers.values():
+            if declared.written is None:  # Only now is a decorated function in its module.
+                check_loadable(declared.spec, self.settings.setup)
+        return whole
+
+    def _start_all(self, engine: Engine) -> None:
+        self.check()
+        run_shielded(engine.start, self._services(engine))
+        with engine.applying:
+            apply(engine, Config(self.settings), self.declarations.whole())
+
+    def _services(self, engine: Engine) -> list[Service]:
+        services: list[Service] = []
+        if control := self.settings.control:
+            from tasc.console.server import Server
+
+            services.append(Server(engine, control if isinstance(control, Path) else None))
+        if (address := self.settings.metrics) is not None:
+            from tasc.metrics.server import MetricsServer
+
+            services.append(MetricsServer(engine, address))
+        return services
+
+    def _undo_start(self, engine: Engine) -> None:
+        may_try_again = not engine.has_started and not engine.is_stopping
+        engine.begin_stop(0)
+        wait_for_stop(engine, engine.overrun_left)
+        if may_try_again:
+            self.engine = None
+
+    # What decorators declare
+
+    def add_scheduler(self, declared: DeclaredScheduler) -> None:
+        with self._starting:
+            self.declarations.check_scheduler_name(name := declared.spec.name)
+            if (engine := self._running_engine()) is not None:
+                with engine.applying:
+                    whole = self.declarations.whole()
+                    more = {**whole.schedulers, name: declared}
+                    apply(engine, whole, dataclasses.replace(whole, schedulers=more))
+            self.declarations.add_scheduler(declared)
+            self._learn(declared)
+
+    def add_jobs(self, pool: str, functions: Mapping[str, Callable[..., Any]]) -> None:
+        with self._starting:
+            engine = self._running_engine()
+            running = None if engine is None else engine.pools.get(pool)
+            is_in_memory = running is not None and not running.spec.settings.durable
+            if is_in_memory and self.declarations.would_be_durable(pool):
+                remedy = "it is running in memory; give it durable=True, or declare the job earlier"
+                raise InvalidSetting("pool", pool, remedy)
+            declared = self.declarations.add_jobs(pool, functions)
+            if running is None:
+                self._learn(declared)
+                if engine is not None:
+                    run_shielded(engine.start_pool, declared.spec)
+
+    def _running_engine(self) -> Engine | None:
+        if (engine := self.engine) is None or engine.is_stopping or engine.env.is_inherited:
+            return None
+        return engine if engine.has_started else None
+
+    def _learn(self, declared: DeclaredPool | DeclaredScheduler) -> None:
+        if self._stored is None:
+            return
+        if isinstance(declared, DeclaredScheduler):
+            self._stored.tasks.learn(declared.spec.name, declared.spec.settings.types or ())
+        elif declared.spec.settings.durable:
+            self._stored.jobs.learn(declared.spec)
+
+
+def wait_for_stop(engine: Engine, seconds_left: Callable[[], float]) -> bool:
+    # In short waits, since on Windows nothing else lets Ctrl-C through.
+    while not engine.has_stopped and (left := seconds_left()) > 0:
+        block(engine.stop_waiters, lambda: engine.has_stopped, min(left, 1))
+    return engine.has_stopped

@@ -1,0 +1,1 @@
+"""A runtime's figures for Prometheus. They need the `prometheus` extra."""

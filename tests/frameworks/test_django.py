@@ -1,0 +1,205 @@
+"""The example project, run by its own commands."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import sys
+import textwrap
+
+import django
+import psycopg
+import pytest
+
+import tasc
+from tests.cli.programs import EXAMPLES, Program, run
+from tests.frameworks.serving import post, url_of
+from tests.waiting import eventually
+
+pytestmark = pytest.mark.skipif(django.VERSION < (6,), reason="Django 6 needs Python 3.12")
+on_postgres = pytest.mark.parametrize("shop", ["postgres"], indirect=True)
+on_sqlite = pytest.mark.parametrize("shop", ["sqlite"], indirect=True)
+
+MORE_TASKS = """
+import os, tasc
+
+class Refused(Exception): ...
+
+@task(takes_context=True, priority=5)
+def refuse(context, why):
+    raise Refused(f"{why} at attempt {context.attempt}")
+
+@rt.job(pool="heavy")
+def count_elsewhere():
+    return os.getpid(), Order.objects.count()
+
+@rt.every("100ms")
+async def count_on_the_loop():
+    return f"{await Order.objects.acount()} counted on the loop"
+"""
+
+
+class Shop:
+    def __init__(self, folder, store):
+        self.folder, self.store, self.env = folder, store, dict(os.environ)
+        shutil.copytree(EXAMPLES / "django_shop", folder)
+        if store is not None:
+            parts = psycopg.conninfo.conninfo_to_dict(store)
+            parts["database"] = parts.pop("dbname")
+            self.env |= {f"PG{key.upper()}": value for key, value in parts.items()}
+        self.manage("migrate")
+
+    def append(self, name, text):
+        with (self.folder / "shop" / name).open("a") as file:
+            file.write(text)
+
+    def manage(self, *words, status=0):
+        done = run(sys.executable, "manage.py", *words, cwd=self.folder, env=self.env, patience=60)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr * (status != 0 or words[0] == "test")
+
+    def shell(self, source):
+        return self.manage("shell", "-v0", "-c", textwrap.dedent(source)).splitlines()
+
+    def start(self, *words):
+        return Program(sys.executable, "-u", *words, cwd=self.folder, env=self.env)
+
+    def node(self):
+        return self.start("manage.py", "tasc", "run")
+
+    def jobs(self):
+        return [
+            each["status"] for each in json.loads(self.manage("tasc", "jobs", "--json"))["jobs"]
+        ]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def shop(request, tmp_path):
+    store = (
+        None if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+    )
+    return Shop(tmp_path / "shop", store)
+
+
+def test_its_own_tests_pass_and_leave_the_real_store_alone(shop):
+    assert "Ran 3 tests" in shop.manage("test")
+    assert shop.jobs() == []
+
+
+def test_web_workers_run_nothing_and_a_reload_of_gunicorn_loses_no_mail(shop):
+    with shop.start("-m", "gunicorn", "-b", "127.0.0.1:0", "-w", "2", "shop.wsgi") as web:
+        for n in range(12):
+            post(f"{url_of(web)}/orders", email=f"{n}@example.com")
+            if n == 5:
+                web.process.send_signal(signal.SIGHUP)
+        eventually(lambda: web.stderr.count("Worker exiting") == 2)
+        assert shop.jobs() == ["waiting"] * 12
+        assert shop.shell("from tasc.django import rt; print(rt.client.nodes())") == ["[]"]
+        web.process.terminate()
+        web.wait()
+        assert "Receipt" not in web.stdout
+    with shop.node() as node:
+        eventually(lambda: node.stdout.count("Subject: Receipt") == 12)
+        node.says("0 receipts to send")
+        node.signal(signal.SIGTERM)
+        assert node.wait() == 0
+    assert "count_unmailed (count_unmailed)" in shop.manage("tasc", "check")
+
+
+@on_sqlite
+def test_the_autoreloader_runs_nothing(shop):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with shop.start("manage.py", "runserver", f"127.0.0.1:{port}") as web:
+        try:
+            post(f"{url_of(web)}/orders", email="a@example.com")
+            assert shop.jobs() == ["waiting"]
+            assert shop.shell("from tasc.django import rt; print(rt.client.nodes())") == ["[]"]
+        finally:
+            web.signal(signal.SIGKILL)
+    assert (shop.folder / "db.tasc.sqlite3").exists()
+
+
+def test_a_job_queued_inside_atomic_exists_only_if_that_commits(shop):
+    seen = shop.shell("""
+        from django.db import transaction
+        from shop.tasks import count_orders, rt, send_receipt
+        def stored():
+            return [job.args for pool in ("mail", "default") for job in rt.client.pool(pool).jobs()]
+        with transaction.atomic():
+            send_receipt.queue(1)
+            with transaction.atomic():
+                send_receipt.queue(2)
+                count_orders.enqueue("rolled back")
+                transaction.set_rollback(True)
+            with rt.client.pool("mail").group() as group:
+                group.queue(send_receipt, (3,))
+            print(stored())
+        print(stored())
+    """)
+    assert seen == ["[]", "[(1,), (3,)]"]
+
+
+def test_the_backend_has_delays_coroutines_results_and_errors(shop):
+    shop.append("tasks.py", MORE_TASKS)
+    shop.append("settings.py", 'TASC["pools"]["heavy"] = {"isolation": "process"}\n')
+    with shop.node() as node:
+        seen = shop.shell("""
+            import datetime, os
+            from django.utils import timezone
+            from shop.tasks import *
+            Order.objects.create(email="a@example.com")
+            later = count_orders.using(run_after=timezone.now() + datetime.timedelta(days=1))
+            results = [later.enqueue("x"), count_orders.enqueue("a@example.com")]
+            results.append(refuse.enqueue("no"))
+            for each in results[1:]:
+                rt.client.pool("default").job(each.id).exception(20)
+            for each in results:
+                each.refresh()
+                print(each.status, each.attempts, each.finished_at is not None)
+            print(count_orders.get_result(results[1].id).return_value)
+            [error] = results[2].errors
+            print(error.exception_class is Refused, error.traceback.splitlines()[-1])
+            print(count_elsewhere.queue().result(20)[1])
+        """)
+        node.says("job_failed")
+    assert seen == [
+        *("READY 0 False", "SUCCESSFUL 1 True", "FAILED 1 True", "1"),
+        *("True shop.tasks.Refused: no at attempt 1", "1"),
+    ]
+
+
+@on_postgres
+def test_a_dropped_database_connection_costs_no_run(shop):
+    shop.append("tasks.py", MORE_TASKS.replace('"100ms"', '"1h"'))
+    shop.append("settings.py", 'TASC["pools"]["heavy"] = {"size": 1}\n')
+    shop.append(
+        "tasks.py", 'rt.cron("@yearly", name="plain")(lambda: Order.objects.count() + 70)\n'
+    )
+    shop.append("settings.py", 'TASC["store"] = "sqlite:///own.db"\n')
+    with shop.node() as node, psycopg.connect(shop.store, autocommit=True) as admin:
+        node.says("count_unmailed/default")
+        with tasc_client(shop) as client:
+            client.stop_task("count_unmailed", "default")
+            for turn in range(1, 5):
+                client.trigger("plain", "default")
+                client.trigger("count_on_the_loop", "default")
+                eventually(lambda: len(client.history("plain")) == turn)  # noqa: B023
+                eventually(lambda: len(client.history("count_on_the_loop")) == turn)  # noqa: B023
+                assert admin.execute(
+                    """SELECT count(pg_terminate_backend(pid, 5000)) FROM pg_stat_activity
+                    WHERE datname = current_database() AND pid <> pg_backend_pid()"""
+                ).fetchone()[0]
+            runs = client.history("plain") + client.history("count_on_the_loop")
+    assert [run.outcome for run in runs] == ["ok"] * 8
+
+
+def tasc_client(shop):
+    return tasc.Client(f"sqlite:///{shop.folder}/own.db")
+
+
+@on_sqlite
+def test_a_wrong_setting_is_named_at_boot(shop):
+    shop.append("settings.py", 'TASC["leese"] = "5s"\n')
+    assert "the setting TASC: leese = '5s'" in shop.manage("check", status=1)

@@ -1,0 +1,78 @@
+"""Spans, as the OpenTelemetry SDK exports them from real processes."""
+
+import json
+import signal
+import sys
+
+from tests.cli.programs import TASC, Program, run
+from tests.waiting import eventually
+
+APP = """
+import os, tasc, tasc.otel
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
+
+def trace_to_a_file():
+    file = open(f"{os.getpid()}.spans", "a")
+    exporter = ConsoleSpanExporter(out=file, formatter=lambda span: span.to_json(None) + "\\n")
+    (provider := TracerProvider()).add_span_processor(SimpleSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+    tasc.otel.instrument()
+
+pools = {"heavy": {"isolation": "process"}}
+rt = tasc.Runtime("sqlite:///t.db", setup=trace_to_a_file, pools=pools)
+
+@rt.job(retries=1)
+async def send():
+    if tasc.current().attempt == 1:
+        raise OSError("no route")
+    await crunch.aqueue()
+
+@rt.job(pool="heavy")
+def crunch():
+    with trace.get_tracer("app").start_as_current_span("inner"): ...
+
+@rt.every("1h", immediate=True)
+def poll(): ...
+"""
+REQUEST = """
+import app
+app.trace_to_a_file()
+with app.trace.get_tracer("app").start_as_current_span("request"):
+    app.send.queue()
+    with app.tasc.Pool() as pool:
+        pool.submit(abs, 1).result(), pool.queue(len, ("",), priority=1).result()
+"""
+
+
+def test_one_trace_holds_a_request_its_stored_job_and_the_retry_across_processes(tmp_path):
+    def spans():
+        lines = [line for file in tmp_path.glob("*.spans") for line in file.read_text().split("\n")]
+        return [json.loads(line) for line in lines if line.endswith("}}")]
+
+    (tmp_path / "app.py").write_text(APP)
+    done = run(sys.executable, "-c", REQUEST, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    with Program(*TASC, "run", "app:rt", cwd=tmp_path) as node:
+        eventually(lambda: len(spans()) == 8)
+        node.signal(signal.SIGTERM)
+        assert node.wait() == 0
+    names = {span["context"]["span_id"]: span["name"] for span in spans()}
+    assert sorted(
+        (span["name"], names.get(span["parent_id"], ""), span["status"]["status_code"])
+        for span in spans()
+    ) == [
+        ("inner", "job crunch", "UNSET"),
+        ("job abs", "request", "UNSET"),
+        ("job crunch", "job send", "UNSET"),
+        ("job len", "request", "UNSET"),
+        ("job send", "request", "ERROR"),
+        ("job send", "request", "UNSET"),
+        ("request", "", "UNSET"),
+        ("run poll", "", "UNSET"),
+    ]
+    assert len({span["context"]["trace_id"] for span in spans()}) == 2
+    assert len(list(tmp_path.glob("*.spans"))) == 3
+    [poll] = [span["attributes"] for span in spans() if span["name"] == "run poll"]
+    assert (poll["tasc.scheduler"], poll["tasc.task_id"]) == ("poll", "default")
