@@ -38,6 +38,7 @@ size = 5
 """
 DESCRIPTION = """\
 tasc.toml is valid.
+store: none, so all is lost when the process ends
 
 scheduler counter (Counter)
   runs     every 1m 30s at a fixed rate

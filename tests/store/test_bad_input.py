@@ -93,7 +93,7 @@ def test_the_password_of_a_malformed_url_is_in_no_error(form, tmp_path, monkeypa
 def test_a_store_that_turns_a_node_away_is_reported_without_the_password(form, postgres, logs):
     with tasc.Runtime(form.format(SECRET, live=postgres.port, dead=free_port())) as rt:
         [failure] = named(logs, "store_failed")
-        shown = [logs, rt, rt._settings, rt.tree(), str(rt.tree()), rt._engine.store_state()]
+        shown = [logs, rt, rt._engine.settings, rt.tree(), str(rt.tree()), rt._engine.store_state()]
         shown.append(health.health(rt._engine, ""))
     assert "***" in failure["store"]
     assert "connection" in failure["error"]

@@ -29,6 +29,7 @@ def test_each_change_in_the_life_of_a_task_is_one_event_and_a_run_is_none(logs, 
     rt.stop()
     logs = [entry for entry in logs if entry["event"] != "store_connected"]
     assert [entry["event"] for entry in logs] == [
+        "runtime_starting",
         "runtime_started",
         "scheduler_started",
         "task_started",
@@ -40,7 +41,7 @@ def test_each_change_in_the_life_of_a_task_is_one_event_and_a_run_is_none(logs, 
         "scheduler_stopped",
         "runtime_stopped",
     ]
-    assert {(entry["scheduler"], entry["task_id"]) for entry in logs[2:7]} == {("job", "a")}
+    assert {(entry["scheduler"], entry["task_id"]) for entry in logs[3:8]} == {("job", "a")}
 
 
 def test_crashes_evictions_and_failed_inits_are_errors_that_name_the_task(logs, rt, clock):

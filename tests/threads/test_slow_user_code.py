@@ -11,7 +11,7 @@ import pytest
 
 import tasc
 from supervisors import Actor, Child
-from tasc.runtime import engine_of
+from tasc.runtime import launcher_of
 from tests.tasks.kit import Spy, count, run_program, slow, start, unread
 from tests.waiting import PATIENCE, eventually
 
@@ -124,7 +124,7 @@ def test_a_stop_during_a_start_that_waits_for_the_store_ends_both(sqlite_url):
     rt = tasc.Runtime(sqlite_url, lease="1h")
     with ThreadPoolExecutor() as threads, locked(sqlite_url):
         starting = threads.submit(rt.start)
-        eventually(lambda: engine_of(rt))
+        eventually(lambda: launcher_of(rt).engine)
         rt.stop(0)
         assert rt.wait(0)
         assert isinstance(starting.exception(PATIENCE), tasc.NotRunning)

@@ -15,7 +15,7 @@ from supervisors.lowlevel import log_queue
 from tasc.admin.commands import AdminRequest, answer
 from tasc.log import log
 from tasc.prometheus import Collector
-from tasc.runtime import engine_of
+from tasc.runtime import launcher_of
 from tests.tasks.kit import Inbox, named, run_program, start
 from tests.waiting import PATIENCE, eventually
 
@@ -47,7 +47,7 @@ def test_an_exception_that_cannot_be_formatted_evicts_a_task(rt, clock, crash, c
         subscription.get(0)
     assert crash.name in rt.task("job", "a").traceback
     assert caplog.text.count("task_crashed") == 2
-    [reply] = answer(engine_of(rt), AdminRequest("crashes"))
+    [reply] = answer(launcher_of(rt).engine, AdminRequest("crashes"))
     assert "in crash" in reply["crashes"][0]["traceback"]
 
 
@@ -116,7 +116,7 @@ def test_a_coroutine_that_is_not_a_native_one_is_run(function):
 @pytest.mark.in_memory
 def test_an_evicted_subscriber_stays_in_the_tree_and_in_crashes_until_it_is_replaced(rt):
     def ask(command, argument=""):
-        return next(answer(engine_of(rt), AdminRequest(command, argument)))
+        return next(answer(launcher_of(rt).engine, AdminRequest(command, argument)))
 
     child = Child("fragile", Inbox().actor_class, evict_after=1)
     rt.start_child(child).tell("poison")
