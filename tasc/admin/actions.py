@@ -98,19 +98,19 @@ def restart(engine: Engine, path: str) -> Reply:
 
 def rerun(engine: Engine, text: str) -> Reply:
     path, due = read_rerun(text)
-    scheduler, target = _task_at(engine, path)
+    scheduler, target = task_at(engine, path)
     scheduler.command(target.id, "trigger", due)
     return _did("triggered", target, f" for {iso_time(due)}")
 
 
 def reschedule(engine: Engine, text: str) -> Reply:
     path, changes = read_rescheduling(text)
-    scheduler, target = _task_at(engine, path)
+    scheduler, target = task_at(engine, path)
     scheduler.reschedule(target.id, changes)
     return _did("rescheduled", target)
 
 
-def _task_at(engine: Engine, path: str) -> tuple[Scheduler, Target]:
+def task_at(engine: Engine, path: str) -> tuple[Scheduler, Target]:
     target = resolve(engine, path)
     if target.scheduler is None or target.task is None:
         raise TascError(f"it is for one task, and {target.path} is none")

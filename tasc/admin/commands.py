@@ -1,4 +1,4 @@
-"""The one table of commands, for the socket, the REPL and the command line."""
+"""The one table of commands, for the socket, the REPL, the command line and the dashboard."""
 
 from __future__ import annotations
 
@@ -9,9 +9,21 @@ from typing import NamedTuple
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import actions, health, jobs, paths, queries, stacks, stored_jobs, tail
+from tasc.admin import (
+    actions,
+    census,
+    health,
+    jobs,
+    paths,
+    pools,
+    queries,
+    stacks,
+    stored_jobs,
+    tail,
+)
 from tasc.admin import store_commands as store
 from tasc.admin.replies import Reply
+from tasc.admin.sources import Source
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.errors import TascError, suggest
@@ -37,7 +49,7 @@ class AdminCommand(NamedTuple):
     on_store: Callable[[Stored, str], Reply] | None = None
 
 
-def _help(source: Engine | Stored, name: str) -> Reply:
+def _help(source: Source, name: str) -> Reply:
     chosen = {name.lower(): _command(name.lower())} if name else COMMANDS
     usable = {n: each for n, each in chosen.items() if each.on_store or isinstance(source, Engine)}
     return {
@@ -71,7 +83,7 @@ COMMANDS = {
     "job": AdminCommand(
         "JOB", "show a job's arguments, history and error",
         jobs.job, store.on_job(stored_jobs.show)),
-    "nodes": AdminCommand("", "list the nodes that share the store", queries.nodes, store.nodes),
+    "nodes": AdminCommand("", "list the nodes that share the store", census.nodes, census.nodes),
     "health": AdminCommand("", "say whether the runtime makes progress", health.health),
     "pause": _steering("pause", "start no due run or job until resume"),
     "resume": _steering("resume", "let a paused task or pool go on"),
@@ -91,6 +103,10 @@ COMMANDS = {
     "retry": AdminCommand(
         "JOB", "queue a durable job again, or resume an undo",
         jobs.retry, store.on_job(stored_jobs.retry)),
+    "cancel-all": AdminCommand(
+        "STATUS [POOL]", "cancel each job in this status", pools.cancel_all, pools.cancel_all),
+    "retry-all": AdminCommand(
+        "STATUS [POOL]", "retry durable jobs in this status", pools.retry_all, pools.retry_all),
     "reload": AdminCommand("", "apply the edited config file", actions.reload),
     "help": AdminCommand("[COMMAND]", "list the commands", _help, _help),
     "quit": AdminCommand("", "leave the REPL", _quit, _quit),
@@ -100,17 +116,17 @@ COMPLETE = "(complete line)"
 """Asked by the REPL for the paths that could end a line. With its space, nobody can type it."""
 
 
-def answer(source: Engine | Stored, request: AdminRequest) -> Generator[Reply | None, None, None]:
-    return replies_of(request.command, lambda: _perform(source, request))
+def answer(source: Source, request: AdminRequest) -> Generator[Reply | None, None, None]:
+    return replies_of(request.command, lambda: perform(source, request))
 
 
 def replies_of(
-    command: str, perform: Callable[[], Reply | Iterator[Reply | None]]
+    command: str, work: Callable[[], Reply | Iterator[Reply | None]]
 ) -> Generator[Reply | None, None, None]:
     """It never raises: a failure is a reply whose `ok` is false."""
     head = {"ok": True, "command": command[:100]}
     try:
-        result = perform()
+        result = work()
         for reply in [result] if isinstance(result, dict) else result:
             yield None if reply is None else head | reply
     except TascError as error:
@@ -120,7 +136,7 @@ def replies_of(
         yield head | {"ok": False, "error": f"the command failed with {summary(error)}"}
 
 
-def _perform(source: Engine | Stored, request: AdminRequest) -> Reply | Iterator[Reply | None]:
+def perform(source: Source, request: AdminRequest) -> Reply | Iterator[Reply | None]:
     name, argument = request.command, request.argument.strip()
     if name == COMPLETE:
         return _complete(source, request.argument)
@@ -135,7 +151,7 @@ def _perform(source: Engine | Stored, request: AdminRequest) -> Reply | Iterator
     return command.on_store(source, argument)
 
 
-def _complete(source: Engine | Stored, line: str) -> Reply:
+def _complete(source: Source, line: str) -> Reply:
     name, _, start = line.lstrip().partition(" ")
     usage, start = _command(name.lower()).argument, start.lstrip()
     if "COUNT" in usage:

@@ -4,17 +4,18 @@ import contextlib
 from collections import Counter
 from typing import Any
 
-from supervisors.lowlevel import safe_repr
+from supervisors.lowlevel import format_traceback, safe_repr
 from tasc.admin import stored_jobs
+from tasc.admin.pools import in_memory
 from tasc.admin.replies import Reply, iso_time, job_row, value_fields
 from tasc.admin.words import read_id, unquoted
 from tasc.durable import ids
 from tasc.engine.engine import Engine
-from tasc.errors import TascError, UnknownJob
-from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import ENDS, QUEUED
+from tasc.errors import TascError, UnknownJob, shortened
+from tasc.jobs.job import Job, record_of
+from tasc.jobs.lifecycle import ENDS, QUEUED, SUCCESS
 
-MAX_JOBS, MAX_SEARCHED = 50, 100_000
+MAX_JOBS = 50
 
 
 def jobs(engine: Engine, name: str) -> Reply:
@@ -37,10 +38,10 @@ def job(engine: Engine, text: str) -> Reply:
     if _is_stored(engine, text):
         return stored_jobs.show(engine.stored().jobs, _id_in(text))
     id = read_id(_id_in(text))
-    for pool in list(engine.pools.values()):
-        for record in () if pool.spec.settings.durable else pool.summaries(MAX_SEARCHED):
-            if record.id == id:
-                return job_row(pool.spec.name, record) | _details(engine, text)
+    if type(id) is int:
+        for row in in_memory(engine, None, None, 1, id + 1)["jobs"]:
+            if row["id"] == id:
+                return {**row, **_details(engine, text)}
     raise TascError(f"there is no job {safe_repr(text)}; `jobs` lists their ids")
 
 
@@ -85,4 +86,9 @@ def _details(engine: Engine, text: str) -> Reply:
     }
     for name, value in (("args", job.args), ("kwargs", job.kwargs)):
         reply |= value_fields(name, value) if value else {}
+    record = record_of(job)  # Unlike the handle, it does not count an error as read.
+    if record.ended_as is SUCCESS:
+        reply |= value_fields("result", record.result)
+    elif record.error is not None:
+        reply["traceback"] = shortened(format_traceback(record.error))
     return reply

@@ -13,23 +13,23 @@ from supervisors.lowlevel import (
     snapshot_of,
     summary,
 )
+from tasc.admin.census import live_row, tasks_reply
 from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
-from tasc.admin.replies import Reply, iso_time, runs_reply, task_row, value_fields
+from tasc.admin.replies import Reply, iso_time, runs_reply, value_fields
+from tasc.admin.sources import Source, now_of
 from tasc.admin.words import read_id, read_runs, spell, split_path, unquoted
+from tasc.engine.activity import SLOT_SECONDS, SLOTS, Sample
 from tasc.engine.engine import Engine
 from tasc.engine.tree import evicted_node
 from tasc.errors import TascError, shortened
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.settings.durations import format_duration
 from tasc.subscriptions.subscription import ALL
-from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Task
-from tasc.tasks.views import describe_task, measure, task_node, troubled_first
+from tasc.tasks.views import BROKEN, measure, task_node
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
 MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES = 1000, 50, 10
-_BROKEN = ("evicted", "stuck", "unreadable")
 
 
 def tree(engine: Engine, path: str) -> Reply:
@@ -40,10 +40,7 @@ def tree(engine: Engine, path: str) -> Reply:
 
 
 def tasks(engine: Engine, name: str) -> Reply:
-    listed = [(each.env, task) for each in _schedulers(engine, name) for task in each.listed()]
-    shown, counts = troubled_first(listed, MAX_TASKS)
-    rows = sorted((_task(*pair) for pair in shown), key=_calm)
-    return {"tasks": rows, "counts": dict(counts.most_common())}
+    return tasks_reply(engine, [each.name for each in _schedulers(engine, name)], MAX_TASKS)
 
 
 def metrics(engine: Engine, name: str) -> Reply:
@@ -62,7 +59,7 @@ def inspect(engine: Engine, path: str) -> Reply:
         keys = [each.key for each in task.subscribers.all() if each.is_open]
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
         state = value_fields("state", task.state.value)
-        return _task(target.scheduler.env, task) | state | {"subscriber_names": names}
+        return live_row(target.scheduler.env, task) | state | {"subscriber_names": names}
     node = node_row(_snapshot(target, 0))
     facts = {key: node[key] for key in node if key not in ("name", "children")}
     if target.scheduler is not None:
@@ -119,8 +116,15 @@ def _history_of(engine: Engine, path: str) -> tuple[list[Scheduler], Any]:
     return [target.scheduler], ALL if target.task is None else target.id
 
 
-def nodes(engine: Engine, _: str) -> Reply:
-    return {"nodes": engine.nodes()}
+def activity(source: Source) -> list[Sample]:
+    """Of the last hour, the oldest first. With a store, of all its nodes."""
+    if isinstance(source, Engine) and source.cluster is None:
+        samples = list(source.sampler.samples)
+    else:
+        stored = source.stored() if isinstance(source, Engine) else source
+        samples = [Sample(*row) for row in stored.tasks.activity()]
+    last = now_of(source) / SLOT_SECONDS + 1
+    return [each for each in samples if last - SLOTS < each.slot <= last]
 
 
 def _setting(value: object) -> object:
@@ -167,11 +171,7 @@ def node_row(node: Node) -> Reply:
 
 
 def _calm(task: Reply) -> tuple[bool, bool]:
-    return task["status"] not in _BROKEN, task["last_error"] is None
-
-
-def _task(env: TaskEnv, task: Task) -> Reply:
-    return task_row(describe_task(env, task)) | {"mailbox": task_node(env, task).mailbox}
+    return task["status"] not in BROKEN, task["last_error"] is None
 
 
 def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 import uuid
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from supervisors import Node
 from supervisors.lowlevel import safe_repr, summary
 from tasc.admin import stored_jobs, words
 from tasc.admin.actions import DONE
+from tasc.admin.census import tasks_reply
 from tasc.admin.queries import CHILDREN_IN_DETAIL, CHILDREN_IN_OVERVIEW, MAX_TASKS, node_row
 from tasc.admin.replies import Reply, iso_time, runs_reply, task_row, value_fields
 from tasc.engine.stored import Stored
@@ -41,18 +41,11 @@ def tree(stored: Stored, path: str) -> Reply:
 
 
 def tasks(stored: Stored, name: str) -> Reply:
-    every = (task for each in _schedulers(stored, name) for _, task in stored.tasks.tasks(each))
-    counts = Counter[str]()
-    rows: list[Reply] = []
-    for task in every:
-        counts[task.status] += 1
-        if len(rows) < MAX_TASKS:
-            rows.append(task_row(task))
-    return {"tasks": rows, "counts": dict(counts.most_common()), "is_stored": True}
+    return tasks_reply(stored, _schedulers(stored, name), MAX_TASKS) | {"is_stored": True}
 
 
 def inspect(stored: Stored, path: str) -> Reply:
-    task = stored.tasks.task(_key_of_task(stored, path))
+    task = stored.tasks.task(key_of_task(stored, path))
     return task_row(task) | value_fields("state", task.state)
 
 
@@ -65,20 +58,6 @@ def runs(stored: Stored, text: str) -> Reply:
         keys = [key_part(name) for name in stored.tasks.schedulers()]
     found = [(name, run) for key in keys for _, name, run in stored.tasks.runs(key, limit, failed)]
     return runs_reply(found, failed, limit)
-
-
-def nodes(stored: Stored, _: str) -> Reply:
-    owns, stands_by = Counter[str](), Counter[str]()
-    for name in stored.tasks.schedulers():
-        for _, task in stored.tasks.tasks(name):
-            owns.update(task.nodes[:1])
-            stands_by.update(task.nodes[1:])
-    names = dict.fromkeys(stored.tasks.nodes())
-    return {
-        "nodes": [
-            {"name": n, "owns": owns[n], "stands_by": stands_by[n], "is_this": False} for n in names
-        ]
-    }
 
 
 def jobs(stored: Stored, name: str) -> Reply:
@@ -120,13 +99,13 @@ def schedule(stored: Stored, text: str) -> Reply:
 
 def reschedule(stored: Stored, text: str) -> Reply:
     path, changes = words.read_rescheduling(text)
-    stored.tasks.reschedule(_key_of_task(stored, path), changes)
+    stored.tasks.reschedule(key_of_task(stored, path), changes)
     return _did("rescheduled", path)
 
 
 def rerun(stored: Stored, text: str) -> Reply:
     path, due = words.read_rerun(text)
-    stored.tasks.command(_key_of_task(stored, path), "trigger", due)
+    stored.tasks.command(key_of_task(stored, path), "trigger", due)
     return _did("triggered", path, f" for {iso_time(due)}")
 
 
@@ -157,7 +136,7 @@ def _schedulers(stored: Stored, path: str) -> list[str]:
     return [_find(stored, path)[0]] if path else stored.tasks.schedulers()
 
 
-def _key_of_task(stored: Stored, path: str) -> str:
+def key_of_task(stored: Stored, path: str) -> str:
     if (key := _find(stored, path)[1]) is None:
         raise TascError(f"it is for one task, and {path} is a scheduler")
     return key

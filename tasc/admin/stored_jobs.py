@@ -1,6 +1,7 @@
 """The commands on stored jobs, which need a store and no node. Each returns plain JSON values."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 from supervisors.lowlevel import one_line, safe_repr
 from tasc.admin.replies import MAX_VALUE, Reply, iso_time, job_row, value_fields
@@ -12,7 +13,8 @@ from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
 from tasc.values.showing import ShowingCodec
 
-MAX_MEMBERS = 100
+MAX_MEMBERS, STEERED_IN_A_COMMIT = 100, 200
+_BY_A_COMMAND = "by a command"
 
 
 def listing(
@@ -35,6 +37,10 @@ def show(store: JobStore, id: str) -> Reply:
     if row.handler is None:
         members = store.rows(reading.MEMBERS, id=row.id)
         reply["members"] = [job_row(each.pool, each.summary()) for each in members[:MAX_MEMBERS]]
+        shown = {each.id for each in members[:MAX_MEMBERS]}
+        edges = [[*edge] for edge in store.read(reading.EDGES, id=row.id) if shown >= {*edge}]
+        undos = Counter(each.status for each in members if _needs_undo(each))
+        reply |= {"edges": edges, "size": len(members), "undos": dict(undos)}
         return reply | {"unknown": [each.id for each in members if each.is_unknown]}
     is_timed = row.ended_as is None and row.status is not JobStatus.DOING
     reply |= {"group": row.group, "lost": row.lost, "due": iso_time(row.due if is_timed else None)}
@@ -69,12 +75,49 @@ def cancel(store: JobStore, id: str) -> Reply:
         store.steer(steering.DISMISS, id=row.id)
         return _did("gave up the undo of", row)
     if row.ended_as is None:
-        store.abort(row, "by a command")
+        store.abort(row, _BY_A_COMMAND)
         if (row := _find(store, id)).handler is None:
             return _did("cancelled the unfinished members of", row)
         if row.ended_as is CANCELLED:
             return _did("cancelled", row)
     raise TascError(f"{_name(row)} has already ended: {row.status}")
+
+
+def retry_all(store: JobStore, pool: str | None, status: JobStatus) -> int:
+    """Returns how many there were. A member is only retried with its group."""
+    count, statements = 0, steering.RESUME if status is UNDO_FAILED else steering.RETRY
+    for rows in _pages(store, pool, status):
+        if chosen := [
+            row.id for row in rows if row.group == (row.id if status is UNDO_FAILED else None)
+        ]:
+            store.steer_each(statements, chosen)
+            count += len(chosen)
+    return count
+
+
+def cancel_all(store: JobStore, pool: str | None, status: JobStatus) -> int:
+    count = 0
+    for rows in _pages(store, pool, status):
+        if status is JobStatus.DOING:
+            for row in rows:
+                store.abort(row, _BY_A_COMMAND)
+        else:
+            store.steer_each(steering.CANCEL, [row.id for row in rows], reason=_BY_A_COMMAND)
+        count += len(rows)
+    return count
+
+
+def _pages(store: JobStore, pool: str | None, status: JobStatus) -> Iterator[list[JobRow]]:
+    """Back in time, so that a job which gets this status again is not met twice."""
+    before = ids.HIGHEST
+    while rows := store.overview(pool, status, STEERED_IN_A_COMMIT, before):
+        yield rows
+        before = rows[-1].id
+
+
+def _needs_undo(member: JobRow) -> bool:
+    has_begun = member.status in (JobStatus.UNDOING, JobStatus.UNDONE, UNDO_FAILED)
+    return has_begun or (member.undo > 0 and member.status is SUCCESS)
 
 
 def _find(store: JobStore, id: str) -> JobRow:

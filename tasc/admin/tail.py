@@ -11,27 +11,34 @@ from tasc.admin.words import spell
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, TaskEnded, TaskEvicted
 from tasc.subscriptions.events import Emitted, Event, Lagged, TaskFailed
-from tasc.subscriptions.subscription import ALL
+from tasc.subscriptions.subscription import ALL, Subscription
 
 BUFFER = 1000
 
 
 def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
     left, path = split_count(text)
-    target = resolve(engine, path)
-    if target.scheduler is None:
-        raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
-    name, task_id = target.scheduler.name, ALL if target.task is None else target.id
-    with engine.subscribe(name, task_id, None, {"events": True, "buffer": BUFFER}) as events:
+    path, events = listen(engine, path)
+    with events:
         yield None
         while left > 0:
             try:
-                yield _describe(events.get(0.25), target.path)
+                yield describe(events.get(0.25), path)
                 left -= 1
             except TimeoutError:
                 yield None
             except (TaskEnded, TaskEvicted):
                 return
+
+
+def listen(engine: Engine, path: str, replay: bool = False) -> tuple[str, Subscription[Event]]:
+    """The path as it is shown, and the subscription, which the caller must close."""
+    target = resolve(engine, path)
+    if target.scheduler is None:
+        raise TascError(f"tail is for a task or a scheduler, and {target.path} is neither")
+    name, task_id = target.scheduler.name, ALL if target.task is None else target.id
+    delivery = {"events": True, "buffer": BUFFER, "replay": replay}
+    return target.path, engine.subscribe(name, task_id, None, delivery)
 
 
 def split_count(text: str) -> tuple[float, str]:
@@ -40,7 +47,7 @@ def split_count(text: str) -> tuple[float, str]:
     return (int(option[1]), text[option.end() :]) if option else (math.inf, text)
 
 
-def _describe(event: Event, tailed: str) -> Reply:
+def describe(event: Event, tailed: str) -> Reply:
     if isinstance(event, Lagged):
         return {"event": "lagged", "path": tailed, "missed": event.missed}
     path = f"{event.scheduler}/{spell(event.task_id)}"

@@ -5,7 +5,7 @@ import contextlib
 import json
 import re
 import shlex
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -17,6 +17,9 @@ from tasc.settings import options
 MAX_ID = 4000
 
 _LITERAL = re.compile(r"""-?\d+(\.\d+)?(e[-+]?\d+)?|[(\['"].*|b['"].*|True|False|None""")
+_RUNS_OPTION = r"(?:--failed|-n\s*([1-9]\d{0,5}))"
+_LEADING_OPTION = re.compile(rf"{_RUNS_OPTION}(?=\s|$)")
+_TRAILING_OPTION = re.compile(rf"\s{_RUNS_OPTION}$")
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|.""", re.DOTALL)
 
 
@@ -72,11 +75,11 @@ def read_json(text: str) -> Any:
 
 def read_runs(text: str) -> tuple[str, bool, int]:
     """The path of `[PATH] [--failed] [-n COUNT]`, whether only failures count, and how many."""
-    text, flags = re.subn(r"(^|\s)--failed(?=\s|$)", "", text)
-    option = re.search(r"(?:^|\s)-n\s*([1-9]\d{0,5})(?=\s|$)", text)
-    if option is None:
-        return text.strip(), flags > 0, 20
-    return (text[: option.start()] + text[option.end() :]).strip(), flags > 0, int(option[1])
+    failed, limit = False, 20
+    while option := _LEADING_OPTION.match(text) or _TRAILING_OPTION.search(text):
+        failed, limit = failed or option[1] is None, int(option[1] or limit)
+        text = (text[: option.start()] + text[option.end() :]).strip()
+    return text, failed, limit
 
 
 def read_rerun(text: str) -> tuple[str, float]:
@@ -89,11 +92,14 @@ def read_rerun(text: str) -> tuple[str, float]:
 
 def read_rescheduling(text: str) -> tuple[str, Own]:
     """The path of `PATH [JSON-SCHEDULE]`, and the changes."""
-    path, brace, rest = text.partition(" {")
-    values = read_json(brace + rest) if brace else {}
-    for name in {"start", "end"}.intersection(values):
-        values[name] = values[name] and _read_time(name, values[name])
-    return path.strip(), read_changes(values)
+    path, brace, rest = text.rpartition(" {")
+    return (path.strip(), read_schedule(read_json(brace + rest))) if brace else (text.strip(), {})
+
+
+def read_schedule(values: Mapping[str, object]) -> Own:
+    """Changes to a task's schedule, with times as text."""
+    times = {name: _read_time(name, values[name]) for name in ("start", "end") if values.get(name)}
+    return read_changes({**values, **times})
 
 
 def read_scheduling(text: str) -> tuple[str, Hashable, Any]:

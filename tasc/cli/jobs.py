@@ -9,14 +9,13 @@ import typer
 
 from tasc.admin import stored_jobs
 from tasc.admin.commands import AdminRequest, replies_of
+from tasc.admin.pools import read_status
 from tasc.admin.replies import Reply
 from tasc.cli.targets import Namespace, open_store
 from tasc.console.screen import Screen
 from tasc.durable.store import schema_for_postgres
 from tasc.jobs.lifecycle import JobStatus
 from tasc.settings import options
-
-_STATUSES = options.choice(*(each.value for each in JobStatus))
 
 
 class Action(enum.StrEnum):
@@ -44,9 +43,7 @@ def jobs(
     jobs = open_store(store, namespace).jobs
     perform: Callable[[], Reply]
     if id is None:
-        chosen = (
-            None if status is None else JobStatus(options.read_one("--status", status, _STATUSES))
-        )
+        chosen = None if status is None else read_status("--status", status, list(JobStatus))
         pool = pool and options.read_one("--pool", pool, options.plain_name)
         perform = functools.partial(stored_jobs.listing, jobs, pool, chosen, limit, before)
     else:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore
 from tasc.cluster.tokens import SharedTokens
 from tasc.errors import InvalidSetting, StoreError
+from tasc.execution.fair import fairly
 from tasc.schedules.own import Own, changed, checked
 from tasc.settings.rates import Rate
 from tasc.store import Write
@@ -216,7 +217,7 @@ class StoreBackend(TaskBackend):
             progress = self._serializer.pack(task, claim.latest, kind)
         elif (progress := claim.latest) is not None and kind == "crashed":
             backoff_ends = self._serializer.backoff_end_of(task)
-            progress = replace(progress, started=None, backoff_ends=backoff_ends)
+            progress = replace(progress, started=None, backoff_ends=backoff_ends, is_failing=True)
         if claim.is_untried and (has_run or kind == "crashed"):
             claim.note_tried()
         if kind == "ran" and request is None:
@@ -255,9 +256,15 @@ class StoreBackend(TaskBackend):
         stored = self._replica.mirror.find(self._serializer.key_of(task_id))
         return self._serializer.snapshot(stored) if stored.versions else None
 
-    def all_elsewhere(self) -> Iterable[Task]:
+    def all_elsewhere(self) -> Iterator[Task]:
         here, stored_tasks = self._keys(), self._replica.mirror.of(self._serializer.name)
-        return [self._serializer.snapshot(each) for each in stored_tasks if each.key not in here]
+        others = (each for each in fairly(stored_tasks) if each.key not in here)
+        return map(self._serializer.snapshot, others)
+
+    def is_failing(self, task: Task) -> bool:
+        claim = task if isinstance(task, TaskCopy) else self._claims.get(task)
+        progress = None if claim is None else self._replica.mirror.find(claim.key).progress
+        return progress is not None and progress.is_failing
 
     def priority_list(self, task: Task) -> tuple[str, ...]:
         claim, mirror = (
@@ -327,7 +334,7 @@ class StoreBackend(TaskBackend):
         return self._claims[task]
 
     def _keys(self) -> set[str]:
-        return {claim.key for claim in list(self._claims.values())}
+        return {claim.key for claim in fairly(list(self._claims.values()))}
 
     def _new_ticket(self) -> str:
         return f"{self._ticket_stem}.{next(self._tickets)}"

@@ -9,7 +9,7 @@ from tasc.cluster.records import Membership, Progress
 from tasc.errors import StoreError
 from tasc.schedules.cron import Cron
 from tasc.schedules.rules import Terms
-from tasc.tasks.views import TaskInfo
+from tasc.tasks.views import TaskInfo, trouble_by
 from tasc.values.codec import Codec
 from tasc.values.keys import shown_part
 
@@ -43,14 +43,27 @@ def describe_stored(
     return TaskInfo(scheduler=scheduler, **facts)
 
 
+def trouble_of_stored(stored: StoredTask, task: TaskInfo, now: float) -> str | None:
+    progress = stored.progress
+    is_running = progress is not None and progress.started is not None and task.owner is not None
+    due = None if is_running or task.next_due is None else task.next_due.timestamp()
+    return trouble_by(task.status, progress is not None and progress.is_failing, due, now)
+
+
+def schedulers_terms(progress: Progress | None) -> Terms:
+    """As far as they show through the task's own schedule."""
+    if progress is None or not {"cron", "interval"}.isdisjoint(progress.own or ()):
+        return _UNKNOWN
+    return _UNKNOWN.with_text(progress.schedule)
+
+
 def _of_schedule(membership: Membership, progress: Progress | None, now: float) -> dict[str, Any]:
     own, planned = membership.schedule or {}, (progress and progress.own) or {}
-    is_own_gone = any(key in planned for key in ("cron", "interval"))
-    base = _UNKNOWN if progress is None else _UNKNOWN.with_text(progress.schedule)
     if progress is not None and own == planned:
-        terms, due = base.with_own(own)._replace(interval=progress.interval), progress.due
+        terms = _UNKNOWN.with_text(progress.schedule).with_own(own)
+        terms, due = terms._replace(interval=progress.interval), progress.due
     else:  # No node has planned by this schedule yet.
-        terms = (_UNKNOWN if is_own_gone else base).with_own(own)
+        terms = schedulers_terms(progress).with_own(own)
         line = None if terms.cron is None else Cron(terms.cron, terms.zone)
         due = None if line is None else line.after(max(now, terms.start - 0.001))
     if due is not None and (due == math.inf or due > terms.end):

@@ -56,6 +56,8 @@ class Progress(Record, frozen=True):
     lost: int = 0
     succeeded_at: float | None = None
     backoff_ends: float | None = None
+    is_failing: bool = False
+    """No run has returned since the last one that failed."""
 
 
 class StoredRequest(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -71,6 +71,7 @@ class TaskSerializer:
             *(None if as_of == -math.inf else as_of, state.owed, state.started, state.lost),
             state.succeeded_at,
             None if task.backoff_ends is NO_BACKOFF else self.backoff_end_of(task),
+            before is not None and before.is_failing and kind != "ran",
         )
 
     def pack_run(self, claim: Claim, run: RunRecord, keep: int) -> NewRun:

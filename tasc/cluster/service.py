@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,18 +36,13 @@ class Cluster:
     def state(self) -> dict[str, Any]:
         return {"url": str(self.connection.url), "problem": self.connection.problem}
 
-    def nodes(self) -> list[dict[str, Any]]:
-        mirror, this = self.connection.replica.mirror, self.connection.replica.session
-        owns, stands_by = Counter[str](), Counter[str]()
-        for scheduler in list(mirror.schedulers):
-            for stored in mirror.of(scheduler):
-                members = mirror.members(stored)
-                owns.update(members[:1])
-                stands_by.update(members[1:])
-        return [
-            {"name": name, "owns": owns[id], "stands_by": stands_by[id], "is_this": id == this}
-            for id, name in mirror.nodes.copy().items()
-        ]
+    def nodes(self) -> list[str]:
+        return list(self.connection.replica.mirror.nodes.values())
+
+    def schedulers(self) -> list[str]:
+        """Those that have stored tasks, be they started here or not."""
+        stored = self.connection.replica.mirror.schedulers.copy()
+        return [str(shown_part(name)) for name, tasks in stored.items() if tasks]
 
 
 class StoreNode(Actor, Described):

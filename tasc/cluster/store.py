@@ -6,7 +6,7 @@ returns after its commit, or raises `StoreError`.
 
 import contextlib
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,12 @@ from supervisors import Clock
 from supervisors.lowlevel import safe_repr
 from tasc import store
 from tasc.cluster import edits
-from tasc.cluster.describing import describe_stored
+from tasc.cluster.describing import describe_stored, schedulers_terms, trouble_of_stored
 from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
 from tasc.cluster.records import StoredRequest
 from tasc.errors import InvalidSetting, StoreError, UnknownTask
 from tasc.schedules.own import Own, changed
+from tasc.schedules.rules import Terms
 from tasc.settings import options
 from tasc.settings.store_url import StoreUrl
 from tasc.store import Store, Write, news
@@ -124,16 +125,50 @@ class TaskStore:
     # Reading
 
     def task(self, key: str) -> TaskInfo:
-        mirror = self._connections.use(partial(_mirror_of, key=key))
-        if not mirror.find(key).versions:
-            raise _unknown(key)
-        return self._describe(mirror, mirror.find(key))
+        return self._describe(*self._existing(key))
+
+    def some_tasks(self, keys: Sequence[str]) -> list[TaskInfo | None]:
+        """`None` for each that is gone."""
+
+        def read(db: Store) -> Mirror:
+            ranges = (db.read_range(f"{key}\t", f"{key}\n", _ALL_RECORDS) for key in keys)
+            return _mirror(db, [record for each in ranges for record in each])
+
+        mirror = self._connections.use(read)
+        found = map(mirror.find, keys)
+        return [self._describe(mirror, each) if each.versions else None for each in found]
+
+    def schedules(self, key: str) -> tuple[Terms, Own | None]:
+        """What is known of its scheduler's schedule, and the task's own."""
+        stored = self._existing(key)[1]
+        own = None if stored.membership is None else stored.membership.schedule
+        return schedulers_terms(stored.progress), own
+
+    def last_message(self, key: str) -> tuple[int, Any]:
+        """With its number, which is 0 if it has none that can be read."""
+        codec = self._codec_of(str(shown_part(scheduler_of(key))))
+        with contextlib.suppress(ValueError):
+            if (progress := self._existing(key)[1].progress) is not None:
+                return progress.seq, codec.unpack(progress.message)
+        return 0, None
 
     def has_task(self, key: str) -> bool:
         return bool(self._connections.use(lambda db: db.read_range(f"{key}\t", f"{key}\n", 1)))
 
     def tasks(self, scheduler: str, after: str | None = None) -> Iterator[tuple[str, TaskInfo]]:
         """Each with its key, in the order of those, from the one after this key."""
+        for mirror, stored in self._each_stored(scheduler, after):
+            yield stored.key, self._describe(mirror, stored)
+
+    def troubles(self, scheduler: str) -> Iterator[tuple[str, TaskInfo, str | None]]:
+        """Like `tasks`, with what is wrong with each."""
+        for mirror, stored in self._each_stored(scheduler, None):
+            task = self._describe(mirror, stored)
+            yield stored.key, task, trouble_of_stored(stored, task, self._now())
+
+    def _each_stored(
+        self, scheduler: str, after: str | None
+    ) -> Iterator[tuple[Mirror, StoredTask]]:
         name = key_part(scheduler)
         first, most = f"{name}\t" if after is None else f"{after}\n", _RECORDS_IN_A_PAGE
         while True:
@@ -142,7 +177,7 @@ class TaskStore:
             )
             found = sorted(mirror.of(name), key=lambda stored: f"{stored.key}\t")
             whole = found if len(records) < most else found[:-1]  # The last may go on in the next.
-            yield from ((stored.key, self._describe(mirror, stored)) for stored in whole)
+            yield from ((mirror, stored) for stored in whole)
             if len(records) < most:
                 return
             first, most = (f"{whole[-1].key}\n", most) if whole else (first, most * 2)
@@ -179,6 +214,21 @@ class TaskStore:
     def nodes(self) -> list[str]:
         return sorted(self._connections.use(Store.live_sessions).values())
 
+    def add_activity(self, sample: Sequence[float]) -> None:
+        self._connections.use(lambda db: db.add_activity(sample))
+
+    def activity(self) -> list[tuple[Any, ...]]:
+        return self._connections.use(Store.activity)
+
+    def now(self) -> float:
+        return self._now()
+
+    def _existing(self, key: str) -> tuple[Mirror, StoredTask]:
+        mirror = self._connections.use(partial(_mirror_of, key=key))
+        if not mirror.find(key).versions:
+            raise _unknown(key)
+        return mirror, mirror.find(key)
+
     def _describe(self, mirror: Mirror, stored: StoredTask) -> TaskInfo:
         scheduler = str(shown_part(scheduler_of(stored.key)))
         return describe_stored(scheduler, stored, mirror, self._codec_of(scheduler), self._now())
@@ -193,9 +243,13 @@ def _codec(types: Iterable[type], setting: str) -> ShowingCodec:
 
 def _read(db: Store, first: str, end: str, most: int) -> tuple[list[Write], Mirror]:
     records = db.read_range(first, end, most)
+    return records, _mirror(db, records)
+
+
+def _mirror(db: Store, records: list[Write]) -> Mirror:
     mirror = Mirror(sorted(records, key=lambda record: record.version or 0))
     mirror.nodes.update(db.live_sessions())
-    return records, mirror
+    return mirror
 
 
 def _mirror_of(db: Store, key: str) -> Mirror:

@@ -243,7 +243,8 @@ def _inspect(reply: Reply) -> Iterator[Text]:
 
 
 def _job(reply: Reply) -> Iterator[Text]:
-    apart = ("at", "args", "kwargs", "result", "history", "traceback", "members")
+    apart = {"at", "args", "kwargs", "result", "history", "traceback"}
+    apart |= {"members", "edges", "size", "undos"}
     yield from _inspect({key: value for key, value in reply.items() if key not in apart})
     for index, (status, at) in enumerate(reply.get("history", ())):
         label = "" if index else "history"

@@ -71,8 +71,7 @@ class DurablePoolRun:
         counts = dict.fromkeys(JobStatus, 0) | self._consumer.ended.copy()
         counts |= {JobStatus(status): count for status, count, _ in rows}
         age = next((max(age, 0) for status, _, age in rows if status == WAITING), None)
-        is_paused = bool(self._store.read(reading.IS_PAUSED, pool=self.spec.name))
-        return PoolCounts(counts, age, is_paused)
+        return PoolCounts(counts, age, self._store.is_paused(self.spec.name))
 
     def summaries(self, limit: int) -> list[JobSummary]:
         statuses = (None, DOING, ERROR, UNDO_FAILED)

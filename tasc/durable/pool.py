@@ -122,7 +122,7 @@ class StoredPool(Pool):
         forbid_blocking("jobs()", "await ajobs()")
         if (start := ids.read_id(check_listing(status, limit, after) or ids.LOWEST)) is None:
             raise InvalidSetting("after", after, "pass a job of this pool, or its id")
-        statement = reading.listing(True, JobStatus(status) if status else None, is_overview=False)
+        statement = reading.listing(JobStatus(status) if status else None)
         rows = self._store.rows(statement, pool=self._name, limit=limit, start=start)
         return [job_from(self._watcher, row) for row in rows]
 

@@ -22,7 +22,7 @@ from tasc.jobs.settings import PoolSpec
 from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
-from tasc.store import news, runs
+from tasc.store import activity, news, runs
 from tasc.store.connections import TIMEOUT, Connections
 from tasc.store.database import Database, Lock, Rows, Statement
 from tasc.store.dialects import POSTGRES
@@ -179,11 +179,31 @@ class JobStore:
         self, pool: str | None, status: JobStatus | None, limit: int, before: str = ids.HIGHEST
     ) -> list[JobRow]:
         """The newest jobs and groups, without their arguments and results."""
-        statement = reading.listing(pool is not None, status, is_overview=True)
-        return self.rows(statement, pool=pool, limit=limit, start=before)
+        page = {"limit": limit, "start": before}
+        rows = self.rows(reading.glance(pool is not None, status), pool=pool, **page)
+        if len(rows) < limit:
+            pools = self.pools() if pool is None else [pool]
+            pages = (self.rows(reading.overview(status), pool=each, **page) for each in pools)
+            rows = sorted(itertools.chain(*pages), key=lambda row: row.id, reverse=True)
+        return rows[:limit]
 
     def pools(self) -> list[str]:
-        return sorted(name for (name,) in self.read(reading.POOLS))
+        names = [""]
+        while name := self.read(reading.NEXT_POOL, after=names[-1])[0][0]:
+            names.append(name)
+        return sorted(names[1:])
+
+    def tally(self, pool: str) -> dict[JobStatus, int]:
+        """How many jobs and groups have each status, up to `MOST_COUNTED`."""
+        counts: dict[str, int] = dict(self.read(reading.TALLY, pool=pool))
+        counts["doing"] += counts.pop("open")
+        return {JobStatus(status): count for status, count in counts.items()}
+
+    def count_waiting(self) -> int:
+        return int(self.read(reading.COUNT_WAITING)[0][0])
+
+    def is_paused(self, pool: str) -> bool:
+        return bool(self.read(reading.IS_PAUSED, pool=pool))
 
     # Steering
 
@@ -198,8 +218,15 @@ class JobStore:
 
     def steer(self, statements: Sequence[str], **values: object) -> bool:
         """Run them and settle what follows. Says whether the last one returned a row."""
-        every = [*statements, *settling.SETTLE, queueing.NOTIFY]
-        parts = [(each, self.values(**values)) for each in every]
+        return self._commit([(each, self.values(**values)) for each in statements])
+
+    def steer_each(self, statements: Sequence[str], ids: Sequence[str], **values: object) -> None:
+        """For several jobs in one commit."""
+        self._commit([(each, self.values(id=id, **values)) for id in ids for each in statements])
+
+    def _commit(self, statements: list[Statement]) -> bool:
+        settle = [(each, self.values()) for each in (*settling.SETTLE, queueing.NOTIFY)]
+        parts = [*statements, *settle]
         sent: list[Database] = []
 
         def write(database: Database) -> list[Rows]:
@@ -233,7 +260,7 @@ def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
 
 def schema_for_postgres() -> str:
     """The tables of tasks, which must be there first, and then those of jobs."""
-    for_tasks = *CREATE_FOR_TASKS, *runs.CREATE, runs.ORDER_KEYS
+    for_tasks = *CREATE_FOR_TASKS, *runs.CREATE, runs.ORDER_KEYS, activity.CREATE
     statements = (each.format_map(POSTGRES) for each in (*for_tasks, *schema.CREATE))
     return "".join(f"{each};\n" for each in statements)
 

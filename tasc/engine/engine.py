@@ -24,6 +24,7 @@ from supervisors.lowlevel import (
     wake_all,
 )
 from tasc.config.declarations import Declarations
+from tasc.engine.activity import Sampler
 from tasc.engine.deadline import Deadline, after_grace
 from tasc.engine.tree import Tree
 from tasc.errors import (
@@ -88,7 +89,7 @@ class Engine:
         self.settings, self.env, self.stored = settings, env, stored
         self.declarations = declarations
         self.applying = threading.RLock()
-        """A start, a reload and a decorator must each see what the others have started."""
+        """A start and each reload must see what the others have started."""
         self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
         self.pools: dict[str, RunningPool] = {}
@@ -99,6 +100,8 @@ class Engine:
             from tasc.cluster import service
 
             self.cluster = service.Cluster(settings, env, stored().tasks)
+        store = None if self.cluster is None else stored
+        self.sampler = Sampler(env.system, self.schedulers, self.pools, store)
         self._tree: Tree | None = None
         self._services: Sequence[Service] = ()
         self._by_key: dict[Hashable, dict[str, Scheduler]] = {}
@@ -126,6 +129,7 @@ class Engine:
             self._tree = Tree(first, last, self._stop_before_the_root, system)
             lifetime_of(self._tree.root).watch(self, lambda _reason: self.begin_stop(0))
             at_exit.register(self._stop_at_exit)
+            self.sampler.start()
             log.info("runtime_started", node=self.env.node)
 
     @property
@@ -148,11 +152,8 @@ class Engine:
         if self.is_stopping:
             raise NotRunning("the runtime has stopped; make a new one")
 
-    def nodes(self) -> list[dict[str, Any]]:
-        if self.cluster is not None:
-            return self.cluster.nodes()
-        owns = sum(len(each.tasks) for each in list(self.schedulers.values()))
-        return [{"name": self.env.node, "owns": owns, "stands_by": 0, "is_this": True}]
+    def nodes(self) -> list[str]:
+        return [self.env.node] if self.cluster is None else self.cluster.nodes()
 
     def store_state(self) -> dict[str, Any] | None:
         if self.cluster is None:
@@ -399,6 +400,7 @@ class Engine:
 
     def _wind_down(self, tree: Tree) -> None:
         log.info("runtime_stopping", node=self.env.node)
+        self.sampler.close()
         schedulers, deadline = list(self.schedulers.values()), self._deadline
         for scheduler in schedulers:
             shutdown.start_no_more(scheduler)

@@ -1,6 +1,6 @@
 """A pool in memory, as its runtime sees it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
 from tasc.execution.env import ExecutionEnv
@@ -52,6 +52,9 @@ class MemoryPoolRun:
 
     def summaries(self, limit: int) -> list[JobSummary]:
         return self._dispatcher.table.summaries(limit)
+
+    def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
+        return self._dispatcher.table.newest(status, before)
 
     def begin_stop(self) -> None:
         shutdown.begin_stop(self._dispatcher)

@@ -1,14 +1,16 @@
 """Which jobs a pool has, and what it remembers of those that have ended."""
 
+import heapq
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from supervisors import ActorSystem
+from tasc.execution.fair import fairly
 from tasc.jobs import lifecycle as to
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import CANCELLED, UNDER_WAY, JobStatus
+from tasc.jobs.lifecycle import CANCELLED, ENDS, UNDER_WAY, JobStatus
 from tasc.jobs.record import JobRecord
 from tasc.jobs.views import JobSummary
 
@@ -52,6 +54,18 @@ class JobTable:
         members = [job for group in list(self.groups)[:limit] for job in group.members[:limit]]
         live = map(_fields_of, (*unfinished[:limit], *retained[-limit:], *members))
         return list({each[0]: JobSummary(*each) for each in (*self._recent.copy(), *live)}.values())
+
+    def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
+        """Those with this status and a lower id than `before`, of all that are remembered."""
+        members = [job for group in list(self.groups) for job in group.members]
+        ended = {each[0]: each for each in self._recent.copy()}
+        ended |= {job.id: _fields_of(job) for job in [*self.retained.values(), *members]}
+        unfinished = [] if status in ENDS else list(self.unfinished.values())
+        is_wanted = (job for job in fairly(reversed(unfinished)) if status in (None, job.status))
+        live = (_fields_of(job) for job in is_wanted if job.id < before and job.id not in ended)
+        for each in heapq.merge(sorted(ended.values(), reverse=True), live, reverse=True):
+            if each[0] < before and status in (None, each[2]):
+                yield JobSummary(*each)
 
     def add(self, job: JobRecord) -> None:
         self.unfinished[job.id] = job

@@ -11,7 +11,7 @@ import msgspec
 
 from supervisors import Clock
 from tasc.errors import StoreError
-from tasc.store import history, runs, sql
+from tasc.store import activity, history, runs, sql
 from tasc.store.database import Database, Lock, Rows, Statement, Values
 from tasc.store.history import NewRun
 
@@ -170,6 +170,14 @@ class Store:
 
     def schedulers_with_runs(self) -> list[str]:
         return history.schedulers(self._db, self._namespace) if self.has_history else []
+
+    def add_activity(self, sample: Sequence[float]) -> None:
+        if self.has_history:
+            values = self._values(**dict(zip(activity.FIELDS, sample, strict=True)))
+            self._db.write([(activity.ADD, values), (activity.TRIM, values)], None)
+
+    def activity(self) -> Rows:
+        return self._read(activity.READ, self._values()) if self.has_history else []
 
     def book(self, scheduler: str, seconds: float, horizon: float) -> float:
         """Book a stretch of a scheduler's rate, and return how long it is until that begins."""

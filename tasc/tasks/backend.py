@@ -5,7 +5,7 @@ A task's requests and commits go out through a `TaskBackend`. The answers come b
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, Protocol
 
 from supervisors.lowlevel import Reason, Timer
@@ -97,6 +97,10 @@ class TaskBackend(Protocol):
         """Between runs. If not, it may be handed to another node, and will be woken or revoked."""
         return True
 
+    def is_failing(self, task: Task) -> bool:
+        """Did its last run fail, on whichever node?"""
+        return task.stats.is_failing
+
     def is_cut_off(self, task: Task) -> bool:
         """Is it only kept here in the hope that its run will still count?"""
         return False
@@ -130,8 +134,8 @@ class TaskBackend(Protocol):
         """A snapshot of a task that this node has no part in."""
         return None
 
-    def all_elsewhere(self) -> Iterable[Task]:
-        return ()
+    def all_elsewhere(self) -> Iterator[Task]:
+        return iter(())
 
 
 def replay_from(task: Task, listener: Receiver) -> None:

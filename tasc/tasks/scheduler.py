@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from supervisors.lowlevel import Reason, run_or_repair, run_shielded, safe_repr
@@ -110,7 +110,7 @@ class Scheduler:
     def warn_if_never_used(self) -> None:
         """At most once."""
         has_had_one, self._has_had_a_task = self._has_had_a_task, True
-        if not has_had_one and not self.declared and not self.backend.all_elsewhere():
+        if not has_had_one and not self.declared and not any(self.backend.all_elsewhere()):
             log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
 
     def declare(self, ids: Container[Hashable]) -> None:
@@ -168,10 +168,17 @@ class Scheduler:
         return task
 
     def listed(self) -> list[Task]:
+        return list(self.each_listed())
+
+    def each_listed(self) -> Iterator[Task]:
         """The live tasks, those of other nodes, and the last evicted ones."""
-        others = {task.id: task for task in list(self.evicted.values())}
-        others |= {task.id: task for task in self.backend.all_elsewhere()}
-        return [*self.tasks.values(), *(t for id, t in others.items() if id not in self.tasks)]
+        evicted = self.evicted.copy()
+        yield from list(self.tasks.values())
+        for task in self.backend.all_elsewhere():
+            evicted.pop(task.id, None)
+            if task.id not in self.tasks:
+                yield task
+        yield from (task for id, task in evicted.items() if id not in self.tasks)
 
     def with_task(self, task_id: Hashable, function: Callable[..., T], *args: Any) -> T:
         """Call `function(task, *args)` under the lock of the live task, made if need be."""

@@ -32,15 +32,21 @@ class Failure(NamedTuple):
 class TaskStats:
     """One task's counts on this node. `SchedulerStats` counts for both."""
 
-    __slots__ = ("crashes", "last_error", "runs", "task_id", "timeouts")
+    __slots__ = ("_runs_at_error", "crashes", "last_error", "runs", "task_id", "timeouts")
 
     def __init__(self, task_id: Hashable) -> None:
         self.task_id = task_id
         self.runs = self.crashes = self.timeouts = 0
         self.last_error: BaseException | None = None
+        self._runs_at_error = -1
+
+    @property
+    def is_failing(self) -> bool:
+        """No run has returned since its last error."""
+        return self.runs == self._runs_at_error
 
     def note_error(self, error: BaseException) -> None:
-        self.last_error = error
+        self.last_error, self._runs_at_error = error, self.runs
 
 
 class Histogram:

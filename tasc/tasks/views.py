@@ -11,6 +11,7 @@ from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import format_traceback, summary
+from tasc.execution.fair import fairly
 from tasc.schedules.rules import Rule
 from tasc.settings.durations import format_duration
 from tasc.tasks.env import TaskEnv
@@ -18,7 +19,10 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import BOUNDS, Histogram
 from tasc.tasks.task import Task
 
-_TROUBLE = {"evicted": 0, "stuck": 0, "unreadable": 0, "restarting": 1, "paused": 3}
+BROKEN = ("evicted", "stuck", "unreadable")
+TROUBLES = (*BROKEN, "failing", "overdue")
+OVERDUE_SECONDS = 60.0
+_RANKS = dict.fromkeys(BROKEN, 0) | {"restarting": 1, "failing": 1, "overdue": 1, "paused": 3}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -162,26 +166,44 @@ def measure(scheduler: Scheduler) -> Metrics:
     )
 
 
-def troubled_first(
-    tasks: list[tuple[TaskEnv, Task]], limit: int | None
-) -> tuple[list[tuple[TaskEnv, Task]], Counter[str]]:
-    """At most `limit` tasks, and how many of them all have each status."""
-    statuses = [status_of(env, task) for env, task in tasks]
-    if limit is not None and len(tasks) > limit:
-        ranks = [
-            _TROUBLE.get(status, 4 if task.stats.last_error is None else 2)
-            for (_, task), status in zip(tasks, statuses, strict=True)
-        ]
-        chosen = heapq.nsmallest(limit, range(len(tasks)), key=ranks.__getitem__)
-        tasks = [tasks[index] for index in chosen]
-    return tasks, Counter(statuses)
+def trouble_by(status: str, is_failing: bool, due: float | None, now: float) -> str | None:
+    """One of `TROUBLES`, if any. A task that is running has no `due`."""
+    if status in BROKEN:
+        return status
+    if status in ("paused", "lingering"):
+        return None
+    if is_failing:
+        return "failing"
+    return "overdue" if due is not None and due < now - OVERDUE_SECONDS else None
+
+
+def trouble_of(env: TaskEnv, task: Task, status: str, now: float) -> str | None:
+    is_running = status == "running" or task.state.started is not None
+    due = None if is_running else _next_due(env, task)
+    return trouble_by(status, env.backend.is_failing(task), due, now)
+
+
+def rank_of(status_or_trouble: str, last_error: object) -> int:
+    """The lower, the sooner a person should see the task."""
+    return _RANKS.get(status_or_trouble, 4 if last_error is None else 2)
 
 
 def task_nodes(
     scheduler: Scheduler, limit: int | None
 ) -> tuple[tuple[Node, ...], tuple[tuple[str, int], ...]]:
-    tasks, counts = troubled_first([(scheduler.env, task) for task in scheduler.listed()], limit)
-    return tuple(task_node(*pair) for pair in tasks), tuple(counts.most_common())
+    """At most `limit` tasks, the troubled ones first, and how many of all have each status."""
+    env, counts = scheduler.env, Counter[str]()
+
+    def count_and_rank(task: Task) -> int:
+        counts[status := status_of(env, task)] += 1
+        return rank_of(status, task.stats.last_error)
+
+    tasks = scheduler.listed()
+    ranks = [count_and_rank(task) for task in fairly(tasks)]
+    if limit is not None and len(tasks) > limit:
+        chosen = heapq.nsmallest(limit, fairly(range(len(tasks))), key=ranks.__getitem__)
+        tasks = [tasks[index] for index in chosen]
+    return tuple(task_node(env, task) for task in tasks), tuple(counts.most_common())
 
 
 def task_node(env: TaskEnv, task: Task) -> Node:

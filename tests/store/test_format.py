@@ -76,7 +76,7 @@ def test_a_store_of_format_1_resumes_whole(old, clock):
         ("dormant", 1),
     ]
     assert rt.task("daily", "report").next_due == at(5 * 3600)
-    assert [node["name"] for node in rt._engine.nodes()] == ["new"]
+    assert rt._engine.nodes() == ["new"]
 
 
 def test_a_store_of_format_2_resumes_whole(tmp_path, sqlite_url, clock):

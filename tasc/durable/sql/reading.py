@@ -2,9 +2,9 @@
 
 import functools
 
-from tasc.durable.sql.phrases import NAMESPACE, PENDING, POOL, THE_JOB, TIMED
+from tasc.durable.sql.phrases import LISTED, NAMESPACE, PENDING, POOL, THE_JOB, TIMED
 from tasc.jobs.lifecycle import JobStatus
-from tasc.store.phrases import NOW, each, text, uuid
+from tasc.store.phrases import NOW, among, each, text, uuid
 
 _SHOWN = f"""CASE WHEN status = 'open' THEN 'doing'
     WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing' ELSE status END"""
@@ -31,26 +31,85 @@ COUNTS = " UNION ALL ".join(
     f"SELECT status, count(*), {NOW} - min(due) FROM tasc_job WHERE {POOL} AND {each} GROUP BY 1"
     for each in _UNFINISHED
 )
-POOLS = " UNION ".join(
-    f"SELECT DISTINCT pool FROM {rows} AND {NAMESPACE}"
-    for rows in ("tasc_job_pool WHERE TRUE", *(f"tasc_job WHERE {each}" for each in _UNFINISHED))
-)
 IS_PAUSED = f"SELECT 1 FROM tasc_job_pool WHERE {POOL} AND paused = 1"
+EDGES = """SELECT CAST(parent AS TEXT), CAST(child AS TEXT) FROM tasc_job JOIN tasc_job_edge
+    ON child = id WHERE grp = CAST(:id AS {id})"""
+
+MOST_COUNTED = 100_000
+"""A longer count would hold up a SQLite store's writers."""
+_STORED = [*(each.value for each in JobStatus if each is not JobStatus.PURGED), "open"]
+_BEFORE = "id < CAST(:start AS {id})"
+_NEWEST = "ORDER BY id DESC LIMIT :limit"
+
+
+def _with_status(status: str) -> str:
+    """In the words that let an index serve."""
+    return f"status = '{status}'" + ("" if status in ("waiting", "doing") else f" AND {LISTED}")
+
+
+def _count(condition: str) -> str:
+    rows = f"SELECT 1 FROM tasc_job WHERE {condition} LIMIT {MOST_COUNTED}"
+    return f"count(*) FROM ({rows}) AS counted"
+
+
+TALLY = " UNION ALL ".join(
+    f"SELECT '{each}', {_count(f'{POOL} AND {_with_status(each)}')}" for each in _STORED
+)
+COUNT_WAITING = "SELECT " + _count(f"{NAMESPACE} AND status = 'waiting'")
+
+_WITH_POOLS = [f"tasc_job WHERE {each}" for each in (*_UNFINISHED[:2], LISTED)]
+_NEXT_POOLS = " UNION ALL ".join(
+    f"SELECT * FROM (SELECT pool FROM {rows} AND {NAMESPACE} AND pool > :after "
+    "ORDER BY pool LIMIT 1) AS first"
+    for rows in ("tasc_job_pool WHERE TRUE", *_WITH_POOLS)
+)
+NEXT_POOL = f"SELECT min(pool) FROM ({_NEXT_POOLS}) AS pools"
 
 
 @functools.cache
-def listing(has_pool: bool, status: JobStatus | None, is_overview: bool) -> str:
-    """A page beyond `:start`. An overview goes back in time, with groups and without values."""
-    conditions = [POOL if has_pool else NAMESPACE]
-    if status is not None:
-        conditions.append(f"{_SHOWN} = '{status}'")
-    if status not in (None, "undoing") and not (is_overview and status == "doing"):
-        conditions.append(f"status = '{status}'")  # So that an index can serve.
-    elif status == "doing":  # That of a group is `open`.
-        conditions.append("(status = 'doing' OR (grp IS NOT NULL AND status = 'open'))")
-    if is_overview:
-        columns, page = _COLUMNS, "id < CAST(:start AS {id}) ORDER BY tasc_job.id DESC"
+def listing(status: JobStatus | None) -> str:
+    """A page of a pool's jobs after `:start`."""
+    conditions = [POOL, "handler IS NOT NULL AND id > CAST(:start AS {id})", _shown_as(status)]
+    if status not in (None, "undoing"):
+        conditions.append(_with_status(status))
+    return f"""SELECT {_IN_FULL} FROM tasc_job WHERE {" AND ".join(conditions)}
+        ORDER BY tasc_job.id LIMIT :limit"""
+
+
+# An overview has groups too, and no values. It goes back in time from `:start`.
+
+
+@functools.cache
+def glance(has_pool: bool, status: JobStatus | None) -> str:
+    """An overview of the next 2,000 rows only. Most often they fill the page."""
+    ids = f"SELECT id FROM tasc_job WHERE {_BEFORE} ORDER BY id DESC LIMIT 2000"
+    return _overview(ids, POOL if has_pool else NAMESPACE, status)
+
+
+@functools.cache
+def overview(status: JobStatus | None) -> str:
+    """Of one pool, from the indexes, however many other jobs there are."""
+    if status is None:
+        conditions = [f"{POOL} AND {_with_status(each)}" for each in _STORED]
+    elif status == "undoing":  # During an attempt at its undo, a member is stored as any job is.
+        groups = f"SELECT id FROM tasc_job WHERE {NAMESPACE} AND {_with_status(status)}"
+        conditions = [f"grp {among(groups)} AND pool = :pool"]
     else:
-        columns = _IN_FULL
-        page = "handler IS NOT NULL AND id > CAST(:start AS {id}) ORDER BY tasc_job.id"
-    return f"SELECT {columns} FROM tasc_job WHERE {' AND '.join([*conditions, page])} LIMIT :limit"
+        stored = ["doing", "open"] if status == "doing" else [status]
+        conditions = [f"{POOL} AND {_with_status(each)}" for each in stored]
+    parts = []
+    for condition in conditions:
+        ids = f"SELECT id FROM tasc_job WHERE {condition} AND {_shown_as(status)}"
+        if not condition.endswith(LISTED):  # Else a planner would walk all jobs by id.
+            ids = f"SELECT id FROM ({ids} LIMIT {2**31 - 1}) AS unsorted WHERE TRUE"
+        parts.append(f"SELECT id FROM ({ids} AND {_BEFORE} {_NEWEST}) AS newest")
+    return _overview(" UNION ALL ".join(parts), "TRUE", status)
+
+
+def _overview(ids: str, condition: str, status: JobStatus | None) -> str:
+    return f"""SELECT {_COLUMNS} FROM tasc_job WHERE id {among(ids)} AND {condition}
+        AND {_shown_as(status)} ORDER BY tasc_job.id DESC LIMIT :limit"""
+
+
+def _shown_as(status: JobStatus | None) -> str:
+    return "TRUE" if status is None else f"{_SHOWN} = '{status}'"

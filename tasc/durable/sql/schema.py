@@ -21,7 +21,7 @@ until it undoes or ends. An undo takes its member's row through `waiting` and `d
 | `history` | Each status and its time, as in `waiting@1735689600.5 doing@1735689601`. |
 """
 
-from tasc.durable.sql.phrases import HAS_DEADLINE, OWES_UNDO, TIMED
+from tasc.durable.sql.phrases import HAS_DEADLINE, LISTED, OWES_UNDO, TIMED
 
 FORMAT = 1
 
@@ -55,7 +55,7 @@ _TABLES = (
     PRIMARY KEY (namespace, pool)
 )""",
 )
-# All but `ended`, `failed` and `member` hold no job that is over, and so stay small.
+# All but `ended`, `listed` and `member` hold no job that is over, and so stay small.
 _INDEXES = {
     "ready": "(namespace, pool, suspect, priority DESC, due, id) WHERE status = 'waiting'",
     "timed": f"(namespace, due) WHERE {TIMED}",
@@ -65,7 +65,7 @@ _INDEXES = {
     "unsettled": "(namespace, unsettled) WHERE unsettled IS NOT NULL",
     "member": "(grp, status) WHERE grp IS NOT NULL",
     "owed": f"(grp, id) WHERE {OWES_UNDO}",
-    "failed": "(namespace, status, id) WHERE status = 'error' OR status = 'undo_failed'",
+    "listed": f"(namespace, pool, status, id) WHERE {LISTED}",
     "ended": "(namespace, purge_at) WHERE purge_at IS NOT NULL",
 }
 

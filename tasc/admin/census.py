@@ -1,0 +1,152 @@
+"""One pass over all tasks, from which they are counted, searched and listed."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import msgspec
+
+from tasc.admin.replies import Reply, task_row
+from tasc.admin.sources import Source, store_of
+from tasc.admin.words import spell
+from tasc.engine.engine import Engine
+from tasc.engine.stored import Stored
+from tasc.errors import TascError
+from tasc.execution.fair import fairly
+from tasc.tasks.env import TaskEnv
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import Task
+from tasc.tasks.views import describe_task, rank_of, status_of, task_node, trouble_of
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    """The collector does not track it, or 100,000 new ones would set off a long collection."""
+
+    scheduler: str
+    id: Hashable
+    path: str
+    status: str
+    trouble: str | None
+    rank: int
+    key: str | None = None
+    """In the store, if it was read from there."""
+    unreadable: Task | None = None
+    """It is kept, since it may not be found by its id."""
+
+
+class Census:
+    def __init__(self, source: Source, schedulers: Iterable[str]) -> None:
+        self.schedulers = list(schedulers)
+        self.entries: list[Entry] = []
+        """The troubled ones first."""
+        self.counts = Counter[tuple[str, str, str | None]]()
+        """By scheduler, status and trouble."""
+        self.owns, self.stands_by = Counter[tuple[str, str]](), Counter[str]()
+        by_rank: list[list[Entry]] = [[] for _ in range(5)]
+        for name in self.schedulers:
+            for entry, nodes in fairly(_entries(source, name)):
+                by_rank[entry.rank].append(entry)
+                self.counts[name, entry.status, entry.trouble] += 1
+                if nodes:
+                    self.owns[nodes[0], name] += 1
+                for node in nodes[1:]:
+                    self.stands_by[node] += 1
+        for entries in by_rank:
+            self.entries += entries
+
+    def count_by_status(self, scheduler: str = "") -> Counter[str]:
+        return self._count_by(1, scheduler)
+
+    def count_by_trouble(self, scheduler: str = "") -> Counter[str]:
+        return self._count_by(2, scheduler)
+
+    def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
+        """What is empty matches all."""
+        found, text = self.entries, text.casefold()
+        if scheduler:
+            found = [each for each in fairly(found) if each.scheduler == scheduler]
+        if wanted := status_or_trouble:
+            found = [each for each in fairly(found) if wanted in (each.status, each.trouble)]
+        return [each for each in fairly(found) if text in each.path.casefold()] if text else found
+
+    def _count_by(self, column: int, scheduler: str) -> Counter[str]:
+        totals = Counter[str]()
+        for key, count in self.counts.items():
+            if (name := key[column]) is not None and scheduler in ("", key[0]):
+                totals[name] += count
+        return totals
+
+
+def of_all(source: Source) -> Census:
+    if isinstance(source, Stored):
+        return Census(source, source.tasks.schedulers())
+    is_readable = source.cluster is not None and not source.cluster.state()["problem"]
+    stored = source.cluster.schedulers() if source.cluster and is_readable else []
+    return Census(source, dict.fromkeys([*source.schedulers, *stored]))
+
+
+def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:
+    """As the tasks are now. Those that have ended since the census are left out."""
+    keys, store = [each.key for each in entries if each.key is not None], store_of(source)
+    stored = dict(zip(keys, store.tasks.some_tasks(keys), strict=True)) if store and keys else {}
+    rows = []
+    for entry in entries:
+        if entry.key is not None and (task := stored[entry.key]) is not None:
+            rows.append(task_row(task) | {"trouble": entry.trouble})
+        elif entry.key is None and isinstance(source, Engine):
+            with contextlib.suppress(TascError):
+                scheduler = source.scheduler(entry.scheduler)
+                row = live_row(scheduler.env, entry.unreadable or scheduler.find(entry.id))
+                rows.append(row)
+    return rows
+
+
+def live_row(env: TaskEnv, task: Task) -> Reply:
+    info = describe_task(env, task)
+    trouble = trouble_of(env, task, info.status, env.system.clock.time())
+    return task_row(info) | {"mailbox": task_node(env, task).mailbox, "trouble": trouble}
+
+
+def tasks_reply(source: Source, schedulers: Iterable[str], limit: int) -> Reply:
+    census = Census(source, schedulers)
+    counts = dict(census.count_by_status().most_common())
+    return {"tasks": rows_of(source, census.entries[:limit]), "counts": counts}
+
+
+def nodes(source: Source, _: str) -> Reply:
+    return {"nodes": node_rows(source, of_all(source))}
+
+
+def node_rows(source: Source, census: Census) -> list[Reply]:
+    names = source.nodes() if isinstance(source, Engine) else source.tasks.nodes()
+    rows = []
+    for name in dict.fromkeys(names):
+        owned = {each: count for (node, each), count in census.owns.items() if node == name}
+        row = {"name": name, "owns": sum(owned.values()), "stands_by": census.stands_by[name]}
+        is_this = isinstance(source, Engine) and name == source.env.node
+        rows.append(row | {"is_this": is_this, "schedulers": owned})
+    return rows
+
+
+def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]:
+    if isinstance(source, Engine) and (scheduler := source.schedulers.get(name)) is not None:
+        yield from _live_entries(scheduler)
+    elif (store := store_of(source)) is not None:
+        for key, task, trouble in store.tasks.troubles(name):
+            id, rank = task.task_id, rank_of(trouble or task.status, task.last_error)
+            yield (
+                Entry(name, id, f"{name}/{spell(id)}", task.status, trouble, rank, key),
+                task.nodes,
+            )
+
+
+def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
+    name, env = scheduler.name, scheduler.env
+    now = env.system.clock.time()
+    for task in scheduler.each_listed():
+        status = status_of(env, task)
+        trouble = trouble_of(env, task, status, now)
+        rank, path = rank_of(trouble or status, task.stats.last_error), f"{name}/{spell(task.id)}"
+        kept = task if status == "unreadable" else None
+        entry = Entry(name, task.id, path, status, trouble, rank, None, kept)
+        yield entry, () if task.end_reason is not None else env.backend.priority_list(task)
