@@ -79,7 +79,8 @@ class Client:
         """A durable pool, to queue on and look into. No node needs to have started it yet."""
         from tasc.durable.pool import StoredPool
 
-        return StoredPool(self._stored.watcher, options.read_one("name", name, options.plain_name))
+        name = options.read_one("name", name, options.plain_name)
+        return StoredPool(lambda: self._stored.watcher, name)
 
     def schedule(
         self,

@@ -94,8 +94,13 @@ def declare_scheduler(
     )
     if names.noted(subject, "tasc_scheduler") is None:
         names.note(subject, "tasc_scheduler", spec.name)
-    needs_arguments = is_class or not accepts(inspect.unwrap(subject), ())
+    needs_arguments = is_class or not accepts(inspect.unwrap(subject, stop=_has_own_signature), ())
     return DeclaredScheduler(spec, {} if needs_arguments else {"default": []})
+
+
+def _has_own_signature(wrapper: Callable[..., Any]) -> bool:
+    """One with `*args` is taken to need what the function inside it needs."""
+    return inspect.isfunction(wrapper) and not wrapper.__code__.co_flags & inspect.CO_VARARGS
 
 
 def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from supervisors import ActorSystem, Clock
 from supervisors.lowlevel import block, run_or_repair, run_shielded
 from tasc.config.declarations import Declarations
 from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler
-from tasc.engine.applying import apply
+from tasc.engine import applying
 from tasc.engine.engine import Engine, Service
 from tasc.errors import InvalidSetting, TascError
 from tasc.execution import hooks
@@ -20,11 +21,21 @@ from tasc.execution.env import ExecutionEnv, default_node_name
 from tasc.execution.loop import EventLoop
 from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.store_url import StoreUrl
 from tasc.tasks.behaviour import keys_of
 from tasc.tasks.settings import check_loadable
 
 if TYPE_CHECKING:
     from tasc.engine.stored import Stored
+
+
+_store_of_test: StoreUrl | None = None
+"""In a worker process of a runtime under test, it stands in for the application's store."""
+
+
+def _use_store_of_test(url: StoreUrl | None) -> None:
+    global _store_of_test
+    _store_of_test = url
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,11 +46,19 @@ class Launcher:
     clock: Clock | None = None
     find_transaction: FindTransaction = no_transaction
 
+    is_under_test: bool = False
+
     def __post_init__(self) -> None:
         self.engine: Engine | None = None
-        self._stored: Stored | None = None
-        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
+        self._stores: dict[StoreUrl, Stored] = {}
+        self._has_started_pools = False
+        """From then on, a decorator starts what it declares."""
+        # The locks are taken in this order.
         self._starting = threading.RLock()  # A second `start` must wait for the first to end.
+        # A start must neither miss what a decorator declares, nor start it too. No user code runs
+        # under this, since that may import a module with decorators on another thread.
+        self._declaring = threading.RLock()
+        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
 
     def open_control_socket(self, path: Path) -> None:
         """At the start."""
@@ -51,29 +70,29 @@ class Launcher:
             if self.engine is None:
                 settings, system = self.settings, ActorSystem(self.clock)
                 node = settings.node or default_node_name()
-                env = ExecutionEnv(
-                    system, loop, node, self.runtime, settings.setup, settings.around
-                )
+                use_store = functools.partial(_use_store_of_test, settings.store)
+                hooks = settings.setup, settings.around, use_store if self.is_under_test else None
+                env = ExecutionEnv(system, loop, node, self.runtime, *hooks)
                 self.engine = Engine(settings, env, self.ensure_stored, self.declarations)
             return self.engine
 
     def ensure_stored(self) -> Stored:
-        from tasc.engine.stored import Stored
-
-        if (url := self.settings.store) is None:
+        if self.settings.store is None:
             raise TascError(
                 'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
             )
+        url = _store_of_test or self.settings.store
         with self._making:
-            if self._stored is None:
-                namespace = self.settings.namespace
-                self._stored = Stored(url, namespace, (), self.clock, self.find_transaction)
-                whole = self.declarations.whole()
+            if url not in self._stores:
+                from tasc.engine.stored import Stored
+
+                namespace, whole = self.settings.namespace, self.declarations.whole()
+                self._stores[url] = Stored(url, namespace, (), self.clock, self.find_transaction)
                 for pool in whole.pools.values():
                     self._learn(pool)
                 for scheduler in whole.schedulers.values():
                     self._learn(scheduler)
-            return self._stored
+            return self._stores[url]
 
     def name_of(self, key: object) -> str | None:
         """That of the declared scheduler for which this class or function stands."""
@@ -96,7 +115,7 @@ class Launcher:
         hooks.set_up(self.settings.setup)
         whole = self.declarations.whole()
         for declared in whole.schedulers.values():
-            if declared.written is None:  # Only now is a decorated function in its module.
+            if declared.is_decorated:  # Only now is its function in its module.
                 check_loadable(declared.spec, self.settings.setup)
         return whole
 
@@ -104,7 +123,14 @@ class Launcher:
         self.check()
         run_shielded(engine.start, self._services(engine))
         with engine.applying:
-            apply(engine, Config(self.settings), self.declarations.whole())
+            with self._declaring:
+                whole = self.declarations.whole()
+                only_pools = Config(self.settings, pools=whole.pools)
+                applying.apply(engine, Config(self.settings), only_pools)
+                self._has_started_pools = True
+            applying.apply(engine, only_pools, whole)
+            with self._declaring:  # A subscriber may have started after a decorator's scheduler.
+                applying.subscribe(engine, self.declarations.whole())
 
     def _services(self, engine: Engine) -> list[Service]:
         services: list[Service] = []
@@ -128,18 +154,15 @@ class Launcher:
     # What decorators declare
 
     def add_scheduler(self, declared: DeclaredScheduler) -> None:
-        with self._starting:
-            self.declarations.check_scheduler_name(name := declared.spec.name)
+        with self._declaring:
+            self.declarations.check_scheduler_name(declared.spec.name)
             if (engine := self._running_engine()) is not None:
-                with engine.applying:
-                    whole = self.declarations.whole()
-                    more = {**whole.schedulers, name: declared}
-                    apply(engine, whole, dataclasses.replace(whole, schedulers=more))
+                applying.add_scheduler(engine, self.declarations.whole(), declared)
             self.declarations.add_scheduler(declared)
             self._learn(declared)
 
     def add_jobs(self, pool: str, functions: Mapping[str, Callable[..., Any]]) -> None:
-        with self._starting:
+        with self._declaring:
             engine = self._running_engine()
             running = None if engine is None else engine.pools.get(pool)
             is_in_memory = running is not None and not running.spec.settings.durable
@@ -155,15 +178,14 @@ class Launcher:
     def _running_engine(self) -> Engine | None:
         if (engine := self.engine) is None or engine.is_stopping or engine.env.is_inherited:
             return None
-        return engine if engine.has_started else None
+        return engine if self._has_started_pools else None
 
     def _learn(self, declared: DeclaredPool | DeclaredScheduler) -> None:
-        if self._stored is None:
-            return
-        if isinstance(declared, DeclaredScheduler):
-            self._stored.tasks.learn(declared.spec.name, declared.spec.settings.types or ())
-        elif declared.spec.settings.durable:
-            self._stored.jobs.learn(declared.spec)
+        for stored in list(self._stores.values()):
+            if isinstance(declared, DeclaredScheduler):
+                stored.tasks.learn(declared.spec.name, declared.spec.settings.types or ())
+            elif declared.spec.settings.durable:
+                stored.jobs.learn(declared.spec)
 
 
 def wait_for_stop(engine: Engine, seconds_left: Callable[[], float]) -> bool:

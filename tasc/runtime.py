@@ -32,7 +32,7 @@ from tasc.launcher import Launcher, wait_for_stop
 from tasc.schedules.own import ScheduleOptions, read_changes
 from tasc.settings import options
 from tasc.settings.durations import Duration
-from tasc.settings.options import check_timeout
+from tasc.settings.options import check_timeout, plain_name, read_one
 from tasc.settings.runtime import RuntimeSettings
 from tasc.settings.slips import Slip
 from tasc.subscriptions.delivery import key_of
@@ -164,6 +164,7 @@ class Runtime:
             decorators.make_queueable(function, own_name, options, lambda: self._pool_for(pool))
             return function
 
+        read_one("pool", pool, plain_name)
         return declare if function is None else declare(function)
 
     # Starting and stopping
@@ -175,8 +176,7 @@ class Runtime:
         if threading.current_thread() is not threading.main_thread():
             raise TascError("only the main thread gets signals; use start() and wait() here")
         with Signals() as signals:
-            if self._launcher.declarations.base.path is not None:
-                signals.take_sighup()
+            signals.take_sighup()
             with self:
                 while not signals.is_over(self._started_engine, math.inf):
                     self.wait(0.1)
@@ -448,6 +448,8 @@ class Runtime:
         if callable(value):
             example = 'every("5m")' if key == "interval" else 'cron("0 6 * * *")'
             raise InvalidSetting(key, ..., f"it is missing; write @rt.{example}")
+        if key in settings:
+            raise InvalidSetting(key, settings[key], f"it is given twice; keep only {value!r}")
 
         def declare(subject: F) -> F:
             given = settings | {key: value}
@@ -472,7 +474,9 @@ class Runtime:
 
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
-        self._stand_in = dataclasses.replace(self._own, settings=settings, clock=clock)
+        self._stand_in = dataclasses.replace(
+            self._own, settings=settings, clock=clock, is_under_test=True
+        )
         try:
             yield
         finally:

@@ -67,7 +67,7 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     ids = [str(id) for id in itertools.islice(scheduler.tasks, 10)]
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")
-    if ids or scheduler.written is None:
+    if ids or scheduler.is_decorated:
         yield f"  tasks    {', '.join(ids) or 'those that the program schedules'}"
     else:
         yield f"  warning  {NO_TASK}"

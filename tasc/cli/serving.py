@@ -39,8 +39,7 @@ def serve(target: str, how: How) -> int:
     launcher = launcher_of(runtime := open_runtime(target))
     if signals.should_stop:  # Importing the tasks' modules may have taken a while.
         return 0
-    if launcher.declarations.base.path is not None:
-        signals.take_sighup()
+    signals.take_sighup()
     as_json, with_repl = how.as_json, how.with_repl
     socket_problem = _ask_for_control_socket(launcher, how.control)
     printer = Child("(stdout)", Printer, (as_json, signals.ask_to_stop))

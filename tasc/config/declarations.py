@@ -20,7 +20,7 @@ class Declarations:
         self._schedulers: dict[str, DeclaredScheduler] = {}
         self._subscribers: dict[str, DeclaredSubscriber] = {}
         self._pools: dict[str, DeclaredPool] = {}
-        """Those that only a decorator names."""
+        """Those that a decorator names, as they are while `base` does not have them."""
         self._jobs: dict[str, dict[str, Callable[..., Any]]] = {}
         """By pool. Its handlers are a view of these, so that a running pool learns of new ones."""
 
@@ -60,8 +60,8 @@ class Declarations:
                     raise InvalidSetting("name", name, _TAKEN.format("job"))
         if self.would_be_durable(pool):
             self.with_handlers(declared.spec)  # It raises if a setting is only for memory.
-        if pool not in self.base.pools:
-            self._pools[pool] = declared
+        if pool not in self._pools:
+            self._pools[pool] = self._new_pool(pool)
         self._jobs.setdefault(pool, {}).update(functions)
         return self._with_jobs(declared)
 

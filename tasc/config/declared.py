@@ -23,7 +23,11 @@ class DeclaredScheduler:
     schedules: Mapping[Hashable, Mapping[str, object]] = field(default_factory=dict)
     """Of those that have their own."""
     written: Mapping[str, object] | None = None
-    """Without its tasks. `None` if it is from a decorator."""
+    """Without its tasks."""
+
+    @property
+    def is_decorated(self) -> bool:
+        return self.written is None
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,14 +27,14 @@ from tasc.values.codec import Codec
 FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
-def load(path: str | os.PathLike[str], store: Any = ...) -> Config:
+def load(path: str | os.PathLike[str], store: Any = ..., is_reload: bool = False) -> Config:
     """Read and check a config file, importing what it names. Raises `ConfigError`.
 
     `store` stands in for the file's. With `None`, its durable pools become pools in memory.
     """
     top = Table.read(Path(path))
     top.allow_only(["runtime", "schedulers", "subscribers", "pools"])
-    runtime = _read_runtime(top.take_table("runtime"), store)
+    runtime = _read_runtime(top.take_table("runtime"), store, is_reload)
     schedulers = {
         name: _read_scheduler(name, table, runtime)
         for name, table in top.take_tables("schedulers").items()
@@ -54,7 +54,7 @@ def _keys_of(schema: type[Any]) -> list[str]:
     return [field.name for field in dataclasses.fields(schema)]
 
 
-def _read_runtime(table: Table, store: Any) -> RuntimeSettings:
+def _read_runtime(table: Table, store: Any, is_reload: bool) -> RuntimeSettings:
     for key, variable in FROM_ENVIRONMENT.items():
         if key == "store" and store is not ...:
             table.values.pop(key, None)
@@ -66,7 +66,9 @@ def _read_runtime(table: Table, store: Any) -> RuntimeSettings:
             table.values[key] = value
     written = table.read_settings(_keys_of(RuntimeSettings))
     if "setup" in written:
-        table.values["setup"] = _set_up(table, written["setup"])
+        table.values["setup"] = table.imported("setup", written["setup"])
+        if not is_reload:  # Else it has been called, or the reload is going to be refused.
+            _set_up(table, table.values["setup"], written["setup"])
     _import_list(table, "around", '["module:function"]')
     with table.placing_errors(**written | {"store": ...}):  # A store's URL may hold a password.
         settings = options.read(RuntimeSettings, table.values)
@@ -79,13 +81,11 @@ def _read_runtime(table: Table, store: Any) -> RuntimeSettings:
     return settings
 
 
-def _set_up(table: Table, reference: object) -> object:
-    setup = table.imported("setup", reference)
+def _set_up(table: Table, setup: object, reference: object) -> None:
     try:
         hooks.set_up(setup if callable(setup) else None)
     except Exception as error:
         table.fail("setup", reference, f"it raised {summary(error)}", error)
-    return setup
 
 
 def _read_pool(name: str, table: Table, has_store: bool, is_kept_in_memory: bool) -> DeclaredPool:

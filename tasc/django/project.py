@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import sys
 import tempfile
 from collections.abc import Iterator
 
@@ -26,14 +25,14 @@ class ProjectRuntime(Runtime):
 
     @property
     def _launcher(self) -> Launcher:
-        return self._stand_in or (self._for_tests if _is_under_test() else self._own)
+        return self._stand_in or (self._for_tests if settings.is_under_test() else self._own)
 
     @functools.cached_property
     def _for_tests(self) -> Launcher:
         self._folder = tempfile.TemporaryDirectory()
         store = self._own.settings.store and read_url(f"sqlite:///{self._folder.name}/tasc.db")
         own = dataclasses.replace(self._own.settings, store=store, control=None, metrics=None)
-        return dataclasses.replace(self._own, settings=own)
+        return dataclasses.replace(self._own, settings=own, is_under_test=True)
 
     def _declare(self, config: Config, clock: Clock | None) -> None:
         super()._declare(config, clock)
@@ -51,11 +50,6 @@ def _find_transaction(own_database: str | None, store: StoreUrl) -> Transaction 
     if not connection.in_atomic_block:
         return None
     return Transaction(connection if store.secret == own_database else None, transaction.on_commit)
-
-
-def _is_under_test() -> bool:
-    # Django has no public sign of it. `setup_test_environment` sets this, under pytest too.
-    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
 try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 import django
 from django.conf import settings
-from django.db import connection
+from django.db import connection, connections
 from django.utils.module_loading import import_string
 
 from tasc.django import databases
@@ -36,7 +37,7 @@ def read() -> dict[str, Any]:
     return {
         **given,
         "store": given["store"] if "store" in given else default_store(),
-        "setup": functools.partial(_set_up, _imported_at_need(given.get("setup"))),
+        "setup": _Setup(_imported_at_need(given.get("setup")), {}),
         "around": around,
     }
 
@@ -64,10 +65,29 @@ def _call_by_name(name: str, *args: object) -> Any:
     return import_string(name.replace(":", "."))(*args)
 
 
-def _set_up(own: Callable[[], object] | None) -> None:
-    from django.apps import apps
+def is_under_test() -> bool:
+    # Django has no public sign of it. `setup_test_environment` sets this, under pytest too.
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
-    if not apps.ready:  # As in a worker process.
-        django.setup()
-    if own is not None:
-        own()
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Setup:
+    own: Callable[[], object] | None
+    test_databases: dict[str, str]
+    """Their names, by alias."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as a worker process starts. By then a test has made its databases."""
+        in_use = connections.all() if is_under_test() else []
+        return _Setup, (self.own, {each.alias: each.settings_dict["NAME"] for each in in_use})
+
+    def __call__(self) -> None:
+        from django.apps import apps
+
+        for alias, name in self.test_databases.items():
+            settings.DATABASES[alias]["NAME"] = name
+            settings.EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
+        if not apps.ready:  # As in a worker process.
+            django.setup()
+        if self.own is not None:
+            self.own()

@@ -125,7 +125,7 @@ class NodePool(StoredPool):
     """Its end cancels nothing: this node claims no more, and waits for its attempts."""
 
     def __init__(self, watcher: Watcher, run: DurablePoolRun) -> None:
-        super().__init__(watcher, run.spec.name)
+        super().__init__(lambda: watcher, run.spec.name)
         self._run = run
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -9,6 +9,7 @@ from tasc.durable.drafts import stored_key
 from tasc.durable.group import StoredGroup
 from tasc.durable.job import job_from
 from tasc.durable.sql import reading
+from tasc.durable.store import JobStore
 from tasc.durable.watcher import Watcher
 from tasc.errors import InvalidSetting, NotRunning, UnknownJob
 from tasc.execution.blocking import forbid_blocking, off_the_loop
@@ -28,10 +29,20 @@ _ONLY_KEPT = "an ended one stays for its pool's keep, or for its retention"
 class StoredPool(Pool):
     """A client's. Shutting it down only ends the queueing through this object."""
 
-    def __init__(self, watcher: Watcher, name: str) -> None:
-        self._watcher, self._store, self._name = watcher, watcher.store, name
-        self._is_shut_down = False
-        self.topic = watcher.store.topic
+    def __init__(self, watcher: Callable[[], Watcher], name: str) -> None:
+        self._present_watcher, self._name, self._is_shut_down = watcher, name, False
+
+    @property
+    def _watcher(self) -> Watcher:
+        return self._present_watcher()  # Asked each time, since a test may have put in its own.
+
+    @property
+    def _store(self) -> JobStore:
+        return self._present_watcher().store
+
+    @property
+    def topic(self) -> object:
+        return self._store.topic
 
     def __repr__(self) -> str:
         return f"<Pool {self.name!r} in {self._store.url}>"

@@ -1,11 +1,11 @@
 """Making a running tree match what is declared, at the start and at each later change.
 
-The caller holds `engine.applying`.
+The caller of `apply` holds `engine.applying`.
 """
 
+import dataclasses
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Hashable, Iterator
 
 from supervisors import StartFailed
 from supervisors.lowlevel import children_of, run_shielded
@@ -22,15 +22,36 @@ from tasc.tasks.scheduler import Scheduler
 
 def apply(engine: Engine, old: Config, new: Config) -> list[str]:
     """Returns what it did, in words."""
-    done = [*_start_pools(engine, old, new), *_start_schedulers(engine, old, new)]
+    finished: dict[str, set[Hashable]] = {}
+    done = [*_start_pools(engine, old, new), *_start_schedulers(engine, old, new, finished)]
     done += _start_subscribers(engine, old, new)
+    subscribe(engine, new)
     for name, declared in new.schedulers.items():
         if (scheduler := engine.schedulers.get(name)) is not None:  # Else code has stopped it.
-            done += _start_tasks(engine, scheduler, old.schedulers.get(name), declared)
+            earlier = old.schedulers.get(name)
+            done += _start_tasks(engine, scheduler, earlier, declared, finished.get(name, ()))
     for name in old.pools.keys() - new.pools & engine.pools.keys():
         engine.pools[name].pool.shutdown(wait=False)
         done.append(f"shut down pool {name}")
     return done
+
+
+def add_scheduler(engine: Engine, config: Config, declared: DeclaredScheduler) -> None:
+    """It runs no user code, and touches nothing else that is declared."""
+    scheduler = run_shielded(engine.start_scheduler, declared.spec, declared.tasks)
+    to_all = {name: each for name, each in config.subscribers.items() if each.sources is None}
+    only_it = {scheduler.name: declared}
+    subscribe(engine, dataclasses.replace(config, schedulers=only_it, subscribers=to_all))
+    _start_tasks(engine, scheduler, None, declared, ())
+
+
+def subscribe(engine: Engine, config: Config) -> None:
+    """Have each subscriber that is running hear all that it lists."""
+    running = children_of(engine.tree.branch("subscribers"))
+    for name, subscriber in config.subscribers.items():
+        for source in config.sources_of(subscriber) if name in running else ():
+            if source[0] in engine.schedulers and _listener(engine, source, running[name]) is None:
+                engine.subscribe(*source, running[name], subscriber.delivery)
 
 
 def _start_pools(engine: Engine, old: Config, new: Config) -> Iterator[str]:
@@ -43,7 +64,10 @@ def _start_pools(engine: Engine, old: Config, new: Config) -> Iterator[str]:
             yield f"resized pool {name}"
 
 
-def _start_schedulers(engine: Engine, old: Config, new: Config) -> Iterator[str]:
+def _start_schedulers(
+    engine: Engine, old: Config, new: Config, finished: dict[str, set[Hashable]]
+) -> Iterator[str]:
+    """For each that it replaces, it notes in `finished` the declared tasks that had stopped."""
     replaced = {
         name: scheduler
         for name, was in old.schedulers.items()
@@ -60,6 +84,8 @@ def _start_schedulers(engine: Engine, old: Config, new: Config) -> Iterator[str]
             engine.stop_scheduler(scheduler)
             yield f"stopped scheduler {name}"
         else:
+            known = {task.id for task in scheduler.each_listed()}
+            finished[name] = old.schedulers[name].tasks.keys() - known
             handover = Handover(scheduler)
             engine.stop_scheduler(scheduler)
             handover.pass_to(engine.start_scheduler(declared.spec, declared.tasks))
@@ -81,7 +107,7 @@ def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str
     for name, subscriber in new.subscribers.items():
         earlier, sources = old.subscribers.get(name), new.sources_of(subscriber)
         if earlier is None or earlier.written != subscriber.written:
-            running[name] = _start(engine, subscriber)
+            _start(engine, subscriber)
             yield f"started subscriber {name}"
         elif name not in running:  # It was evicted, or stopped by a command.
             continue
@@ -91,14 +117,11 @@ def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str
                 if (listener := _listener(engine, source, running[name])) is not None:
                     listener.close()
             yield f"changed what subscriber {name} hears"
-        for source in sources:
-            if source[0] in engine.schedulers and _listener(engine, source, running[name]) is None:
-                engine.subscribe(*source, running[name], subscriber.delivery)
 
 
-def _start(engine: Engine, subscriber: DeclaredSubscriber) -> Any:
+def _start(engine: Engine, subscriber: DeclaredSubscriber) -> None:
     try:
-        return engine.start_child(subscriber.child)
+        engine.start_child(subscriber.child)
     except StartFailed as error:
         raise TascError(f"a subscriber of the config file: {error}") from error.__cause__
 
@@ -109,13 +132,18 @@ def _listener(engine: Engine, source: Source, ref: object) -> Receiver | None:
 
 
 def _start_tasks(
-    engine: Engine, scheduler: Scheduler, old: DeclaredScheduler | None, new: DeclaredScheduler
-) -> Iterator[str]:
+    engine: Engine,
+    scheduler: Scheduler,
+    old: DeclaredScheduler | None,
+    new: DeclaredScheduler,
+    finished: Container[Hashable],
+) -> list[str]:
     scheduler.declare(new.tasks)
     changed = tasks_to_schedule(old, new)
-    is_replaced = old is None or old.written != new.written
-    missing = [id for id in new.tasks if is_replaced and id not in scheduler.tasks]
-    for task_id in dict.fromkeys([*changed, *missing]):
+    has_just_started = old is None or old.written != new.written
+    unfinished = [id for id in new.tasks if id not in finished] if has_just_started else []
+    not_handed_over = [id for id in unfinished if id not in scheduler.tasks]
+    for task_id in dict.fromkeys([*changed, *not_handed_over]):
         own = new.schedules.get(task_id)
         engine.schedule(scheduler.name, task_id, new.tasks[task_id], keywords=own)
         if old is not None and own is None and task_id in old.schedules:
@@ -125,10 +153,10 @@ def _start_tasks(
         with task.lock:
             if task.end_reason is None:
                 scheduler.backend.give_up(task)
-    if is_replaced:  # Last, so that no stored task runs unheard or with old args.
+    if has_just_started:  # Last, so that no stored task runs unheard or with old args.
         scheduler.backend.resume_stored()
-    if old is not None:
-        for verb, ids in (("scheduled", changed), ("removed", removed)):
-            if ids:
-                more = f" and {len(ids) - 1:,} more" if ids[1:] else ""
-                yield f"{verb} {scheduler.name}/{ids[0]}{more}"
+    return [
+        f"{verb} {scheduler.name}/{ids[0]}" + (f" and {len(ids) - 1:,} more" if ids[1:] else "")
+        for verb, ids in (("scheduled", changed), ("removed", removed))
+        if ids and old is not None
+    ]

@@ -43,19 +43,21 @@ def _reload(engine: Engine) -> list[str]:
     if old.path is None:
         raise TascError("the runtime has no config file; a change of its code needs a restart")
     try:
-        new = declarations.whole(base := load(old.path, old.store_override))
+        new = declarations.whole(base := load(old.path, old.store_override, is_reload=True))
     except (ConfigError, InvalidSetting) as error:
         raise ConfigError(f"{error}; {_UNCHANGED}") from error.__cause__
     if keys := [*keys_that_need_a_restart(old, new), *_in_use_by_code(engine, old, new)]:
         raise ConfigError(f"{old.path}: changing {', '.join(keys)} needs a restart; {_UNCHANGED}")
-    # Pools and subscribers may fail to start, so they come before all that cannot be taken back.
-    first = dataclasses.replace(old, pools={**new.pools, **old.pools}, subscribers=new.subscribers)
+    # New pools and subscribers may fail to start. So the tree first gets only those, which can be
+    # taken back, and then the rest.
+    pools = {**new.pools, **old.pools}
+    halfway = dataclasses.replace(old, pools=pools, subscribers=new.subscribers)
     try:
-        done = apply(engine, old, first)
+        done = apply(engine, old, halfway)
     except TascError as error:
-        apply(engine, first, old)
+        apply(engine, halfway, old)
         raise ConfigError(f"{error}; the earlier config is in force") from error.__cause__
-    done += apply(engine, first, new)
+    done += apply(engine, halfway, new)
     declarations.rebase(base)
     return done
 

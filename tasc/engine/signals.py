@@ -30,7 +30,6 @@ class Signals:
             self._handle(number, self._on_stop_signal)
 
     def take_sighup(self) -> None:
-        """For a runtime with a config file. Any other ends with its terminal, as usual."""
         if hasattr(signal, "SIGHUP"):
             self._handle(signal.SIGHUP, self._on_sighup)
 

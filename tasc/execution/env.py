@@ -51,6 +51,8 @@ class ExecutionEnv:
     """For `tasc.current().runtime`. A standalone pool has none."""
     setup: Callable[[], object] | None = None
     own_hooks: tuple[Hook, ...] = ()
+    prepare_worker: Callable[[], object] | None = None
+    """What each worker process calls before `setup`."""
     around: list[Hook] = field(default_factory=list)
     """Those of the whole process, and then `own_hooks`."""
     _forks: int = field(default_factory=lambda: _forks)

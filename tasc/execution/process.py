@@ -46,7 +46,7 @@ class ProcessHost:
         self._process: Any = None
         self._pipe: Any = None
         self._hooks: tuple[bytes, bytes]
-        """`setup` and `around`, packed apart, since loading the second may need the first."""
+        """The setups and `around`, packed apart, since loading the second may need the first."""
         self._sending = threading.Lock()  # A signal must not land in the middle of an order.
         self.is_alive = True
 
@@ -67,7 +67,8 @@ class ProcessHost:
         is_new = self._process is None
         if is_new:
             call.executor.extend_timeout(call, max(call.timeout, BOOT_SECONDS))
-            self._hooks = _pack(call.executor.env.setup), _pack(call.executor.env.own_hooks)
+            env = call.executor.env
+            self._hooks = _pack([env.prepare_worker, env.setup]), _pack(env.own_hooks)
             self._spawn()
         call.runs_in(self)
         call.watch(pass_on_signal)
@@ -83,7 +84,7 @@ class ProcessHost:
 
     def check_loadable(self, thing: object, setup: object) -> None:
         """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
-        order, self._hooks = _pack((id, (thing,), None)), (_pack(setup), _pack(()))
+        order, self._hooks = _pack((id, (thing,), None)), (_pack([setup]), _pack(()))
         self._spawn()
         try:
             self._await_boot(BOOT_SECONDS)

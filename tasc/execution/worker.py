@@ -63,10 +63,11 @@ class _Order(Call):
 
 
 class _Worker:
-    def __init__(self, pipe: Any, setup: bytes, around: bytes) -> None:
+    def __init__(self, pipe: Any, setups: bytes, around: bytes) -> None:
         self._pipe, self._failure = pipe, None
         try:
-            hooks.set_up(pickle.loads(setup))
+            for setup in pickle.loads(setups):
+                hooks.set_up(setup)
             own_hooks = pickle.loads(around)
         except Exception as error:  # Each call reports it, which a death here could not.
             self._failure, own_hooks = error, ()
@@ -122,7 +123,7 @@ class _Worker:
 
 
 def serve(
-    pipe: Any, preparations: Mapping[str, Callable[[], object]], setup: bytes, around: bytes
+    pipe: Any, preparations: Mapping[str, Callable[[], object]], setups: bytes, around: bytes
 ) -> None:
     """The main function of a worker process."""
     multiprocessing.current_process().daemon = False  # So that it may start processes too.
@@ -130,7 +131,7 @@ def serve(
     _die_with_parent()
     for prepare in preparations.values():
         prepare()
-    _Worker(pipe, setup, around).serve()
+    _Worker(pipe, setups, around).serve()
 
 
 def _leave_stopping_to_the_parent() -> None:

@@ -19,6 +19,7 @@ _HINTS = {
     r"rate\((.+)\)": 'that is the form of AWS; write interval = "{0}" in place of cron',
     r"@reboot\b.*": "no time stands for that; give another line, and set immediate = true",
     r"(?:CRON_)?TZ=(\S+) (.+)": 'the zone is a setting; write cron = "{1}", timezone = "{0}"',
+    r"([^#]+?) #.*": 'it has a crontab\'s comment; write only "{0}"',
     r"(@\w+) \S.*": 'it has a crontab\'s command; write only "{0}"',
     r"(?:.*[ ,])?H(?:[ ,/(].*)?": "H is the form of Jenkins; write a number or *, and set jitter",
 }

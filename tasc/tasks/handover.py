@@ -2,7 +2,7 @@
 
 from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Task
+from tasc.tasks.task import Join, Task, TaskRequest
 
 
 class Handover:
@@ -10,7 +10,8 @@ class Handover:
 
     def __init__(self, old: Scheduler) -> None:
         self._old, self._listeners = old, old.listeners.everyone()
-        self._tasks = list(old.tasks.values()) if old.env.is_local else []
+        tasks = list(old.tasks.values()) if old.env.is_local else []
+        self._requests = {task: list(task.requests) for task in tasks}
         for listener in self._listeners:
             old.listeners.remove(listener)
 
@@ -23,13 +24,23 @@ class Handover:
                 new.listeners.remove(listener)
         if isinstance(self._old.backend, MemoryBackend) and isinstance(new.backend, MemoryBackend):
             new.backend.keep_history_of(self._old.backend)
-            for task in self._tasks:
-                if task.end_reason == "shutdown" and task.state.detached:
-                    new.with_task(task.id, self._go_on, task, new)
+            for old_task, requests in self._requests.items():
+                joins = (each for each in requests if isinstance(each, Join))
+                is_detached = old_task.state.detached or any(each.detached for each in joins)
+                if old_task.end_reason == "shutdown" and is_detached:
+                    new.with_task(old_task.id, self._take_over, old_task, requests, new)
 
-    def _go_on(self, task: Task, earlier: Task, new: Scheduler) -> None:
-        if task.state.due is None:
-            state, was = earlier.state, self._old.env.rule_of(earlier)
-            rule, wanted = new.rules.of(was.own, was.text), new.rules.of(state.own_schedule)
-            state.move_to_rules(rule, wanted, new.env.wall_time())
-            task.go_on_from(earlier)
+    def _take_over(
+        self, task: Task, old_task: Task, requests: list[TaskRequest], new: Scheduler
+    ) -> None:
+        if task.state.due is None and old_task.state.due is not None:
+            old_rule = self._old.env.rule_of(old_task)
+            rule_in_force = new.rules.of(old_rule.own, old_rule.text)
+            wanted = new.rules.of(old_task.state.own_schedule)
+            old_task.state.move_to_rules(rule_in_force, wanted, new.env.wall_time())
+            task.go_on_from(old_task)
+        for each in requests:
+            if not isinstance(each, Join):
+                new.backend.command(task, "trigger", each.due)
+            elif each.detached:
+                new.backend.join(task, Join(each.args, True, schedule=each.schedule))

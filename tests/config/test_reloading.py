@@ -22,6 +22,13 @@ class Count(tasc.TascBehaviour):
     def run(self, task_id, n):
         return ("continue", f"{task_id}{(n or 0) + 1}", (n or 0) + 1)
 
+class Once(tasc.TascBehaviour):
+    def run(self, task_id, _):
+        return ("stop", "once")
+
+def set_up():
+    heard.append("set up")
+
 class Ear(supervisors.Actor):
     def __init__(self, name="ear"):
         super().__init__()
@@ -146,6 +153,48 @@ def test_a_reload_that_cannot_be_applied_says_why_and_changes_nothing(site, old,
 def test_a_scheduler_whose_tasks_the_program_holds_is_not_replaced(site):
     site.rt.schedule("count", "held").ready(PATIENCE)
     assert "schedulers.count.timeout (the program" in site.edit('timeout = "1m"', 'timeout = "2m"')
+
+
+def test_a_task_that_has_finished_is_not_run_again_by_an_edit_of_its_scheduler(site):
+    site.edit("edited:Count", "edited:Once")
+    assert site.hears("1m") == ["ear once"]
+    site.edit('timeout = "1m"', 'timeout = "2m"')
+    assert site.hears("5m") == []
+
+
+def test_a_trigger_that_waits_outlasts_the_change_of_its_scheduler(site):
+    site.rt._engine.scheduler("count").executor.start_draining()
+    site.rt.trigger("count", "a")
+    assert site.hears("0s") == []
+    site.edit('timeout = "1m"', 'timeout = "2m"')
+    assert site.hears("0s") == ["ear a2"]
+
+
+def test_a_refused_reload_does_not_call_its_setup(site):
+    assert "runtime.setup" in site.edit("size = 1", 'size = 1\n[runtime]\nsetup = "edited:set_up"')
+    assert site.hears("0s") == []
+
+
+def test_a_pool_that_a_decorated_job_names_outlasts_its_table(tmp_path):
+    site = Site(tmp_path, None)
+    send = site.rt.job(pool="mail", name="send")(lambda: "sent")
+    with site.rt:
+        assert site.edit("[pools.mail]\nsize = 1", "") == "resized pool mail"
+        assert send.queue().result(PATIENCE) == "sent"
+
+
+def test_a_subscriber_may_import_decorators_as_it_starts(tmp_path):
+    site = Site(tmp_path, None)
+
+    def start_and_declare(ear):
+        ear.job = site.rt.job(name="late")(lambda: "late")
+        site.rt.every("1m", name="later")(lambda: ear.job.queue().result(PATIENCE))
+
+    sys.modules["edited"].Ear.on_start = start_and_declare
+    with site.rt:
+        later = site.rt.subscribe("later")
+        site.clock.advance("1m")
+        assert later.get(PATIENCE) == "late"
 
 
 def test_sighup_reloads_and_json_logs_say_so(tmp_path):

@@ -225,6 +225,36 @@ def test_as_current_lets_a_test_call_a_function():
         tasc.current()
 
 
+def test_running_keeps_worker_processes_and_earlier_pools_off_the_real_store(tmp_path):
+    (tmp_path / "app.py").write_text("""
+import tasc, tasc.testing
+rt = tasc.Runtime("sqlite:///real.db")
+idle = rt.client.pool("idle")
+
+@rt.every("1h", isolation="process")
+def poll():
+    return idle.queue("from a worker").id
+
+if __name__ == "__main__":
+    with tasc.testing.running(rt) as clock:
+        idle.queue("from the test")
+        clock.advance("1h")
+        print(len(rt.client.pool("idle").jobs()))
+""")
+    assert run(sys.executable, "app.py", cwd=tmp_path).stdout == "2\n"
+    assert not (tmp_path / "real.db").exists()
+
+
+def test_sighup_does_not_end_a_runtime_with_no_file(tmp_path):
+    (tmp_path / "app.py").write_text("import tasc\nrt = tasc.Runtime()")
+    with Program(*TASC, "run", "app:rt", cwd=tmp_path) as program:
+        program.says("runtime_started")
+        program.signal(signal.SIGHUP)
+        program.says("has no config file")
+        program.signal(signal.SIGTERM)
+        assert program.wait() == 0
+
+
 def test_running_refuses_a_runtime_that_is_running(rt):
     with running(rt), pytest.raises(tasc.TascError, match="running already"), running(rt):
         pass

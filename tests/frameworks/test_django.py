@@ -40,6 +40,50 @@ async def count_on_the_loop():
 """
 
 
+CROWDED_TASKS = """
+import asyncio, time
+from django.db import transaction
+
+@rt.job(pool="heavy")
+def order_elsewhere():
+    return Order.objects.create(email="elsewhere").id
+
+@rt.job
+def order_and_take_back(n):
+    with transaction.atomic():
+        Order.objects.create(email=str(n))
+        time.sleep(0.01)
+        transaction.set_rollback(n % 2 == 1)
+
+@rt.job
+async def read_slowly(seconds):
+    rows = Order.objects.aiterator(chunk_size=1)
+    return len([await asyncio.sleep(seconds) async for _ in rows])
+"""
+CROWDED_TESTS = """
+from django.test import TransactionTestCase
+from shop.tasks import *
+
+class Crowded(TransactionTestCase):
+    def test_a_worker_process_uses_the_test_database(self):
+        with running(rt):
+            assert Order.objects.get(id=order_elsewhere.queue().result(20))
+
+    def test_calls_take_turns_on_the_lent_connection(self):
+        with running(rt):
+            with rt.client.pool("default").batch():
+                jobs = [order_and_take_back.queue(n) for n in range(8)]
+            assert [job.exception(20) for job in jobs] == [None] * 8
+        assert sorted(each.email for each in Order.objects.all()) == list("0246")
+
+    def test_a_coroutine_that_ends_leaves_the_connection_to_one_that_reads(self):
+        Order.objects.bulk_create(Order(email=str(n)) for n in range(10))
+        with running(rt):
+            jobs = [read_slowly.queue(0.03), read_slowly.queue(0.001)]
+            assert [job.result(20) for job in jobs] == [10, 10]
+"""
+
+
 class Shop:
     def __init__(self, folder, store):
         self.folder, self.store, self.env = folder, store, dict(os.environ)
@@ -85,6 +129,16 @@ def shop(request, tmp_path):
 def test_its_own_tests_pass_and_leave_the_real_store_alone(shop):
     assert "Ran 3 tests" in shop.manage("test")
     assert shop.jobs() == []
+
+
+@on_sqlite
+def test_calls_of_every_kind_share_the_test_database_without_harm(shop):
+    shop.append("tasks.py", CROWDED_TASKS)
+    shop.append("tests.py", CROWDED_TESTS)
+    shop.append("settings.py", 'TASC["pools"]["heavy"] = {"isolation": "process"}\n')
+    shop.append("settings.py", 'DATABASES["default"]["TEST"] = {"NAME": "test.sqlite3"}\n')
+    assert "Ran 3 tests" in shop.manage("test", "shop.tests.Crowded")
+    assert shop.shell("print(Order.objects.count())") == ["0"]
 
 
 def test_web_workers_run_nothing_and_a_reload_of_gunicorn_loses_no_mail(shop):

@@ -32,6 +32,7 @@ OTHER_WRITERS = {
         "shutdown_seconds",
     },
     "supervisors.supervision.signals": {"message"},
+    "tasc.django.settings": {"EMAIL_BACKEND"},
     "tasc.execution.worker": {"daemon"},
     "tasc.jobs.pool": {"atexit"},
     "tasc.store.sqlite": {"text_factory"},

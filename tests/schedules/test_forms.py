@@ -40,6 +40,7 @@ def test_a_line_of_another_scheduler_means_what_it_means_there(theirs, ours):
         ("0 6 * * * /usr/bin/backup --all", 'write only "0 6 * * *"'),
         ("0 6 * * 1 root backup", 'write only "0 6 * * 1"'),
         ("@daily backup", 'write only "@daily"'),
+        ("0 6 * * * # daily", 'comment; write only "0 6 * * *"'),
         ("@reboot", "immediate = true"),
         ("@every 1h30m", 'interval = "1h30m"'),
         ("CRON_TZ=Asia/Tokyo 0 6 * * *", 'cron = "0 6 * * *", timezone = "Asia/Tokyo"'),
