@@ -123,6 +123,17 @@ def _history(name: str, store: str) -> Row:
     return Row(f"{name}: runs, each in the history", "runs/s", "rate", kept, "with none", none)
 
 
+def _dashboard(name: str, store: str | None) -> list[Row]:
+    node = ("dashboard.large_node", store)
+    late = "… a neighbour's p99 lateness", "ms", "neighbour_p99_ms"
+    return [
+        Row(f"{name}: the slowest page's median", "ms", "median_ms", node),
+        Row("… the slowest answer of all", "ms", "worst_ms", node),
+        Row("… until the first counts are in", "s", "whole_s", node),
+        Row(*late, node, "no tab", node, "alone_p99_ms"),
+    ]
+
+
 GROUPS = {
     "throughput": _beside_apscheduler("flat_out", (), ("1,000 tasks flat out", "runs/s", "rate")),
     "steady": _beside_apscheduler(
@@ -187,7 +198,10 @@ GROUPS = {
     "history": [_history("SQLite", SQLITE), _history("PostgreSQL", POSTGRES)],
     "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
     "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
+    "dashboard": _dashboard("In memory", None),
+    "sqlite-dashboard": _dashboard("SQLite", SQLITE),
+    "postgres-dashboard": _dashboard("PostgreSQL", POSTGRES),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
 }
-RUN_ONCE = {"growth"}
-"""These take minutes, and measure no speed."""
+RUN_ONCE = {"growth", "sqlite-dashboard", "postgres-dashboard"}
+"""These take minutes."""

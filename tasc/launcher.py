@@ -15,7 +15,7 @@ from tasc.config.declarations import Declarations
 from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler
 from tasc.engine import applying
 from tasc.engine.engine import Engine, Service
-from tasc.errors import InvalidSetting, TascError
+from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution import hooks
 from tasc.execution.env import ExecutionEnv, default_node_name
 from tasc.execution.loop import EventLoop
@@ -93,6 +93,14 @@ class Launcher:
                 for scheduler in whole.schedulers.values():
                     self._learn(scheduler)
             return self._stores[url]
+
+    def source(self) -> Engine | Stored:
+        """What can be looked at now: the engine while it runs, and else the store."""
+        if (engine := self._running_engine()) is not None:
+            return engine
+        if self.settings.store is None:
+            raise NotRunning("the runtime is not running in this process, and it has no store")
+        return self.ensure_stored()
 
     def name_of(self, key: object) -> str | None:
         """That of the declared scheduler for which this class or function stands."""

@@ -82,7 +82,7 @@ def of_all(source: Source) -> Census:
         return Census(source, source.tasks.schedulers())
     is_readable = source.cluster is not None and not source.cluster.state()["problem"]
     stored = source.cluster.schedulers() if source.cluster and is_readable else []
-    return Census(source, dict.fromkeys([*source.schedulers, *stored]))
+    return Census(source, dict.fromkeys([*source.schedulers.copy(), *stored]))
 
 
 def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:

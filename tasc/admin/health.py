@@ -15,7 +15,9 @@ REPLY_TIMEOUT = 2.0
 
 
 def health(engine: Engine, _: str) -> Reply:
-    problems = ["it is stopping"] if engine.is_stopping else list(_problems(engine))
+    problems = ["it is stopping"]
+    if not engine.is_stopping:
+        problems = [*stalls(engine), *_of_tasks(engine), *of_store(engine)]
     return {
         "ok": not problems,
         "healthy": not problems,
@@ -27,7 +29,7 @@ def health(engine: Engine, _: str) -> Reply:
     }
 
 
-def _problems(engine: Engine) -> Iterator[str]:
+def stalls(engine: Engine) -> Iterator[str]:
     system = engine.env.system
     probes: dict[str, Callable[[Callable[[], object]], object]] = {
         "no worker takes work": system.workers.submit,
@@ -42,6 +44,9 @@ def _problems(engine: Engine) -> Iterator[str]:
     for problem, answer in answers.items():
         if not answer.wait(deadline - time.monotonic()):
             yield problem
+
+
+def _of_tasks(engine: Engine) -> Iterator[str]:
     for scheduler in list(engine.schedulers.values()):
         tasks = filter(
             None, map(scheduler.tasks.get, list(scheduler.executor.abandoned_by_subject))
@@ -53,5 +58,8 @@ def _problems(engine: Engine) -> Iterator[str]:
         if unreadable := sorted(map(path_of, scheduler.backend.unreadable())):
             others = f", and so are {len(unreadable) - 1:,} more" if unreadable[1:] else ""
             yield f"{unreadable[0]} is unreadable{others}; `inspect` shows why"
+
+
+def of_store(engine: Engine) -> Iterator[str]:
     if (store := engine.store_state()) is not None and store["problem"]:
         yield f"the store {store['url']} fails: {store['problem']}"

@@ -10,13 +10,14 @@ from supervisors.lowlevel import printable
 def main(words: list[str] | None = None, name: str = "tasc", defaults: object = None) -> None:
     """`defaults` has, for some commands, a dict of the values that need not be given."""
     # Imported here, since each worker process imports the script that calls this.
-    from tasc.cli.commands import app
+    from tasc.cli.commands import app, with_bare_flags_filled
     from tasc.errors import ConfigError, InvalidSetting, TascError
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
+        words = with_bare_flags_filled(sys.argv[1:] if words is None else words)
         app(words, prog_name=name, default_map=defaults)
     except TascError as error:
         print(printable(f"tasc: {error}"), file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import time
 from datetime import datetime
 from importlib import metadata
@@ -11,7 +12,7 @@ from typing import Annotated
 import typer
 
 from tasc.admin.commands import AdminRequest, answer
-from tasc.cli import checking, jobs, logs, serving
+from tasc.cli import checking, jobs, logs, serving, web
 from tasc.cli.targets import Namespace, open_runtime, open_store
 from tasc.console.client import Replies, Transport, over_socket
 from tasc.console.screen import Screen
@@ -63,13 +64,16 @@ def run(
     json: AsJson = False,
     repl: Annotated[bool, typer.Option("--repl", help="Take commands while it runs.")] = False,
     control: ControlPath = None,
+    dashboard: Annotated[
+        str | None, typer.Option("--web", metavar="[HOST:PORT]", help="Serve the dashboard.")
+    ] = None,
     log_format: LogFormat = logs.Format.TEXT,
     log_level: LogLevel = logs.Level.INFO,
 ) -> None:
     """Run a config file or a module's runtime. Messages go to stdout, and logs to stderr."""
     seconds = None if duration is None else options.read_one("--for", duration, to_seconds)
     logs.send_to_stderr(log_format, log_level)
-    how = serving.How(seconds, json, repl, control, log_format is logs.Format.JSON)
+    how = serving.How(seconds, json, repl, control, dashboard, log_format is logs.Format.JSON)
     raise typer.Exit(serving.serve(config, how))
 
 
@@ -157,6 +161,18 @@ def health(control: ControlPath = None, json: AsJson = False) -> None:
 
 app.command()(jobs.jobs)
 app.command()(jobs.schema)
+app.command()(web.web)
+
+
+def with_bare_flags_filled(words: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, as that of `--web` may."""
+    pairs = itertools.zip_longest(words, words[1:], fillvalue="")
+    return [
+        f"--web={web.DEFAULT_ADDRESS}"
+        if word == "--web" and not re.fullmatch(r"(.*:)?\d+", following)
+        else word
+        for word, following in pairs
+    ]
 
 
 def _transport(control: Path | None, store: str | None, namespace: str) -> Transport:

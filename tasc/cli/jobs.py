@@ -11,7 +11,7 @@ from tasc.admin import stored_jobs
 from tasc.admin.commands import AdminRequest, replies_of
 from tasc.admin.pools import read_status
 from tasc.admin.replies import Reply
-from tasc.cli.targets import Namespace, open_store
+from tasc.cli.targets import Namespace, Store, open_store
 from tasc.console.screen import Screen
 from tasc.durable.store import schema_for_postgres
 from tasc.jobs.lifecycle import JobStatus
@@ -23,9 +23,7 @@ class Action(enum.StrEnum):
 
 
 def jobs(
-    store: Annotated[
-        str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
-    ],
+    store: Store,
     action: Annotated[Action, typer.Argument()] = Action.LIST,
     id: Annotated[str | None, typer.Argument(metavar="ID", help="A job or a group.")] = None,
     status: Annotated[

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from supervisors import Child
 from supervisors.lowlevel import log_queue
 from tasc.admin.commands import AdminRequest, answer
+from tasc.cli import web
 from tasc.cli.output import Printer
 from tasc.cli.targets import open_runtime
 from tasc.config.declared import DeclaredSubscriber
@@ -30,6 +31,7 @@ class How(NamedTuple):
     as_json: bool
     with_repl: bool
     control: Path | None
+    dashboard: str | None
     logs_as_json: bool
 
 
@@ -44,7 +46,12 @@ def serve(target: str, how: How) -> int:
     socket_problem = _ask_for_control_socket(launcher, how.control)
     printer = Child("(stdout)", Printer, (as_json, signals.ask_to_stop))
     launcher.declarations.add_subscriber(DeclaredSubscriber(printer, None, {"events": True}))
+    server = None
+    if how.dashboard is not None:
+        server = web.open_server("--web", how.dashboard, launcher.source, read_only=False)
     runtime.start()
+    if server is not None:
+        web.start(server, how.logs_as_json)
     deadline = math.inf if how.seconds is None else time.monotonic() + how.seconds
     engine, status = launcher.engine, 0
     assert engine is not None
@@ -62,6 +69,8 @@ def serve(target: str, how: How) -> int:
         runtime.wait(min(deadline - time.monotonic(), 0.1))
     last_look = next(ask(AdminRequest("tree")))
     runtime.stop()
+    if server is not None:
+        server.close()
     has_room = not with_repl and not (as_json and how.logs_as_json)
     # An abandoned actor may be the printer, stuck on a full pipe.
     if last_look is not None and has_room and not engine.env.system.abandoned:

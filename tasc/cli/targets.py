@@ -14,6 +14,9 @@ from tasc.runtime import Runtime, launcher_of
 from tasc.settings import options
 from tasc.settings.store_url import read_url
 
+Store = Annotated[
+    str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
+]
 Namespace = Annotated[str, typer.Option(metavar="NAME", help="The store's, as the nodes have it.")]
 
 _REFERENCE = re.compile(r"(?!sqlite:|postgres)([^:]*/)?([\w.-]+?)(?:\.py)?:([\w.]+)")

@@ -19,6 +19,10 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import BOUNDS, Histogram
 from tasc.tasks.task import Task
 
+STATUSES = (
+    *("starting", "idle", "waiting", "running", "restarting", "paused", "lingering", "stuck"),
+    *("standby", "remote", "dormant", "unreadable", "evicted", "stopped"),
+)
 BROKEN = ("evicted", "stuck", "unreadable")
 TROUBLES = (*BROKEN, "failing", "overdue")
 OVERDUE_SECONDS = 60.0

@@ -28,6 +28,7 @@ EXPORTS = {
     """,
     "tasc.testing": "ManualClock as_current running",
     "tasc.otel": "instrument",
+    "tasc.web": "app",
     "tasc.prometheus": "Collector",
 }
 RUNTIME = """
@@ -70,6 +71,7 @@ def test_importing_tasc_loads_no_library_of_the_command_line_or_the_stores():
     ("missing", "use", "extra"),
     [
         ("django", "import tasc.django", "django"),
+        ("jinja2", "import tasc.web", "web"),
         ("opentelemetry", "import tasc.otel", "otel"),
         ("prometheus_client", "tasc.Runtime(metrics='127.0.0.1:0')", "prometheus"),
     ],

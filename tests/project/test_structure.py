@@ -35,6 +35,7 @@ OTHER_WRITERS = {
     "tasc.django.settings": {"EMAIL_BACKEND"},
     "tasc.execution.worker": {"daemon"},
     "tasc.jobs.pool": {"atexit"},
+    "tasc.web.server": {"should_exit"},
     "tasc.store.sqlite": {"text_factory"},
     "tasc.tasks.instance": {"instance"},
     "tasc.cluster.edits": {"note"},

@@ -1,0 +1,85 @@
+"""The dashboard of a large node, read from another process as browsers would."""
+
+from __future__ import annotations
+
+import http.client
+import multiprocessing
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from urllib.parse import urlsplit
+
+import tasc
+from benchmarks import gauges
+from benchmarks.durable import EACH_BATCH, nothing
+from benchmarks.gauges import Figures
+from benchmarks.tasks import NoOp, spread
+from tasc.runtime import launcher_of
+from tasc.settings.options import Address
+from tasc.web.server import WebServer
+
+TASKS, JOBS, SECONDS = 100_000, 1_000_000, 30
+REST_SECONDS = 1.5  # As in the page's script.
+
+
+def large_node(store: str | None) -> Figures:
+    lateness: list[float] = []
+    with tasc.Runtime(store) as rt:
+        rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+        for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(TASKS)]:
+            subscription.ready()
+        pool = rt.start_pool("p", **({"durable": True, "handlers": [nothing]} if store else {}))
+        pool.pause()
+        for _ in range(JOBS // EACH_BATCH):
+            with pool.batch():
+                job = [pool.submit(nothing, n) for n in range(EACH_BATCH)][-1]
+        spread(rt, "neighbour", 100, lateness)
+        server = WebServer(Address("127.0.0.1", 0), launcher_of(rt).source, read_only=False)
+        server.start()
+        tabs = ["/", "/", "/tree", "/tasks", "/tasks?q=999&status=idle", "/task?path=NoOp/500"]
+        tabs += ["/task?path=neighbour/1", "/jobs", "/jobs?status=error", f"/job?id={job.id}"]
+        time.sleep(3)
+        lateness.clear()
+        time.sleep(SECONDS / 3)
+        figures = {"alone_p99_ms": gauges.p99(lateness) * 1000}
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as browser:
+            browser.submit(int).result()
+            lateness.clear()
+            figures |= browser.submit(_browse, server.url, tabs).result()
+        figures["neighbour_p99_ms"] = gauges.p99(lateness) * 1000
+        rt.stop(0)
+        return figures
+
+
+def _browse(url: str, tabs: list[str]) -> Figures:
+    """All tabs open at once. A page that still says "Counting" is timed apart."""
+    parts, began = urlsplit(url), time.monotonic()
+    times, whole_after = defaultdict[str, list[float]](list), dict[int, float]()
+
+    def get(path: str, cookie: str) -> tuple[http.client.HTTPResponse, bytes]:
+        link = http.client.HTTPConnection(parts.netloc)
+        link.request("GET", path, headers={"Cookie": cookie})
+        return (response := link.getresponse()), response.read()
+
+    def keep_open(index: int, path: str) -> None:
+        while (asked := time.monotonic()) < began + SECONDS:
+            response, body = get(path, cookie)
+            took = time.monotonic() - asked
+            if response.status == 200 and b"data-partial" not in body:
+                whole_after.setdefault(index, time.monotonic() - began)
+                times[path].append(took)
+            time.sleep((REST_SECONDS if index in whole_after else 0.3) + 3 * took)
+
+    cookie = get(f"/?{parts.query}", "")[0].headers["Set-Cookie"].partition(";")[0]
+    threads = [threading.Thread(target=keep_open, args=each) for each in enumerate(tabs)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(whole_after) == len(tabs), f"only the tabs {sorted(whole_after)} became whole"
+    return {
+        "median_ms": max(sorted(each)[len(each) // 2] for each in times.values()) * 1000,
+        "worst_ms": max(map(max, times.values())) * 1000,
+        "whole_s": max(whole_after.values()),
+    }

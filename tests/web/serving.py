@@ -1,0 +1,66 @@
+"""The dashboard in a process of its own, in each of its three ways."""
+
+import concurrent.futures
+import contextlib
+import http.client
+import json
+import os
+import re
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import tasc
+from tests.cli.programs import TASC, Program
+from tests.waiting import PATIENCE, eventually
+
+ROOT = Path(__file__).parents[2]
+TOKEN = "a token for the tests"
+
+
+class Site:
+    def __init__(self, program, store, is_mounted=False):
+        self.program, self.store, self.client = program, store, store and tasc.Client(store)
+        found = eventually(lambda: re.search(r"(http://127.0.0.1:\d+)\S*", program.stderr))
+        self.url = found[1] + "/ops/tasc" * is_mounted
+        self.cookie = "role=admin"
+        if not is_mounted:
+            entry = self.request(found[0].removeprefix(self.url))
+            self.cookie = entry.headers["Set-Cookie"].partition(";")[0]
+
+    def request(self, path, body=None, method=None, **headers):
+        url = urlsplit(self.url)
+        headers = {"Cookie": getattr(self, "cookie", ""), **headers}
+        with contextlib.closing(http.client.HTTPConnection(url.netloc, timeout=PATIENCE)) as link:
+            given = {name.replace("_", "-"): value for name, value in headers.items()}
+            link.request(method or ("POST" if body else "GET"), url.path + path, body, given)
+            response = link.getresponse()
+            response.text = response.read().decode()
+            return response
+
+    def act(self, command, target, fields=None, **headers):
+        body = json.dumps({"command": command, "target": target, "fields": fields or {}})
+        return self.request("/action", body, **{"X_Tasc_Action": "1", **headers})
+
+    def shows(self, path, text):
+        eventually(lambda: text in self.request(path).text)
+
+    def do(self, work):
+        """On another thread, since Playwright keeps an event loop running on this one."""
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            return thread.submit(work, self.client).result()
+
+
+@contextlib.contextmanager
+def serving(way, store, *more):
+    env = {**os.environ, "TASC_WEB_TOKEN": TOKEN, **({"STAGE_STORE": store} if store else {})}
+    command = {
+        "standalone": (*TASC, "run", "tests.web.stage:rt", "--web", "0"),
+        "mounted": (sys.executable, "-m", "uvicorn", "tests.web.stage:api", "--port", "0"),
+        "store": (*TASC, "web", "--store", store, "--listen", "127.0.0.1:0"),
+    }[way]
+    with Program(*command, *more, cwd=ROOT, env=env) as program:
+        site = Site(program, store, way == "mounted")
+        with site.client or contextlib.nullcontext():
+            yield site
+        assert "dashboard_failed" not in program.stdout + program.stderr
