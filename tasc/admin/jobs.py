@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 from supervisors.lowlevel import format_traceback, safe_repr
 from tasc.admin import stored_jobs
@@ -14,6 +14,8 @@ from tasc.engine.engine import Engine
 from tasc.errors import TascError, UnknownJob, shortened
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.lifecycle import ENDS, QUEUED, SUCCESS
+from tasc.jobs.record import JobRecord
+from tasc.jobs.table import summary_of
 
 MAX_JOBS = 50
 
@@ -37,11 +39,13 @@ def jobs(engine: Engine, name: str) -> Reply:
 def job(engine: Engine, text: str) -> Reply:
     if _is_stored(engine, text):
         return stored_jobs.show(engine.stored().jobs, _id_in(text))
-    id = read_id(_id_in(text))
-    if type(id) is int:
+    if (found := _in_memory(engine, text)) is not None:
+        record = cast(JobRecord, record_of(found[1]))
+        return job_row(found[0], summary_of(record)) | _details(found[1])
+    if type(id := read_id(_id_in(text))) is int:  # Of one that has ended, only a summary is left.
         for row in in_memory(engine, None, None, 1, id + 1)["jobs"]:
             if row["id"] == id:
-                return {**row, **_details(engine, text)}
+                return dict(row)
     raise TascError(f"there is no job {safe_repr(text)}; `jobs` lists their ids")
 
 
@@ -54,9 +58,9 @@ def retry(engine: Engine, text: str) -> Reply:
 def cancel(engine: Engine, text: str) -> Reply:
     if _is_stored(engine, text):
         return stored_jobs.cancel(engine.stored().jobs, _id_in(text))
-    if (job := _in_memory(engine, text)) is None:
+    if (found := _in_memory(engine, text)) is None:
         raise TascError(f"there is no unfinished job {safe_repr(text)}; `jobs` lists their ids")
-    if not job.abort():
+    if not (job := found[1]).abort():
         raise TascError(f"{job} has already ended: {job.status}")
     return {"job": job.id, "done": f"cancelled {job}"}
 
@@ -69,18 +73,16 @@ def _is_stored(engine: Engine, text: str) -> bool:
     return engine.cluster is not None and ids.read_id(_id_in(text)) is not None
 
 
-def _in_memory(engine: Engine, text: str) -> Job[Any] | None:
+def _in_memory(engine: Engine, text: str) -> tuple[str, Job[Any]] | None:
     id = read_id(_id_in(text))
     for pool in list(engine.pools.values()) if type(id) is int else ():
         with contextlib.suppress(UnknownJob):
             if not pool.spec.settings.durable:
-                return pool.pool.job(id)
+                return pool.spec.name, pool.pool.job(id)
     return None
 
 
-def _details(engine: Engine, text: str) -> Reply:
-    if (job := _in_memory(engine, text)) is None:
-        return {}
+def _details(job: Job[Any]) -> Reply:
     reply: Reply = {
         "history": [[step.status, iso_time(step.at.timestamp())] for step in job.history]
     }

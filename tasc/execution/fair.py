@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-_CHUNK = 200
+_CHUNK, _PAUSE_SECONDS = 100, 0.0001
 
 
 def fairly(items: Iterable[T]) -> Iterator[T]:
@@ -15,4 +15,4 @@ def fairly(items: Iterable[T]) -> Iterator[T]:
     while chunk := list(itertools.islice(remaining, _CHUNK)):
         yield from chunk
         if len(chunk) == _CHUNK:
-            time.sleep(0)
+            time.sleep(_PAUSE_SECONDS)

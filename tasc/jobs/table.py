@@ -1,6 +1,7 @@
 """Which jobs a pool has, and what it remembers of those that have ended."""
 
 import heapq
+import itertools
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -20,6 +21,10 @@ KEPT_SUMMARIES = 1000
 def _fields_of(job: JobRecord) -> tuple[Any, ...]:
     why = f"cancelled {job.cancel_reason}" if job.status is CANCELLED else job.error_text
     return job.id, job.name, job.status, job.attempts, job.steps[-1] if job.steps else 0.0, why
+
+
+def summary_of(job: JobRecord) -> JobSummary:
+    return JobSummary(*_fields_of(job))
 
 
 class JobTable:
@@ -50,9 +55,10 @@ class JobTable:
 
     def summaries(self, limit: int) -> list[JobSummary]:
         """Of a million jobs, those that would be next and those that have just ended."""
-        unfinished, retained = list(self.unfinished.values()), list(self.retained.values())
+        unfinished = list(itertools.islice(self.unfinished.values(), limit))
+        retained = list(itertools.islice(reversed(self.retained.values()), limit))[::-1]
         members = [job for group in list(self.groups)[:limit] for job in group.members[:limit]]
-        live = map(_fields_of, (*unfinished[:limit], *retained[-limit:], *members))
+        live = map(_fields_of, (*unfinished, *retained, *members))
         return list({each[0]: JobSummary(*each) for each in (*self._recent.copy(), *live)}.values())
 
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
@@ -60,12 +66,19 @@ class JobTable:
         members = [job for group in list(self.groups) for job in group.members]
         ended = {each[0]: each for each in self._recent.copy()}
         ended |= {job.id: _fields_of(job) for job in [*self.retained.values(), *members]}
-        unfinished = [] if status in ENDS else list(self.unfinished.values())
-        is_wanted = (job for job in fairly(reversed(unfinished)) if status in (None, job.status))
+        has_none = status is not None and (status in ENDS or not self.counts[status])
+        unfinished = () if has_none else fairly(self._newest_unfinished())
+        is_wanted = (job for job in unfinished if status in (None, job.status))
         live = (_fields_of(job) for job in is_wanted if job.id < before and job.id not in ended)
         for each in heapq.merge(sorted(ended.values(), reverse=True), live, reverse=True):
             if each[0] < before and status in (None, each[2]):
                 yield JobSummary(*each)
+
+    def _newest_unfinished(self) -> Iterator[JobRecord]:
+        """Most readers stop early, and a copy of a million would hold the GIL for long."""
+        yield from (first := list(itertools.islice(reversed(self.unfinished.values()), 1000)))
+        if len(first) == 1000:
+            yield from (j for j in reversed(list(self.unfinished.values())) if j.id < first[-1].id)
 
     def add(self, job: JobRecord) -> None:
         self.unfinished[job.id] = job

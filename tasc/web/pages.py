@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -185,14 +186,15 @@ def jobs(visit: Visit) -> dict[str, Any]:
     lists = []
     if not is_stored_id:
         start = _whole_number("before", before) if before else float("inf")
-        lists.append(("In memory", pools.in_memory(source, pool, status, ROWS_IN_A_PAGE, start)))
+        read = functools.partial(pools.in_memory, source, pool, status, ROWS_IN_A_PAGE, start)
+        lists.append(("In memory", visit.slow.get((pool, status, start), read)))
     if (stored := store_of(source)) is not None and (is_stored_id or not before):
         found = stored_jobs.listing(stored.jobs, pool, status, ROWS_IN_A_PAGE, before or None)
         lists.append(("In the store", found))
     return {
         "filters": {"pool": pool or "", "status": status or ""},
         "pools": visit.pools(),
-        "lists": [(title, found) for title, found in lists if found["jobs"]],
+        "lists": [(title, found) for title, found in lists if found and found["jobs"]],
         "statuses": pools.STATUSES,
         "may_retry": status in pools.TO_RETRY and any(title != "In memory" for title, _ in lists),
         "may_cancel": status in pools.TO_CANCEL,

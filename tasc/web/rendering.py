@@ -34,6 +34,12 @@ def render(name: str, root: str, values: dict[str, Any]) -> str:
     return _environment().get_template(f"{name}.html").render(values, url=url, view=name)
 
 
+def compile_templates() -> None:
+    """Else each of the first requests would do it, all at once."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
 @functools.cache
 def static_file(name: str) -> bytes:
     return (resources.files(__package__) / "static" / name).read_bytes()

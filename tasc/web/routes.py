@@ -44,6 +44,7 @@ class Dashboard:
         routes += [Route("/action", self._action, methods=["POST"])]
         routes += [Route("/{unknown:path}", functools.partial(self._page, None))]
         self._router = Router(routes)
+        rendering.compile_templates()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
