@@ -62,12 +62,16 @@ class Census:
 
     def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
         """What is empty matches all."""
-        found, text = self.entries, text.casefold()
-        if scheduler:
-            found = [each for each in fairly(found) if each.scheduler == scheduler]
-        if wanted := status_or_trouble:
-            found = [each for each in fairly(found) if wanted in (each.status, each.trouble)]
-        return [each for each in fairly(found) if text in each.path.casefold()] if text else found
+        if not (scheduler or status_or_trouble or text):
+            return self.entries
+        text = text.casefold()
+        return [
+            each
+            for each in fairly(self.entries, 3000)
+            if text in each.path.casefold()
+            and scheduler in ("", each.scheduler)
+            and status_or_trouble in ("", each.status, each.trouble)
+        ]
 
     def _count_by(self, column: int, scheduler: str) -> Counter[str]:
         totals = Counter[str]()

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
-_CHUNK, _PAUSE_SECONDS = 100, 0.0001
+_PAUSE_SECONDS = 0.0001
 
 
-def fairly(items: Iterable[T]) -> Iterator[T]:
+def fairly(items: Iterable[T], between_pauses: int = 100) -> Iterator[T]:
     """Let other threads run now and then. Else each of their wake-ups waits 5 ms for the GIL."""
     remaining = iter(items)
-    while chunk := list(itertools.islice(remaining, _CHUNK)):
+    while chunk := list(itertools.islice(remaining, between_pauses)):
         yield from chunk
-        if len(chunk) == _CHUNK:
+        if len(chunk) == between_pauses:
             time.sleep(_PAUSE_SECONDS)
