@@ -177,6 +177,15 @@ GROUPS = {
         _pair("Actor `ask`", "/s", "ask", "actors.messages", PYKKA),
         _tenfold("Start and stop 100,000 children", "s", "seconds", "actors.start_and_stop", 10**5),
     ],
+    "registry": [
+        _tenfold("Register 100,000 names", "s", "names_s", "actors.registry", 10**5),
+        _tenfold("… publish to them all", "s", "publish_s", "actors.registry", 10**5),
+        _tenfold("… objects left once they have ended", "", "left", "actors.registry", 10**5),
+        Row(
+            *("10,000 async actors wait", "threads", "threads", ("actors.waiting", 10_000)),
+            *("10", ("actors.waiting", 10)),
+        ),
+    ],
     "jobs": [
         _pair("No-op jobs, all submitted first", "/s", "together", "jobs.no_ops", THREADS),
         _pair("No-op jobs, one at a time", "/s", "singly", "jobs.no_ops", THREADS),

@@ -19,6 +19,10 @@ from supervisors import Actor
 _received = 0
 
 
+def received() -> int:
+    return _received
+
+
 class Tally(Actor):
     registered = False
 

@@ -4,6 +4,7 @@ from supervisors.actors.actor import Actor
 from supervisors.actors.system import ActorSystem, Clock
 from supervisors.errors import (
     AlreadyPresent,
+    AlreadyRegistered,
     AlreadyStarted,
     ChildNotFound,
     ChildRestarting,
@@ -11,22 +12,24 @@ from supervisors.errors import (
     Deadlock,
     GaveUp,
     InvalidSpec,
+    MailboxFull,
     StartFailed,
     SupervisorError,
     TooManyChildren,
 )
+from supervisors.machines.machine import StateMachine
 from supervisors.supervision.child import Child, sibling
+from supervisors.supervision.delayed import Delayed, send_after, send_interval
 from supervisors.supervision.dynamic import DynamicSupervisor
 from supervisors.supervision.policy import Backoff
+from supervisors.supervision.registry import Registry
 from supervisors.supervision.signals import (
-    Delayed,
     Down,
     Exit,
     Monitor,
     kill,
     link,
     monitor,
-    send_after,
     start_link,
     unlink,
 )
@@ -38,6 +41,7 @@ __all__ = [
     "Actor",
     "ActorSystem",
     "AlreadyPresent",
+    "AlreadyRegistered",
     "AlreadyStarted",
     "Backoff",
     "Child",
@@ -54,9 +58,12 @@ __all__ = [
     "Exit",
     "GaveUp",
     "InvalidSpec",
+    "MailboxFull",
     "Monitor",
     "Node",
+    "Registry",
     "StartFailed",
+    "StateMachine",
     "Supervisor",
     "SupervisorError",
     "SupervisorRef",
@@ -65,6 +72,7 @@ __all__ = [
     "link",
     "monitor",
     "send_after",
+    "send_interval",
     "sibling",
     "start_link",
     "unlink",

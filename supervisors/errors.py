@@ -18,6 +18,21 @@ class Deadlock(SupervisorError, RuntimeError):
     """An actor waited for a reply that only its own thread could give."""
 
 
+class AlreadyRegistered(SupervisorError):
+    """The `name` belongs to a live actor, which is `ref`."""
+
+    def __init__(self, name: Hashable, ref: pykka.ActorRef[Any]) -> None:
+        super().__init__(name, ref)
+        self.name, self.ref = name, ref
+
+    def __str__(self) -> str:
+        return f"the name {self.name!r} belongs to {self.ref}: unregister it, or use another"
+
+
+class MailboxFull(SupervisorError):
+    """The actor has `max_mailbox` messages waiting. This one was not sent."""
+
+
 class ChildError(SupervisorError):
     """An error about one child, whose id is `child_id`."""
 

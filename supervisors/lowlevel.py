@@ -12,6 +12,13 @@ import pykka
 from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock, is_clean, release_frames
+from supervisors.actors.loop import (
+    NOT_UNDER_GEVENT,
+    EventLoop,
+    cancel_soon,
+    is_coroutine,
+    is_patched_by_gevent,
+)
 from supervisors.actors.mailbox import Action
 from supervisors.actors.throttle import Throttle
 from supervisors.actors.timers import Timer, Timers
@@ -22,18 +29,19 @@ from supervisors.supervision.base import ChildExit
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import record_of
 from supervisors.supervision.child_ref import ChildRef
-from supervisors.supervision.signals import lifetime_of
+from supervisors.supervision.signals import lifetime_of, resolved, tell_past_limit
 from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref, records_under
 from supervisors.supervision.tree import Described, Node, snapshot
 from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
 
 __all__ = [
-    "Action", "ChildExit", "Described", "Lifetime", "Log", "Reason", "Throttle", "Timer", "Timers",
-    "Waiters", "Wakeup", "backlog_gauge", "block", "cell_of", "child_of", "children_of",
-    "excuse_next_crash", "fork_safe_lock", "format_traceback", "formattable", "is_clean",
+    "NOT_UNDER_GEVENT", "Action", "ChildExit", "Described", "EventLoop", "Lifetime", "Log",
+    "Reason", "Throttle", "Timer", "Timers", "Waiters", "Wakeup", "backlog_gauge", "block",
+    "cancel_soon", "cell_of", "child_of", "children_of", "excuse_next_crash", "fork_safe_lock",
+    "format_traceback", "formattable", "is_clean", "is_coroutine", "is_patched_by_gevent",
     "last_crash_of", "lasting", "lifetime_of", "log_queue", "one_line", "printable",
     "release_frames", "run_or_repair", "run_shielded", "safe_repr", "shielded_packages",
-    "snapshot_of", "summary", "suspend", "wake_all",
+    "snapshot_of", "summary", "suspend", "tell_past_limit", "wake_all",
 ]  # fmt: skip
 
 
@@ -45,7 +53,7 @@ def excuse_next_crash(actor: Actor) -> None:
 
 def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Lifetime]:
     """The ref that follows this actor across restarts, and the lifetime that ends when they do."""
-    if isinstance(ref, ChildRef):
+    if isinstance(ref := resolved(ref), ChildRef):
         return ref, ref.actor_inbox
     lifetime = lifetime_of(ref)
     if isinstance(lifetime, ActorCell) and (record := record_of(lifetime)) is not None:

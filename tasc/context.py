@@ -74,7 +74,7 @@ class Current:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""
-        self._env.loop.forbid_blocking("wait()", "await tasc.current().asleep()")
+        self._env.forbid_blocking("wait()", "await tasc.current().asleep()")
         with self._sleep(seconds) as sleep:
             sleep.wait()
         return self.cancelled

@@ -18,7 +18,6 @@ from tasc.engine.engine import Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution import hooks
 from tasc.execution.env import ExecutionEnv, default_node_name
-from tasc.execution.loop import EventLoop
 from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.settings.runtime import RuntimeSettings
 from tasc.settings.store_url import StoreUrl
@@ -26,6 +25,8 @@ from tasc.tasks.behaviour import keys_of
 from tasc.tasks.settings import check_loadable
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
     from tasc.engine.stored import Stored
 
 
@@ -64,15 +65,17 @@ class Launcher:
         """At the start."""
         self.settings = dataclasses.replace(self.settings, control=path)
 
-    def ensure_engine(self, loop: EventLoop) -> Engine:
+    def ensure_engine(self, callers_loop: AbstractEventLoop | None = None) -> Engine:
         """It exists before it starts, so that a `stop` during the start has something to stop."""
         with self._making:
             if self.engine is None:
                 settings, system = self.settings, ActorSystem(self.clock)
+                if callers_loop is not None:
+                    system.loop.borrow(callers_loop)
                 node = settings.node or default_node_name()
                 use_store = functools.partial(_use_store_of_test, settings.store)
                 hooks = settings.setup, settings.around, use_store if self.is_under_test else None
-                env = ExecutionEnv(system, loop, node, self.runtime, *hooks)
+                env = ExecutionEnv(system, system.loop, node, self.runtime, *hooks)
                 self.engine = Engine(settings, env, self.ensure_stored, self.declarations)
             return self.engine
 

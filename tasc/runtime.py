@@ -25,7 +25,6 @@ from tasc.decorators import JobDecorator, JobFunction
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.hooks import Hook
-from tasc.execution.loop import EventLoop
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
 from tasc.launcher import Launcher, wait_for_stop
@@ -183,7 +182,7 @@ class Runtime:
 
     def start(self) -> Self:
         """Start the tree, and all that the config file declares. Harmless while it is running."""
-        self._launcher.start(self._launcher.ensure_engine(EventLoop()))
+        self._launcher.start(self._launcher.ensure_engine())
         return self
 
     def stop(self, timeout: float | None = None) -> None:
@@ -197,7 +196,7 @@ class Runtime:
             return
         is_inside = engine.env.is_inside()
         if not is_inside and not engine.has_stopped:
-            engine.env.loop.forbid_blocking("stop()", "await astop()")
+            engine.env.forbid_blocking("stop()", "await astop()")
         run_shielded(engine.begin_stop, timeout)
         if not is_inside:
             wait_for_stop(engine, engine.overrun_left)
@@ -221,7 +220,7 @@ class Runtime:
         engine = self._started_engine
         engine.env.forbid_inherited()
         if not engine.has_stopped and timeout != 0:
-            engine.env.loop.forbid_blocking("wait()", "await await_stop()")
+            engine.env.forbid_blocking("wait()", "await await_stop()")
             if timeout is None and engine.env.is_inside():
                 raise TascError("wait() in a callback would hold up the stop that it waits for")
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
@@ -241,7 +240,7 @@ class Runtime:
     async def __aenter__(self) -> Self:
         import asyncio
 
-        engine = self._launcher.ensure_engine(EventLoop(asyncio.get_running_loop()))
+        engine = self._launcher.ensure_engine(asyncio.get_running_loop())
         was_running = engine.has_started
         try:  # Off the loop, since starting may wait for a store or a worker process.
             await asyncio.to_thread(self._launcher.start, engine)

@@ -1,15 +1,19 @@
 """The pooled actor."""
 
 import threading
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import pykka
 
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.future import Future
+from supervisors.actors.future import DeferredReply, Future
+from supervisors.actors.lifetime import Reason, is_clean
+from supervisors.actors.loop import EventLoop
 from supervisors.actors.ref import Ref
 from supervisors.actors.system import ActorSystem
+from supervisors.errors import InvalidSpec
 from supervisors.interrupts import run_or_repair
+from supervisors.log import log
 
 _default_system = ActorSystem.default()
 
@@ -18,6 +22,7 @@ class Actor(pykka.Actor):
     """A `pykka.Actor` that runs on a shared pool and owns no thread.
 
     It handles one message at a time, but not always on the same thread. Handlers may block.
+    Handlers and hooks that are `async def` are awaited on the system's event loop.
     """
 
     registered: ClassVar[bool] = True
@@ -32,6 +37,13 @@ class Actor(pykka.Actor):
     reports_health: ClassVar[bool] = False
     """True says that only `report_healthy`, and not staying alive, ends a streak of crashes."""
 
+    crash_on_call: bool = False
+    """True makes an exception under `ask` a crash, as well as the caller's answer."""
+
+    max_mailbox: int | None = None
+    """With this many messages waiting, one more raises `MailboxFull` in its sender."""
+
+    _borrowed_loop: EventLoop | None = None
     _ref_class: ClassVar[type[Ref]] = Ref
     _supervises_children: ClassVar[bool] = False
 
@@ -66,7 +78,22 @@ class Actor(pykka.Actor):
         if (parent := self._actor_cell.parent) is not None:
             parent.reset_failures()
 
+    def defer_reply(self) -> DeferredReply:
+        """In a handler: its result is not the reply. Under `tell` the reply goes nowhere."""
+        return self._actor_cell.defer_reply()
+
+    def exit(self, reason: str | BaseException = "normal") -> None:
+        """End after this message. Any reason but `normal` and `shutdown` is a crash."""
+        if not isinstance(reason, str | BaseException):
+            raise InvalidSpec(f'the reason is {reason!r}: pass "normal", text or an exception')
+        cell, as_reason = self._actor_cell, cast(Reason, reason)
+        if cell.parent is None and not is_clean(as_reason):  # No supervisor will report it.
+            log.error("actor_crashed", actor=str(cell), reason=reason)
+        cell.signal(as_reason)
+
     def _launch(self, system: ActorSystem) -> None:
+        if system is _default_system and (loop := EventLoop.borrowed_here()) is not None:
+            self._borrowed_loop = loop
         # An actor that is prepared but never begun would hold the process open for ever.
         run_or_repair(cell_of(self).kill, self._start_in_system, system)
 

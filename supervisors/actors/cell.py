@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
 import uuid
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any, Protocol
+from types import CoroutineType
+from typing import Any, Protocol, TypeGuard
 
 import pykka
 
 from supervisors.actors import pykka_compat
-from supervisors.actors.future import answer
+from supervisors.actors.awaiting import AsyncStep, Outcome
+from supervisors.actors.future import DeferredReply, Future, answer, blocked_on, loop_deadlock
 from supervisors.actors.keepalive import keepalive
 from supervisors.actors.lifetime import Reason, creation_lock, release_frames
-from supervisors.actors.mailbox import ENVELOPES, Action, Mailbox, Runner, refuse
+from supervisors.actors.loop import AnyCoroutine
+from supervisors.actors.mailbox import ENVELOPES, Action, Limit, Mailbox, Runner, refuse
 from supervisors.actors.pykka_compat import PROTOCOL_MESSAGES, Envelope, Stop, pykka_logger
+from supervisors.actors.reporting import reaches_a_handler, tell_pykka
 from supervisors.actors.system import ActorSystem
 from supervisors.actors.workers import OwnThread
-from supervisors.log import log, report_broken_handler
-from supervisors.text import formattable
+from supervisors.errors import InvalidSpec
+from supervisors.log import log
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
 
@@ -50,6 +55,7 @@ class ActorCell(Mailbox):
         "_urn",
         "actor",
         "actor_class",
+        "awaiting",
         "exit_cause",
         "parent",
         "system",
@@ -64,6 +70,8 @@ class ActorCell(Mailbox):
         self.parent: ParentLink | None = None
         self.thread: int | None = None
         """The thread that is in the actor's turn."""
+        self.awaiting: AsyncStep | None = None
+        """The `async def` that the turn is in, instead of a thread."""
         self.exit_cause: BaseException | None = None
         """The error behind an exit whose reason is plain `shutdown`."""
         self._asked: Envelope[Any] | None = None
@@ -104,7 +112,10 @@ class ActorCell(Mailbox):
         self._ref, self._urn, self._stopped = ref, urn, stopped
 
     def runs_on_this_thread(self) -> bool:
-        return self.thread == get_ident()
+        return self.thread == get_ident() or bool((step := self.awaiting) and step.is_current())
+
+    def awaits_on_this_thread(self) -> bool:
+        return (step := self.awaiting) is not None and step.loop.is_current()
 
     def lend_to(self, thread: int) -> None:
         """Have deadlock detection treat `thread` as the one that is in the actor's turn."""
@@ -121,6 +132,10 @@ class ActorCell(Mailbox):
             if type(runner) is OwnThread:
                 runner.close()
             return
+        if runner is system.workers and (size := self.actor.max_mailbox) is not None:
+            if type(size) is not int or size < 1:
+                raise InvalidSpec(f"max_mailbox is {size!r}: use a whole number from 1, or None")
+            self.limit = Limit(size)
         if getattr(self.actor, "registered", True):
             if parent is None:
                 pykka.ActorRegistry.register(self.ref)
@@ -130,19 +145,29 @@ class ActorCell(Mailbox):
         if parent is None and not self.actor.use_daemon_thread:
             keepalive.hold(self)
 
-    def begin(self, caller_waits: bool = False) -> BaseException | None:
-        """Run `on_start`, and return what it raised."""
+    def begin(self, caller_waits: bool = False) -> BaseException | Future[Any] | None:
+        """Run `on_start`, and return what it raised. If it is async, a future gives that."""
         self.thread = get_ident()
         actor = self.actor
         try:
-            if not self.closed:
-                actor.on_start()
+            if not self.closed and self._is_to_await(result := actor.on_start()):
+                begun: Future[Any] = Future()
+                self._await(result, functools.partial(self._take_start, begun, caller_waits))
+                return begun
         except BaseException as error:
             self._crash(error, call_hook=False, caller_waits=caller_waits)
             return error
         finally:
             self._end_turn()
         return None
+
+    def _take_start(
+        self, begun: Future[Any], caller_waits: bool, _value: object, error: BaseException | None
+    ) -> None:
+        if error is not None:
+            begun.offer(error, None)  # First, or the end would wake a supervisor with no error.
+            self._crash(error, call_hook=False, caller_waits=caller_waits)
+        begun.offer(None, None)
 
     # Handling
 
@@ -180,10 +205,13 @@ class ActorCell(Mailbox):
                 entry = queue.popleft()
                 if type(entry) in _NOT_FOR_ON_RECEIVE:
                     self._open(actor, entry)
-                else:
-                    actor.on_receive(entry)
+                    if self.awaiting is not None:
+                        break
+                elif type(result := actor.on_receive(entry)) is CoroutineType and self._is_pooled:
+                    self._await(result, _raise_any)
+                    break
         except BaseException as error:
-            actor = entry = None  # The error's traceback will keep this frame.
+            actor = entry = result = None  # The error's traceback will keep this frame.
             self._crash(error)
         self._end_turn()
 
@@ -200,28 +228,87 @@ class ActorCell(Mailbox):
             if self.leaving is None:
                 self.leaving = "normal"
             self._leave()
-        elif reply is None:
-            pykka_compat.handle(actor, message)
         else:
-            value = failure = None
             try:
                 value = pykka_compat.handle(actor, message)
             except Exception as error:
-                _tell_pykka(logging.INFO, "Exception returned from %s to caller:", actor, error)
-                failure = error
-            if not self.closed:  # Else it was killed meanwhile, and `_end` refuses the ask.
-                answer(reply, value, failure)
-                self._asked = None
-            del failure  # Its traceback holds this frame.
+                self._take_result(reply, None, error)
+                return
+            if self._is_to_await(value) and type(message) is not pykka_compat.ProxyGetAttr:
+                self._await(value, functools.partial(self._take_result, reply))
+            elif reply is not None:
+                self._take_result(reply, value, None)
+
+    def _take_result(
+        self, reply: pykka.Future[Any] | None, value: object, error: BaseException | None
+    ) -> None:
+        """Answer the caller, if there is one. Raises the error if that is a crash."""
+        if reply is None or not isinstance(error, Exception | None):
+            _raise_any(value, error)
+        elif self.closed:  # It was killed meanwhile, and `_end` refuses the ask.
+            return
+        elif error is None:
+            if self._asked is not None:  # Else the reply is deferred.
+                answer(reply, value)
+        elif self._is_pooled and self.actor.crash_on_call:
+            self._close()  # First, so that the caller cannot find it alive.
+            answer(reply, None, error)
+            raise error
+        else:
+            tell_pykka(logging.INFO, "Exception returned from %s to caller:", self.actor, error)
+            answer(reply, None, error)
+        self._asked = None
+
+    def defer_reply(self) -> DeferredReply:
+        asked = self._asked
+        deferred = DeferredReply(None if asked is None else asked.reply_to, self)
+        self._asked = None  # Last, so that a kill in between finds the ask in one of the two.
+        return deferred
 
     def _end_turn(self) -> None:
-        if self.leaving is not None:
+        if self.leaving is not None and self.awaiting is None:
             self._leave()
         self.thread = None
         if self.closed:
             self.system.workers.abandoned.discard(self)
-        else:
+        if (step := self.awaiting) is not None:
+            self._start_step(step)
+        elif not self.closed:
             self._return_token()
+
+    # Awaiting. The cell keeps its token meanwhile.
+
+    @property
+    def _is_pooled(self) -> bool:
+        """False for a `ThreadingActor`, which behaves as pykka's own."""
+        return type(self.runner) is not OwnThread
+
+    def _is_to_await(self, result: object) -> TypeGuard[AnyCoroutine]:
+        return type(result) is CoroutineType and self._is_pooled
+
+    def _await(self, coroutine: AnyCoroutine, then: Outcome) -> None:
+        """The end of this turn starts it. Sooner, `then` could run beside the rest of the turn."""
+        loop = getattr(self.actor, "_borrowed_loop", None)
+        loop = self.system.loop if loop is None or loop.is_closed else loop
+        resume = functools.partial(self._resume, then)
+        self.awaiting = AsyncStep(coroutine, loop, self.system.workers, resume)
+
+    def _start_step(self, step: AsyncStep) -> None:
+        if self.reason is not None:  # Read after `awaiting` is set, which `_end` reads last.
+            step.cancel()
+        reply = blocked_on.get(step.loop.thread)
+        if reply is not None and reply.asked is not None and reply.asked in (self, self.parent):
+            reply.offer(None, loop_deadlock(self))
+        step.start()
+
+    def _resume(self, then: Outcome, value: object, error: BaseException | None) -> None:
+        self.thread, self.awaiting = get_ident(), None
+        try:
+            if self.reason is None:  # Else it was killed.
+                then(value, error)
+        except BaseException as crash:
+            self._crash(crash)
+        self._end_turn()
 
     # Ending
 
@@ -252,13 +339,26 @@ class ActorCell(Mailbox):
         self._close()
         if getattr(actor, "registered", True):
             pykka_logger.debug("Stopped %s", actor)
+        self._call_hook(actor.on_stop, functools.partial(self._take_stop, actor, reason))
+
+    def _call_hook(self, hook: Callable[[], object], then: Outcome) -> None:
         try:
-            actor.on_stop()
+            result = hook()
         except BaseException as error:
+            then(None, error)
+            return
+        if self._is_to_await(result):
+            self._await(result, then)
+        else:
+            then(None, None)
+
+    def _take_stop(
+        self, actor: pykka.Actor, reason: Reason, _value: object, error: BaseException | None
+    ) -> None:
+        if error is not None:
             self._report(error, is_reason=True)
             release_frames(error)
-            reason = error
-        self._clean_up(actor, reason)
+        self._clean_up(actor, reason if error is None else error)
 
     def _crash(
         self, error: BaseException, call_hook: bool = True, caller_waits: bool = False
@@ -270,11 +370,17 @@ class ActorCell(Mailbox):
             self.leaving = error
         self._close()
         self._report(error, is_reason=True, caller_waits=caller_waits)
+        then = functools.partial(self._take_failure, actor, error)
         if call_hook:
-            try:
-                actor.on_failure(type(error), error, error.__traceback__)
-            except BaseException as second:
-                self._report(second)
+            self._call_hook(lambda: actor.on_failure(type(error), error, error.__traceback__), then)
+        else:
+            then(None, None)
+
+    def _take_failure(
+        self, actor: pykka.Actor, error: BaseException, _value: object, second: BaseException | None
+    ) -> None:
+        if second is not None:
+            self._report(second)
         release_frames(error)
         if self.runs_on_this_thread():
             self._clean_up(actor, error)
@@ -287,9 +393,9 @@ class ActorCell(Mailbox):
         # A supervisor logs its children's exit reasons, and limits how many.
         supervised = is_reason and self.parent is not None
         if not supervised or getattr(self.actor_class, "registered", True):
-            _tell_pykka(logging.ERROR, "Unhandled exception in %s:", self, error)
+            tell_pykka(logging.ERROR, "Unhandled exception in %s:", self, error)
         # pykka's logger is mute until logging is set up.
-        if not (supervised or caller_waits or _reaches_a_handler(pykka_logger)):
+        if not (supervised or caller_waits or reaches_a_handler(pykka_logger)):
             log.error("actor_crashed", actor=str(self), exc_info=error)
 
     def _claim(self) -> bool:
@@ -331,6 +437,8 @@ class ActorCell(Mailbox):
             for entry in self.take_all() if parent is None else parent.take_unkept(self):
                 refuse(entry, self)
         self.reason = reason
+        if (step := self.awaiting) is not None:
+            step.cancel()
         if parent is not None:  # Before the watchers, who may ask the supervisor about the exit.
             parent.report_exit(self)
         self.announce(reason)
@@ -340,18 +448,6 @@ class ActorCell(Mailbox):
         keepalive.release(self)
 
 
-def _tell_pykka(level: int, message: str, subject: object, error: BaseException) -> None:
-    """Write the record that pykka would. A handler that raises must not cut a crash short."""
-    try:
-        if pykka_logger.isEnabledFor(level):
-            pykka_logger.log(level, message, subject, exc_info=formattable(error))
-    except Exception as failure:
-        report_broken_handler(message.partition(" %s")[0], failure)
-
-
-def _reaches_a_handler(logger: logging.Logger | None) -> bool:
-    while logger is not None:
-        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers):
-            return True
-        logger = logger.parent if logger.propagate else None
-    return False
+def _raise_any(_value: object, error: BaseException | None) -> None:
+    if error is not None:
+        raise error

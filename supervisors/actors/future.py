@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import queue
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
 
 import pykka
 
+from supervisors.actors.awaiting import current_step
+from supervisors.actors.lifetime import Lifetime
 from supervisors.actors.pykka_compat import has_get_hook
 from supervisors.actors.waiting import Waiters, block, suspend, wake_all
 from supervisors.errors import Deadlock
@@ -24,6 +26,15 @@ class Responder(Protocol):
     """The inbox that a question was put in."""
 
     def runs_on_this_thread(self) -> bool: ...
+    def awaits_on_this_thread(self) -> bool:
+        """Is its actor in an `async def` on the event loop that the caller is on?"""
+
+
+def loop_deadlock(asked: object) -> Deadlock:
+    return Deadlock(
+        f"waiting for {asked} blocks the event loop that an `async def` of an actor needs first. "
+        "Use `await ref.ask(message, block=False)`, or make the call in `asyncio.to_thread`"
+    )
 
 
 class Future(pykka.Future[T]):
@@ -38,14 +49,14 @@ class Future(pykka.Future[T]):
 
     def get(self, *, timeout: float | None = None) -> T:
         if not self._is_ready():
-            if self.asked is not None and self.asked.runs_on_this_thread():
-                raise Deadlock(
-                    f"waiting here for {self.asked} would never end, since this thread is the one "
-                    "that must answer. Use tell(), or pass the future on without calling get()"
-                )
+            self._forbid_own_reply()
             thread = get_ident()
             blocked_on[thread] = self
             try:
+                # Read after `blocked_on` is set, which an actor reads after it begins to await.
+                is_hopeless = self.asked is not None and self.asked.awaits_on_this_thread()
+                if is_hopeless and timeout != 0:
+                    raise loop_deadlock(self.asked)
                 if not block(self._waiters, self._is_ready, timeout):
                     raise pykka.Timeout(f"{timeout} seconds")
             finally:
@@ -82,6 +93,12 @@ class Future(pykka.Future[T]):
         wake_all(self._waiters)
         return self._outcomes[0] is outcome
 
+    def when_ready(self, callback: Callable[[], object]) -> None:
+        """Call it on the thread that sets the outcome, or now."""
+        self._waiters.append(callback)
+        if self._outcomes:
+            wake_all(self._waiters)
+
     def has_outcome(self) -> bool:
         return bool(self._outcomes)
 
@@ -91,12 +108,53 @@ class Future(pykka.Future[T]):
     def _is_ready(self) -> bool:
         return bool(self._outcomes) or has_get_hook(self)
 
+    def _forbid_own_reply(self) -> None:
+        if self.asked is not None and self.asked.runs_on_this_thread():
+            raise Deadlock(
+                f"waiting here for {self.asked} would never end, since this thread is the one "
+                "that must answer. Use tell(), or pass the future on without calling get()"
+            )
+
     async def _awaited(self) -> T:
         import asyncio
 
-        await suspend(self._waiters, self._is_ready)
+        if (step := current_step.get()) is None or not step.is_current() or self._is_ready():
+            await suspend(self._waiters, self._is_ready)
+        else:  # To a manual clock an actor that awaits a reply is idle.
+            self._forbid_own_reply()
+            self._waiters.append(step.mark_busy)
+            step.mark_idle_unless(self._is_ready)
+            try:
+                await suspend(self._waiters, self._is_ready)
+            finally:
+                step.mark_busy()
         # The hook of `map`, `join` and their like blocks on other futures.
         return self.get() if self._outcomes else await asyncio.to_thread(self.get)
+
+
+class DeferredReply:
+    """The answer to an `ask`, to be given later from any thread. Only the first one counts."""
+
+    def __init__(self, reply: pykka.Future[Any] | None, actor: Lifetime) -> None:
+        self._reply, self._actor = reply, actor
+        if reply is not None:
+            actor.watch(self, self._on_actor_end)
+
+    def set(self, value: Any = None) -> None:
+        self._answer(value, None)
+
+    def set_exception(self, error: BaseException) -> None:
+        if not isinstance(error, BaseException):
+            raise TypeError(f"set_exception() got {error!r}: pass an exception")
+        self._answer(None, error)
+
+    def _on_actor_end(self, _reason: object) -> None:
+        self._answer(None, pykka.ActorDeadError(f"{self._actor} stopped before it replied"))
+
+    def _answer(self, value: Any, error: BaseException | None) -> None:
+        if self._reply is not None:
+            answer(self._reply, value, error)
+            self._actor.unwatch(self)
 
 
 def is_settled(reply: pykka.Future[Any] | None) -> bool:

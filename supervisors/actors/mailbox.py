@@ -6,6 +6,7 @@ queue again. In that order no message is stranded. The turn takes the token, not
 sender that was interrupted can submit again: a turn too many finds no token, and does nothing.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ import pykka
 from supervisors.actors.future import answer
 from supervisors.actors.lifetime import Lifetime, Reason, creation_lock
 from supervisors.actors.pykka_compat import Envelope, Stop
+from supervisors.errors import MailboxFull
 
 # A deque weighs more than the rest of an actor, so each makes its own only when first needed.
 NO_QUEUE: deque[Any] = deque(maxlen=0)
@@ -54,11 +56,27 @@ def refuse(entry: object, recipient: object) -> None:
             answer(entry.reply_to, None, error)
 
 
+class Limit:
+    """An actor's `max_mailbox`. Only what comes through a ref's `tell` or `ask` is held to it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.RLock()  # Two senders must not both take the last place.
+
+    def admit(self, inbox: Any, message: object, put: Callable[[Any], object], entry: Any) -> None:
+        with self._lock:
+            if inbox.qsize() >= self._size and type(message) is not Stop:
+                raise MailboxFull(
+                    f"{inbox} has {self._size} messages waiting: send later, or raise max_mailbox"
+                )
+            put(entry)
+
+
 class Mailbox(Lifetime):
-    """An unbounded queue of bare messages and envelopes. It starts without its token."""
+    """A queue of bare messages and envelopes. It starts without its token."""
 
     # `_token` has no value. It is set while free, and `del` takes it in one atomic step.
-    __slots__ = ("_is_idle", "_token", "closed", "leaving", "queue", "runner")
+    __slots__ = ("_is_idle", "_token", "closed", "leaving", "limit", "queue", "runner")
 
     def __init__(self, closed: bool = False) -> None:
         self.reason = None
@@ -68,6 +86,7 @@ class Mailbox(Lifetime):
         self.leaving: Reason | None = None
         """Set once the actor is to handle no further message."""
         self.runner: Runner | None = None
+        self.limit: Limit | None = None
         self._is_idle = False
 
     def append(self, entry: object) -> None:

@@ -13,7 +13,7 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
 
-__all__ = ["Envelope", "ProxyCall", "Stop"]
+__all__ = ["Envelope", "ProxyCall", "ProxyGetAttr", "Stop"]
 
 Stop = _ActorStop
 PROTOCOL_MESSAGES = frozenset({Stop, ProxyCall, ProxyGetAttr, ProxySetAttr})

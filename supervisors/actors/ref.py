@@ -39,15 +39,20 @@ class Ref(RefBase):
         cell = self._cell
         if cell.closed:
             raise pykka.ActorDeadError(f"{self} not found")
-        cell.append(message)
+        if cell.limit is None:
+            cell.append(message)
+        else:
+            cell.limit.admit(cell, message, cell.append, message)
 
     def ask(self, message: Any, *, block: bool = True, timeout: float | None = None) -> Any:
         inbox = self.actor_inbox
         reply: Future[Any] = Future(inbox)
-        if self.is_alive():
+        if not self.is_alive():
+            reply.offer(None, pykka.ActorDeadError(f"{self} not found"))
+        elif (limit := inbox.limit) is None:
             inbox.put(Envelope(message, reply))
         else:
-            reply.offer(None, pykka.ActorDeadError(f"{self} not found"))
+            limit.admit(inbox, message, inbox.put, Envelope(message, reply))
         return reply.get(timeout=timeout) if block else reply
 
     def _actor(self) -> pykka.Actor | None:

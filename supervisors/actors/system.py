@@ -1,4 +1,4 @@
-"""What actors share: workers, timers and a clock."""
+"""What actors share: workers, timers, an event loop and a clock."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import pykka
 
+from supervisors.actors.loop import EventLoop
 from supervisors.actors.timers import Timers
 from supervisors.actors.workers import Workers
 from supervisors.log import log_queue
@@ -49,7 +50,7 @@ class ActorSystem:
 
     def __init__(self, clock: Clock | None = None) -> None:
         self.clock = clock or Clock()
-        self.workers = Workers()
+        self.workers, self.loop = Workers(), EventLoop()
         self.timers = Timers(self.clock.monotonic, self.clock.time)
         if self.clock.drives(self):
             self.timers.leave_to_clock()
@@ -74,6 +75,7 @@ class ActorSystem:
     def close(self) -> None:
         """Let the threads end. Stop the system's actors first: its timers fire no more."""
         self.timers.close()
+        self.loop.close()
         self.workers.close()
 
 
@@ -82,6 +84,7 @@ def _reset_in_forked_child() -> None:
     for system in _systems:
         system.workers.reset()
         system.timers.reset()
+        system.loop.reset()
 
 
 _default = ActorSystem()

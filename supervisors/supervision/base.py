@@ -5,10 +5,11 @@ import functools
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, ParamSpec, cast, overload
+from typing import Any, ClassVar, ParamSpec, cast, get_args, overload
 
 from supervisors.actors.actor import Actor
 from supervisors.actors.cell import ActorCell
+from supervisors.actors.future import Future
 from supervisors.actors.lifetime import Reason, is_clean, release_frames
 from supervisors.actors.mailbox import Action
 from supervisors.actors.system import ActorSystem
@@ -19,12 +20,15 @@ from supervisors.supervision import starting, stopping
 from supervisors.supervision.child import Child, Sibling, check_child
 from supervisors.supervision.child_record import ChildRecord, record_of
 from supervisors.supervision.policy import (
+    AutoShutdown,
     Backoff,
     Decision,
     EvictAfter,
     RestartIntensity,
     Strategy,
     decide_restart,
+    require_choice,
+    shuts_down,
 )
 from supervisors.supervision.starting import start_failed
 from supervisors.supervision.supervisor_ref import ChildInfo, SupervisorRef, child_ref, not_found
@@ -61,7 +65,9 @@ class BaseSupervisor(Actor, Described):
     _strategy: Strategy = "one_for_one"
     _starting: ChildRecord | None = None
 
-    def __init__(self, max_restarts: int, max_seconds: float) -> None:
+    def __init__(self, max_restarts: int, max_seconds: float, auto_shutdown: AutoShutdown) -> None:
+        require_choice("auto_shutdown", auto_shutdown, get_args(AutoShutdown))
+        self._auto_shutdown = auto_shutdown
         self._intensity = RestartIntensity(max_restarts, max_seconds)
         super().__init__()
         self._child_records: dict[Hashable, ChildRecord] = {}
@@ -115,7 +121,7 @@ class BaseSupervisor(Actor, Described):
     # Managing children. `SupervisorRef` calls these in the supervisor's turn.
 
     def start_child(self, child: Child) -> Any:
-        check_child(child)
+        check_child(child, self._auto_shutdown)
         taken = self._child_records.get(child.id)
         if taken is not None and taken.status == "running":
             error = AlreadyStarted(f"child {child.id!r} is already running", child.id)
@@ -168,9 +174,9 @@ class BaseSupervisor(Actor, Described):
     def _start_in_system(self, system: ActorSystem) -> None:
         cell = self._actor_cell
         cell.prepare(system, system.workers)
-        begun = self._create_future()
-        system.workers.submit(lambda: begun.set(cell.begin(caller_waits=True)))
-        if (error := begun.get()) is not None:
+        begun: Future[Any] = Future(cell)
+        system.workers.submit(lambda: begun.offer(cell.begin(caller_waits=True), None))
+        if isinstance(error := begun.get(), BaseException):
             raise error
 
     def on_start(self) -> None:
@@ -200,8 +206,9 @@ class BaseSupervisor(Actor, Described):
         own = self._actor_cell
         self._check_not_superseded()
         record.count_start()
+        deadline = starting.deadline_of(record)
         try:
-            cell = starting.construct(record, self._resolve)
+            cell = starting.construct(record, self._resolve, deadline)
         except BaseException as error:
             self._check_not_superseded()
             release_frames(error)
@@ -210,7 +217,7 @@ class BaseSupervisor(Actor, Described):
         if not record.mark_running(cell, own):
             cell.kill()
             raise _Superseded
-        failure = starting.begin(cell)
+        failure = starting.begin(cell, deadline)
         self._starting = None
         self._check_not_superseded()
         if failure is not None:
@@ -221,11 +228,11 @@ class BaseSupervisor(Actor, Described):
 
     def _resolve(self, record: ChildRecord, sibling: Sibling) -> Any:
         if sibling.id in self._child_records or record.restarts == 0:
-            return child_ref(self._record(sibling.id))
-        # The sibling has been removed. The children that name it must still be able to restart.
-        gone = ChildRecord(Child(sibling.id, Actor), self._actor_cell)
-        gone.mark_stopped("noproc")
-        return child_ref(gone)
+            named = self._record(sibling.id)
+        else:  # It has been removed. The children that name it must still be able to restart.
+            named = ChildRecord(Child(sibling.id, Actor), self._actor_cell)
+            named.mark_stopped("noproc")
+        return child_ref(named).proxy_even_if_stopped() if sibling.is_proxy else child_ref(named)
 
     def _record(self, id: Hashable) -> ChildRecord:
         if id not in self._child_records:
@@ -275,7 +282,12 @@ class BaseSupervisor(Actor, Described):
             self._give_up(record, reason)
         else:
             (self._remove if decision == "evict" else self._leave_stopped)(record, reason)
-            self._start_waiting(record)
+            others = (each for each in self._child_records.values() if each.status != "stopped")
+            significance = (each.child.significant for each in others)
+            if child.significant and shuts_down(self._auto_shutdown, significance):
+                self._actor_cell.signal("shutdown")
+            else:
+                self._start_waiting(record)
 
     def _forgive_if_long_lived(self, record: ChildRecord) -> None:
         if record.streak and not getattr(record.child.actor_class, "reports_health", False):

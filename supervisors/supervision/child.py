@@ -10,6 +10,7 @@ from supervisors.actors.actor import Actor
 from supervisors.actors.cell import is_supervisor
 from supervisors.errors import InvalidSpec
 from supervisors.supervision.policy import (
+    AutoShutdown,
     Backoff,
     EvictAfter,
     Restart,
@@ -24,10 +25,14 @@ _BY_KIND: Any = object()
 @dataclass(frozen=True, slots=True)
 class Sibling:
     id: Hashable
+    is_proxy: bool = False
+
+    def proxy(self) -> Any:
+        return Sibling(self.id, is_proxy=True)
 
 
 def sibling(id: Hashable) -> Any:
-    """In a child's `args` or `kwargs`, stands for the ref of the child with this id."""
+    """In a child's `args` or `kwargs`, stands for that child's ref. It has `.proxy()` too."""
     return Sibling(id)
 
 
@@ -37,6 +42,8 @@ class Child:
     `shutdown_seconds` is how long it may take to stop before it is killed: 5 by default, and no
     limit (`None`) for a supervisor. With `evict_after` it spends none of its supervisor's
     restarts, and is removed at that many crashes in a row. `backoff` delays each restart.
+    `start_seconds` limits its constructor and `on_start`. The end of a `significant` child can
+    end its supervisor, as that one's `auto_shutdown` says.
     """
 
     __slots__ = (
@@ -48,6 +55,8 @@ class Child:
         "kwargs",
         "restart",
         "shutdown_seconds",
+        "significant",
+        "start_seconds",
     )
 
     def __init__(
@@ -61,7 +70,10 @@ class Child:
         shutdown_seconds: float | None = _BY_KIND,
         evict_after: EvictAfter = None,
         backoff: float | Backoff | None = None,
+        start_seconds: float | None = None,
+        significant: bool = False,
     ) -> None:
+        self.start_seconds, self.significant = start_seconds, significant
         self.id = id
         self.actor_class = actor_class
         self.args = args
@@ -90,7 +102,8 @@ class Child:
         twin.id, twin.args = id, args
         twin.actor_class, twin.kwargs, twin.restart = self.actor_class, self.kwargs, self.restart
         twin.shutdown_seconds, twin.backoff = self.shutdown_seconds, self.backoff
-        twin.evict_after = self.evict_after
+        twin.evict_after, twin.start_seconds = self.evict_after, self.start_seconds
+        twin.significant = self.significant
         return twin
 
     def _check(self) -> None:
@@ -113,13 +126,22 @@ class Child:
             require_seconds(
                 "shutdown_seconds", self.shutdown_seconds, zero=True, otherwise=", or None"
             )
+        if self.start_seconds is not None:
+            require_seconds("start_seconds", self.start_seconds, zero=False, otherwise=", or None")
+        if type(self.significant) is not bool:
+            raise InvalidSpec(f"significant is {self.significant!r}: use True or False")
+        if self.significant and self.restart == "permanent":
+            raise InvalidSpec('a significant child must be able to end: use restart="transient"')
         if self.evict_after not in (None, "never"):
             require_count("evict_after", self.evict_after, 1, ', or "never"')
 
 
-def check_child(child: object) -> None:
+def check_child(child: object, auto_shutdown: AutoShutdown) -> None:
     if not isinstance(child, Child):
         raise InvalidSpec(f"{child!r} is not a Child: write Child(id, actor_class, args)")
+    if child.significant and auto_shutdown == "never":
+        remedy = 'give its supervisor auto_shutdown="any_significant" or "all_significant"'
+        raise InvalidSpec(f"child {child.id!r} is significant: {remedy}")
     actor_class = child.actor_class
     if child.is_supervisor and actor_class.__init__.__module__.startswith("supervisors."):
         kwargs = child.kwargs or {}

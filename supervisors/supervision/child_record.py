@@ -10,7 +10,7 @@ import pykka
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import is_settled
 from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock
-from supervisors.actors.mailbox import Action, ChildEnvelope, Mailbox, refuse
+from supervisors.actors.mailbox import Action, ChildEnvelope, Limit, Mailbox, refuse
 from supervisors.actors.pykka_compat import Envelope
 from supervisors.actors.timers import Timer
 from supervisors.interrupts import run_shielded
@@ -41,6 +41,7 @@ class ChildRecord(Lifetime):
         "children",
         "excused",
         "last_crash",
+        "limit",
         "mailbox",
         "pending",
         "restarts",
@@ -57,6 +58,8 @@ class ChildRecord(Lifetime):
         self.supervisor = supervisor
         self.status: Status = "restarting"
         self.mailbox: Mailbox | None = None
+        self.limit: Limit | None = None
+        """That of the last incarnation, which holds while the child is down too."""
         self.actor: pykka.Actor | None = None
         self.pending: Timer | BaseException | None = None
         """What a restart is waiting for: its backoff, or the decision about a failed start."""
@@ -81,6 +84,9 @@ class ChildRecord(Lifetime):
         if cell is not None and cell.runs_on_this_thread():
             return True
         return (cell is None or cell.closed) and self.supervisor.runs_on_this_thread()
+
+    def awaits_on_this_thread(self) -> bool:
+        return isinstance(cell := self.mailbox, ActorCell) and cell.awaits_on_this_thread()
 
     def waits_for(self, supervisor: ActorCell) -> bool:
         """Is the child down until `supervisor` restarts it, or one of its ancestors?"""
@@ -171,7 +177,7 @@ class ChildRecord(Lifetime):
             if supervisor.closed:
                 return False
             self.actor, self.started_at = cell.actor, supervisor.system.clock.monotonic()
-            previous = self.mailbox
+            previous, self.limit = self.mailbox, cell.limit
             if previous is not None:
                 self._move(previous, cell)
             self.mailbox, self.reason, self.status = cell, None, "running"

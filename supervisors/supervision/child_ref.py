@@ -46,7 +46,16 @@ class ChildRef(Ref):
         record = self._record
         if record.status == "stopped":
             raise pykka.ActorDeadError(f"{self} not found")
-        record.send(ChildEnvelope(message))
+        if record.limit is None:
+            record.send(ChildEnvelope(message))
+        else:
+            record.limit.admit(record, message, record.send, ChildEnvelope(message))
+
+    def proxy_even_if_stopped(self) -> Any:
+        """pykka makes no proxy of a dead actor, but a child that names one must still restart."""
+        proxy = _SeeminglyAlive(self._record).proxy()
+        proxy.actor_ref = self
+        return proxy
 
     def ask(self, message: Any, *, block: bool = True, timeout: float | None = None) -> Any:
         if type(message) is not Stop:
@@ -63,3 +72,8 @@ class ChildRef(Ref):
     def _actor(self) -> pykka.Actor | None:
         # A proxy only reads names from it, so a blank instance serves before the first start.
         return self._record.actor or object.__new__(self.actor_class)
+
+
+class _SeeminglyAlive(ChildRef):
+    def is_alive(self) -> bool:
+        return True

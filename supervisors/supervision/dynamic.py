@@ -9,7 +9,7 @@ from supervisors.errors import SupervisorError, TooManyChildren
 from supervisors.supervision.base import BaseSupervisor
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import ChildRecord
-from supervisors.supervision.policy import require_count
+from supervisors.supervision.policy import AutoShutdown, require_count
 
 
 class DynamicSupervisor(BaseSupervisor):
@@ -18,11 +18,16 @@ class DynamicSupervisor(BaseSupervisor):
     _keeps_stopped_children = False
 
     def __init__(
-        self, *, max_restarts: int = 3, max_seconds: float = 5, max_children: int | None = None
+        self,
+        *,
+        max_restarts: int = 3,
+        max_seconds: float = 5,
+        max_children: int | None = None,
+        auto_shutdown: AutoShutdown = "never",
     ) -> None:
         if max_children is not None:
             require_count("max_children", max_children, 0, ", or None")
-        super().__init__(max_restarts, max_seconds)
+        super().__init__(max_restarts, max_seconds, auto_shutdown)
         self._max_children = max_children
 
     def start_child(self, child: Child) -> Any:

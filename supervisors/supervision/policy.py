@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -13,6 +13,7 @@ T = TypeVar("T")
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
 Restart = Literal["permanent", "transient", "temporary"]
 EvictAfter = int | Literal["never"] | None
+AutoShutdown = Literal["never", "any_significant", "all_significant"]
 Decision = Literal["restart", "leave", "evict", "give_up"]
 
 
@@ -86,6 +87,13 @@ def decide_restart(
     if crashed and evict_after != "never" and streak >= evict_after:
         return "evict"
     return "restart"
+
+
+def shuts_down(auto_shutdown: AutoShutdown, is_each_significant: Iterable[bool]) -> bool:
+    """Once a significant child has ended for good. The rest are the children that go on."""
+    if auto_shutdown == "all_significant":
+        return not any(is_each_significant)
+    return auto_shutdown == "any_significant"
 
 
 def restart_group(strategy: Strategy, children: Sequence[T], dead: T) -> Sequence[T]:

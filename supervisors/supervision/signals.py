@@ -1,4 +1,4 @@
-"""Monitors, links and delayed messages. They work with every kind of pykka ref."""
+"""Monitors, links and kills. They work with every kind of pykka ref."""
 
 import contextlib
 import threading
@@ -15,11 +15,11 @@ from supervisors.actors.pykka_compat import Envelope
 from supervisors.actors.ref import Ref
 from supervisors.actors.system import ActorSystem
 from supervisors.actors.threaded import ForeignLifetime
-from supervisors.errors import InvalidSpec
+from supervisors.errors import InvalidSpec, MailboxFull
 from supervisors.interrupts import run_shielded
 from supervisors.log import log_queue
 from supervisors.supervision.child_ref import ChildRef
-from supervisors.supervision.policy import require_seconds
+from supervisors.supervision.named_ref import NamedRef
 
 AnyRef = pykka.ActorRef[Any]
 
@@ -40,8 +40,19 @@ class Exit:
     reason: Reason
 
 
+def resolved(ref: AnyRef) -> AnyRef:
+    """For the ref of a name that is held, the ref of its holder."""
+    if type(ref) is NamedRef:
+        with contextlib.suppress(pykka.ActorDeadError):
+            return ref.holder()
+    return ref
+
+
 def lifetime_of(ref: AnyRef) -> Lifetime:
     """The incarnation that `ref` stands for at this moment."""
+    ref = resolved(ref)
+    if isinstance(ref, NamedRef):
+        return Lifetime("noproc")
     if isinstance(ref, Ref):
         cell = ref.actor_inbox.mailbox if isinstance(ref, ChildRef) else ref.actor_inbox
         return cell if isinstance(cell, ActorCell) else Lifetime("noproc")
@@ -50,21 +61,25 @@ def lifetime_of(ref: AnyRef) -> Lifetime:
     return ForeignLifetime.of(ref)
 
 
-def _lasting_lifetime_of(ref: AnyRef) -> Lifetime:
+def lasting_lifetime_of(ref: AnyRef) -> Lifetime:
     return ref.actor_inbox if isinstance(ref, ChildRef) else lifetime_of(ref)
 
 
-def _tell_if_alive(ref: AnyRef, message: object) -> None:
+def tell_past_limit(ref: AnyRef, message: object) -> None:
+    """It gets into a full mailbox. For a dead actor it is dropped."""
     with contextlib.suppress(pykka.ActorDeadError):
-        ref.tell(message)
+        try:
+            ref.tell(message)
+        except MailboxFull:
+            ref.actor_inbox.put(Envelope(message))
 
 
 class Monitor:
     """One actor's watch on another. See `monitor`."""
 
     def __init__(self, watcher: AnyRef, target: AnyRef) -> None:
-        self._watcher, self._target = watcher, target
-        self._lifetimes = (_lasting_lifetime_of(watcher), lifetime_of(target))
+        self._watcher, self._target = resolved(watcher), target
+        self._lifetimes = (lasting_lifetime_of(self._watcher), lifetime_of(target))
         self._sent: Envelope[Any] | None = None
         self._active = True
         self._lock = threading.Lock()  # No `Down` may be queued after `cancel` has returned.
@@ -107,6 +122,7 @@ def unlink(a: AnyRef, b: AnyRef) -> None:
 
 
 def _link(a: AnyRef, b: AnyRef) -> None:
+    a, b = resolved(a), resolved(b)
     first, second = lifetime_of(a), lifetime_of(b)
     if first is not second:
         _pass_on_exit(a, first, b, second)
@@ -125,7 +141,7 @@ def _pass_on_exit(
     def pass_on(reason: Reason) -> None:
         partner_lifetime.unwatch(source_lifetime)
         if getattr(pykka_compat.actor_behind(partner), "trap_exits", False):
-            _tell_if_alive(partner, Exit(source, reason))
+            tell_past_limit(partner, Exit(source, reason))
         elif isinstance(reason, BaseException) or reason != "normal":
             partner_lifetime.signal(reason)
 
@@ -149,7 +165,7 @@ def start_link(
         if is_supervisor(actor_class):
             parent_lifetime.watch((cell, "parent"), lambda _reason: cell.signal("shutdown"))
             cell.watch(parent, lambda _reason: parent_lifetime.unwatch((cell, "parent")))
-        actor._launch(_system_of(parent))
+        actor._launch(system_of(parent))
     else:
         pykka_compat.start_thread(actor)
     return actor.actor_ref
@@ -173,42 +189,8 @@ def _kill(ref: AnyRef) -> None:
         lifetime.signal("killed")
 
 
-class Delayed:
-    """A message that is waiting to be sent. See `send_after`."""
-
-    def __init__(self, seconds: float, ref: AnyRef, message: object) -> None:
-        self._lifetime = _lasting_lifetime_of(ref)
-        self._letter = [(ref, message)]  # Sending races cancelling. Whoever pops it has won.
-        self._timer = _system_of(ref).timers.after(seconds, Delayed._send, self)
-        self._lifetime.watch(self, lambda _reason: self.cancel())
-        if not self._letter:  # Sent before the watch was in place.
-            self._lifetime.unwatch(self)
-
-    def cancel(self) -> bool:
-        """True if the message had not been sent, and now never will be."""
-        self._timer.cancel()
-        return self._take() is not None
-
-    def _send(self) -> None:
-        if (letter := self._take()) is not None:
-            _tell_if_alive(*letter)
-
-    def _take(self) -> tuple[AnyRef, object] | None:
-        try:
-            return self._letter.pop()
-        except IndexError:
-            return None
-        finally:
-            self._lifetime.unwatch(self)
-
-
-def send_after(seconds: float, ref: AnyRef, message: object) -> Delayed:
-    """Tell `ref` the message after a delay on its system's clock, unless it has ended by then."""
-    require_seconds("send_after: seconds", seconds, zero=True)
-    return Delayed(seconds, ref, message)
-
-
-def _system_of(ref: AnyRef) -> ActorSystem:
+def system_of(ref: AnyRef) -> ActorSystem:
+    ref = resolved(ref)
     if isinstance(ref, ChildRef):
         return ref.actor_inbox.supervisor.system
     return ref.actor_inbox.system if isinstance(ref, Ref) else ActorSystem.default()

@@ -8,8 +8,7 @@ import pykka
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import blocked_on
 from supervisors.supervision.child_record import ChildRecord, record_of
-
-POLL_SECONDS = 0.05
+from supervisors.supervision.starting import POLL_SECONDS, fail_call_that_blocks_its_loop
 
 
 def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> None:
@@ -21,6 +20,7 @@ def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> 
             cell.wait()  # Only a supervisor takes any time: its children go first.
         else:
             _fail_hopeless_ask(cell, supervisor)
+            fail_call_that_blocks_its_loop(cell)
 
 
 def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -> None:

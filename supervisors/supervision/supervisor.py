@@ -7,7 +7,7 @@ from supervisors.errors import ChildRestarting, ChildRunning, InvalidSpec
 from supervisors.supervision.base import BaseSupervisor
 from supervisors.supervision.child import Child, Sibling, check_child
 from supervisors.supervision.child_record import ChildRecord
-from supervisors.supervision.policy import Strategy, require_choice, restart_group
+from supervisors.supervision.policy import AutoShutdown, Strategy, require_choice, restart_group
 from supervisors.supervision.starting import start_failed
 from supervisors.supervision.supervisor_ref import child_ref
 
@@ -24,13 +24,14 @@ class Supervisor(BaseSupervisor):
         strategy: Strategy = "one_for_one",
         max_restarts: int = 3,
         max_seconds: float = 5,
+        auto_shutdown: AutoShutdown = "never",
     ) -> None:
         require_choice("strategy", strategy, ("one_for_one", "one_for_all", "rest_for_one"))
         if not isinstance(children, Iterable):
             raise InvalidSpec(f"children is {children!r}: pass a list of Child")
         self._children = list(children)
-        _check_children(self._children)
-        super().__init__(max_restarts, max_seconds)
+        super().__init__(max_restarts, max_seconds, auto_shutdown)
+        _check_children(self._children, auto_shutdown)
         self._strategy = strategy
 
     def initial_children(self) -> Sequence[Child]:
@@ -80,10 +81,10 @@ class Supervisor(BaseSupervisor):
             self._stop_one(record)
 
 
-def _check_children(children: list[Child]) -> None:
+def _check_children(children: list[Child], auto_shutdown: AutoShutdown) -> None:
     ids: set[Hashable] = set()
     for child in children:
-        check_child(child)
+        check_child(child, auto_shutdown)
         if child.id in ids:
             raise InvalidSpec(f"two children have the id {child.id!r}: give each its own")
         ids.add(child.id)

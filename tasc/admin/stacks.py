@@ -50,9 +50,13 @@ def _start_of(pair: tuple[Call, Target]) -> float:
 
 
 def _describe(place: object) -> str:
+    if hasattr(place, "get_coro"):
+        place = place.get_coro()
     if isinstance(place, CoroutineType):
         frames = list(_awaiting(place))
-        if place.cr_running:  # It is blocking the loop, and only its thread's stack shows where.
+        if (
+            frames and place.cr_running
+        ):  # It is blocking the loop, and only its thread's stack shows where.
             stacks = (_frames_of(top) for top in sys._current_frames().values())
             frames = next(
                 (each[each.index(frames[0]) :] for each in stacks if frames[0] in each), frames

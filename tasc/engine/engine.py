@@ -447,7 +447,6 @@ class Engine:
             if self.cluster is not None:
                 self.cluster.close(0)
                 self.stored().close()
-            self.env.loop.close()
             self.env.system.close()
             if self._tree is not None:
                 log.info("runtime_stopped", node=self.env.node)

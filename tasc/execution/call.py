@@ -7,12 +7,13 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from supervisors.lowlevel import release_frames
+from supervisors.lowlevel import cancel_soon, release_frames
 from tasc.errors import TascError
 from tasc.log import log
 
 running_call: ContextVar[Call] = ContextVar("tasc_call")
 
+_OURS = ("tasc.", "supervisors.actors.loop")
 UNFINISHED = TascError("the call did not finish")
 
 
@@ -20,7 +21,7 @@ def tidied(error: BaseException) -> BaseException:
     """`error` without its frames' locals, and with a traceback that starts in the user's code."""
     release_frames(error)
     entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith("tasc."):
+    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
         entry = entry.tb_next
     return error.with_traceback(entry)
 
@@ -78,7 +79,7 @@ class Call:
     arrivals: int
     deadline: float
     place: Any
-    """Where it runs: a thread's id, a coroutine or a worker process."""
+    """Where it runs: a thread's id, an asyncio task or a worker process."""
 
     runs_while_draining = lends_slot = False
 
@@ -116,6 +117,14 @@ class Call:
     def runs_in(self, place: object) -> None:
         self.place = place
 
+    def on_awaiting(self, coroutine: object, task: Any) -> None:
+        self.place = task
+        if self.abandoned:  # Read after the task is set, which `signal` reads last.
+            cancel_soon(task)
+
+    def on_awaited(self, value: object, error: BaseException | None) -> None:
+        self.executor.finish(self, value, error)
+
     def on_end(self) -> None:
         """`value` or `error` is the outcome. `UNFINISHED` says that it was never started."""
 
@@ -130,6 +139,8 @@ class Call:
         self.cancelled = True
         for watcher in tuple(self._watchers or ()):
             watcher()
+        if self.abandoned and hasattr(place := self.place, "get_coro"):
+            cancel_soon(place)
 
     def watch(self, watcher: Callable[[], object]) -> None:
         """Call `watcher()` at each signal, and now if there has been one."""

@@ -1,8 +1,6 @@
 """Results that are a function's body still waiting to be run: coroutines and generators."""
 
-import inspect
-from collections.abc import AsyncGenerator, Coroutine, Generator
-from types import GeneratorType
+from collections.abc import AsyncGenerator, Generator
 
 _DEFERRING = ("__await__", "__next__", "__anext__")
 _PLAIN = (tuple, type(None), int, str, dict, list)
@@ -11,13 +9,6 @@ _PLAIN = (tuple, type(None), int, str, dict, list)
 def may_be_deferred(value: object) -> bool:
     kind = type(value)
     return kind not in _PLAIN and any(hasattr(kind, method) for method in _DEFERRING)
-
-
-def is_coroutine(value: object) -> bool:
-    """True for Cython's coroutines and those of `types.coroutine` too."""
-    if type(value) is GeneratorType:
-        return inspect.isawaitable(value)
-    return isinstance(value, Coroutine)
 
 
 def describe_unrun(value: object) -> str | None:

@@ -8,11 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import shielded_packages
-from tasc.errors import NotRunning
+from supervisors.lowlevel import EventLoop, shielded_packages
+from tasc.errors import NotRunning, TascError
 from tasc.execution.call import running_call
 from tasc.execution.hooks import Hook
-from tasc.execution.loop import EventLoop
 
 shielded_packages.add("tasc")
 envs: weakref.WeakSet[ExecutionEnv] = weakref.WeakSet()
@@ -75,6 +74,10 @@ class ExecutionEnv:
                 "this was started before the process forked, and its threads stayed in the "
                 "parent; start it after the fork (in gunicorn, from post_fork)"
             )
+
+    def forbid_blocking(self, name: str, awaitable_form: str) -> None:
+        if self.loop.is_current():
+            raise TascError(f"{name} would block the event loop; use {awaitable_form}")
 
     def is_inside(self) -> bool:
         """Is the caller something that a stop would wait for?"""

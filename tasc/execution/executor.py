@@ -14,11 +14,11 @@ from collections.abc import Callable, Hashable
 from contextvars import Context
 from typing import Protocol
 
-from supervisors.lowlevel import Timer, Waiters, block, wake_all
+from supervisors.lowlevel import Timer, Waiters, block, is_coroutine, wake_all
 from tasc.errors import Stuck, TimedOut
 from tasc.execution import hooks
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
-from tasc.execution.deferred import describe_unrun, is_coroutine, may_be_deferred
+from tasc.execution.deferred import describe_unrun, may_be_deferred
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.slots import Slots
 from tasc.log import log

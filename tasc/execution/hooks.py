@@ -5,9 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from supervisors.lowlevel import safe_repr
+from supervisors.lowlevel import is_coroutine, safe_repr
 from tasc.errors import TascError
-from tasc.execution.deferred import is_coroutine
 
 Hook = Callable[[Any], contextlib.AbstractContextManager[object]]
 """It is given `tasc.current()`."""

@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
+from supervisors.lowlevel import is_coroutine
 from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo
-from tasc.execution.deferred import is_coroutine
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.settings import JobSettings
 

@@ -45,7 +45,7 @@ class Group(JobQueue):
         if not (run := self._run).has_ended():
             self._prepare_wait(timeout)
             if timeout != 0:
-                self._dispatcher.env.loop.forbid_blocking("wait()", "await group")
+                self._dispatcher.env.forbid_blocking("wait()", "await group")
                 with giving_way(self._dispatcher.executor):
                     block(run.waiters, run.has_ended, timeout)
         return run.has_ended()

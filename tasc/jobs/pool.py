@@ -257,7 +257,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
     def _check_may_wait(self, name: str, awaitable_form: str) -> None:
         self._forbid_waiting_for_itself(name)
         if not self._dispatcher.table.is_empty():
-            self._dispatcher.env.loop.forbid_blocking(name, awaitable_form)
+            self._dispatcher.env.forbid_blocking(name, awaitable_form)
 
     def _forbid_waiting_for_itself(self, name: str) -> None:
         dispatcher, call = self._dispatcher, running_call.get(None)

@@ -127,7 +127,7 @@ class JobRecord(JobFuture):
             group.forbid_waiting_inside()
         if timeout != 0:
             if blocking_call is not None:
-                executor.env.loop.forbid_blocking(blocking_call, "await job")
+                executor.env.forbid_blocking(blocking_call, "await job")
             self.owner.hurry([self])
         return executor if self.status is WAITING else None
 

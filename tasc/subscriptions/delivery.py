@@ -1,20 +1,22 @@
 """The two kinds of subscription: one tells an actor, and the other is itself a mailbox."""
 
-import contextlib
+import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import pykka
 
+from supervisors import MailboxFull
 from supervisors.lowlevel import (
     Reason,
     backlog_gauge,
     fork_safe_lock,
     lasting,
     lifetime_of,
+    tell_past_limit,
     wake_all,
 )
 from tasc.errors import InvalidSetting, TascError
@@ -83,18 +85,23 @@ class ActorSubscription(Receiver):
         delivery = self.delivery
         if delivery.buffer is not None and self._backlog() >= delivery.buffer:
             self.note_gap(1)
-        elif delivery.events:
-            self._tell(Emitted(self._source.name, task_id, seq, message))
-        else:
-            try:
-                self.key.tell(message)
-            except pykka.ActorDeadError:
-                return
+            return
+        try:
+            if delivery.events:
+                self._tell_of_gap(self.key.tell)
+                message = Emitted(self._source.name, task_id, seq, message)
+            self.key.tell(message)
+        except MailboxFull:
+            self.note_gap(1)
+        except pykka.ActorDeadError:
+            return
 
     def notify(self, notice: TaskFailed | Stopped) -> None:
         is_final = isinstance(notice, TaskFailed) and (notice.evicted or not self.is_admitted)
         if self.delivery.events or is_final:
-            self._tell(notice)
+            tell = functools.partial(tell_past_limit, self.key)
+            self._tell_of_gap(tell)
+            tell(notice)
 
     def note_gap(self, missed: int) -> None:
         self._missed += missed
@@ -107,12 +114,10 @@ class ActorSubscription(Receiver):
     def _on_subscriber_end(self, _reason: Reason) -> None:
         self._source.unsubscribe(self)
 
-    def _tell(self, event: object) -> None:
-        missed, self._missed = self._missed, 0
-        with contextlib.suppress(pykka.ActorDeadError):
-            if missed and self.delivery.events:
-                self.key.tell(Lagged(missed))
-            self.key.tell(event)
+    def _tell_of_gap(self, tell: Callable[[object], object]) -> None:
+        if (missed := self._missed) and self.delivery.events:
+            tell(Lagged(missed))
+            self._missed -= missed
 
 
 class MailboxSubscription(Receiver):

@@ -176,7 +176,7 @@ class Receiver(Subscription[Any]):
         if timeout is not None:
             check_timeout(timeout)
         if timeout != 0:
-            env.loop.forbid_blocking(f"{name}()", f"await a{name}()")
+            env.forbid_blocking(f"{name}()", f"await a{name}()")
 
     def _block(self, ready: Callable[[], object], timeout: float | None, name: str) -> None:
         self._check_may_block(timeout, name)

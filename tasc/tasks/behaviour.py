@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
 
+from supervisors.lowlevel import is_coroutine
 from tasc.errors import InvalidSetting
 from tasc.execution.call import running_call
-from tasc.execution.deferred import is_coroutine, may_be_deferred
+from tasc.execution.deferred import may_be_deferred
 from tasc.log import log
 from tasc.subscriptions.events import Message
 

@@ -85,7 +85,7 @@ class ManualClock(Clock):
         call = running_call.get(None)
         if call is None:
             raise TascError("sleep() is for callbacks and jobs; a test calls advance()")
-        call.executor.env.loop.forbid_blocking("sleep()", "await tasc.current().asleep()")
+        call.executor.env.forbid_blocking("sleep()", "await tasc.current().asleep()")
         with Sleep(call, call.executor.env.system, seconds, ends_on_signal=False) as sleep:
             sleep.wait()
 
@@ -117,7 +117,7 @@ class ManualClock(Clock):
     def _check_may_block(self) -> None:
         for env in list(envs):
             if env.system.clock is self:
-                env.loop.forbid_blocking("advance()", "await aadvance()")
+                env.forbid_blocking("advance()", "await aadvance()")
                 if env.is_inside():
                     raise TascError(
                         "a callback would wait for itself; move the clock from the test"

@@ -28,7 +28,7 @@ async def awaited(): ...
 def refusal(call):
     try:
         call()
-    except tasc.TascError as error:
+    except (tasc.TascError, RuntimeError) as error:
         return "gevent" in str(error)
 
 with rt:

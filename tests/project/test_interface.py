@@ -20,6 +20,7 @@ EXPORTS = {
         current periodic Step Client Cron NoRetry Reschedule Run
     """,
     "supervisors": """
+        AlreadyRegistered MailboxFull Registry StateMachine send_interval
         ChildCounts ChildInfo Delayed Monitor
         Actor ActorSystem AlreadyPresent AlreadyStarted Backoff Child ChildNotFound
         ChildRestarting ChildRunning Clock Deadlock Down DynamicSupervisor Exit GaveUp

@@ -29,8 +29,9 @@ OTHER_WRITERS = {
     "supervisors.supervision.base": {"ref"},
     "supervisors.supervision.child": {
         *("actor_class", "args", "backoff", "evict_after", "id", "kwargs", "restart"),
-        "shutdown_seconds",
+        *("shutdown_seconds", "significant", "start_seconds"),
     },
+    "supervisors.supervision.child_ref": {"actor_ref"},
     "supervisors.supervision.signals": {"message"},
     "tasc.django.settings": {"EMAIL_BACKEND"},
     "tasc.execution.worker": {"daemon"},

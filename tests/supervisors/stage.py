@@ -151,6 +151,10 @@ class Stage:
         """Have the next calls of this hook each take one of the steps."""
         self.scripts[hook, name] += steps
 
+    def spare(self, thread):
+        """It may outlast the test."""
+        self._threads_before.add(thread)
+
     def gate(self):
         self._gates.append(gate := Gate())
         return gate

@@ -1,0 +1,1 @@
+"""State machines, in the manner of OTP's `gen_statem`."""
