@@ -192,7 +192,7 @@ class ActorCell(Mailbox):
         if not self.closed:
             self._return_token()
 
-    def _take_turn(self) -> None:
+    def __call__(self) -> None:
         if not self._take_token():
             return
         self.thread = get_ident()

@@ -137,7 +137,8 @@ class Mailbox(Lifetime):
     def _schedule(self) -> None:
         if self.runner is not None:
             self._is_idle = False
-            self.runner.submit(self._take_turn)
+            # Not a bound method, since a message to each of many would set off a full collection.
+            self.runner.submit(self)
 
     def _take_token(self) -> bool:
         try:
@@ -153,5 +154,6 @@ class Mailbox(Lifetime):
         if self.queue or self.leaving is not None:
             self._schedule()
 
-    def _take_turn(self) -> None:
+    def __call__(self) -> None:
+        """Take a turn."""
         raise NotImplementedError

@@ -1,10 +1,10 @@
 """Names and groups of actors."""
 
 import contextlib
-import functools
 import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import pykka
@@ -21,6 +21,20 @@ _NAMES: Any = object()
 """The names are kept like the members of a group, under this key."""
 
 
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """It is its own watcher, so that many make few objects for the collector to walk."""
+
+    table: Hashable
+    key: Hashable
+    ref: AnyRef
+    lifetime: Lifetime
+    drop: Callable[["_Entry"], None]
+
+    def __call__(self, _reason: object) -> None:
+        self.drop(self)
+
+
 class Registry:
     """An entry ends with its actor. That of a ref which follows a child lasts across restarts.
 
@@ -28,10 +42,11 @@ class Registry:
     """
 
     def __init__(self) -> None:
-        self._tables: dict[Hashable, dict[Hashable, tuple[AnyRef, Lifetime]]] = {}
+        self._tables: dict[Hashable, dict[Hashable, _Entry]] = {}
         """The entries of each group by their lifetimes, and those of `_NAMES` by name."""
         # Two actors must not take one name, nor an actor's end drop its successor's entry.
         self._lock = threading.RLock()
+        self._on_end = self._drop  # Bound once, for all entries.
         self._full_log = Throttle(log, ActorSystem.default().timers)
 
     def register(self, name: Hashable, ref: AnyRef) -> None:
@@ -49,7 +64,7 @@ class Registry:
     def whereis(self, name: Hashable) -> AnyRef | None:
         entry = self._tables.get(_NAMES, {}).get(name)
         # An actor is dead a moment before its entry goes, and its successor may be here first.
-        return entry[0] if entry is not None and entry[0].is_alive() else None
+        return entry.ref if entry is not None and entry.ref.is_alive() else None
 
     def ref(self, name: Hashable) -> AnyRef:
         """It looks the name up at each send, and raises `ActorDeadError` if nobody has it."""
@@ -70,12 +85,12 @@ class Registry:
 
     def members(self, group: Hashable) -> list[AnyRef]:
         """In the order in which they joined."""
-        return [ref for ref, _ in self._entries(group) if ref.is_alive()]
+        return [ref for ref in self._refs(group) if ref.is_alive()]
 
     def publish(self, group: Hashable, message: object) -> int:
         """Tell each member, and return how many took it. A full one is logged and passed over."""
         count = 0
-        for ref, _ in self._entries(group):
+        for ref in self._refs(group):
             try:
                 ref.tell(message)
                 count += 1
@@ -85,25 +100,26 @@ class Registry:
                 continue
         return count
 
-    def _entries(self, group: Hashable) -> list[tuple[AnyRef, Lifetime]]:
-        return list(self._tables.get(group, {}).values())
+    def _refs(self, group: Hashable) -> list[AnyRef]:
+        return [entry.ref for entry in list(self._tables.get(group, {}).values())]
 
     def _add(self, table: Hashable, key: Hashable, ref: AnyRef, lifetime: Lifetime) -> None:
         self._remove(table, key)
-        self._tables.setdefault(table, {})[key] = ref, lifetime
-        lifetime.watch((self, table, key), functools.partial(self._on_end, table, key, lifetime))
-
-    def _on_end(self, table: Hashable, key: Hashable, lifetime: Lifetime, _reason: object) -> None:
-        with self._lock:
-            if (entry := self._tables.get(table, {}).get(key)) and entry[1] is lifetime:
-                self._remove(table, key)
+        entry = _Entry(table, key, ref, lifetime, self._on_end)
+        self._tables.setdefault(table, {})[key] = entry
+        lifetime.watch(entry, entry)
 
     def _remove(self, table: Hashable, key: Hashable) -> None:
+        if (entry := self._tables.get(table, {}).get(key)) is not None:
+            self._drop(entry)
+
+    def _drop(self, entry: _Entry) -> None:
         with self._lock:
-            if (entry := self._tables.get(table, {}).pop(key, None)) is not None:
-                entry[1].unwatch((self, table, key))
-                if not self._tables[table]:
-                    del self._tables[table]
+            entry.lifetime.unwatch(entry)
+            if (entries := self._tables.get(entry.table, {})).get(entry.key) is entry:
+                del entries[entry.key]
+                if not entries:
+                    del self._tables[entry.table]
 
 
 def _entry_for(ref: AnyRef) -> tuple[AnyRef, Lifetime]:
