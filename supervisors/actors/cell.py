@@ -24,7 +24,6 @@ from supervisors.actors.pykka_compat import PROTOCOL_MESSAGES, Envelope, Stop, p
 from supervisors.actors.reporting import reaches_a_handler, tell_pykka
 from supervisors.actors.system import ActorSystem
 from supervisors.actors.workers import OwnThread
-from supervisors.errors import InvalidSpec
 from supervisors.log import log
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
@@ -74,7 +73,8 @@ class ActorCell(Mailbox):
         """The `async def` that the turn is in, instead of a thread."""
         self.exit_cause: BaseException | None = None
         """The error behind an exit whose reason is plain `shutdown`."""
-        self._asked: Envelope[Any] | None = None
+        self._asked: Envelope[Any] | DeferredReply | None = None
+        """The ask that is being handled, or what its handler got from `defer_reply`."""
         self._ref: pykka.ActorRef[Any] | None = None
         self._urn: str | None = None
         self._stopped: threading.Event | None = None
@@ -133,9 +133,11 @@ class ActorCell(Mailbox):
                 runner.close()
             return
         if runner is system.workers and (size := self.actor.max_mailbox) is not None:
-            if type(size) is not int or size < 1:
-                raise InvalidSpec(f"max_mailbox is {size!r}: use a whole number from 1, or None")
-            self.limit = Limit(size)
+            if type(size) is int and size > 0:
+                self.limit = Limit(size)
+            else:
+                remedy = "use a whole number from 1, or None"
+                log.warning("max_mailbox_ignored", actor=str(self), value=size, remedy=remedy)
         if getattr(self.actor, "registered", True):
             if parent is None:
                 pykka.ActorRegistry.register(self.ref)
@@ -248,7 +250,7 @@ class ActorCell(Mailbox):
         elif self.closed:  # It was killed meanwhile, and `_end` refuses the ask.
             return
         elif error is None:
-            if self._asked is not None:  # Else the reply is deferred.
+            if type(self._asked) is not DeferredReply:
                 answer(reply, value)
         elif self._is_pooled and self.actor.crash_on_call:
             self._close()  # First, so that the caller cannot find it alive.
@@ -257,13 +259,14 @@ class ActorCell(Mailbox):
         else:
             tell_pykka(logging.INFO, "Exception returned from %s to caller:", self.actor, error)
             answer(reply, None, error)
+            if type(deferred := self._asked) is DeferredReply:
+                deferred.set_exception(error)  # So that it stops watching this actor.
         self._asked = None
 
     def defer_reply(self) -> DeferredReply:
-        asked = self._asked
-        deferred = DeferredReply(None if asked is None else asked.reply_to, self)
-        self._asked = None  # Last, so that a kill in between finds the ask in one of the two.
-        return deferred
+        if not isinstance(asked := self._asked, DeferredReply):
+            asked = self._asked = DeferredReply(None if asked is None else asked.reply_to, self)
+        return asked
 
     def _end_turn(self) -> None:
         if self.leaving is not None and self.awaiting is None:

@@ -18,8 +18,8 @@ from supervisors.errors import Deadlock
 
 T = TypeVar("T")
 
-blocked_on: dict[int | None, Future[Any]] = {}
-"""The reply that each thread is waiting for, by thread id."""
+blocked_on: dict[object, Future[Any]] = {}
+"""The reply that each thread is waiting for, by its id, and each `AsyncStep`."""
 
 
 class Responder(Protocol):
@@ -50,8 +50,10 @@ class Future(pykka.Future[T]):
     def get(self, *, timeout: float | None = None) -> T:
         if not self._is_ready():
             self._forbid_own_reply()
-            thread = get_ident()
+            thread, step = get_ident(), current_step.get()
             blocked_on[thread] = self
+            if is_in_step := step is not None and step.is_current():
+                blocked_on[step] = self
             try:
                 # Read after `blocked_on` is set, which an actor reads after it begins to await.
                 is_hopeless = self.asked is not None and self.asked.awaits_on_this_thread()
@@ -61,6 +63,8 @@ class Future(pykka.Future[T]):
                     raise pykka.Timeout(f"{timeout} seconds")
             finally:
                 blocked_on.pop(thread, None)
+                if is_in_step:
+                    del blocked_on[step]
         if not self._outcomes:
             return super().get(timeout=timeout)
         value: T
@@ -124,9 +128,11 @@ class Future(pykka.Future[T]):
             self._forbid_own_reply()
             self._waiters.append(step.mark_busy)
             step.mark_idle_unless(self._is_ready)
+            blocked_on[step] = self
             try:
                 await suspend(self._waiters, self._is_ready)
             finally:
+                del blocked_on[step]
                 step.mark_busy()
         # The hook of `map`, `join` and their like blocks on other futures.
         return self.get() if self._outcomes else await asyncio.to_thread(self.get)

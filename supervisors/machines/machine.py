@@ -8,8 +8,15 @@ from typing import Any, ClassVar
 from supervisors.actors.actor import Actor
 from supervisors.actors.future import DeferredReply
 from supervisors.actors.timers import Timer
-from supervisors.errors import InvalidSpec
-from supervisors.machines.transition import Event, Machine, Timeout, Transition, transition
+from supervisors.errors import InvalidSpec, SupervisorError
+from supervisors.machines.transition import (
+    Event,
+    Machine,
+    Timeout,
+    Transition,
+    next_event,
+    transition,
+)
 from supervisors.supervision.tree import Described, Node
 
 
@@ -27,7 +34,7 @@ class StateMachine(Actor, Described):
     _machine = Machine()
     _timer: Timer | None = None
     _event: Event | None = None
-    _is_reply_deferred = _has_stopped = False
+    _is_reply_deferred = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -69,7 +76,7 @@ class StateMachine(Actor, Described):
         return caller
 
     def describe(self, node: Node, limit: int | None) -> Node:
-        state, postponed = self._machine.state, len(self._machine.postponed)
+        state, postponed = self._machine.state, self._machine.postponed_count
         detail = f"state {state}" + f", {postponed:,} postponed" * bool(postponed)
         return dataclasses.replace(node, detail=detail) if state else node
 
@@ -88,19 +95,26 @@ class StateMachine(Actor, Described):
         first = await self._call("init", None)
         if first.stop_reason is not None:
             reason = first.stop_reason
-            raise reason if isinstance(reason, BaseException) else InvalidSpec(f"init(): {reason}")
+            raise SupervisorError(f"init() stopped: {reason}") if type(reason) is str else reason
         await self._enter(first.machine.state)
         await self._handle(None)
 
     async def _handle(self, event: Event | None) -> None:
         """It, and then the events that are inserted or no longer postponed."""
         unanswered = [] if event is None else await self._take(event)
-        while self._machine.line and not self._has_stopped and not self._actor_cell.closed:
-            event, *rest = self._machine.line
-            self._machine = self._machine._replace(line=tuple(rest))
-            unanswered += await self._take(event)
-        for caller in unanswered:  # Last, so that its caller finds the machine settled.
-            caller.set(None)
+        try:
+            while self._actor_cell.leaving is None:
+                self._machine, event = next_event(self._machine)
+                if event is None:
+                    break
+                unanswered += await self._take(event)
+        except Exception as error:
+            if event is not None and event.caller is not None:  # It may be an earlier caller's.
+                event.caller.set_exception(error)
+            raise
+        finally:
+            for caller in unanswered:  # Last, so that its caller finds the machine settled.
+                caller.set(None)
 
     async def _take(self, event: Event) -> list[DeferredReply]:
         """Returns its caller, if that is owed the reply `None`."""
@@ -113,7 +127,7 @@ class StateMachine(Actor, Described):
             event.caller.set(reply)
         is_owed = event.caller and not step.is_postponed and not self._is_reply_deferred
         if step.stop_reason is not None:
-            self._exit_with(step.stop_reason)
+            self.exit(step.stop_reason)
         elif step.machine.state != old:
             await self._enter(old)
         return [event.caller] if is_owed else []
@@ -121,7 +135,7 @@ class StateMachine(Actor, Described):
     async def _enter(self, old: str) -> None:
         step = await self._call("on_enter", None, old, self._machine.state, self._machine.data)
         if step.stop_reason is not None:
-            self._exit_with(step.stop_reason)
+            self.exit(step.stop_reason)
 
     async def _call(self, method: str, event: Event | None, *args: Any) -> Transition:
         if inspect.iscoroutine(result := getattr(self, method)(*args)):
@@ -137,13 +151,9 @@ class StateMachine(Actor, Described):
         if self._timer is not None:
             self._timer.cancel()
             cell.unwatch(self)
-        if timeout is not None:
+        if timeout is not None and timeout.seconds > 0:
             timer = self._timer = cell.system.timers.after(timeout.seconds, cell.append, timeout)
             cell.watch(self, lambda _reason: timer.cancel())
-
-    def _exit_with(self, reason: str | BaseException) -> None:
-        self._has_stopped = True
-        self.exit(reason)
 
 
 def _takes_event_and_data(method: Any) -> bool:

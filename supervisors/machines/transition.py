@@ -5,13 +5,14 @@ A machine has a line of events to handle before its next message. After each eve
 1. If the state has changed, the postponed events go to the front of the line, oldest first, and
    the state timeout is cancelled.
 2. Inserted events go before even those, in the order of their actions.
-3. A state timeout of 0 goes to the end of the line.
+
+A state timeout of 0 comes once the line is empty, and so before the next message.
 """
 
 import dataclasses
 import difflib
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from supervisors.errors import InvalidSpec
@@ -40,7 +41,10 @@ class Event(NamedTuple):
     content: Any
     caller: Any = None
     """Whoever waits for its reply."""
-    is_timeout: bool = False
+
+
+Events = tuple[Event, "Events"] | None
+"""The first and the rest, so that a transition copies none of them."""
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -52,8 +56,10 @@ class Timeout:
 class Machine(NamedTuple):
     state: str = ""
     data: Any = None
-    line: tuple[Event, ...] = ()
-    postponed: tuple[Event, ...] = ()
+    line: Events = None
+    postponed: Events = None
+    """The newest first."""
+    postponed_count: int = 0
     timeout: Timeout | None = None
 
 
@@ -80,25 +86,30 @@ def transition(
         return Transition(machine, replies, stop_reason=values[0])
     state, data = (machine.state, *values) if tag == "keep_state" else values
     if not isinstance(state, str) or state not in states:
-        raise _wrong(
-            method, "the state", state, _nearest(state, {each: repr(each) for each in states})
-        )
-    line, postponed, timeout = machine.line, machine.postponed, machine.timeout
+        remedy = _nearest(state, {each: repr(each) for each in states})
+        rule = "a state is a method (self, event, data) with a name that Actor does not have"
+        raise _wrong(method, "the state", state, f"{remedy} ({rule})")
+    _, _, line, postponed, count, timeout = machine
     if is_postponed := any(name == "postpone" for name, _ in read):
         assert event is not None
-        postponed += (event._replace(is_timeout=False),)
+        postponed, count = (event, postponed), count + 1
     if state != machine.state:
-        line, postponed, timeout = (*postponed, *_without_timeout(line)), (), None
-    line = (*(Event(value) for name, value in read if name == "next_event"), *line)
-    for timeout in (value for name, value in read if name == "state_timeout"):
-        line = _without_timeout(line)
-        if timeout is not None and timeout.seconds == 0:
-            line, timeout = (*line, Event(timeout.content, is_timeout=True)), None
-    return Transition(Machine(state, data, line, postponed, timeout), replies, is_postponed)
+        while postponed is not None:
+            line, postponed = (postponed[0], line), postponed[1]
+        count, timeout = 0, None
+    for inserted in reversed([value for name, value in read if name == "next_event"]):
+        line = Event(inserted), line
+    timeout = [timeout, *(value for name, value in read if name == "state_timeout")][-1]
+    return Transition(Machine(state, data, line, postponed, count, timeout), replies, is_postponed)
 
 
-def _without_timeout(line: Iterable[Event]) -> tuple[Event, ...]:
-    return tuple(event for event in line if not event.is_timeout)
+def next_event(machine: Machine) -> tuple[Machine, Event | None]:
+    """The one to handle before any message, if there is one, and the machine without it."""
+    if machine.line is not None:
+        return machine._replace(line=machine.line[1]), machine.line[0]
+    if machine.timeout is not None and machine.timeout.seconds == 0:
+        return machine._replace(timeout=None), Event(machine.timeout.content)
+    return machine, None
 
 
 def _read_result(

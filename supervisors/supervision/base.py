@@ -367,7 +367,7 @@ class BaseSupervisor(Actor, Described):
     ) -> None:
         if cell is None:
             return
-        stopping.await_end(cell, seconds, self._actor_cell)
+        stopping.await_end(cell, seconds)
         reason = cell.reason
         if reason is not None and not is_clean(reason) and record.child.shutdown_seconds != 0:
             record.note_unclean_stop(reason)

@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from supervisors.actors import threaded
-from supervisors.actors.actor import Actor, cell_of
+from supervisors.actors.actor import Actor, cell_of, end_half_built
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.future import Future, blocked_on, loop_deadlock
+from supervisors.actors.future import Future
 from supervisors.actors.mailbox import Runner
 from supervisors.actors.workers import OwnThread
 from supervisors.errors import StartFailed
+from supervisors.supervision import deadlocks
 from supervisors.supervision.child import Child, Sibling
 from supervisors.supervision.child_record import ChildRecord, record_of
 from supervisors.text import summary
-
-POLL_SECONDS = 0.05
 
 Resolve = Callable[[ChildRecord, Sibling], object]
 
@@ -54,12 +53,16 @@ def construct(record: ChildRecord, resolve: Resolve, deadline: float) -> ActorCe
 def _construct(record: ChildRecord, resolve: Resolve) -> ActorCell:
     child, system = record.child, record.supervisor.system
     args = [resolve(record, arg) if type(arg) is Sibling else arg for arg in child.args]
-    if child.kwargs:
-        pairs = child.kwargs.items()
-        kwargs = {k: resolve(record, arg) if type(arg) is Sibling else arg for k, arg in pairs}
-        actor: Any = child.actor_class(*args, **kwargs)
-    else:
-        actor = child.actor_class(*args)
+    try:
+        if child.kwargs:
+            pairs = child.kwargs.items()
+            kwargs = {k: resolve(record, arg) if type(arg) is Sibling else arg for k, arg in pairs}
+            actor: Any = child.actor_class(*args, **kwargs)
+        else:
+            actor = child.actor_class(*args)
+    except BaseException as error:
+        end_half_built(child.actor_class, error)
+        raise
     pooled = isinstance(actor, Actor)
     cell = cell_of(actor) if pooled else threaded.adopt(actor, system)
     runner = system.workers if pooled else OwnThread(system.workers, type(actor).__name__)
@@ -92,24 +95,12 @@ def begin(cell: ActorCell, deadline: float) -> BaseException | None:
         follow(begun)
     else:
         wait.run_on(cell.runner, lambda: follow(cell.begin()))
-    error = wait.outcome(functools.partial(fail_call_that_blocks_its_loop, cell))
+    error = wait.outcome(functools.partial(deadlocks.check_starting, cell))
     cell.unwatch(wait)
     if wait.has_timed_out:
         cell.kill()
     assert isinstance(error, BaseException | None)
     return error
-
-
-def fail_call_that_blocks_its_loop(cell: ActorCell) -> None:
-    """The child's supervisors wait for its async hook. A coroutine must not block on them."""
-    if (step := cell.awaiting) is None or (reply := blocked_on.get(step.loop.thread)) is None:
-        return
-    record = record_of(cell)
-    while record is not None and record.supervisor.thread is not None:
-        above = record_of(record.supervisor)
-        if reply.asked is not None and reply.asked in (record.supervisor, above):
-            reply.offer(None, loop_deadlock(reply.asked))
-        record = above
 
 
 class _Wait:
@@ -160,7 +151,7 @@ class _Wait:
             with self._lock:
                 if not self._over.is_set():  # So that a manual clock can move on to the deadline.
                     self._system.workers.release(self._thread)
-            while not self._over.wait(POLL_SECONDS):
+            while not self._over.wait(deadlocks.POLL_SECONDS):
                 now_and_then()
         return self._outcome
 

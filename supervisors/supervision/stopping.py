@@ -3,15 +3,12 @@
 import math
 import time
 
-import pykka
-
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.future import blocked_on
-from supervisors.supervision.child_record import ChildRecord, record_of
-from supervisors.supervision.starting import POLL_SECONDS, fail_call_that_blocks_its_loop
+from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.deadlocks import POLL_SECONDS, check_stopping
 
 
-def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> None:
+def await_end(cell: ActorCell, seconds: float | None) -> None:
     """Return once `cell` has ended. It is killed after `seconds` of real time."""
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     while not cell.wait(min(deadline - time.monotonic(), POLL_SECONDS)):
@@ -19,8 +16,7 @@ def await_end(cell: ActorCell, seconds: float | None, supervisor: ActorCell) -> 
             cell.kill()
             cell.wait()  # Only a supervisor takes any time: its children go first.
         else:
-            _fail_hopeless_ask(cell, supervisor)
-            fail_call_that_blocks_its_loop(cell)
+            check_stopping(cell)
 
 
 def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -> None:
@@ -30,16 +26,3 @@ def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -
     midway = starting or record.status != "running"
     if isinstance(cell, ActorCell) and midway and record.supervisor is supervisor:
         cell.kill()
-
-
-def _fail_hopeless_ask(cell: ActorCell, supervisor: ActorCell) -> None:
-    """Fail the `ask` of a stopping child, if the child that it asked restarts only afterwards."""
-    reply = blocked_on.get(cell.thread)
-    if reply is None or not isinstance(asked := reply.asked, ChildRecord):
-        return
-    while not asked.waits_for(supervisor):
-        record = record_of(supervisor)
-        if record is None or record.status == "running":
-            return
-        supervisor = record.supervisor  # That one is stopping this supervisor, and so waits too.
-    reply.offer(None, pykka.ActorDeadError(f"{asked} is down until {cell} has stopped"))

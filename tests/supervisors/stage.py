@@ -77,11 +77,11 @@ class Scripted:
 
     def on_start(self):
         self._stage.events.append(f"start {self.name}")
-        self._play("start")
+        return self._play("start")
 
     def on_stop(self):
         self._stage.events.append(f"stop {self.name}")
-        self._play("stop")
+        return self._play("stop")
 
     def on_failure(self, exception_type, exception_value, traceback):
         self._stage.events.append(f"fail {self.name}")
@@ -98,7 +98,8 @@ class Scripted:
 
     def _play(self, hook):
         if steps := self._stage.scripts[hook, self.name]:
-            steps.pop(0)(self)
+            return steps.pop(0)(self)
+        return None
 
 
 class Pooled(Scripted, Actor):

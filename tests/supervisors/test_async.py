@@ -16,6 +16,7 @@ from supervisors import (
     StartFailed,
     kill,
     send_after,
+    sibling,
 )
 from tasc.testing import ManualClock
 from tests.supervisors.stage import Boom, Pooled, Scripted, boom, leave, logged, statuses
@@ -111,6 +112,22 @@ def test_an_actor_awaits_another_on_the_same_loop_but_not_itself(stage):
     for hopeless in (lambda _: a.ask("me", block=False), lambda _: b.ask("blocking")):
         with pytest.raises(Deadlock):
             a.ask(hopeless, timeout=PATIENCE)
+
+
+@pytest.mark.parametrize("block", [False, True])
+def test_a_hook_that_waits_for_a_sibling_which_is_not_up_is_told_so(stage, block):
+    def ask_b(actor):
+        return actor.args[0].ask("there?", block=block)
+
+    stage.script("start", "a", ask_b)
+    with pytest.raises(StartFailed, match="Deadlock"):
+        stage.supervise(stage.child("a", sibling("b")), "b")
+    root = stage.supervise(
+        "b", stage.child("a", sibling("b"), shutdown_seconds=None), strategy="one_for_all"
+    )
+    stage.script("stop", "a", ask_b)
+    root.child("b").tell(boom)
+    eventually(lambda: "is down until" in (root.tree()["a"].last_error or ""))
 
 
 def test_actors_that_wait_hold_no_thread(stage):

@@ -9,7 +9,6 @@ from supervisors import (
     Child,
     Down,
     Exit,
-    InvalidSpec,
     MailboxFull,
     kill,
     link,
@@ -93,9 +92,18 @@ def test_a_full_mailbox_refuses_messages_but_no_signal_timer_or_stop(pooled, is_
     assert pooled.heard["a"] == [1, 2, Down(other, "killed"), Exit(other, "killed"), "later"]
 
 
-def test_a_wrong_limit_is_refused(pooled):
-    with pytest.raises(InvalidSpec, match="max_mailbox is 0"):
-        pooled.system.start(type("Wrong", (Actor,), {"max_mailbox": 0}))
+def test_an_attribute_of_that_name_which_is_no_limit_draws_a_warning(pooled, caplog):
+    assert pooled.system.start(type("Own", (Actor,), {"max_mailbox": 0})).proxy().actor_urn.get()
+    assert logged(caplog, "max_mailbox_ignored")
+
+
+def test_deferring_twice_gives_one_reply_and_an_error_after_it_leaves_nothing(pooled):
+    ref = pooled.alone("a")
+    assert ref.ask(lambda actor: actor.defer_reply() and actor.defer_reply().set("once")) == "once"
+    with pytest.raises(Boom):
+        ref.ask(lambda actor: actor.defer_reply() and boom())
+    pooled.settle()
+    assert not ref.actor_inbox._watchers
 
 
 def test_a_full_subscriber_loses_messages_and_harms_no_task(pooled):

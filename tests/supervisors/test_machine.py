@@ -116,6 +116,14 @@ def test_a_wrong_result_is_a_crash_that_names_the_nearest_right_one(pooled, resu
     assert not door.is_alive()
 
 
+def test_the_error_of_a_postponed_event_goes_to_its_own_caller(pooled):
+    (door := pooled.system.start(Door)).tell("code")
+    earlier = door.ask(lambda: 1 / 0, block=False)
+    assert door.ask("close") is None
+    with pytest.raises(ZeroDivisionError):
+        earlier.get(timeout=PATIENCE)
+
+
 def test_a_stop_may_reply_and_ends_it_with_that_reason(pooled):
     root = pooled.supervise(Child("door", Door, restart="transient"))
     assert root.child("door").ask(lambda: ("stop", "normal", [("reply", "bye")])) == "bye"

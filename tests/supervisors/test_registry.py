@@ -110,6 +110,18 @@ def test_an_actor_takes_its_name_again_at_each_restart(stage, hasty_switching):
             send("anyone?")
 
 
+def test_a_constructor_that_raises_leaves_no_name_taken(stage):
+    registry = Registry()
+
+    def register(actor):
+        registry.register("a", actor.actor_ref)
+
+    stage.script("init", "a", register, lambda actor: register(actor) or boom(), register)
+    root = stage.supervise("a")
+    stage.tell(root, "a", boom)
+    assert registry.ref("a").ask("there", timeout=20) == "there"
+
+
 def test_a_full_or_dead_member_keeps_no_message_from_the_rest(pooled, caplog):
     registry, root = Registry(), pooled.supervise(Child("full", Bounded, (pooled, "full")), "last")
     for ref in (dead := pooled.alone("dead"), root.child("full"), root.child("last")):
