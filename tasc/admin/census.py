@@ -16,7 +16,7 @@ from tasc.execution.fair import fairly
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
-from tasc.tasks.views import describe_task, rank_of, status_of, task_node, trouble_of
+from tasc.tasks.views import LAST_RANK, describe_task, rank_of, status_of, task_node, trouble_of
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
@@ -39,14 +39,15 @@ class Census:
         self.schedulers = list(schedulers)
         self.entries: list[Entry] = []
         """The troubled ones first."""
-        self.counts = Counter[tuple[str, str, str | None]]()
-        """By scheduler, status and trouble."""
+        self._statuses, self._troubles = Counter[str](), Counter[str]()
         self.owns, self.stands_by = Counter[tuple[str, str]](), Counter[str]()
-        by_rank: list[list[Entry]] = [[] for _ in range(5)]
+        by_rank: list[list[Entry]] = [[] for _ in range(LAST_RANK + 1)]
         for name in self.schedulers:
             for entry, nodes in fairly(_entries(source, name)):
                 by_rank[entry.rank].append(entry)
-                self.counts[name, entry.status, entry.trouble] += 1
+                self._statuses[entry.status] += 1
+                if entry.trouble is not None:
+                    self._troubles[entry.trouble] += 1
                 if nodes:
                     self.owns[nodes[0], name] += 1
                 for node in nodes[1:]:
@@ -54,11 +55,11 @@ class Census:
         for entries in by_rank:
             self.entries += entries
 
-    def count_by_status(self, scheduler: str = "") -> Counter[str]:
-        return self._count_by(1, scheduler)
+    def count_by_status(self) -> Counter[str]:
+        return self._statuses.copy()
 
-    def count_by_trouble(self, scheduler: str = "") -> Counter[str]:
-        return self._count_by(2, scheduler)
+    def count_by_trouble(self) -> Counter[str]:
+        return self._troubles.copy()
 
     def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
         """What is empty matches all."""
@@ -72,13 +73,6 @@ class Census:
             and scheduler in ("", each.scheduler)
             and status_or_trouble in ("", each.status, each.trouble)
         ]
-
-    def _count_by(self, column: int, scheduler: str) -> Counter[str]:
-        totals = Counter[str]()
-        for key, count in self.counts.items():
-            if (name := key[column]) is not None and scheduler in ("", key[0]):
-                totals[name] += count
-        return totals
 
 
 def of_all(source: Source) -> Census:

@@ -57,7 +57,8 @@ def retry_all(source: Source, text: str) -> Reply:
     count = 0 if stored is None else stored_jobs.retry_all(stored.jobs, pool, status)
     if status is UNDO_FAILED:
         return {"count": count, "done": f"resumed the undo of {words.counted(count, 'group')}"}
-    return {"count": count, "done": f"queued {words.counted(count, 'durable job')} again"}
+    remark = "" if count else "; a step of a group is not retried by itself"
+    return {"count": count, "done": f"queued {words.counted(count, 'durable job')} again{remark}"}
 
 
 def cancel_all(source: Source, text: str) -> Reply:

@@ -45,8 +45,8 @@ def tasks(stored: Stored, name: str) -> Reply:
 
 
 def inspect(stored: Stored, path: str) -> Reply:
-    task = stored.tasks.task(key_of_task(stored, path))
-    return task_row(task) | value_fields("state", task.state)
+    task, trouble = stored.tasks.task_and_trouble(key_of_task(stored, path))
+    return task_row(task) | {"trouble": trouble} | value_fields("state", task.state)
 
 
 def runs(stored: Stored, text: str) -> Reply:
@@ -118,7 +118,7 @@ def complete(stored: Stored, start: str) -> list[str]:
 
 
 def _did(verb: str, path: str, remark: str = "") -> Reply:
-    return {"path": path, "done": f"{verb} {path}{remark}"}
+    return {"path": (path := words.unquoted(path)), "done": f"{verb} {path}{remark}"}
 
 
 def _node_of(task: TaskInfo) -> Node:
@@ -159,7 +159,8 @@ def _find(stored: Stored, path: str) -> tuple[str, str | None]:
         raise TascError(
             f"there is no scheduler {safe_repr(name)}; {suggest(name, names, 'schedulers')}"
         )
+    spellings = {text, words.split_path(names, path)[1]}
     for key, task in tasks.tasks(name):  # An id such as a date has no literal.
-        if text in (words.spell(task.task_id), str(task.task_id)):
+        if spellings & {words.spell(task.task_id), str(task.task_id)}:
             return name, key
     raise TascError(f"there is no path {safe_repr(path)}; `tasks {name}` lists them")

@@ -127,6 +127,10 @@ class TaskStore:
     def task(self, key: str) -> TaskInfo:
         return self._describe(*self._existing(key))
 
+    def task_and_trouble(self, key: str) -> tuple[TaskInfo, str | None]:
+        task = self._describe(*(found := self._existing(key)))
+        return task, trouble_of_stored(found[1], task, self._now())
+
     def some_tasks(self, keys: Sequence[str]) -> list[TaskInfo | None]:
         """`None` for each that is gone."""
 

@@ -26,6 +26,7 @@ STATUSES = (
 BROKEN = ("evicted", "stuck", "unreadable")
 TROUBLES = (*BROKEN, "failing", "overdue")
 OVERDUE_SECONDS = 60.0
+LAST_RANK = 4
 _RANKS = dict.fromkeys(BROKEN, 0) | {"restarting": 1, "failing": 1, "overdue": 1, "paused": 3}
 
 
@@ -189,7 +190,7 @@ def trouble_of(env: TaskEnv, task: Task, status: str, now: float) -> str | None:
 
 def rank_of(status_or_trouble: str, last_error: object) -> int:
     """The lower, the sooner a person should see the task."""
-    return _RANKS.get(status_or_trouble, 4 if last_error is None else 2)
+    return _RANKS.get(status_or_trouble, LAST_RANK if last_error is None else 2)
 
 
 def task_nodes(

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,26 +20,24 @@ REST_FACTOR = 9
 @dataclasses.dataclass(slots=True)
 class Answer:
     latest: Future[Any] | None = None
-    coming: Future[Any] | None = None
+    renewed: threading.Event | None = None
+    """While it is being worked out again."""
     begun_at: float = -math.inf
     """That of `latest`."""
     seconds: float = 0.0
 
-    def finish(self, outcome: Future[Any], begun_at: float) -> None:
-        self.begun_at, self.seconds = begun_at, time.monotonic() - begun_at
-        self.latest, self.coming = outcome, None
-
     def renew(self, work: Callable[[], object]) -> None:
-        outcome = self.coming = Future()
+        renewed = self.renewed = threading.Event()
 
         def work_it_out() -> None:
-            begun_at, ended = time.monotonic(), Future[Any]()
+            begun_at, outcome = time.monotonic(), Future[Any]()
             try:
-                ended.set_result(work())
+                outcome.set_result(work())
             except BaseException as error:
-                ended.set_exception(error)
-            self.finish(ended, begun_at)
-            outcome.set_result(None)
+                outcome.set_exception(error)
+            self.begun_at, self.seconds = begun_at, time.monotonic() - begun_at
+            self.latest, self.renewed = outcome, None
+            renewed.set()
 
         threading.Thread(target=work_it_out, name="tasc-dashboard", daemon=True).start()
 
@@ -61,7 +59,7 @@ class Cache:
             if len(self._answers) > MAX_ANSWERS:
                 del self._answers[next(iter(self._answers))]
             is_old = time.monotonic() > answer.begun_at + answer.seconds * (1 + REST_FACTOR)
-            if answer.coming is None and (is_old or answer.begun_at < self._changed_at):
+            if answer.renewed is None and (is_old or answer.begun_at < self._changed_at):
                 answer.renew(work)
             return answer
 
@@ -79,8 +77,8 @@ class Reading:
     def get(self, key: Hashable, work: Callable[[], T]) -> T | None:
         """The latest answer, or `None` until there is one. Raises what `work` raised."""
         answer = self._cache.ask((self._source, key), work)
-        if (coming := answer.coming) is not None and answer.seconds < WAIT_SECONDS:
-            wait([coming], self._deadline - time.monotonic())
+        if (renewed := answer.renewed) is not None and answer.seconds < WAIT_SECONDS:
+            renewed.wait(self._deadline - time.monotonic())
         if (latest := answer.latest) is None:
             self.is_partial = True
             return None

@@ -17,7 +17,7 @@ from tasc.errors import InvalidSetting, StoreError, TascError, UnknownScheduler,
 from tasc.settings import options
 from tasc.tasks.views import STATUSES, TROUBLES
 from tasc.web import drawing
-from tasc.web.acting import ask, quoted, schedule_in
+from tasc.web.acting import ask, inspect_exactly, quoted, schedule_in
 from tasc.web.cache import Reading
 from tasc.web.following import Following
 
@@ -90,7 +90,9 @@ def _problems(source: Source) -> Iterator[str]:
 
 def tree(visit: Visit) -> dict[str, Any]:
     path = visit.query.get("path", "")
-    source = source_for(visit.source, path) if _is_elsewhere(visit.source, path) else visit.source
+    stored = store_of(visit.source)
+    is_a_stored_scheduler = path and stored is not None and path in stored.tasks.schedulers()
+    source = source_for(visit.source, path) if is_a_stored_scheduler else visit.source
 
     def read() -> dict[str, Any]:
         root = ask(source, "tree", quoted(path))["tree"]
@@ -102,18 +104,14 @@ def tree(visit: Visit) -> dict[str, Any]:
     return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
 
 
-def _is_elsewhere(source: Source, path: str) -> bool:
-    stored = store_of(source)
-    return bool(path and stored and path in stored.tasks.schedulers())
-
-
 def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
+    """Each node with the path by which a command finds it."""
     children = []
     for child in node["children"]:
         if child["kind"] == "scheduler":
             own = str(words.read_id(child["name"]))
         elif node["kind"] != "scheduler" and path in ("", paths.ROOT):
-            own = f"{paths.ROOT}/" * (child["name"] in schedulers) + child["name"]
+            own = f"{paths.ROOT}/{child['name']}" if child["name"] in schedulers else child["name"]
         else:
             own = f"{path}/{child['name']}"
         children.append(_with_paths(child, own, schedulers))
@@ -149,13 +147,12 @@ def task(visit: Visit) -> dict[str, Any]:
     source = source_for(visit.source, path)
     runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
     try:
-        facts = ask(source, "inspect", quoted(path))
+        facts = inspect_exactly(source, path, must_be_task=True)
     except TascError as error:
+        runs = [run for run in runs if run["path"] == path]
         if isinstance(error, StoreError) or not runs:
             raise
         return {"path": path, "task": None, "runs": runs}  # It has ended, and left its history.
-    if "schedule" not in facts:
-        raise TascError(f"{facts['path']} is no task; find it in the tree")
     values = {"path": facts["path"], "task": facts, "runs": runs}
     values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
     if facts["status"] not in ("evicted", "unreadable"):
@@ -164,7 +161,7 @@ def task(visit: Visit) -> dict[str, Any]:
             try:
                 changes = words.read_schedule(schedule_in(visit.query))
                 values["preview"] = previews.schedule(source, facts, changes)
-            except InvalidSetting as error:
+            except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
                 values["preview"] = {"error": str(error)}
     return values
 
@@ -183,7 +180,8 @@ def jobs(visit: Visit) -> dict[str, Any]:
     if pool is not None:
         pools.check_pool(source, pool)
     is_stored_id = before is not None and ids.read_id(before) is not None
-    lists = []
+    lists: list[tuple[str, Reply | None]] = []
+    may_retry = False
     if not is_stored_id:
         start = _whole_number("before", before) if before else float("inf")
         read = functools.partial(pools.in_memory, source, pool, status, ROWS_IN_A_PAGE, start)
@@ -191,12 +189,13 @@ def jobs(visit: Visit) -> dict[str, Any]:
     if (stored := store_of(source)) is not None and (is_stored_id or not before):
         found = stored_jobs.listing(stored.jobs, pool, status, ROWS_IN_A_PAGE, before or None)
         lists.append(("In the store", found))
+        may_retry = status in pools.TO_RETRY and bool(found["jobs"])
     return {
         "filters": {"pool": pool or "", "status": status or ""},
         "pools": visit.pools(),
         "lists": [(title, found) for title, found in lists if found and found["jobs"]],
         "statuses": pools.STATUSES,
-        "may_retry": status in pools.TO_RETRY and any(title != "In memory" for title, _ in lists),
+        "may_retry": may_retry,
         "may_cancel": status in pools.TO_CANCEL,
     }
 

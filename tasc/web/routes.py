@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from supervisors.lowlevel import printable, summary
+from supervisors.lowlevel import printable
 from tasc.admin.sources import Source
 from tasc.engine.engine import Engine
 from tasc.errors import InvalidSetting, NotRunning, StoreError, TascError
@@ -54,11 +54,11 @@ class Dashboard:
         return "read" if right and self._read_only else right
 
     async def _page(self, name: str | None, request: Request) -> Response:
-        if (right := await self._right_of(request)) is None:
-            return _error_page(request, 403, _SIGN_IN)
-        if name is None:
-            return _error_page(request, 404, "the dashboard has no such page")
         try:
+            if (right := await self._right_of(request)) is None:
+                return _error_page(request, 403, _SIGN_IN)
+            if name is None:
+                return _error_page(request, 404, "the dashboard has no such page")
             return await off_the_loop(lambda: self._render(name, request, right))
         except Exception as error:
             return _error_page(request, *_explain(error, unknown=404))
@@ -75,6 +75,7 @@ class Dashboard:
         if not is_from_our_page(request):
             return _said(403, "the request did not come from the dashboard's own page")
         if (right := await self._right_of(request)) != "write":
+            log.info("dashboard_action_refused", client=request.client and request.client.host)
             return _said(403, _SIGN_IN if right is None else "you may look, but not act")
         body = b""
         async for chunk in request.stream():
@@ -107,7 +108,7 @@ def _explain(error: Exception, unknown: int) -> tuple[int, str]:
     if isinstance(error, TascError):
         return 400 if isinstance(error, InvalidSetting) else unknown, str(error)
     log.error("dashboard_failed", exc_info=error)
-    return 500, f"{summary(error)}; the log has the traceback"
+    return 500, "the log has the error, as dashboard_failed"  # Its reader may have no right.
 
 
 async def _static(request: Request) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import uuid
 from urllib.parse import quote
 
 import pytest
@@ -66,7 +67,8 @@ def test_only_a_small_post_of_a_known_action_acts_and_it_is_logged(site):
     assert site.act("pause", "x" * 20_000).status == 413
     assert site.request("/action", b"\xff{", X_Tasc_Action="1").status == 400
     assert "hour (0-23)" in site.act("reschedule", "count/a", {"cron": "0 25 * * *"}).text
-    assert site.act("pause", "").status == 409
+    for near_miss in ("", "count", "count//", "count/a/", "schedulers/count/a"):
+        assert site.act("stop", near_miss).status == 409
     assert site.act("resume", "count/a").status == 200
     site.program.says("command=resume target=count/a")
 
@@ -144,7 +146,10 @@ def test_a_store_alone_is_shown_and_steered_unless_it_is_read_only(sqlite_url):
         site.shows("/tree", "/task?path=count/a")
         site.shows("/task?path=count/a", "said 1")
         assert look.act("pause", "count/a").status == 403
-        assert site.act("pause", "count/a").status == site.act("pause", "pools/mail").status == 200
+        assert site.act("pause", "count/a").status == 200
+        assert site.act("pause", "pools/mail", {"of": "pool"}).status == 200
+        site.client.schedule("count", id := uuid.uuid4())
+        site.shows(f"/task?path={quote(f'count/{id!r}')}", "Edit the schedule")
         look.shows("/tasks?status=paused", "count/a")
         look.shows("/jobs", "paused")
 

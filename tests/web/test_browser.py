@@ -123,6 +123,13 @@ def test_a_schedule_is_previewed_in_the_viewers_zone_and_saved(page, site):
     expect(page.locator("#schedule")).to_contain_text("1 Jan 2090, 15:00:00")
     page.reload()
     expect(page.locator("[name=start]")).to_have_value("2090-01-01T12:00")
+    page.get_by_text("Run a past time").click()
+    page.get_by_label("Due at").fill("2020-01-01T09:00")
+    press(page, "Run it", "for 2020-01-01T00:00:00+00:00")
+    page.get_by_text("Edit the schedule").click()
+    page.get_by_label("End").fill("2020-01-01T09:00")
+    page.get_by_role("button", name="Save").click()
+    expect(page.get_by_role("dialog")).to_contain_text("That end has passed")
 
 
 def test_an_update_keeps_the_scrolling_a_selection_and_half_typed_text(page, site):

@@ -178,14 +178,21 @@ main.addEventListener("click", async (event) => {
 main.addEventListener("submit", async (event) => {
   event.preventDefault();
   const form = event.target;
-  if (form.dataset.command && (await act(form.dataset, fieldsOf(form)))) preview = {};
+  const fields = fieldsOf(form);
+  const question = "That end has passed. Stop the task, and discard its state?";
+  if (!form.dataset.command) return;
+  if (new Date(fields.end) < Date.now() && !(await isConfirmed(question, "Stop"))) return;
+  if (await act(form.dataset, fields)) {
+    preview = {};
+    form.reset(); // From now on its fields follow the server's again.
+  }
 });
 
 main.addEventListener("input", ({ target: { form } }) => {
   if ("filter" in form.dataset) {
     const given = Object.entries(fieldsOf(form)).filter(([, value]) => value);
     history.replaceState(null, "", `${form.action}?${new URLSearchParams(given)}`.replace(/\?$/, ""));
-  } else {
+  } else if ("preview" in form.dataset) {
     preview = { preview: "1", ...fieldsOf(form) };
   }
   refreshSoon();
