@@ -13,6 +13,17 @@ WARM_UP_SECONDS = 1.5
 WINDOW_SECONDS = 3.0
 
 
+def tune_collector() -> None:
+    """As `tasc run` does."""
+    gc.set_threshold(50_000, 20, 100)
+
+
+def large_state() -> dict[str, object]:
+    """About 10 KB as JSON."""
+    rows = {f"item-{n:04}": f"{n:08} in the stock" if n % 2 else n * 1.25 for n in range(400)}
+    return rows | {"count": 0}
+
+
 def resident_bytes() -> int:
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")

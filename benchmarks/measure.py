@@ -9,10 +9,22 @@ import sys
 import time
 
 
-def import_time(module: str) -> dict[str, float]:
+def import_time(statement: str) -> dict[str, float]:
     began = time.perf_counter()
-    importlib.import_module(module)
+    exec(statement, {})
     return {"ms": (time.perf_counter() - began) * 1000}
+
+
+def command_time(*words: str) -> dict[str, float]:
+    """The best of five, with Python's own start."""
+    import subprocess
+
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
+        times.append(time.perf_counter() - began)
+    return {"ms": min(times) * 1000}
 
 
 if __name__ == "__main__":

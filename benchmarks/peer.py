@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import threading
 import time
@@ -41,6 +42,45 @@ def flat_out(store: str | None = None) -> Figures:
     return gauges.pace(lambda: _runs)
 
 
+def count_in(state: dict[str, object]) -> None:
+    count()
+
+
+def large_states(store: str) -> Figures:
+    """A job has no state, so it is the job's argument, which is stored again at each run."""
+    from apscheduler.jobstores.sqlalchemy import SQLAlchemyJobStore
+
+    scheduler = _started(paused=True, jobstores={"default": SQLAlchemyJobStore(store)})
+    for _ in range(1000):
+        args = (gauges.large_state(),)
+        scheduler.add_job(count_in, "interval", args, seconds=0.02, misfire_grace_time=None)
+    scheduler.resume()
+    return gauges.pace(lambda: _runs)
+
+
+def pollers() -> Figures:
+    from apscheduler.schedulers.asyncio import AsyncIOScheduler
+
+    lateness: list[float] = []
+
+    async def note(first: float) -> None:
+        lateness.append((time.time() - first) % 1)
+        await asyncio.sleep(0.1)
+
+    async def poll() -> Figures:
+        scheduler, start = AsyncIOScheduler(timezone=UTC), time.time() + 2
+        for n in range(5000):
+            first = datetime.fromtimestamp(start + n / 5000, UTC)
+            args = (first.timestamp() - 1e-6,)
+            scheduler.add_job(note, "interval", args, seconds=1, start_date=first)
+        scheduler.start()
+        return await asyncio.to_thread(gauges.pace_and_lateness, lateness, start + 2 - time.time())
+
+    logging.disable()
+    gauges.tune_collector()
+    return asyncio.run(poll())
+
+
 def steady() -> Figures:
     lateness: list[float] = []
 
@@ -57,7 +97,9 @@ def steady() -> Figures:
     return gauges.pace_and_lateness(lateness, warm_up=start + 2 - time.time())
 
 
-def idle(jobs: int, paused: bool = False) -> Figures:
+def idle(jobs: int, paused: bool = False, is_tuned: bool = False) -> Figures:
+    if is_tuned:
+        gauges.tune_collector()
     scheduler = _started(paused)
     before = gauges.resident_bytes()
     took = seconds_of(

@@ -156,6 +156,36 @@ GROUPS = {
         _scheduling("… schedule, beside a paused peer", has_init=False, paused=True),
         _scheduling("… schedule, with `__init__` and `init`", has_init=True, paused=False),
     ],
+    "tuned": _beside_apscheduler(
+        "idle",
+        (100_000, False, True),
+        ("100,000 tasks: schedule, both collectors tuned", "s", "schedule_s"),
+    ),
+    "slim": [
+        Row(
+            "A task with an `init` and a subscriber", "B", "bytes_each", ("tasks.subscribed", 10**5)
+        )
+    ],
+    "large": _beside_apscheduler(
+        "large_states", (SQLITE,), ("SQLite: runs that store 10 KB each", "runs/s", "rate")
+    ),
+    "pollers": _beside_apscheduler(
+        "pollers",
+        (),
+        ("5,000 coroutine pollers", "runs/s", "rate"),
+        ("… p99 lateness", "ms", "p99_ms"),
+    ),
+    "processes": [
+        *(
+            Row(*row, ("crunch.ours",), APS, ("crunch.theirs",))
+            for row in [
+                ("200 tasks compute 20 ms in `process_pool`", "s", "all_s"),
+                ("… until each process has given a result", "s", "boot_s"),
+                ("… the processes' memory", "MB", "megabytes"),
+            ]
+        ),
+        Row("… timeouts, at 500 ms", "", "timeouts", ("crunch.ours",)),
+    ],
     "million": [
         _tenfold("1,000,000 tasks: schedule until ready", "s", "schedule_s", "tasks.idle", 10**6),
         _tenfold("… memory", "MB", "megabytes", "tasks.idle", 10**6),
@@ -196,9 +226,13 @@ GROUPS = {
     ],
     "import": [
         Row(
-            *("`import tasc`", "ms", "ms", ("measure.import_time", "tasc")),
-            *(APS, ("measure.import_time", "apscheduler.schedulers.background")),
-        )
+            *("`from tasc import *`", "ms", "ms", ("measure.import_time", "from tasc import *")),
+            *(APS, ("measure.import_time", "import apscheduler.schedulers.background")),
+        ),
+        Row(
+            *("`tasc --help`", "ms", "ms", ("measure.command_time", "-m", "tasc", "--help")),
+            *("`import typer`", ("measure.command_time", "-c", "import typer")),
+        ),
     ],
     "sqlite": _on_store("SQLite", SQLITE),
     "postgres": _on_store("PostgreSQL", POSTGRES),

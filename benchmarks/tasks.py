@@ -15,6 +15,7 @@ import tasc
 from benchmarks import gauges
 from benchmarks.gauges import Figures, seconds_of, wait_until
 from supervisors import Actor
+from tasc.testing import ManualClock
 
 _received = 0
 
@@ -40,6 +41,13 @@ class Counter(tasc.TascBehaviour):
     def run(self, task_id: Any, state: int | None) -> Any:
         count = (state or 0) + 1
         return ("continue", count, count)
+
+
+class Large(tasc.TascBehaviour):
+    def run(self, task_id: Any, state: Any) -> Any:
+        state = state or gauges.large_state()
+        state["count"] += 1
+        return ("continue", state["count"], state)
 
 
 class Initialised(NoOp):
@@ -80,11 +88,50 @@ def flat_out(store: str | None = None, history: int | None = None) -> Figures:
         return gauges.pace(lambda: _received)
 
 
-def spread(rt: tasc.Runtime, name: str, count: int, lateness: list[float]) -> None:
-    factory = functools.partial(Punctual, lateness)
-    rt.start_scheduler(
-        Punctual, name=name, factory=factory, interval="1s", mode="rate", timeout="30s"
-    )
+def large_states(store: str) -> Figures:
+    with tasc.Runtime(store) as rt:
+        name, tally = rt.start_scheduler(Large, interval=0, timeout="30s"), Tally.start()
+        for n in range(1000):
+            rt.schedule(name, n, subscriber=tally)
+        return gauges.pace(received)
+
+
+def pollers() -> Figures:
+    """5,000 coroutines, spread over each second, that each wait 100 ms."""
+    lateness: list[float] = []
+
+    class Poller(Punctual):
+        async def run(self, task_id: Any, state: Any) -> Any:
+            result = super().run(task_id, state)
+            await asyncio.sleep(0.1)
+            return result
+
+    async def poll() -> Figures:
+        async with tasc.Runtime() as rt:
+            await asyncio.to_thread(spread, rt, "pollers", 5000, lateness, Poller)
+            return await asyncio.to_thread(gauges.pace_and_lateness, lateness, 3)
+
+    gauges.tune_collector()
+    return asyncio.run(poll())
+
+
+def subscribed(count: int) -> Figures:
+    """The memory of tasks that each have an `init` and a subscriber."""
+    rt, tally = tasc.Runtime().start(), Tally.start()
+    rt.start_scheduler(Initialised, interval="1h", timeout="30s")
+    before = gauges.resident_bytes()
+    for n in range(count):
+        subscription = rt.schedule(Initialised, n, subscriber=tally)
+        if n % 1000 == 999:
+            subscription.ready()
+    return {"bytes_each": (gauges.resident_bytes() - before) / count}
+
+
+def spread(
+    rt: tasc.Runtime, name: str, count: int, lateness: list[float], kind: Any = Punctual
+) -> None:
+    factory = functools.partial(kind, lateness)
+    rt.start_scheduler(kind, name=name, factory=factory, interval="1s", mode="rate", timeout="30s")
     start = time.monotonic() + 1
     for n in range(count):
         rt.schedule(name, n, start + n / count, detached=True)
@@ -97,7 +144,9 @@ def steady() -> Figures:
         return gauges.pace_and_lateness(lateness, warm_up=3)
 
 
-def idle(count: int, has_init: bool = False) -> Figures:
+def idle(count: int, has_init: bool = False, is_tuned: bool = False) -> Figures:
+    if is_tuned:
+        gauges.tune_collector()
     rt = tasc.Runtime().start()
     rt.start_scheduler(Initialised if has_init else NoOp, name="idle", interval="1h", timeout="30s")
     before, began = gauges.resident_bytes(), time.perf_counter()
@@ -111,9 +160,12 @@ def idle(count: int, has_init: bool = False) -> Figures:
 
 
 def fan(tasks: int, subscribers: int) -> Figures:
-    """Every subscriber joins every task, gets ten messages of it, and leaves."""
-    with tasc.Runtime() as rt:
-        rt.start_scheduler(NoOp, interval="1h", timeout="30s")
+    """Every subscriber joins every task, gets ten messages of it, and leaves.
+
+    The tasks run by themselves, on a manual clock so that none runs during the other steps.
+    """
+    with tasc.Runtime(clock=(clock := ManualClock())) as rt:
+        rt.start_scheduler(NoOp, interval="1s", timeout="30s")
         refs, held = [Tally.start() for _ in range(subscribers)], []
 
         def join() -> None:
@@ -123,10 +175,8 @@ def fan(tasks: int, subscribers: int) -> Figures:
                 subscription.ready()
 
         def deliver() -> None:
-            for round in range(1, 11):
-                for n in range(tasks):
-                    rt.trigger(NoOp, n)
-                wait_until(lambda round=round: _received == round * len(held))
+            clock.advance("10s")
+            assert _received == 10 * len(held)
 
         def leave() -> None:
             for subscription in held:

@@ -4,14 +4,21 @@ This module is the seam between `supervisors` and `tasc`, which are released tog
 covered by the promise of compatibility.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Sized
 from typing import Any
 
 import pykka
 
 from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock, is_clean, release_frames
+from supervisors.actors.lifetime import (
+    Lifetime,
+    Reason,
+    creation_lock,
+    fork_safe_lock,
+    is_clean,
+    release_frames,
+)
 from supervisors.actors.loop import (
     NOT_UNDER_GEVENT,
     EventLoop,
@@ -35,13 +42,49 @@ from supervisors.supervision.tree import Described, Node, snapshot
 from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
 
 __all__ = [
-    "NOT_UNDER_GEVENT", "Action", "ChildExit", "Described", "EventLoop", "Lifetime", "Log",
-    "Reason", "Throttle", "Timer", "Timers", "Waiters", "Wakeup", "backlog_gauge", "block",
-    "cancel_soon", "cell_of", "child_of", "children_of", "excuse_next_crash", "fork_safe_lock",
-    "format_traceback", "formattable", "is_clean", "is_coroutine", "is_patched_by_gevent",
-    "last_crash_of", "lasting", "lifetime_of", "log_queue", "one_line", "printable",
-    "release_frames", "run_or_repair", "run_shielded", "safe_repr", "shielded_packages",
-    "snapshot_of", "summary", "suspend", "tell_past_limit", "wake_all",
+    "NOT_UNDER_GEVENT",
+    "Action",
+    "ChildExit",
+    "Described",
+    "EventLoop",
+    "Lifetime",
+    "Log",
+    "Reason",
+    "Throttle",
+    "Timer",
+    "Timers",
+    "Waiters",
+    "Wakeup",
+    "backlog_of",
+    "block",
+    "cancel_soon",
+    "cell_of",
+    "child_of",
+    "children_of",
+    "creation_lock",
+    "excuse_next_crash",
+    "fork_safe_lock",
+    "format_traceback",
+    "formattable",
+    "is_clean",
+    "is_coroutine",
+    "is_patched_by_gevent",
+    "last_crash_of",
+    "lasting",
+    "lifetime_of",
+    "log_queue",
+    "one_line",
+    "printable",
+    "release_frames",
+    "run_or_repair",
+    "run_shielded",
+    "safe_repr",
+    "shielded_packages",
+    "snapshot_of",
+    "summary",
+    "suspend",
+    "tell_past_limit",
+    "wake_all",
 ]  # fmt: skip
 
 
@@ -61,12 +104,20 @@ def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Lifetime]:
     return ref, lifetime
 
 
-def backlog_gauge(ref: pykka.ActorRef[Any]) -> Callable[[], int]:
-    """A function that says how many messages wait for the actor."""
+def backlog_of(ref: pykka.ActorRef[Any]) -> Sized:
+    """Its length is how many messages wait for the actor."""
     inbox: Any = ref.actor_inbox
-    if isinstance(inbox, ActorCell):
-        return inbox.ensure_queue().__len__
-    return getattr(inbox, "qsize", lambda: 0)
+    return inbox.ensure_queue() if isinstance(inbox, ActorCell) else _Backlog(inbox)
+
+
+class _Backlog:
+    __slots__ = ("_inbox",)
+
+    def __init__(self, inbox: Any) -> None:
+        self._inbox = inbox
+
+    def __len__(self) -> int:
+        return self._inbox.qsize() if hasattr(self._inbox, "qsize") else 0
 
 
 def children_of(ref: pykka.ActorRef[Any]) -> dict[Hashable, ChildRef]:

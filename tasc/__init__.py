@@ -1,42 +1,49 @@
-"""Scheduled tasks as supervised actors."""
+"""Scheduled tasks as supervised actors.
 
-from tasc.client import Client
-from tasc.context import Current, current
-from tasc.errors import (
-    AlreadyScheduled,
-    BacklogFull,
-    BadResult,
-    ConfigError,
-    InitFailed,
-    InvalidSetting,
-    NotRunning,
-    RemoteError,
-    StoreError,
-    Stuck,
-    TascError,
-    TaskEnded,
-    TaskEvicted,
-    TimedOut,
-    UnknownJob,
-    UnknownPool,
-    UnknownScheduler,
-    UnknownTask,
-    WorkerDied,
-)
-from tasc.jobs.errors import GroupFailed
-from tasc.jobs.group import Group
-from tasc.jobs.job import Job, Step
-from tasc.jobs.lifecycle import JobStatus
-from tasc.jobs.next_attempt import NoRetry, Reschedule
-from tasc.jobs.pool import Pool
-from tasc.runtime import Runtime
-from tasc.schedules.public import Cron
-from tasc.settings.durations import Duration
-from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
-from tasc.subscriptions.subscription import ALL, Subscription
-from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
-from tasc.tasks.history import Run
-from tasc.tasks.views import Metrics, TaskInfo, Timing
+Each name is imported at its first use, so that a worker process or a command loads only its part.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tasc.client import Client
+    from tasc.context import Current, current
+    from tasc.errors import (
+        AlreadyScheduled,
+        BacklogFull,
+        BadResult,
+        ConfigError,
+        InitFailed,
+        InvalidSetting,
+        NotRunning,
+        RemoteError,
+        StoreError,
+        Stuck,
+        TascError,
+        TaskEnded,
+        TaskEvicted,
+        TimedOut,
+        UnknownJob,
+        UnknownPool,
+        UnknownScheduler,
+        UnknownTask,
+        WorkerDied,
+    )
+    from tasc.jobs.errors import GroupFailed
+    from tasc.jobs.group import Group
+    from tasc.jobs.job import Job, Step
+    from tasc.jobs.lifecycle import JobStatus
+    from tasc.jobs.next_attempt import NoRetry, Reschedule
+    from tasc.jobs.pool import Pool
+    from tasc.runtime import Runtime
+    from tasc.schedules.public import Cron
+    from tasc.settings.durations import Duration
+    from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
+    from tasc.subscriptions.subscription import ALL, Subscription
+    from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
+    from tasc.tasks.history import Run
+    from tasc.tasks.views import Metrics, TaskInfo, Timing
 
 __all__ = [
     "ALL",
@@ -87,3 +94,34 @@ __all__ = [
     "current",
     "periodic",
 ]
+
+_MODULES = {
+    "tasc.client": ("Client",),
+    "tasc.context": ("Current", "current"),
+    "tasc.jobs.errors": ("GroupFailed",),
+    "tasc.jobs.group": ("Group",),
+    "tasc.jobs.job": ("Job", "Step"),
+    "tasc.jobs.lifecycle": ("JobStatus",),
+    "tasc.jobs.next_attempt": ("NoRetry", "Reschedule"),
+    "tasc.jobs.pool": ("Pool",),
+    "tasc.runtime": ("Runtime",),
+    "tasc.schedules.public": ("Cron",),
+    "tasc.settings.durations": ("Duration",),
+    "tasc.subscriptions.events": ("Emitted", "Lagged", "Stopped", "TaskFailed"),
+    "tasc.subscriptions.subscription": ("ALL", "Subscription"),
+    "tasc.tasks.behaviour": ("InitResult", "RunResult", "TascBehaviour", "periodic"),
+    "tasc.tasks.history": ("Run",),
+    "tasc.tasks.views": ("Metrics", "TaskInfo", "Timing"),
+}
+
+if not TYPE_CHECKING:  # Else a type checker would take any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'tasc' has no attribute {name!r}")
+        module = next((each for each in _MODULES if name in _MODULES[each]), "tasc.errors")
+        globals()[name] = value = getattr(importlib.import_module(module), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,15 +1,18 @@
 """What `tasc.current()` shows of the call that is running."""
 
+from __future__ import annotations
+
 import math
 from datetime import datetime
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from tasc.errors import TascError
-from tasc.execution import hooks
 from tasc.execution.call import Call, running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.sleep import Sleep
-from tasc.runtime import Runtime
+
+if TYPE_CHECKING:
+    from tasc.runtime import Runtime
 
 
 class Current:
@@ -70,7 +73,7 @@ class Current:
         """The runtime that made this call, for reaching its pools and schedulers."""
         if self._env.runtime is None:
             raise TascError("a worker process or a standalone pool has no runtime to reach")
-        return cast(Runtime, self._env.runtime)
+        return cast("Runtime", self._env.runtime)
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""
@@ -99,6 +102,3 @@ def current() -> Current:
             "for a thread of your own, call it first and pass the result"
         )
     return Current(call)
-
-
-hooks.pass_to_hooks(current)

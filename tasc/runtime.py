@@ -22,6 +22,7 @@ from tasc.client import Client, RuntimeClient, twin
 from tasc.config.declarations import Declarations, declare_pool
 from tasc.config.declared import Config
 from tasc.decorators import JobDecorator, JobFunction
+from tasc.engine import collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.hooks import Hook
@@ -174,7 +175,7 @@ class Runtime:
 
         if threading.current_thread() is not threading.main_thread():
             raise TascError("only the main thread gets signals; use start() and wait() here")
-        with Signals() as signals:
+        with Signals() as signals, collector.tuned():
             signals.take_sighup()
             with self:
                 while not signals.is_over(self._started_engine, math.inf):

@@ -9,8 +9,6 @@ A machine has a line of events to handle before its next message. After each eve
 A state timeout of 0 comes once the line is empty, and so before the next message.
 """
 
-import dataclasses
-import difflib
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -47,8 +45,9 @@ Events = tuple[Event, "Events"] | None
 """The first and the rest, so that a transition copies none of them."""
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
-class Timeout:
+class Timeout(NamedTuple):
+    """Each is told from an equal one by its identity."""
+
     seconds: float
     content: Any
 
@@ -145,6 +144,8 @@ def _read_action(method: str, action: object, known: Sequence[str]) -> tuple[str
 
 
 def _nearest(word: object, forms: dict[str, str]) -> str:
+    import difflib
+
     if isinstance(word, str) and (close := difflib.get_close_matches(word[:100], forms, n=1)):
         return f"did you mean {forms[close[0]]}?"
     return f"use one of {', '.join(forms.values())}" if forms else "write a method for each state"

@@ -4,24 +4,25 @@ import io
 import os
 import sys
 
-from supervisors.lowlevel import printable
-
 
 def main(words: list[str] | None = None, name: str = "tasc", defaults: object = None) -> None:
     """`defaults` has, for some commands, a dict of the values that need not be given."""
     # Imported here, since each worker process imports the script that calls this.
     from tasc.cli.commands import app, with_bare_flags_filled
-    from tasc.errors import ConfigError, InvalidSetting, TascError
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    words = with_bare_flags_filled(sys.argv[1:] if words is None else words)
     try:
-        words = with_bare_flags_filled(sys.argv[1:] if words is None else words)
         app(words, prog_name=name, default_map=defaults)
-    except TascError as error:
+    except Exception as error:
+        from supervisors.lowlevel import printable
+        from tasc.errors import ConfigError, InvalidSetting, TascError
+
+        if not isinstance(error, TascError | OSError):
+            raise
         print(printable(f"tasc: {error}"), file=sys.stderr)
+        if isinstance(error, OSError):  # Such as a full disk under stdout.
+            os._exit(1)  # The interpreter would try stdout once more as it exits.
         sys.exit(2 if isinstance(error, ConfigError | InvalidSetting) else 1)
-    except OSError as error:  # Such as a full disk under stdout.
-        print(printable(f"tasc: {error}"), file=sys.stderr)
-        os._exit(1)  # The interpreter would try stdout once more as it exits.

@@ -1,16 +1,22 @@
-"""What `tasc check` says of a config file."""
+"""What `tasc check` says of a config file, and `tasc next` of a cron line."""
 
 import itertools
 import math
 import re
+import time
 from collections.abc import Iterator
 from datetime import datetime
 
 from supervisors.lowlevel import one_line
+from tasc.cli import logs
+from tasc.cli.targets import open_runtime
 from tasc.config.declared import Config, DeclaredScheduler
 from tasc.engine.engine import NO_STORE_IN_WORDS
-from tasc.schedules.cron import Cron
+from tasc.runtime import launcher_of
+from tasc.schedules.cron import Cron, read_line
 from tasc.schedules.own import read_own
+from tasc.schedules.zones import read_zone
+from tasc.settings import options
 from tasc.settings.durations import format_duration
 from tasc.subscriptions.subscription import ALL
 
@@ -19,6 +25,27 @@ NOT_LISTED = "is no task of this file; check its spelling, or schedule it from c
 
 
 _VARIABLE = re.compile(r"\$\{\w+[^}]{0,100}\}")
+
+
+def check(target: str) -> None:
+    logs.send_to_stderr()
+    print("\n".join(describe(target, launcher_of(open_runtime(target)).check(), time.time())))
+
+
+def print_next_times(cron: str, timezone: str, after: str | None, count: int) -> None:
+    zone = options.read_one("--timezone", timezone, read_zone)
+    line = options.read_one("cron", cron, read_line)
+    start = datetime.now(zone) if after is None else options.read_one("--after", after, _read_time)
+    start = start if start.tzinfo else start.replace(tzinfo=zone)
+    for due in itertools.islice(Cron(line, zone).times_after(start.timestamp()), count):
+        print(datetime.fromtimestamp(due, zone).isoformat())
+
+
+def _read_time(text: str) -> datetime:
+    moment = options.iso_time(text)
+    if not 1970 <= moment.year < 9000:
+        raise ValueError("use a year from 1970 to 8999")
+    return moment
 
 
 def describe(path: str, config: Config, now: float) -> Iterator[str]:

@@ -1,26 +1,14 @@
-"""The commands and their flags."""
+"""The commands and their flags. Each imports its own work, so that `--help` is quick."""
 
-import functools
+import enum
 import itertools
 import re
-import time
-from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tasc.admin.commands import AdminRequest, answer
-from tasc.cli import checking, jobs, logs, serving, web
-from tasc.cli.targets import Namespace, open_runtime, open_store
-from tasc.console.client import Replies, Transport, over_socket
-from tasc.console.screen import Screen
-from tasc.runtime import launcher_of
-from tasc.schedules.cron import Cron, read_line
-from tasc.schedules.zones import read_zone
-from tasc.settings import options
-from tasc.settings.durations import to_seconds
+DASHBOARD_ADDRESS = "127.0.0.1:8421"
 
 app = typer.Typer(
     add_completion=False,
@@ -30,18 +18,46 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+class Format(enum.StrEnum):
+    TEXT, JSON = "text", "json"
+
+
+class Level(enum.StrEnum):
+    DEBUG, INFO, WARNING, ERROR = "debug", "info", "warning", "error"
+
+
+class JobAction(enum.StrEnum):
+    LIST, SHOW, RETRY, CANCEL = "list", "show", "retry", "cancel"
+
+
 Target = Annotated[str, typer.Argument(metavar="CONFIG", help="A TOML file, or MODULE:RUNTIME.")]
-LogFormat = Annotated[logs.Format, typer.Option(case_sensitive=False, help="Of each log line.")]
-LogLevel = Annotated[logs.Level, typer.Option(case_sensitive=False, help="The least to log.")]
+LogFormat = Annotated[Format, typer.Option(case_sensitive=False, help="Of each log line.")]
+LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least to log.")]
 ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
 StoreUrl = Annotated[str | None, typer.Option(metavar="URL", help="Ask a store, and no node.")]
+Store = Annotated[
+    str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
+]
+Namespace = Annotated[str, typer.Option(metavar="NAME", help="The store's, as the nodes have it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
 
-HEALTH_TIMEOUT = 5.0
+
+def with_bare_flags_filled(words: list[str]) -> list[str]:
+    """Typer has no option whose value may be left out, as that of `--web` may."""
+    pairs = itertools.zip_longest(words, words[1:], fillvalue="")
+    return [
+        f"--web={DASHBOARD_ADDRESS}"
+        if word == "--web" and not re.fullmatch(r"(.*:)?\d+", following)
+        else word
+        for word, following in pairs
+    ]
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         print(f"tasc {metadata.version('tasc-otp')}")
         raise typer.Exit
 
@@ -67,22 +83,23 @@ def run(
     dashboard: Annotated[
         str | None, typer.Option("--web", metavar="[HOST:PORT]", help="Serve the dashboard.")
     ] = None,
-    log_format: LogFormat = logs.Format.TEXT,
-    log_level: LogLevel = logs.Level.INFO,
+    log_format: LogFormat = Format.TEXT,
+    log_level: LogLevel = Level.INFO,
 ) -> None:
     """Run a config file or a module's runtime. Messages go to stdout, and logs to stderr."""
-    seconds = None if duration is None else options.read_one("--for", duration, to_seconds)
-    logs.send_to_stderr(log_format, log_level)
-    how = serving.How(seconds, json, repl, control, dashboard, log_format is logs.Format.JSON)
+    from tasc.cli import logs, serving
+
+    logs.send_to_stderr(logs_as_json := log_format is Format.JSON, log_level.name)
+    how = serving.How(duration, json, repl, control, dashboard, logs_as_json)
     raise typer.Exit(serving.serve(config, how))
 
 
 @app.command()
 def check(config: Target) -> None:
     """Check a config file or a module's runtime, and show what would run and when."""
-    logs.send_to_stderr()
-    whole = launcher_of(open_runtime(config)).check()
-    print("\n".join(checking.describe(config, whole, time.time())))
+    from tasc.cli import checking
+
+    checking.check(config)
 
 
 @app.command("next")
@@ -95,12 +112,9 @@ def next_times(
     count: Annotated[int, typer.Option(metavar="N", min=1, help="How many to print.")] = 5,
 ) -> None:
     """Print the next due times of a cron line."""
-    zone = options.read_one("--timezone", timezone, read_zone)
-    line = options.read_one("cron", cron, read_line)
-    start = datetime.now(zone) if after is None else options.read_one("--after", after, _read_time)
-    start = start if start.tzinfo else start.replace(tzinfo=zone)
-    for due in itertools.islice(Cron(line, zone).times_after(start.timestamp()), count):
-        print(datetime.fromtimestamp(due, zone).isoformat())
+    from tasc.cli import checking
+
+    checking.print_next_times(cron, timezone, after, count)
 
 
 @app.command()
@@ -111,11 +125,9 @@ def repl(
     json: AsJson = False,
 ) -> None:
     """Attach to a live runtime, or to a store. It reads commands from a pipe too."""
-    from tasc.console.repl import converse
+    from tasc.cli import asking
 
-    ask = _transport(control, store, namespace)
-    list(ask(AdminRequest("help")))  # So that a wrong path is refused before the first prompt.
-    raise typer.Exit(0 if converse(Screen(ask, json)) else 1)
+    _exit(asking.converse(asking.transport(control, store, namespace), json))
 
 
 @app.command()
@@ -129,10 +141,10 @@ def runs(
     json: AsJson = False,
 ) -> None:
     """List past runs, from a live runtime or from a store."""
-    request = AdminRequest("runs", f"-n {limit} {'--failed ' * failed}{path}")
-    raise typer.Exit(
-        0 if Screen(_transport(control, store, namespace), json).perform(request) else 1
-    )
+    from tasc.cli import asking
+
+    argument = f"-n {limit} {'--failed ' * failed}{path}"
+    _exit(asking.show(asking.transport(control, store, namespace), "runs", argument, json))
 
 
 @app.command()
@@ -143,50 +155,67 @@ def tree(
     json: AsJson = False,
 ) -> None:
     """Draw a live runtime's supervision tree."""
-    screen = Screen(over_socket(control), json)
-    raise typer.Exit(
-        0 if (screen.watch if watch else screen.perform)(AdminRequest("tree", path)) else 1
-    )
+    from tasc.cli import asking
+
+    _exit(asking.show(asking.transport(control), "tree", path, json, watch))
 
 
 @app.command()
 def health(control: ControlPath = None, json: AsJson = False) -> None:
     """Exit with 0 only while a live runtime makes progress."""
+    from tasc.cli import asking
 
-    def ask(request: AdminRequest) -> Replies:  # With --json, finding no runtime is JSON too.
-        return over_socket(control, HEALTH_TIMEOUT)(request)
-
-    raise typer.Exit(0 if Screen(ask, json).perform(AdminRequest("health")) else 1)
+    _exit(asking.show_health(control, json))
 
 
-app.command()(jobs.jobs)
-app.command()(jobs.schema)
-app.command()(web.web)
+@app.command()
+def jobs(
+    store: Store,
+    action: Annotated[JobAction, typer.Argument()] = JobAction.LIST,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="A job or a group.")] = None,
+    status: Annotated[
+        str | None, typer.Option("--status", metavar="STATUS", help="List only these.")
+    ] = None,
+    pool: Annotated[str | None, typer.Option(metavar="NAME", help="List only this pool.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="List so many.")] = 50,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="List older ones.")] = None,
+    namespace: Namespace = "tasc",
+    json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """List a store's newest jobs, or show, retry or cancel one."""
+    from tasc.cli import asking, targets
+
+    if (id is None) != (action is JobAction.LIST):
+        raise typer.BadParameter("list takes no ID, and the other actions need one")
+    stored = targets.open_store(store, namespace)
+    if id is None:
+        _exit(asking.list_jobs(stored, pool, status, limit, before, json))
+    else:
+        _exit(asking.on_job(stored, action.value, id, json))
 
 
-def with_bare_flags_filled(words: list[str]) -> list[str]:
-    """Typer has no option whose value may be left out, as that of `--web` may."""
-    pairs = itertools.zip_longest(words, words[1:], fillvalue="")
-    return [
-        f"--web={web.DEFAULT_ADDRESS}"
-        if word == "--web" and not re.fullmatch(r"(.*:)?\d+", following)
-        else word
-        for word, following in pairs
-    ]
+@app.command()
+def schema() -> None:
+    """Print the SQL of a PostgreSQL store's tables, for those who migrate by hand."""
+    from tasc.durable.store import schema_for_postgres
+
+    print(schema_for_postgres())
 
 
-def _transport(control: Path | None, store: str | None, namespace: str) -> Transport:
-    if store is None:
-        return over_socket(control)
-    if control is not None:
-        raise typer.BadParameter("give --control or --store, and not both")
-    stored = open_store(store, namespace)
-    stored.tasks.nodes()  # So that a store that fails is refused at once.
-    return functools.partial(answer, stored)
+@app.command()
+def web(
+    store: Store,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to serve it.")
+    ] = DASHBOARD_ADDRESS,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Allow no action.")] = False,
+    namespace: Namespace = "tasc",
+) -> None:
+    """Serve the dashboard of a store. It needs no live node."""
+    from tasc.cli.web import serve_store
+
+    serve_store(store, namespace, listen, read_only)
 
 
-def _read_time(text: str) -> datetime:
-    moment = options.iso_time(text)
-    if not 1970 <= moment.year < 9000:
-        raise ValueError("use a year from 1970 to 8999")
-    return moment
+def _exit(is_ok: bool) -> None:
+    raise typer.Exit(0 if is_ok else 1)

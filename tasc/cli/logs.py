@@ -1,6 +1,5 @@
 """The log of the `tasc` command. A config's own modules may set structlog up differently."""
 
-import enum
 import functools
 import logging
 import os
@@ -13,19 +12,11 @@ from tasc.execution import process
 from tasc.values.jsonable import to_json
 
 
-class Format(enum.StrEnum):
-    TEXT, JSON = "text", "json"
-
-
-class Level(enum.StrEnum):
-    DEBUG, INFO, WARNING, ERROR = "debug", "info", "warning", "error"
-
-
-def send_to_stderr(format: Format = Format.TEXT, level: Level = Level.INFO) -> None:
+def send_to_stderr(is_json: bool = False, level: str = "INFO") -> None:
     import structlog
 
     # Left alone, structlog would print to stdout there.
-    process.preparations["logging"] = functools.partial(send_to_stderr, format, level)
+    process.preparations["logging"] = functools.partial(send_to_stderr, is_json, level)
     as_text: list[Any] = [
         structlog.processors.TimeStamper(fmt="%Y-%m-%d %H:%M:%S", utc=False),
         _keep_text_as_text,
@@ -46,9 +37,9 @@ def send_to_stderr(format: Format = Format.TEXT, level: Level = Level.INFO) -> N
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.dev.set_exc_info,
-            *(as_json if format is Format.JSON else as_text),
+            *(as_json if is_json else as_text),
         ],
-        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level.name)),
+        wrapper_class=structlog.make_filtering_bound_logger(getattr(logging, level)),
         logger_factory=lambda *_: _Stderr(),
     )
 

@@ -19,15 +19,18 @@ from tasc.cli.targets import open_runtime
 from tasc.config.declared import DeclaredSubscriber
 from tasc.console import sockets
 from tasc.console.screen import Screen
+from tasc.engine import collector
 from tasc.engine.signals import Signals
 from tasc.errors import TascError
 from tasc.launcher import Launcher
 from tasc.log import log
 from tasc.runtime import launcher_of
+from tasc.settings import options
+from tasc.settings.durations import to_seconds
 
 
 class How(NamedTuple):
-    seconds: float | None
+    duration: str | None
     as_json: bool
     with_repl: bool
     control: Path | None
@@ -35,8 +38,12 @@ class How(NamedTuple):
     logs_as_json: bool
 
 
+@collector.tuned()
 def serve(target: str, how: How) -> int:
     """Returns the exit status."""
+    seconds = math.inf
+    if how.duration is not None:
+        seconds = options.read_one("--for", how.duration, to_seconds)
     (signals := Signals()).take()
     launcher = launcher_of(runtime := open_runtime(target))
     if signals.should_stop:  # Importing the tasks' modules may have taken a while.
@@ -52,7 +59,7 @@ def serve(target: str, how: How) -> int:
     runtime.start()
     if server is not None:
         web.start(server, how.logs_as_json)
-    deadline = math.inf if how.seconds is None else time.monotonic() + how.seconds
+    deadline = time.monotonic() + seconds
     engine, status = launcher.engine, 0
     assert engine is not None
     if socket_problem is not None:

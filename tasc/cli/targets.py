@@ -2,9 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from supervisors.lowlevel import printable, safe_repr
 from tasc.config import imports
@@ -13,11 +10,6 @@ from tasc.errors import ConfigError, InvalidSetting
 from tasc.runtime import Runtime, launcher_of
 from tasc.settings import options
 from tasc.settings.store_url import read_url
-
-Store = Annotated[
-    str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
-]
-Namespace = Annotated[str, typer.Option(metavar="NAME", help="The store's, as the nodes have it.")]
 
 _REFERENCE = re.compile(r"(?!sqlite:|postgres)([^:]*/)?([\w.-]+?)(?:\.py)?:([\w.]+)")
 

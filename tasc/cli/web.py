@@ -3,14 +3,12 @@
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from supervisors.lowlevel import log_queue
 from tasc.admin.sources import Source
 from tasc.cli import logs
-from tasc.cli.targets import Namespace, Store, open_store
+from tasc.cli.targets import open_store
 from tasc.engine.signals import Signals
 from tasc.settings import options
 from tasc.values.jsonable import to_json
@@ -18,18 +16,8 @@ from tasc.values.jsonable import to_json
 if TYPE_CHECKING:
     from tasc.web.server import WebServer
 
-DEFAULT_ADDRESS = "127.0.0.1:8421"
 
-
-def web(
-    store: Store,
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="Where to serve it.")
-    ] = DEFAULT_ADDRESS,
-    read_only: Annotated[bool, typer.Option("--read-only", help="Allow no action.")] = False,
-    namespace: Namespace = "tasc",
-) -> None:
-    """Serve the dashboard of a store. It needs no live node."""
+def serve_store(store: str, namespace: str, listen: str, read_only: bool) -> None:
     logs.send_to_stderr()
     stored = open_store(store, namespace)
     stored.tasks.nodes()  # So that a store that fails is refused at once.

@@ -33,7 +33,7 @@ def describe_stored(
             raise ValueError(stored.damage or "its list of nodes is missing")
         facts["task_id"] = codec.unpack(membership.id)
         facts |= _of_schedule(membership, progress, now)
-        facts["state"] = progress and codec.unpack(progress.state)
+        facts["state"] = progress and codec.unpack(progress.read_state())
         unheld = "lingering" if membership.lingers else "dormant"
         facts["status"] = "paused" if membership.paused else "remote" if nodes else unheld
     except (ValueError, OverflowError) as error:

@@ -156,4 +156,4 @@ def _read_known_fields(stored: StoredTask, kind: str, text: str) -> Any:
     fields = msgspec.json.decode(text, type=dict[str, Any])
     known = {name: fields.pop(name) for name in record.__struct_fields__ if name in fields}
     stored.unknown = {**(stored.unknown or {}), kind: fields}
-    return msgspec.convert(known, record)
+    return msgspec.json.decode(to_text(known), type=record)

@@ -41,7 +41,8 @@ class Progress(Record, frozen=True):
     """`None` if it never comes."""
     interval: float | None
     args: Any
-    state: Any
+    state: msgspec.Raw
+    """As JSON, since it may be large, and only a node that takes the task over reads it."""
     number: int = 0
     seq: int = 0
     message: Any = None
@@ -58,6 +59,13 @@ class Progress(Record, frozen=True):
     backoff_ends: float | None = None
     is_failing: bool = False
     """No run has returned since the last one that failed."""
+
+    def read_state(self) -> Any:
+        """Raises `ValueError`."""
+        try:
+            return msgspec.json.decode(self.state)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise ValueError(f"it is damaged ({error})") from None
 
 
 class StoredRequest(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -79,6 +87,10 @@ class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     last: Any = None
     """The progress of a task whose records this deletes."""
     during_run: bool = False
+
+
+def to_raw(packed: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(packed))
 
 
 def to_text(record: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress, to_text
+from tasc.cluster.records import Membership, Progress, to_raw, to_text
 from tasc.errors import BadResult, InvalidSetting, shortened
 from tasc.log import log
 from tasc.store.history import NewRun
@@ -51,13 +51,13 @@ class TaskSerializer:
         if state.due is None:
             return None
         if before is None:
-            args, value, message = self._pack("args", state.args), None, None
+            args, value, message = self._pack("args", state.args), to_raw(None), None
         else:
             args, value, message = before.args, before.state, before.message
         if kind != "moved":
             # A join can be answered during a run, which may be changing the value in place.
             if kind != "joined" or task.actor is None or task.actor.run_status is None:
-                value = self._pack("state", state.value)
+                value = to_raw(self._pack("state", state.value))
             if before is not None and kind == "joined":
                 args = self._pack("args", state.args)
             if before is not None and state.seq != before.seq:
@@ -121,7 +121,8 @@ class TaskSerializer:
             due = schedule.from_wall(progress.due - self.step_back_since(progress))
         is_planned = progress.interval is None and progress.as_of is not None
         snapshot = Snapshot(
-            *(progress.epoch, progress.interval, unpack(progress.args), unpack(progress.state)),
+            *(progress.epoch, progress.interval, unpack(progress.args)),
+            unpack(progress.read_state()),
             *(due, None if progress.retry is None else Retry(*progress.retry)),
             *(progress.number, progress.seq, self.message_of(progress)),
             detached=progress.detached,

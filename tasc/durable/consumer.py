@@ -19,7 +19,6 @@ from tasc.execution.executor import Executor
 from tasc.jobs.attempt import Attempt
 from tasc.jobs.lifecycle import ENDS, ERROR, RETRYING, UNDO_FAILED, JobStatus
 from tasc.jobs.next_attempt import leaves_doubt
-from tasc.jobs.processes import processes_for
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, PoolSpec
 from tasc.log import log
 
@@ -38,7 +37,7 @@ class Consumer:
     ) -> None:
         self.spec, self.name, self.key_prefix = spec, spec.name, spec.name
         self.executor = Executor(env, spec.settings.size)
-        self.processes = processes_for(spec.settings)
+        self.processes = spec.settings.new_processes()
         self.throttle = Throttle(log, env.system.timers, pool=spec.name)
         self.held: dict[str, Claim] = {}
         """The claims whose outcome the store does not have yet."""

@@ -17,6 +17,7 @@ from typing import Protocol
 from supervisors.lowlevel import Timer, Waiters, block, is_coroutine, wake_all
 from tasc.errors import Stuck, TimedOut
 from tasc.execution import hooks
+from tasc.execution.bottlenecks import ProcessTimeouts
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
 from tasc.execution.deferred import describe_unrun, may_be_deferred
 from tasc.execution.env import ExecutionEnv
@@ -57,6 +58,7 @@ class Executor:
         self._alarm: Timer | None = None
         self._alarm_at = math.inf
         self._warned_of: set[str] = set()
+        self._process_timeouts = ProcessTimeouts()
         # Off the hot path. It orders a timeout, a cancellation and a late return of one call.
         self._lock = threading.Lock()
 
@@ -292,4 +294,6 @@ class Executor:
 
     def _time_out(self, call: Call) -> None:
         limit = format_duration(call.timeout)
+        if hasattr(call.place, "kill"):  # It is in a worker process.
+            self._process_timeouts.note(call.deadline, call.timeout, call.info().log_fields)
         self._abandon(call, TimedOut(f"{call} ran past its timeout of {limit}"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,14 +15,7 @@ Hook = Callable[[Any], contextlib.AbstractContextManager[object]]
 read_trace: Callable[[], Mapping[str, str]] | None = None
 """While tracing is on, it gives the headers of the trace in which a job is being queued."""
 
-_current: Callable[[], object]
 _done_setups: list[Callable[[], object]] = []
-
-
-def pass_to_hooks(current: Callable[[], object]) -> None:
-    """Since `tasc.current` knows the runtime, it cannot be imported from here."""
-    global _current
-    _current = current
 
 
 def carry_traces(reader: Callable[[], Mapping[str, str]] | None) -> None:
@@ -80,7 +74,8 @@ def _entered(hooks: Sequence[Hook]) -> Iterator[None]:
 
 
 def _manager_from(hook: Hook) -> contextlib.AbstractContextManager[object]:
-    if not hasattr(manager := hook(_current()), "__enter__"):
+    current = sys.modules["tasc"].current  # It knows the runtime, and so cannot be imported here.
+    if not hasattr(manager := hook(current()), "__enter__"):
         raise TascError(
             f"the around function {safe_repr(hook)} returned no context manager; "
             "make it a plain generator under @contextlib.contextmanager"

@@ -25,7 +25,10 @@ class PrivateLoop:
         call.runs_in(threading.get_ident())
         if around := call.executor.env.around:
             function, args = hooks.surround, (around, function, args)
-        value = context.run(function, *args)
+        return self.settle(call, context, context.run(function, *args))
+
+    def settle(self, call: Call, context: Context, value: Any) -> Any:
+        """The value, awaited if it is a coroutine."""
         if not is_coroutine(value):
             return value
         import asyncio

@@ -49,6 +49,7 @@ class ProcessHost:
         """The setups and `around`, packed apart, since loading the second may need the first."""
         self._sending = threading.Lock()  # A signal must not land in the middle of an order.
         self.is_alive = True
+        self.calls = 0
 
     def __str__(self) -> str:
         return f"process {self._process.pid}"
@@ -70,6 +71,7 @@ class ProcessHost:
             env = call.executor.env
             self._hooks = _pack([env.prepare_worker, env.setup]), _pack(env.own_hooks)
             self._spawn()
+        self.calls += 1
         call.runs_in(self)
         call.watch(pass_on_signal)
         try:
@@ -125,13 +127,25 @@ class ProcessHost:
     def _spawn(self) -> None:
         if gevent.has_sockets():
             raise TascError(gevent.NO_PROCESSES)
+        try:
+            self._start_process()
+        except OSError as error:
+            self.is_alive = False
+            remedy = 'raise `ulimit -n` or `-u`, or have tasks share with isolation="process_pool"'
+            problem = f"no worker process could be started ({error.strerror})"
+            raise TascError(f"{problem}; {remedy}") from error
+
+    def _start_process(self) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(
             target=worker.serve, args=(theirs, preparations, *self._hooks), name="tasc", daemon=True
         )
-        with theirs, _blocking_stop_signals():
-            process.start()
+        with contextlib.ExitStack() as unless_started:
+            unless_started.enter_context(ours)
+            with theirs, _blocking_stop_signals():
+                process.start()
+            unless_started.pop_all()
         # multiprocessing would reap it from any thread, losing its exit status, and would end it
         # at exit: before the runtimes have stopped, and even at the exit of a forked child.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]

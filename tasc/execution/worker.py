@@ -29,6 +29,14 @@ EXIT = b"exit"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+_loop = PrivateLoop()
+
+
+def settled(value: Any) -> Any:
+    """Inside a call in a worker process: the value, awaited if it is a coroutine."""
+    return _loop.settle(running_call.get(), contextvars.copy_context(), value)
+
+
 class _Order(Call):
     """A call that the parent has sent."""
 
@@ -74,7 +82,6 @@ class _Worker:
         self._sending = threading.Lock()  # The call's own threads may log at once.
         self._orders: SimpleQueue[_Order | None] = SimpleQueue()
         self._executor = Executor(ExecutionEnv(ActorSystem.default(), own_hooks=own_hooks), 1)
-        self._loop = PrivateLoop()
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="tasc-parent", daemon=True).start()
@@ -88,7 +95,7 @@ class _Worker:
                 with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader is.
                     stream.flush()  # A kill would lose what is buffered.
             self.reply(*reply)
-        self._loop.close()
+        _loop.close()
 
     def reply(self, *reply: object) -> None:
         with self._sending:
@@ -107,7 +114,7 @@ class _Worker:
         self.reply("began")
         context = contextvars.Context()
         context.run(running_call.set, call)
-        return self._loop.run(call, context, function, args)
+        return _loop.run(call, context, function, args)
 
     def _listen(self) -> None:
         call = None

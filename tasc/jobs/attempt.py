@@ -73,7 +73,7 @@ class JobCall(Call):
         if owner.executor.abandoned and (refusal := owner.executor.refusal(self._hung_before())):
             raise refusal
         if owner.processes is not None:
-            return owner.processes.invoke(self, functools.partial(function, *args, **kwargs))
+            return owner.processes.invoke(functools.partial(function, *args, **kwargs))
         if around := owner.executor.env.around:
             return hooks.surround(around, functools.partial(function, *args, **kwargs), ())
         return function(*args, **kwargs)

@@ -27,7 +27,6 @@ from tasc.jobs.follow_up import end_for_caller, follow_up
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import CANCELLABLE, DOING, ENDS, QUEUED, SUCCESS, WAITING, JobStatus
 from tasc.jobs.next_attempt import after_failure, leaves_doubt
-from tasc.jobs.processes import processes_for
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.table import JobTable
@@ -60,7 +59,7 @@ class Dispatcher:
         self.table = JobTable(env.system)
         self.throttle = Throttle(log, self.timers, pool=spec.name)
         self.unread = Unread(env, self.throttle)
-        self.processes = processes_for(spec.settings)
+        self.processes = spec.settings.new_processes()
         self.is_closed = False
         self.idlers: Waiters = []
         dispatchers.append(weakref.ref(self, dispatchers.remove))

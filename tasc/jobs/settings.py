@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from supervisors import Backoff
 from tasc.errors import InvalidSetting
+from tasc.execution.processes import Processes
 from tasc.jobs.handlers import Handlers, read_handlers
 from tasc.settings import options, slips
 from tasc.settings.durations import Duration, to_seconds
@@ -59,6 +60,7 @@ class JobOptions(DeclaredJobOptions, total=False):
 
 class PoolOptions(JobDefaults, total=False):
     isolation: Literal["pool", "thread", "process"]
+    max_calls: int | None
     max_backlog: int | None
     rate: str | None
     burst: int | None
@@ -174,6 +176,7 @@ class PoolSettings:
     isolation: Literal["pool", "thread", "process"] = option(
         choice("pool", "thread", "process"), "pool"
     )
+    max_calls: int | None = option(count(1))
     max_backlog: int | None = option(count(0))
     rate: Rate | None = option(read_rate)
     burst: int | None = option(count(1))
@@ -187,6 +190,8 @@ class PoolSettings:
     def __post_init__(self) -> None:
         if self.burst is not None and self.rate is None:
             raise InvalidSetting("burst", self.burst, 'it needs a rate, such as rate = "100/s"')
+        if self.max_calls is not None and self.isolation != "process":
+            raise InvalidSetting("max_calls", self.max_calls, 'it needs isolation = "process"')
         if not self.durable:
             for name in DURABLE_SETTINGS:
                 if getattr(self, name) is not None:
@@ -197,6 +202,9 @@ class PoolSettings:
         elif self.max_backlog is not None:
             remedy = "a durable pool's backlog is in the store, and has no limit; leave it out"
             raise InvalidSetting("max_backlog", self.max_backlog, remedy)
+
+    def new_processes(self) -> Processes | None:
+        return Processes(self.max_calls) if self.isolation == "process" else None
 
     @property
     def bucket(self) -> tuple[float | None, int]:

@@ -12,7 +12,7 @@ import pykka
 from supervisors import MailboxFull
 from supervisors.lowlevel import (
     Reason,
-    backlog_gauge,
+    backlog_of,
     fork_safe_lock,
     lasting,
     lifetime_of,
@@ -52,7 +52,7 @@ class ActorSubscription(Receiver):
     ) -> None:
         super().__init__(source, task_id, delivery)
         self.key, self._lifetime = lasting(_ref(subscriber))
-        self._backlog = backlog_gauge(self.key)
+        self._backlog = backlog_of(self.key)
         self._missed = 0
         self._incarnation = None if self.key is subscriber else lifetime_of(subscriber)
 
@@ -64,7 +64,7 @@ class ActorSubscription(Receiver):
 
     def follow_subscriber(self) -> None:
         """Close when the subscriber ends for good, which may be now."""
-        self._lifetime.watch(self, self._on_subscriber_end)
+        self._lifetime.watch(self, self)
         if self.end_reason is not None:  # It ended before the watch was in place.
             self._lifetime.unwatch(self)
 
@@ -83,7 +83,7 @@ class ActorSubscription(Receiver):
         if not self.is_open:
             return
         delivery = self.delivery
-        if delivery.buffer is not None and self._backlog() >= delivery.buffer:
+        if delivery.buffer is not None and len(self._backlog) >= delivery.buffer:
             self.note_gap(1)
             return
         try:
@@ -111,7 +111,8 @@ class ActorSubscription(Receiver):
         super().end(reason)
         self._lifetime.unwatch(self)
 
-    def _on_subscriber_end(self, _reason: Reason) -> None:
+    def __call__(self, _reason: Reason) -> None:
+        """The subscriber has ended. It is its own watcher, which saves each task an object."""
         self._source.unsubscribe(self)
 
     def _tell_of_gap(self, tell: Callable[[object], object]) -> None:

@@ -10,6 +10,7 @@ from supervisors.lowlevel import (
     Reason,
     Waiters,
     block,
+    creation_lock,
     run_shielded,
     safe_repr,
     summary,
@@ -65,7 +66,7 @@ class Receiver(Subscription[Any]):
         self.owed: set[Hashable] | None = None
         """The tasks whose last message a new listener has yet to get."""
         self._source = source
-        self._waiters: Waiters = []
+        self._waiters: Waiters | None = None
 
     def __repr__(self) -> str:
         return f"<Subscription to {self.subject}{'' if self.end_reason is None else ', ended'}>"
@@ -185,7 +186,7 @@ class Receiver(Subscription[Any]):
             left = None if deadline is None else deadline - time.monotonic()
             if left is not None and left <= 0:
                 raise TimeoutError(f"nothing came from {self.subject} in time")
-            block(self._waiters, ready, left)
+            block(self._ensure_waiters(), ready, left)
 
     async def _suspend(self, ready: Callable[[], object], timeout: float | None) -> None:
         import asyncio
@@ -194,4 +195,10 @@ class Receiver(Subscription[Any]):
         check_timeout(timeout)
         async with asyncio.timeout(timeout):
             while not ready():
-                await suspend(self._waiters, ready)
+                await suspend(self._ensure_waiters(), ready)
+
+    def _ensure_waiters(self) -> Waiters:
+        with creation_lock:
+            if self._waiters is None:
+                self._waiters = []
+            return self._waiters

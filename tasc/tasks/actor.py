@@ -15,7 +15,7 @@ from tasc.tasks import outcomes, planning
 from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour
 from tasc.tasks.callbacks import Callback, Phase, close_instance
 from tasc.tasks.env import TaskEnv
-from tasc.tasks.instance import Hosted, checked, overrides
+from tasc.tasks.instance import Hosted, Pooled, checked, overrides
 from tasc.tasks.results import read_init, read_run
 from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Task, TaskRequest
 
@@ -135,8 +135,8 @@ class TaskActor(Actor):
             return False
         if task.id in env.held_ids.holders or (not task.requests and self._await_backoff()):
             return True
-        if self._instance is None and env.has_trivial_factory:
-            self._take_instance(env.spec.factory())
+        if self._instance is None and env.trivial_factory is not None:
+            self._take_instance(env.trivial_factory())
             if self._is_open:
                 return False
         if self._instance is not None:
@@ -169,8 +169,10 @@ class TaskActor(Actor):
         """Answer the first joins, if `init` runs no user code. Says whether there were any."""
         env, task, call = self._env, self._task, self._call
         kind: Any = type(self._instance)
-        if kind is Hosted and call is not None and not env.spec.has_own_factory:
-            kind = env.spec.behaviour  # Otherwise its host checks that the args can be sent.
+        # Between runs, a task's own host checks that the args can be sent.
+        is_stand_in = kind is Pooled or (kind is Hosted and call is not None)
+        if is_stand_in and not env.spec.has_own_factory:
+            kind = env.spec.behaviour
         if not self._is_open or kind.init not in BUILTIN_INITS:
             return False
         served = False

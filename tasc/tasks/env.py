@@ -11,6 +11,7 @@ from tasc.execution.executor import Executor
 from tasc.schedules.rules import Rule, Rules
 from tasc.schedules.schedule import Schedule
 from tasc.tasks.backend import TaskBackend
+from tasc.tasks.behaviour import TascBehaviour
 from tasc.tasks.settings import SchedulerSpec, Settings
 from tasc.tasks.starter import Starter
 from tasc.tasks.stats import SchedulerStats
@@ -43,7 +44,8 @@ class HeldIds:
 class TaskEnv:
     spec: SchedulerSpec
     settings: Settings
-    has_trivial_factory: bool
+    trivial_factory: Callable[[], TascBehaviour] | None
+    """What makes an instance, if that runs no user code."""
     has_plain_delay: bool
     """True if each run is simply due one interval after the last, unless a task has a rule."""
     may_hold_runs: bool

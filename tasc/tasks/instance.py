@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from supervisors.lowlevel import Reason, safe_repr
 from tasc.errors import BadResult, RemoteError
+from tasc.execution.call import running_call
+from tasc.execution.processes import Processes
 from tasc.execution.thread import ThreadHost
 from tasc.tasks.behaviour import TascBehaviour
 
@@ -61,6 +64,38 @@ class Hosted(TascBehaviour):
 
     def close(self) -> None:
         self._host.close()
+
+
+class Pooled(TascBehaviour):
+    """Stands for instances in shared processes. Each lasts one call, so a kill costs no other."""
+
+    def __init__(self, processes: Processes, factory: Callable[[], Any]) -> None:
+        self._processes, self._factory = processes, factory
+
+    def init(self, task_id: Hashable, args: Any, state: Any, interval: int | None) -> Any:
+        order = self._factory, state, "init", task_id, args, state, interval
+        return self._processes.invoke(_call_new_instance, *order)
+
+    def run(self, task_id: Hashable, state: Any) -> Any:
+        order = self._factory, state, "run", task_id, state
+        return self._processes.invoke(_call_new_instance, *order)
+
+
+def _call_new_instance(
+    factory: Callable[[], Any], state: Any, callback: str, task_id: Hashable, *args: Any
+) -> Any:
+    from tasc.execution.worker import settled
+
+    instance = checked(settled(factory()))
+    settled(instance.setup(task_id))
+    try:
+        return settled(getattr(instance, callback)(task_id, *args))
+    finally:
+        reason = sys.exception() or "normal"
+        try:
+            settled(instance.terminate(task_id, state, reason))
+        except Exception:  # The call's own outcome stands, as it does elsewhere.
+            running_call.get().logger().exception("terminate_failed")
 
 
 def checked(instance: object) -> TascBehaviour:

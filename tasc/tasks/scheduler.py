@@ -20,8 +20,10 @@ from tasc.errors import (
     UnknownTask,
     suggest,
 )
+from tasc.execution.bottlenecks import LateRuns
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
+from tasc.execution.processes import Processes
 from tasc.log import log
 from tasc.schedules.own import Own
 from tasc.schedules.rules import Rules
@@ -32,6 +34,7 @@ from tasc.tasks import outcomes
 from tasc.tasks.backend import CommitKind, MemoryBackend, TaskBackend, TaskCommand
 from tasc.tasks.env import HeldIds, TaskEnv
 from tasc.tasks.history import FREQUENT_SECONDS, Run
+from tasc.tasks.instance import Pooled
 from tasc.tasks.results import NOTHING
 from tasc.tasks.settings import SchedulerSpec
 from tasc.tasks.starter import Starter
@@ -73,7 +76,12 @@ class Scheduler:
         self.supervisor: ActorSupervisor | None = None
         self.is_closed = False
         self.executor = Executor(execution, spec.max_concurrency)
-        self.stats = SchedulerStats(self.name, execution.system)
+        self.processes, factory = None, spec.factory
+        if spec.settings.isolation == "process_pool":
+            self.processes = Processes(spec.settings.max_calls)
+            factory = functools.partial(Pooled, self.processes, spec.factory)
+        self.stats = SchedulerStats(self.name, execution.system, self._on_late_run)
+        self._late_runs = LateRuns(self.name, spec.max_concurrency, spec.settings.uses_processes)
         self.rules = Rules(spec.settings.terms, execution.system.clock)
         self.backend = new_backend(self)
         starter, rate = Starter(self.executor, spec.max_concurrency), spec.settings.rate
@@ -88,7 +96,7 @@ class Scheduler:
             timers=execution.system.timers,
             spec=spec,
             settings=spec.settings,
-            has_trivial_factory=spec.has_trivial_factory,
+            trivial_factory=factory if spec.has_trivial_factory else None,
             system=execution.system,
             executor=self.executor,
             backend=self.backend,
@@ -112,6 +120,13 @@ class Scheduler:
         has_had_one, self._has_had_a_task = self._has_had_a_task, True
         if not has_had_one and not self.declared and not any(self.backend.all_elsewhere()):
             log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
+
+    def _on_late_run(self, late: float, took: float) -> None:
+        """The run still has its slot."""
+        starter = self.env.starter
+        is_full = not self.executor.slots.free or len(starter.admitted) >= self._late_runs.limit
+        if is_full and (self.executor.backlog or len(starter)):
+            self._late_runs.note(self.env.now(), late, took)
 
     def declare(self, ids: Container[Hashable]) -> None:
         self.declared = ids

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from supervisors import Backoff
 from supervisors.lowlevel import summary
 from tasc.errors import InvalidSetting, WorkerDied
 from tasc.execution import gevent
+from tasc.execution.bottlenecks import CORES
 from tasc.schedules.cron import read_line
 from tasc.schedules.forms import wide_step
 from tasc.schedules.rules import Terms
@@ -27,6 +28,8 @@ from tasc.tasks.behaviour import (
     portable_factory,
 )
 from tasc.tasks.history import DEFAULT_HISTORY
+
+Isolation = Literal["pool", "thread", "process", "process_pool"]
 
 _CALLBACKS = {
     "init": ("task_id", "args", "state", "interval"),
@@ -48,9 +51,8 @@ class Settings:
     max_backoff: float | None = option(to_seconds)
     retries: int = option(count(0), 0)
     max_concurrency: int | None = option(count(1, 1_000_000))
-    isolation: Literal["pool", "thread", "process"] = option(
-        choice("pool", "thread", "process"), "pool"
-    )
+    isolation: Isolation = option(choice(*get_args(Isolation)), "pool")
+    max_calls: int | None = option(count(1))
     immediate: bool = option(flag, False)
     linger: float = option(to_seconds, 0.0)
     mode: Literal["delay", "rate"] = option(choice("delay", "rate"), "delay")
@@ -73,7 +75,13 @@ class Settings:
         if self.timeout is None:
             remedy = 'it is missing; give the longest a callback may take, as "30s", or "never"'
             raise InvalidSetting("timeout", ..., remedy)
+        if self.max_calls is not None and self.isolation != "process_pool":
+            raise InvalidSetting("max_calls", self.max_calls, 'it needs isolation = "process_pool"')
         self.restart_backoff()
+
+    @property
+    def uses_processes(self) -> bool:
+        return self.isolation in ("process", "process_pool")
 
     def restart_backoff(self) -> Backoff:
         return options.backoff_between(self.backoff, self.max_backoff)
@@ -98,7 +106,8 @@ class SchedulerOptions(TypedDict, total=False):
     max_backoff: Duration | None
     retries: int
     max_concurrency: int | None
-    isolation: Literal["pool", "thread", "process"]
+    isolation: Isolation
+    max_calls: int | None
     immediate: bool
     linger: Duration
     mode: Literal["delay", "rate"]
@@ -127,12 +136,16 @@ class SchedulerSpec:
     def starts_without_user_code(self) -> bool:
         """True if no constructor, `setup` or `init` of the user's comes before the first run."""
         has_setup = self.behaviour.setup is not TascBehaviour.setup
+        if self.settings.isolation == "process_pool":  # There they come with each call.
+            return not self.has_own_factory and self.behaviour.init in BUILTIN_INITS
         return self.has_trivial_factory and self.behaviour.init in BUILTIN_INITS and not has_setup
 
     @property
     def has_trivial_factory(self) -> bool:
         """True if making an instance runs no user code, and so needs no worker or timeout."""
         kind: Any = self.factory
+        if self.settings.isolation == "process_pool":
+            return True  # This process makes only a stand-in.
         if self.settings.isolation != "pool" or kind is not self.behaviour:
             return False
         has_no_constructor = (
@@ -143,6 +156,8 @@ class SchedulerSpec:
 
     @property
     def max_concurrency(self) -> int:
+        if self.settings.isolation == "process_pool":
+            return self.settings.max_concurrency or CORES
         is_async = inspect.iscoroutinefunction(self.behaviour.run)
         is_async &= self.settings.isolation == "pool"
         return self.settings.max_concurrency or (10_000 if is_async else 100)
@@ -163,7 +178,7 @@ def scheduler_spec(
     elif not accepts(behaviour, ()):
         remedy = "its __init__ needs arguments; pass a factory that builds it"
         raise InvalidSetting("behaviour", behaviour, remedy)
-    if settings.isolation == "process":
+    if settings.uses_processes:
         factory = factory or portable_factory(behaviour)
     for slip in slips_in(values):
         slip.warn(scheduler=name)
@@ -205,7 +220,7 @@ def accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
 
 def check_loadable(spec: SchedulerSpec, setup: object) -> None:
     """Raise `InvalidSetting` unless its callbacks can be run where its isolation says."""
-    if spec.settings.isolation != "process":
+    if not spec.settings.uses_processes:
         if gevent.has_threads() and inspect.iscoroutinefunction(spec.behaviour.run):
             raise InvalidSetting("behaviour", spec.behaviour, gevent.NO_COROUTINES)
         return
@@ -224,4 +239,6 @@ def check_loadable(spec: SchedulerSpec, setup: object) -> None:
         problem = (
             f"another process cannot import the behaviour ({summary(error.__cause__ or error)})"
         )
-        raise InvalidSetting("isolation", "process", f"{problem}; {remedy}") from error
+        raise InvalidSetting(
+            "isolation", spec.settings.isolation, f"{problem}; {remedy}"
+        ) from error

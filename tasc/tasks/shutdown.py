@@ -47,4 +47,6 @@ def await_terminates(schedulers: list[Scheduler], deadline: float, grace: float)
         scheduler.executor.wait_for_cancelled(grace)
     for scheduler in schedulers:
         scheduler.executor.close()
+        if scheduler.processes is not None:
+            scheduler.processes.close()
         scheduler.stats.flush()

@@ -13,6 +13,7 @@ from tasc.schedules.rules import Rule
 from tasc.schedules.schedule import MAX_CAUGHT_UP, Schedule
 from tasc.tasks.results import NOTHING
 
+_NEVER = -math.inf  # One object for all tasks.
 MAX_STEP_BACK = 3 * 3600.0
 """As in Debian's cron, a longer step back of the wall clock is taken for a correction."""
 
@@ -75,7 +76,7 @@ class TaskState:
         self.wanted_since = 0.0
         self.interim: tuple[Dated, ...] = ()
         """What was wanted before that, and may not have been applied."""
-        self.planned_after = -math.inf
+        self.planned_after = _NEVER
         """Of a cron task: `due` is the first time after this one."""
         self.owed: tuple[float, ...] = ()
         """Wall times that were missed under an earlier rule, and are still to be run."""

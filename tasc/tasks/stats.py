@@ -6,12 +6,13 @@ import threading
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Throttle
 from tasc.errors import Stuck, TimedOut
+from tasc.execution.bottlenecks import LATE_SECONDS
 from tasc.log import log
 from tasc.settings.durations import format_duration
 
@@ -70,8 +71,10 @@ class Histogram:
 class SchedulerStats:
     """The counters take no lock: under the GIL no thread switch falls inside `x += 1`."""
 
-    def __init__(self, name: str, system: ActorSystem) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, system: ActorSystem, on_late_run: Callable[[float, float], object]
+    ) -> None:
+        self._name, self._on_late_run = name, on_late_run
         self._clock = system.clock
         self._throttle = Throttle(log, system.timers, scheduler=name)
         self._drop_logged_at = -float("inf")
@@ -98,6 +101,8 @@ class SchedulerStats:
         task.runs += runs
         times = self._new_times
         times += late, took
+        if late > LATE_SECONDS:
+            self._on_late_run(late, took)
         if len(times) > BATCHED_TIMES:
             self.update_histograms(blocking=False)  # Workers must not queue for the lock.
 

@@ -10,38 +10,50 @@ from tasc.subscriptions.subscription import ALL
 class SubscriberSet:
     """Subscriptions, at most one for each subscriber."""
 
-    __slots__ = ("_by_key",)
+    __slots__ = ("_by_key", "_only")
 
     def __init__(self) -> None:
-        self._by_key: dict[object, Receiver] = {}
+        self._only: tuple[Receiver, ...] = ()
+        """Most tasks have one at most, and a dict would weigh a tenth of a task."""
+        self._by_key: dict[object, Receiver] | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._by_key)
+        return bool(self._only or self._by_key)
 
     def all(self) -> tuple[Receiver, ...]:
-        return (*self._by_key.values(),)
+        # In this order, since a reader with no lock may race the `add` of a second one.
+        return self._only or (*(self._by_key or {}).values(),)
 
     def by_key(self) -> dict[object, Receiver]:
-        return self._by_key.copy()
+        return {each.key: each for each in self._only} or (self._by_key or {}).copy()
 
     def get(self, key: object) -> Receiver | None:
-        return self._by_key.get(key)
+        for only in self._only:
+            return only if only.key is key or only.key == key else None
+        return (self._by_key or {}).get(key)
 
     def add(self, receiver: Receiver) -> Receiver:
         """Returns the subscriber's earlier subscription instead, if it has one."""
+        if not self:
+            self._only = (receiver,)
+            return receiver
+        if self._by_key is None:
+            self._by_key = self.by_key()
+            self._only = ()
         return self._by_key.setdefault(receiver.key, receiver)
 
     def remove(self, receiver: Receiver) -> bool:
         """Says whether it was here."""
-        if self._by_key.get(receiver.key) is not receiver:
+        if self.get(receiver.key) is not receiver:
             return False
-        del self._by_key[receiver.key]
-        if not self._by_key:
-            self.clear()  # Frees the hash table, which `del` keeps.
+        if self._by_key is not None and len(self._by_key) > 1:
+            del self._by_key[receiver.key]
+        else:
+            self.clear()
         return True
 
     def clear(self) -> None:
-        self._by_key.clear()
+        self._only, self._by_key = (), None
 
 
 class Listeners:

@@ -50,6 +50,8 @@ class Trigger:
 
 
 TaskRequest = Join | Trigger
+_NO_REQUESTS: list[TaskRequest] = []
+"""It stays empty. Most tasks have none, and so share it."""
 
 
 class TaskRunner(Protocol):
@@ -98,7 +100,7 @@ class Task:
         self.id = id
         self.lock = RLock()
         self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
-        self.requests: list[TaskRequest] = []
+        self.requests = _NO_REQUESTS
         self.actor: TaskRunner | None = None
         self.owner_token: object = None
         """While set, this node may run the task. What began under another token is discarded."""
@@ -144,8 +146,7 @@ class Task:
         self.grant()
 
     def revoke(self) -> None:
-        self.owner_token = None
-        self.requests.clear()
+        self.owner_token, self.requests = None, _NO_REQUESTS
         self.wake()
 
     def restart(self) -> None:
@@ -154,14 +155,18 @@ class Task:
 
     def end(self, reason: Reason) -> None:
         self.end_reason, self.owner_token = reason, None
-        self.requests.clear()
+        self.requests = _NO_REQUESTS
 
     def add_request(self, request: TaskRequest) -> None:
-        self.requests.append(request)
+        if self.requests:
+            self.requests.append(request)
+        else:
+            self.requests = [request]
 
     def remove_request(self, request: TaskRequest | None) -> None:
         if request in self.requests:
             self.requests.remove(request)
+            self.requests = self.requests or _NO_REQUESTS
 
     def set_commit_pending(self, is_pending: bool) -> None:
         self.commit_pending = is_pending

@@ -8,7 +8,7 @@ import base64
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any
@@ -118,12 +118,15 @@ class _Packer:
 
     def _pack_container(self, value: Any, kind: type, depth: int) -> Any:
         if kind is dict:
-            if all(type(key) is str and key.isascii() for key in value):
-                return {"dict": self._pack_fields(value.items(), depth)}
+            value = value.copy()  # So that the keys fit the values, though a thread changes it.
+            if {*map(type, value)} <= {str} and (keys := "".join(value)).isascii():
+                self._spend(len(keys))
+                items = self._pack_items(value.values(), depth)
+                return {"dict": value if items is None else dict(zip(value, items, strict=True))}
             pairs = [[self.pack(key, depth), self.pack(each, depth)] for key, each in value.items()]
             return {"pairs": pairs}
         if kind is list or kind is tuple or kind is set:
-            items = [self.pack(each, depth) for each in value]
+            items = self._pack_items(value := list(value), depth) or value
             return items if kind is list else {kind.__name__: items}
         if self._types.get(kind.__name__) is not kind:
             may_be_listed = dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
@@ -133,6 +136,25 @@ class _Packer:
             return {"enum": [kind.__name__, self.pack(value.value, depth)]}
         fields = ((name, getattr(value, name, None)) for name in self._field_names(kind))
         return {"dataclass": [kind.__name__, self._pack_fields(fields, depth)]}
+
+    def _pack_items(self, items: Collection[Any], depth: int) -> list[Any] | None:
+        """`None` if all stand for themselves. The commonest that do are spared a call each."""
+        size, packed = 0, None
+        for index, each in enumerate(items):
+            kind = type(each)
+            if kind is str and each.isascii():
+                size += len(each) or 1
+            elif kind is int and (bits := each.bit_length()) < 63:
+                size += _ITEM_BYTES + bits // 8
+            elif kind is float and each - each == 0:
+                size += _BYTES_OF[float]
+            elif each is None or kind is bool:
+                size += _ITEM_BYTES
+            else:
+                packed = packed or list(items)
+                packed[index] = self.pack(each, depth)
+        self._spend(size)
+        return packed
 
     def _field_names(self, kind: Any) -> list[str]:
         return [field.name for field in dataclasses.fields(kind)]
@@ -174,6 +196,9 @@ class _IdPacker(_Packer):
                 raise ValueError("a stored id cannot be infinite or NaN; use text") from None
             return super().pack(above, depth) if below == 1 else {"ratio": f"{above:x}/{below:x}"}
         return plain
+
+    def _pack_items(self, items: Collection[Any], depth: int) -> list[Any]:
+        return [self.pack(each, depth) for each in items]
 
     def _field_names(self, kind: Any) -> list[str]:
         return [field.name for field in dataclasses.fields(kind) if field.compare]

@@ -62,7 +62,7 @@ def test_a_runtime_has_these_methods_and_no_others():
 
 
 def test_importing_tasc_loads_no_library_of_the_command_line_or_the_stores():
-    loaded = set(run("import sys, tasc; print(*sys.modules)").stdout.split())
+    loaded = set(run("import sys; from tasc import *; print(*sys.modules)").stdout.split())
     assert "tasc" in loaded
     assert not loaded & {"typer", "rich", "prompt_toolkit", "psycopg", "sqlite3", "msgspec"}
     assert not loaded & {"django", "opentelemetry", "prometheus_client", "gevent", "starlette"}

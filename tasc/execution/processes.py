@@ -1,4 +1,4 @@
-"""The worker processes of a pool, which are reused from job to job."""
+"""Worker processes that are reused from call to call, by a pool or by a scheduler's tasks."""
 
 from __future__ import annotations
 
@@ -8,35 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 from tasc.errors import InvalidSetting
 from tasc.execution import gevent
-from tasc.execution.call import Call
-from tasc.jobs.settings import PoolSettings
+from tasc.execution.call import running_call
 
 if TYPE_CHECKING:
     from tasc.execution.process import ProcessHost
 
 
-def processes_for(settings: PoolSettings) -> Processes | None:
-    return Processes() if settings.isolation == "process" else None
-
-
 class Processes:
-    """As many as the pool has ever needed at once, which is at most its size."""
+    """As many as were ever needed at once, which their executor limits."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_calls: int | None) -> None:
         from tasc.execution.process import ProcessHost  # It loads `multiprocessing`.
 
         if gevent.has_sockets():
             raise InvalidSetting("isolation", ..., gevent.NO_PROCESSES)
-        self._new_host = ProcessHost
+        self._new_host, self._max_calls = ProcessHost, max_calls
         self._idle: list[ProcessHost] = []
         self._is_closed = False
 
-    def invoke(self, call: Call, function: Callable[[], Any]) -> Any:
+    def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
+        """From inside a call."""
         host = self._take()
         try:
-            return host.invoke(function)
+            return host.invoke(function, *args)
         finally:
-            if call.abandoned:  # Its kill may still be on the way, and must not hit the next job.
+            # The kill of an abandoned call may still be on the way, and must not hit the next.
+            if running_call.get().abandoned or host.calls == self._max_calls:
                 host.close()
             else:
                 self._idle.append(host)
