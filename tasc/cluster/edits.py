@@ -185,7 +185,7 @@ def _give_back_run(stored: StoredTask, context: EditContext) -> list[Write]:
 
 def _put(stored: StoredTask, kind: str, record: object = None) -> Write:
     if stored.unknown and record is not None and kind in stored.unknown:
-        record = stored.unknown[kind] | msgspec.to_builtins(record)
+        record = stored.unknown[kind] | msgspec.json.decode(to_text(record))
     text = None if record is None else to_text(record)
     return Write(f"{stored.key}\t{kind}", stored.versions.get(kind, 0), text)
 
