@@ -19,15 +19,16 @@ def compute() -> int:
 def ours() -> dict[str, float]:
     import tasc
 
-    with tasc.Runtime() as rt:
-        began = time.perf_counter()
+    runtime, began = tasc.Runtime(), time.perf_counter()
+    with runtime as rt:
         settings = {"interval": "1h", "immediate": True, "timeout": f"{TIMEOUT}s"}
         name = rt.start_scheduler(tasc.periodic(compute), isolation="process_pool", **settings)
         results, ended = rt.subscribe(name), []
         for n in range(TASKS):
             rt.schedule(name, n, detached=True)
         while len(ended) < TASKS:
-            ended.append((time.perf_counter() - began, results.get(60)))
+            pid = results.get(60)
+            ended.append((time.perf_counter() - began, pid))
         return _figures(ended) | {"timeouts": rt.metrics(name).timeouts}
 
 

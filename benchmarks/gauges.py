@@ -15,7 +15,9 @@ WINDOW_SECONDS = 3.0
 
 def tune_collector() -> None:
     """As `tasc run` does."""
-    gc.set_threshold(50_000, 20, 100)
+    from tasc.engine.collector import THRESHOLDS
+
+    gc.set_threshold(*THRESHOLDS)
 
 
 def large_state() -> dict[str, object]:

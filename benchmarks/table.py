@@ -156,11 +156,20 @@ GROUPS = {
         _scheduling("… schedule, beside a paused peer", has_init=False, paused=True),
         _scheduling("… schedule, with `__init__` and `init`", has_init=True, paused=False),
     ],
-    "tuned": _beside_apscheduler(
-        "idle",
-        (100_000, False, True),
-        ("100,000 tasks: schedule, both collectors tuned", "s", "schedule_s"),
-    ),
+    "tuned": [
+        Row(
+            work,
+            "s",
+            "schedule_s",
+            ("tasks.idle", 10**5, False, True),
+            APS,
+            ("peer.idle", 10**5, paused, True),
+        )
+        for work, paused in [
+            ("100,000 tasks: schedule, both collectors tuned", False),
+            ("… beside a paused peer", True),
+        ]
+    ],
     "slim": [
         Row(
             "A task with an `init` and a subscriber", "B", "bytes_each", ("tasks.subscribed", 10**5)

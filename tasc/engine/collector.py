@@ -2,18 +2,19 @@
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 
 THRESHOLDS = 50_000, 20, 100
 """With Python's own, it walks all tasks again and again while more are made or many are due."""
-_PYTHONS_OWN = 700, 2000
+_PYTHONS_OWN = [(700, 10, 10)] if sys.version_info < (3, 13) else [(2000, 10, 10), (2000, 10, 0)]
 
 
 @contextlib.contextmanager
 def tuned() -> Iterator[None]:
     """Thresholds that the application has set stay as they are."""
     before = gc.get_threshold()
-    if before[0] in _PYTHONS_OWN:
+    if before in _PYTHONS_OWN:
         gc.set_threshold(*THRESHOLDS)
     try:
         yield

@@ -1,5 +1,6 @@
 """Signs that a limit is what holds the work up. Each is logged once, with its remedy."""
 
+import itertools
 import math
 import os
 from collections import deque
@@ -18,20 +19,23 @@ class LateRuns:
     def __init__(self, scheduler: str, limit: int, uses_processes: bool) -> None:
         self._scheduler, self.limit = scheduler, limit
         self._first = self._last = -math.inf
-        more = " if they wait and do not compute" if uses_processes else ""
-        self._remedies = [f"raise max_concurrency{more}, or run them less often"]
+        """When the first and the last run of the present spell of them ended."""
+        self._signs = itertools.count()  # Of several threads, only one draws the 0.
+        condition = " if they wait and do not compute" if uses_processes else ""
+        self._remedy = f"raise max_concurrency{condition}, spread them with jitter, or run fewer"
 
     def note(self, now: float, late: float, took: float) -> None:
-        if now - took - self._last > STAYING_SECONDS:
+        started = now - took
+        if started > self._last + STAYING_SECONDS:
             self._first = now
         self._last = now
-        if now - self._first >= STAYING_SECONDS:
-            _warn_once(
-                self._remedies,
+        if now - self._first >= STAYING_SECONDS and next(self._signs) == 0:
+            log.warning(
                 "runs_wait_for_max_concurrency",
                 scheduler=self._scheduler,
                 max_concurrency=self.limit,
                 late=format_duration(round(late, 2)),
+                remedy=self._remedy,
             )
 
 
@@ -40,21 +44,13 @@ class ProcessTimeouts:
 
     def __init__(self) -> None:
         self._times: deque[float] = deque(maxlen=CORES + 1)
-        self._remedies = [
-            f"if they compute, they starved each other on {CORES} cores; lower max_concurrency or "
-            'a pool\'s size to that, or give the scheduler isolation="process_pool"'
-        ]
+        self._signs = itertools.count()
 
     def note(self, now: float, timeout: float, fields: Mapping[str, object]) -> None:
         self._times.append(now)
-        if len(self._times) > CORES and now - self._times[0] < timeout:
-            owner = {key: fields[key] for key in ("scheduler", "pool") if key in fields}
-            _warn_once(self._remedies, "process_calls_timed_out_together", **owner)
-
-
-def _warn_once(remedies: list[str], event: str, **fields: object) -> None:
-    try:
-        remedy = remedies.pop()  # Of several threads, only one gets it.
-    except IndexError:
-        return
-    log.warning(event, **fields, remedy=remedy)
+        have_overlapped = len(self._times) > CORES and now - self._times[0] < timeout
+        if have_overlapped and next(self._signs) == 0:
+            owner = "pool" if "pool" in fields else "scheduler"
+            limit = "size" if owner == "pool" else "max_concurrency"
+            remedy = f"if they compute, they starved each other; set {limit} to {CORES}, the cores"
+            log.warning("process_calls_timed_out_together", **{owner: fields[owner]}, remedy=remedy)

@@ -131,7 +131,7 @@ class ProcessHost:
             self._start_process()
         except OSError as error:
             self.is_alive = False
-            remedy = 'raise `ulimit -n` or `-u`, or have tasks share with isolation="process_pool"'
+            remedy = "raise `ulimit -n` or `ulimit -u`, or use fewer processes at once"
             problem = f"no worker process could be started ({error.strerror})"
             raise TascError(f"{problem}; {remedy}") from error
 

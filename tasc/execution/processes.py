@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -32,8 +33,10 @@ class Processes:
         try:
             return host.invoke(function, *args)
         finally:
-            # The kill of an abandoned call may still be on the way, and must not hit the next.
-            if running_call.get().abandoned or host.calls == self._max_calls:
+            if (call := running_call.get()).abandoned:
+                host.close()  # Its kill may still be on the way, and must not hit the next call.
+            elif host.calls == self._max_calls:
+                call.executor.extend_timeout(call, math.inf)  # Its work is done.
                 host.close()
             else:
                 self._idle.append(host)

@@ -169,7 +169,8 @@ class TaskActor(Actor):
         """Answer the first joins, if `init` runs no user code. Says whether there were any."""
         env, task, call = self._env, self._task, self._call
         kind: Any = type(self._instance)
-        # Between runs, a task's own host checks that the args can be sent.
+        # Between runs, a task's own host checks that the args can be sent. In shared processes
+        # that check would wait behind other tasks' runs.
         is_stand_in = kind is Pooled or (kind is Hosted and call is not None)
         if is_stand_in and not env.spec.has_own_factory:
             kind = env.spec.behaviour

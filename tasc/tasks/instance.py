@@ -13,6 +13,7 @@ from tasc.execution.call import running_call
 from tasc.execution.processes import Processes
 from tasc.execution.thread import ThreadHost
 from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.results import NOTHING, read_init, read_run
 
 _resident = threading.local()
 
@@ -73,23 +74,26 @@ class Pooled(TascBehaviour):
         self._processes, self._factory = processes, factory
 
     def init(self, task_id: Hashable, args: Any, state: Any, interval: int | None) -> Any:
-        order = self._factory, state, "init", task_id, args, state, interval
-        return self._processes.invoke(_call_new_instance, *order)
+        arguments = args, state, interval
+        return self._processes.invoke(_call_new_instance, self._factory, task_id, "init", arguments)
 
     def run(self, task_id: Hashable, state: Any) -> Any:
-        order = self._factory, state, "run", task_id, state
-        return self._processes.invoke(_call_new_instance, *order)
+        return self._processes.invoke(_call_new_instance, self._factory, task_id, "run", (state,))
 
 
 def _call_new_instance(
-    factory: Callable[[], Any], state: Any, callback: str, task_id: Hashable, *args: Any
+    factory: Callable[[], Any], task_id: Hashable, callback: str, arguments: tuple[Any, ...]
 ) -> Any:
     from tasc.execution.worker import settled
 
     instance = checked(settled(factory()))
     settled(instance.setup(task_id))
+    state = arguments[0 if callback == "run" else 1]
     try:
-        return settled(getattr(instance, callback)(task_id, *args))
+        result = settled(getattr(instance, callback)(task_id, *arguments))
+        new_state = read_run(result)[1] if callback == "run" else read_init(result)[0]
+        state = state if new_state is NOTHING else new_state
+        return result
     finally:
         reason = sys.exception() or "normal"
         try:

@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -25,12 +27,16 @@ class Noting(tasc.TascBehaviour):
         self.is_set_up = True
 
     async def run(self, task_id, path):
-        return ("stop", self.is_set_up)
+        return ("reschedule", self.is_set_up, f"{path}.new", "1h")
 
     def terminate(self, task_id, path, reason):
-        if path is not None:
-            Path(path).write_text(f"{task_id} {reason}")
-            raise OSError("it must not undo the run")
+        Path(path).write_text(f"{task_id} {reason}")
+        raise OSError("it must not undo the run")
+
+
+def leak_a_thread():
+    threading.Thread(target=time.sleep, args=(100,)).start()
+    return "done"
 
 
 def test_tasks_share_as_many_processes_as_there_are_cores_which_end_with_the_scheduler(rt):
@@ -47,7 +53,7 @@ def test_tasks_share_as_many_processes_as_there_are_cores_which_end_with_the_sch
 def test_an_instance_is_set_up_and_closed_around_each_call(rt, tmp_path, caplog):
     rt.start_scheduler(Noting, interval=0, timeout="1m", isolation="process_pool")
     assert rt.schedule(Noting, "a", [str(tmp_path / "note")]).get(PATIENCE) is True
-    assert (tmp_path / "note").read_text() == "a normal"
+    assert (tmp_path / "note.new").read_text() == "a normal"
     assert logged(caplog, "terminate_failed")
 
 
@@ -72,6 +78,8 @@ def test_a_process_is_replaced_after_max_calls(rt):
         assert not is_running(pids[0])
     driver = Driver(rt, isolation="process_pool", max_calls=1)
     assert driver.run(os.getpid) != driver.run(os.getpid)
+    with tasc.Pool(1, isolation="process", max_calls=1, timeout="900ms") as pool:
+        assert pool.submit(leak_a_thread).result(PATIENCE) == "done"  # Its exit takes a second.
     with pytest.raises(tasc.InvalidSetting, match="it needs isolation"):
         tasc.Pool(max_calls=2)
 

@@ -3,7 +3,7 @@ import pytest
 import supervisors
 import tasc
 from tasc import Emitted, Stopped, TaskFailed
-from tasc.admin import actions
+from tasc.admin import actions, census
 from tests.store.stage import count_and_sign, link_of
 from tests.tasks.kit import Spy, at, fail, ids, last_words, play, slow, start, unread
 
