@@ -25,6 +25,7 @@ REST_SECONDS = 1.5  # As in the page's script.
 
 def large_node(store: str | None) -> Figures:
     lateness: list[float] = []
+    gauges.tune_collector()
     with tasc.Runtime(store) as rt:
         rt.start_scheduler(NoOp, interval="1h", timeout="30s")
         for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(TASKS)]:
