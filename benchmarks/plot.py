@@ -16,7 +16,7 @@ def draw(ratios: list[tuple[Row, float | None]], path: Path) -> None:
         if ratio and row.beside in (APS, HUEY, PGQUEUER, PYKKA, THREADS):
             label = f"{row.work.replace('…', f'{subject}:').replace('`', '')} ({row.beside})"
             bars[label] = ratio if row.unit.endswith("/s") else 1 / ratio
-    figure = Figure(figsize=(9, 0.8 + 0.3 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(13, 0.8 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7f62" if times >= 1 else "#b5533c" for times in bars.values()]
     drawn = axes.barh(list(bars), [times - 1 for times in bars.values()], left=1, color=colours)
