@@ -5,7 +5,7 @@ Run it with: python examples/devices.py
 
 import asyncio
 
-from supervisors import Actor, Child, Registry, StateMachine, Supervisor, send_interval
+from supervisors import Actor, Child, Registry, StateMachine, Supervisor, send_interval, sibling
 
 registry = Registry()
 
@@ -16,7 +16,6 @@ class Sensor(StateMachine):
         self.name = name
 
     def init(self):
-        registry.register(self.name, self.actor_ref)  # The name ends with this incarnation.
         return ("ok", "connecting", 20.0, [("state_timeout", 0.1, "connected")])
 
     def on_enter(self, old, new, degrees):
@@ -37,6 +36,7 @@ class Display(Actor):
     max_mailbox = 100
 
     def on_start(self):
+        registry.register("display", self.actor_ref)
         registry.join("status", self.actor_ref)
 
     def on_receive(self, line):
@@ -46,9 +46,9 @@ class Display(Actor):
 class Survey(Actor):
     """Reads all sensors three times, and then its work, and so the tree's, is done."""
 
-    def __init__(self, sensors):
+    def __init__(self, *sensors):
         super().__init__()
-        self.sensors, self.rounds = [registry.ref(name) for name in sensors], 0
+        self.sensors, self.rounds = sensors, 0
 
     def on_start(self):
         send_interval(0.5, self.actor_ref, "tick")
@@ -58,9 +58,9 @@ class Survey(Actor):
         registry.publish("status", f"readings: {readings}")
         self.rounds += 1
         if self.rounds == 1:
-            self.sensors[0].tell("\x00")  # It crashes, and its successor takes the name.
+            self.sensors[0].tell("\x00")  # It crashes, and the ref follows its successor.
         elif self.rounds == 3:
-            await display.ask("the survey is done", block=False)
+            await registry.ref("display").ask("the survey is done", block=False)
             self.exit("normal")
 
 
@@ -69,10 +69,9 @@ root = Supervisor.start(
     [
         Child("display", Display),
         *(Child(room, Sensor, (room,), start_seconds=5) for room in rooms),
-        Child("survey", Survey, (rooms,), restart="transient", significant=True),
+        Child("survey", Survey, [*map(sibling, rooms)], restart="transient", significant=True),
     ],
     auto_shutdown="any_significant",
 )
-display = root.child("display")
 print(root.tree())
 root.wait()

@@ -35,7 +35,9 @@ class Answer:
                 outcome.set_result(work())
             except BaseException as error:
                 outcome.set_exception(error)
-            self.begun_at, self.seconds = begun_at, time.monotonic() - begun_at
+            # A failure is not kept, or a store that timed out would seem down long after.
+            seconds = 0.0 if outcome.exception() else time.monotonic() - begun_at
+            self.begun_at, self.seconds = begun_at, seconds
             self.latest, self.renewed = outcome, None
             renewed.set()
 

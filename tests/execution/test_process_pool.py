@@ -86,21 +86,20 @@ def test_a_process_is_replaced_after_max_calls(rt):
 
 def test_running_out_of_descriptors_fails_that_call_with_the_cause_and_no_other(tmp_path):
     (tmp_path / "app.py").write_text("""
-import os, resource, tasc, time
+import os, pathlib, resource, tasc
 if __name__ == "__main__":
     with tasc.Pool(2, isolation="process") as pool:
         pool.submit(int).result()
-        busy = pool.submit(os.open, "gate", os.O_RDONLY)  # It blocks until the other end is opened.
+        busy = pool.submit(pathlib.Path("gate").read_text)
+        gate = open("gate", "w")  # It blocks until the worker has opened the other end.
         before = len(os.listdir("/proc/self/fd"))
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-        while not busy.running():
-            time.sleep(0.01)
         for spare in range(4):
             resource.setrlimit(resource.RLIMIT_NOFILE, (before + spare - 1, limits[1]))
             print(pool.submit(int).exception())
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        open("gate", "w").close()
-        print(pool.submit(int).result())
+        gate.close()
+        print(len(busy.result()))
 """)
     os.mkfifo(tmp_path / "gate")
     done = run(sys.executable, "app.py", cwd=tmp_path)

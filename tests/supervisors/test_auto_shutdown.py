@@ -6,7 +6,7 @@ from pathlib import Path
 import pykka
 import pytest
 
-from supervisors import Actor, Child, InvalidSpec, StartFailed, Supervisor, sibling
+from supervisors import Actor, Child, InvalidSpec, StartFailed, sibling
 from tests.supervisors.stage import boom, itself, leave, statuses
 from tests.waiting import PATIENCE, eventually
 
@@ -58,19 +58,25 @@ def test_a_start_that_overruns_its_limit_on_the_systems_clock_fails(stage, hook)
     assert statuses(root) == {"slow": "running"}
 
 
-def test_an_async_start_that_overruns_is_cancelled():
-    ends = []
+def test_an_async_start_that_overruns_is_cancelled(pooled):
+    steps = []
 
     class Slow(Actor):
         async def on_start(self):
             try:
+                steps.append("began")
                 await asyncio.Event().wait()
             finally:
-                ends.append("cancelled")
+                steps.append("cancelled")
 
+    adding = pooled.dynamic().proxy().start_child(Child("slow", Slow, start_seconds=3))
+    eventually(lambda: steps and len(pooled.system.timers))
+    pooled.clock.now += 3
+    pooled.system.timers.fire_due()
     with pytest.raises(StartFailed, match="TimeoutError"):
-        Supervisor.start([Child("slow", Slow, start_seconds=0.5)])
-    assert eventually(lambda: ends) == ["cancelled"]
+        adding.get(timeout=PATIENCE)
+    pooled.settle()
+    assert steps == ["began", "cancelled"]
 
 
 def test_the_proxy_of_a_sibling_follows_it_even_if_it_is_later_or_stopped(stage):

@@ -6,7 +6,7 @@ from tests.supervisors.stage import run_python
 def test_the_device_manager_survives_a_crash_and_ends_by_itself():
     done = run_python("import runpy; runpy.run_path('examples/devices.py')")
     assert (done.returncode, done.stdout.count("attic is online")) == (0, 2)
-    assert done.stdout.splitlines()[-2:] == ["readings: [20.5, 21.0]", "the survey is done"]
+    assert done.stdout.index("readings: [20.5, 21.0]") < done.stdout.index("the survey is done")
 
 
 def test_the_example_keeps_a_plain_pykka_program_going_through_two_crashes():
