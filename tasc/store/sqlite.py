@@ -56,7 +56,7 @@ class SqliteDatabase(Database):
         try:
             with self._using():
                 self._db = sqlite3.connect(
-                    file, timeout, isolation_level=None, check_same_thread=False
+                    file, timeout=timeout, isolation_level=None, check_same_thread=False
                 )
                 self._resources.callback(self._db.close)
             self._prepare()
