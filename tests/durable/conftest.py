@@ -59,7 +59,7 @@ def sql(url):
 
     def run(statement):
         if url.startswith("sqlite"):
-            connection = sqlite3.connect(url.removeprefix("sqlite:///"), PATIENCE)
+            connection = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=PATIENCE)
         else:
             connection = psycopg.connect(url, autocommit=True)
         with contextlib.closing(connection):
