@@ -3,6 +3,7 @@
 import json
 import reprlib
 from datetime import UTC, datetime
+from threading import current_thread, main_thread
 from typing import Any
 
 from supervisors.lowlevel import one_line, safe_repr, summary
@@ -36,6 +37,8 @@ def value_fields(name: str, value: object) -> Reply:
         text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
         whole = plain(value) if draft == text else text
     except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
+        if type(error) is KeyboardInterrupt and current_thread() is main_thread():
+            raise  # Under `tasc run --repl` it is the Ctrl-C that ends a `tail`.
         whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
     is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
     return {name: whole if is_small else text, f"{name}_text": text}

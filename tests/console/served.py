@@ -7,6 +7,7 @@ import re
 import struct
 import sys
 import termios
+import tty
 
 from tests.cli.programs import TASC, Program
 from tests.waiting import eventually
@@ -43,7 +44,7 @@ import fcntl, os, sys, termios
 fcntl.ioctl(0, termios.TIOCSCTTY)
 os.execv(sys.argv[1], sys.argv[1:])
 """
-_ESCAPE = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]")
+_ESCAPE = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]|\^C")  # The echo may land inside a line.
 
 
 def write_config(folder):
@@ -58,6 +59,9 @@ class Terminal(Program):
     def __init__(self, *arguments, rows=40, env=None, **options):
         self._keyboard, device = pty.openpty()
         fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", rows, 80, 0, 0))
+        modes = termios.tcgetattr(device)
+        modes[tty.LFLAG] |= termios.NOFLSH  # Else a Ctrl-C drops the output that is on its way.
+        termios.tcsetattr(device, termios.TCSANOW, modes)
         os.set_blocking(self._keyboard, False)
         self._bytes, self._seen = b"", 0
         env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"} | (env or {})

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasc.admin.commands import COMMANDS, AdminRequest
+from tasc.admin.replies import value_fields
 from tasc.admin.words import read_id, read_json, spell, split_word
 from tasc.console.render import draw
 from tasc.console.screen import Screen
@@ -137,6 +138,11 @@ def test_a_repr_that_raises_is_survived(clock, operator, hold, error):
     clock.advance("1s")
     assert f"repr raised {error.__name__}" in operator.facts("holder/x")["state"]
     assert [error.__name__ in reply["message_text"] for reply in replies] == [True]
+
+
+def test_a_ctrl_c_that_lands_while_a_value_is_shown_is_not_swallowed():
+    with pytest.raises(KeyboardInterrupt):
+        value_fields("message", [Unprintable(KeyboardInterrupt)])
 
 
 def test_nothing_that_is_typed_is_evaluated(rt, folder, operator):
