@@ -15,7 +15,6 @@ from supervisors.actors.lifetime import (
     Lifetime,
     Reason,
     creation_lock,
-    fork_safe_lock,
     is_clean,
     release_frames,
 )
@@ -30,6 +29,7 @@ from supervisors.actors.mailbox import Action
 from supervisors.actors.throttle import Throttle
 from supervisors.actors.timers import Timer, Timers
 from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
+from supervisors.forks import after_fork, fork_safe_lock
 from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
 from supervisors.log import Log, log_queue
 from supervisors.supervision.base import ChildExit
@@ -55,6 +55,7 @@ __all__ = [
     "Timers",
     "Waiters",
     "Wakeup",
+    "after_fork",
     "backlog_of",
     "block",
     "cancel_soon",
@@ -85,7 +86,7 @@ __all__ = [
     "suspend",
     "tell_past_limit",
     "wake_all",
-]  # fmt: skip
+]
 
 
 def excuse_next_crash(actor: Actor) -> None:

@@ -54,11 +54,7 @@ class Actor(pykka.Actor):
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> pykka.ActorRef[Self]:
         """Start an actor in the default system. `on_start` runs on the pool, as its first turn."""
-        try:
-            return _default_system.start(cls, *args, **kwargs)
-        except BaseException as error:
-            end_half_built(cls, error)
-            raise
+        return _default_system.start(cls, *args, **kwargs)
 
     @property
     def actor_ref(self) -> pykka.ActorRef[Self]:
@@ -117,20 +113,6 @@ class Actor(pykka.Actor):
 
     def _start_actor_loop(self) -> None:
         raise NotImplementedError("a pooled actor has no loop: call start()")
-
-
-def end_half_built(actor_class: type, error: BaseException) -> None:
-    """Its constructor has raised `error`, perhaps after it gave its ref away. Else that lives."""
-    entry = error.__traceback__
-    while entry is not None:
-        frame, entry = entry.tb_frame, entry.tb_next
-        is_constructor = frame.f_code.co_name == "__init__"
-        if is_constructor and type(actor := frame.f_locals.get("self")) is actor_class:
-            if (cell := vars(actor).get("_actor_cell")) is not None:
-                cell.kill()
-            elif (stopped := vars(actor).get("actor_stopped")) is not None:
-                stopped.set()
-            return
 
 
 def cell_of(actor: Actor) -> ActorCell:

@@ -132,7 +132,7 @@ class ActorCell(Mailbox):
             if type(runner) is OwnThread:
                 runner.close()
             return
-        if runner is system.workers and (size := self.actor.max_mailbox) is not None:
+        if self._is_pooled and (size := self.actor.max_mailbox) is not None:
             if type(size) is int and size > 0:
                 self.limit = Limit(size)
             else:

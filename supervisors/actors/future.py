@@ -163,6 +163,14 @@ class DeferredReply:
             self._actor.unwatch(self)
 
 
+def failed_ask(error: BaseException, block: bool) -> Future[Any]:
+    """As `ask` answers: it raises the error, or without `block` returns a future that will."""
+    if block:
+        raise error
+    (reply := Future[Any]()).offer(None, error)
+    return reply
+
+
 def is_settled(reply: pykka.Future[Any] | None) -> bool:
     return isinstance(reply, Future) and reply.has_outcome()
 

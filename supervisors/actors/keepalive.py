@@ -1,10 +1,10 @@
 """Holds the process open while an actor lives, as a `ThreadingActor`'s thread does."""
 
 import contextlib
-import os
 import threading
 
 from supervisors.actors.waiting import Wakeup
+from supervisors.forks import after_fork
 from supervisors.interrupts import run_shielded
 from supervisors.log import EXIT_TIMEOUT, log_queue
 
@@ -50,5 +50,4 @@ class KeepAlive:
 
 
 keepalive = KeepAlive()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=keepalive.reset)
+after_fork(keepalive.reset)

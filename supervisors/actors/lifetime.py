@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import gc
-import os
-import threading
 from collections.abc import Callable
 from typing import Any, Literal
 
 from supervisors.actors.waiting import Waiters, block, wake_all
+from supervisors.forks import fork_safe_lock
 from supervisors.log import log
 
 Reason = Literal["normal", "shutdown", "killed", "noproc"] | BaseException
 Watcher = Callable[[Reason], object]
-
-
-def fork_safe_lock() -> threading.RLock:
-    """A lock that no other thread holds at a fork, where it would stay held for ever."""
-    lock = threading.RLock()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-    return lock
 
 
 creation_lock = fork_safe_lock()

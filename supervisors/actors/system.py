@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import time as real
 import weakref
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import pykka
 
+from supervisors.actors.constructing import construct
 from supervisors.actors.loop import EventLoop
 from supervisors.actors.timers import Timers
 from supervisors.actors.workers import Workers
+from supervisors.forks import after_fork
 from supervisors.log import log_queue
 
 A = TypeVar("A", bound=pykka.Actor)
@@ -68,7 +69,7 @@ class ActorSystem:
 
     def start(self, actor_class: type[A], /, *args: Any, **kwargs: Any) -> pykka.ActorRef[A]:
         """Like `actor_class.start(*args, **kwargs)`, in this system."""
-        actor = actor_class(*args, **kwargs)
+        actor = construct(actor_class, args, kwargs)
         cast(Launchable, actor)._launch(self)
         return actor.actor_ref
 
@@ -89,5 +90,4 @@ def _reset_in_forked_child() -> None:
 
 _default = ActorSystem()
 log_queue.write_through(_default.workers.submit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_in_forked_child)
+after_fork(_reset_in_forked_child)

@@ -9,10 +9,11 @@ import pykka
 
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import is_settled
-from supervisors.actors.lifetime import Lifetime, Reason, fork_safe_lock
+from supervisors.actors.lifetime import Lifetime, Reason
 from supervisors.actors.mailbox import Action, ChildEnvelope, Limit, Mailbox, refuse
 from supervisors.actors.pykka_compat import Envelope
 from supervisors.actors.timers import Timer
+from supervisors.forks import fork_safe_lock
 from supervisors.interrupts import run_shielded
 from supervisors.supervision.child import Child
 

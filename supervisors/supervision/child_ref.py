@@ -5,7 +5,7 @@ from typing import Any
 import pykka
 
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.future import Future
+from supervisors.actors.future import failed_ask
 from supervisors.actors.mailbox import ChildEnvelope
 from supervisors.actors.pykka_compat import Stop
 from supervisors.actors.ref import Ref
@@ -64,9 +64,7 @@ class ChildRef(Ref):
         try:
             incarnation = Ref(self._cell)
         except pykka.ActorDeadError as error:
-            reply: Future[Any] = Future()
-            reply.offer(None, error)
-            return reply.get() if block else reply
+            return failed_ask(error, block)
         return incarnation.ask(message, block=block, timeout=timeout)
 
     def _actor(self) -> pykka.Actor | None:

@@ -7,7 +7,7 @@ from typing import Any
 import pykka
 
 from supervisors.actors import pykka_compat
-from supervisors.actors.future import Future
+from supervisors.actors.future import failed_ask
 
 
 class NamedRef(pykka_compat.RefBase):
@@ -59,9 +59,7 @@ class NamedRef(pykka_compat.RefBase):
         try:
             holder = self.holder()
         except pykka.ActorDeadError as error:
-            reply: Future[Any] = Future()
-            reply.offer(None, error)
-            return reply.get() if block else reply
+            return failed_ask(error, block)
         return holder.ask(message, block=block, timeout=timeout)
 
     def _actor(self) -> pykka.Actor | None:

@@ -10,6 +10,7 @@ import pykka
 from supervisors.actors import pykka_compat
 from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell, is_supervisor
+from supervisors.actors.constructing import construct
 from supervisors.actors.lifetime import Lifetime, Reason
 from supervisors.actors.pykka_compat import Envelope
 from supervisors.actors.ref import Ref
@@ -158,7 +159,7 @@ def start_link(
     """
     if not issubclass(actor_class, (Actor, pykka.ThreadingActor)):
         raise InvalidSpec(f"{actor_class!r} is neither a supervisors.Actor nor a ThreadingActor")
-    actor = actor_class(*args, **kwargs)
+    actor = construct(actor_class, args, kwargs)
     link(parent, actor.actor_ref)
     if isinstance(actor, Actor):
         cell, parent_lifetime = cell_of(actor), lifetime_of(parent)

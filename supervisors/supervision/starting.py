@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from supervisors.actors import threaded
-from supervisors.actors.actor import Actor, cell_of, end_half_built
+from supervisors.actors import constructing, threaded
+from supervisors.actors.actor import Actor, cell_of
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import Future
 from supervisors.actors.mailbox import Runner
@@ -53,16 +53,9 @@ def construct(record: ChildRecord, resolve: Resolve, deadline: float) -> ActorCe
 def _construct(record: ChildRecord, resolve: Resolve) -> ActorCell:
     child, system = record.child, record.supervisor.system
     args = [resolve(record, arg) if type(arg) is Sibling else arg for arg in child.args]
-    try:
-        if child.kwargs:
-            pairs = child.kwargs.items()
-            kwargs = {k: resolve(record, arg) if type(arg) is Sibling else arg for k, arg in pairs}
-            actor: Any = child.actor_class(*args, **kwargs)
-        else:
-            actor = child.actor_class(*args)
-    except BaseException as error:
-        end_half_built(child.actor_class, error)
-        raise
+    pairs = child.kwargs.items() if child.kwargs else ()
+    kwargs = {key: resolve(record, arg) if type(arg) is Sibling else arg for key, arg in pairs}
+    actor: Any = constructing.construct(child.actor_class, args, kwargs)
     pooled = isinstance(actor, Actor)
     cell = cell_of(actor) if pooled else threaded.adopt(actor, system)
     runner = system.workers if pooled else OwnThread(system.workers, type(actor).__name__)

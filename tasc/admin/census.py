@@ -39,27 +39,21 @@ class Census:
         self.schedulers = list(schedulers)
         self.entries: list[Entry] = []
         """The troubled ones first."""
-        self._statuses, self._troubles = Counter[str](), Counter[str]()
+        self.statuses, self.troubles = Counter[str](), Counter[str]()
         self.owns, self.stands_by = Counter[tuple[str, str]](), Counter[str]()
         by_rank: list[list[Entry]] = [[] for _ in range(LAST_RANK + 1)]
         for name in self.schedulers:
             for entry, nodes in fairly(_entries(source, name)):
                 by_rank[entry.rank].append(entry)
-                self._statuses[entry.status] += 1
+                self.statuses[entry.status] += 1
                 if entry.trouble is not None:
-                    self._troubles[entry.trouble] += 1
+                    self.troubles[entry.trouble] += 1
                 if nodes:
                     self.owns[nodes[0], name] += 1
                 for node in nodes[1:]:
                     self.stands_by[node] += 1
         for entries in by_rank:
             self.entries += entries
-
-    def count_by_status(self) -> Counter[str]:
-        return self._statuses.copy()
-
-    def count_by_trouble(self) -> Counter[str]:
-        return self._troubles.copy()
 
     def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
         """What is empty matches all."""
@@ -107,7 +101,7 @@ def live_row(env: TaskEnv, task: Task) -> Reply:
 
 def tasks_reply(source: Source, schedulers: Iterable[str], limit: int) -> Reply:
     census = Census(source, schedulers)
-    counts = dict(census.count_by_status().most_common())
+    counts = dict(census.statuses.most_common())
     return {"tasks": rows_of(source, census.entries[:limit]), "counts": counts}
 
 

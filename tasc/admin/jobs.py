@@ -8,6 +8,7 @@ from supervisors.lowlevel import format_traceback, safe_repr
 from tasc.admin import stored_jobs
 from tasc.admin.pools import in_memory
 from tasc.admin.replies import Reply, iso_time, job_row, value_fields
+from tasc.admin.stored_jobs import MAX_JOBS
 from tasc.admin.words import read_id, unquoted
 from tasc.durable import ids
 from tasc.engine.engine import Engine
@@ -16,8 +17,6 @@ from tasc.jobs.job import Job, record_of
 from tasc.jobs.lifecycle import ENDS, QUEUED, SUCCESS
 from tasc.jobs.record import JobRecord
 from tasc.jobs.table import summary_of
-
-MAX_JOBS = 50
 
 
 def jobs(engine: Engine, name: str) -> Reply:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 from supervisors import Node
 from supervisors.lowlevel import (
@@ -16,7 +16,7 @@ from supervisors.lowlevel import (
 from tasc.admin.census import live_row, tasks_reply
 from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
 from tasc.admin.replies import Reply, iso_time, runs_reply, value_fields
-from tasc.admin.sources import Source, now_of
+from tasc.admin.sources import Source, now_of, store_of
 from tasc.admin.words import read_id, read_runs, spell, split_path, unquoted
 from tasc.engine.activity import SLOT_SECONDS, SLOTS, Sample
 from tasc.engine.engine import Engine
@@ -118,11 +118,10 @@ def _history_of(engine: Engine, path: str) -> tuple[list[Scheduler], Any]:
 
 def activity(source: Source) -> list[Sample]:
     """Of the last hour, the oldest first. With a store, of all its nodes."""
-    if isinstance(source, Engine) and source.cluster is None:
-        samples = list(source.sampler.samples)
-    else:
-        stored = source.stored() if isinstance(source, Engine) else source
+    if (stored := store_of(source)) is not None:
         samples = [Sample(*row) for row in stored.tasks.activity()]
+    else:
+        samples = list(cast(Engine, source).sampler.samples)
     last = now_of(source) / SLOT_SECONDS + 1
     return [each for each in samples if last - SLOTS < each.slot <= last]
 

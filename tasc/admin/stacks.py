@@ -54,13 +54,9 @@ def _describe(place: object) -> str:
         place = place.get_coro()
     if isinstance(place, CoroutineType):
         frames = list(_awaiting(place))
-        if (
-            frames and place.cr_running
-        ):  # It is blocking the loop, and only its thread's stack shows where.
-            stacks = (_frames_of(top) for top in sys._current_frames().values())
-            frames = next(
-                (each[each.index(frames[0]) :] for each in stacks if frames[0] in each), frames
-            )
+        if frames and place.cr_running:  # It blocks the loop, and only that stack shows where.
+            first, stacks = frames[0], map(_frames_of, sys._current_frames().values())
+            frames = next((each[each.index(first) :] for each in stacks if first in each), frames)
     elif isinstance(place, int):
         frames = _frames_of(sys._current_frames().get(place))
     else:

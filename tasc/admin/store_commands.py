@@ -20,8 +20,6 @@ from tasc.tasks.backend import TaskCommand
 from tasc.tasks.views import TaskInfo
 from tasc.values.keys import key_part
 
-MAX_JOBS = 50
-
 
 def tree(stored: Stored, path: str) -> Reply:
     most = CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW
@@ -62,7 +60,8 @@ def runs(stored: Stored, text: str) -> Reply:
 
 def jobs(stored: Stored, name: str) -> Reply:
     pool = words.unquoted(name).removeprefix("pools/") or None
-    return stored_jobs.listing(stored.jobs, pool, None, MAX_JOBS, None) | {"older": None}
+    newest = stored_jobs.listing(stored.jobs, pool, None, stored_jobs.MAX_JOBS, None)
+    return newest | {"older": None}
 
 
 def on_job(command: Callable[[Any, str], Reply]) -> Callable[[Stored, str], Reply]:

@@ -13,7 +13,7 @@ from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
 from tasc.values.showing import ShowingCodec
 
-MAX_MEMBERS, STEERED_IN_A_COMMIT = 100, 200
+MAX_JOBS, MAX_MEMBERS, STEERED_IN_A_COMMIT = 50, 100, 200
 _BY_A_COMMAND = "by a command"
 
 

@@ -10,7 +10,7 @@ from tasc.admin import stored_jobs
 from tasc.admin.commands import AdminRequest, answer, replies_of
 from tasc.admin.pools import read_status
 from tasc.admin.replies import Reply
-from tasc.cli.targets import open_store
+from tasc.cli.targets import open_working_store
 from tasc.console.client import Replies, Transport, over_socket
 from tasc.console.screen import Screen
 from tasc.engine.stored import Stored
@@ -25,9 +25,7 @@ def transport(control: Path | None, store: str | None = None, namespace: str = "
         return over_socket(control)
     if control is not None:
         raise typer.BadParameter("give --control or --store, and not both")
-    stored = open_store(store, namespace)
-    stored.tasks.nodes()  # So that a store that fails is refused at once.
-    return functools.partial(answer, stored)
+    return functools.partial(answer, open_working_store(store, namespace))
 
 
 def converse(ask: Transport, as_json: bool) -> bool:

@@ -39,3 +39,9 @@ def open_store(store: str, namespace: str) -> Stored:
     if url.file is not None and not url.file.is_file():
         raise InvalidSetting("--store", str(url), f"there is no file {url.file}; check the path")
     return Stored(url, options.read_one("--namespace", namespace, options.text))
+
+
+def open_working_store(store: str, namespace: str) -> Stored:
+    """For a command that stays up. A store that fails is refused at once."""
+    (stored := open_store(store, namespace)).tasks.nodes()
+    return stored

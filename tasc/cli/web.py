@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from supervisors.lowlevel import log_queue
 from tasc.admin.sources import Source
 from tasc.cli import logs
-from tasc.cli.targets import open_store
+from tasc.cli.targets import open_working_store
 from tasc.engine.signals import Signals
 from tasc.settings import options
 from tasc.values.jsonable import to_json
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 def serve_store(store: str, namespace: str, listen: str, read_only: bool) -> None:
     logs.send_to_stderr()
-    stored = open_store(store, namespace)
-    stored.tasks.nodes()  # So that a store that fails is refused at once.
+    stored = open_working_store(store, namespace)
     server = open_server("--listen", listen, lambda: stored, read_only)
     with Signals() as signals:
         start(server, as_json=False)

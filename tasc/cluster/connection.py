@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Wakeup, printable, summary
+from supervisors.lowlevel import Wakeup, printable
 from tasc import store
 from tasc.cluster.edits import EditContext
 from tasc.cluster.outbox import Intent
@@ -24,7 +24,7 @@ from tasc.cluster.store import topic_of
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
-from tasc.store import news
+from tasc.store import news, polling
 from tasc.store.base import (
     MAX_ENTRIES_READ,
     new_session,
@@ -37,11 +37,6 @@ T = TypeVar("T")
 
 MAX_CALLS_WHILE_DOWN = 100_000
 PURGE_EVERY_SECONDS = 3600.0
-BUSY_POLL_SECONDS = 0.02
-IDLE_POLL_SECONDS = 0.1
-MAX_RETRY_SECONDS = 1.0
-MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
-COMPLAIN_EVERY_SECONDS = 30.0
 _LAPSED = (
     "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
     'CPU may be the cause: give them isolation="process", or lengthen the lease'
@@ -76,14 +71,15 @@ class StoreConnection:
         """Why the format could not be raised, when that was last tried."""
         self._topic = topic_of(self.url, namespace)
         self._wakeup = Wakeup()
-        self._busy_tokens: deque[object] = deque()
+        self._busy_tokens = polling.BusyTokens(system)
         self._first_try_ended = threading.Event()
         self._has_ended = threading.Event()
         self._is_closed = self._must_hand_over = False
         self._refusal: StoreError | None = None
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
-        self._lease_ends = self._complained_at = -math.inf
+        self._lease_ends = -math.inf
+        self._complaints = polling.Complaints("store_failed", self.url)
         self._odd_refusals = self._silences_logged = self._silences_ended = 0
         self._unexpired: list[str] = []
         """Sessions of this node that the store may still hold."""
@@ -178,17 +174,15 @@ class StoreConnection:
         """Log a failure when the store thread is stuck on SQLite's lock, which has no timeout."""
         silent_checks = 0
         while not self._has_ended.wait(self._lease / 2):
-            is_unreported = self.problem and self._complained_at == -math.inf
+            is_unreported = self.problem and not self._complaints.has_logged
             silent_checks = silent_checks + 1 if is_unreported else 0
             if silent_checks == 2:  # Not at the first, or this process's own pause would count.
                 log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
                 self._silences_logged += 1
 
     def wake(self) -> None:
-        if self._system.timers.driven and not self._is_closed:
-            # A manual clock must not move on while the store owes an answer.
-            self._system.workers.hold(token := object())
-            self._busy_tokens.append(token)
+        if not self._is_closed:
+            self._busy_tokens.add()
         self._wakeup.notify()
 
     # The store thread
@@ -210,7 +204,7 @@ class StoreConnection:
             yield item
 
     def _serve(self) -> None:
-        pause, timeout = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
+        pause, timeout = 0.0, min(max(self._lease, 2), polling.MAX_IO_TIMEOUT)
         clock = self.clock if self._system.timers.driven else None
         while not self._is_closed:
             began = time.monotonic()
@@ -220,10 +214,10 @@ class StoreConnection:
                     self._hold_session(db)
             except Exception as error:
                 self._on_failure(error)
-                is_fresh = time.monotonic() - began > 2 * MAX_RETRY_SECONDS
-                pause = 0 if is_fresh else min(pause * 2 + 0.02, MAX_RETRY_SECONDS)
+                is_fresh = time.monotonic() - began > 2 * polling.MAX_RETRY_SECONDS
+                pause = 0 if is_fresh else polling.longer_pause(pause)
                 self._idle_until(time.monotonic() + pause)
-        self._release(len(self._busy_tokens))
+        self._busy_tokens.release(len(self._busy_tokens))
         self._has_ended.set()
 
     def _hold_session(self, db: store.Store) -> None:
@@ -244,7 +238,7 @@ class StoreConnection:
             if self._must_reconnect:
                 raise TimeoutError(self._must_reconnect)
             self._renew_if_due(db, session)
-            if now - probed_at >= IDLE_POLL_SECONDS * 0.9:
+            if now - probed_at >= polling.IDLE_POLL_SECONDS * 0.9:
                 probed_at = now
                 # After an outage, the others get one lease to come back.
                 self._expire_peers(db, session, is_first or now - self._steady_since > self._lease)
@@ -261,8 +255,8 @@ class StoreConnection:
                 self._tell_neighbours()
             if not replica.outbox and not self._inbox and not self._questions:
                 self._note_health()
-                self._release(tokens)
-                self._wakeup.wait(BUSY_POLL_SECONDS if now - news_at < 1 else IDLE_POLL_SECONDS)
+                self._busy_tokens.release(tokens)
+                self._wakeup.wait(polling.poll_pause(now - news_at))
             elif has_sent:
                 self._note_health()
         self._live = None
@@ -366,10 +360,6 @@ class StoreConnection:
                 work()
         return tokens
 
-    def _release(self, tokens: int) -> None:
-        for _ in range(tokens):
-            self._system.workers.release(self._busy_tokens.popleft())
-
     def _tell_neighbours(self) -> None:
         """Runtimes that share a manual clock must all have read this before it moves."""
         if self._system.timers.driven:
@@ -380,22 +370,21 @@ class StoreConnection:
         was_silent = self._silences_ended < self._silences_logged
         if self._problem is not None or was_silent:
             self._silences_ended = self._silences_logged
-            has_complained = was_silent or self._complained_at > -math.inf
+            has_complained = was_silent or self._complaints.has_logged
             level = logging.WARNING if has_complained else logging.INFO
             log.emit(level, "store_connected", store=str(self.url), node=self._node)
-            self._problem, self._complained_at = None, -math.inf
+            self._problem = None
+            self._complaints.clear()
             self._first_try_ended.set()
 
     def _on_failure(self, error: Exception) -> None:
         self._lease_ends, self._live = -math.inf, None
-        self._problem = str(error) if isinstance(error, OSError | StoreError) else summary(error)
+        self._problem = polling.in_words(error)
         self.replica.end()
         if isinstance(error, StoreError) and not self._first_try_ended.is_set():
             self._refusal, self._is_closed = error, True
-        elif time.monotonic() - self._complained_at >= COMPLAIN_EVERY_SECONDS:
-            self._complained_at = time.monotonic()
-            details = {} if isinstance(error, OSError | StoreError) else {"exc_info": error}
-            log.error("store_failed", store=str(self.url), error=self._problem, **details)
+        else:
+            self._complaints.add(error)
         self._first_try_ended.set()
 
     def _idle_until(self, deadline: float) -> None:
@@ -403,5 +392,5 @@ class StoreConnection:
             tokens = self._take_inbox()
             if deadline - time.monotonic() <= 0:
                 return
-            self._release(tokens)
+            self._busy_tokens.release(tokens)
             self._wakeup.wait(deadline - time.monotonic())

@@ -17,11 +17,11 @@ from tasc.cluster.records import (
     Membership,
     Progress,
     StoredRequest,
-    to_text,
 )
 from tasc.schedules.own import MAX_INTERIM, Own, changed, checked
 from tasc.store import Write
 from tasc.store.base import MEMBERSHIP, NO_SESSION
+from tasc.values.codec import to_text
 
 DORMANT_SECONDS = 7 * 86400.0
 

@@ -15,10 +15,10 @@ from tasc.cluster.records import (
     Membership,
     Progress,
     StoredRequest,
-    to_text,
 )
 from tasc.store import Write
 from tasc.store.base import MEMBERSHIP
+from tasc.values.codec import to_text
 
 _read_membership = msgspec.json.Decoder(Membership).decode
 _read_progress = msgspec.json.Decoder(Progress).decode

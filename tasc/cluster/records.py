@@ -91,7 +91,3 @@ class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 def to_raw(packed: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(packed))
-
-
-def to_text(record: object) -> str:
-    return msgspec.json.encode(record).decode()

@@ -7,7 +7,7 @@ from typing import Any
 from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress, to_raw, to_text
+from tasc.cluster.records import Membership, Progress, to_raw
 from tasc.errors import BadResult, InvalidSetting, shortened
 from tasc.log import log
 from tasc.store.history import NewRun
@@ -17,11 +17,11 @@ from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.state import Retry, Snapshot
 from tasc.tasks.task import NO_BACKOFF, Task
-from tasc.values.codec import Codec
+from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part, shown_part
 
-MIN_STEP_BACK = 60.0
-"""Two hosts' clocks may differ by less."""
+MAX_CLOCK_SKEW = 60.0
+"""Two hosts' clocks may differ by this much. More is taken for a clock that was set back."""
 
 
 class TaskSerializer:
@@ -140,7 +140,7 @@ class TaskSerializer:
         if progress.interval is None or progress.as_of is None:
             return 0.0
         ahead = progress.as_of - self._clock.time()
-        return ahead if ahead > MIN_STEP_BACK else 0.0
+        return ahead if ahead > MAX_CLOCK_SKEW else 0.0
 
     def message_of(self, progress: Progress) -> Any:
         return self.codec.unpack(progress.message) if progress.seq else NOTHING

@@ -6,10 +6,9 @@ from typing import Any
 from rich.text import Text
 
 from supervisors.lowlevel import one_line, printable
+from tasc.admin.replies import Reply
 from tasc.admin.words import counted
 from tasc.settings.durations import format_duration
-
-Reply = dict[str, Any]
 
 _STATUS_STYLES = {
     status: style

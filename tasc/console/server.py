@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import selectors
 import socket
 import threading
@@ -16,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from supervisors import Actor, Child, Node
-from supervisors.lowlevel import Described
+from supervisors.lowlevel import Described, after_fork
 from tasc.admin.commands import AdminRequest, answer
 from tasc.console import sockets
 from tasc.engine.engine import Engine
@@ -147,5 +146,4 @@ def _close_in_forked_child() -> None:
         server.close_inherited()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_forked_child)
+after_fork(_close_in_forked_child)

@@ -12,9 +12,9 @@ from tasc.durable.job import StoredFuture, StoredJob, future_of
 from tasc.durable.store import Holders, JobStore
 from tasc.durable.watcher import Watcher
 from tasc.execution.blocking import forbid_blocking, is_on_a_loop, off_the_loop
+from tasc.jobs.group_run import REPEATED
 
 NEVER_STORED = "since its block was never stored"
-REPEATED = "since a group with this key was queued before"
 
 _open_batch: ContextVar["Batch | None"] = ContextVar("tasc_batch", default=None)
 

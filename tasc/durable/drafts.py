@@ -16,7 +16,7 @@ from tasc.jobs.job import Job
 from tasc.jobs.ordering import JobRequest, check_arguments, listed
 from tasc.jobs.settings import FUNCTION_OPTIONS, GroupSettings, JobSettings
 from tasc.settings import options
-from tasc.values.codec import Codec
+from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part
 
 NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
@@ -126,7 +126,7 @@ class Draft:
             *(settings.delay, settings.at, settings.priority, settings.deadline),
             retention=settings.retention,
             options=stored_options,
-            takes=values.to_text(slots) if slots else None,
+            takes=to_text(slots) if slots else None,
             group=None if group is None else group.id,
             undo=undo if group is not None and group.on_error == "undo" else NO_UNDO,
         )

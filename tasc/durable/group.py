@@ -203,7 +203,4 @@ class StoredGroup(Group):
         }
         unknown = tuple(job for job, row in rows.items() if row.is_unknown)
         first = next((each for each in members.values() if each.id == future.cancel_reason), None)
-        why = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
-        error = group_failed(future.status, errors, undo_errors, unknown, why)
-        error.__cause__ = None if first is None else first.error
-        return error
+        return group_failed(future.status, errors, undo_errors, unknown, first)

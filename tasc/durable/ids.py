@@ -1,10 +1,11 @@
 """The ids of stored jobs: UUIDs of version 7, which rise with time and within each process."""
 
 import itertools
-import os
 import secrets
 import time
 import uuid
+
+from supervisors.lowlevel import after_fork
 
 LOWEST, HIGHEST = str(uuid.UUID(int=0)), str(uuid.UUID(int=2**128 - 1))
 
@@ -37,5 +38,4 @@ def read_id(value: object) -> str | None:
 
 _ids = _Ids()
 new_id = _ids.new
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ids.reset)
+after_fork(_ids.reset)

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Timer, summary
+from supervisors.lowlevel import Timer
 from tasc.durable.consumer import Consumer
 from tasc.durable.outcomes import Effect, Outcome
 from tasc.durable.sql.running import BATCH
@@ -22,13 +22,11 @@ from tasc.durable.store import CHANNEL, JobStore, connect
 from tasc.durable.turns import Turns
 from tasc.errors import StoreError
 from tasc.log import log
-from tasc.store import news
+from tasc.store import news, polling
 from tasc.store.database import Database, TooSlow
+from tasc.store.polling import IDLE_POLL_SECONDS, MAX_IO_TIMEOUT
 
-BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
-MAX_RETRY_SECONDS = 1.0
-MIN_IO_TIMEOUT, MAX_IO_TIMEOUT = 5.0, 3600.0
-COMPLAIN_EVERY_SECONDS = 30.0
+MIN_IO_TIMEOUT = 5.0
 MAX_TURN_BYTES = 8 * 2**20
 
 
@@ -45,10 +43,10 @@ class Runner:
         """At most two for each attempt that has been started. They wait here through an outage."""
         self._sessions: list[str] = []
         """Those under which the store may have claims of this node, the latest last."""
-        self._busy_tokens: deque[object] = deque()
+        self._busy_tokens = polling.BusyTokens(system)
         self._timer: Timer | None = None
         self._is_closed = self._is_woken = False
-        self._complained_at = -math.inf
+        self._complaints = polling.Complaints("job_store_failed", store.url)
         self._bell, self._ear = socket.socketpair()
         self._ear.setblocking(False)
         self._thread = threading.Thread(target=self._serve, name="tasc-jobs", daemon=True)
@@ -76,10 +74,8 @@ class Runner:
         self.wake()
 
     def wake(self) -> None:
-        if self._system.timers.driven and not self._is_closed:
-            # A manual clock must not move on while the store owes an answer.
-            self._system.workers.hold(token := object())
-            self._busy_tokens.append(token)
+        if not self._is_closed:
+            self._busy_tokens.add()
         if not self._is_woken:  # The thread clears this before it looks for work.
             try:
                 self._is_woken = True
@@ -104,12 +100,12 @@ class Runner:
                 with contextlib.closing(connect(self._store.url, timeout, True)) as database:
                     self._work(database)
             except Exception as error:
-                pause = 0.0 if self.problem is None else min(pause * 2 + 0.02, MAX_RETRY_SECONDS)
+                pause = 0.0 if self.problem is None else polling.longer_pause(pause)
                 # A huge group may need a long statement, and would else be tried for ever.
                 timeout = min(timeout * 2, MAX_IO_TIMEOUT) if isinstance(error, TooSlow) else usual
                 self._on_failure(error)
                 self._rest(time.monotonic() + pause)
-        self._release(len(self._busy_tokens))
+        self._busy_tokens.release(len(self._busy_tokens))
         self._bell.close()
         self._ear.close()
 
@@ -136,8 +132,8 @@ class Runner:
                         self._sleep(selector, database, 0.001)
                 elif has_looked:
                     self._set_timer(turns.next_time)
-                    self._release(tokens)
-                    poll = BUSY_POLL_SECONDS if now - worked_at < 1 else IDLE_POLL_SECONDS
+                    self._busy_tokens.release(tokens)
+                    poll = polling.poll_pause(now - worked_at)
                     self._sleep(selector, database, min(poll, turns.seconds_to_next))
 
     def _take_turn(self, turns: Turns, session: str | None) -> bool:
@@ -198,7 +194,7 @@ class Runner:
 
     def _rest(self, until: float) -> None:
         while not self._is_closed and time.monotonic() < until:
-            self._release(len(self._busy_tokens))
+            self._busy_tokens.release(len(self._busy_tokens))
             time.sleep(0.01)
 
     def _set_timer(self, when: float) -> None:
@@ -207,22 +203,15 @@ class Runner:
                 self._timer.cancel()
             self._timer = self._system.timers.at(when, Runner.wake, self, wall=True)
 
-    def _release(self, tokens: int) -> None:
-        for _ in range(tokens):
-            self._system.workers.release(self._busy_tokens.popleft())
-
     def _note_health(self) -> None:
         if self.problem is not None:
             log.warning("job_store_connected", store=str(self._store.url))
-            self.problem, self._complained_at = None, -math.inf
+            self.problem = None
+            self._complaints.clear()
 
     def _on_failure(self, error: Exception) -> None:
-        is_expected = isinstance(error, OSError | StoreError)
-        self.problem = str(error) if is_expected else summary(error)
+        self.problem = polling.in_words(error)
         self._refusal = error if isinstance(error, StoreError) else None
-        if time.monotonic() - self._complained_at >= COMPLAIN_EVERY_SECONDS:
-            self._complained_at = time.monotonic()
-            details = {} if is_expected else {"exc_info": error}
-            log.error("job_store_failed", store=str(self._store.url), error=self.problem, **details)
+        self._complaints.add(error)
         for has_tried in list(self._unregistered.values()):
             has_tried.set()

@@ -13,7 +13,6 @@ from tasc.durable.drafts import Draft, PoolTerms
 from tasc.durable.drivers import Driver, driver_for
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import queueing, reading, schema, settling, steering
-from tasc.durable.values import to_text
 from tasc.errors import InvalidSetting, StoreError
 from tasc.execution.blocking import off_the_loop
 from tasc.jobs.handlers import Handlers
@@ -27,7 +26,7 @@ from tasc.store.connections import TIMEOUT, Connections
 from tasc.store.database import Database, Lock, Rows, Statement
 from tasc.store.dialects import POSTGRES
 from tasc.store.sql import CREATE as CREATE_FOR_TASKS
-from tasc.values.codec import Codec
+from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part
 
 CHANNEL = "tasc_jobs"

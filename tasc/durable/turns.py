@@ -16,11 +16,12 @@ from tasc.durable.consumer import Consumer, results_needed
 from tasc.durable.outcomes import NO_GROUP, Claim, Effect, Outcome
 from tasc.durable.sql import queueing, running, settling, steering
 from tasc.durable.store import JobStore, log_unknown
-from tasc.durable.values import to_text, write_error
+from tasc.durable.values import write_error
 from tasc.errors import WorkerDied
 from tasc.jobs.lifecycle import RETRYING, SUCCESS, JobStatus
 from tasc.log import log
 from tasc.store.database import Database, Rows, Statement
+from tasc.values.codec import to_text
 
 PURGE_EVERY_SECONDS = 1.0
 

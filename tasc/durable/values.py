@@ -17,7 +17,7 @@ from tasc.execution import hooks
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.next_attempt import NoRetry
 from tasc.jobs.settings import FUNCTION_OPTIONS, JobSettings, traced
-from tasc.values.codec import Codec
+from tasc.values.codec import Codec, to_text
 
 MAX_ERROR_TEXT = 20_000
 
@@ -47,12 +47,7 @@ class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
     trace: dict[str, str] | UnsetType = UNSET
 
 
-_encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
-
-
-def to_text(plain: object) -> str:
-    return _encode(plain).decode()
 
 
 def _read(text: str, kind: Any) -> Any:

@@ -1,23 +1,21 @@
 """Keeps the handles that someone has looked at fresh, with one read for them all."""
 
 import math
-import os
 import threading
 import time
 import weakref
 from typing import Protocol
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Timer
+from supervisors.lowlevel import Timer, after_fork
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import reading
 from tasc.durable.store import JobStore
-from tasc.durable.values import to_text
 from tasc.errors import StoreError
 from tasc.log import log
-from tasc.store import news
+from tasc.store import news, polling
+from tasc.values.codec import to_text
 
-BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
 REST_FACTOR = 3
 """After a read it rests this many times as long, so that many handles cannot swamp the store."""
 
@@ -63,7 +61,7 @@ class Watcher:
         self._watched[future] = None
         if self._timer is None:
             self._news_at = time.monotonic()
-            self._poll_after(BUSY_POLL_SECONDS)
+            self._poll_after(polling.BUSY_POLL_SECONDS)
         return was_watched
 
     def wake(self) -> None:
@@ -96,7 +94,7 @@ class Watcher:
             finally:
                 now = time.monotonic()
                 self._rests_until = now + min(REST_FACTOR * (now - began), 1)
-                pause = BUSY_POLL_SECONDS if now - self._news_at < 1 else IDLE_POLL_SECONDS
+                pause = polling.poll_pause(now - self._news_at)
                 if (timer := self._timer) is not None:
                     timer.cancel()
                 self._timer = None  # First: `watch` adds its future, and then looks here.
@@ -122,10 +120,9 @@ class Watcher:
         return future.needs_watching() and (future.is_awaited or not self._is_closed)
 
 
-def _after_fork() -> None:
+def _reset_in_forked_child() -> None:
     for watcher in _watchers:
         watcher.start_afresh()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_reset_in_forked_child)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 GRACE_SECONDS = 0.5
 """What each step of a stop gets once the deadline has passed, for cancelled calls to close."""
+MAX_OVERRUN_SECONDS = 5.0
+"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
 
 
 def after_grace() -> float:

@@ -25,7 +25,8 @@ from supervisors.lowlevel import (
 )
 from tasc.config.declarations import Declarations
 from tasc.engine.activity import Sampler
-from tasc.engine.deadline import Deadline, after_grace
+from tasc.engine.deadline import MAX_OVERRUN_SECONDS, Deadline, after_grace
+from tasc.engine.stopping import wind_down
 from tasc.engine.tree import Tree
 from tasc.errors import (
     InvalidSetting,
@@ -61,8 +62,6 @@ if TYPE_CHECKING:
     from tasc.engine.stored import Stored
 
 KEPT_ENDED_POOLS = 10
-MAX_OVERRUN_SECONDS = 5.0
-"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
 UNUSED_SECONDS = 10.0
 NO_STORE_IN_WORDS = "none, so all is lost when the process ends"
 NOT_STARTED = "the runtime has not started; use `with tasc.Runtime() as rt:`"
@@ -340,9 +339,6 @@ class Engine:
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
         return node.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
 
-    def _durable_pools(self) -> list[RunningPool]:
-        return [each for each in list(self.pools.values()) if each.spec.settings.durable]
-
     def _on_pool_ended(self, pool: RunningPool) -> None:
         with self._naming:
             if pool not in self._ended_pools and not self.is_stopping:
@@ -363,8 +359,9 @@ class Engine:
             was_stopping, self.is_stopping = self.is_stopping, True
         for scheduler in list(self.schedulers.values()):
             scheduler.executor.start_draining()  # Here, so that no run starts after this returns.
-        for pool in self._durable_pools():
-            pool.begin_stop()  # At once, since what is queued on it can wait for another node.
+        for pool in list(self.pools.values()):
+            if pool.spec.settings.durable:  # At once, since its jobs can wait for another node.
+                pool.begin_stop()
         if not was_stopping:
             self.env.system.workers.submit(self._stop)
 
@@ -401,43 +398,13 @@ class Engine:
     def _wind_down(self, tree: Tree) -> None:
         log.info("runtime_stopping", node=self.env.node)
         self.sampler.close()
-        schedulers, deadline = list(self.schedulers.values()), self._deadline
-        for scheduler in schedulers:
-            shutdown.start_no_more(scheduler)
-        for scheduler in schedulers:
-            deadline.wait(scheduler.executor.wait_until_idle)
-        if self.cluster is not None:
-            self.cluster.connection.begin_leaving()
-        latest = deadline.or_grace() + MAX_OVERRUN_SECONDS / 2  # Else the graces would add up.
-        for scheduler in schedulers:
-            shutdown.name_unfinished(scheduler)
-            self._remove_scheduler(scheduler, min(deadline.or_grace(), latest))
-        if self.cluster is not None and all(pool.has_ended for pool in self._durable_pools()):
-            self.cluster.close(deadline.or_grace())
-        elif self.cluster is not None:  # With no session, its jobs would be taken for lost.
-            self.cluster.connection.hand_over()
-        grace = after_grace()
-        shutdown.await_terminates(schedulers, deadline.at, grace)
-        tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
-        self._stop_pools()  # Last, since runs and subscribers hand them work.
+        schedulers, pools = list(self.schedulers.values()), list(self.pools.values())
+        store = None if self.cluster is None else self.cluster.connection
+        wind_down(tree, schedulers, pools, store, self._remove_scheduler, self._deadline)
         if self._runner is not None:
             self._runner.close(after_grace())
         if self.cluster is not None:
             self.cluster.close(after_grace())
-
-    def _stop_pools(self) -> None:
-        pools = list(self.pools.values())
-        for pool in pools:
-            pool.begin_stop()
-        for pool in pools:
-            self._deadline.wait(pool.wait_until_idle)
-        for pool in pools:
-            pool.end_stop()
-        grace = after_grace()
-        for pool in pools:
-            pool.executor.wait_for_cancelled(grace)
-            pool.wait_until_idle(grace)  # For done-callbacks, and for a store to hear of it.
-            pool.release()
 
     def _finish(self) -> None:
         at_exit.unregister(self._stop_at_exit)

@@ -1,8 +1,9 @@
 """Stops, in order, whatever is still running when the interpreter exits."""
 
 import atexit
-import os
 from collections.abc import Callable
+
+from supervisors.lowlevel import after_fork
 
 _stops: dict[Callable[[], object], None] = {}
 
@@ -23,5 +24,4 @@ def _stop_all() -> None:
         _stops.popitem()[0]()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stops.clear)
+after_fork(_stops.clear)

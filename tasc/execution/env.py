@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import EventLoop, shielded_packages
+from supervisors.lowlevel import EventLoop, after_fork, shielded_packages
 from tasc.errors import NotRunning, TascError
 from tasc.execution.call import running_call
 from tasc.execution.hooks import Hook
@@ -24,8 +24,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
+after_fork(_count_fork)
 
 
 def surround_all(hooks: Sequence[Hook]) -> None:

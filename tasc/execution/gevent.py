@@ -1,12 +1,11 @@
 """What cannot work once gevent has turned threads into greenlets."""
 
-from supervisors.lowlevel import NOT_UNDER_GEVENT, is_patched_by_gevent
+from supervisors.lowlevel import is_patched_by_gevent
 
 NO_PROCESSES = (
     "a worker process does not work under gevent, whose pipes do not block; "
     "run this in a process that gevent has not patched, such as `tasc run`"
 )
-NO_COROUTINES = NOT_UNDER_GEVENT
 
 
 def has_threads() -> bool:

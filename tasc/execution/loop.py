@@ -6,7 +6,7 @@ import threading
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
-from supervisors.lowlevel import is_coroutine
+from supervisors.lowlevel import NOT_UNDER_GEVENT, is_coroutine
 from tasc.errors import TascError
 from tasc.execution import gevent, hooks
 from tasc.execution.call import Call
@@ -35,7 +35,7 @@ class PrivateLoop:
 
         if gevent.has_threads():
             value.close()
-            raise TascError(gevent.NO_COROUTINES)
+            raise TascError(NOT_UNDER_GEVENT)
         self._runner = self._runner or asyncio.Runner()
         return self._runner.run(_await_for(call, value), context=context)
 

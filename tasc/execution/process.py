@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from supervisors.lowlevel import summary
+from supervisors.lowlevel import after_fork, summary
 from tasc.errors import TascError, WorkerDied
 from tasc.execution import gevent, worker
 from tasc.execution.call import Call, running_call
@@ -35,8 +35,7 @@ def _close_inherited_pipes() -> None:
         pipe.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited_pipes)
+after_fork(_close_inherited_pipes)
 
 
 class ProcessHost:

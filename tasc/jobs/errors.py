@@ -5,6 +5,7 @@ from typing import Any
 
 from supervisors.lowlevel import summary
 from tasc.errors import TascError
+from tasc.jobs.future import JobFuture
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import JobStatus
 
@@ -28,13 +29,15 @@ def group_failed(
     errors: Failures,
     undo_errors: Failures,
     unknown: tuple[Job[Any], ...],
-    reason: str,
+    first: JobFuture | None,
 ) -> GroupFailed:
-    """`reason` is what it says if no member failed."""
+    """`first` is the first member that did not succeed."""
+    reason = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
     facts = [f"{job} failed with {summary(each)}" for job, each in errors.items()][:5] or [reason]
     facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
     facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
     error = GroupFailed(f"the group ended {status}: {'; '.join(facts)}")
     error.status, error.unknown = status, unknown
     error.errors, error.undo_errors = errors, undo_errors
+    error.__cause__ = None if first is None else first.error
     return error

@@ -95,11 +95,8 @@ class GroupRun:
         }
         failed_undos = {} if self._rollback is None else self._rollback.errors
         undo_errors = {handles[job]: error for job, error in failed_undos.items()}
-        first, unknown = self._first_failure, tuple(handles[job] for job in self._unknown)
-        why = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
-        error = group_failed(self.status, errors, undo_errors, unknown, why)
-        error.__cause__ = None if first is None else first.error
-        return error
+        unknown = tuple(handles[job] for job in self._unknown)
+        return group_failed(self.status, errors, undo_errors, unknown, self._first_failure)
 
     # What the members report
 

@@ -91,14 +91,6 @@ def _exception_types(value: object) -> tuple[type[BaseException], ...]:
     return kinds
 
 
-def _hashable(value: object) -> object:
-    try:
-        hash(value)
-    except TypeError:
-        raise ValueError("it is not hashable; use text, a number or a tuple") from None
-    return value
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobSettings:
     """Durations are seconds, and `at` is a wall time."""
@@ -118,7 +110,7 @@ class JobSettings:
     undo_retries: int | None = option(count(0))
     doubt_on: ErrorKinds | None = option(_exception_types)
     retention: float | None = option(to_seconds)
-    key: Hashable = option(_hashable)
+    key: Hashable = option(options.hashable)
 
     def __post_init__(self) -> None:
         if self.delay is not None and self.at is not None:
@@ -159,7 +151,7 @@ def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSetting
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupSettings:
     on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
-    key: Hashable = option(_hashable)
+    key: Hashable = option(options.hashable)
     retention: float | None = option(to_seconds)
 
 

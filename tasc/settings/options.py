@@ -97,6 +97,14 @@ def function(value: object) -> object:
     return value
 
 
+def hashable(value: object) -> object:
+    try:
+        hash(value)
+    except TypeError:
+        raise ValueError("it is not hashable; use text, a number or a tuple") from None
+    return value
+
+
 class Address(NamedTuple):
     host: str
     port: int

@@ -1,14 +1,13 @@
 """Connections that any thread may borrow, for the calls that a user waits for."""
 
 import contextlib
-import os
 import queue
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
-from supervisors.lowlevel import run_shielded
+from supervisors.lowlevel import after_fork, run_shielded
 from tasc.errors import StoreError
 from tasc.store.database import TooSlow
 
@@ -106,10 +105,9 @@ def _close_all(idle: list[C]) -> None:
             idle.pop().close()
 
 
-def _after_fork() -> None:
+def _reset_in_forked_child() -> None:
     for connections in _everyone:
         connections.start_afresh()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_reset_in_forked_child)

@@ -7,6 +7,7 @@ import msgspec
 from tasc.log import log
 from tasc.store import activity, runs
 from tasc.store.database import Database, Lock, Statement, TooSlow, Values
+from tasc.values.codec import to_text
 
 KEEP_ENDED_SECONDS = 7 * 86400
 PURGE_BATCH = 500
@@ -47,10 +48,10 @@ def adding(new: Sequence[NewRun], ended: Sequence[str], values: Values) -> list[
             task, failed = run.task, +run.is_failure
             counts[line] = count = counts.get(line := (task, failed, run.keep), 0) + 1
             rows.append((task, failed, count, task.partition("\t")[0], position, run.body))
-        statements.append((runs.ADD, {**values, "runs": _to_text(rows)}))
-        statements.append((runs.TRIM, {**values, "kept": _to_text([*counts])}))
+        statements.append((runs.ADD, {**values, "runs": to_text(rows)}))
+        statements.append((runs.TRIM, {**values, "kept": to_text([*counts])}))
     if ended:
-        statements.append((runs.NOTE_ENDED, {**values, "ended": _to_text([[t] for t in ended])}))
+        statements.append((runs.NOTE_ENDED, {**values, "ended": to_text([[t] for t in ended])}))
     return statements
 
 
@@ -79,7 +80,3 @@ def schedulers(database: Database, namespace: str) -> list[str]:
     while rows := database.read(runs.NEXT_SCHEDULER, {"namespace": namespace, "after": found[-1]}):
         found.append(rows[0][0])
     return found[1:]
-
-
-def _to_text(rows: object) -> str:
-    return msgspec.json.encode(rows).decode()

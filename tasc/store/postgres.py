@@ -16,6 +16,7 @@ from psycopg.pq import DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
 
+from supervisors.lowlevel import after_fork
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
 from tasc.store import dialects, sql
@@ -38,15 +39,14 @@ _BYTES_A_SECOND = 2**20
 _sockets: set[int] = set()
 
 
-def _after_fork() -> None:
+def _reset_in_forked_child() -> None:
     # The child would keep the parent's lock alive. Closing the socket would free its number.
     with open(os.devnull) as nothing:
         while _sockets:
             os.dup2(nothing.fileno(), _sockets.pop(), inheritable=False)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_reset_in_forked_child)
 
 
 class PostgresDatabase(Database):

@@ -27,6 +27,7 @@ from tasc.execution.processes import Processes
 from tasc.log import log
 from tasc.schedules.own import Own
 from tasc.schedules.rules import Rules
+from tasc.settings import options
 from tasc.subscriptions.events import Stopped, TaskFailed
 from tasc.subscriptions.receiver import Receiver
 from tasc.subscriptions.subscription import ALL
@@ -509,11 +510,7 @@ def check_task_id(task_id: Hashable) -> None:
         )
     if type(task_id) is str and len(task_id) > MAX_ID:
         raise InvalidSetting("task_id", task_id, f"use at most {MAX_ID} characters")
-    try:
-        hash(task_id)
-    except TypeError:
-        remedy = "it is not hashable; use text, a number or a tuple"
-        raise InvalidSetting("task_id", task_id, remedy) from None
+    options.read_one("task_id", task_id, options.hashable)
 
 
 def _second_time(new: Receiver, earlier: Receiver) -> Receiver:

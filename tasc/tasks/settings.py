@@ -7,7 +7,7 @@ from datetime import UTC, tzinfo
 from typing import Any, Literal, TypedDict, get_args
 
 from supervisors import Backoff
-from supervisors.lowlevel import summary
+from supervisors.lowlevel import NOT_UNDER_GEVENT, summary
 from tasc.errors import InvalidSetting, WorkerDied
 from tasc.execution import gevent
 from tasc.execution.bottlenecks import CORES
@@ -135,9 +135,9 @@ class SchedulerSpec:
     @property
     def starts_without_user_code(self) -> bool:
         """True if no constructor, `setup` or `init` of the user's comes before the first run."""
-        has_setup = self.behaviour.setup is not TascBehaviour.setup
         if self.settings.isolation == "process_pool":  # There they come with each call.
             return not self.has_own_factory and self.behaviour.init in BUILTIN_INITS
+        has_setup = self.behaviour.setup is not TascBehaviour.setup
         return self.has_trivial_factory and self.behaviour.init in BUILTIN_INITS and not has_setup
 
     @property
@@ -222,7 +222,7 @@ def check_loadable(spec: SchedulerSpec, setup: object) -> None:
     """Raise `InvalidSetting` unless its callbacks can be run where its isolation says."""
     if not spec.settings.uses_processes:
         if gevent.has_threads() and inspect.iscoroutinefunction(spec.behaviour.run):
-            raise InvalidSetting("behaviour", spec.behaviour, gevent.NO_COROUTINES)
+            raise InvalidSetting("behaviour", spec.behaviour, NOT_UNDER_GEVENT)
         return
     if gevent.has_sockets():
         raise InvalidSetting("isolation", ..., gevent.NO_PROCESSES)

@@ -15,11 +15,19 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import msgspec
+
 MAX_BYTES = 2**20
 MAX_DEPTH = 100
 _ITEM_BYTES = 4
 _BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, datetime: 32, UUID: 36}
 """What a value counts for towards `MAX_BYTES`, if that is not `_ITEM_BYTES`."""
+_encode = msgspec.json.Encoder().encode
+
+
+def to_text(plain: object) -> str:
+    """A packed value, a record or rows of them, as a store keeps it."""
+    return _encode(plain).decode()
 
 
 class Codec:

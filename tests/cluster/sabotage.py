@@ -5,8 +5,7 @@ import signal
 import threading
 import time
 
-from tasc.cluster import connection as link
-from tasc.store import base, sql
+from tasc.store import base, polling, sql
 
 OPERATIONS = ("open", "heartbeat", "dead_peers", "expire", "commit", "read", "tail")
 
@@ -69,8 +68,8 @@ class Sabotage:
         base.MIN_LOG_BYTES = size
 
     def retry_sooner(self, seconds):
-        assert seconds < link.MAX_RETRY_SECONDS
-        link.MAX_RETRY_SECONDS = seconds
+        assert seconds < polling.MAX_RETRY_SECONDS
+        polling.MAX_RETRY_SECONDS = seconds
 
     def _intercepted(self, name, operation):
         def call(store, *args, **kwargs):

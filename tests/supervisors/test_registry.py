@@ -10,8 +10,18 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from supervisors import AlreadyRegistered, Child, Registry, kill, monitor, send_interval
-from tests.supervisors.stage import Pooled, Stage, boom, incarnation, itself, logged
+from supervisors import (
+    Actor,
+    ActorSystem,
+    AlreadyRegistered,
+    Child,
+    Registry,
+    kill,
+    monitor,
+    send_interval,
+    start_link,
+)
+from tests.supervisors.stage import Boom, Pooled, Stage, boom, incarnation, itself, logged
 from tests.supervisors.test_calls import Bounded
 
 IDS, KEYS = st.sampled_from("abc"), st.sampled_from(["x", ("y", 1)])
@@ -120,6 +130,26 @@ def test_a_constructor_that_raises_leaves_no_name_taken(stage):
     root = stage.supervise("a")
     stage.tell(root, "a", boom)
     assert registry.ref("a").ask("there", timeout=20) == "there"
+
+
+@pytest.mark.parametrize("way", ["start", "system", "link"])
+def test_nor_does_one_that_has_no_supervisor(pooled, way):
+    registry = Registry()
+
+    class Broken(Actor):
+        def __init__(self):
+            super().__init__()
+            registry.register("a", self.actor_ref)
+            boom()
+
+    starts = {
+        "start": Broken.start,
+        "system": lambda: ActorSystem.default().start(Broken),
+        "link": lambda: start_link(pooled.alone("parent"), Broken),
+    }
+    with pytest.raises(Boom):
+        starts[way]()
+    assert registry.whereis("a") is None
 
 
 def test_a_full_or_dead_member_keeps_no_message_from_the_rest(pooled, caplog):
