@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import multiprocessing
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from urllib.parse import urlsplit
 
@@ -36,8 +38,7 @@ def large_node(store: str | None) -> Figures:
             with pool.batch():
                 job = [pool.submit(nothing, n) for n in range(EACH_BATCH)][-1]
         spread(rt, "neighbour", 100, lateness)
-        server = WebServer(Address("127.0.0.1", 0), launcher_of(rt).source, read_only=False)
-        server.start()
+        server = serve(rt)
         tabs = ["/", "/", "/tree", "/tasks", "/tasks?q=999&status=idle", "/task?path=NoOp/500"]
         tabs += ["/task?path=neighbour/1", "/jobs", "/jobs?status=error", f"/job?id={job.id}"]
         time.sleep(3)
@@ -53,26 +54,39 @@ def large_node(store: str | None) -> Figures:
         return figures
 
 
+def serve(rt: tasc.Runtime) -> WebServer:
+    server = WebServer(Address("127.0.0.1", 0), launcher_of(rt).source, read_only=False)
+    server.start()
+    return server
+
+
+def sign_in(url: str) -> Callable[[str], tuple[http.client.HTTPResponse, bytes]]:
+    """Returns a function that gets a page by its path."""
+    parts, cookie = urlsplit(url), ""
+
+    def get(path: str) -> tuple[http.client.HTTPResponse, bytes]:
+        with contextlib.closing(http.client.HTTPConnection(parts.netloc)) as link:
+            link.request("GET", path, headers={"Cookie": cookie})
+            return (response := link.getresponse()), response.read()
+
+    cookie = get(f"/?{parts.query}")[0].headers["Set-Cookie"].partition(";")[0]
+    return get
+
+
 def _browse(url: str, tabs: list[str]) -> Figures:
     """All tabs open at once. A page that still says "Counting" is timed apart."""
-    parts, began = urlsplit(url), time.monotonic()
+    get, began = sign_in(url), time.monotonic()
     times, whole_after = defaultdict[str, list[float]](list), dict[int, float]()
-
-    def get(path: str, cookie: str) -> tuple[http.client.HTTPResponse, bytes]:
-        link = http.client.HTTPConnection(parts.netloc)
-        link.request("GET", path, headers={"Cookie": cookie})
-        return (response := link.getresponse()), response.read()
 
     def keep_open(index: int, path: str) -> None:
         while (asked := time.monotonic()) < began + SECONDS:
-            response, body = get(path, cookie)
+            response, body = get(path)
             took = time.monotonic() - asked
             if response.status == 200 and b"data-partial" not in body:
                 whole_after.setdefault(index, time.monotonic() - began)
                 times[path].append(took)
             time.sleep((REST_SECONDS if index in whole_after else 0.3) + 3 * took)
 
-    cookie = get(f"/?{parts.query}", "")[0].headers["Set-Cookie"].partition(";")[0]
     threads = [threading.Thread(target=keep_open, args=each) for each in enumerate(tabs)]
     for thread in threads:
         thread.start()

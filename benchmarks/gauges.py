@@ -31,6 +31,15 @@ def resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def store_bytes(store: str) -> int:
+    if store.startswith("sqlite"):
+        return Path(store.removeprefix("sqlite:///")).stat().st_size
+    import psycopg
+
+    with psycopg.connect(store) as connection:
+        return connection.execute("SELECT pg_database_size(current_database())").fetchone()[0]
+
+
 def cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

@@ -10,11 +10,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, ClassVar
 
 import tasc
-from benchmarks.gauges import WINDOW_SECONDS, Figures, cpu_seconds
+from benchmarks.gauges import WINDOW_SECONDS, Figures, cpu_seconds, store_bytes
 from supervisors import Actor
 
 TASKS, NODES, LEASE_SECONDS = 5000, 3, 5
@@ -118,17 +117,8 @@ def growth(store: str) -> Figures:
     seconds = 15 if store.startswith("sqlite") else 125
     with _nodes(store, history=5) as nodes:
         _share(nodes)
-        sizes = [time.sleep(seconds) or _size_of(store) / 1e6 for _ in range(2)]
+        sizes = [time.sleep(seconds) or store_bytes(store) / 1e6 for _ in range(2)]
     return {"first_mb": sizes[0], "second_mb": sizes[1]}
-
-
-def _size_of(store: str) -> int:
-    if store.startswith("sqlite"):
-        return Path(store.removeprefix("sqlite:///")).stat().st_size
-    import psycopg
-
-    with psycopg.connect(store) as connection:
-        return connection.execute("SELECT pg_database_size(current_database())").fetchone()[0]
 
 
 if __name__ == "__main__":

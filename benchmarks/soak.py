@@ -1,6 +1,7 @@
-"""Everything at once, for ten minutes: `python -m benchmarks.soak [SECONDS] [--store URL]`.
+"""Everything at once, for 20 minutes: `python -m benchmarks.soak [SECONDS] [--store URL]`.
 
-It fails unless memory, threads, descriptors and timers level off.
+It fails unless memory, threads, descriptors, timers and the store's size level off. A store keeps
+failed jobs and the history of ended tasks for a week, so here it is given neither.
 """
 
 from __future__ import annotations
@@ -22,13 +23,15 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import tasc
-from benchmarks.gauges import resident_bytes
+from benchmarks import dashboard
+from benchmarks.gauges import resident_bytes, store_bytes
 from supervisors import Actor
 
 SAMPLES = 60
-SLACK = {"megabytes": 3, "threads": 8, "descriptors": 6, "timers": 150}
+SLACK = {"megabytes": 3, "threads": 8, "descriptors": 6, "timers": 150, "store megabytes": 3}
 """How far the last third's median may be above the middle third's."""
 QUERIES = "tree\ntasks Fickle\nmetrics\ncrashes\njobs\nkill Fickle\nnodes\nhealth\n"
+PAGES = ("/", "/tree", "/tasks", "/task?path=drowsy/1", "/jobs", "/jobs?status=success")
 dice = random.Random(1)
 
 
@@ -78,8 +81,20 @@ def work_in_a_group(rt: tasc.Runtime) -> None:
     group.wait()
 
 
-def sample(rt: tasc.Runtime) -> dict[str, float]:
+def work_in_the_store(rt: tasc.Runtime) -> None:
+    pool = rt.pool("stored")
+    with pool.group(on_error="undo") as group:
+        first = group.queue(fickle_work, undo=fickle_work)
+        group.queue(fickle_work, args=(first,), delay="2ms")
+    with pool.batch():
+        jobs = [pool.queue(fickle_work, key=dice.random()) for _ in range(10)]
+    assert [job.result(60) for job in jobs] == [None] * 10
+    group.result(60)
+
+
+def sample(rt: tasc.Runtime, store: str | None) -> dict[str, float]:
     return {
+        "store megabytes": store_bytes(store) / 1e6 if store else 0,
         "megabytes": resident_bytes() / 1e6,
         "threads": threading.active_count(),
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -97,6 +112,10 @@ def soak(seconds: float, store: str | None, socket: str) -> list[dict[str, float
         assert "Traceback" not in reply.stderr, reply
         over.wait(2)
 
+    def browse(_: tasc.Runtime) -> None:
+        assert [get(page)[0].status for page in PAGES] == [200] * len(PAGES)
+        over.wait(dashboard.REST_SECONDS)
+
     def repeat(step: Callable[[tasc.Runtime], None]) -> int:
         rounds = 0
         while not over.is_set():
@@ -104,19 +123,25 @@ def soak(seconds: float, store: str | None, socket: str) -> list[dict[str, float
             rounds += 1
         return rounds
 
-    with tasc.Runtime(store, control=socket) as rt, ThreadPoolExecutor() as users:
+    with tasc.Runtime(store, control=socket) as rt, ThreadPoolExecutor(10) as users:
         rt.start_pool("work", size=8)
-        rt.start_scheduler(Fickle, interval="100ms", timeout="100ms", backoff="10ms", linger="1s")
-        rt.start_scheduler(tasc.periodic(drowsy), interval="100ms", timeout="100ms")
+        quick = {"interval": "100ms", "timeout": "100ms"}
+        rt.start_scheduler(Fickle, backoff="10ms", linger="1s", history=0 if store else 20, **quick)
+        rt.start_scheduler(tasc.periodic(drowsy), history=20, **quick)
         rt.start_scheduler(tasc.periodic(mortal), interval="1s", timeout="30s", isolation="process")
         for name, count in (("Fickle", 100), ("drowsy", 100), ("mortal", 1)):
             for n in range(count):
                 rt.schedule(name, n, detached=True)
-        steps = [come_and_go, come_and_go, come_and_go, work_in_a_group, query]
+        get = dashboard.sign_in(dashboard.serve(rt).url)
+        steps = [come_and_go, come_and_go, come_and_go, work_in_a_group, query, browse]
+        if store:
+            retrying = {"retries": 20, "backoff": "1ms", "timeout": "100ms", "keep": "10s"}
+            rt.start_pool("stored", 8, durable=True, handlers=[fickle_work], **retrying)
+            steps.append(work_in_the_store)
         futures = [users.submit(repeat, step) for step in steps]
         while len(samples) < SAMPLES and not any(future.done() for future in futures):
             time.sleep(seconds / SAMPLES)
-            samples.append(sample(rt))
+            samples.append(sample(rt, store))
         over.set()
         for step, future in zip(steps, futures, strict=True):
             print(f"{step.__name__}: {future.result():,} rounds")
@@ -130,7 +155,7 @@ def soak(seconds: float, store: str | None, socket: str) -> list[dict[str, float
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak")
-    parser.add_argument("seconds", type=float, nargs="?", default=600)
+    parser.add_argument("seconds", type=float, nargs="?", default=1200)
     parser.add_argument("--store")
     options = parser.parse_args()
     logging.basicConfig(filename=os.devnull)
