@@ -1,3 +1,4 @@
+import compileall
 import io
 import os
 import subprocess
@@ -20,6 +21,13 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--chaos", type=float, default=6, help="seconds of each chaos run")
     parser.addoption("--chaos-seed", type=int, default=1, help="the seed of its mishaps")
+
+
+def pytest_configure(config):
+    # Under PYTHONDONTWRITEBYTECODE, each of the many processes of the tests would compile it all.
+    if not hasattr(config, "workerinput"):
+        for package in ("supervisors", "tasc"):
+            compileall.compile_dir(config.rootpath / package, quiet=1)
 
 
 def report_missing(reason):
