@@ -23,7 +23,7 @@ from tasc.admin import (
 )
 from tasc.admin import store_commands as store
 from tasc.admin.replies import Reply
-from tasc.admin.sources import Source
+from tasc.admin.sources import Source, is_only_stored
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.errors import TascError, suggest
@@ -145,7 +145,12 @@ def perform(source: Source, request: AdminRequest) -> Reply | Iterator[Reply | N
     if (argument and not command.argument) or not (argument or is_optional):
         raise TascError(f"write it as: {name} {command.argument}".strip())
     if isinstance(source, Engine):
-        return command.on_node(source, argument)
+        try:
+            return command.on_node(source, argument)
+        except TascError:
+            if command.on_store is None or not is_only_stored(source, argument):
+                raise
+        return command.on_store(source.stored(), argument)
     if command.on_store is None:
         raise TascError(f"{name} needs a live node; run `tasc repl` on its host, without --store")
     return command.on_store(source, argument)

@@ -1,6 +1,6 @@
 """What a command is put to: a live node, or a store alone."""
 
-from tasc.admin.words import split_path
+from tasc.admin.words import split_path, split_word, unquoted
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 
@@ -20,6 +20,13 @@ def source_for(source: Source, path: str) -> Source:
         if name in source.schedulers or path.removeprefix("pools/") in source.pools:
             return source
     return store_of(source) or source
+
+
+def is_only_stored(engine: Engine, argument: str) -> bool:
+    """Does it start with a scheduler that has stored tasks, and is not started on this node?"""
+    stored = [] if engine.cluster is None else engine.cluster.schedulers()
+    name = split_path([*stored, *engine.schedulers.copy()], unquoted(split_word(argument)[0]))[0]
+    return name in stored and name not in engine.schedulers
 
 
 def now_of(source: Source) -> float:

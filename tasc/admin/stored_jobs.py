@@ -7,10 +7,12 @@ from supervisors.lowlevel import one_line, safe_repr
 from tasc.admin.replies import MAX_VALUE, Reply, iso_time, job_row, value_fields
 from tasc.durable import ids, values
 from tasc.durable.rows import JobRow, error_in_words
-from tasc.durable.sql import reading, steering
+from tasc.durable.sql import reading, running, steering
 from tasc.durable.store import JobStore
 from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
+from tasc.settings.durations import format_duration
+from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import ShowingCodec
 
 MAX_JOBS, MAX_MEMBERS, STEERED_IN_A_COMMIT = 50, 100, 200
@@ -25,6 +27,19 @@ def listing(
     rows = store.overview(pool, status, limit + 1, start)
     jobs = [job_row(row.pool, row.summary()) for row in reversed(rows[:limit])]
     return {"jobs": jobs, "older": rows[limit - 1].id if rows[limit:] else None}
+
+
+def problems(store: JobStore) -> Iterator[str]:
+    """Of the jobs that have not failed, and will not run as things are."""
+    for pool in store.pools():
+        put_off = store.overview(pool, JobStatus.RESCHEDULE, MAX_JOBS)
+        errors = ((row, error_in_words(row.error)) for row in put_off if row.error)
+        if held := next(((r, why) for r, why in errors if why.startswith("Unreadable")), None):
+            yield f"pool {pool} holds jobs that a node cannot run, as {_name(held[0])}: {held[1]}"
+        for (seconds,) in store.read(running.UNSERVED_FOR, pool=pool):
+            if seconds is not None and seconds > OVERDUE_SECONDS:
+                waited = format_duration(round(seconds))
+                yield f"pool {pool} has had a job waiting for {waited}; start a node that has it"
 
 
 def show(store: JobStore, id: str) -> Reply:

@@ -37,7 +37,7 @@ LogLevel = Annotated[Level, typer.Option(case_sensitive=False, help="The least t
 ControlPath = Annotated[Path | None, typer.Option(metavar="PATH", help="The control socket.")]
 StoreUrl = Annotated[str | None, typer.Option(metavar="URL", help="Ask a store, and no node.")]
 Store = Annotated[
-    str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or MODULE:RUNTIME.")
+    str, typer.Option(metavar="URL", envvar="TASC_STORE", help="The store, or its CONFIG.")
 ]
 Namespace = Annotated[str, typer.Option(metavar="NAME", help="The store's, as the nodes have it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
@@ -134,7 +134,9 @@ def repl(
 def runs(
     path: Annotated[str, typer.Argument(help="A scheduler, or scheduler/task.")] = "",
     failed: Annotated[bool, typer.Option("--failed", help="Only failures, in full.")] = False,
-    limit: Annotated[int, typer.Option(metavar="N", min=1, max=999_999, help="How many.")] = 20,
+    limit: Annotated[
+        int, typer.Option("--limit", "-n", metavar="N", min=1, max=999_999, help="How many.")
+    ] = 20,
     control: ControlPath = None,
     store: StoreUrl = None,
     namespace: Namespace = "tasc",

@@ -33,7 +33,8 @@ def open_runtime(target: str) -> Runtime:
 
 
 def open_store(store: str, namespace: str) -> Stored:
-    if _REFERENCE.fullmatch(store) and "@" not in store:
+    is_config = store.endswith(".toml") and "://" not in store
+    if is_config or (_REFERENCE.fullmatch(store) and "@" not in store):
         return launcher_of(open_runtime(store)).ensure_stored()
     url = read_url(store)
     if url.file is not None and not url.file.is_file():

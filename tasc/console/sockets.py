@@ -6,6 +6,7 @@ import os
 import socket
 import stat
 import tempfile
+import zlib
 from pathlib import Path
 
 from tasc.errors import TascError
@@ -15,6 +16,14 @@ END_OF_REPLIES = b"null\n"
 """Tells a command that has finished from a runtime that died in the middle of it."""
 
 _numbers = itertools.count(1)
+_project = ""
+"""What the names of this process's default sockets end with, and of those that it looks for."""
+
+
+def keep_to_project(identity: str) -> None:
+    """From now on, another program's runtime is not taken for the only one."""
+    global _project
+    _project = f"-{zlib.crc32(identity.encode(errors='replace')):08x}"
 
 
 def require_unix_sockets() -> None:
@@ -28,17 +37,19 @@ def new_default_path() -> Path:
     folder = _default_folder()
     folder.mkdir(mode=0o700, exist_ok=True)
     _live_sockets(folder)
-    return folder / f"{os.getpid()}-{next(_numbers)}.sock"
+    return folder / f"{os.getpid()}-{next(_numbers)}{_project}.sock"
 
 
 def find_the_only_one() -> Path:
     folder = _default_folder()
-    found = _live_sockets(folder) if folder.exists() else []
+    live = _live_sockets(folder) if folder.exists() else []
+    found = [path for path in live if path.stem.endswith(_project)]
     if len(found) == 1:
         return found[0]
     if not found:
+        whose = "this project" if _project else "yours"
         raise TascError(
-            f"no runtime of yours has a socket in {folder}; start one with `tasc run` or "
+            f"no runtime of {whose} has a socket in {folder}; start one with `tasc run` or "
             "Runtime(control=True), or pass --control PATH"
         )
     choices = "".join(f"\n  --control {path}" for path in found)

@@ -69,9 +69,18 @@ class Backend(BaseTaskBackend):
         return _result_of_job(task, rt.client.pool(row.pool).job(row.id))
 
 
+class _Handler(functools.partial[Any]):
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """The task's own, so that a node keeps a job whose arguments do not fit it."""
+        task = import_string(self.args[0])
+        function = functools.partial(task.func, *[None] * task.takes_context)
+        return inspect.signature(function, follow_wrapped=False)
+
+
 @functools.cache
 def _handler(path: str, is_async: bool) -> Any:
-    return functools.partial(_await_task if is_async else _call_task, path)
+    return _Handler(_await_task if is_async else _call_task, path)
 
 
 def _call_task(path: str, /, *args: Any, **kwargs: Any) -> Any:

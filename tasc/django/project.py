@@ -6,11 +6,13 @@ import functools
 import tempfile
 from collections.abc import Iterator
 
+import django.conf
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connection, transaction
 
 from supervisors import Clock
 from tasc.config.declared import Config
+from tasc.console import sockets
 from tasc.django import databases, settings
 from tasc.errors import InvalidSetting
 from tasc.jobs.transaction import Transaction
@@ -36,6 +38,8 @@ class ProjectRuntime(Runtime):
 
     def _declare(self, config: Config, clock: Clock | None) -> None:
         super()._declare(config, clock)
+        store, namespace = config.runtime.store, config.runtime.namespace
+        sockets.keep_to_project(f"{store or django.conf.settings.SETTINGS_MODULE} {namespace}")
         own_database = settings.default_store() if connection.vendor == "postgresql" else None
         find = functools.partial(_find_transaction, own_database)
         self._own = dataclasses.replace(self._own, find_transaction=find)

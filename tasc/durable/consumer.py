@@ -17,6 +17,7 @@ from tasc.execution.call import UNFINISHED
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
 from tasc.jobs.attempt import Attempt
+from tasc.jobs.handlers import check_fit
 from tasc.jobs.lifecycle import ENDS, ERROR, RETRYING, UNDO_FAILED, JobStatus
 from tasc.jobs.next_attempt import leaves_doubt
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, PoolSpec
@@ -172,6 +173,7 @@ class Consumer:
     def _work_of(self, claim: Claim, function: Any = None) -> Any:
         function = function or self._handlers.find(claim.name)
         args, kwargs = values.read_args(self._codec, claim.args)
+        check_fit(function, len(args), kwargs)  # Newer or older code may have queued it.
         for slot, id in values.read_slots(claim.takes) if claim.takes else ():
             if (result := (claim.results or {}).get(id)) is None:
                 raise BadResult(f"it takes the result of job {id}, which has been purged")

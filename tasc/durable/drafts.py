@@ -11,7 +11,7 @@ from tasc.durable import values
 from tasc.durable.ids import new_id
 from tasc.errors import InvalidSetting
 from tasc.execution import hooks
-from tasc.jobs.handlers import Handlers
+from tasc.jobs.handlers import Handlers, check_fit
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import JobRequest, check_arguments, listed
 from tasc.jobs.settings import FUNCTION_OPTIONS, GroupSettings, JobSettings
@@ -98,7 +98,8 @@ class Draft:
         """A job with no options, whose arguments are passed untouched."""
         handler = options.read_one("function", function, pool.handlers.name_of)
         stored = _read_options(pool, {})[1]
-        job = NewJob(None, new_id(), pool.name, handler, _pack(pool, args, kwargs), options=stored)
+        packed = _pack(pool, function, args, kwargs)
+        job = NewJob(None, new_id(), pool.name, handler, packed, options=stored)
         self.jobs.append(job)
         self.nameable[job.id] = None
         return job
@@ -119,7 +120,7 @@ class Draft:
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
             kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
-        packed, id = _pack(pool, args, kwargs), new_id()
+        packed, id = _pack(pool, function, args, kwargs), new_id()
         holder = self._want_key(pool, settings.key, id) if group is None else group.key_holder
         job = NewJob(
             *(holder, id, pool.name, handler, packed, "queued" if needs else None),
@@ -175,8 +176,10 @@ def stored_key(pool: PoolTerms, key: Hashable, is_group: bool) -> str:
     return "group " * is_group + key_part(options.read_one("key", key, pool.codec.identify))
 
 
-def _pack(pool: PoolTerms, args: Any, kwargs: Any) -> str | None:
+def _pack(pool: PoolTerms, function: object, args: Any, kwargs: Any) -> str | None:
     try:
+        if callable(function):  # Else no node would take the job, and it would wait for ever.
+            check_fit(function, len(args), kwargs or ())
         return values.write_args(pool.codec, args, kwargs)
     except ValueError as error:
         raise InvalidSetting("args", ..., str(error)) from None

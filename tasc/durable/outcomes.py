@@ -20,7 +20,7 @@ NO_GROUP = -1
 
 
 class Unreadable(StoreError):
-    """This node lacks the job's handler or one of its types. Another node may have them."""
+    """This node's handlers or types do not fit the job. Another node's may."""
 
 
 @dataclass(slots=True, eq=False)

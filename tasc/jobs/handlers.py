@@ -1,6 +1,8 @@
 """The functions that a durable pool may run, and the names by which a store knows them."""
 
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -29,7 +31,8 @@ class Handlers:
         for name, each in self.by_name.items():
             if each == handler:
                 return name
-        raise ValueError("a durable pool runs only listed functions; add it to the pool's handlers")
+        remedy = "add it to the pool's handlers, or put @rt.job on it"
+        raise ValueError(f"a durable pool runs only listed functions; {remedy}")
 
     def find(self, name: str) -> Callable[..., Any]:
         known = self.by_name or {}
@@ -37,6 +40,26 @@ class Handlers:
             remedy = suggest(name, known, "handlers")
             raise ValueError(f"the pool has no handler {safe_repr(name)}; {remedy}")
         return known[name]
+
+
+def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> None:
+    """Raise `ValueError` if it surely cannot be called with so many arguments and these."""
+    find = _misfit.__wrapped__ if type(handler).__hash__ is None else _misfit
+    if (problem := find(handler, count, *keywords)) is not None:
+        raise ValueError(f"the arguments do not fit the handler ({problem})")
+
+
+@functools.lru_cache(1024)
+def _misfit(handler: Callable[..., Any], count: int, /, *keywords: str) -> str | None:
+    try:
+        signature = inspect.signature(handler, follow_wrapped=False)
+    except Exception:  # It is written in C, and does not say.
+        return None
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def read_handlers(value: object) -> Handlers:

@@ -60,6 +60,8 @@ def overview(visit: Visit) -> dict[str, Any]:
         return part(lambda: visit.slow.get(key, read))
 
     problems = slow("problems", lambda: list(_problems(source))) or []
+    if (stored := store_of(source)) is not None:
+        problems = problems + (slow("jobs", lambda: list(stored_jobs.problems(stored.jobs))) or [])
     pool_rows = part(visit.pools)
     charts = slow("charts", lambda: drawing.charts(queries.activity(source), now_of(source)))
     failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))

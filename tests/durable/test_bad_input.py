@@ -5,6 +5,7 @@ import sqlite3
 import pytest
 
 import tasc
+from tasc.admin.stored_jobs import problems
 from tests.cluster.proxy import Proxy
 from tests.durable.stage import Order, calls, note, on_postgres, on_sqlite, unstorable
 from tests.jobs.kit import Gate, echo, events, fail, path_of
@@ -125,6 +126,40 @@ def test_names_keys_arguments_and_errors_stay_data(node, clock, logs):
     assert "DROP TABLE" in str(failed.exception())
     with pytest.raises(tasc.UnknownJob):
         pool.job(HOSTILE)
+
+
+def test_after_a_rollback_a_job_with_a_new_argument_waits_and_undoes_nothing(node, clock):
+    old = node(handlers={"note": note, "ship": lambda order: order})
+    with old.group("undo") as group:
+        charge = group.queue("note", ("charged",), undo="note")
+        group.queue("ship", (1,), {"express": True}, after=charge)
+    clock.advance("10m")
+    assert ([job.status for job in group.jobs], calls) == (["success", "reschedule"], ["charged"])
+    [problem] = problems(old.runtime._engine.stored().jobs)
+    assert "unexpected keyword argument 'express'" in problem
+    old.runtime.stop()
+    node(handlers={"note": note, "ship": lambda order, express=False: express})
+    clock.advance("1m")
+    assert group.result(20) == ["charged", True]
+
+
+def test_arguments_that_do_not_fit_a_given_function_are_refused_at_once(node):
+    with pytest.raises(tasc.InvalidSetting, match="too many positional arguments"):
+        node().submit(note, 1, 2)
+
+
+def test_a_pool_that_no_node_has_is_a_problem_after_a_minute_unless_it_is_paused(node, clock):
+    runtime = node().runtime
+    (sms := runtime.client.pool("sms")).submit(note)
+    store = runtime._engine.stored().jobs
+    clock.advance("59s")
+    assert list(problems(store)) == []
+    clock.advance("61s")
+    assert list(problems(store)) == [
+        "pool sms has had a job waiting for 2m; start a node that has it"
+    ]
+    sms.pause()
+    assert list(problems(store)) == []
 
 
 def test_a_job_that_this_node_cannot_read_is_kept_and_runs_on_one_that_can(node, clock, logs):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import textwrap
 
 import django
@@ -13,7 +14,7 @@ import psycopg
 import pytest
 
 import tasc
-from tests.cli.programs import EXAMPLES, Program, run
+from tests.cli.programs import EXAMPLES, TASC, Program, run
 from tests.frameworks.serving import post, url_of
 from tests.waiting import eventually
 
@@ -247,6 +248,26 @@ def test_a_dropped_database_connection_costs_no_run(shop):
                 ).fetchone()[0]
             runs = client.history("plain") + client.history("count_on_the_loop")
     assert [run.outcome for run in runs] == ["ok"] * 8
+
+
+@on_sqlite
+def test_its_commands_find_its_own_node_and_no_other_program(shop):
+    with tempfile.TemporaryDirectory() as sockets:
+        shop.env["TMPDIR"] = sockets
+        with Program(*TASC, "run", EXAMPLES / "tasc.toml", env=shop.env) as stranger:
+            stranger.says("control_socket_opened")
+            assert "no runtime of this project" in shop.manage("tasc", "health", status=1)
+            with shop.node() as node:
+                node.says("control_socket_opened")
+                assert "db.tasc.sqlite3" in shop.manage("tasc", "health")
+
+
+@on_sqlite
+def test_a_task_whose_arguments_do_not_fit_this_code_is_kept(shop):
+    shop.shell("from shop.tasks import count_orders; count_orders.enqueue('a', since=2020)")
+    with shop.node() as node:
+        node.says("unexpected keyword argument 'since'")
+    assert "error" not in shop.jobs()
 
 
 def tasc_client(shop):

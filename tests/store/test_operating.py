@@ -9,6 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tasc
+from tasc.admin.commands import AdminRequest, perform
 from tasc.cli.commands import app
 from tests.console.test_prometheus import scraper
 from tests.store.stage import Point
@@ -39,6 +40,22 @@ def test_why_a_run_failed_can_be_read_with_no_node_up(nodes, clock, command):
     assert "job/good" not in failures
     [run] = json.loads(command("runs", "job/good", "--json").stdout)["runs"]
     assert (run["outcome"], run["node"], run["due"]) == ("ok", "a", at(3600).isoformat())
+
+
+def test_a_live_repl_reaches_the_task_of_a_scheduler_that_no_node_has(nodes, clock):
+    [a] = nodes.start("a", lambda *_: ("continue", 0), interval="1h")
+    a.client.schedule("renamed", "x", cron="* * * * *")
+    clock.advance()
+    assert perform(a._engine, AdminRequest("inspect", "renamed/x"))["status"] == "dormant"
+    perform(a._engine, AdminRequest("stop", "renamed"))
+    assert a.client.tasks("renamed") == []
+
+
+def test_a_config_file_stands_for_its_store(sqlite_url, tmp_path):
+    (config := tmp_path / "tasc.toml").write_text(f'[runtime]\nstore = "{sqlite_url}"')
+    with tasc.Client(sqlite_url) as client:
+        id = client.pool("p").queue("work").id
+    assert id in CliRunner().invoke(app, ["jobs", "--store", str(config)]).stdout
 
 
 def test_a_repl_on_the_store_steers_a_task_of_any_node(nodes, clock, command):

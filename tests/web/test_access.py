@@ -121,6 +121,12 @@ def test_no_filter_makes_a_page_fail(site, page, name, value):
     assert site.request(path).status in (200, 400, 404)
 
 
+def test_the_overview_names_a_job_that_no_node_can_run(site):
+    job = site.client.pool("mail").queue("of_a_later_release")
+    site.shows("/", "pool mail holds jobs that a node cannot run")
+    job.abort()
+
+
 def test_a_mounted_app_asks_authorize_and_a_reader_can_change_nothing(sqlite_url):
     with serving("mounted", sqlite_url) as site:
         site.client.schedule("count", "a")

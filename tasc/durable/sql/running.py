@@ -47,6 +47,10 @@ POOL_AGENDA = f"""SELECT (SELECT 1 {_waiting("0")} LIMIT 1), (SELECT 1 {_waiting
 OWNERS = f"""SELECT owner, count(*),
     EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.{NAMESPACE} AND s.id = owner)
     {_DOING} GROUP BY owner"""
+UNSERVED_FOR = f"""SELECT (SELECT {NOW} - due {_waiting("0")} LIMIT 1)
+    WHERE NOT EXISTS (SELECT 1 {_DOING})
+    AND NOT EXISTS (SELECT 1 FROM tasc_job_pool WHERE {POOL} AND (paused = 1 OR rate > 0))"""
+"""How long the next job has waited, if nothing runs and nothing holds it back."""
 HELD = f"SELECT CAST(id AS TEXT), claim {_DOING} AND owner = :session"
 
 # Reporting. The rows are those of `tasc.durable.outcomes`.

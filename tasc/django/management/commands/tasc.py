@@ -1,11 +1,14 @@
 """`manage.py tasc`: the commands of `tasc`, pointed at the project's runtime."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandParser
 
 from tasc.cli import main
+from tasc.django.project import rt
+from tasc.runtime import launcher_of
 
 _RUNTIME = "tasc.django:rt"
 
@@ -24,4 +27,7 @@ class Command(BaseCommand):
         defaults = {name: {"config": _RUNTIME} for name in ("run", "check")}
         if not any(word.startswith("--control") for word in words):
             defaults |= {name: {"store": _RUNTIME} for name in ("jobs", "runs", "web")}
+        is_on_a_store = any(word.startswith("--store") for word in words)
+        if isinstance(control := launcher_of(rt).settings.control, Path) and not is_on_a_store:
+            defaults |= {name: {"control": str(control)} for name in ("repl", "tree", "health")}
         main(words, "manage.py tasc", defaults)
