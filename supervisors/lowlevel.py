@@ -32,6 +32,7 @@ from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
 from supervisors.forks import after_fork, fork_safe_lock
 from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
 from supervisors.log import Log, log_queue
+from supervisors.signatures import signature_of
 from supervisors.supervision.base import ChildExit
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import record_of
@@ -81,6 +82,7 @@ __all__ = [
     "run_shielded",
     "safe_repr",
     "shielded_packages",
+    "signature_of",
     "snapshot_of",
     "summary",
     "suspend",

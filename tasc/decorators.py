@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
+from supervisors.lowlevel import signature_of
 from tasc.config.declared import DeclaredScheduler
 from tasc.errors import InvalidSetting
 from tasc.jobs.job import Job
@@ -31,7 +32,7 @@ class Queuer(Generic[P, T]):
         self, function: Callable[..., Any], pool: Callable[[], Pool], given: dict[str, Any]
     ) -> None:
         self._function, self._pool, self._given = function, pool, given
-        self._signature = inspect.signature(function, follow_wrapped=False)
+        self._signature = signature_of(function)
 
     def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         self._check(args, kwargs)

@@ -17,6 +17,7 @@ from supervisors.machines.transition import (
     next_event,
     transition,
 )
+from supervisors.signatures import signature_of
 from supervisors.supervision.tree import Described, Node
 
 
@@ -158,7 +159,7 @@ class StateMachine(Actor, Described):
 
 def _takes_event_and_data(method: Any) -> bool:
     try:
-        inspect.signature(method).bind("self", "event", "data")
+        signature_of(method, follow_wrapped=True).bind("self", "event", "data")
     except TypeError:
         return False
     return True

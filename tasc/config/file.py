@@ -1,14 +1,13 @@
 """What a config file declares. It is checked whole before anything starts."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
 from supervisors import Child, InvalidSpec
-from supervisors.lowlevel import safe_repr, summary
+from supervisors.lowlevel import safe_repr, signature_of, summary
 from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
 from tasc.config.table import Table
 from tasc.errors import ConfigError, InvalidSetting, suggest
@@ -218,7 +217,7 @@ def _check_args(table: Table, target: Any, reference: object) -> None:
     if not isinstance(args, list | dict):
         table.fail("args", args, f"give a list or a table, such as [{safe_repr(args)}]")
     try:
-        signature = inspect.signature(target, follow_wrapped=False)
+        signature = signature_of(target)
     except (TypeError, ValueError):  # It is no function, or one written in C.
         return
     try:

@@ -7,7 +7,7 @@ from datetime import UTC, tzinfo
 from typing import Any, Literal, TypedDict, get_args
 
 from supervisors import Backoff
-from supervisors.lowlevel import NOT_UNDER_GEVENT, summary
+from supervisors.lowlevel import NOT_UNDER_GEVENT, signature_of, summary
 from tasc.errors import InvalidSetting, WorkerDied
 from tasc.execution import gevent
 from tasc.execution.bottlenecks import CORES
@@ -210,7 +210,7 @@ def _check_behaviour(behaviour: Any) -> None:
 
 def accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        signature_of(function).bind(*arguments)
     except TypeError:
         return False
     except ValueError:  # It is written in C, and does not say.
