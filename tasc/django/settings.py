@@ -70,6 +70,15 @@ def is_under_test() -> bool:
     return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
+def _keep_mail_in_memory() -> None:
+    """As Django's test runner does in its own process."""
+    backend = "django.core.mail.backends.locmem.EmailBackend"
+    if django.VERSION >= (6, 1) and hasattr(settings, "MAILERS"):  # It overrules `EMAIL_BACKEND`.
+        settings.MAILERS = {alias: {"BACKEND": backend} for alias in settings.MAILERS}
+    else:
+        settings.EMAIL_BACKEND = backend
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Setup:
     own: Callable[[], object] | None
@@ -86,7 +95,8 @@ class _Setup:
 
         for alias, name in self.test_databases.items():
             settings.DATABASES[alias]["NAME"] = name
-            settings.EMAIL_BACKEND = "django.core.mail.backends.locmem.EmailBackend"
+        if self.test_databases:
+            _keep_mail_in_memory()
         if not apps.ready:  # As in a worker process.
             django.setup()
         if self.own is not None:
