@@ -195,7 +195,8 @@ class TaskStore:
         scheduler = str(shown_part(scheduler_of(key)))
         rows, found = self._connections.use(lambda db: db.runs(key, limit, failed)), []
         for position, _, body in rows:
-            with contextlib.suppress(ValueError, TypeError, OverflowError):  # It is damaged.
+            # It may be damaged.
+            with contextlib.suppress(ValueError, msgspec.DecodeError, TypeError, OverflowError):
                 id, *fields = msgspec.json.decode(body)
                 record = RunRecord(*fields[: len(RunRecord._fields)])
                 found.append(

@@ -105,7 +105,7 @@ class Server:
             if len(line) > sockets.MAX_REQUEST_BYTES:
                 raise ValueError("it is over 1 MiB")
             request = msgspec.json.decode(line, type=AdminRequest)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
             remedy = 'send one line such as {"command": "tree", "argument": ""}'
             _send(client, {"ok": False, "error": f"bad request ({error}); {remedy}"})
             return

@@ -213,3 +213,13 @@ def test_an_id_or_args_that_cannot_be_stored_fail_that_one_call(nodes, clock):
 def test_the_longest_lease_is_held(url):
     with tasc.Runtime(url, namespace="long lease", lease="36500 days") as rt:
         assert link_of(rt).problem is None
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_run_whose_record_is_no_json_is_left_out_of_the_history(nodes, clock, tmp_path):
+    [a] = nodes.start("a", interval="1m")
+    nodes.schedule([a])
+    clock.advance("2m")
+    damage = "UPDATE tasc_run SET body = '[' WHERE rowid = (SELECT min(rowid) FROM tasc_run)"
+    run_sql(tmp_path / "tasc.db", damage)
+    assert len(a.client.history("job", "t")) == 1
