@@ -1,6 +1,7 @@
 """Running a statement on a caller's own connection to PostgreSQL, whichever library it is from.
 
-Nothing here commits, and the library's errors reach the caller as they are.
+Nothing here commits, and the library's errors reach the caller as they are. Each statement must
+return rows, since in psycopg's pipeline mode a cursor cannot tell beforehand whether it has any.
 """
 
 import functools
@@ -53,13 +54,13 @@ def _as_tuples(rows: Any) -> Rows:
 def _with_cursor(connection: Any, statement: str, values: Values) -> Rows:
     with connection.cursor() as cursor:
         cursor.execute(*_spelt(statement, values, "%({name})s"))
-        return _as_tuples(cursor.fetchall() if cursor.description else ())
+        return _as_tuples(cursor.fetchall())
 
 
 async def _with_async_cursor(connection: Any, statement: str, values: Values) -> Rows:
     async with connection.cursor() as cursor:
         await cursor.execute(*_spelt(statement, values, "%({name})s"))
-        return _as_tuples(await cursor.fetchall() if cursor.description else ())
+        return _as_tuples(await cursor.fetchall())
 
 
 async def _with_asyncpg(connection: Any, statement: str, values: Values) -> Rows:
@@ -75,10 +76,8 @@ def _execute(connection: Any, statement: str, values: Values) -> Any:
 
 
 def _with_sqlalchemy(connection: Any, statement: str, values: Values) -> Rows:
-    result = _execute(connection, statement, values)
-    return _as_tuples(result if result.returns_rows else ())
+    return _as_tuples(_execute(connection, statement, values))
 
 
 async def _with_async_sqlalchemy(connection: Any, statement: str, values: Values) -> Rows:
-    result = await _execute(connection, statement, values)
-    return _as_tuples(result if result.returns_rows else ())
+    return _as_tuples(await _execute(connection, statement, values))

@@ -145,7 +145,7 @@ class JobStore:
     def _for_caller(self, draft: Draft) -> list[Statement]:
         values = self._keys_of(draft) | {"notifies": int(self._should_notify())}
         values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
-        with_keys = queueing.FREE_KEYS, queueing.ADD_AT_ONCE, queueing.KEY_HOLDERS
+        with_keys = f"{queueing.FREE_KEYS} RETURNING 1", queueing.ADD_AT_ONCE, queueing.KEY_HOLDERS
         return [(each, values) for each in (with_keys if draft.keys else with_keys[1:2])]
 
     def _keys_of(self, draft: Draft) -> dict[str, object]:

@@ -118,6 +118,18 @@ def test_so_it_is_for_async_connections(client, node, url, kind):
     assert len(pool.jobs()) == 2
 
 
+def test_a_key_is_taken_once_in_psycopgs_pipeline_mode(client, url):
+    pool = client.pool("p")
+
+    async def in_async_pipeline():
+        async with await psycopg.AsyncConnection.connect(url) as connection, connection.pipeline():
+            return await pool.aqueue(echo, key="k", connection=connection)
+
+    with psycopg.connect(url) as connection, connection.pipeline():
+        job = pool.queue(echo, key="k", connection=connection)
+    assert pool.jobs() == [job] == [asyncio.run(in_async_pipeline())]
+
+
 def test_so_it_is_under_django(client, url):
     done = run(sys.executable, "-c", DJANGO, url)
     assert done.stderr == ""
