@@ -85,6 +85,9 @@ class PostgresDatabase(Database):
         self._db.close()
 
     def _prepare(self) -> None:
+        if self._db.info.server_version < 120000:  # 12 is not promised, but has all that is used.
+            version = self._db.info.parameter_status("server_version")
+            raise StoreError(f"{self.url}: PostgreSQL {version} is too old; use 13 or later")
         if (encoding := self._db.info.parameter_status("server_encoding")) != "UTF8":
             raise StoreError(f"{self.url} is encoded in {encoding}; create a database in UTF8")
         # A pooler has a process id of its own. It keeps no lock or setting past a transaction.

@@ -142,6 +142,12 @@ def test_a_database_of_a_newer_format_is_refused_and_left_unchanged(postgres):
     assert postgres.PASSWORD not in str(refusal.value)
 
 
+def test_a_server_that_is_too_old_is_refused_with_the_remedy(postgres_url, monkeypatch):
+    monkeypatch.setattr(psycopg.ConnectionInfo, "server_version", 110005)
+    with pytest.raises(StoreError, match=r"PostgreSQL .* is too old; use 13 or later"):
+        tasc.Runtime(postgres_url).start()
+
+
 def test_a_relative_path_names_the_same_file_after_a_change_of_directory(
     tmp_path, monkeypatch, clock
 ):
