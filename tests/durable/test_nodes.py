@@ -75,6 +75,7 @@ def report_when_deposed(workers, client, sql, tmp_path, **options):
     owner = workers.start("a", **options)
     owner.says("began")
     owner.pause()
+    owner.await_freeze()  # Else its job may yet see the file, and end.
     (tmp_path / "go").touch()
     heir = workers.start("b", **options)
     assert job.result(PATIENCE) == "b"
