@@ -60,6 +60,8 @@ def test_a_file_that_is_held_in_wal_mode_works_or_is_named(sqlite_url, tmp_path)
     ["password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key"],
 )
 def test_no_secret_of_a_url_is_shown(option):
+    if option.encode() not in {each.keyword for each in psycopg.pq.Conninfo.get_defaults()}:
+        pytest.skip("this libpq is older than the option")
     shown = repr(tasc.Client(f"postgresql://me@127.0.0.1/db?sslmode=require&{option}=hunter2"))
     assert "hunter2" not in shown
     assert "sslmode=require" in shown
