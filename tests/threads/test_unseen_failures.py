@@ -197,8 +197,9 @@ print("structlog" in sys.modules)
     assert ("runtime_started" in done.stderr, done.stdout) == (True, "False\n")
 
 
-def test_an_event_of_a_public_call_sees_the_callers_context_variables(caplog):
+def test_an_event_of_a_public_call_sees_the_callers_context_variables(caplog, monkeypatch):
     request, seen = contextvars.ContextVar("request"), {}
+    monkeypatch.setattr(caplog.handler, "filters", [])  # Later tests have the same handler.
     caplog.handler.addFilter(lambda record: seen.setdefault(record.msg, request.get(None)))
     request.set(7)
     with caplog.at_level(logging.INFO, "tasc"), tasc.Runtime() as rt:
