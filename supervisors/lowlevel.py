@@ -31,6 +31,7 @@ from supervisors.actors.timers import Timer, Timers
 from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
 from supervisors.forks import after_fork, fork_safe_lock
 from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
+from supervisors.locks import guarded
 from supervisors.log import Log, log_queue
 from supervisors.signatures import signature_of
 from supervisors.supervision.base import ChildExit
@@ -68,6 +69,7 @@ __all__ = [
     "fork_safe_lock",
     "format_traceback",
     "formattable",
+    "guarded",
     "is_clean",
     "is_coroutine",
     "is_patched_by_gevent",

@@ -1,0 +1,48 @@
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from supervisors.locks import guarded
+
+either_kind = pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
+
+
+def is_free(lock):
+    def probe():
+        if is_taken := lock.acquire(blocking=False):
+            lock.release()
+        return is_taken
+
+    with ThreadPoolExecutor(1) as other:
+        return other.submit(probe).result()
+
+
+@either_kind
+def test_a_lock_is_held_inside_the_block_alone(kind):
+    lock = guarded(kind())
+    for _ in range(2):
+        with lock:
+            assert not is_free(lock)
+        assert is_free(lock)
+
+
+@either_kind
+def test_an_interrupt_after_any_call_leaves_it_free(kind):
+    def interrupt(_frame, event, function):
+        if event == "c_return" and function is not sys.setprofile:
+            raise KeyboardInterrupt
+
+    def take():
+        sys.setprofile(interrupt)
+        try:
+            with lock:
+                pass
+        finally:
+            sys.setprofile(None)
+
+    lock = guarded(kind())
+    with pytest.raises(KeyboardInterrupt):
+        take()
+    assert is_free(lock)
