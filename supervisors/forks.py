@@ -4,6 +4,8 @@ import os
 import threading
 from collections.abc import Callable
 
+from supervisors.locks import guarded
+
 _CAN_FORK = hasattr(os, "register_at_fork")
 
 
@@ -15,7 +17,7 @@ def after_fork(reset: Callable[[], object]) -> None:
 
 def fork_safe_lock() -> threading.RLock:
     """A lock that no other thread holds at a fork, where it would stay held for ever."""
-    lock = threading.RLock()
+    lock = guarded(threading.RLock())
     if _CAN_FORK:
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release

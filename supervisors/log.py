@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+from supervisors.locks import guarded
 from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
 
 MAX_QUEUED = 100_000
@@ -35,7 +36,7 @@ class LogQueue:
         """Start empty. A forked child must not repeat its parent's events."""
         self._writes: deque[Callable[[], object]] = deque()
         self._dropped = 0
-        self._writing = threading.Lock()  # Two writers at once would reorder the events.
+        self._writing = guarded(threading.Lock())  # Two writers at once would reorder the events.
 
     def write_through(self, submit: Callable[[Callable[[], object]], object]) -> None:
         self._submit = submit

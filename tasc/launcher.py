@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from supervisors import ActorSystem, Clock
-from supervisors.lowlevel import block, run_or_repair, run_shielded
+from supervisors.lowlevel import block, guarded, run_or_repair, run_shielded
 from tasc.config.declarations import Declarations
 from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler
 from tasc.engine import applying
@@ -55,11 +55,13 @@ class Launcher:
         self._has_started_pools = False
         """From then on, a decorator starts what it declares."""
         # The locks are taken in this order.
-        self._starting = threading.RLock()  # A second `start` must wait for the first to end.
+        # A second `start` must wait for the first to end.
+        self._starting = guarded(threading.RLock())
         # A start must neither miss what a decorator declares, nor start it too. No user code runs
         # under this, since that may import a module with decorators on another thread.
-        self._declaring = threading.RLock()
-        self._making = threading.RLock()  # Two threads must not make an engine or a client each.
+        self._declaring = guarded(threading.RLock())
+        # Two threads must not make an engine or a client each.
+        self._making = guarded(threading.RLock())
 
     def open_control_socket(self, path: Path) -> None:
         """At the start."""

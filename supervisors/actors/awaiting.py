@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors.actors.loop import AnyCoroutine, EventLoop, cancel_soon
 from supervisors.actors.workers import Workers
+from supervisors.locks import guarded
 
 if TYPE_CHECKING:
     import asyncio
@@ -30,7 +31,7 @@ class AsyncStep:
         self._task: asyncio.Task[Any] | None = None
         self._is_cancelled = self._is_over = False
         # A late `mark_busy` must not follow the end, or a manual clock would wait for ever.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def start(self) -> None:
         self.mark_busy()

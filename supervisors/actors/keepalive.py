@@ -6,6 +6,7 @@ import threading
 from supervisors.actors.waiting import Wakeup
 from supervisors.forks import after_fork
 from supervisors.interrupts import run_shielded
+from supervisors.locks import guarded
 from supervisors.log import EXIT_TIMEOUT, log_queue
 
 
@@ -20,7 +21,7 @@ class KeepAlive:
         self._running = False
         self._wakeup = Wakeup()
         # A holder that arrives as the thread ends must either keep it or start the next.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def hold(self, holder: object) -> None:
         with self._lock:

@@ -12,6 +12,7 @@ from contextvars import Context
 from types import GeneratorType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from supervisors.locks import guarded
 from supervisors.log import log
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ class EventLoop:
         self._incoming: deque[tuple[Awaiter, AnyCoroutine, Context]] = deque()
         self._started: set[asyncio.Task[Any]] = set()  # The loop holds them only weakly.
         self._is_borrowed = self._is_notified = self._has_stopped = self.is_closed = False
-        self._starting = threading.Lock()  # Two first coroutines must not start a loop each.
+        # Two first coroutines must not start a loop each.
+        self._starting = guarded(threading.Lock())
 
     def borrow(self, loop: asyncio.AbstractEventLoop) -> None:
         """On that loop's thread, and before the first coroutine."""

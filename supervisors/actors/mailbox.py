@@ -17,6 +17,7 @@ from supervisors.actors.future import answer
 from supervisors.actors.lifetime import Lifetime, Reason, creation_lock
 from supervisors.actors.pykka_compat import Envelope, Stop
 from supervisors.errors import MailboxFull
+from supervisors.locks import guarded
 
 # A deque weighs more than the rest of an actor, so each makes its own only when first needed.
 NO_QUEUE: deque[Any] = deque(maxlen=0)
@@ -61,7 +62,7 @@ class Limit:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lock = threading.RLock()  # Two senders must not both take the last place.
+        self._lock = guarded(threading.RLock())  # Two senders must not both take the last place.
 
     def admit(self, inbox: Any, message: object, put: Callable[[Any], object], entry: Any) -> None:
         with self._lock:

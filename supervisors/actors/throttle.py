@@ -3,6 +3,7 @@
 import threading
 
 from supervisors.actors.timers import Timer, Timers
+from supervisors.locks import guarded
 from supervisors.log import Log
 
 
@@ -18,7 +19,8 @@ class Throttle:
         self._fields = fields
         self._counts: dict[str, int] = {}
         self._window: Timer | None = None
-        self._lock = threading.Lock()  # A count added during a flush would never be reported.
+        # A count added during a flush would never be reported.
+        self._lock = guarded(threading.Lock())
 
     def emit(self, level: int, event: str, **fields: object) -> None:
         with self._lock:

@@ -15,6 +15,7 @@ from typing import Any
 
 from supervisors.actors.waiting import Wakeup
 from supervisors.interrupts import run_shielded
+from supervisors.locks import guarded
 from supervisors.log import log
 
 MAX_SLEEP = 1.0  # Bounds how late a jump of the wall clock, or a suspend, is noticed.
@@ -108,7 +109,8 @@ class Timers:
         self._next_step = _Timeline(self._monotonic)
         self._order = itertools.count()
         self._wakeup = Wakeup()
-        self._has_thread = threading.Lock()  # Two first timers must not start a thread each.
+        # Two first timers must not start a thread each.
+        self._has_thread = guarded(threading.Lock())
         self._closed = False
         self._step_watchers: list[Callable[[], object]] = []
         self._wall_offset = self._wall_time() - self._monotonic()

@@ -9,6 +9,7 @@ import pykka
 from supervisors.actors.lifetime import Lifetime
 from supervisors.actors.throttle import Throttle
 from supervisors.errors import MailboxFull
+from supervisors.locks import guarded
 from supervisors.log import log
 from supervisors.supervision.named_ref import NamedRef
 from supervisors.supervision.policy import require_seconds
@@ -24,7 +25,8 @@ class Delayed:
         self._system, self._seconds = system_of(ref), seconds
         self._letter: tuple[AnyRef, object] | None = ref, message
         self._full_log = Throttle(log, self._system.timers) if repeats else None
-        self._lock = threading.RLock()  # No message may be sent after `cancel` has returned.
+        # No message may be sent after `cancel` has returned.
+        self._lock = guarded(threading.RLock())
         with self._lock:
             send = Delayed._send_and_repeat if repeats else Delayed._send
             self._timer = self._system.timers.after(seconds, send, self)

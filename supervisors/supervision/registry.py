@@ -13,6 +13,7 @@ from supervisors.actors.lifetime import Lifetime
 from supervisors.actors.system import ActorSystem
 from supervisors.actors.throttle import Throttle
 from supervisors.errors import AlreadyRegistered, MailboxFull
+from supervisors.locks import guarded
 from supervisors.log import log
 from supervisors.supervision.named_ref import NamedRef
 from supervisors.supervision.signals import AnyRef, lasting_lifetime_of
@@ -45,7 +46,7 @@ class Registry:
         self._tables: dict[Hashable, dict[Hashable, _Entry]] = {}
         """The entries of each group by their lifetimes, and those of `_NAMES` by name."""
         # Two actors must not take one name, nor an actor's end drop its successor's entry.
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._on_end = self._drop  # Bound once, for all entries.
         self._full_log = Throttle(log, ActorSystem.default().timers)
 

@@ -18,6 +18,7 @@ from supervisors.actors.system import ActorSystem
 from supervisors.actors.threaded import ForeignLifetime
 from supervisors.errors import InvalidSpec, MailboxFull
 from supervisors.interrupts import run_shielded
+from supervisors.locks import guarded
 from supervisors.log import log_queue
 from supervisors.supervision.child_ref import ChildRef
 from supervisors.supervision.named_ref import NamedRef
@@ -83,7 +84,8 @@ class Monitor:
         self._lifetimes = (lasting_lifetime_of(self._watcher), lifetime_of(target))
         self._sent: Envelope[Any] | None = None
         self._active = True
-        self._lock = threading.Lock()  # No `Down` may be queued after `cancel` has returned.
+        # No `Down` may be queued after `cancel` has returned.
+        self._lock = guarded(threading.Lock())
         self._lifetimes[0].watch(self, lambda _reason: self.cancel())
         self._lifetimes[1].watch((self, "target"), self._send_down)
         if not self._active:  # The watcher ended before the target was watched.

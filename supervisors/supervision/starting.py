@@ -14,6 +14,7 @@ from supervisors.actors.future import Future
 from supervisors.actors.mailbox import Runner
 from supervisors.actors.workers import OwnThread
 from supervisors.errors import StartFailed
+from supervisors.locks import guarded
 from supervisors.supervision import deadlocks
 from supervisors.supervision.child import Child, Sibling
 from supervisors.supervision.child_record import ChildRecord, record_of
@@ -111,7 +112,7 @@ class _Wait:
             above = record_of(above.supervisor)
         # The work, a kill and the deadline race to end the wait. After that, work that is late
         # must not take the role of the supervisors' thread.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def run_on(self, runner: Runner, work: Callable[[], object]) -> None:
         """Deadlock detection treats its thread as that of the waiting supervisors."""

@@ -3,6 +3,7 @@
 import threading
 from typing import Protocol
 
+from supervisors.lowlevel import guarded
 from tasc.cluster.edits import EditContext
 from tasc.cluster.mirror import Mirror, StoredChange, scheduler_of
 from tasc.cluster.outbox import Intent, Outbox
@@ -32,7 +33,8 @@ class Replica:
         """Marks the batch in flight."""
         self.is_in_doubt = False
         """True if the mirror may differ from the store in a way that the log will not mend."""
-        self.lock = threading.RLock()  # A replay must not fall between a change and its delivery.
+        # A replay must not fall between a change and its delivery.
+        self.lock = guarded(threading.RLock())
 
     def add_listener(self, scheduler: str, listener: ChangeListener) -> None:
         with self.lock:

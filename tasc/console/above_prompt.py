@@ -9,6 +9,8 @@ from typing import TextIO, cast
 
 from prompt_toolkit.application import in_terminal
 
+from supervisors.lowlevel import guarded
+
 
 class AbovePrompt(io.TextIOBase):
     """Holds text until the prompt shows it. Once released, it writes straight to the terminal.
@@ -23,7 +25,7 @@ class AbovePrompt(io.TextIOBase):
         self._is_released = False
         # A new message must not overtake those that the prompt's thread is writing. While the
         # terminal takes nothing, it also keeps writers from piling text up.
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
 
     @property
     def encoding(self) -> str:  # type: ignore[override]

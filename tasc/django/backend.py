@@ -12,6 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
+from supervisors.lowlevel import signature_of
 from tasc.client import stored_of
 from tasc.context import current
 from tasc.django.project import rt
@@ -75,7 +76,7 @@ class _Handler(functools.partial[Any]):
         """The task's own, so that a node keeps a job whose arguments do not fit it."""
         task = import_string(self.args[0])
         function = functools.partial(task.func, *[None] * task.takes_context)
-        return inspect.signature(function, follow_wrapped=False)
+        return signature_of(function)
 
 
 @functools.cache

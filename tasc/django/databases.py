@@ -8,6 +8,7 @@ from typing import Any
 from asgiref.sync import SyncToAsync
 from django.db import connections
 
+from supervisors.lowlevel import guarded
 from tasc.execution.blocking import is_on_a_loop
 
 _lent: list[Any] = []
@@ -19,7 +20,8 @@ _borrower: object = None
 _turn_changed = threading.Condition()
 
 _coroutines = 0
-_counting = threading.Lock()  # Loops on other threads must queue their tidying in counted order.
+# Loops on other threads must queue their tidying in counted order.
+_counting = guarded(threading.Lock())
 
 
 def with_fresh_connections(_current: object) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Container
 from typing import Any, Self, TypeVar
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import guarded
 from tasc.durable import values
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import steering
@@ -32,7 +33,7 @@ class StoredFuture(JobFuture):
 
     def __init__(self, watcher: Watcher, id: str, name: str, pool: str, handle: object) -> None:
         JobState.__init__(self)
-        self.id, self.name, self.pool, self.lock = id, name, pool, RLock()
+        self.id, self.name, self.pool, self.lock = id, name, pool, guarded(RLock())
         self.watcher, self.handle = watcher, weakref.ref(handle)
         self.ended_as = self.result = self.error = None
         self.callbacks = self._waiters = self._future_waiters = None

@@ -7,7 +7,7 @@ import weakref
 from typing import Protocol
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Timer, after_fork
+from supervisors.lowlevel import Timer, after_fork, guarded
 from tasc.durable.rows import JobRow
 from tasc.durable.sql import reading
 from tasc.durable.store import JobStore
@@ -47,7 +47,8 @@ class Watcher:
     def start_afresh(self) -> None:
         self._timer: Timer | None = None
         self._is_woken = False
-        self._polling = threading.Lock()  # An older read must not be applied after a newer one.
+        # An older read must not be applied after a newer one.
+        self._polling = guarded(threading.Lock())
         self._watched.clear()
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from supervisors.lowlevel import (
     Lifetime,
     Waiters,
     block,
+    guarded,
     lifetime_of,
     log_queue,
     run_shielded,
@@ -87,7 +88,7 @@ class Engine:
     ) -> None:
         self.settings, self.env, self.stored = settings, env, stored
         self.declarations = declarations
-        self.applying = threading.RLock()
+        self.applying = guarded(threading.RLock())
         """A start and each reload must see what the others have started."""
         self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
@@ -110,8 +111,8 @@ class Engine:
         self._deadline, self._wound_down = Deadline(), Lifetime()
         # Two schedulers or pools must not take one name, or miss a stop. Their branch is asked
         # under it too, so that it hears of a name's starts and stops in the same order.
-        self._naming = threading.RLock()
-        self._starting = threading.Lock()  # A stop must see the whole tree, or none of it.
+        self._naming = guarded(threading.RLock())
+        self._starting = guarded(threading.Lock())  # A stop must see the whole tree, or none of it.
 
     def start(self, services: Sequence[Service]) -> None:
         with self._starting:

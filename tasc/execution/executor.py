@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 from contextvars import Context
 from typing import Protocol
 
-from supervisors.lowlevel import Timer, Waiters, block, is_coroutine, wake_all
+from supervisors.lowlevel import Timer, Waiters, block, guarded, is_coroutine, wake_all
 from tasc.errors import Stuck, TimedOut
 from tasc.execution import hooks
 from tasc.execution.bottlenecks import ProcessTimeouts
@@ -60,7 +60,7 @@ class Executor:
         self._warned_of: set[str] = set()
         self._process_timeouts = ProcessTimeouts()
         # Off the hot path. It orders a timeout, a cancellation and a late return of one call.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def submit(self, call: Call) -> None:
         try:

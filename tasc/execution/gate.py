@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import guarded
 
 TOKEN_TOLERANCE = 1e-3
 """A token this close to whole counts as whole, since times are rounded to a microsecond."""
@@ -19,7 +20,7 @@ class Gate:
         self._timers, self._now, self._on_open = system.timers, system.clock.monotonic, on_open
         self._rate, self._burst = rate, burst
         self._tokens, self._filled_at = float(burst), self._now()
-        self._lock = threading.Lock()  # Two workers must not spend one token.
+        self._lock = guarded(threading.Lock())  # Two workers must not spend one token.
 
     @property
     def is_shut(self) -> bool:

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from supervisors.lowlevel import after_fork, summary
+from supervisors.lowlevel import after_fork, guarded, summary
 from tasc.errors import TascError, WorkerDied
 from tasc.execution import gevent, worker
 from tasc.execution.call import Call, running_call
@@ -46,7 +46,8 @@ class ProcessHost:
         self._pipe: Any = None
         self._hooks: tuple[bytes, bytes]
         """The setups and `around`, packed apart, since loading the second may need the first."""
-        self._sending = threading.Lock()  # A signal must not land in the middle of an order.
+        # A signal must not land in the middle of an order.
+        self._sending = guarded(threading.Lock())
         self.is_alive = True
         self.calls = 0
 

@@ -5,7 +5,7 @@ import threading
 from typing import Self
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Timer, Waiters, block, suspend, wake_all
+from supervisors.lowlevel import Timer, Waiters, block, guarded, suspend, wake_all
 from tasc.execution.call import Call
 
 
@@ -22,7 +22,7 @@ class Sleep:
         self._over = seconds <= 0
         # If the timer fires before the sleep starts, the call must stay marked busy, or
         # `ManualClock` advances too early.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def __enter__(self) -> Self:
         if 0 < self._seconds < math.inf:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Container
 
+from supervisors.lowlevel import guarded
 from tasc.execution.call import Call
 
 
@@ -16,7 +17,8 @@ class Slots:
         """The calls that have lent their slot. A coroutine can be in several waits at once."""
         self._owed = 0
         """How many calls went on after a wait though no slot was free."""
-        self._lock = threading.Lock()  # A call may time out while it lends or reclaims its slot.
+        # A call may time out while it lends or reclaims its slot.
+        self._lock = guarded(threading.Lock())
 
     @property
     def lent(self) -> int:

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import format_traceback, safe_repr, summary
+from supervisors.lowlevel import format_traceback, guarded, safe_repr, summary
 from tasc.errors import RemoteError, TascError
 from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo, running_call, tidied
@@ -79,7 +79,7 @@ class _Worker:
             own_hooks = pickle.loads(around)
         except Exception as error:  # Each call reports it, which a death here could not.
             self._failure, own_hooks = error, ()
-        self._sending = threading.Lock()  # The call's own threads may log at once.
+        self._sending = guarded(threading.Lock())  # The call's own threads may log at once.
         self._orders: SimpleQueue[_Order | None] = SimpleQueue()
         self._executor = Executor(ExecutionEnv(ActorSystem.default(), own_hooks=own_hooks), 1)
 

@@ -5,7 +5,7 @@ import logging
 import threading
 from typing import Any
 
-from supervisors.lowlevel import Timer, Waiters, wake_all
+from supervisors.lowlevel import Timer, Waiters, guarded, wake_all
 from tasc.errors import TascError
 from tasc.jobs import lifecycle as to
 from tasc.jobs.dispatcher import Dispatcher
@@ -42,7 +42,8 @@ class GroupRun:
         self._unknown: list[JobRecord] = []
         self._rollback: Rollback | None = None
         self._timer: Timer | None = None
-        self._lock = threading.RLock()  # Members end on many threads, and one must be the last.
+        # Members end on many threads, and one must be the last.
+        self._lock = guarded(threading.RLock())
 
     def has_ended(self) -> bool:
         return self.status in ENDS

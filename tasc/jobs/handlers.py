@@ -1,12 +1,11 @@
 """The functions that a durable pool may run, and the names by which a store knows them."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from types import MethodType
 from typing import Any
 
-from supervisors.lowlevel import safe_repr
+from supervisors.lowlevel import safe_repr, signature_of
 from tasc.errors import suggest
 from tasc.settings import names, options
 
@@ -52,7 +51,7 @@ def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) 
 @functools.lru_cache(1024)
 def _misfit(handler: Callable[..., Any], count: int, /, *keywords: str) -> str | None:
     try:
-        signature = inspect.signature(handler, follow_wrapped=False)
+        signature = signature_of(handler)
     except Exception:  # It is written in C, and does not say.
         return None
     try:

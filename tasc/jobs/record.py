@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from supervisors.lowlevel import Timer
+from supervisors.lowlevel import Timer, guarded
 from tasc.execution.call import Call
 from tasc.execution.executor import Executor
 from tasc.jobs.future import JobFuture
@@ -74,7 +74,7 @@ class JobRecord(JobFuture):
         self, owner: JobOwner, work: Any, settings: JobSettings, new_handle: Callable[..., Any]
     ) -> None:
         JobState.__init__(self)
-        self.id, self.lock, self.handle = next(_ids), RLock(), new_handle(self)
+        self.id, self.lock, self.handle = next(_ids), guarded(RLock()), new_handle(self)
         self.name = getattr(work[0], "__qualname__", None) or _name_of(work[0])
         self.owner, self.work, self.settings = owner, work, settings
         self.takes_results, self.is_in_doubt, self.abandoned = False, False, ()

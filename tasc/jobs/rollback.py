@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from supervisors.lowlevel import Timer
+from supervisors.lowlevel import Timer, guarded
 from tasc.errors import TascError
 from tasc.jobs.attempt import JobCall
 from tasc.jobs.dispatcher import Dispatcher, with_results
@@ -84,7 +84,7 @@ class Rollback:
         self._on_end = on_end
         self._call: _UndoCall | None = None
         self._timer: Timer | None = None
-        self._lock = threading.RLock()  # A stop can come at the same moment as an outcome.
+        self._lock = guarded(threading.RLock())  # A stop can come at the same moment as an outcome.
 
     def undo_next(self) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import guarded
 from tasc.execution.fair import fairly
 from tasc.jobs import lifecycle as to
 from tasc.jobs.job import Job
@@ -38,7 +39,8 @@ class JobTable:
         self.group_keys: dict[Hashable, Any] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
-        self.admitting = threading.RLock()  # Two callers must not take one key or the last place.
+        # Two callers must not take one key or the last place.
+        self.admitting = guarded(threading.RLock())
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_SUMMARIES)
         self._timers, self._now = system.timers, system.clock.time
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from supervisors.lowlevel import guarded
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
 from tasc.store import dialects, sql
@@ -26,7 +27,7 @@ except ImportError:
 _CACHE_KIB = 8192  # A commit of 500 runs with their histories overflows the default.
 _lock_files: set[int] = set()
 # A child forked inside a transaction would think its locks held for ever, or roll it back.
-_no_fork = threading.RLock()
+_no_fork = guarded(threading.RLock())
 
 
 def _after_fork() -> None:

@@ -14,6 +14,7 @@ from supervisors.lowlevel import (
     Reason,
     backlog_of,
     fork_safe_lock,
+    guarded,
     lasting,
     lifetime_of,
     tell_past_limit,
@@ -134,7 +135,7 @@ class MailboxSubscription(Receiver):
         self._spared = _EMPTY
         """Notices that were older than a dropped message, and the `Lagged` among them."""
         # A reader must not get between a drop and its `Lagged`.
-        self._lock = _DETACHED_LOCK if detached else threading.Lock()
+        self._lock = _DETACHED_LOCK if detached else guarded(threading.Lock())
 
     def get(self, timeout: float | None = None) -> Any:
         self._check_may_block(timeout, "get")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Timers
+from supervisors.lowlevel import Timers, guarded
 from tasc.errors import Stuck
 from tasc.execution.executor import Executor
 from tasc.schedules.rules import Rule, Rules
@@ -25,7 +25,7 @@ class HeldIds:
         self.holders: dict[Hashable, set[object]] = {}
         self._on_free = on_free
         # Releasing an id's last holder drops its set, which must not lose one added meanwhile.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def hold(self, task_id: Hashable, holder: object) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
-from supervisors.lowlevel import format_traceback
+from supervisors.lowlevel import format_traceback, guarded
 from tasc.errors import shortened
 from tasc.settings import options
 from tasc.subscriptions.subscription import ALL
@@ -85,7 +85,8 @@ class History:
         self._by_task: tuple[dict[Hashable, list[tuple[int, RunRecord]]], ...] = ({}, {})
         """The other runs and the failures. In each, the task that ran last comes last."""
         self._ended: dict[Hashable, None] = {}
-        self._lock = threading.Lock()  # A reader walks the dicts while workers add to them.
+        # A reader walks the dicts while workers add to them.
+        self._lock = guarded(threading.Lock())
 
     def add(self, task_id: Hashable, record: RunRecord) -> None:
         with self._lock:

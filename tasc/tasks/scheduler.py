@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Container, Hashable, Iterator
 from typing import Any, Protocol, TypeVar
 
-from supervisors.lowlevel import Reason, run_or_repair, run_shielded, safe_repr
+from supervisors.lowlevel import Reason, guarded, run_or_repair, run_shielded, safe_repr
 from tasc.errors import (
     AlreadyScheduled,
     InvalidSetting,
@@ -112,7 +112,7 @@ class Scheduler:
         self._starts_without_user_code = spec.starts_without_user_code
         self._epochs = itertools.count(int.from_bytes(os.urandom(7)))
         self._joined_during_run: set[Task] = set()
-        self._evicting = threading.Lock()  # Tasks that are evicted together trim one list.
+        self._evicting = guarded(threading.Lock())  # Tasks that are evicted together trim one list.
         self._has_had_a_task = False
         execution.system.timers.watch_steps_back(self._on_clock_step)
 

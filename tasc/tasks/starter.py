@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from supervisors.lowlevel import guarded
 from tasc.execution.call import Call
 from tasc.execution.executor import Executor
 
@@ -33,7 +34,7 @@ class Starter:
         self._plain: deque[_Waiting] = deque()
         self._suspects: deque[_Waiting] = deque()
         self._has_suspect = False
-        self._lock = threading.Lock()  # Two threads must not both take the last place.
+        self._lock = guarded(threading.Lock())  # Two threads must not both take the last place.
 
     def __len__(self) -> int:
         return len(self._plain) + len(self._suspects)

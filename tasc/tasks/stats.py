@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Throttle
+from supervisors.lowlevel import Throttle, guarded
 from tasc.errors import Stuck, TimedOut
 from tasc.execution.bottlenecks import LATE_SECONDS
 from tasc.log import log
@@ -81,7 +81,8 @@ class SchedulerStats:
         self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
         self.lateness, self.run_time = Histogram(), Histogram()
         self._new_times: list[float] = []
-        self._counting = threading.Lock()  # Two threads must not both count the same times.
+        # Two threads must not both count the same times.
+        self._counting = guarded(threading.Lock())
         self.runs = self.crashes = self.timeouts = self.evictions = self.drops = self.skips = 0
 
     def flush(self) -> None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Hashable
 
+from supervisors.lowlevel import guarded
 from tasc.subscriptions.receiver import Receiver
 from tasc.subscriptions.subscription import ALL
 
@@ -63,7 +64,7 @@ class Listeners:
         self.by_task: dict[Hashable, SubscriberSet] = {}
         """For each task id that has some, and for `ALL`."""
         # Removing an id's last listener drops its set, which must not lose one added meanwhile.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def __bool__(self) -> bool:
         return bool(self.by_task)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from supervisors.lowlevel import Reason, safe_repr
+from supervisors.lowlevel import Reason, guarded, safe_repr
 from tasc.schedules.own import Own
 from tasc.subscriptions.receiver import Receiver
 from tasc.tasks.state import TaskState
@@ -98,7 +98,7 @@ class Task:
 
     def __init__(self, spawner: Spawner, id: Hashable, state: TaskState) -> None:
         self.id = id
-        self.lock = RLock()
+        self.lock = guarded(RLock())
         self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
         self.requests = _NO_REQUESTS
         self.actor: TaskRunner | None = None

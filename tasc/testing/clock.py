@@ -11,7 +11,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from supervisors import ActorSystem, Clock
-from supervisors.lowlevel import run_or_repair, run_shielded
+from supervisors.lowlevel import guarded, run_or_repair, run_shielded
 from tasc.errors import InvalidSetting, TascError
 from tasc.execution.call import running_call
 from tasc.execution.env import envs
@@ -42,7 +42,7 @@ class ManualClock(Clock):
         self._elapsed = 0.0
         self._patience = patience
         self._systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
-        self._advancing = threading.Lock()  # Only one thread may fire timers.
+        self._advancing = guarded(threading.Lock())  # Only one thread may fire timers.
 
     def monotonic(self) -> float:
         return self._elapsed

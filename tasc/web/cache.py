@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from supervisors.lowlevel import guarded
+
 T = TypeVar("T")
 
 MAX_ANSWERS = 32
@@ -48,7 +50,7 @@ class Cache:
     def __init__(self) -> None:
         self._answers: dict[Hashable, Answer] = {}
         self._changed_at = -math.inf
-        self._lock = threading.Lock()  # Two tabs must not both start on one answer.
+        self._lock = guarded(threading.Lock())  # Two tabs must not both start on one answer.
 
     def note_change(self) -> None:
         """All that was begun before now is out of date."""

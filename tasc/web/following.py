@@ -7,6 +7,7 @@ import time
 from collections import deque
 
 from supervisors import ActorSystem
+from supervisors.lowlevel import guarded
 from tasc.admin import tail
 from tasc.admin.replies import Reply
 from tasc.engine.engine import Engine
@@ -41,7 +42,8 @@ class Following:
     def __init__(self) -> None:
         self._followed: dict[tuple[Engine, str], _Followed] = {}
         self._is_sweep_due = False
-        self._lock = threading.Lock()  # Tabs and the sweep must not read or close one at once.
+        # Tabs and the sweep must not read or close one at once.
+        self._lock = guarded(threading.Lock())
 
     def messages(self, engine: Engine, path: str) -> list[Reply]:
         """The newest first."""
