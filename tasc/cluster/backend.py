@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -58,7 +58,8 @@ class StoreBackend(TaskBackend):
         connection = self._connection
         edit = edits.leave_with_session if connection.is_leaving else partial(edits.leave, None)
         flushed = threading.Event()  # Set once this and every earlier intent is settled.
-        connection.post(partial(self._follower.detach, self._keys(), edit, flushed.set))
+        keys = self._keys_of(list(self._claims))
+        connection.post(partial(self._follower.detach, keys, edit, flushed.set))
         while not flushed.wait(0.02):
             if connection.problem is not None or time.monotonic() >= deadline:
                 return
@@ -256,9 +257,9 @@ class StoreBackend(TaskBackend):
         stored = self._replica.mirror.find(self._serializer.key_of(task_id))
         return self._serializer.snapshot(stored) if stored.versions else None
 
-    def all_elsewhere(self) -> Iterator[Task]:
-        here, stored_tasks = self._keys(), self._replica.mirror.of(self._serializer.name)
-        others = (each for each in fairly(stored_tasks) if each.key not in here)
+    def all_elsewhere(self, here: Iterable[Task]) -> Iterator[Task]:
+        keys, stored_tasks = self._keys_of(here), self._replica.mirror.of(self._serializer.name)
+        others = (each for each in fairly(stored_tasks) if each.key not in keys)
         return map(self._serializer.snapshot, others)
 
     def is_failing(self, task: Task) -> bool:
@@ -333,8 +334,8 @@ class StoreBackend(TaskBackend):
             self._claims[task] = Claim(task, self._serializer.key_of(task.id))
         return self._claims[task]
 
-    def _keys(self) -> set[str]:
-        return {claim.key for claim in fairly(list(self._claims.values()))}
+    def _keys_of(self, tasks: Iterable[Task]) -> set[str]:
+        return {claim.key for task in fairly(tasks) if (claim := self._claims.get(task))}
 
     def _new_ticket(self) -> str:
         return f"{self._ticket_stem}.{next(self._tickets)}"

@@ -5,7 +5,7 @@ A task's requests and commits go out through a `TaskBackend`. The answers come b
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Literal, Protocol
 
 from supervisors.lowlevel import Reason, Timer
@@ -134,7 +134,8 @@ class TaskBackend(Protocol):
         """A snapshot of a task that this node has no part in."""
         return None
 
-    def all_elsewhere(self) -> Iterator[Task]:
+    def all_elsewhere(self, here: Iterable[Task]) -> Iterator[Task]:
+        """Snapshots of the stored tasks other than these."""
         return iter(())
 
 

@@ -119,7 +119,7 @@ class Scheduler:
     def warn_if_never_used(self) -> None:
         """At most once."""
         has_had_one, self._has_had_a_task = self._has_had_a_task, True
-        if not has_had_one and not self.declared and not any(self.backend.all_elsewhere()):
+        if not has_had_one and not self.declared and not any(self.backend.all_elsewhere(())):
             log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
 
     def _on_late_run(self, late: float, took: float) -> None:
@@ -188,21 +188,21 @@ class Scheduler:
 
     def each_listed(self) -> Iterator[Task]:
         """The live tasks, those of other nodes, and the last evicted ones."""
-        evicted = self.evicted.copy()
-        yield from list(self.tasks.values())
-        for task in self.backend.all_elsewhere():
+        # One copy for the whole walk, or a task that is resumed meanwhile would be in no part.
+        live, evicted = self.tasks.copy(), self.evicted.copy()
+        yield from live.values()
+        for task in self.backend.all_elsewhere(live.values()):
             evicted.pop(task.id, None)
-            if task.id not in self.tasks:
+            if task.id not in live:
                 yield task
-        yield from (task for id, task in evicted.items() if id not in self.tasks)
+        yield from (task for id, task in evicted.items() if id not in live)
 
     def with_task(self, task_id: Hashable, function: Callable[..., T], *args: Any) -> T:
         """Call `function(task, *args)` under the lock of the live task, made if need be."""
         while True:
-            task = self.tasks.get(task_id)
-            task = task or self.tasks.setdefault(task_id, Task(self, task_id, self.new_state()))
-            with task.lock:
-                if task.end_reason is None:
+            task = self.tasks.get(task_id) or Task(self, task_id, self.new_state())
+            with task.lock:  # Before a new one is entered, or a reader could find it still empty.
+                if task.end_reason is None and self.tasks.setdefault(task_id, task) is task:
                     return function(task, *args)
 
     def _if_live(self, task_id: Hashable, function: Callable[[Task], T]) -> T | None:

@@ -42,6 +42,16 @@ def test_why_a_run_failed_can_be_read_with_no_node_up(nodes, clock, command):
     assert (run["outcome"], run["node"], run["due"]) == ("ok", "a", at(3600).isoformat())
 
 
+def test_a_task_that_comes_to_this_node_during_a_listing_is_listed_once(nodes):
+    a, b = nodes.start("ab", interval="1h")
+    nodes.schedule([a], "here", detached=True)
+    nodes.schedule([b], "coming", detached=True)
+    listing = a._engine.scheduler("job").each_listed()
+    first = next(listing)
+    nodes.schedule([a], "coming", detached=True)
+    assert [task.id for task in (first, *listing)] == ["here", "coming"]
+
+
 def test_a_live_repl_reaches_the_task_of_a_scheduler_that_no_node_has(nodes, clock):
     [a] = nodes.start("a", lambda *_: ("continue", 0), interval="1h")
     a.client.schedule("renamed", "x", cron="* * * * *")
