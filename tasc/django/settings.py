@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -48,6 +49,9 @@ def default_store() -> str:
         parts = {name: database.get(key) for key, name in _LIBPQ_NAMES.items()}
         parts |= {k: v for k, v in database["OPTIONS"].items() if k not in _NOT_FOR_LIBPQ}
         parts["password"] = parts.pop("password", None) or database.get("PASSWORD")
+        if role := database["OPTIONS"].get("assume_role"):  # Or it could not use our tables.
+            escaped = re.sub(r"([\\\s])", r"\\\1", role)
+            parts["options"] = f"{parts.get('options', '')} -c role={escaped}".lstrip()
         query = urlencode({k: v for k, v in parts.items() if v not in (None, "")}, quote_via=quote)
         return f"postgresql://?{query}"
     name = str(database["NAME"])

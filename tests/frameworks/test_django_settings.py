@@ -1,8 +1,10 @@
 """What follows from a project's settings. It needs no `django.tasks`, and so runs on Django 5.2."""
 
 import sys
+import textwrap
 
 import django
+import psycopg
 import pytest
 
 from tests.cli.programs import run
@@ -62,3 +64,27 @@ def manage(folder, settings, *words):
 def test_under_test_a_worker_process_sends_no_mail(tmp_path, setting):
     (tmp_path / "test_mail.py").write_text(MAILING)
     assert "Receipt" not in manage(tmp_path, setting, "test")
+
+
+def test_a_project_that_assumes_a_role_can_queue_in_its_transactions(tmp_path, postgres):
+    url = postgres.new_database()
+    name = url.rpartition("/")[2]
+    with psycopg.connect(url, autocommit=True) as admin:
+        admin.execute(f"CREATE ROLE owner_{name}")
+        admin.execute(f"CREATE ROLE login_{name} LOGIN PASSWORD 'p' IN ROLE owner_{name}")
+        admin.execute(f"GRANT ALL ON SCHEMA public TO owner_{name}")
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": name, "HOST": "127.0.0.1"}
+    database |= {"PORT": postgres.port, "USER": f"login_{name}", "PASSWORD": "p"}
+    database["OPTIONS"] = {"assume_role": f"owner_{name}"}
+    source = """
+        from django.db import transaction
+        from tasc.django import rt
+        rt.job(pool="heavy", name="echo")(lambda x: x)
+        pool = rt.client.pool("heavy")
+        pool.queue("echo", (1,))
+        with transaction.atomic():
+            pool.queue("echo", (2,))
+        print([job.args for job in pool.jobs()])
+    """
+    words = "shell", "-v0", "-c", textwrap.dedent(source)
+    assert manage(tmp_path, f"DATABASES['default'] = {database}", *words) == "[(1,), (2,)]\n"
