@@ -20,7 +20,8 @@ first = pool.queue("echo", ("parent",))
 assert first.status == "waiting"
 for _ in range(3):
     if os.fork() == 0:
-        print(pool.queue("echo", ("child",)).status, first.status, flush=True)
+        seen = f"{pool.queue('echo', ('child',)).status} {first.status} "
+        os.write(1, seen.encode())  # In one piece, since the children write at once.
         sys.exit()
 assert [os.wait()[1] for _ in range(3)] == [0, 0, 0]
 print(len({job.id for job in [pool.queue("echo"), *pool.jobs()]}))

@@ -78,13 +78,13 @@ def test_a_job_and_a_group_may_have_the_same_key(pool):
 def test_jobs_are_listed_oldest_first_by_status_and_a_page_at_a_time(new_pool, clock):
     pool = new_pool(retention="1h")
     jobs = [pool.queue(fail if n % 2 else echo, (n,)) for n in range(5)]
-    jobs.append(pool.queue(echo, ("a",), {"value": 1}, delay="1h"))
+    jobs.append(pool.queue(work, (0,), {"value": 1}, delay="1h"))
     clock.advance()
     assert pool.jobs() == jobs
     assert pool.jobs("error") == [jobs[1], jobs[3]]
     assert pool.jobs("success", limit=1, after=jobs[0]) == [jobs[2]]
     [delayed] = pool.jobs(tasc.JobStatus.DELAYED, after=jobs[1].id)
-    assert (delayed.args, delayed.kwargs) == (("a",), {"value": 1})
+    assert (delayed.args, delayed.kwargs) == ((0,), {"value": 1})
     with pytest.raises(tasc.InvalidSetting, match="did you mean 'error'"):
         pool.jobs("eror")
 
