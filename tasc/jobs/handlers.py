@@ -43,8 +43,11 @@ class Handlers:
 
 def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> None:
     """Raise `ValueError` if it surely cannot be called with so many arguments and these."""
-    find = _misfit.__wrapped__ if type(handler).__hash__ is None else _misfit
-    if (problem := find(handler, count, *keywords)) is not None:
+    try:
+        problem = _misfit(handler, count, *keywords)
+    except TypeError:  # It cannot be hashed.
+        problem = _misfit.__wrapped__(handler, count, *keywords)
+    if problem is not None:
         raise ValueError(f"the arguments do not fit the handler ({problem})")
 
 

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import fcntl
 import sqlite3
 
@@ -265,3 +266,16 @@ def test_a_file_that_another_process_holds_makes_queue_raise(client, url, monkey
         with pytest.raises(tasc.StoreError, match="held its lock"):
             client.pool("p").submit(echo)
     assert len(client.pool("p").jobs()) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Greeter:
+    greetings: list
+
+    def __call__(self, name):
+        return [*self.greetings, name]
+
+
+def test_a_handler_whose_hash_raises_is_run(node):
+    greeter = Greeter(["hello"])
+    assert node(handlers={"greet": greeter}).submit(greeter, "you").result(20) == ["hello", "you"]
