@@ -12,11 +12,11 @@ from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
-from supervisors.lowlevel import signature_of
 from tasc.client import stored_of
 from tasc.context import current
 from tasc.django.project import rt
 from tasc.errors import RemoteError
+from tasc.jobs.handlers import sure_signature_of
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import DOING, SUCCESS
 from tasc.runtime import launcher_of
@@ -72,11 +72,11 @@ class Backend(BaseTaskBackend):
 
 class _Handler(functools.partial[Any]):
     @property
-    def __signature__(self) -> inspect.Signature:
+    def __signature__(self) -> inspect.Signature | None:
         """The task's own, so that a node keeps a job whose arguments do not fit it."""
         task = import_string(self.args[0])
         function = functools.partial(task.func, *[None] * task.takes_context)
-        return signature_of(function)
+        return sure_signature_of(function)
 
 
 @functools.cache

@@ -1,8 +1,9 @@
 """The functions that a durable pool may run, and the names by which a store knows them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from supervisors.lowlevel import safe_repr, signature_of
@@ -53,15 +54,25 @@ def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) 
 
 @functools.lru_cache(1024)
 def _misfit(handler: Callable[..., Any], count: int, /, *keywords: str) -> str | None:
-    try:
-        signature = signature_of(handler)
-    except Exception:  # It is written in C, and does not say.
+    if (signature := sure_signature_of(handler)) is None:
         return None
     try:
         signature.bind(*range(count), **dict.fromkeys(keywords))
     except TypeError as error:
         return str(error)
     return None
+
+
+def sure_signature_of(handler: Callable[..., Any]) -> inspect.Signature | None:
+    """A wrapper that shows the signature of what it wraps has none: it may supply arguments."""
+    inner: Any = handler
+    while isinstance(inner, functools.partial) or type(inner) is MethodType:
+        inner = inner.__func__ if type(inner) is MethodType else inner.func
+    try:
+        shows_its_own = type(inner) is FunctionType and not hasattr(inner, "__signature__")
+        return signature_of(handler) if shows_its_own or not hasattr(inner, "__wrapped__") else None
+    except Exception:  # It is written in C, and does not say.
+        return None
 
 
 def read_handlers(value: object) -> Handlers:

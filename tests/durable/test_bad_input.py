@@ -1,6 +1,8 @@
 import asyncio
 import dataclasses
 import fcntl
+import functools
+import inspect
 import sqlite3
 
 import pytest
@@ -279,3 +281,17 @@ class Greeter:
 def test_a_handler_whose_hash_raises_is_run(node):
     greeter = Greeter(["hello"])
     assert node(handlers={"greet": greeter}).submit(greeter, "you").result(20) == ["hello", "you"]
+
+
+def test_a_wrapper_that_shows_the_inner_signature_may_supply_an_argument(node):
+    def inner(session, value):
+        return [session, value]
+
+    @functools.wraps(inner)
+    def wrapper(*args):
+        return inner("session", *args)
+
+    wrapper.__signature__ = inspect.signature(inner)
+    pool = node(handlers={"wrapper": wrapper, "partial": functools.partial(wrapper)})
+    jobs = [pool.submit(wrapper, 1), pool.submit("partial", 1)]
+    assert [job.result(20) for job in jobs] == [["session", 1]] * 2
