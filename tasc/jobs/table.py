@@ -4,7 +4,7 @@ import heapq
 import itertools
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from supervisors import ActorSystem
@@ -26,6 +26,11 @@ def _fields_of(job: JobRecord) -> tuple[Any, ...]:
 
 def summary_of(job: JobRecord) -> JobSummary:
     return JobSummary(*_fields_of(job))
+
+
+def _first(jobs: dict[int, JobRecord], count: int, walk: Callable[[Any], Any]) -> list[JobRecord]:
+    """The walk begins inside `list`, or another thread could change the dict after it has begun."""
+    return list(itertools.islice(itertools.chain.from_iterable(map(walk, [jobs.values()])), count))
 
 
 class JobTable:
@@ -57,28 +62,30 @@ class JobTable:
 
     def summaries(self, limit: int) -> list[JobSummary]:
         """Of a million jobs, those that would be next and those that have just ended."""
-        unfinished = list(itertools.islice(self.unfinished.values(), limit))
-        retained = list(itertools.islice(reversed(self.retained.values()), limit))[::-1]
+        unfinished = _first(self.unfinished, limit, iter)
+        retained = _first(self.retained, limit, reversed)[::-1]
         members = [job for group in list(self.groups)[:limit] for job in group.members[:limit]]
         live = map(_fields_of, (*unfinished, *retained, *members))
         return list({each[0]: JobSummary(*each) for each in (*self._recent.copy(), *live)}.values())
 
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         """Those with this status and a lower id than `before`, of all that are remembered."""
+        # Read before the ended ones, or a job that ends meanwhile would be among neither.
+        latest = _first(self.unfinished, 1000, reversed)
         members = [job for group in list(self.groups) for job in group.members]
         ended = {each[0]: each for each in self._recent.copy()}
         ended |= {job.id: _fields_of(job) for job in [*self.retained.values(), *members]}
         has_none = status is not None and (status in ENDS or not self.counts[status])
-        unfinished = () if has_none else fairly(self._newest_unfinished())
+        unfinished = () if has_none else fairly(self._newest_unfinished(latest))
         is_wanted = (job for job in unfinished if status in (None, job.status))
         live = (_fields_of(job) for job in is_wanted if job.id < before and job.id not in ended)
         for each in heapq.merge(sorted(ended.values(), reverse=True), live, reverse=True):
             if each[0] < before and status in (None, each[2]):
                 yield JobSummary(*each)
 
-    def _newest_unfinished(self) -> Iterator[JobRecord]:
+    def _newest_unfinished(self, first: list[JobRecord]) -> Iterator[JobRecord]:
         """Most readers stop early, and a copy of a million would hold the GIL for long."""
-        yield from (first := list(itertools.islice(reversed(self.unfinished.values()), 1000)))
+        yield from first
         if len(first) == 1000:
             yield from (j for j in reversed(list(self.unfinished.values())) if j.id < first[-1].id)
 

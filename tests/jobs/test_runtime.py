@@ -1,6 +1,7 @@
 """Pools in a runtime's tree."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -102,3 +103,17 @@ def test_a_bad_pool_in_a_config_file_is_named(tmp_path, line, words):
     (tmp_path / "tasc.toml").write_text(f"[pools.mail]\n{line}\n")
     with pytest.raises(tasc.ConfigError, match=words):
         tasc.Runtime.from_config(tmp_path / "tasc.toml")
+
+
+def test_jobs_are_listed_while_others_come_and_go(rt):
+    pool = rt.start_pool("p")
+    run, interval = rt._engine.pools["p"], sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(500):
+            job = pool.submit(echo)
+            while not job.done():
+                assert next(run.newest(None, job.id + 1)).id == job.id
+                assert job.id in [each.id for each in run.summaries(50)]
+    finally:
+        sys.setswitchinterval(interval)
