@@ -177,7 +177,8 @@ class Scheduler:
     def find(self, task_id: Hashable) -> Task:
         self.check_id(task_id)
         task = self.tasks.get(task_id) or self.backend.elsewhere(task_id)
-        if (task := task or self.evicted.get(task_id)) is None:
+        # The table is read again, since an evicted task may have been scheduled anew meanwhile.
+        if (task := task or self.evicted.get(task_id) or self.tasks.get(task_id)) is None:
             known = [id for id in itertools.islice(list(self.tasks), 1000) if isinstance(id, str)]
             remedy = suggest(task_id, known, "tasks") if known else "schedule it first"
             raise UnknownTask(f"scheduler {self.name!r} has no task {safe_repr(task_id)}; {remedy}")
@@ -189,7 +190,9 @@ class Scheduler:
     def each_listed(self) -> Iterator[Task]:
         """The live tasks, those of other nodes, and the last evicted ones."""
         # One copy for the whole walk, or a task that is resumed meanwhile would be in no part.
-        live, evicted = self.tasks.copy(), self.evicted.copy()
+        # The evicted are read on both sides of it, since a task may move either way in between.
+        evicted, live = self.evicted.copy(), self.tasks.copy()
+        evicted |= self.evicted.copy()
         yield from live.values()
         for task in self.backend.all_elsewhere(live.values()):
             evicted.pop(task.id, None)

@@ -210,3 +210,27 @@ def test_ten_thousand_crashes_are_all_dealt_with_while_a_neighbour_keeps_its_pac
     assert (metrics.crashes, metrics.evictions, metrics.count) == (15_000, 5000, 5001)
     assert sum(info.state == "healed" for info in rt.tasks("job")) == 5000
     assert rt.tree(1)["schedulers"]["job"].restarts == 0
+
+
+@pytest.mark.parametrize("read", [lambda rt: rt.tasks("job"), lambda rt: [rt.task("job", "a")]])
+def test_an_evicted_task_that_is_scheduled_anew_during_a_read_is_found(clock, read):
+    class Overtaken(dict):
+        """The task is scheduled just after this has been read."""
+
+        def copy(self):
+            return overtake(dict(self))
+
+        def get(self, id):
+            return overtake(dict.get(self, id))
+
+    def overtake(answer):
+        scheduler.tasks = {}
+        rt.schedule("job", "a", detached=True)
+        return answer
+
+    with tasc.Runtime(clock=clock) as rt:
+        start(rt, fail, evict_after=1)
+        rt.schedule("job", "a")
+        clock.advance("1s")
+        (scheduler := rt._engine.scheduler("job")).tasks = Overtaken()
+        assert [info.task_id for info in read(rt)] == ["a"]
