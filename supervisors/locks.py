@@ -13,7 +13,7 @@ _NEEDS_GUARD = sys.version_info[:2] == (3, 14)
 
 
 def guarded(lock: L) -> L:
-    """For a `Lock` or an `RLock` that is taken by `with`."""
+    """For a `Lock` or an `RLock` that is taken by `with`, and not by an `ExitStack`."""
     return cast(L, _Guarded(lock)) if _NEEDS_GUARD else lock
 
 
@@ -24,7 +24,7 @@ class _Guarded:
 
     def __init__(self, lock: Any) -> None:
         self._lock, self.__exit__ = lock, lock.__exit__
-        self._acquiring = iter(lock.acquire, None)
+        self._acquiring = iter(lock.acquire, None)  # Endless, since it never returns `None`.
 
     def __enter__(self) -> None:
         for _ in self._acquiring:  # No handler runs after this step, as one would after a call.

@@ -9,6 +9,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 from supervisors.lowlevel import signature_of
 from tasc.config.declared import DeclaredScheduler
 from tasc.errors import InvalidSetting
+from tasc.jobs.handlers import misfit
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import Jobs
 from tasc.jobs.pool import Pool
@@ -32,7 +33,6 @@ class Queuer(Generic[P, T]):
         self, function: Callable[..., Any], pool: Callable[[], Pool], given: dict[str, Any]
     ) -> None:
         self._function, self._pool, self._given = function, pool, given
-        self._signature = signature_of(function)
 
     def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         self._check(args, kwargs)
@@ -52,11 +52,9 @@ class Queuer(Generic[P, T]):
         return Queuer(self._function, self._pool, {**self._given, **given, **options})
 
     def _check(self, args: Any, kwargs: Any) -> None:
-        try:
-            self._signature.bind(*args, **kwargs)
-        except TypeError as error:
-            remedy = f"give what {self._function.__name__}{self._signature} takes ({error})"
-            raise InvalidSetting("args", ..., remedy) from None
+        if (problem := misfit(self._function, len(args), kwargs)) is not None:
+            call = f"{self._function.__name__}{signature_of(self._function)}"
+            raise InvalidSetting("args", ..., f"give what {call} takes ({problem})")
 
 
 class JobFunction(Protocol[P, R_co, T]):

@@ -15,8 +15,8 @@ from django.utils.module_loading import import_string
 from tasc.client import stored_of
 from tasc.context import current
 from tasc.django.project import rt
-from tasc.errors import RemoteError
-from tasc.jobs.handlers import sure_signature_of
+from tasc.errors import InvalidSetting, RemoteError
+from tasc.jobs.handlers import misfit, sure_signature_of
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import DOING, SUCCESS
 from tasc.runtime import launcher_of
@@ -48,6 +48,9 @@ class Backend(BaseTaskBackend):
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
         args, kwargs = normalize_json(args), normalize_json(kwargs)
+        handler = _handler(task.module_path, inspect.iscoroutinefunction(task.func))
+        if (problem := misfit(handler, len(args), kwargs)) is not None:  # No node would take it.
+            raise InvalidSetting("args", ..., f"give what {task.name} takes ({problem})")
         at = task.run_after and task.run_after.astimezone()
         pool = rt.client.pool(task.queue_name)
         job: Job[Any] = pool.queue(

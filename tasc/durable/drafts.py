@@ -11,7 +11,7 @@ from tasc.durable import values
 from tasc.durable.ids import new_id
 from tasc.errors import InvalidSetting
 from tasc.execution import hooks
-from tasc.jobs.handlers import Handlers, check_fit
+from tasc.jobs.handlers import Handlers, check_fit, misfit
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import JobRequest, check_arguments, listed
 from tasc.jobs.settings import FUNCTION_OPTIONS, GroupSettings, JobSettings
@@ -120,6 +120,11 @@ class Draft:
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
             kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
+        if callable(unknown := given.get("undo_unknown")) and (
+            problem := misfit(unknown, len(args), kwargs or ())
+        ):
+            remedy = f"have it take the job's own arguments ({problem})"
+            raise InvalidSetting("undo_unknown", unknown, remedy)
         packed, id = _pack(pool, function, args, kwargs), new_id()
         holder = self._want_key(pool, settings.key, id) if group is None else group.key_holder
         job = NewJob(

@@ -44,12 +44,15 @@ class Handlers:
 
 def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> None:
     """Raise `ValueError` if it surely cannot be called with so many arguments and these."""
-    try:
-        problem = _misfit(handler, count, *keywords)
-    except TypeError:  # It cannot be hashed.
-        problem = _misfit.__wrapped__(handler, count, *keywords)
-    if problem is not None:
+    if (problem := misfit(handler, count, keywords)) is not None:
         raise ValueError(f"the arguments do not fit the handler ({problem})")
+
+
+def misfit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> str | None:
+    try:
+        return _misfit(handler, count, *keywords)
+    except TypeError:  # It cannot be hashed.
+        return _misfit.__wrapped__(handler, count, *keywords)
 
 
 @functools.lru_cache(1024)

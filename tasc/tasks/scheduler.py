@@ -196,7 +196,7 @@ class Scheduler:
         yield from live.values()
         for task in self.backend.all_elsewhere(live.values()):
             evicted.pop(task.id, None)
-            if task.id not in live:
+            if task.id not in live:  # One that is just being made or ended has no stored key.
                 yield task
         yield from (task for id, task in evicted.items() if id not in live)
 

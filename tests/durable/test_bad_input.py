@@ -151,6 +151,12 @@ def test_arguments_that_do_not_fit_a_given_function_are_refused_at_once(node):
         node().submit(note, 1, 2)
 
 
+def test_an_undo_unknown_that_cannot_take_the_arguments_is_refused_at_once(node):
+    refusal = pytest.raises(tasc.InvalidSetting, match=r"undo_unknown.*the job's own arguments")
+    with refusal, node(handlers=[note, divmod]).group(on_error="undo") as group:
+        group.queue(divmod, (1, 2), undo_unknown=note)
+
+
 def test_a_pool_that_no_node_has_is_a_problem_after_a_minute_unless_it_is_paused(node, clock):
     runtime = node().runtime
     (sms := runtime.client.pool("sms")).submit(note)

@@ -264,7 +264,10 @@ def test_its_commands_find_its_own_node_and_no_other_program(shop):
 
 @on_sqlite
 def test_a_task_whose_arguments_do_not_fit_this_code_is_kept(shop):
-    shop.shell("from shop.tasks import count_orders; count_orders.enqueue('a', since=2020)")
+    enqueue = "from shop.tasks import count_orders; count_orders.enqueue('a', since=2020)"
+    assert "give what count_orders takes" in shop.manage("shell", "-c", enqueue, status=1)
+    pool = "from tasc.django import rt; rt.client.pool('default')"
+    shop.shell(f"{pool}.queue('shop.tasks.count_orders', ['a'], dict(since=2020))")
     with shop.node() as node:
         node.says("unexpected keyword argument 'since'")
     assert "error" not in shop.jobs()
