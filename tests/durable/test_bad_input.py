@@ -146,6 +146,21 @@ def test_after_a_rollback_a_job_with_a_new_argument_waits_and_undoes_nothing(nod
     assert group.result(20) == ["charged", True]
 
 
+def test_a_job_that_puts_itself_off_once_it_can_be_read_is_no_problem(node, clock):
+    def ship(order, express):
+        raise tasc.Reschedule("1h")
+
+    old = node(handlers={"ship": lambda order: order})
+    job = old.submit("ship", 1, True)
+    clock.advance()
+    assert len(list(problems(old.runtime._engine.stored().jobs))) == 1
+    new = node(handlers={"ship": ship})
+    old.runtime.stop()
+    clock.advance("1m")
+    assert list(problems(new.runtime._engine.stored().jobs)) == []
+    assert new.job(job.id).status == "reschedule"
+
+
 def test_arguments_that_do_not_fit_a_given_function_are_refused_at_once(node):
     with pytest.raises(tasc.InvalidSetting, match="too many positional arguments"):
         node().submit(note, 1, 2)

@@ -74,8 +74,10 @@ def _leave_doing(status: str) -> str:
 
 REPORT_SUCCESS = f"""UPDATE tasc_job SET {move_to("'success'")}, {_RELEASED}, outcome = 'success',
     result = {text(2)}, error = NULL, ended = {NOW}, purge_at = {NOW} + {real(3)} {_FENCED}"""
+# A job keeps its last failure while it is put off, but not the note that a node could not read it.
+_LAST_FAILURE = """CASE WHEN substr(error, 1, 13) <> '["Unreadable"' THEN error END"""
 REPORT_OTHER = f"""UPDATE tasc_job SET {_leave_doing(text(2))}, due = {NOW} + {real(3)},
-    attempts = attempts - {whole(4)}, error = coalesce({text(5)}, error),
+    attempts = attempts - {whole(4)}, error = coalesce({text(5)}, {_LAST_FAILURE}),
     doubt = {{greatest}}(doubt, {whole(6)}),
     abandoned = abandoned || CASE WHEN {text(7)} IS NULL THEN '' ELSE ' ' || claim || ';' END,
     abandoned_until = coalesce({NOW} + {real(7)}, abandoned_until) {_FENCED}"""
