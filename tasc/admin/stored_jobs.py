@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from supervisors.lowlevel import one_line, safe_repr
 from tasc.admin.replies import MAX_VALUE, Reply, iso_time, job_row, value_fields
 from tasc.durable import ids, values
+from tasc.durable.outcomes import UNREADABLE
 from tasc.durable.rows import JobRow, error_in_words
 from tasc.durable.sql import reading, running, steering
 from tasc.durable.store import JobStore
@@ -34,7 +35,7 @@ def problems(store: JobStore) -> Iterator[str]:
     for pool in store.pools():
         put_off = store.overview(pool, JobStatus.RESCHEDULE, MAX_JOBS)
         errors = ((row, error_in_words(row.error)) for row in put_off if row.error)
-        if held := next(((r, why) for r, why in errors if why.startswith("Unreadable")), None):
+        if held := next(((r, why) for r, why in errors if why.startswith(UNREADABLE)), None):
             yield f"pool {pool} holds jobs that a node cannot run, as {_name(held[0])}: {held[1]}"
         for (seconds,) in store.read(running.UNSERVED_FOR, pool=pool):
             if seconds is not None and seconds > OVERDUE_SECONDS:

@@ -23,6 +23,10 @@ class Unreadable(StoreError):
     """This node's handlers or types do not fit the job. Another node's may."""
 
 
+UNREADABLE = Unreadable.__name__
+"""The class name in the stored error of a job that a node has put back."""
+
+
 @dataclass(slots=True, eq=False)
 class Claim:
     """The first fields are a row of `READ_CLAIMED`."""

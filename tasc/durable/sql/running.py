@@ -1,5 +1,6 @@
 """What a node does in its turns: report outcomes, rescue the jobs of dead nodes, and claim."""
 
+from tasc.durable.outcomes import UNREADABLE
 from tasc.durable.sql.phrases import (
     HAS_DEADLINE,
     MARK_IF_LINKED,
@@ -74,8 +75,9 @@ def _leave_doing(status: str) -> str:
 
 REPORT_SUCCESS = f"""UPDATE tasc_job SET {move_to("'success'")}, {_RELEASED}, outcome = 'success',
     result = {text(2)}, error = NULL, ended = {NOW}, purge_at = {NOW} + {real(3)} {_FENCED}"""
+_NOTE = f'["{UNREADABLE}"'
 # A job keeps its last failure while it is put off, but not the note that a node could not read it.
-_LAST_FAILURE = """CASE WHEN substr(error, 1, 13) <> '["Unreadable"' THEN error END"""
+_LAST_FAILURE = f"CASE WHEN substr(error, 1, {len(_NOTE)}) <> '{_NOTE}' THEN error END"
 REPORT_OTHER = f"""UPDATE tasc_job SET {_leave_doing(text(2))}, due = {NOW} + {real(3)},
     attempts = attempts - {whole(4)}, error = coalesce({text(5)}, {_LAST_FAILURE}),
     doubt = {{greatest}}(doubt, {whole(6)}),
