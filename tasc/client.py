@@ -15,7 +15,7 @@ from tasc.settings import names, options
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks.history import Run, check_reading
-from tasc.tasks.scheduler import check_task_id
+from tasc.tasks.table import check_task_id
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:

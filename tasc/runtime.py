@@ -178,8 +178,11 @@ class Runtime:
         with Signals() as signals, collector.tuned():
             signals.take_sighup()
             with self:
-                while not signals.is_over(self._started_engine, math.inf):
-                    self.wait(0.1)
+                self._wait_until(lambda: signals.is_over(self._started_engine, math.inf))
+
+    def _wait_until(self, is_over: Callable[[], bool]) -> None:
+        while not is_over():
+            self.wait(0.1)
 
     def start(self) -> Self:
         """Start the tree, and all that the config file declares. Harmless while it is running."""
@@ -338,7 +341,7 @@ class Runtime:
     ) -> None:
         """Close that subscriber's subscription. Harmless if it has none."""
         found = self._started_engine.scheduler(scheduler)
-        if (subscription := found.subscription_of(task_id, key_of(subscriber))) is not None:
+        if (subscription := found.joins.subscription_of(task_id, key_of(subscriber))) is not None:
             subscription.close()
 
     def reschedule(
@@ -395,12 +398,12 @@ class Runtime:
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
         found = self._started_engine.scheduler(scheduler)
-        return describe_task(found.env, found.find(task_id))
+        return describe_task(found.env, found.table.find(task_id))
 
     def tasks(self, scheduler: SchedulerKey) -> list[TaskInfo]:
         """The scheduler's tasks, and its last 100 evicted ones."""
         found = self._started_engine.scheduler(scheduler)
-        return [describe_task(found.env, task) for task in found.listed()]
+        return [describe_task(found.env, task) for task in found.table.listed()]
 
     def history(
         self,

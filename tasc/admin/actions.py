@@ -39,7 +39,7 @@ def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
         scheduler.command(target.id, command)
     else:
         count = 0
-        for task in scheduler.listed():
+        for task in scheduler.table.listed():
             with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
                 scheduler.command(task.id, command)
                 count += 1
@@ -91,7 +91,7 @@ def restart(engine: Engine, path: str) -> Reply:
         (lifetime := lifetime_of(target.ref)).signal("shutdown")
         remark = _await_successor(target, lifetime)
         if scheduler is not None:
-            for evicted in [task for task in scheduler.listed() if task.is_evicted]:
+            for evicted in [task for task in scheduler.table.listed() if task.is_evicted]:
                 _revive(engine, scheduler, evicted)
     return _did("restarted", target, remark)
 
@@ -176,6 +176,7 @@ def _wait_briefly_for(condition: Callable[[], bool]) -> None:
 
 def _revive(engine: Engine, scheduler: Scheduler, evicted: Task) -> None:
     engine.check_running()
-    scheduler.revive(evicted, receiver := new_receiver(scheduler, evicted.id, None, None, True))
+    receiver = new_receiver(scheduler, evicted.id, None, None, True)
+    scheduler.joins.revive(evicted, receiver)
     with contextlib.suppress(TimeoutError):
         receiver.ready(REPLY_TIMEOUT)

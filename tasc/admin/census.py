@@ -88,7 +88,7 @@ def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:
         elif entry.key is None and isinstance(source, Engine):
             with contextlib.suppress(TascError):
                 scheduler = source.scheduler(entry.scheduler)
-                row = live_row(scheduler.env, entry.unreadable or scheduler.find(entry.id))
+                row = live_row(scheduler.env, entry.unreadable or scheduler.table.find(entry.id))
                 rows.append(row)
     return rows
 
@@ -135,7 +135,7 @@ def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]
 def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
     name, env = scheduler.name, scheduler.env
     now = env.system.clock.time()
-    for task in scheduler.each_listed():
+    for task in scheduler.table.each_listed():
         status = status_of(env, task)
         trouble = trouble_of(env, task, status, now)
         rank, path = rank_of(trouble or status, task.stats.last_error), f"{name}/{spell(task.id)}"

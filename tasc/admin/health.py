@@ -24,7 +24,7 @@ def health(engine: Engine, _: str) -> Reply:
         "problems": problems,
         "node": engine.env.node,
         "schedulers": len(engine.schedulers),
-        "tasks": sum(len(each.tasks) for each in list(engine.schedulers.values())),
+        "tasks": sum(len(each.table.live) for each in list(engine.schedulers.values())),
         "store": engine.store_state(),
     }
 
@@ -49,7 +49,7 @@ def stalls(engine: Engine) -> Iterator[str]:
 def _of_tasks(engine: Engine) -> Iterator[str]:
     for scheduler in list(engine.schedulers.values()):
         tasks = filter(
-            None, map(scheduler.tasks.get, list(scheduler.executor.abandoned_by_subject))
+            None, map(scheduler.table.live.get, list(scheduler.executor.abandoned_by_subject))
         )
         stuck = sorted(path_of(task) for task in tasks if status_of(scheduler.env, task) == "stuck")
         if stuck:

@@ -71,7 +71,7 @@ def above_tasks(engine: Engine) -> Iterator[Target]:
 
 def task_paths(target: Target) -> Iterator[str]:
     assert target.scheduler is not None
-    return (path_of(task) for task in target.scheduler.listed())
+    return (path_of(task) for task in target.scheduler.table.listed())
 
 
 def path_of(task: Task) -> str:
@@ -131,9 +131,9 @@ def _other_spellings(text: str) -> Iterator[str]:
 def _find_task(scheduler: Scheduler, text: str) -> Task | None:
     for id in (read_id(text), text):
         with contextlib.suppress(TascError):
-            return scheduler.find(id)
+            return scheduler.table.find(id)
     # An id such as a UUID or a date has no literal.
-    others = (task for task in scheduler.listed() if not isinstance(task.id, str | int))
+    others = (task for task in scheduler.table.listed() if not isinstance(task.id, str | int))
     return next((task for task in others if _is_written(task.id, text)), None)
 
 

@@ -34,7 +34,7 @@ def schedule(source: Source, task: Reply, changes: Own | None = None) -> Reply:
 def _schedules(source: Source, path: str) -> tuple[Terms, Own | None]:
     if isinstance(source, Engine):
         scheduler, target = actions.task_at(source, path)
-        return scheduler.rules.default.terms, scheduler.find(target.id).state.own_schedule
+        return scheduler.rules.default.terms, scheduler.table.find(target.id).state.own_schedule
     return source.tasks.schedules(store_commands.key_of_task(source, path))
 
 

@@ -182,7 +182,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
                 found.append((failure.at, path, failure.error))
         # A failure that is too old for that list, or happened on another node.
         seen = {path for _, path, _ in found}
-        for task in [target.task] if target.task else list(scheduler.evicted.values()):
+        for task in [target.task] if target.task else list(scheduler.table.evicted.values()):
             if task.stats.last_error is not None and path_of(task) not in seen:
                 found.append((None, path_of(task), task.stats.last_error))
     if target.pool is not None:

@@ -325,7 +325,7 @@ class StoreBackend(TaskBackend):
         """End the task here at once. Listeners hear of it only if the log says that it is over."""
         # Posted first: once the task has ended, a new one may post its join.
         self._connection.post(Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim)))
-        self._scheduler.end(claim.task, reason, goes_on_elsewhere=True)
+        self._scheduler.joins.end(claim.task, reason, goes_on_elsewhere=True)
 
     def _claim_of(self, task: Task) -> Claim:
         if isinstance(task, TaskCopy):

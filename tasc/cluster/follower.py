@@ -104,7 +104,7 @@ class Follower:
         with (task := claim.task).lock:
             for join in filter(None, map(claim.take_join, requests)):
                 self._scheduler.stats.failed("init_failed", task.stats, "init", error)
-                self._scheduler.committed(task, "joined", error, join)
+                self._scheduler.joins.committed(task, "joined", error, join)
 
     def on_withdrawn(self, claim: Claim) -> None:
         self._unbind(claim)
@@ -158,7 +158,7 @@ class Follower:
         for key in self._paced(keys):
             old, new, claim = before.find(key), mirror.find(key), self._bound.get(key)
             was, now = old.progress, new.progress
-            if claim is None and not self._scheduler.listeners:
+            if claim is None and not self._scheduler.joins.listeners:
                 continue
             task = claim.task if claim else self._serializer.snapshot(old if old.versions else new)
             with task.lock:
@@ -167,9 +167,9 @@ class Follower:
                 # After a restore, a run may have been repeated under the same number.
                 differs = was != now if is_rewound else was and now and was.message != now.message
                 if missed or not goes_on or (differs and was and now and now.seq):
-                    self._scheduler.report_gap(task, max(missed, 1))
+                    self._scheduler.joins.report_gap(task, max(missed, 1))
                 if not goes_on and not is_rewound:
-                    self._scheduler.end(task, "normal", carry_over=True)
+                    self._scheduler.joins.end(task, "normal", carry_over=True)
                     self._bound.pop(key, None)
                 elif claim is not None:
                     self._revoke(claim)
@@ -194,8 +194,12 @@ class Follower:
         if stored.membership is not change.membership_before:
             self._balance_soon()
             self._resume_or_expire(stored)
-            if change.membership_before is None and self._scheduler.evicted and stored.versions:
-                self._scheduler.forget_evicted(self._serializer.snapshot(stored).id)
+            if (
+                change.membership_before is None
+                and self._scheduler.table.evicted
+                and stored.versions
+            ):
+                self._scheduler.table.forget_evicted(self._serializer.snapshot(stored).id)
 
     def _apply(self, claim: Claim, change: StoredChange, intent: Intent | None) -> bool:
         """Says whether the listeners have been told too."""
@@ -238,18 +242,18 @@ class Follower:
             join = join or Join((), False)
             if note.during_run:
                 join.mark_during_run()
-        self._scheduler.committed(task, note.change, detail, join)
+        self._scheduler.joins.committed(task, note.change, detail, join)
 
     def _tell_listeners(
         self, change: StoredChange, note: ChangeEvent, intent: Intent | None
     ) -> None:
         is_end = not change.stored.versions
-        if self._scheduler.listeners or note.change == "evicted" or (is_end and intent):
+        if self._scheduler.joins.listeners or note.change == "evicted" or (is_end and intent):
             progress = note.last or change.stored.progress or change.progress_before
             copy = self._serializer.snapshot(change.stored, change.membership_before, progress)
             with copy.lock:
                 if note.emitted and copy.is_unreadable:
-                    self._scheduler.report_gap(copy, 1)
+                    self._scheduler.joins.report_gap(copy, 1)
                     note = ChangeEvent(note.change)
                 note = ChangeEvent("stopped") if note.change == "forgotten" else note
                 self._announce(Claim(copy, copy.key), note, intent)
@@ -371,7 +375,7 @@ class Follower:
             if not copy.is_unreadable and (
                 not membership.declared or copy.id in scheduler.declared
             ):
-                scheduler.with_task(copy.id, self._resume, stored)
+                scheduler.table.with_task(copy.id, self._resume, stored)
 
     def _resume_or_expire(self, stored: StoredTask) -> None:
         """See to a task that no node holds: resume it, or have it forgotten in time."""
@@ -395,7 +399,7 @@ class Follower:
             scheduler.stats.warn("task_unreadable", copy.id, error=str(copy.stats.last_error))
         elif stored.is_detached:
             if not membership.declared or copy.id in scheduler.declared:
-                scheduler.with_task(copy.id, self._resume, stored)
+                scheduler.table.with_task(copy.id, self._resume, stored)
         elif (forget_at := membership.forget_at) and forget_at > system.clock.time():
             tidying = Intent(stored.key, edits.tidy)
             self._forget_timers[stored.key] = system.timers.at(forget_at, self._post, tidying, True)

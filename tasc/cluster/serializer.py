@@ -109,7 +109,7 @@ class TaskSerializer:
         state, unpack = task.state, self.codec.unpack
         if progress is None:
             if state.due is not None:
-                epoch, rule = self._scheduler.new_state().epoch, state.wanted
+                epoch, rule = self._scheduler.table.new_state().epoch, state.wanted
                 interval = (rule or self._rules.default).terms.interval
                 state.load(
                     Snapshot(epoch, interval, state.args, detached=state.detached, rule=rule)
@@ -160,7 +160,7 @@ class TaskSerializer:
                 task_id = unpacked
         except (ValueError, TypeError) as error:
             problem = error
-        task = TaskCopy(self._scheduler, task_id, self._scheduler.new_state(), stored.key)
+        task = TaskCopy(self._scheduler, task_id, self._scheduler.table.new_state(), stored.key)
         task.state.set_paused(membership is not None and membership.paused)
         try:
             if problem is None:

@@ -19,8 +19,8 @@ from tasc.settings.runtime import RuntimeSettings
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
-from tasc.tasks.scheduler import MAX_ID
 from tasc.tasks.settings import Settings, check_loadable, scheduler_spec, slips_in
+from tasc.tasks.table import MAX_ID
 from tasc.values.codec import Codec
 
 FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}

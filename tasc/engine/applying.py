@@ -84,7 +84,7 @@ def _start_schedulers(
             engine.stop_scheduler(scheduler)
             yield f"stopped scheduler {name}"
         else:
-            known = {task.id for task in scheduler.each_listed()}
+            known = {task.id for task in scheduler.table.each_listed()}
             finished[name] = old.schedulers[name].tasks.keys() - known
             handover = Handover(scheduler)
             engine.stop_scheduler(scheduler)
@@ -128,7 +128,7 @@ def _start(engine: Engine, subscriber: DeclaredSubscriber) -> None:
 
 def _listener(engine: Engine, source: Source, ref: object) -> Receiver | None:
     scheduler = engine.schedulers.get(source[0])
-    return None if scheduler is None else scheduler.listeners.get(source[1], key_of(ref))
+    return None if scheduler is None else scheduler.joins.listeners.get(source[1], key_of(ref))
 
 
 def _start_tasks(
@@ -142,14 +142,14 @@ def _start_tasks(
     changed = tasks_to_schedule(old, new)
     has_just_started = old is None or old.written != new.written
     unfinished = [id for id in new.tasks if id not in finished] if has_just_started else []
-    not_handed_over = [id for id in unfinished if id not in scheduler.tasks]
+    not_handed_over = [id for id in unfinished if id not in scheduler.table.live]
     for task_id in dict.fromkeys([*changed, *not_handed_over]):
         own = new.schedules.get(task_id)
         engine.schedule(scheduler.name, task_id, new.tasks[task_id], keywords=own)
         if old is not None and own is None and task_id in old.schedules:
             scheduler.reschedule(task_id, {})
     removed = [id for id in old.tasks if id not in new.tasks] if old else []
-    for task in filter(None, map(scheduler.tasks.get, removed)):
+    for task in filter(None, map(scheduler.table.live.get, removed)):
         with task.lock:
             if task.end_reason is None:
                 scheduler.backend.give_up(task)

@@ -245,12 +245,15 @@ class Engine:
         shutdown.end_tasks(scheduler, deadline)
         with self._naming:
             if not self.is_stopping:
-                del self.schedulers[scheduler.name]
-                for key in keys_of(scheduler.behaviour):
-                    del self._by_key[key][scheduler.name]
-                    if not self._by_key[key]:
-                        del self._by_key[key]
+                self._free_names(scheduler)
         own.announce("normal")
+
+    def _free_names(self, scheduler: Scheduler) -> None:
+        del self.schedulers[scheduler.name]
+        for key in keys_of(scheduler.behaviour):
+            del self._by_key[key][scheduler.name]
+            if not self._by_key[key]:
+                del self._by_key[key]
 
     # Tasks
 
@@ -274,16 +277,16 @@ class Engine:
         if type(detached) is not bool:
             raise InvalidSetting("detached", detached, "use true or false")
         if task_id is ALL:
-            scheduler.check_id(task_id)
+            scheduler.table.check_id(task_id)
         receiver = new_receiver(scheduler, task_id, subscriber, delivery, detached)
-        return scheduler.schedule(receiver, args, detached, own)
+        return scheduler.joins.schedule(receiver, args, detached, own)
 
     def subscribe(
         self, key: object, task_id: Hashable, subscriber: object, delivery: Mapping[str, object]
     ) -> Receiver:
         scheduler = self.open_scheduler(key)
         listener = new_receiver(scheduler, task_id, subscriber, delivery, False)
-        return run_shielded(scheduler.subscribe, listener)
+        return run_shielded(scheduler.joins.subscribe, listener)
 
     def start_child(self, child: Child) -> Any:
         self.check_running()
@@ -432,8 +435,8 @@ def new_receiver(
     detached: bool,
 ) -> Receiver:
     if task_id is not ALL:
-        scheduler.check_id(task_id)
+        scheduler.table.check_id(task_id)
     delivery = options.read(Delivery, values) if values else _PLAIN_DELIVERY
     if subscriber is None:
-        return MailboxSubscription(scheduler, task_id, delivery, detached)
-    return ActorSubscription(scheduler, task_id, delivery, subscriber)
+        return MailboxSubscription(scheduler.joins, task_id, delivery, detached)
+    return ActorSubscription(scheduler.joins, task_id, delivery, subscriber)

@@ -70,7 +70,7 @@ def _in_use_by_code(engine: Engine, old: Config, new: Config) -> Iterator[str]:
             yield f"pools.{name} (one of that name is running)"
     for name in old.schedulers.keys() & new.schedulers & engine.schedulers.keys():
         keys = differing(old.schedulers[name].written, new.schedulers[name].written)
-        tasks = list(engine.schedulers[name].tasks.values()) if keys else []
+        tasks = list(engine.schedulers[name].table.live.values()) if keys else []
         if "shared" in keys and engine.cluster is not None:
             yield f"schedulers.{name}.shared"
         elif any(each.is_open for task in tasks for each in task.subscribers.all()):

@@ -36,6 +36,10 @@ class Signals:
     def ask_to_stop(self) -> None:
         self.should_stop = True
 
+    def wait_for_stop(self) -> None:
+        while not self.should_stop:
+            time.sleep(0.1)
+
     def is_over(self, engine: Engine, deadline: float) -> bool:
         """To be asked often. It begins a reload if one was asked for."""
         if self._should_reload:

@@ -68,7 +68,7 @@ def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
         "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
     )
     for scheduler in schedulers:
-        name, tasks = printable(scheduler.name), scheduler.listed()
+        name, tasks = printable(scheduler.name), scheduler.table.listed()
         counts = Counter(status_of(scheduler.env, task) for task in tasks)
         for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
             by_status.add_metric([name, status], counts[status])

@@ -25,7 +25,7 @@ from tasc.subscriptions.subscription import Delivery, Subscription
 
 
 class Source(Protocol):
-    """The scheduler that a subscription receives from."""
+    """The part of a scheduler that a subscription receives from."""
 
     name: str
     execution: ExecutionEnv

@@ -27,16 +27,21 @@ CommitKind = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
 
 
 class TaskEvents(Protocol):
-    """The scheduler, as its backend sees it."""
+    def committed(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None: ...
+    def end(self, task: Task, reason: Reason) -> None: ...
+
+
+class BackendOwner(Protocol):
+    """The scheduler."""
 
     settings: Settings
     execution: ExecutionEnv
     rules: Rules
 
-    def committed(
-        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
-    ) -> None: ...
-    def end(self, task: Task, reason: Reason) -> None: ...
+    @property
+    def joins(self) -> TaskEvents: ...
 
 
 class TaskBackend(Protocol):
@@ -148,12 +153,13 @@ def replay_from(task: Task, listener: Receiver) -> None:
 class MemoryBackend(TaskBackend):
     """Keeps tasks in this process, and answers at once."""
 
-    def __init__(self, events: TaskEvents) -> None:
-        self._events, self._system = events, events.execution.system
+    def __init__(self, scheduler: BackendOwner) -> None:
+        self._scheduler, self._events = scheduler, scheduler.joins
+        self._system = scheduler.execution.system
         self._lingering: dict[Task, Timer] = {}
-        self._history = History(events.settings.kept_runs)
+        self._history = History(scheduler.settings.kept_runs)
         # A commit is confirmed at once. Bound directly, since every run makes one.
-        self.commit = events.committed  # type: ignore[method-assign]
+        self.commit = self._events.committed  # type: ignore[method-assign]
 
     def join(self, task: Task, join: Join) -> None:
         if join.schedule is not None:
@@ -166,7 +172,7 @@ class MemoryBackend(TaskBackend):
             task.wake()
 
     def leave(self, task: Task) -> None:
-        linger = self._events.settings.linger
+        linger = self._scheduler.settings.linger
         if task.state.detached:
             return
         if not linger or task.state.due is None:
@@ -194,7 +200,7 @@ class MemoryBackend(TaskBackend):
         task.wake()
 
     def record(self, task: Task, run: RunRecord) -> None:
-        if self._events.settings.kept_runs:
+        if self._scheduler.settings.kept_runs:
             self._history.add(task.id, run)
 
     def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
@@ -210,7 +216,7 @@ class MemoryBackend(TaskBackend):
         return self._history.records()
 
     def keep_history_of(self, earlier: "MemoryBackend") -> None:
-        for task_id, run in earlier.kept_runs() if self._events.settings.kept_runs else ():
+        for task_id, run in earlier.kept_runs() if self._scheduler.settings.kept_runs else ():
             self._history.add(task_id, run)
             self._history.note_end(task_id)  # Until it runs again, if it does.
 
@@ -227,13 +233,13 @@ class MemoryBackend(TaskBackend):
         replay_from(task, listener)
 
     def priority_list(self, task: Task) -> tuple[str, ...]:
-        return () if task.owner_token is None else (self._events.execution.node,)
+        return () if task.owner_token is None else (self._scheduler.execution.node,)
 
     def status_when_not_owned(self, task: Task) -> str:
         return "starting" if task.state.due is None else "lingering"
 
     def _want(self, task: Task, own: Own | None) -> None:
-        state, rules = task.state, self._events.rules
+        state, rules = task.state, self._scheduler.rules
         if (rule := rules.of(own)) is not state.wanted:
             interim = state.waiting_rules()[-MAX_INTERIM:]
             interval = (rule or rules.default).terms.interval

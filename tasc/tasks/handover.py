@@ -9,26 +9,26 @@ class Handover:
     """Taken from a scheduler that starts no more runs. Tasks in a store pass through that."""
 
     def __init__(self, old: Scheduler) -> None:
-        self._old, self._listeners = old, old.listeners.everyone()
-        tasks = list(old.tasks.values()) if old.env.is_local else []
+        self._old, self._listeners = old, old.joins.listeners.everyone()
+        tasks = list(old.table.live.values()) if old.env.is_local else []
         self._requests = {task: list(task.requests) for task in tasks}
         for listener in self._listeners:
-            old.listeners.remove(listener)
+            old.joins.listeners.remove(listener)
 
     def pass_to(self, new: Scheduler) -> None:
         """Once the old one has stopped."""
         for listener in self._listeners:
-            listener.move_to(new)
-            new.listeners.add(listener)
+            listener.move_to(new.joins)
+            new.joins.listeners.add(listener)
             if listener.end_reason is not None:  # Read after adding: it may be closing just now.
-                new.listeners.remove(listener)
+                new.joins.listeners.remove(listener)
         if isinstance(self._old.backend, MemoryBackend) and isinstance(new.backend, MemoryBackend):
             new.backend.keep_history_of(self._old.backend)
             for old_task, requests in self._requests.items():
                 joins = (each for each in requests if isinstance(each, Join))
                 is_detached = old_task.state.detached or any(each.detached for each in joins)
                 if old_task.end_reason == "shutdown" and is_detached:
-                    new.with_task(old_task.id, self._take_over, old_task, requests, new)
+                    new.table.with_task(old_task.id, self._take_over, old_task, requests, new)
 
     def _take_over(
         self, task: Task, old_task: Task, requests: list[TaskRequest], new: Scheduler

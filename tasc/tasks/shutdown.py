@@ -11,7 +11,7 @@ def start_no_more(scheduler: Scheduler) -> None:
     """Refuse new tasks and runs, and close the instances that are idle."""
     scheduler.warn_if_never_used()
     scheduler.close()
-    for task in list(scheduler.tasks.values()):
+    for task in list(scheduler.table.live.values()):
         if (actor := task.actor) is not None and actor.has_instance_to_close:
             actor.wake()
 
@@ -25,11 +25,11 @@ def name_unfinished(scheduler: Scheduler) -> None:
 def end_tasks(scheduler: Scheduler, deadline: float) -> None:
     """Once the actors have stopped: hand the tasks over, and release their subscribers."""
     scheduler.backend.close(deadline)
-    for task in list(scheduler.tasks.values()):
+    for task in list(scheduler.table.live.values()):
         with task.lock:
-            scheduler.end(task, "shutdown")
-    for listener in scheduler.listeners.everyone():
-        scheduler.unsubscribe(listener)
+            scheduler.joins.end(task, "shutdown")
+    for listener in scheduler.joins.listeners.everyone():
+        scheduler.joins.unsubscribe(listener)
     log.info("scheduler_stopped", scheduler=scheduler.name)
 
 

@@ -39,7 +39,7 @@ class TaskSupervisor(DynamicSupervisor):
     def initial_children(self) -> Sequence[Child]:
         # Set first: a task that is scheduled now is either in the list below or calls this one.
         self._scheduler.set_supervisor(self)
-        return [self._child_for(task) for task in list(self._scheduler.tasks.values())]
+        return [self._child_for(task) for task in list(self._scheduler.table.live.values())]
 
     def eviction_limit(self, child: Child) -> int | Literal["never"]:
         default: Any = "never" if cast(Task, child.id).state.detached else DEFAULT_EVICT_AFTER

@@ -154,7 +154,7 @@ def measure(scheduler: Scheduler) -> Metrics:
     stats, executor, supervisor = scheduler.stats, scheduler.executor, scheduler.supervisor
     stats.update_histograms()
     return Metrics(
-        count=len(scheduler.tasks),
+        count=len(scheduler.table.live),
         message_queue_len=len(executor.backlog)
         + len(scheduler.env.starter)
         + (supervisor.cell.qsize() if supervisor else 0),
@@ -203,7 +203,7 @@ def task_nodes(
         counts[status := status_of(env, task)] += 1
         return rank_of(status, task.stats.last_error)
 
-    tasks = scheduler.listed()
+    tasks = scheduler.table.listed()
     ranks = [count_and_rank(task) for task in fairly(tasks)]
     if limit is not None and len(tasks) > limit:
         chosen = heapq.nsmallest(limit, fairly(range(len(tasks))), key=ranks.__getitem__)

@@ -224,7 +224,7 @@ def test_an_evicted_task_that_is_scheduled_anew_during_a_read_is_found(clock, re
             return overtake(dict.get(self, id))
 
     def overtake(answer):
-        scheduler.tasks = {}
+        scheduler.table.live = {}
         rt.schedule("job", "a", detached=True)
         return answer
 

@@ -80,7 +80,7 @@ def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_kil
     task, scheduler = find(rt, "schedulers/job/a"), rt._started_engine.scheduler("job")
 
     def kill_both():
-        with scheduler.tasks["a"].lock:  # Keeps both supervisors from getting in between.
+        with scheduler.table.live["a"].lock:  # Keeps both supervisors from getting in between.
             kill(task)
             rt.stop_task("job", "a")
             kill(find(rt, "schedulers/job"))

@@ -105,7 +105,7 @@ def test_a_failure_that_a_stop_overtakes_is_reported_as_any_other(logs, rt, cloc
     subscription = rt.schedule("job", "a", events=True)
     clock.advance("1s")
     scheduler = rt._started_engine.scheduler("job")
-    supervisor, actor = scheduler.supervisor.cell, scheduler.tasks["a"].actor.cell
+    supervisor, actor = scheduler.supervisor.cell, scheduler.table.live["a"].actor.cell
     supervisor._take_token()  # As if it were busy, so that the exit waits in its mailbox.
     clock.advance("10s")
     assert actor.wait(PATIENCE)

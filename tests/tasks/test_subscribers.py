@@ -269,6 +269,11 @@ def test_ten_thousand_rounds_leave_no_timer_or_subscriber_entry(rt, clock):
             subscription.close()
     clock.advance()
     assert len(scheduler.env.system.timers) <= 1  # The scheduler's one alarm for timeouts.
-    assert scheduler.tasks == scheduler.listeners.by_task == scheduler.env.held_ids.holders == {}
+    assert (
+        scheduler.table.live
+        == scheduler.joins.listeners.by_task
+        == scheduler.env.held_ids.holders
+        == {}
+    )
     assert not ref.actor_inbox._watchers
     assert rt._started_engine.tree.root.child("schedulers").child("job").which_children() == []

@@ -1,0 +1,296 @@
+"""Who receives from a scheduler's tasks: how they join and leave, and what they are told."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from supervisors.lowlevel import Reason, run_or_repair
+from tasc.errors import AlreadyScheduled, TascError, UnknownScheduler, UnknownTask
+from tasc.execution.env import ExecutionEnv
+from tasc.schedules.own import Own
+from tasc.subscriptions.events import Stopped, TaskFailed
+from tasc.subscriptions.receiver import Receiver
+from tasc.subscriptions.subscription import ALL
+from tasc.tasks import outcomes
+from tasc.tasks.backend import CommitKind, TaskBackend
+from tasc.tasks.env import TaskEnv
+from tasc.tasks.results import NOTHING
+from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.stats import SchedulerStats
+from tasc.tasks.subscribers import Listeners
+from tasc.tasks.table import TaskTable
+from tasc.tasks.task import Join, Task, TaskRequest
+
+
+class JoinsOwner(Protocol):
+    """The scheduler."""
+
+    is_closed: bool
+    table: TaskTable
+    stats: SchedulerStats
+    backend: TaskBackend
+    env: TaskEnv
+
+
+class Joins:
+    """A join starts a task and the last leave ends it, so tasks are made and ended here."""
+
+    def __init__(self, scheduler: JoinsOwner, spec: SchedulerSpec, execution: ExecutionEnv) -> None:
+        self.name, self.execution = spec.name, execution
+        self.listeners = Listeners()
+        self._scheduler, self._table = scheduler, scheduler.table
+        self._starts_without_user_code = spec.starts_without_user_code
+        self._joined_during_run: set[Task] = set()
+
+    # What users ask for
+
+    def schedule(
+        self, receiver: Receiver, args: Any, detached: bool, own: Own | None = None
+    ) -> Receiver:
+        """Returns the earlier subscription instead, if a restarted actor asks again."""
+        call_off = functools.partial(self._call_off, receiver)
+        join = Join(args, detached, receiver, "", False, own)
+        return run_or_repair(call_off, self._schedule, receiver, join)
+
+    def revive(self, evicted: Task, receiver: Receiver) -> None:
+        """Schedule an evicted task anew, detached, with the state that it had."""
+
+        def join_with_its_state(task: Task) -> None:
+            if task.state.due is None:
+                task.state.inherit(evicted.state)
+            own = evicted.state.own_schedule
+            self._join(task, receiver, Join(evicted.state.args, True, receiver, schedule=own))
+
+        call_off = functools.partial(self._call_off, receiver)
+        run_or_repair(call_off, self._table.with_task, evicted.id, join_with_its_state)
+
+    def subscribe(self, listener: Receiver) -> Receiver:
+        task_id, past = listener.task_id, []
+        if listener.delivery.replay:
+            with contextlib.suppress(UnknownTask):
+                past = self._table.listed() if task_id is ALL else [self._table.find(task_id)]
+            listener.expect_replays(task.id for task in past)
+        listener.admit()
+        earlier = self.listeners.add(listener)
+        if earlier is not listener:
+            return _second_time(listener, earlier)
+        if self._scheduler.is_closed:  # Read after adding, or a stop could miss the listener.
+            self.unsubscribe(listener)
+            self._check_open()
+        for task in past:
+            self._scheduler.backend.replay(task, listener)
+        listener.expect_replays(None)
+        listener.follow_subscriber()
+        return listener
+
+    def unsubscribe(self, receiver: Receiver) -> None:
+        while (task := receiver.task) is not None:
+            with task.lock:
+                if task is receiver.task:  # Else its join was carried over to a new task.
+                    if receiver.join is None or not receiver.join.detached:
+                        self._release(task, receiver, "normal")
+                    elif receiver.end_reason is None:
+                        # A detached join must last until `init` runs. Change its key, so that
+                        # the same actor can subscribe again.
+                        receiver.end("normal")
+                        task.subscribers.remove(receiver)
+                        receiver.forget_subscriber()
+                        task.subscribers.add(receiver)
+                    return
+        self.listeners.remove(receiver)
+        receiver.end("normal")
+
+    def subscription_of(self, task_id: Hashable, key: object) -> Receiver | None:
+        if task_id is not ALL:
+            self._table.check_id(task_id)
+        held = self._table.if_live(task_id, lambda task: task.subscribers.get(key))
+        return held or self.listeners.get(task_id, key)
+
+    def await_end(self, receiver: Receiver) -> None:
+        """Have a detached subscription, which its task has forgotten, told of the task's end."""
+        with (task := receiver.task).lock:
+            if task.end_reason is not None:
+                receiver.end(task.end_reason)
+            elif receiver.end_reason is None:
+                task.subscribers.add(receiver)
+
+    def count_lost(self, task_id: Hashable, count: int) -> None:
+        self._scheduler.stats.dropped(task_id, count)
+
+    def _schedule(self, receiver: Receiver, join: Join) -> Receiver:
+        accepted = self._table.with_task(receiver.task_id, self._join, receiver, join)
+        if accepted is receiver:
+            receiver.follow_subscriber()
+        return accepted
+
+    def _join(self, task: Task, receiver: Receiver, join: Join) -> Receiver:
+        earlier = task.subscribers.add(receiver)
+        if earlier is not receiver:
+            return _second_time(receiver, earlier)
+        receiver.attach(task, join)
+        self._check_open()  # After the task is in the table, or a stop could miss it.
+        self._scheduler.backend.join(task, join)
+        if self._table.evicted:  # Under the lock, or this could hide an eviction of the new task.
+            self._table.forget_evicted(task.id)
+        # With nothing to wait for, the task has its due time when `schedule` returns.
+        is_first = task.state.due is None and task.requests == [join]
+        env = self._scheduler.env
+        if is_first and self._starts_without_user_code and task.id not in env.held_ids.holders:
+            result = outcomes.builtin_result(env.spec.behaviour.init, task, join, False)
+            if result is not None:
+                outcomes.joined(env, task, join, result)
+        return receiver
+
+    def _call_off(self, receiver: Receiver) -> None:
+        """Clean up after a `schedule` that raised or was interrupted, however far it had come."""
+
+        def clean_up(task: Task) -> None:
+            if task.subscribers.get(receiver.key) is receiver:
+                self._release(task, receiver, "normal")
+            elif not task.subscribers and task.state.due is None:
+                self._scheduler.backend.leave(task)
+            task.wake()
+
+        self._table.if_live(receiver.task_id, clean_up)
+        receiver.end("normal")
+
+    def _check_open(self) -> None:
+        if self._scheduler.is_closed:
+            raise UnknownScheduler(f"scheduler {self.name!r} has stopped")
+
+    # What the backend reports. The task's lock is held.
+
+    def committed(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        if self._joined_during_run and (kind == "ran" or kind == "crashed"):
+            self._settle_joins(task)
+        if kind == "ran" or kind == "stopped":
+            if detail is not NOTHING:
+                id, state, audience = task.id, task.state, task.subscribers.all()
+                if self.listeners.by_task:
+                    audience = self.listeners.with_subscribers(id, task.subscribers, True)
+                for each in audience:
+                    each.deliver(id, state.seq, state.message)
+            if kind == "stopped":
+                self.end(task, "normal", carry_over=True)
+        elif kind == "joined":
+            assert isinstance(request, Join)
+            self._answer(task, request, detail)
+        elif kind == "crashed":
+            for each in self._open_audience(task):
+                each.notify(TaskFailed(self.name, task.id, "run", detail, False))
+        elif kind == "evicted":
+            self.end(task, detail, carry_over=True)
+
+    def report_gap(self, task: Task, missed: int) -> None:
+        for each in self._open_audience(task):
+            each.note_gap(missed)
+
+    def end(
+        self, task: Task, reason: Reason, carry_over: bool = False, goes_on_elsewhere: bool = False
+    ) -> None:
+        """Forget the task. With `carry_over`, joins that still wait start it anew."""
+        if task.end_reason is not None:
+            return
+        task.end(reason)
+        self._scheduler.backend.forget(task)
+        self._joined_during_run.discard(task)
+        # A successor must not run yet, or its messages could overtake the notices below.
+        self._scheduler.env.held_ids.hold(task.id, task)
+        notice: TaskFailed | Stopped = Stopped(self.name, task.id)
+        if isinstance(reason, BaseException):
+            notice = TaskFailed(self.name, task.id, "run", reason, True)
+            if not goes_on_elsewhere:
+                self._table.list_as_evicted(task, reason)
+        elif reason == "normal" and task.state.due is not None and not goes_on_elsewhere:
+            self._scheduler.stats.note("task_stopped", task.id)
+        if self._table.live.get(task.id) is task:
+            self._remove_from_table(task, carry_over)
+        still_listening = self.listeners.of(task.id) if goes_on_elsewhere else ()
+        for each in self.listeners.with_subscribers(task.id, task.subscribers):
+            if each.end_reason is None and each.key not in still_listening:
+                each.notify(notice)
+                # A reader that listens to this one task would otherwise wait for ever.
+                if each.task is None and each.key is each and each.task_id is not ALL:
+                    self.listeners.remove(each)
+                    each.end(reason)
+        for each in task.subscribers.all():
+            each.end(reason)
+        task.subscribers.clear()
+        if (actor := task.actor) is not None:
+            actor.release(reason)  # Here, since an actor that is killed now would never do it.
+            actor.wake()
+        elif reason != "shutdown":
+            task.wake()
+        self._scheduler.env.held_ids.release(task.id, task)
+
+    def _open_audience(self, task: Task) -> list[Receiver]:
+        audience = self.listeners.with_subscribers(task.id, task.subscribers)
+        return [each for each in audience if each.is_open]
+
+    def _answer(self, task: Task, join: Join, error: BaseException | None) -> None:
+        joiner = join.receiver if join.receiver and join.receiver.task is task else None
+        if error is not None:
+            failure = TaskFailed(self.name, task.id, "init", error, False)
+            for key, listener in self.listeners.of(task.id).items():
+                if joiner is None or key != joiner.key:
+                    listener.notify(failure)
+            if joiner is not None:
+                if joiner.end_reason is None:
+                    joiner.notify(failure)
+                self._release(task, joiner, error)
+        elif joiner is not None:
+            if joiner.delivery.replay and not joiner.only_starts_the_task:
+                seq, message = self._scheduler.backend.last_message(task)
+                if message is not NOTHING:
+                    joiner.open()  # Before `admit`, whose waiters may expect the message at once.
+                    joiner.deliver(task.id, seq, message)
+            if join.during_run:
+                self._joined_during_run.add(task)
+            self._admit(task, joiner, keeps_join=join.during_run)
+
+    def _admit(self, task: Task, joiner: Receiver, keeps_join: bool = False) -> None:
+        if joiner.only_starts_the_task and not keeps_join:
+            task.subscribers.remove(joiner)
+        joiner.admit(keeps_join)
+
+    def _settle_joins(self, task: Task) -> None:
+        """The task has outlasted the run that these joins came in."""
+        if task in self._joined_during_run:
+            self._joined_during_run.discard(task)
+            for each in task.subscribers.all():
+                if each.join is not None and each.join.during_run:
+                    self._admit(task, each)
+
+    def _release(self, task: Task, receiver: Receiver, reason: Reason) -> None:
+        receiver.withdraw()
+        if task.subscribers.remove(receiver) and not task.subscribers and task.end_reason is None:
+            self._scheduler.backend.leave(task)
+        receiver.end(reason)
+
+    def _remove_from_table(self, task: Task, carry_over: bool) -> None:
+        waiting = [each for each in task.subscribers.all() if each.join and carry_over]
+        if not waiting:
+            self._table.remove(task)
+            return
+        # Replaced in one step, or an `unschedule` in between would find nothing to close.
+        with (successor := self._table.new_task(task.id)).lock:
+            self._table.replace(successor)
+            for receiver in waiting:
+                task.subscribers.remove(receiver)
+                old = receiver.join
+                join = Join(old.args, old.detached, receiver, schedule=old.schedule)
+                try:
+                    self._table.with_task(task.id, self._join, receiver, join)
+                except TascError:  # The scheduler has closed.
+                    self._call_off(receiver)
+
+
+def _second_time(new: Receiver, earlier: Receiver) -> Receiver:
+    if new.continues(earlier):
+        return earlier
+    raise AlreadyScheduled(f"{new.key} is on {new.subject} already; unschedule it first")
