@@ -4,6 +4,10 @@ Python runs signal handlers on the main thread alone, at any call or loop. A pub
 its change in one of two ways: `run_shielded` makes it on another thread, and `run_or_repair`, for
 calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
 workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
+
+From 3.13, an exception at a loop's conditional jump back skips the `with` and `try` around it in
+the same function (CPython issue 130279). A loop that the main thread may run inside one therefore
+has a function of its own, or is a `for` or a `while True` whose body does not end in an `if`.
 """
 
 import _thread

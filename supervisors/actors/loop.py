@@ -160,11 +160,12 @@ class EventLoop:
         value: Any = unstarted.pop(awaiter)
         self._started.add(task := sys.modules["asyncio"].current_task())
         try:
+            awaiter.on_awaiting(value, task)
             while True:
-                awaiter.on_awaiting(value, task)
                 value = await value
                 if value is None or type(value) is tuple or not is_coroutine(value):
                     break
+                awaiter.on_awaiting(value, task)
         except BaseException as error:  # `SystemExit` would end the whole loop.
             self._started.discard(task)
             awaiter.on_awaited(None, error)

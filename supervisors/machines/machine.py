@@ -104,7 +104,9 @@ class StateMachine(Actor, Described):
         """It, and then the events that are inserted or no longer postponed."""
         unanswered = [] if event is None else await self._take(event)
         try:
-            while self._actor_cell.leaving is None:
+            while True:
+                if self._actor_cell.leaving is not None:
+                    break
                 self._machine, event = next_event(self._machine)
                 if event is None:
                     break

@@ -145,9 +145,10 @@ class _Wait:
             with self._lock:
                 if not self._over.is_set():  # So that a manual clock can move on to the deadline.
                     self._system.workers.release(self._thread)
-            while not self._over.wait(deadlocks.POLL_SECONDS):
+            while True:
+                if self._over.wait(deadlocks.POLL_SECONDS):
+                    return self._outcome
                 now_and_then()
-        return self._outcome
 
     def _lend_to(self, thread: int) -> None:
         with self._lock:

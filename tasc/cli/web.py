@@ -1,7 +1,6 @@
 """`tasc web`, and what `tasc run --web` shares with it."""
 
 import sys
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -23,8 +22,7 @@ def serve_store(store: str, namespace: str, listen: str, read_only: bool) -> Non
     server = open_server("--listen", listen, lambda: stored, read_only)
     with Signals() as signals:
         start(server, as_json=False)
-        while not signals.should_stop:
-            time.sleep(0.1)
+        signals.wait_for_stop()
         server.close()
     log_queue.flush()
 

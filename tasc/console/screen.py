@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TextIO
 
 from rich.console import Console, Group
@@ -29,18 +29,23 @@ class Screen:
 
     def perform(self, request: AdminRequest, should_leave: Callable[[], bool] = bool) -> bool:
         """Ask, and show each reply. Says whether all went well."""
-        went_well = True
         try:
             with contextlib.closing(self.ask(request)) as replies:
-                for reply in replies:
-                    if reply is not None:
-                        went_well &= reply["ok"]
-                        self.show(reply)
-                    if should_leave():
-                        break
+                return self._show_each(replies, should_leave)
         except TascError as error:
             self.show({"ok": False, "command": request.command, "error": str(error)})
             return False
+
+    def _show_each(
+        self, replies: Iterable[dict[str, Any] | None], should_leave: Callable[[], bool]
+    ) -> bool:
+        went_well = True
+        for reply in replies:
+            if reply is not None:
+                went_well &= reply["ok"]
+                self.show(reply)
+            if should_leave():
+                break
         return went_well
 
     def show(self, reply: dict[str, Any]) -> None:
@@ -57,14 +62,17 @@ class Screen:
         try:
             if self._console.is_terminal and not self._as_json:
                 self.show(self._redraw_until_it_fails(request))
-                return False
-            while self.perform(request):
-                time.sleep(REFRESH_SECONDS)
-                if not self._as_json:
-                    self._console.line()
+            else:
+                self._repeat_until_it_fails(request)
         except KeyboardInterrupt:
             return True
         return False
+
+    def _repeat_until_it_fails(self, request: AdminRequest) -> None:
+        while self.perform(request):
+            time.sleep(REFRESH_SECONDS)
+            if not self._as_json:
+                self._console.line()
 
     def _redraw_until_it_fails(self, request: AdminRequest) -> dict[str, Any]:
         with Live(console=self._console, screen=True, auto_refresh=False) as live:

@@ -52,9 +52,10 @@ async def _call(function: Callable[..., Any], args: Any) -> Any:
 
 async def _await_and_leave(stack: contextlib.ExitStack, value: Any) -> Any:
     with stack:
-        while is_coroutine(value):
+        while True:
+            if not is_coroutine(value):
+                return value
             value = await value
-        return value
 
 
 @contextlib.contextmanager

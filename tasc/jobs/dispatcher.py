@@ -114,13 +114,14 @@ class Dispatcher:
             self.check_open()  # After adding, so that a shutdown either sees them or is seen.
             for job in jobs:
                 for dependency in list(job.blockers or ()):
-                    if not dependency.add_dependant(job):
-                        self._take_ended_dependency(job, dependency)
+                    self._depend(job, dependency)
             for job in jobs:
                 self._release(job)
         return None
 
-    def _take_ended_dependency(self, job: JobRecord, dependency: JobRecord) -> None:
+    def _depend(self, job: JobRecord, dependency: JobRecord) -> None:
+        if dependency.add_dependant(job):
+            return
         if dependency.ended_as is SUCCESS:
             self.on_dependency_done(job, dependency)
         else:  # This may end the job, which `_take_back` could not mend if it were half done.

@@ -196,8 +196,9 @@ class MailboxSubscription(Receiver):
         with self._lock:
             if self._queue is _EMPTY:
                 self._queue = deque()
-            while is_message and buffer is not None and len(self._queue) >= buffer:
-                lost |= self._drop_oldest()
+            if is_message and buffer is not None and len(self._queue) >= buffer:
+                for _ in range(len(self._queue) - buffer + 1):
+                    lost |= self._drop_oldest()
             self._queue.append(entry)
         if lost:
             super().note_gap(1)

@@ -1,8 +1,11 @@
 """The rules of docs/architecture.md that can be read off the source."""
 
 import ast
+import dis
 import graphlib
+import sys
 from pathlib import Path
+from types import CodeType
 
 import pytest
 
@@ -43,6 +46,20 @@ OTHER_WRITERS = {
     "tasc.jobs.errors": {"errors", "status", "undo_errors", "unknown"},
 }
 
+# No signal handler runs in these, or the `try` that it would pass has nothing to clean up.
+HARMLESS_LOOPS = {
+    "supervisors.actors.cell": {"__call__"},
+    "supervisors.log": {"_write", "_write_all"},
+    "supervisors.supervision.base": {"on_start"},
+    "tasc.django.databases": {"_taking_a_turn"},
+    "tasc.durable.runner": {"_work"},
+    "tasc.engine.activity": {"take"},
+    "tasc.execution.process": {"_next_reply"},
+    "tasc.execution.worker": {"_listen"},
+    "tasc.store.postgres": {"_reset_in_forked_child"},
+    "tasc.web.following": {"_sweep"},
+}
+
 
 def imports_of(text):
     """Those for types and those inside functions count too."""
@@ -72,6 +89,29 @@ def assigned_in(text):
     return {node.attr for node in attributes_of_others(text) if not isinstance(node.ctx, ast.Load)}
 
 
+def functions_in(code):
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield each
+            yield from functions_in(each)
+
+
+def with_unprotected_loops(text):
+    """The functions in which a jump back, inside a `with` or a `try`, has no exception handler."""
+    blocks = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.With | ast.Try)]
+    for code in functions_in(compile(text, "", "exec")):
+        bodies = [block.body for block in blocks if block.lineno > code.co_firstlineno]
+        instructions = dis.Bytecode(code)
+        entries = instructions.exception_entries
+        handled = {offset for entry in entries for offset in range(entry.start, entry.end)}
+        for each in instructions:
+            is_jump_back = each.opname == "JUMP_BACKWARD"
+            if is_jump_back and each.argval in handled and each.offset not in handled:
+                line = each.positions.lineno or 0
+                if any(body[0].lineno <= line <= body[-1].end_lineno for body in bodies):
+                    yield code.co_name
+
+
 def test_no_files_import_each_other_in_a_circle():
     check_no_circle(SOURCES)
 
@@ -95,3 +135,11 @@ def test_only_its_owner_assigns_to_a_record():
     assert assigned_in("task.state.due += 1; self.own = 1; del job.call") == {"due", "call"}
     found = {name: assigned_in(text) for name, text in SOURCES.items()}
     assert {name: fields for name, fields in found.items() if fields} == OTHER_WRITERS
+
+
+@pytest.mark.skipif(sys.version_info[:2] not in [(3, 13), (3, 14)], reason="a bug of 3.13 and 3.14")
+def test_no_loop_lets_an_interrupt_pass_the_with_or_try_around_it():
+    sample = "def f(x):\n with x:\n  for y in x:\n   if y:\n    y()"
+    assert set(with_unprotected_loops(sample)) == {"f"}
+    for name, text in SOURCES.items():
+        assert set(with_unprotected_loops(text)) <= HARMLESS_LOOPS.get(name, set()), name

@@ -8,11 +8,13 @@ import contextlib
 import gc
 import itertools
 import logging
+import os
 import random
 import signal
 import sys
 import threading
 import time
+import traceback
 
 import supervisors
 import tasc
@@ -175,6 +177,12 @@ CALLS = {
 }
 
 
+def repeat_until(raised, call, stage):
+    """Written inside the `try`, this loop could let the exception pass it, from Python 3.13."""
+    while not raised:
+        call(stage)
+
+
 def main(name, store=None):
     logging.disable(logging.CRITICAL)
     stage, chance, raised = Stage(store), random.Random(name), []
@@ -192,8 +200,7 @@ def main(name, store=None):
         swallowed.clear()
         try:
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.00002, 0.002))
-            while not raised:
-                CALLS[name](stage)
+            repeat_until(raised, CALLS[name], stage)
         except (KeyboardInterrupt, Interrupt):
             pass
         else:
@@ -204,4 +211,8 @@ def main(name, store=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # A plain exit would wait for the bystander's run.
