@@ -121,7 +121,7 @@ def test_a_client_that_stops_reading_holds_up_no_task(rt, clock, operator, conne
 
 
 def test_a_client_that_vanishes_leaves_no_subscription(rt, connect):
-    listeners = rt._started_engine.scheduler("counter").listeners
+    listeners = rt._started_engine.scheduler("counter").joins.listeners
     (client := connect()).sendall(b'{"command": "tail", "argument": "counter"}\n')
     eventually(lambda: listeners)
     client.close()

@@ -46,7 +46,7 @@ def test_a_task_that_comes_to_this_node_during_a_listing_is_listed_once(nodes):
     a, b = nodes.start("ab", interval="1h")
     nodes.schedule([a], "here", detached=True)
     nodes.schedule([b], "coming", detached=True)
-    listing = a._engine.scheduler("job").each_listed()
+    listing = a._engine.scheduler("job").table.each_listed()
     first = next(listing)
     nodes.schedule([a], "coming", detached=True)
     assert [task.id for task in (first, *listing)] == ["here", "coming"]

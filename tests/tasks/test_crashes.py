@@ -232,5 +232,5 @@ def test_an_evicted_task_that_is_scheduled_anew_during_a_read_is_found(clock, re
         start(rt, fail, evict_after=1)
         rt.schedule("job", "a")
         clock.advance("1s")
-        (scheduler := rt._engine.scheduler("job")).tasks = Overtaken()
+        (scheduler := rt._engine.scheduler("job")).table.live = Overtaken()
         assert [info.task_id for info in read(rt)] == ["a"]

@@ -11,7 +11,7 @@ def find(rt, path):
     ref = rt._started_engine.tree.root
     for name in path.split("/"):
         is_task = name == "a"
-        ref = ref.child(rt._started_engine.scheduler("job").tasks[name] if is_task else name)
+        ref = ref.child(rt._started_engine.scheduler("job").table.live[name] if is_task else name)
     return ref
 
 
