@@ -5,9 +5,9 @@ its change in one of two ways: `run_shielded` makes it on another thread, and `r
 calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
 workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
 
-From 3.13, an exception at a loop's conditional jump back skips the `with` and `try` around it in
-the same function (CPython issue 130279). A loop that the main thread may run inside one therefore
-has a function of its own, or is a `for` or a `while True` whose body does not end in an `if`.
+On 3.13 and 3.14, an exception at a loop's conditional jump back skips the `with` and `try` around
+it in the same function (CPython issue 130279). So where the main thread may run such a loop, it
+has a function of its own, or no such jump: no `while` condition, and no `if` that ends its body.
 """
 
 import _thread

@@ -104,7 +104,7 @@ class StateMachine(Actor, Described):
         """It, and then the events that are inserted or no longer postponed."""
         unanswered = [] if event is None else await self._take(event)
         try:
-            while True:
+            while True:  # On 3.13, a Ctrl-C at a loop's condition would skip the `finally`.
                 if self._actor_cell.leaving is not None:
                     break
                 self._machine, event = next_event(self._machine)

@@ -145,7 +145,7 @@ class _Wait:
             with self._lock:
                 if not self._over.is_set():  # So that a manual clock can move on to the deadline.
                     self._system.workers.release(self._thread)
-            while True:
+            while True:  # On 3.13, a Ctrl-C at a loop's condition would leave the timer set.
                 if self._over.wait(deadlocks.POLL_SECONDS):
                     return self._outcome
                 now_and_then()

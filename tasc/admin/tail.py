@@ -21,14 +21,18 @@ def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
     path, events = listen(engine, path)
     with events:
         yield None
-        while left > 0:
-            try:
-                yield describe(events.get(0.25), path)
-                left -= 1
-            except TimeoutError:
-                yield None
-            except (TaskEnded, TaskEvicted):
-                return
+        yield from _replies(events, path, left)
+
+
+def _replies(events: Subscription[Event], path: str, left: float) -> Iterator[Reply | None]:
+    while left > 0:
+        try:
+            yield describe(events.get(0.25), path)
+            left -= 1
+        except TimeoutError:
+            yield None
+        except (TaskEnded, TaskEvicted):
+            return
 
 
 def listen(engine: Engine, path: str, replay: bool = False) -> tuple[str, Subscription[Event]]:

@@ -52,7 +52,7 @@ async def _call(function: Callable[..., Any], args: Any) -> Any:
 
 async def _await_and_leave(stack: contextlib.ExitStack, value: Any) -> Any:
     with stack:
-        while True:
+        while True:  # On 3.13, a Ctrl-C at a loop's condition would skip the hooks' exits.
             if not is_coroutine(value):
                 return value
             value = await value

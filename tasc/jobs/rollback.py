@@ -102,6 +102,7 @@ class Rollback:
             call, self._call = self._call, None
             if self._timer is not None:
                 self._timer.cancel()
+            # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
             for _ in range(len(self._remaining)):
                 self._conclude(TascError("the pool stopped before the undo was done"))
         if call is not None:

@@ -151,9 +151,10 @@ class MailboxSubscription(Receiver):
         check_timeout(timeout)
         await asyncio.sleep(0)  # A reader that never has to wait would starve the loop.
         async with asyncio.timeout(timeout):
-            while (entry := self._take()) is _NO_ENTRY:
+            while True:  # On 3.13, a Ctrl-C at a loop's condition would leave the timeout armed.
+                if (entry := self._take()) is not _NO_ENTRY:
+                    return entry
                 await self._suspend(self._has_news, None)
-        return entry
 
     def close(self) -> None:
         super().close()
@@ -197,6 +198,7 @@ class MailboxSubscription(Receiver):
             if self._queue is _EMPTY:
                 self._queue = deque()
             if is_message and buffer is not None and len(self._queue) >= buffer:
+                # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
                 for _ in range(len(self._queue) - buffer + 1):
                     lost |= self._drop_oldest()
             self._queue.append(entry)

@@ -194,7 +194,9 @@ class Receiver(Subscription[Any]):
         self._source.execution.forbid_inherited()
         check_timeout(timeout)
         async with asyncio.timeout(timeout):
-            while not ready():
+            while True:  # On 3.13, a Ctrl-C at a loop's condition would leave the timeout armed.
+                if ready():
+                    return
                 await suspend(self._ensure_waiters(), ready)
 
     def _ensure_waiters(self) -> Waiters:

@@ -27,6 +27,8 @@ CommitKind = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
 
 
 class TaskEvents(Protocol):
+    """What a backend reports to."""
+
     def committed(
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
     ) -> None: ...

@@ -39,7 +39,7 @@ class Joins:
     """A join starts a task and the last leave ends it, so tasks are made and ended here."""
 
     def __init__(self, scheduler: JoinsOwner, spec: SchedulerSpec, execution: ExecutionEnv) -> None:
-        self.name, self.execution = spec.name, execution
+        self.name, self.execution = spec.name, execution  # The scheduler's, for its receivers.
         self.listeners = Listeners()
         self._scheduler, self._table = scheduler, scheduler.table
         self._starts_without_user_code = spec.starts_without_user_code

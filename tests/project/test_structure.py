@@ -46,18 +46,25 @@ OTHER_WRITERS = {
     "tasc.jobs.errors": {"errors", "status", "undo_errors", "unknown"},
 }
 
-# No signal handler runs in these, or the `try` that it would pass has nothing to clean up.
+# Loops at which an interrupt could pass a `with` or a `try`, and why that does no harm.
 HARMLESS_LOOPS = {
-    "supervisors.actors.cell": {"__call__"},
-    "supervisors.log": {"_write", "_write_all"},
-    "supervisors.supervision.base": {"on_start"},
-    "tasc.django.databases": {"_taking_a_turn"},
-    "tasc.durable.runner": {"_work"},
-    "tasc.engine.activity": {"take"},
-    "tasc.execution.process": {"_next_reply"},
-    "tasc.execution.worker": {"_listen"},
-    "tasc.store.postgres": {"_reset_in_forked_child"},
-    "tasc.web.following": {"_sweep"},
+    # They run on tasc's own threads, and signal handlers run on the main one.
+    "supervisors.actors.cell.__call__",
+    "supervisors.actors.loop._serve",
+    "tasc.console.server._accept",
+    "tasc.django.databases._taking_a_turn",
+    "tasc.durable.runner._work",
+    "tasc.execution.process._next_reply",
+    "tasc.execution.worker._listen",
+    "tasc.web.following._sweep",
+    # What is passed only catches an error.
+    "supervisors.log._write",
+    "supervisors.supervision.base.on_start",
+    "tasc.engine.activity.take",
+    # The main thread runs it only at exit.
+    "supervisors.log._write_all",
+    # At worst /dev/null stays open.
+    "tasc.store.postgres._reset_in_forked_child",
 }
 
 
@@ -96,19 +103,29 @@ def functions_in(code):
             yield from functions_in(each)
 
 
+def protected_lines(text):
+    """Of each `with` and `try`: its own line, and those whose exceptions it must see."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.With | ast.AsyncWith | ast.Try | ast.TryStar):
+            parts = node.body
+            if getattr(node, "finalbody", None):
+                parts = [*parts, *node.handlers, *node.orelse]
+            yield node.lineno, range(parts[0].lineno, parts[-1].end_lineno + 1)
+
+
 def with_unprotected_loops(text):
-    """The functions in which a jump back, inside a `with` or a `try`, has no exception handler."""
-    blocks = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.With | ast.Try)]
+    """The functions with a loop, inside a `with` or a `try`, whose jump back has no handler."""
+    blocks = list(protected_lines(text))
     for code in functions_in(compile(text, "", "exec")):
-        bodies = [block.body for block in blocks if block.lineno > code.co_firstlineno]
+        bodies = [lines for start, lines in blocks if start > code.co_firstlineno]
         instructions = dis.Bytecode(code)
         entries = instructions.exception_entries
         handled = {offset for entry in entries for offset in range(entry.start, entry.end)}
+        line_at = {each.offset: each.positions.lineno for each in instructions}
         for each in instructions:
-            is_jump_back = each.opname == "JUMP_BACKWARD"
-            if is_jump_back and each.argval in handled and each.offset not in handled:
-                line = each.positions.lineno or 0
-                if any(body[0].lineno <= line <= body[-1].end_lineno for body in bodies):
+            if each.opname == "JUMP_BACKWARD" and each.offset not in handled:
+                ends = {line_at[each.offset], line_at[each.argval]}
+                if any(ends <= set(lines) for lines in bodies):
                     yield code.co_name
 
 
@@ -139,7 +156,8 @@ def test_only_its_owner_assigns_to_a_record():
 
 @pytest.mark.skipif(sys.version_info[:2] not in [(3, 13), (3, 14)], reason="a bug of 3.13 and 3.14")
 def test_no_loop_lets_an_interrupt_pass_the_with_or_try_around_it():
-    sample = "def f(x):\n with x:\n  for y in x:\n   if y:\n    y()"
-    assert set(with_unprotected_loops(sample)) == {"f"}
-    for name, text in SOURCES.items():
-        assert set(with_unprotected_loops(text)) <= HARMLESS_LOOPS.get(name, set()), name
+    for block in "with x:\n{}", "async with x:\n{}", "try: x()\n except E:\n{}\n finally: x()":
+        sample = "async def f(x):\n " + block.format("  for y in x:\n   if y:\n    y()")
+        assert set(with_unprotected_loops(sample)) == {"f"}
+    found = {f"{name}.{f}" for name, text in SOURCES.items() for f in with_unprotected_loops(text)}
+    assert found - HARMLESS_LOOPS == set()
