@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from supervisors.lowlevel import after_fork, guarded, summary
 from tasc.errors import TascError, WorkerDied
-from tasc.execution import gevent, worker
+from tasc.execution import gevent, spawn, worker
 from tasc.execution.call import Call, running_call
 
 BOOT_SECONDS = 60.0
@@ -136,9 +136,8 @@ class ProcessHost:
             raise TascError(f"{problem}; {remedy}") from error
 
     def _start_process(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(
+        ours, theirs = multiprocessing.Pipe()
+        process = spawn.Process(
             target=worker.serve, args=(theirs, preparations, *self._hooks), name="tasc", daemon=True
         )
         with contextlib.ExitStack() as unless_started:

@@ -3,7 +3,7 @@ import os
 import signal
 import sys
 import threading
-from multiprocessing import resource_tracker, spawn
+from multiprocessing import resource_tracker, spawn, util
 
 import pytest
 
@@ -143,6 +143,20 @@ def test_a_process_that_never_boots_is_reported_with_its_status(rt, failing_pyth
     with pytest.raises(tasc.InvalidSetting, match=f"exited with status {status}"):
         Driver(rt, isolation="process")
     assert spawns() == tries
+
+
+def test_a_process_that_is_gone_before_it_is_sent_anything_is_reported_too(
+    rt, failing_python, monkeypatch
+):
+    def spawn_and_outlast(*arguments, real=util.spawnv_passfds):
+        os.waitid(os.P_PID, pid := real(*arguments), os.WEXITED | os.WNOWAIT)
+        return pid
+
+    spawns = failing_python(times=100, status=255)
+    monkeypatch.setattr(util, "spawnv_passfds", spawn_and_outlast)
+    with pytest.raises(tasc.InvalidSetting, match="exited with status 255"):
+        Driver(rt, isolation="process")
+    assert spawns() == 6
 
 
 def test_an_exception_keeps_its_type_and_shows_the_traceback_of_its_process(shared):
