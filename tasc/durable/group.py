@@ -39,7 +39,7 @@ class GroupFuture(StoredFuture):
             self.members = []
         super().on_stored(id, is_committed)
 
-    def update(self, row: JobRow | None) -> None:
+    def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
         # The members first, so that whoever sees the group's end sees theirs too.
         if row is not None and (row.ended_as is not None or not self.members):
             known = {job.id: job for job in self.members}
@@ -48,7 +48,7 @@ class GroupFuture(StoredFuture):
                 if each.id in known:
                     future_of(known[each.id]).update(each)
             self.members = [known.get(r.id) or job_from(self.watcher, r) for r in rows]
-        super().update(row)
+        return super().update(row, replaces)
 
 
 class StoredGroup(Group):

@@ -48,7 +48,7 @@ class StoredFuture(JobFuture):
         self.id, self.version = id, _UNREAD if is_committed else _MAYBE_UNCOMMITTED
         self.is_stored = True
         if self.is_awaited:
-            self.watcher.watch(self)
+            self.watcher.catch_up(self)
 
     def on_never_stored(self, why: str) -> None:
         with self.lock:
@@ -58,7 +58,11 @@ class StoredFuture(JobFuture):
     # Reading
 
     def look(self) -> Self:
-        if self.needs_watching() and not self.watcher.watch(self) and not is_on_a_loop():
+        if not self.needs_watching():
+            return self
+        if is_on_a_loop():
+            self.watcher.catch_up(self)
+        elif not self.watcher.watch(self):
             with contextlib.suppress(StoreError):  # The watcher logs it, and tries again.
                 self.watcher.refresh([self])
         return self
@@ -73,22 +77,25 @@ class StoredFuture(JobFuture):
         self.is_stored = True
         self.update(row)
         if self.needs_watching():
-            self.watcher.watch(self)
-            self.watcher.wake()  # The news of a change may have come since the row was read.
+            self.watcher.catch_up(self)
 
-    def update(self, row: JobRow | None) -> None:
+    def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
+        """Returns False, and takes nothing, if its version is no longer `replaces`."""
         if row is None:
             self._on_missing()
-            return
+            return True
         result, error = self._outcome_of(row) if self.ended_as is None else (None, None)
         with self.lock:
             if self.ended_as is not None and row.ended_as is not self.ended_as:
-                return  # An older read, or the job was retried through another handle.
+                return True  # An older read, or the job was retried through another handle.
+            if replaces is not None and self.version not in (replaces, row.version):
+                return False
             self.row, self.version, self.name, self.pool = row, row.version, row.name, row.pool
             self.status, self.attempts, self.steps = row.status, row.attempts, row.steps()
             if self.ended_as is None and row.ended_as is not None:
                 self.error, self.cancel_reason = error, row.reason
                 self._end(row.ended_as, result)
+        return True
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if (row := self.look().row) is None:
@@ -149,7 +156,7 @@ class StoredFuture(JobFuture):
     def _keep_watched(self) -> None:
         self.is_awaited = True
         if self.needs_watching():
-            self.watcher.watch(self)
+            self.watcher.catch_up(self)
 
     # Steering
 

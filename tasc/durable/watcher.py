@@ -28,7 +28,7 @@ class Watched(Protocol):
     is_awaited: bool
 
     def needs_watching(self) -> bool: ...
-    def update(self, row: JobRow | None) -> None: ...
+    def update(self, row: JobRow | None, replaces: str | None = None) -> bool: ...
 
 
 class Watcher:
@@ -47,7 +47,7 @@ class Watcher:
     def start_afresh(self) -> None:
         self._timer: Timer | None = None
         self._is_woken = False
-        # An older read must not be applied after a newer one.
+        # Two polls at once would each drop handles from `_watched`, and each set a timer.
         self._polling = guarded(threading.Lock())
         self._watched.clear()
 
@@ -65,19 +65,32 @@ class Watcher:
             self._poll_after(polling.BUSY_POLL_SECONDS)
         return was_watched
 
+    def catch_up(self, future: Watched) -> None:
+        """Watch it, and read it soon: the news of a change may have come while nobody watched."""
+        if not self.watch(future):
+            self.wake()
+
     def wake(self) -> None:
         if self._watched and (self.store.clock or time.monotonic() >= self._rests_until):
             self._poll_soon()
 
     def refresh(self, futures: list[Watched]) -> bool:
         """Says whether any had changed."""
-        asked = {(each.id, each.version) for each in futures}
-        rows = self.store.read(reading.CHANGED, rows=to_text(asked)) if asked else []
-        changed = {id: None if row[0] is None else JobRow(*row) for id, *row in rows}
-        for future in futures:
-            if future.id in changed:
-                future.update(changed[future.id])
-        return bool(changed)
+        has_news = False
+        while futures:
+            versions = {each: each.version for each in futures}
+            asked = {(each.id, version) for each, version in versions.items()}
+            rows = self.store.read(reading.CHANGED, rows=to_text(asked))
+            changed = {id: None if row[0] is None else JobRow(*row) for id, *row in rows}
+            has_news |= bool(changed)
+            # A poll and a user's look may read together, and either may have the older row.
+            # So the one that comes second reads again.
+            futures = [
+                each
+                for each, version in versions.items()
+                if each.id in changed and not each.update(changed[each.id], version)
+            ]
+        return has_news
 
     def _poll_after(self, seconds: float) -> None:
         self._timer = self._system.timers.after(seconds, Watcher._poll_soon, self)

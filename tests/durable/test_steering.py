@@ -320,3 +320,29 @@ def test_a_durable_pool_runs_jobs_in_processes(node):
     pool = node(1, clock=None, isolation="process")
     assert pool.submit(echo, Order(1)).result(PATIENCE) == Order(1)
     assert "out of stock" in str(pool.submit(fail).exception(PATIENCE))
+
+
+def test_a_callback_that_is_added_after_the_end_runs_by_the_next_advance(node, clock, monkeypatch):
+    monkeypatch.setattr("tasc.store.polling.BUSY_POLL_SECONDS", 3600)
+    job, ends = node().queue(echo, (1,)), []
+    clock.advance()
+    job.add_done_callback(ends.append)
+    clock.advance()
+    assert ends == [job]
+
+
+def test_a_slow_read_of_a_job_does_not_undo_a_newer_one(node, clock, monkeypatch):
+    pool = node()
+    job, store = pool.queue(work, (60,), delay="1s"), pool._watcher.store
+
+    read, own_thread = store.read, threading.current_thread()
+
+    def read_and_be_overtaken(*args, **values):
+        rows = read(*args, **values)
+        if threading.current_thread() is own_thread:
+            monkeypatch.undo()
+            clock.advance("1s")
+        return rows
+
+    monkeypatch.setattr(store, "read", read_and_be_overtaken)
+    assert job.status == "doing"
