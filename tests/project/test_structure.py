@@ -37,6 +37,7 @@ OTHER_WRITERS = {
     "supervisors.supervision.child_ref": {"actor_ref"},
     "supervisors.supervision.signals": {"message"},
     "tasc.django.settings": {"EMAIL_BACKEND", "MAILERS"},
+    "tasc.execution.spawn": {"_pid"},
     "tasc.execution.worker": {"daemon"},
     "tasc.jobs.pool": {"atexit"},
     "tasc.web.server": {"should_exit"},
