@@ -1,4 +1,5 @@
 import compileall
+import gc
 import io
 import os
 import subprocess
@@ -28,6 +29,11 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         for package in ("supervisors", "tasc"):
             compileall.compile_dir(config.rootpath / package, quiet=1)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk through all the tests and their imports.
 
 
 def report_missing(reason):

@@ -7,8 +7,8 @@ PATIENCE = 20
 
 def eventually(condition, seconds=PATIENCE):
     """Return the first true result of `condition()`, or fail at the deadline."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
+        assert (waited := time.monotonic() - began) < seconds, "the condition never came true"
+        time.sleep(min(0.002 + waited / 20, 0.02))  # Asking often takes the CPU from the awaited.
     return result
