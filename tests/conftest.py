@@ -1,5 +1,4 @@
 import compileall
-import gc
 import io
 import os
 import subprocess
@@ -29,11 +28,6 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         for package in ("supervisors", "tasc"):
             compileall.compile_dir(config.rootpath / package, quiet=1)
-
-
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # Or each full collection would walk through all the tests and their imports.
 
 
 def report_missing(reason):
