@@ -181,7 +181,7 @@ class Runtime:
                 self._wait_until(lambda: signals.is_over(self._started_engine, math.inf))
 
     def _wait_until(self, is_over: Callable[[], bool]) -> None:
-        """Apart from the `with`, which on 3.13 an exception at this condition would skip."""
+        """A function of its own: on 3.13, an exception at the condition would skip a `with`."""
         while not is_over():
             self.wait(0.1)
 

@@ -25,6 +25,7 @@ def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
 
 
 def _replies(events: Subscription[Event], path: str, left: float) -> Iterator[Reply | None]:
+    """A function of its own: on 3.13, a Ctrl-C at the condition would skip a `with`."""
     while left > 0:
         try:
             yield describe(events.get(0.25), path)

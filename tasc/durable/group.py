@@ -42,13 +42,21 @@ class GroupFuture(StoredFuture):
     def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
         # The members first, so that whoever sees the group's end sees theirs too.
         if row is not None and (row.ended_as is not None or not self.members):
-            known = {job.id: job for job in self.members}
-            rows = self.watcher.store.rows(reading.MEMBERS, id=self.id)
-            for each in rows:
-                if each.id in known:
-                    future_of(known[each.id]).update(each)
-            self.members = [known.get(r.id) or job_from(self.watcher, r) for r in rows]
+            self._read_members()
         return super().update(row, replaces)
+
+    def _read_members(self) -> None:
+        known = {job.id: job for job in self.members}
+        versions = {id: future_of(job).version for id, job in known.items()}
+        rows = self.watcher.store.rows(reading.MEMBERS, id=self.id)
+        for row in rows:
+            if row.id not in known:
+                known[row.id] = job_from(self.watcher, row)
+            elif not (member := future_of(known[row.id])).update(row, versions[row.id]):
+                self.watcher.refresh([member])
+        with self.lock:  # A poll and a look may both have made handles. The first ones stay.
+            known |= {job.id: job for job in self.members}
+            self.members = [known[row.id] for row in rows]
 
 
 class StoredGroup(Group):

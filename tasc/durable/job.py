@@ -29,7 +29,16 @@ _UNREAD, _MAYBE_UNCOMMITTED = "unread", ""
 
 
 class StoredFuture(JobFuture):
-    __slots__ = ("handle", "is_awaited", "is_stored", "pool", "row", "version", "watcher")
+    __slots__ = (
+        "_is_seen",
+        "handle",
+        "is_awaited",
+        "is_stored",
+        "pool",
+        "row",
+        "version",
+        "watcher",
+    )
 
     def __init__(self, watcher: Watcher, id: str, name: str, pool: str, handle: object) -> None:
         JobState.__init__(self)
@@ -39,7 +48,7 @@ class StoredFuture(JobFuture):
         self.callbacks = self._waiters = self._future_waiters = None
         self.row: JobRow | None = None
         self.version = _UNREAD
-        self.is_stored = self.is_awaited = False
+        self.is_stored = self.is_awaited = self._is_seen = False
 
     # What its pool tells it
 
@@ -62,7 +71,10 @@ class StoredFuture(JobFuture):
             return self
         if is_on_a_loop():
             self.watcher.catch_up(self)
-        elif not self.watcher.watch(self):
+            return self
+        # A callback has it watched, which does not mean that it has been read.
+        is_unread, self._is_seen = self.row is None and not self._is_seen, True
+        if not self.watcher.watch(self) or is_unread:
             with contextlib.suppress(StoreError):  # The watcher logs it, and tries again.
                 self.watcher.refresh([self])
         return self
@@ -77,10 +89,11 @@ class StoredFuture(JobFuture):
         self.is_stored = True
         self.update(row)
         if self.needs_watching():
-            self.watcher.catch_up(self)
+            self.watcher.watch(self)
+            self.watcher.wake()  # The news of a change may have come since the row was read.
 
     def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
-        """Returns False, and takes nothing, if its version is no longer `replaces`."""
+        """False if another read has moved this handle on from version `replaces`: read again."""
         if row is None:
             self._on_missing()
             return True

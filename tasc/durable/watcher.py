@@ -57,7 +57,7 @@ class Watcher:
         self.store.close()
 
     def watch(self, future: Watched) -> bool:
-        """Says whether it was being kept fresh already."""
+        """Says whether it was being watched already."""
         was_watched = future in self._watched and not self._is_closed
         self._watched[future] = None
         if self._timer is None:
@@ -66,8 +66,8 @@ class Watcher:
         return was_watched
 
     def catch_up(self, future: Watched) -> None:
-        """Watch it, and read it soon: the news of a change may have come while nobody watched."""
-        if not self.watch(future):
+        """Watch it. A manual clock waits for its first read, which else comes with a poll."""
+        if not self.watch(future) and self.store.clock:
             self.wake()
 
     def wake(self) -> None:
@@ -84,7 +84,7 @@ class Watcher:
             changed = {id: None if row[0] is None else JobRow(*row) for id, *row in rows}
             has_news |= bool(changed)
             # A poll and a user's look may read together, and either may have the older row.
-            # So the one that comes second reads again.
+            # So whichever finds that the other has applied its row reads again.
             futures = [
                 each
                 for each, version in versions.items()

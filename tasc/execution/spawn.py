@@ -15,7 +15,9 @@ else:
         def _launch(self, process: Any) -> None:
             try:
                 super()._launch(process)  # type: ignore[misc]
-            except BrokenPipeError:  # From newer Pythons. It would lose the child's exit status.
+            except BrokenPipeError:
+                # The child died before it read its start-up data. Python 3.14.8, for one, raises
+                # for that, and its caller could then neither reap the child nor learn its status.
                 if not hasattr(self, "sentinel"):  # There is no child.
                     raise
 

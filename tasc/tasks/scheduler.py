@@ -53,7 +53,7 @@ class Scheduler:
         self.declared = declared
         """The ids that a config file lists."""
         self.table = TaskTable(self)
-        self.joins = Joins(self, spec, execution)  # After the table, and before the backend.
+        self.joins = Joins(self, spec, execution)  # It takes the table, and the backend takes it.
         self.supervisor: ActorSupervisor | None = None
         self.is_closed = False
         self.executor = Executor(execution, spec.max_concurrency)

@@ -331,6 +331,14 @@ def test_a_callback_that_is_added_after_the_end_runs_by_the_next_advance(node, c
     assert ends == [job]
 
 
+def test_the_first_look_at_a_job_reads_it_though_it_has_a_callback(node, client, monkeypatch):
+    monkeypatch.setattr("tasc.store.polling.BUSY_POLL_SECONDS", 3600)
+    node(clock=None).pause()
+    job = client.pool("p").queue(echo, (1,), delay="1h")
+    job.add_done_callback(id)
+    assert job.status == "delayed"
+
+
 def test_a_slow_read_of_a_job_does_not_undo_a_newer_one(node, clock, monkeypatch):
     pool = node()
     job, store = pool.queue(work, (60,), delay="1s"), pool._watcher.store
