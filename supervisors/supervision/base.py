@@ -193,10 +193,11 @@ class BaseSupervisor(Actor, Described):
             record.hand_over(child, self._actor_cell)
             self._child_records[child.id] = record
         if own_record is not None:
-            own_record.keep_children(self._child_records)
-        for record in inherited.values():
-            record.mark_stopped("shutdown")
+            own_record.keep_children(self._child_records, self._actor_cell)
         try:
+            self._check_not_superseded()  # Or these could be its successor's children.
+            for record in inherited.values():
+                record.mark_stopped("shutdown")
             for record in list(self._child_records.values()):
                 if (cause := self._start(record)) is not None:
                     self._initial_start_failed(record, cause)

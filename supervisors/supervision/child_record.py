@@ -131,8 +131,11 @@ class ChildRecord(Lifetime):
         self.pending = None
         return cause
 
-    def keep_children(self, records: dict[Hashable, ChildRecord]) -> None:
-        self.children = records
+    def keep_children(self, records: dict[Hashable, ChildRecord], supervisor: ActorCell) -> None:
+        """A dead `supervisor` must not replace its successor's."""
+        with _moving:
+            if not supervisor.closed:
+                self.children = records
 
     # Messages
 
@@ -165,8 +168,10 @@ class ChildRecord(Lifetime):
     # Incarnations
 
     def hand_over(self, child: Child, supervisor: ActorCell) -> None:
-        """Give the record to a new incarnation of its supervisor."""
+        """Give the record to a new incarnation of its supervisor, unless that is dead already."""
         with _moving:
+            if supervisor.closed:
+                return
             self.cancel_restart()
             self.child, self.supervisor = child, supervisor
             self.status, self.reason = "restarting", None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Container, Hashable
 from typing import Any, Protocol
 
-from supervisors.lowlevel import run_or_repair, run_shielded, safe_repr
+from supervisors.lowlevel import guarded, run_or_repair, run_shielded, safe_repr
 from tasc.errors import UnknownTask
 from tasc.execution.bottlenecks import LateRuns
 from tasc.execution.env import ExecutionEnv
@@ -55,6 +56,8 @@ class Scheduler:
         self.table = TaskTable(self)
         self.joins = Joins(self, spec, execution)  # It takes the table, and the backend takes it.
         self.supervisor: ActorSupervisor | None = None
+        # A supervisor that is killed as it starts races its successor, and must not replace it.
+        self._succession = guarded(threading.Lock())
         self.is_closed = False
         self.executor = Executor(execution, spec.max_concurrency)
         self.processes, factory = None, spec.factory
@@ -123,7 +126,9 @@ class Scheduler:
     # Actors
 
     def set_supervisor(self, supervisor: ActorSupervisor) -> None:
-        self.supervisor = supervisor
+        with self._succession:
+            if not supervisor.cell.closed:
+                self.supervisor = supervisor
 
     def ensure_actor(self, task: Task) -> None:
         if (supervisor := self.supervisor) is not None:

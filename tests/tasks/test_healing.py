@@ -1,10 +1,13 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tasc
 from supervisors import Child, kill
+from tasc.tasks.supervisor import TaskSupervisor
 from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unread
+from tests.waiting import PATIENCE
 
 
 def find(rt, path):
@@ -91,6 +94,38 @@ def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_kil
     again = rt.schedule("job", "a")
     clock.advance("1s")
     assert (unread(again), len(terminate.calls)) == ([1], 1)
+
+
+@pytest.mark.parametrize("task_id", ["a", "new"])
+def test_a_supervisor_that_is_killed_as_it_starts_takes_nothing_from_its_successor(
+    monkeypatch, task_id
+):
+    is_held, may_go_on, has_ended = (threading.Event() for _ in range(3))
+    on_start = TaskSupervisor.on_start
+
+    def start_late(self):
+        monkeypatch.undo()
+        is_held.set()
+        may_go_on.wait(PATIENCE)
+        try:
+            on_start(self)
+        finally:
+            has_ended.set()
+
+    with tasc.Runtime() as rt:
+        start(rt, interval="1ms", backoff="1ms")
+        rt.schedule("job", "a", detached=True).ready(PATIENCE)
+        monkeypatch.setattr(TaskSupervisor, "on_start", start_late)
+        kill(find(rt, "schedulers/job"))
+        assert is_held.wait(PATIENCE)
+        kill(find(rt, "schedulers"))
+        assert rt.schedule("job", "probe").get(PATIENCE) == 1
+        actor = find(rt, "schedulers/job/a")
+        may_go_on.set()
+        assert has_ended.wait(PATIENCE)
+        kill(actor)
+        with rt.schedule("job", task_id) as subscription:
+            assert subscription.get(PATIENCE) + 1 == subscription.get(PATIENCE)
 
 
 def test_a_restarted_scheduler_keeps_pauses_backoffs_and_evictions(rt, clock):
