@@ -197,7 +197,7 @@ class BaseSupervisor(Actor, Described):
         try:
             self._check_not_superseded()  # Or these could be its successor's children.
             for record in inherited.values():
-                record.mark_stopped("shutdown")
+                record.mark_stopped(record.supervisor, "shutdown")
             for record in list(self._child_records.values()):
                 if (cause := self._start(record)) is not None:
                     self._initial_start_failed(record, cause)
@@ -227,7 +227,7 @@ class BaseSupervisor(Actor, Described):
         self._starting = None
         self._check_not_superseded()
         if failure is not None:
-            record.mark_restarting()
+            record.mark_restarting(self._actor_cell)
             cell.wait()  # A supervisor that was killed as it started may still have children.
             self._check_not_superseded()
         return failure
@@ -237,7 +237,7 @@ class BaseSupervisor(Actor, Described):
             named = self._record(sibling.id)
         else:  # It has been removed. The children that name it must still be able to restart.
             named = ChildRecord(Child(sibling.id, Actor), self._actor_cell)
-            named.mark_stopped("noproc")
+            named.mark_stopped(self._actor_cell, "noproc")
         return child_ref(named).proxy_even_if_stopped() if sibling.is_proxy else child_ref(named)
 
     def _record(self, id: Hashable) -> ChildRecord:
@@ -309,9 +309,9 @@ class BaseSupervisor(Actor, Described):
         timers, cell = self._actor_cell.system.timers, self._actor_cell
         action = Action(BaseSupervisor._backoff_ended, (record, record.restarts))
         if delay == 0 and timers.driven:
-            record.mark_restarting(timers.next_step(cell.append, action))
+            record.mark_restarting(cell, timers.next_step(cell.append, action))
         else:
-            record.mark_restarting(timers.after(delay, cell.append, action))
+            record.mark_restarting(cell, timers.after(delay, cell.append, action))
 
     def _backoff_ended(self, ticket: tuple[ChildRecord, int]) -> None:
         record, restarts = ticket
@@ -330,7 +330,7 @@ class BaseSupervisor(Actor, Described):
         cause = self._start(record)
         if cause is not None:
             # Decided in a later turn, so that the mailbox is served between attempts.
-            record.mark_restarting(cause)
+            record.mark_restarting(self._actor_cell, cause)
             self._actor_cell.append(Action(BaseSupervisor._decide_about_failed_start, record))
         return cause is None
 
@@ -391,21 +391,21 @@ class BaseSupervisor(Actor, Described):
         self._stop_all(records)
         if self._actor_cell.parent is None:  # Else its next incarnation may take the records over.
             for record in records:
-                record.mark_stopped("shutdown")
+                record.mark_stopped(self._actor_cell, "shutdown")
         if "_crash_log" in vars(self):
             self._crash_log.flush()
             log_queue.flush_latest()
 
     def _leave_stopped(self, record: ChildRecord, reason: Reason) -> None:
         if self._keeps_stopped_children and record.child.restart != "temporary":
-            record.mark_stopped(reason)
+            record.mark_stopped(self._actor_cell, reason)
         else:
             self._remove(record, reason)
 
     def _remove(self, record: ChildRecord, reason: Reason) -> None:
         del self._child_records[record.child.id]
         self._failed_starts.pop(record, None)
-        record.mark_stopped(reason)
+        record.mark_stopped(self._actor_cell, reason)
 
     # Logging
 

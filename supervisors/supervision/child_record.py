@@ -21,6 +21,7 @@ Status = Literal["running", "restarting", "stopped"]
 
 # Held while messages move out of a dead mailbox, since two movers at once would reorder them.
 # Also held while a record changes supervisor: a killed one's thread may still be acting on it.
+# So a method that takes a `supervisor` does nothing for one that has been succeeded.
 _moving = fork_safe_lock()
 
 
@@ -119,10 +120,14 @@ class ChildRecord(Lifetime):
     def reset_failures(self) -> None:
         self.streak = 0
 
-    def mark_restarting(self, pending: Timer | BaseException | None = None) -> None:
-        self.status = "restarting"
-        if pending is not None:
-            self.pending = pending
+    def mark_restarting(
+        self, supervisor: ActorCell, pending: Timer | BaseException | None = None
+    ) -> None:
+        with _moving:
+            if self.supervisor is supervisor:
+                self.status = "restarting"
+                if pending is not None:
+                    self.pending = pending
 
     def take_failed_start(self) -> BaseException | None:
         """What the last start raised, unless `terminate_child` or a group restart came since."""
@@ -223,15 +228,18 @@ class ChildRecord(Lifetime):
         if not self.supervisor.closed:
             self.supervisor.append(Action(self.supervisor.actor_class._child_exited, cell))  # type: ignore[attr-defined]
 
-    def mark_stopped(self, reason: Reason) -> None:
+    def mark_stopped(self, supervisor: ActorCell, reason: Reason) -> None:
         """Record that no incarnation will follow, unless `restart_child` asks for one."""
-        self.cancel_restart()
-        self.status, self.actor = "stopped", None
+        with _moving:
+            if self.supervisor is not supervisor:
+                return
+            self.cancel_restart()
+            self.status, self.actor = "stopped", None
         if self.mailbox is not None and self.mailbox.queue:
             self._forward(self.mailbox)
         if self.children:
             for record in list(self.children.values()):
-                record.mark_stopped("shutdown")
+                record.mark_stopped(record.supervisor, "shutdown")
         self.announce(reason)
 
     def cancel_restart(self) -> None:

@@ -39,9 +39,9 @@ class Supervisor(BaseSupervisor):
 
     def restart_child(self, id: Hashable) -> Any:
         record = self._stopped_record(id)
-        record.mark_restarting()
+        record.mark_restarting(self._actor_cell)
         if (cause := self._start(record)) is not None:
-            record.mark_stopped(cause)
+            record.mark_stopped(self._actor_cell, cause)
             raise start_failed(record.child, cause)
         return child_ref(record)
 
@@ -64,7 +64,7 @@ class Supervisor(BaseSupervisor):
             if other.child.restart == "temporary":
                 self._remove(other, "shutdown")
             else:
-                other.mark_restarting()
+                other.mark_restarting(self._actor_cell)
 
     def _start_waiting(self, record: ChildRecord) -> None:
         if self._strategy == "one_for_one":

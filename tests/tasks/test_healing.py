@@ -114,7 +114,7 @@ def test_a_supervisor_that_is_killed_as_it_starts_takes_nothing_from_its_success
 
     with tasc.Runtime() as rt:
         start(rt, interval="1ms", backoff="1ms")
-        rt.schedule("job", "a", detached=True).ready(PATIENCE)
+        rt.schedule("job", "a").get(PATIENCE)
         monkeypatch.setattr(TaskSupervisor, "on_start", start_late)
         kill(find(rt, "schedulers/job"))
         assert is_held.wait(PATIENCE)
@@ -125,6 +125,35 @@ def test_a_supervisor_that_is_killed_as_it_starts_takes_nothing_from_its_success
         assert has_ended.wait(PATIENCE)
         kill(actor)
         with rt.schedule("job", task_id) as subscription:
+            assert subscription.get(PATIENCE) + 1 == subscription.get(PATIENCE)
+
+
+def test_a_supervisor_that_is_killed_as_it_restarts_a_child_leaves_that_to_its_successor(
+    monkeypatch,
+):
+    is_held, may_go_on, has_ended = (threading.Event() for _ in range(3))
+    restart = TaskSupervisor._restart
+
+    def restart_late(*arguments):
+        monkeypatch.undo()
+        is_held.set()
+        may_go_on.wait(PATIENCE)
+        restart(*arguments)
+        has_ended.set()
+
+    with tasc.Runtime() as rt:
+        start(rt, interval="1ms", backoff="1ms")
+        rt.schedule("job", "a").get(PATIENCE)
+        monkeypatch.setattr(TaskSupervisor, "_restart", restart_late)
+        kill(actor := find(rt, "schedulers/job/a"))
+        assert is_held.wait(PATIENCE)
+        kill(find(rt, "schedulers/job"))
+        assert rt.schedule("job", "probe").get(PATIENCE) == 1
+        may_go_on.set()
+        assert has_ended.wait(PATIENCE)
+        assert {each.status for each in find(rt, "schedulers/job").which_children()} == {"running"}
+        kill(actor)
+        with rt.schedule("job", "a") as subscription:
             assert subscription.get(PATIENCE) + 1 == subscription.get(PATIENCE)
 
 
