@@ -23,10 +23,13 @@ CREATE = (
         namespace TEXT NOT NULL, scheduler TEXT NOT NULL, booked_until DOUBLE PRECISION NOT NULL,
         PRIMARY KEY (namespace, scheduler))""",
 )
-ORDER_KEYS = (
-    'CREATE INDEX IF NOT EXISTS tasc_record_order ON tasc_record (namespace, key COLLATE "C")'
-)
-"""For PostgreSQL, whose usual order of text does not keep a task's records together."""
+ORDER_KEYS = """CREATE INDEX IF NOT EXISTS tasc_record_order
+    ON tasc_record (namespace COLLATE "C", key COLLATE "C")"""
+"""For PostgreSQL, whose usual order of text does not keep a task's records together.
+
+The namespace is collated too, so that a statement fits either this or the primary key. Given the
+choice, and statistics from a nearly empty table, the planner walks the namespace in the wrong one.
+"""
 
 _COMMIT = """(SELECT rev, token FROM tasc_log WHERE namespace = :namespace
     ORDER BY rev DESC LIMIT 1) AS newest"""

@@ -73,7 +73,7 @@ SESSIONS_OF_FORMAT_1 = f"{_LEASED} AND {_OF_FORMAT_1}"
 RAISE_FORMAT = "UPDATE tasc_format SET version = 2 WHERE version < 2"
 
 READ_RANGE = """
-    SELECT key, version, value FROM tasc_record WHERE namespace = :namespace
+    SELECT key, version, value FROM tasc_record WHERE namespace {bytewise} = :namespace
     AND key {bytewise} >= :first AND key {bytewise} < :end ORDER BY key {bytewise} LIMIT :most"""
 
 TRIM = f"""

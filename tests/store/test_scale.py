@@ -1,5 +1,7 @@
 """The work for an edit or a heartbeat is the same with 100 tasks as with 10,000."""
 
+import itertools
+import math
 import uuid
 
 import pytest
@@ -51,11 +53,32 @@ def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, m
         assert work(db) == with_few == ([2, 2, 2, 3, 4], [1, 1, 2, 2, 1])
 
 
-@pytest.mark.parametrize("statistics", ["as found", "stale"])
-def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statistics):
-    def cost(db):
+@pytest.fixture
+def own_nodes(url, clock, request):
+    """In a database of their own, so that no other test's rows shape its statistics."""
+    if not url.startswith("sqlite"):
+        url = request.getfixturevalue("postgres").new_database()
+    with Nodes(url, clock, "own") as nodes:
+        yield nodes
+
+
+@pytest.mark.parametrize(
+    ("url", "statistics"),
+    [
+        *itertools.product(["sqlite", "postgres"], ["none", "of other namespaces"]),
+        ("postgres", "of one row"),  # Autovacuum may take these. SQLite takes none unasked.
+    ],
+    indirect=["url"],
+)
+def test_the_database_does_no_more_by_its_own_count(own_nodes, monkeypatch, statistics):
+    nodes = own_nodes
+    monkeypatch.setattr("tasc.store.postgres._PLANS_LAST_SECONDS", math.inf)
+
+    def cost(db, plans="new"):
         """In steps of SQLite's machine, or in rows that PostgreSQL read."""
         counts, write, rev = [], db._db.write, db.read()[0].rev
+        if plans == "new" and not nodes.url.startswith("sqlite"):
+            write([("DISCARD PLANS", {})], None)
 
         def counted(statements, lock):
             reading = ROWS_READ, {}
@@ -77,13 +100,16 @@ def test_the_database_does_no_more_by_its_own_count(nodes, monkeypatch, statisti
         return sum(counts)
 
     with nodes.connect() as db:
-        if statistics == "stale":  # They are taken while all rows belong to other namespaces.
+        if statistics == "of other namespaces":
             with Nodes(nodes.url, nodes.clock, uuid.uuid4().hex) as others, others.connect() as old:
                 old.open("s", "node", 600, 0)
                 store_tasks(others, old, "s", range(2_000))
                 others.execute("ANALYZE tasc_record")
         db.open("s", "node", 600, 0)
+        if statistics == "of one row":
+            nodes.execute("ANALYZE tasc_record")
         store_tasks(nodes, db, "s", range(100))
         with_few = cost(db)
         store_tasks(nodes, db, "s", range(100, 10_000))
-        assert 0 < cost(db) < 2 * with_few
+        assert 0 < cost(db, plans="old") < 2 * with_few
+        assert 0 < cost(db, plans="new") < 2 * with_few
