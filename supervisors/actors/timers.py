@@ -61,11 +61,12 @@ class _Timeline:
 
     def tidy(self) -> float:
         """Take in new timers, shed cancelled ones, and return the earliest time."""
-        heap, incoming = self.heap, self.incoming
+        # Counted first, or one that is added and cancelled meanwhile could be written off unshed.
+        heap, incoming, cancelled = self.heap, self.incoming, self.cancelled
         for _ in range(len(incoming)):
             heappush(heap, incoming.popleft())
-        if self.cancelled * 2 > len(heap):
-            self.cancelled = 0
+        if cancelled * 2 > len(heap):
+            self.cancelled -= cancelled
             heap[:] = [timer for timer in heap if timer[_CALLBACK] is not None]
             heapify(heap)
         while heap and heap[0][_CALLBACK] is None:

@@ -1,3 +1,4 @@
+import heapq
 import threading
 
 import pytest
@@ -61,6 +62,21 @@ def test_cancelled_timers_do_not_pile_up_behind_a_live_one(timers, monkeypatch):
     for _ in range(10_000):
         timers.after(3600, boom, None).cancel()
     eventually(lambda: 1 <= len(timers) <= 2)
+
+
+def test_timers_that_are_cancelled_during_a_clean_up_are_shed_by_the_next(timers, monkeypatch):
+    def push_and_be_overtaken(heap, timer):
+        monkeypatch.undo()
+        heapq.heappush(heap, timer)
+        for _ in range(100):
+            timers.after(3600, boom, None).cancel()
+
+    timers.leave_to_clock()
+    timers.after(1800, boom, None)
+    monkeypatch.setattr("supervisors.actors.timers.heappush", push_and_be_overtaken)
+    timers.earliest()
+    timers.earliest()
+    assert len(timers) == 1
 
 
 def test_delayed_messages_and_monitors_leave_no_entry_behind(pooled):
