@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import textwrap
@@ -16,6 +15,7 @@ import pytest
 import tasc
 from tests.cli.programs import EXAMPLES, TASC, Program, run
 from tests.frameworks.serving import post, url_of
+from tests.postgres import free_port
 from tests.waiting import eventually
 
 pytestmark = pytest.mark.skipif(django.VERSION < (6,), reason="Django 6 needs Python 3.12")
@@ -164,9 +164,7 @@ def test_web_workers_run_nothing_and_a_reload_of_gunicorn_loses_no_mail(shop):
 
 @on_sqlite
 def test_the_autoreloader_runs_nothing(shop):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with shop.start("manage.py", "runserver", f"127.0.0.1:{port}") as web:
+    with shop.start("manage.py", "runserver", f"127.0.0.1:{free_port()}") as web:
         try:
             post(f"{url_of(web)}/orders", email="a@example.com")
             assert shop.jobs() == ["waiting"]
