@@ -18,6 +18,7 @@ import traceback
 
 import supervisors
 import tasc
+from tasc.jobs.future import JobFuture
 from tasc.testing import ManualClock
 from tests.waiting import PATIENCE
 
@@ -177,6 +178,13 @@ CALLS = {
 }
 
 
+def exceptions_that_pass(frame):
+    """In a done-callback, an `Exception` counts as its own and is logged, as with any future."""
+    codes = {each.f_code for each, _ in traceback.walk_stack(frame)}
+    is_in_callback = JobFuture._call_back.__code__ in codes
+    return [KeyboardInterrupt] if is_in_callback else [KeyboardInterrupt, Interrupt]
+
+
 def repeat_until(raised, call, stage):
     """Written inside the `try`, this loop could let the exception pass it, from Python 3.13."""
     while not raised:
@@ -187,9 +195,9 @@ def main(name, store=None):
     logging.disable(logging.CRITICAL)
     stage, chance, raised = Stage(store), random.Random(name), []
 
-    def interrupt(*_):
+    def interrupt(_number, frame):
         raised.append(1)
-        raise chance.choice([KeyboardInterrupt, Interrupt])
+        raise chance.choice(exceptions_that_pass(frame))
 
     swallowed = []  # By Python itself, if the signal lands in a finalizer.
     sys.unraisablehook = swallowed.append
