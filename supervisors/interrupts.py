@@ -6,8 +6,9 @@ calls that must be cheap, makes it in place and cleans up afterwards. Both rest 
 workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
 
 On 3.13 and 3.14, an exception at a loop's conditional jump back skips the `with` and `try` around
-it in the same function (CPython issue 130279). So where the main thread may run such a loop, it
-has a function of its own, or no such jump: no `while` condition, and no `if` that ends its body.
+it in the same function, since the compiler leaves that jump out of the exception table. So where
+the main thread may run such a loop, it has a function of its own, or no such jump: no `while`
+condition, and no `if` that ends its body.
 """
 
 import _thread

@@ -165,6 +165,7 @@ class EventLoop:
                 value = await value
                 if value is None or type(value) is tuple or not is_coroutine(value):
                     break
+                # Last: on 3.14, a Ctrl-C at an `if` that ends a loop would skip the `except`.
                 awaiter.on_awaiting(value, task)
         except BaseException as error:  # `SystemExit` would end the whole loop.
             self._started.discard(task)
