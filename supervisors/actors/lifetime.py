@@ -84,11 +84,14 @@ class Lifetime:
     def announce(self, reason: Reason) -> None:
         """Record the end, and tell the watchers."""
         self.reason = reason
-        watchers = self._watchers
-        if watchers:
-            for key in list(watchers):
-                if (watcher := watchers.pop(key, None)) is not None:
-                    try:
-                        watcher(reason)
-                    except Exception as error:
-                        log.error("watcher_failed", exc_info=error)
+        if self._watchers:
+            self._tell_watchers(list(self._watchers), reason)
+
+    def _tell_watchers(self, keys: list[object], reason: Reason) -> None:
+        for key in keys:
+            assert self._watchers is not None
+            if (watcher := self._watchers.pop(key, None)) is not None:
+                try:
+                    watcher(reason)
+                except Exception as error:
+                    log.error("watcher_failed", exc_info=error)

@@ -186,18 +186,16 @@ class BaseSupervisor(Actor, Described):
 
     def on_start(self) -> None:
         own_record = record_of(self._actor_cell)
-        inherited = dict(own_record.children or {}) if own_record else {}
+        inherited = (own_record.children if own_record else None) or {}
         # Every record exists before any child starts, so `sibling` can name a later one.
         for child in self.initial_children():
-            record = inherited.pop(child.id, None) or ChildRecord(child, self._actor_cell)
+            record = inherited.get(child.id) or ChildRecord(child, self._actor_cell)
             record.hand_over(child, self._actor_cell)
             self._child_records[child.id] = record
         if own_record is not None:
-            own_record.keep_children(self._child_records, self._actor_cell)
+            own_record.replace_children(self._child_records, self._actor_cell)
         try:
-            self._check_not_superseded()  # Or these could be its successor's children.
-            for record in inherited.values():
-                record.mark_stopped(record.supervisor, "shutdown")
+            self._check_not_superseded()
             for record in list(self._child_records.values()):
                 if (cause := self._start(record)) is not None:
                     self._initial_start_failed(record, cause)
@@ -259,7 +257,7 @@ class BaseSupervisor(Actor, Described):
             self._decide_about_exit(record, cell.reason, failed_start=False)
 
     def _decide_about_failed_start(self, record: ChildRecord) -> None:
-        if (cause := record.take_failed_start()) is not None:
+        if (cause := record.take_failed_start(self._actor_cell)) is not None:
             self._decide_about_exit(record, cause, failed_start=True)
 
     def _decide_about_exit(self, record: ChildRecord, reason: Reason, failed_start: bool) -> None:

@@ -21,7 +21,7 @@ Status = Literal["running", "restarting", "stopped"]
 
 # Held while messages move out of a dead mailbox, since two movers at once would reorder them.
 # Also held while a record changes supervisor: a killed one's thread may still be acting on it.
-# So a method that takes a `supervisor` does nothing for one that has been succeeded.
+# So a dead `supervisor` may only stop a child, and only until its successor takes the record.
 _moving = fork_safe_lock()
 
 
@@ -124,23 +124,29 @@ class ChildRecord(Lifetime):
         self, supervisor: ActorCell, pending: Timer | BaseException | None = None
     ) -> None:
         with _moving:
-            if self.supervisor is supervisor:
+            if not supervisor.closed:
                 self.status = "restarting"
                 if pending is not None:
                     self.pending = pending
 
-    def take_failed_start(self) -> BaseException | None:
+    def take_failed_start(self, supervisor: ActorCell) -> BaseException | None:
         """What the last start raised, unless `terminate_child` or a group restart came since."""
-        if not isinstance(cause := self.pending, BaseException):
-            return None
-        self.pending = None
-        return cause
-
-    def keep_children(self, records: dict[Hashable, ChildRecord], supervisor: ActorCell) -> None:
-        """A dead `supervisor` must not replace its successor's."""
         with _moving:
-            if not supervisor.closed:
-                self.children = records
+            if supervisor.closed or not isinstance(cause := self.pending, BaseException):
+                return None
+            self.pending = None
+            return cause
+
+    def replace_children(self, records: dict[Hashable, ChildRecord], supervisor: ActorCell) -> None:
+        """Keep a new incarnation's records, and mark as stopped those that it did not take over."""
+        with _moving:
+            if supervisor.closed:
+                return
+            previous, self.children = self._children_and_supervisors(), records
+        # Even if `supervisor` is killed by now: its successor will not find these.
+        for record, owner in previous:
+            if record.child.id not in records:
+                record.mark_stopped(owner, "shutdown")
 
     # Messages
 
@@ -235,17 +241,26 @@ class ChildRecord(Lifetime):
                 return
             self.cancel_restart()
             self.status, self.actor = "stopped", None
+            children = self._children_and_supervisors()
         if self.mailbox is not None and self.mailbox.queue:
             self._forward(self.mailbox)
-        if self.children:
-            for record in list(self.children.values()):
-                record.mark_stopped(record.supervisor, "shutdown")
-        self.announce(reason)
+        for record, owner in children:
+            record.mark_stopped(owner, "shutdown")
+        with _moving:
+            if self.supervisor is not supervisor:  # Its successor has restarted the child since.
+                return
+            self.reason, watching = reason, list(self._watchers or ())
+        self._tell_watchers(watching, reason)
 
     def cancel_restart(self) -> None:
         pending, self.pending = self.pending, None
         if isinstance(pending, Timer):
             pending.cancel()
+
+    def _children_and_supervisors(self) -> list[tuple[ChildRecord, ActorCell]]:
+        """Call it under the lock: later, a child's supervisor could be a successor that runs it."""
+        records = list(self.children.values()) if self.children else ()
+        return [(record, record.supervisor) for record in records]
 
     def _ensure_mailbox(self) -> Mailbox:
         """Before the first start, messages wait in a mailbox that has no actor."""
