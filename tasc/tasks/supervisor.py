@@ -54,8 +54,10 @@ class TaskSupervisor(DynamicSupervisor):
         with task.lock:
             delay = None if is_evicted else exit.delay_seconds
             env.stats.crashed(task.stats, error, exit.streak, delay)
-            # If this supervisor has just been killed, a live actor is its successor's child.
-            if task.actor is not None and task.actor.cell.closed:
+            if task.actor is not None:
+                # If this supervisor has just been killed, a live actor is its successor's child.
+                if not task.actor.cell.closed:
+                    return
                 task.actor.release(error)
             task.back_off(env.system.clock.monotonic() + exit.delay_seconds)
             if task.owner_token is not None:

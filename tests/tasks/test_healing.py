@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +6,7 @@ import tasc
 from supervisors import Child, kill
 from tasc.tasks.supervisor import TaskSupervisor
 from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unread
-from tests.waiting import PATIENCE
+from tests.waiting import PATIENCE, HeldCall
 
 
 def find(rt, path):
@@ -100,29 +99,16 @@ def test_an_id_is_free_when_its_task_ends_with_its_actor_and_supervisor_both_kil
 def test_a_supervisor_that_is_killed_as_it_starts_takes_nothing_from_its_successor(
     monkeypatch, task_id
 ):
-    is_held, may_go_on, has_ended = (threading.Event() for _ in range(3))
-    on_start = TaskSupervisor.on_start
-
-    def start_late(self):
-        monkeypatch.undo()
-        is_held.set()
-        may_go_on.wait(PATIENCE)
-        try:
-            on_start(self)
-        finally:
-            has_ended.set()
-
     with tasc.Runtime() as rt:
         start(rt, interval="1ms", backoff="1ms")
         rt.schedule("job", "a").get(PATIENCE)
-        monkeypatch.setattr(TaskSupervisor, "on_start", start_late)
+        call = HeldCall(monkeypatch, TaskSupervisor, "on_start")
         kill(find(rt, "schedulers/job"))
-        assert is_held.wait(PATIENCE)
+        call.wait()
         kill(find(rt, "schedulers"))
         assert rt.schedule("job", "probe").get(PATIENCE) == 1
         actor = find(rt, "schedulers/job/a")
-        may_go_on.set()
-        assert has_ended.wait(PATIENCE)
+        call.finish()
         kill(actor)
         with rt.schedule("job", task_id) as subscription:
             assert subscription.get(PATIENCE) + 1 == subscription.get(PATIENCE)
@@ -131,30 +117,36 @@ def test_a_supervisor_that_is_killed_as_it_starts_takes_nothing_from_its_success
 def test_a_supervisor_that_is_killed_as_it_restarts_a_child_leaves_that_to_its_successor(
     monkeypatch,
 ):
-    is_held, may_go_on, has_ended = (threading.Event() for _ in range(3))
-    restart = TaskSupervisor._restart
-
-    def restart_late(*arguments):
-        monkeypatch.undo()
-        is_held.set()
-        may_go_on.wait(PATIENCE)
-        restart(*arguments)
-        has_ended.set()
-
     with tasc.Runtime() as rt:
         start(rt, interval="1ms", backoff="1ms")
         rt.schedule("job", "a").get(PATIENCE)
-        monkeypatch.setattr(TaskSupervisor, "_restart", restart_late)
+        call = HeldCall(monkeypatch, TaskSupervisor, "_restart")
         kill(actor := find(rt, "schedulers/job/a"))
-        assert is_held.wait(PATIENCE)
+        call.wait()
         kill(find(rt, "schedulers/job"))
         assert rt.schedule("job", "probe").get(PATIENCE) == 1
-        may_go_on.set()
-        assert has_ended.wait(PATIENCE)
+        call.finish()
         assert {each.status for each in find(rt, "schedulers/job").which_children()} == {"running"}
         kill(actor)
         with rt.schedule("job", "a") as subscription:
             assert subscription.get(PATIENCE) + 1 == subscription.get(PATIENCE)
+
+
+def test_a_supervisor_that_is_killed_as_it_hears_of_a_crash_delays_no_run_of_its_successor(
+    monkeypatch,
+):
+    with tasc.Runtime() as rt:
+        start(rt, interval="1ms", backoff="1h")
+        rt.schedule("job", "a").get(PATIENCE)
+        call = HeldCall(monkeypatch, TaskSupervisor, "on_child_exit")
+        kill(find(rt, "schedulers/job/a"))
+        call.wait()
+        kill(find(rt, "schedulers/job"))
+        assert rt.schedule("job", "probe").get(PATIENCE) == 1
+        call.finish()
+        with rt.schedule("job", "a") as subscription:
+            counts = [subscription.get(PATIENCE) for _ in range(4)]
+        assert counts == list(range(counts[0], counts[0] + 4))
 
 
 def test_a_restarted_scheduler_keeps_pauses_backoffs_and_evictions(rt, clock):
