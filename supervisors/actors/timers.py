@@ -61,7 +61,7 @@ class _Timeline:
 
     def tidy(self) -> float:
         """Take in new timers, shed cancelled ones, and return the earliest time."""
-        # Counted first, or one that is added and cancelled meanwhile could be written off unshed.
+        # Count first, or a timer added and cancelled meanwhile could stay in the heap uncounted.
         heap, incoming, cancelled = self.heap, self.incoming, self.cancelled
         for _ in range(len(incoming)):
             heappush(heap, incoming.popleft())
