@@ -29,6 +29,7 @@ class HeldCall:
         assert self._is_held.wait(PATIENCE)
 
     def finish(self):
+        assert not self._has_ended.is_set(), "the call gave up waiting, and went on by itself"
         self._may_go_on.set()
         assert self._has_ended.wait(PATIENCE)
 

@@ -21,7 +21,8 @@ Status = Literal["running", "restarting", "stopped"]
 
 # Held while messages move out of a dead mailbox, since two movers at once would reorder them.
 # Also held while a record changes supervisor: a killed one's thread may still be acting on it.
-# So a dead `supervisor` may only stop a child, and only until its successor takes the record.
+# So a method that is passed a dead `supervisor` can only stop the child, and only until the
+# successor takes the record.
 _moving = fork_safe_lock()
 
 
@@ -128,6 +129,8 @@ class ChildRecord(Lifetime):
                 self.status = "restarting"
                 if pending is not None:
                     self.pending = pending
+            elif isinstance(pending, Timer):
+                pending.cancel()
 
     def take_failed_start(self, supervisor: ActorCell) -> BaseException | None:
         """What the last start raised, unless `terminate_child` or a group restart came since."""
@@ -143,8 +146,8 @@ class ChildRecord(Lifetime):
             if supervisor.closed:
                 return
             previous, self.children = self._children_and_supervisors(), records
-        # Even if `supervisor` is killed by now: its successor will not find these.
-        for record, owner in previous:
+        # Even if `supervisor` is killed by now, since its successor inherits only `records`.
+        for record, owner in previous.items():
             if record.child.id not in records:
                 record.mark_stopped(owner, "shutdown")
 
@@ -244,12 +247,13 @@ class ChildRecord(Lifetime):
             children = self._children_and_supervisors()
         if self.mailbox is not None and self.mailbox.queue:
             self._forward(self.mailbox)
-        for record, owner in children:
+        for record, owner in children.items():
             record.mark_stopped(owner, "shutdown")
         with _moving:
-            if self.supervisor is not supervisor:  # Its successor has restarted the child since.
+            if self.supervisor is not supervisor:  # Its successor has taken the record since.
                 return
-            self.reason, watching = reason, list(self._watchers or ())
+            self.reason = reason  # Before the copy, or a `watch` between the two is never told.
+            watching = list(self._watchers or ())
         self._tell_watchers(watching, reason)
 
     def cancel_restart(self) -> None:
@@ -257,10 +261,10 @@ class ChildRecord(Lifetime):
         if isinstance(pending, Timer):
             pending.cancel()
 
-    def _children_and_supervisors(self) -> list[tuple[ChildRecord, ActorCell]]:
+    def _children_and_supervisors(self) -> dict[ChildRecord, ActorCell]:
         """Call it under the lock: later, a child's supervisor could be a successor that runs it."""
         records = list(self.children.values()) if self.children else ()
-        return [(record, record.supervisor) for record in records]
+        return {record: record.supervisor for record in records}
 
     def _ensure_mailbox(self) -> Mailbox:
         """Before the first start, messages wait in a mailbox that has no actor."""

@@ -52,12 +52,14 @@ class TaskSupervisor(DynamicSupervisor):
         error = exit.reason if isinstance(exit.reason, BaseException) else killed()
         is_evicted = exit.decision == "evict"
         with task.lock:
+            # If this supervisor has just been killed, a live actor is its successor's child. It may
+            # be in a run, which a rollback or a commit would spoil, so the crash is only logged.
+            if task.actor is not None and not task.actor.cell.closed:
+                env.stats.crashed(task.stats, error, exit.streak, 0.0)
+                return
             delay = None if is_evicted else exit.delay_seconds
             env.stats.crashed(task.stats, error, exit.streak, delay)
             if task.actor is not None:
-                # If this supervisor has just been killed, a live actor is its successor's child.
-                if not task.actor.cell.closed:
-                    return
                 task.actor.release(error)
             task.back_off(env.system.clock.monotonic() + exit.delay_seconds)
             if task.owner_token is not None:

@@ -92,6 +92,20 @@ def test_a_branch_that_the_successor_runs_is_not_marked_as_stopped(supervised, m
     assert low.actor_inbox.reason is None
 
 
+def test_a_watcher_that_comes_as_a_child_is_marked_stopped_is_told(supervised):
+    middle = supervised(supervisor("middle", Child("worker", Echo)))
+    record, told = middle.child("worker").actor_inbox, []
+
+    class WatchedOnceCopied(dict):
+        def __iter__(self):
+            yield from list(self.keys())
+            record.watch("late", told.append)
+
+    record._watchers = WatchedOnceCopied(early=told.append)
+    middle.terminate_child("worker")
+    assert told == ["noproc", "shutdown"]
+
+
 def test_the_successor_decides_about_a_start_that_failed_under_it(supervised, monkeypatch):
     errors = []
     middle = supervised(supervisor("middle", Child("worker", Echo, args=(errors,))))
