@@ -32,8 +32,8 @@ def test_jobs_of_format_1_go_on_whole(tmp_path, node, clock):
 
     lost, stuck = pool.group_of("running"), pool.group_of("undo_failed")
     eventually(lambda: "retrying" in [step.status for step in lost.jobs[1].history])
-    clock.advance("10s")
-    eventually(lambda: lost.status == "undone")  # A lease is real time, which no clock waits for.
+    # A lease is real time, so the clock does not wait for the rescued job to start.
+    eventually(lambda: clock.advance("1s") or lost.status == "undone")
     note("mended")
     stuck.resume()
     clock.advance("1h")
