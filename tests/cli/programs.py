@@ -42,6 +42,11 @@ class Program:
         return self._out.read_text("utf-8")
 
     @property
+    def lines(self):
+        """Those of `stdout` that are whole: an unbuffered `print` writes one in pieces."""
+        return self.stdout.split("\n")[:-1]
+
+    @property
     def stderr(self):
         return self._err.read_text("utf-8")
 

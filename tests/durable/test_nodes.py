@@ -99,7 +99,7 @@ def test_without_the_fence_the_checker_finds_it(workers, client, sql, tmp_path):
 
 def test_a_node_of_the_first_release_runs_its_tasks_beside_durable_jobs(first_release, url, node):
     def counts_of(program):
-        return [int(line.split()[1]) for line in program.stdout.splitlines()]
+        return [int(line.split()[1]) for line in program.lines]
 
     with Program(sys.executable, "-c", COUNTING, url, cwd=first_release) as old:
         old.says("False 2\n")
@@ -110,6 +110,5 @@ def test_a_node_of_the_first_release_runs_its_tasks_beside_durable_jobs(first_re
         counts = counts_of(old)
         assert (counts, old.stderr) == ([*range(1, len(counts) + 1)], "")
     with Program(sys.executable, "-c", COUNTING, url, cwd=first_release) as restarted:
-        restarted.says("False")
-        assert counts_of(restarted)[0] >= counts[-1]
+        assert eventually(lambda: counts_of(restarted))[0] >= counts[-1]
     assert waiting.status == "delayed"

@@ -46,8 +46,7 @@ def program(tmp_path):
 
 def pids_of(running, word, count):
     def said():
-        lines = running.stdout.splitlines()
-        return [int(line.split()[1]) for line in lines if line.startswith(word)]
+        return [int(line.split()[1]) for line in running.lines if line.startswith(word)]
 
     eventually(lambda: len(said()) >= count)
     return said()

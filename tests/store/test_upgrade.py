@@ -53,7 +53,7 @@ def test_it_hands_over_and_back_and_no_count_is_lost_or_repeated(old_node, url):
             second.says(" new\n")
             rt.stop()
             second.says(" old\n")
-            later = [int(line.split()[0]) for line in second.stdout.split("\n")[:-1]]
+            later = [int(line.split()[0]) for line in second.lines]
             assert second.stderr == ""
     for numbers in [count for count, _ in heard], later:
         assert numbers == [*range(numbers[0], numbers[0] + len(numbers))]
