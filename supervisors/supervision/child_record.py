@@ -126,7 +126,8 @@ class ChildRecord(Lifetime):
     ) -> None:
         with _moving:
             if not supervisor.closed:
-                self.status = "restarting"
+                # With a reason left, whoever watched it as it starts would hear that it has ended.
+                self.status, self.reason = "restarting", None
                 if pending is not None:
                     self.pending = pending
             elif isinstance(pending, Timer):
@@ -188,8 +189,15 @@ class ChildRecord(Lifetime):
                 return
             self.cancel_restart()
             self.child, self.supervisor = child, supervisor
-            self.status, self.reason = "restarting", None
             self.streak, self.excused = 0, False
+            if (reason := self.reason) is None:
+                self.status = "restarting"
+                return
+            untold = list(self._watchers or ())
+        # The killed supervisor's thread may not have told these yet. If it did so after the
+        # restart, it would take the new incarnation's names and groups away.
+        self._tell_watchers(untold, reason)
+        self.mark_restarting(supervisor)
 
     def mark_running(self, cell: ActorCell, supervisor: ActorCell) -> bool:
         """Give a new incarnation the messages that waited. False if `supervisor` is dead."""

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pykka
 import pytest
@@ -16,6 +17,7 @@ from supervisors import (
     AlreadyRegistered,
     Child,
     Registry,
+    Supervisor,
     kill,
     monitor,
     send_interval,
@@ -23,6 +25,7 @@ from supervisors import (
 )
 from tests.supervisors.stage import Boom, Pooled, Stage, boom, incarnation, itself, logged
 from tests.supervisors.test_calls import Bounded
+from tests.waiting import PATIENCE, HeldCall
 
 IDS, KEYS = st.sampled_from("abc"), st.sampled_from(["x", ("y", 1)])
 
@@ -176,3 +179,25 @@ def test_a_registry_with_no_entries_is_not_held_by_its_former_members(pooled):
     gc.collect()
     assert gone() is None
     assert ref.ask(itself)
+
+
+def test_a_name_taken_while_restart_child_constructs_the_child_is_kept(monkeypatch):
+    class Slow(Actor):
+        pass
+
+    registry, root = Registry(), Supervisor.start([Child("a", Slow)])
+    try:
+        child = root.child("a")
+        root.terminate_child("a")
+        call = HeldCall(monkeypatch, Slow, "__init__")
+        with ThreadPoolExecutor() as threads:
+            restart = threads.submit(root.restart_child, "a")
+            call.wait()
+            registry.register("name", child)
+            registry.join("group", child)
+            call.finish()
+            restart.result(PATIENCE)
+        assert registry.whereis("name") == child
+        assert registry.members("group") == [child]
+    finally:
+        root.stop()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pykka
 import pytest
 
-from supervisors import Actor, Child, DynamicSupervisor, Supervisor, kill
+from supervisors import Actor, Child, DynamicSupervisor, Registry, Supervisor, kill
 from supervisors.supervision.child_record import ChildRecord
 from tests.waiting import PATIENCE, HeldCall, eventually
 
@@ -104,6 +104,26 @@ def test_a_watcher_that_comes_as_a_child_is_marked_stopped_is_told(supervised):
     record._watchers = WatchedOnceCopied(early=told.append)
     middle.terminate_child("worker")
     assert told == ["noproc", "shutdown"]
+
+
+def test_a_child_that_the_successor_revives_can_take_its_name_and_group_again(
+    supervised, monkeypatch
+):
+    middle = supervised(supervisor("middle", Child("worker", Echo)))
+    registry, worker = Registry(), middle.child("worker")
+    registry.register("name", worker)
+    registry.join("group", worker)
+    call = HeldCall(monkeypatch, ChildRecord, "_tell_watchers", is_of("worker"))
+    with ThreadPoolExecutor() as threads:
+        threads.submit(middle.terminate_child, "worker")
+        call.wait()
+        kill(middle)
+        eventually(worker.is_alive)
+        registry.join("group", worker)
+        registry.register("name", worker)
+        call.finish()
+    assert registry.whereis("name") == worker
+    assert registry.members("group") == [worker]
 
 
 def test_the_successor_decides_about_a_start_that_failed_under_it(supervised, monkeypatch):
