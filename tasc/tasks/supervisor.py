@@ -53,9 +53,9 @@ class TaskSupervisor(DynamicSupervisor):
         is_evicted = exit.decision == "evict"
         with task.lock:
             # If this supervisor has just been killed, a live actor is its successor's child. It may
-            # be in a run, which a rollback or a commit would spoil, so the crash is only logged.
+            # be in a run, which a rollback or a commit would spoil, so only report the crash.
             if task.actor is not None and not task.actor.cell.closed:
-                env.stats.crashed(task.stats, error, exit.streak, 0.0)
+                env.stats.crashed(task.stats, error, exit.streak, None)
                 return
             delay = None if is_evicted else exit.delay_seconds
             env.stats.crashed(task.stats, error, exit.streak, delay)

@@ -5,7 +5,7 @@ import pytest
 import tasc
 from supervisors import Child, kill
 from tasc.tasks.supervisor import TaskSupervisor
-from tests.tasks.kit import Inbox, Spy, count, fail, ids, play, slow, start, unread
+from tests.tasks.kit import Inbox, Spy, count, fail, ids, named, play, slow, start, unread
 from tests.waiting import PATIENCE, HeldCall
 
 
@@ -133,7 +133,7 @@ def test_a_supervisor_that_is_killed_as_it_restarts_a_child_leaves_that_to_its_s
 
 
 def test_a_supervisor_that_is_killed_as_it_hears_of_a_crash_delays_no_run_of_its_successor(
-    monkeypatch,
+    monkeypatch, logs
 ):
     with tasc.Runtime() as rt:
         start(rt, interval="1ms", backoff="1h")
@@ -147,6 +147,8 @@ def test_a_supervisor_that_is_killed_as_it_hears_of_a_crash_delays_no_run_of_its
         with rt.schedule("job", "a") as subscription:
             counts = [subscription.get(PATIENCE) for _ in range(4)]
         assert counts == list(range(counts[0], counts[0] + 4))
+    (crash,) = named(logs, "task_crashed")
+    assert "backoff" not in crash
 
 
 def test_a_restarted_scheduler_keeps_pauses_backoffs_and_evictions(rt, clock):
