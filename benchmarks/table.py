@@ -69,7 +69,7 @@ def _on_store(name: str, store: str) -> list[Row]:
 
 def _growth(name: str, store: str, stretch: str) -> Row:
     work, measurement = (
-        f"{name}: size under that load, after 2 x {stretch}",
+        f"{name}: size with 5,000 busy tasks, after 2 x {stretch}",
         ("nodes.growth", store),
     )
     return Row(work, "MB", "second_mb", measurement, f"after {stretch}", measurement, "first_mb")
