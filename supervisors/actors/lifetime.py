@@ -68,6 +68,9 @@ class Lifetime:
     def unwatch(self, key: object) -> bool:
         return self._watchers is not None and self._watchers.pop(key, None) is not None
 
+    def is_watched_by(self, key: object) -> bool:
+        return self._watchers is not None and key in self._watchers
+
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the end, for at most `timeout` real seconds. Says whether it came."""
         if self.reason is None:

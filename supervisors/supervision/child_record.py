@@ -126,7 +126,7 @@ class ChildRecord(Lifetime):
     ) -> None:
         with _moving:
             if not supervisor.closed:
-                # With a reason left, whoever watched it as it starts would hear that it has ended.
+                # Clear the reason, or a watcher added during the start would be told `noproc`.
                 self.status, self.reason = "restarting", None
                 if pending is not None:
                     self.pending = pending
@@ -194,8 +194,8 @@ class ChildRecord(Lifetime):
                 self.status = "restarting"
                 return
             untold = list(self._watchers or ())
-        # The killed supervisor's thread may not have told these yet. If it did so after the
-        # restart, it would take the new incarnation's names and groups away.
+        # The child had stopped, but the killed supervisor's thread may not have told these yet.
+        # Tell them before the restart, or they would pass for watchers of the new incarnation.
         self._tell_watchers(untold, reason)
         self.mark_restarting(supervisor)
 

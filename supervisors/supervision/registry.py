@@ -54,7 +54,7 @@ class Registry:
         """Raises `AlreadyRegistered` if a live actor has the name."""
         ref, lifetime = _entry_for(ref)
         with self._lock:
-            if (holder := self.whereis(name)) is not None:
+            if self._is_watching(_NAMES, name) and (holder := self.whereis(name)) is not None:
                 raise AlreadyRegistered(name, holder)
             self._add(_NAMES, name, ref, lifetime)
 
@@ -76,7 +76,7 @@ class Registry:
         """Harmless if it is a member."""
         ref, lifetime = _entry_for(ref)
         with self._lock:
-            if lifetime not in self._tables.get(group, ()):
+            if not self._is_watching(group, lifetime):
                 self._add(group, lifetime, ref, lifetime)
 
     def leave(self, group: Hashable, ref: AnyRef) -> None:
@@ -103,6 +103,12 @@ class Registry:
 
     def _refs(self, group: Hashable) -> list[AnyRef]:
         return [entry.ref for entry in list(self._tables.get(group, {}).values())]
+
+    def _is_watching(self, table: Hashable, key: Hashable) -> bool:
+        # A child may be revived while a killed supervisor's thread is about to drop its entry.
+        # That entry must be replaced, or the child would lose what it has just been given.
+        entry = self._tables.get(table, {}).get(key)
+        return entry is not None and entry.lifetime.is_watched_by(entry)
 
     def _add(self, table: Hashable, key: Hashable, ref: AnyRef, lifetime: Lifetime) -> None:
         self._remove(table, key)

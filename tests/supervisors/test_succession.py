@@ -7,6 +7,7 @@ import pytest
 
 from supervisors import Actor, Child, DynamicSupervisor, Registry, Supervisor, kill
 from supervisors.supervision.child_record import ChildRecord
+from supervisors.supervision.registry import _Entry
 from tests.waiting import PATIENCE, HeldCall, eventually
 
 
@@ -106,14 +107,23 @@ def test_a_watcher_that_comes_as_a_child_is_marked_stopped_is_told(supervised):
     assert told == ["noproc", "shutdown"]
 
 
+@pytest.mark.parametrize(
+    "late",
+    [
+        (ChildRecord, "_tell_watchers", is_of("worker")),
+        (_Entry, "__call__", lambda entry, _: entry.key == "name"),
+        (_Entry, "__call__", lambda entry, _: entry.table == "group"),
+    ],
+    ids=["every watcher", "the name", "the group"],
+)
 def test_a_child_that_the_successor_revives_can_take_its_name_and_group_again(
-    supervised, monkeypatch
+    supervised, monkeypatch, late
 ):
     middle = supervised(supervisor("middle", Child("worker", Echo)))
     registry, worker = Registry(), middle.child("worker")
     registry.register("name", worker)
     registry.join("group", worker)
-    call = HeldCall(monkeypatch, ChildRecord, "_tell_watchers", is_of("worker"))
+    call = HeldCall(monkeypatch, *late)
     with ThreadPoolExecutor() as threads:
         threads.submit(middle.terminate_child, "worker")
         call.wait()
