@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 
+import tasc
 from tests.waiting import eventually
 
 ROUNDING = timedelta(milliseconds=100)  # An interval passes through the monotonic clock.
@@ -20,8 +21,11 @@ def test_a_daily_run_missed_by_every_node_is_made_once_and_a_new_task_waits_for_
     start(cluster, six - timedelta(minutes=1), daily).kill()
 
     late = start(cluster, six + timedelta(minutes=3), daily, ["t", "new"])
-    late.says("heard")
-    assert next_due(late) == next_due(late, "new") == six + timedelta(days=1)
+    # Ask the store, since the late run can end before the node has subscribed.
+    with tasc.Client(cluster.url, namespace=cluster.namespace) as client:
+        eventually(lambda: client.history("Counter", "t"))
+    eventually(lambda: next_due(late) == six + timedelta(days=1))
+    assert next_due(late, "new") == six + timedelta(days=1)
     late.kill()
 
     later = start(cluster, six + timedelta(minutes=4), daily, ["t", "new"])
