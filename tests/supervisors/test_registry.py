@@ -17,7 +17,6 @@ from supervisors import (
     AlreadyRegistered,
     Child,
     Registry,
-    Supervisor,
     kill,
     monitor,
     send_interval,
@@ -181,23 +180,20 @@ def test_a_registry_with_no_entries_is_not_held_by_its_former_members(pooled):
     assert ref.ask(itself)
 
 
-def test_a_name_taken_while_restart_child_constructs_the_child_is_kept(monkeypatch):
+def test_a_name_taken_while_restart_child_constructs_the_child_is_kept(pooled, monkeypatch):
     class Slow(Actor):
         pass
 
-    registry, root = Registry(), Supervisor.start([Child("a", Slow)])
-    try:
-        child = root.child("a")
-        root.terminate_child("a")
-        call = HeldCall(monkeypatch, Slow, "__init__")
-        with ThreadPoolExecutor() as threads:
-            restart = threads.submit(root.restart_child, "a")
-            call.wait()
-            registry.register("name", child)
-            registry.join("group", child)
-            call.finish()
-            restart.result(PATIENCE)
-        assert registry.whereis("name") == child
-        assert registry.members("group") == [child]
-    finally:
-        root.stop()
+    registry, root = Registry(), pooled.supervise(Child("a", Slow))
+    child = root.child("a")
+    root.terminate_child("a")
+    call = HeldCall(monkeypatch, Slow, "__init__")
+    with ThreadPoolExecutor() as threads:
+        restart = threads.submit(root.restart_child, "a")
+        call.wait()
+        registry.register("name", child)
+        registry.join("group", child)
+        call.finish()
+        restart.result(PATIENCE)
+    assert registry.whereis("name") == child
+    assert registry.members("group") == [child]
