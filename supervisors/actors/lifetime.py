@@ -42,8 +42,15 @@ def release_frames(error: BaseException) -> None:
             traceback = traceback.tb_next
 
 
+def tell_watcher(watcher: Watcher, reason: Reason) -> None:
+    try:
+        watcher(reason)
+    except Exception as error:
+        log.error("watcher_failed", exc_info=error)
+
+
 class Lifetime:
-    """Tells each watcher, exactly once, why it ended."""
+    """`announce` tells each watcher, exactly once, why it ended."""
 
     __slots__ = ("_watchers", "reason")
 
@@ -68,9 +75,6 @@ class Lifetime:
     def unwatch(self, key: object) -> bool:
         return self._watchers is not None and self._watchers.pop(key, None) is not None
 
-    def is_watched_by(self, key: object) -> bool:
-        return self._watchers is not None and key in self._watchers
-
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the end, for at most `timeout` real seconds. Says whether it came."""
         if self.reason is None:
@@ -88,13 +92,6 @@ class Lifetime:
         """Record the end, and tell the watchers."""
         self.reason = reason
         if self._watchers:
-            self._tell_watchers(list(self._watchers), reason)
-
-    def _tell_watchers(self, keys: list[object], reason: Reason) -> None:
-        for key in keys:
-            assert self._watchers is not None
-            if (watcher := self._watchers.pop(key, None)) is not None:
-                try:
-                    watcher(reason)
-                except Exception as error:
-                    log.error("watcher_failed", exc_info=error)
+            for key in list(self._watchers):
+                if (watcher := self._watchers.pop(key, None)) is not None:
+                    tell_watcher(watcher, reason)

@@ -9,7 +9,7 @@ import pykka
 
 from supervisors.actors.cell import ActorCell
 from supervisors.actors.future import is_settled
-from supervisors.actors.lifetime import Lifetime, Reason
+from supervisors.actors.lifetime import Lifetime, Reason, tell_watcher
 from supervisors.actors.mailbox import Action, ChildEnvelope, Limit, Mailbox, refuse
 from supervisors.actors.pykka_compat import Envelope
 from supervisors.actors.timers import Timer
@@ -35,7 +35,8 @@ class ChildRecord(Lifetime):
     """The supervisor's record of one child, and the inbox of the ref that follows it.
 
     While the child is down, its messages wait in the dead incarnation's mailbox. As a `Lifetime`,
-    the record ends when the child has stopped and is not about to be restarted.
+    the record ends when the child has stopped and is not about to be restarted. Unlike other
+    lifetimes it can begin again, and its watchers must bear being told of one end twice.
     """
 
     __slots__ = (
@@ -268,6 +269,15 @@ class ChildRecord(Lifetime):
         pending, self.pending = self.pending, None
         if isinstance(pending, Timer):
             pending.cancel()
+
+    def _tell_watchers(self, keys: list[object], reason: Reason) -> None:
+        # Remove a watcher only once it has returned. A killed supervisor's thread may stall inside
+        # one, and `hand_over` must then find it and do its work before the child is revived.
+        for key in keys:
+            assert self._watchers is not None
+            if (watcher := self._watchers.get(key)) is not None:
+                tell_watcher(watcher, reason)
+                self.unwatch(key)
 
     def _children_and_supervisors(self) -> dict[ChildRecord, ActorCell]:
         """Call it under the lock: later, a child's supervisor could be a successor that runs it."""

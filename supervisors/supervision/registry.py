@@ -54,7 +54,7 @@ class Registry:
         """Raises `AlreadyRegistered` if a live actor has the name."""
         ref, lifetime = _entry_for(ref)
         with self._lock:
-            if self._is_watching(_NAMES, name) and (holder := self.whereis(name)) is not None:
+            if (holder := self.whereis(name)) is not None:
                 raise AlreadyRegistered(name, holder)
             self._add(_NAMES, name, ref, lifetime)
 
@@ -76,7 +76,7 @@ class Registry:
         """Harmless if it is a member."""
         ref, lifetime = _entry_for(ref)
         with self._lock:
-            if not self._is_watching(group, lifetime):
+            if lifetime not in self._tables.get(group, ()):
                 self._add(group, lifetime, ref, lifetime)
 
     def leave(self, group: Hashable, ref: AnyRef) -> None:
@@ -104,12 +104,6 @@ class Registry:
     def _refs(self, group: Hashable) -> list[AnyRef]:
         return [entry.ref for entry in list(self._tables.get(group, {}).values())]
 
-    def _is_watching(self, table: Hashable, key: Hashable) -> bool:
-        # A child may be revived while a killed supervisor's thread is about to drop its entry.
-        # That entry must be replaced, or the child would lose what it has just been given.
-        entry = self._tables.get(table, {}).get(key)
-        return entry is not None and entry.lifetime.is_watched_by(entry)
-
     def _add(self, table: Hashable, key: Hashable, ref: AnyRef, lifetime: Lifetime) -> None:
         self._remove(table, key)
         entry = _Entry(table, key, ref, lifetime, self._on_end)
@@ -122,11 +116,12 @@ class Registry:
 
     def _drop(self, entry: _Entry) -> None:
         with self._lock:
-            entry.lifetime.unwatch(entry)
             if (entries := self._tables.get(entry.table, {})).get(entry.key) is entry:
                 del entries[entry.key]
                 if not entries:
                     del self._tables[entry.table]
+            # Last, or a supervisor could revive the child while its old entry is still listed.
+            entry.lifetime.unwatch(entry)
 
 
 def _entry_for(ref: AnyRef) -> tuple[AnyRef, Lifetime]:

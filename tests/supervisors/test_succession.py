@@ -129,6 +129,7 @@ def test_a_child_that_the_successor_revives_can_take_its_name_and_group_again(
         call.wait()
         kill(middle)
         eventually(worker.is_alive)
+        assert (registry.whereis("name"), registry.members("group")) == (None, [])
         registry.join("group", worker)
         registry.register("name", worker)
         call.finish()

@@ -4,7 +4,8 @@ import pykka
 import pytest
 
 import tasc
-from supervisors import Actor, Child, kill
+from supervisors import Actor, Child, Supervisor, kill
+from tasc.subscriptions.delivery import ActorSubscription
 from tests.tasks.kit import (
     Inbox,
     Spy,
@@ -17,7 +18,7 @@ from tests.tasks.kit import (
     start,
     unread,
 )
-from tests.waiting import PATIENCE, eventually
+from tests.waiting import PATIENCE, HeldCall, eventually
 
 
 def test_an_actor_is_told_each_message_as_it_is_and_nothing_else(rt, clock, inbox):
@@ -131,6 +132,32 @@ def test_a_subscriber_that_schedules_in_on_start_may_do_so_at_each_restart(rt, c
     kill(inbox.ref)
     clock.advance("1s")
     assert (inbox.received(), len(init.calls)) == ([1, 2], 1)
+
+
+@pytest.mark.parametrize("verb", ["schedule", "subscribe"])
+def test_a_subscriber_that_is_revived_during_its_stop_keeps_its_new_subscription(
+    rt, clock, monkeypatch, verb
+):
+    inbox, subscriptions = Inbox(), []
+
+    class Eager(inbox.actor_class):
+        def on_start(self):
+            subscriptions.append(getattr(rt, verb)("job", "a", subscriber=self.actor_ref))
+
+    start(rt)
+    rt.schedule("job", "a", detached=True)
+    middle = rt.start_child(Child("middle", Supervisor, args=([Child("eager", Eager)],)))
+    inbox.ref = middle.child("eager")
+    clock.advance()
+    closing = HeldCall(monkeypatch, ActorSubscription, "__call__")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(middle.terminate_child, "eager")
+        closing.wait()
+        kill(middle)
+        eventually(lambda: len(subscriptions) == 2)
+        closing.finish()
+    clock.advance("2s")
+    assert inbox.received() == [1, 2]
 
 
 def test_an_evicted_subscriber_lets_go_of_its_tasks(rt, clock):
