@@ -13,6 +13,8 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
 
+from supervisors.locks import guarded
+
 __all__ = ["Envelope", "ProxyCall", "ProxyGetAttr", "Stop"]
 
 Stop = _ActorStop
@@ -24,6 +26,10 @@ THREAD_GRACE_SECONDS = 0.5
 """How long a registered actor may have no thread before it is taken for dead."""
 
 pykka_logger = logging.getLogger("pykka")
+
+# The main thread takes this lock as it starts an actor. If a Ctrl-C left it held, no other thread
+# could start or stop one. It is still the same lock, so whoever holds it now is not disturbed.
+pykka.ActorRegistry._actor_refs_lock = guarded(pykka.ActorRegistry._actor_refs_lock)
 
 
 class RefBase(pykka.ActorRef[Any]):

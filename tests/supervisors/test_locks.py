@@ -2,6 +2,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pykka
 import pytest
 
 from supervisors.locks import guarded
@@ -28,8 +29,12 @@ def test_a_lock_is_held_inside_the_block_alone(kind):
         assert is_free(lock)
 
 
-@either_kind
-def test_an_interrupt_after_any_call_leaves_it_free(kind):
+@pytest.mark.parametrize(
+    "lock",
+    [guarded(threading.Lock()), guarded(threading.RLock()), pykka.ActorRegistry._actor_refs_lock],
+    ids=["Lock", "RLock", "pykka's registry"],
+)
+def test_an_interrupt_after_any_call_leaves_it_free(lock):
     def interrupt(_frame, event, function):
         if event == "c_return" and function is not sys.setprofile:
             raise KeyboardInterrupt
@@ -42,7 +47,6 @@ def test_an_interrupt_after_any_call_leaves_it_free(kind):
         finally:
             sys.setprofile(None)
 
-    lock = guarded(kind())
     with pytest.raises(KeyboardInterrupt):
         take()
     assert is_free(lock)
