@@ -36,7 +36,8 @@ class ChildRecord(Lifetime):
 
     While the child is down, its messages wait in the dead incarnation's mailbox. As a `Lifetime`,
     the record ends when the child has stopped and is not about to be restarted. Unlike other
-    lifetimes it can begin again, and its watchers must bear being told of one end twice.
+    lifetimes it can begin again. Its watchers must bear being told of one end more than once, even
+    at the same time, and may unwatch only when their work is done or under the lock that guards it.
     """
 
     __slots__ = (
