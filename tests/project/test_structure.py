@@ -28,6 +28,7 @@ OTHER_WRITERS = {
     "tasc.cluster.mirror": {"damage", "membership", "note", "progress", "tickets", "unknown"},
     # These set up an object that they have just made, or one of a library's.
     "supervisors.log": {"created", "msecs"},
+    "supervisors.actors.pykka_compat": {"_actor_refs_lock"},
     "supervisors.actors.threaded": {"actor_inbox"},
     "supervisors.supervision.base": {"ref"},
     "supervisors.supervision.child": {
