@@ -271,17 +271,20 @@ def test_unschedule_closes_a_listener_too(rt, clock, inbox):
     assert inbox.received() == [1]
 
 
-def test_a_callback_may_schedule_even_its_own_task(rt, clock):
+@pytest.mark.parametrize(("has_init", "own"), [(True, [2]), (False, [1, 2])])
+def test_a_callback_may_schedule_even_its_own_task(rt, clock, has_init, own):
     joined = []
 
     def run(task_id, state):
         joined.extend(rt.schedule("job", id) for id in "ab")
+        if not has_init:  # This join does not wait for the run, so it races the run's end.
+            joined[0].ready(PATIENCE)
         return count(task_id, state)
 
-    start(rt, play(run), max_concurrency=1)
+    start(rt, play(run), max_concurrency=1, **({"init": Spy("nochange")} if has_init else {}))
     rt.schedule("job", "a")
     clock.advance("2s")
-    assert [unread(each) for each in joined] == [[2], [1]]
+    assert [unread(each) for each in joined] == [own, [1]]
 
 
 @pytest.mark.in_memory
