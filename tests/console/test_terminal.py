@@ -73,6 +73,16 @@ def test_run_repl_prints_messages_above_the_prompt_and_leaves_the_log_in_its_fil
     assert "runtime_stopped" in log.read_text()
 
 
+def test_ctrl_d_ends_run_repl_and_its_runtime(folder):
+    config, log = folder / "tasc.toml", folder / "log"
+    config.write_text("[pools.mail]\nsize = 1\n")
+    with log.open("w") as stream, Terminal("run", config, "--repl", stderr=stream) as terminal:
+        terminal.shows("tasc>")
+        terminal.press(CTRL_D)
+        assert terminal.wait() == 0
+    assert "runtime_stopped" in log.read_text()
+
+
 def test_no_message_is_lost_as_prompts_come_and_go(folder):
     with Terminal("run", write_config(folder), "--repl", stderr=subprocess.DEVNULL) as terminal:
         terminal.shows("tasc>")
@@ -80,7 +90,8 @@ def test_no_message_is_lost_as_prompts_come_and_go(folder):
             terminal.press("nodes\r")
             terminal.shows("owns")
             terminal.shows("tasc>")
-        terminal.press(CTRL_D)
+        # Not Ctrl-D: while a message is printed the terminal is in line mode, which swallows it.
+        terminal.press("quit\r")
         assert terminal.wait() == 0
         counts = [int(n) for n in re.findall(r":\d\d counter/a +(\d+)\n", terminal.text)]
         assert counts == list(range(max(1, len(counts))))
