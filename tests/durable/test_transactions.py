@@ -137,14 +137,14 @@ def test_so_it_is_under_django(client, url):
 
 
 def test_an_open_transaction_holds_up_no_node(client, node, url):
+    client.pool("p").pause()  # Else the job could end, and free its key, before the repeat.
     pool = node(clock=None, keep="0s")
-    running = pool.queue(echo, key="held", delay="300ms")
+    held = pool.queue(echo, key="held")
     with psycopg.connect(url) as connection:
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        assert pool.queue(echo, key="held", connection=connection) == running
-        child = pool.queue(
-            echo, ("child",), after_done=running, connection=connection, retention="1h"
-        )
+        assert pool.queue(echo, key="held", connection=connection) == held
+        child = pool.queue(echo, ("child",), after_done=held, connection=connection, retention="1h")
+        pool.resume()
         eventually(lambda: pool.jobs() == [])
         assert pool.queue(echo, (1,), retention="1h").result(PATIENCE) == 1
     assert child.result(PATIENCE) == "child"
