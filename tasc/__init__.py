@@ -117,8 +117,6 @@ _MODULES = {
 if not TYPE_CHECKING:  # Else a type checker would take any misspelt name.
 
     def __getattr__(name: str) -> object:
-        if name in ("errors", "execution", "jobs", "runtime", "schedules", "tasks"):
-            return importlib.import_module(f"tasc.{name}")  # `import tasc` has always bound these.
         if name not in __all__:
             raise AttributeError(f"module 'tasc' has no attribute {name!r}")
         module = next((each for each in _MODULES if name in _MODULES[each]), "tasc.errors")

@@ -14,7 +14,7 @@ from tasc.jobs.job import Job
 from tasc.jobs.ordering import Jobs
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import FUNCTION_OPTIONS, JobOptions, JobSettings
-from tasc.settings import names, options, slips
+from tasc.settings import names, options
 from tasc.tasks.behaviour import TascBehaviour, periodic
 from tasc.tasks.settings import accepts, scheduler_spec
 
@@ -116,8 +116,6 @@ def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -
     name = options.read_one(
         "name", function.__qualname__ if name is None else name, options.plain_name
     )
-    for slip in slips.in_durations(given):
-        slip.warn(function=name)
     others = (each for each in map(given.get, FUNCTION_OPTIONS) if inspect.isfunction(each))
     named = {names.noted(each, "tasc_handler") or each.__qualname__: each for each in others}
     return {name: function} | {key: each for key, each in named.items() if "<lambda>" not in key}

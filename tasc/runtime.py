@@ -34,23 +34,17 @@ from tasc.settings import options
 from tasc.settings.durations import Duration
 from tasc.settings.options import check_timeout, plain_name, read_one
 from tasc.settings.runtime import RuntimeSettings
-from tasc.settings.slips import Slip
 from tasc.subscriptions.delivery import key_of
 from tasc.subscriptions.events import Event, Message
 from tasc.subscriptions.subscription import ALL, DeliveryOptions, Subscription
 from tasc.tasks.behaviour import Interval, TascBehaviour
 from tasc.tasks.history import Run, check_reading
-from tasc.tasks.settings import SchedulerOptions, check_loadable, scheduler_spec, slips_in
+from tasc.tasks.settings import SchedulerOptions, check_loadable, scheduler_spec
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_FAKE_TIME = Slip(
-    "manual_clock_on_real_store",
-    "its times will be written to the file's store; pass store=None, or use tasc.testing.running",
-)
 
 
 class Function(Protocol):
@@ -118,8 +112,6 @@ class Runtime:
         from tasc.config.file import load
 
         runtime, config = cls(clock=clock), load(path, store)
-        if clock is not None and store is ... and config.runtime.store is not None:
-            _FAKE_TIME.warn(store=str(config.runtime.store))
         runtime._declare(config, clock)
         return runtime
 
@@ -351,8 +343,6 @@ class Runtime:
         """Change these parts of the task's own schedule. With none, it has none again."""
         found = self._started_engine.open_scheduler(scheduler)
         run_shielded(found.reschedule, task_id, read_changes(schedule))
-        for slip in slips_in(schedule):
-            found.stats.warn(slip.event, task_id, remedy=slip.remedy)
 
     def stop_task(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """End the task for every subscriber, and cancel a run in progress."""

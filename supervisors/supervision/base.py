@@ -51,11 +51,6 @@ class ChildExit:
     streak: int
     delay_seconds: float
 
-    @property
-    def verdict(self) -> Decision:
-        """The name by which a subclass's `on_child_exit` knew it in 0.1."""
-        return self.decision
-
 
 class _Superseded(BaseException):
     """Unwinds a supervisor that was killed while it waited. Its successor has its records."""

@@ -54,7 +54,7 @@ from tasc.tasks import shutdown
 from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.behaviour import keys_of
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.settings import SchedulerSpec, slips_in
+from tasc.tasks.settings import SchedulerSpec
 from tasc.tasks.supervisor import TaskSupervisor
 
 if TYPE_CHECKING:
@@ -272,8 +272,6 @@ class Engine:
             options.check_names(keywords, [*_DELIVERY_KEYS, *SCHEDULE_KEYS])
             own = read_own({key: keywords[key] for key in SCHEDULE_KEYS if key in keywords})
             delivery = {key: keywords[key] for key in keywords if key not in SCHEDULE_KEYS}
-            for slip in slips_in(keywords):
-                scheduler.stats.warn(slip.event, task_id, remedy=slip.remedy)
         if type(detached) is not bool:
             raise InvalidSetting("detached", detached, "use true or false")
         if task_id is ALL:

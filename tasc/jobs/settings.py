@@ -10,7 +10,7 @@ from supervisors import Backoff
 from tasc.errors import InvalidSetting
 from tasc.execution.processes import Processes
 from tasc.jobs.handlers import Handlers, read_handlers
-from tasc.settings import options, slips
+from tasc.settings import options
 from tasc.settings.durations import Duration, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, function, option, or_never
 from tasc.settings.rates import Rate, read_rate
@@ -219,8 +219,6 @@ class PoolSpec:
 def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
     """Check all that a pool is made from. Raises `InvalidSetting`."""
     options.check_names(values, [*(field.name for field in fields(PoolSettings)), *JOB_DEFAULTS])
-    for slip in slips.in_durations(values):
-        slip.warn(pool=name)
     defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
     own = {key: value for key, value in values.items() if key not in defaults}
     settings = options.read(PoolSettings, own)

@@ -156,7 +156,6 @@ def test_a_subclass_chooses_the_first_children_and_the_limit_and_hears_each_exit
 
         def on_child_exit(self, exit):
             exits.append((exit.child.id, exit.decision, exit.streak))
-            assert exit.verdict == exit.decision
 
     root = Keeper.start(system=stage.system, max_restarts=0)
     stage.tell(root, "a", boom)
