@@ -189,11 +189,13 @@ def above_zero(inner: Reader = to_seconds) -> Reader:
     return reader
 
 
-def backoff_between(first: float, longest: float | None) -> Backoff:
+def backoff_between(first: float, longest: float | None, usual_longest: float = 30.0) -> Backoff:
     """The backoff that the `backoff` and `max_backoff` settings describe."""
-    if longest is not None and longest < first:
+    if longest is None:  # However long the first wait is, it doubles three times.
+        return Backoff(first, max(usual_longest, 8 * first))
+    if longest < first:
         problem = (
             f"it is shorter than backoff, which is {format_duration(first)}; raise it or omit it"
         )
         raise InvalidSetting("max_backoff", format_duration(longest), problem)
-    return Backoff(first, max(30.0, first) if longest is None else longest)
+    return Backoff(first, longest)
