@@ -117,6 +117,8 @@ _MODULES = {
 if not TYPE_CHECKING:  # Else a type checker would take any misspelt name.
 
     def __getattr__(name: str) -> object:
+        if name == "errors":  # Tracebacks name it, so people write it.
+            return importlib.import_module("tasc.errors")
         if name not in __all__:
             raise AttributeError(f"module 'tasc' has no attribute {name!r}")
         module = next((each for each in _MODULES if name in _MODULES[each]), "tasc.errors")

@@ -58,6 +58,7 @@ def test_a_package_exports_these_names_and_no_others(name):
 
 
 def test_the_module_that_tracebacks_name_is_there_after_a_bare_import():
+    assert run("import tasc; print(tasc.errors.TascError is tasc.TascError)").stdout == "True\n"
 
 
 def test_a_runtime_has_these_methods_and_no_others():
