@@ -19,7 +19,7 @@ from tasc.settings.runtime import RuntimeSettings
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
-from tasc.tasks.settings import Settings, check_loadable, scheduler_spec, slips_in
+from tasc.tasks.settings import Settings, check_loadable, check_units, scheduler_spec
 from tasc.tasks.table import MAX_ID
 from tasc.values.codec import Codec
 
@@ -129,6 +129,8 @@ def _read_scheduler(name: str, table: Table, runtime: RuntimeSettings) -> Declar
     tasks = _read_tasks(table)
     with table.placing_errors(**references):
         behaviour = periodic(found["function"]) if "function" in found else found["behaviour"]
+        if "function" in found:
+            check_units(table.values)
         spec = scheduler_spec(behaviour, name, found.get("factory"), table.values)
         check_loadable(spec, runtime.setup)
     if "function" in found and not tasks:
@@ -138,8 +140,6 @@ def _read_scheduler(name: str, table: Table, runtime: RuntimeSettings) -> Declar
         if own := {key: task.values[key] for key in SCHEDULE_KEYS if key in task.values}:
             with task.placing_errors():
                 read_own(own)
-            for slip in slips_in(own):
-                slip.warn(scheduler=name, task_id=id)
             schedules[id] = own
         if "function" in found:
             _check_args(task, found["function"], references["function"])

@@ -14,6 +14,7 @@ from tasc.schedules import forms
 COUNTED_EXACTLY = 1000
 _MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
 _LAST_YEAR = 9900
+_MAX_TEXT = 1000
 _SOME_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 _MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -28,7 +29,17 @@ _MACROS = {
 
 def read_line(value: object) -> str:
     """A cron line in its plain form. Raises `ValueError` with the remedy."""
-    if not isinstance(value, str) or len(value) > 1000:
+    line = read_stored_line(value)
+    forms.check_steps(line)
+    return line
+
+
+def read_stored_line(value: object) -> str:
+    """Like `read_line`, but a step may be wider than its field: such a task keeps running."""
+    if not isinstance(value, str):
+        raise ValueError(forms.FIELDS)
+    if len(value) > _MAX_TEXT:
+        forms.check_no_command(value[:_MAX_TEXT].split())
         raise ValueError(forms.FIELDS)
     return _read_text(value)
 

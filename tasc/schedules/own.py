@@ -9,7 +9,7 @@ from tasc.errors import InvalidSetting
 from tasc.schedules.cron import read_line
 from tasc.schedules.zones import read_zone
 from tasc.settings import options
-from tasc.settings.durations import milliseconds_to_seconds
+from tasc.settings.durations import Duration, to_seconds
 
 Own = dict[str, Any]
 """`cron`, the name of a `timezone`, seconds of `interval`, and wall times for `start` and `end`."""
@@ -23,7 +23,7 @@ _OFFSET = re.compile(r"UTC([-+])(\d\d):(\d\d)")
 class ScheduleOptions(TypedDict, total=False):
     cron: str | None
     timezone: str | tzinfo | None
-    interval: int | timedelta | str | None
+    interval: Duration | None
     start: datetime | None
     end: datetime | None
 
@@ -49,7 +49,7 @@ def _zone_name(value: object) -> str:
 _READERS = {
     "cron": read_line,
     "timezone": _zone_name,
-    "interval": milliseconds_to_seconds,
+    "interval": to_seconds,
     "start": options.moment,
     "end": options.moment,
 }

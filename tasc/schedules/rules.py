@@ -8,7 +8,7 @@ from datetime import datetime, tzinfo
 from typing import Literal, NamedTuple
 
 from supervisors import Clock
-from tasc.schedules.cron import Cron, read_line
+from tasc.schedules.cron import Cron, read_stored_line
 from tasc.schedules.own import SCHEDULE_KEYS, Own, zone_named
 from tasc.schedules.schedule import CronSchedule, Delay, FixedRate, Misfire, Schedule
 from tasc.settings.durations import format_duration
@@ -36,7 +36,7 @@ class Terms(NamedTuple):
         try:
             if not line:
                 return self._replace(cron=None, interval=float(text))
-            terms = self._replace(cron=read_line(line), interval=None)
+            terms = self._replace(cron=read_stored_line(line), interval=None)
         except ValueError:
             return self
         try:
@@ -52,7 +52,7 @@ class Terms(NamedTuple):
             start, end = float(own.get("start", -math.inf)), float(own.get("end", math.inf))
             terms = self._replace(start=start, end=end)
             if "cron" in own:
-                terms = terms._replace(cron=read_line(own["cron"]), interval=None)
+                terms = terms._replace(cron=read_stored_line(own["cron"]), interval=None)
             elif "interval" in own:
                 terms = terms._replace(cron=None, interval=float(own["interval"]))
             return terms._replace(zone=zone_named(own["timezone"])) if "timezone" in own else terms

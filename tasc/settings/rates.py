@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from tasc.settings.durations import format_duration, to_seconds
+from tasc.settings.durations import AmbiguousUnit, format_duration, to_seconds
 
 _FORM = re.compile(r"\s*([0-9]{1,9})\s*/\s*(\S.{0,99})")
 _HOW = 'write a count and a period, such as "100/s", "30/minute" or "1000/12h"'
@@ -30,10 +30,12 @@ class Rate(NamedTuple):
 def read_rate(value: object) -> Rate:
     if not isinstance(value, str) or (parts := _FORM.fullmatch(value)) is None:
         raise ValueError(_HOW)
+    starts, period = parts.groups()
     try:
-        rate = Rate(
-            int(parts[1]), to_seconds(f"1{parts[2]}" if parts[2][0].isalpha() else parts[2])
-        )
+        rate = Rate(int(starts), to_seconds(f"1{period}" if period[0].isalpha() else period))
+    except AmbiguousUnit:
+        remedy = f'write "{starts}/minute" or "{starts}/30d"'
+        raise ValueError(f"M may mean minutes or months; {remedy}") from None
     except ValueError:
         raise ValueError(_HOW) from None
     if not rate.starts or not rate.seconds:

@@ -19,9 +19,9 @@ from tasc.tasks.instance import Hosted, Pooled, checked, overrides
 from tasc.tasks.results import read_init, read_run
 from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Task, TaskRequest
 
-_READERS: dict[Phase, Callable[[Any], Any]] = {
-    "factory": checked,
-    "setup": lambda _ignored: None,
+_READERS: dict[Phase, Callable[[Any, float | None], Any]] = {
+    "factory": lambda instance, _interval: checked(instance),
+    "setup": lambda _ignored, _interval: None,
     "init": read_init,
 }
 
@@ -327,7 +327,8 @@ class TaskActor(Actor):
             # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
             if error is None:
                 try:
-                    result = (read_run if is_run else _READERS[call.phase])(call.value)
+                    read = read_run if is_run else _READERS[call.phase]
+                    result = read(call.value, task.state.interval)
                 except BadResult as refusal:
                     error = tidied(refusal)
             elif isinstance(error, BaseException) and error is not UNFINISHED:

@@ -91,7 +91,10 @@ def _call_new_instance(
     state = arguments[0 if callback == "run" else 1]
     try:
         result = settled(getattr(instance, callback)(task_id, *arguments))
-        new_state = read_run(result)[1] if callback == "run" else read_init(result)[0]
+        if callback == "run":
+            new_state = read_run(result, NOTHING)[1]
+        else:
+            new_state = read_init(result, NOTHING)[0]
         state = state if new_state is NOTHING else new_state
         return result
     finally:

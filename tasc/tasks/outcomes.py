@@ -42,7 +42,7 @@ def builtin_result(
     """What one of `BUILTIN_INITS` makes of a join. `None` if the join must wait for a worker."""
     if type(join.args) not in (tuple, list, dict):
         return None
-    result = read_init(init(None, task.id, join.args, task.state.value, None))
+    result = read_init(init(None, task.id, join.args, task.state.value, None), None)
     if not is_running or result[0] is NOTHING:
         return result
     # The run in progress would overwrite new args, and send the joiner a message made without them.

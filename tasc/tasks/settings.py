@@ -1,7 +1,7 @@
 """What a scheduler is made from, checked before anything starts."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 from typing import Any, Literal, TypedDict, get_args
@@ -12,11 +12,10 @@ from tasc.errors import InvalidSetting, WorkerDied
 from tasc.execution import gevent
 from tasc.execution.bottlenecks import CORES
 from tasc.schedules.cron import read_line
-from tasc.schedules.forms import wide_step
 from tasc.schedules.rules import Terms
 from tasc.schedules.schedule import Misfire
 from tasc.schedules.zones import read_zone
-from tasc.settings import options, slips
+from tasc.settings import options
 from tasc.settings.durations import Duration, milliseconds_to_seconds, to_seconds
 from tasc.settings.options import above_zero, choice, count, flag, option, or_never
 from tasc.settings.rates import Rate, read_rate
@@ -180,16 +179,14 @@ def scheduler_spec(
         raise InvalidSetting("behaviour", behaviour, remedy)
     if settings.uses_processes:
         factory = factory or portable_factory(behaviour)
-    for slip in slips_in(values):
-        slip.warn(scheduler=name)
     return SchedulerSpec(name, behaviour, factory or behaviour, settings, has_own_factory)
 
 
-def slips_in(values: Mapping[str, object]) -> Iterator[slips.Slip]:
-    """Of a scheduler's settings or a task's schedule, once they have been checked."""
-    yield from slips.in_durations(values)
-    if (line := values.get("cron")) and (remedy := wide_step(read_line(line))):
-        yield slips.Slip("cron_step_too_wide", remedy)
+def check_units(values: Mapping[str, object]) -> None:
+    """Raise `InvalidSetting` for bare milliseconds, which a plain function's settings lack."""
+    for name in ("interval", "timeout"):
+        if isinstance(values.get(name), int):
+            options.read_one(name, values[name], to_seconds)
 
 
 def _check_behaviour(behaviour: Any) -> None:

@@ -27,7 +27,7 @@ timeout = "1h"
 [schedulers.empty]
 behaviour = "work:Counter"
 interval = "1s"
-timeout = 30
+timeout = "30ms"
 
 [subscribers.log]
 actor = "work:Unstartable"
@@ -81,8 +81,7 @@ def test_check_says_what_would_run_and_when_and_starts_nothing(config):
     times = [datetime.fromisoformat(each) for each in re.findall(due, result.stdout)]
     assert began < times[0] < times[1] < times[2]
     assert all(time.weekday() < 5 for time in times)
-    [warning] = result.stderr.splitlines()
-    assert "timeout = 30 is in milliseconds" in warning
+    assert result.stderr == ""
 
 
 @pytest.mark.parametrize("after", ["2025-03-28T01:30Z", "2025-03-28 02:30"])
@@ -100,6 +99,7 @@ def test_next_prints_times_with_their_offsets_and_reads_a_bare_one_in_the_zone(a
         (["run", "tasc.toml", "--for", "5"], 'write "5s"'),
         (["check", "absent.toml"], "absent.toml: it cannot be read"),
         (["next", "0 0 * * 8"], "weekday (0-7)"),
+        (["next", "*/90 * * * *"], "wider than the minute field"),
         (["next", "@daily", "--timezone", "Berlin"], "did you mean 'Europe/Berlin'?"),
         (["next", "@daily", "--after", "01/02/2025"], "ISO 8601"),
     ],

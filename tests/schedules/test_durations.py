@@ -2,7 +2,7 @@ import re
 from datetime import timedelta
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tasc.settings.durations import (
@@ -27,6 +27,13 @@ UNITS = {"ms": 0.001, "s": 1, "seconds": 1, "m": 60, "min": 60, "h": 3600, "days
         ("2 days", 172800),
         ("1w", 604800),
         ("0s", 0),
+        (0, 0),
+        (0.0, 0),
+        ("0", 0),
+        ("1h 30M", 5400),
+        ("1M 30S", 90),
+        ("90 MIN", 5400),
+        ("250MS", 0.25),
         ("10\N{MICRO SIGN}s", 1e-5),
         ("5\N{NO-BREAK SPACE}s", 5),
         ("\N{FULLWIDTH DIGIT FIVE}s", 5),
@@ -43,6 +50,11 @@ def test_a_duration_is_read_however_it_is_written(value, seconds):
         (5, 'write "5s" for seconds or "5ms" for milliseconds'),
         (1.5, 'write "1.5s"'),
         ("30", 'write "30s"'),
+        ("1M", "M may mean minutes or months"),
+        (" 6 M ", "M may mean minutes or months"),
+        ("1M 15d", "M may mean minutes or months"),
+        ("1M 30m", "M may mean minutes or months"),
+        (False, "write a duration such as"),
         ("1,5s", "a comma in a number is ambiguous"),
         ("1 month", "'month' is not a unit"),
         ("1h 30", "write a duration such as"),
@@ -70,6 +82,12 @@ def test_where_milliseconds_are_allowed_only_a_whole_number_stands_for_them():
             milliseconds_to_seconds(value)
 
 
+@pytest.mark.parametrize("number", [1, 30, 99, 120, 300, 3600, 86400])
+def test_milliseconds_that_look_like_seconds_are_refused_with_both_readings(number):
+    with pytest.raises(ValueError, match=f'"{number}s" for seconds or "{number}ms"'):
+        milliseconds_to_seconds(number)
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 999), st.sampled_from(list(UNITS))), min_size=1, max_size=4),
     st.sampled_from([str.lower, str.upper, str.title]),
@@ -77,6 +95,7 @@ def test_where_milliseconds_are_allowed_only_a_whole_number_stands_for_them():
 )
 def test_case_and_spacing_change_nothing(parts, case, spaces):
     text = "".join(f"{spaces[0]}{count}{spaces[1]}{case(unit)}" for count, unit in parts)
+    assume("m" not in dict(map(reversed, parts)) or case is str.lower)  # "M" may be months.
     assert to_seconds(text) == pytest.approx(sum(count * UNITS[unit] for count, unit in parts))
 
 

@@ -39,6 +39,27 @@ def test_a_line_of_another_scheduler_means_what_it_means_there(theirs, ours):
     [
         ("0 6 * * * /usr/bin/backup --all", 'write only "0 6 * * *"'),
         ("0 6 * * 1 root backup", 'write only "0 6 * * 1"'),
+        ("0 6 * * * /usr/bin/backup --all", "five fields comes a crontab's command, \"/usr/bin/b"),
+        ("0 6 * * * www-data php artisan schedule:run", 'command, "www-data php artisan'),
+        ("0 6 * * * run-parts daily", 'command, "run-parts daily"; write only "0 6 * * *"'),
+        ("0 6 * * * [ -x backup ] && backup", 'write only "0 6 * * *"'),
+        ("0 6 * * * $HOME", 'command, "$HOME"'),
+        ("0 6 * * * w", 'command, "w"'),
+        ("0 6 * * * mon check", 'command, "mon check"'),
+        ("0 6 1 jan mon echo a, b H # c", 'write only "0 6 1 jan mon"'),
+        ("0 6 * * * echo" + " word" * 300, 'write only "0 6 * * *"'),
+        ("0 0 6 * * * backup", 'command, "backup"; write only "0 0 6 * * *"'),
+        ("0 0 6 * * monday", "bad day-of-week"),
+        ("0 9 * * mon, fri", 'a space ends a field, so none may stand inside one; write "0 9 * *'),
+        ("0 9 * * mon, wed, fri", 'write "0 9 * * mon,wed,fri"'),
+        ("0, 30 9 - 17 * jan ,jul *", 'write "0,30 9-17 * jan,jul *"'),
+        ("* /5 * * * * backup", 'write "*/5 * * * *"'),
+        ("*/90 * * * *", "the step in */90 is wider than the minute field"),
+        ("0-59/90 * * * *", "wider than the minute field"),
+        ("0 6,*/48 * * *", "wider than the hour field"),
+        ("*/61 * * * * *", "wider than the second field"),
+        ("0 0 */45 * *", "wider than the day field"),
+        ("@daily backup # all", 'command; write only "@daily"'),
         ("@daily backup", 'write only "@daily"'),
         ("0 6 * * * # daily", 'comment; write only "0 6 * * *"'),
         ("@reboot", "immediate = true"),
@@ -94,28 +115,11 @@ def test_a_hint_for_a_zone_keeps_the_time_that_was_meant(name, hint):
         tasc.Cron("@daily", name)
 
 
-@pytest.mark.parametrize(
-    ("settings", "event"),
-    [
-        ({"cron": "*/90 * * * *"}, "cron_step_too_wide"),
-        ({"cron": "0 */48 * * *"}, "cron_step_too_wide"),
-        ({"interval": "1M"}, "duration_is_minutes"),
-        ({"interval": "1h", "rate": "1000/M"}, "duration_is_minutes"),
-        ({"interval": 3600}, "duration_is_milliseconds"),
-        ({"interval": "1h", "timeout": 300}, "duration_is_milliseconds"),
-        ({"cron": "*/60 */24 * * *"}, None),
-        ({"interval": 60_000, "timeout": 1500, "linger": "1 Min"}, None),
-    ],
-)
-def test_a_likely_slip_is_accepted_with_a_warning(rt, caplog, settings, event):
-    rt.start_scheduler(tasc.periodic(print), **{"timeout": "1m"} | settings)
-    assert [each.getMessage().split()[0] for each in caplog.records] == [event] * bool(event)
+def test_a_step_may_be_as_wide_as_its_field():
+    assert tasc.Cron("*/60 */24 * * *").next(AFTER, 3) == tasc.Cron("@daily").next(AFTER, 3)
 
 
-def test_so_is_one_in_a_pool(rt, caplog):
-    rt.start_pool("mail", retention="1M")
-    assert "duration_is_minutes" in caplog.text
-
-
-def test_a_step_that_is_too_wide_is_described_as_it_runs():
-    assert tasc.Cron("*/90 * * * *").describe() == tasc.Cron("@hourly").describe()
+@pytest.mark.parametrize("settings", [{"retention": "1M"}, {"rate": "1000/M"}, {"rate": "5/1M"}])
+def test_a_capital_m_is_refused_in_a_pool_too(rt, settings):
+    with pytest.raises(tasc.InvalidSetting, match="minutes or months"):
+        rt.start_pool("mail", **settings)

@@ -41,6 +41,11 @@ def cron(line):
         ({"interval": None}, "interval: it is missing", "or else cron"),
         ({"interval": -1}, "interval = -1", "cannot be negative"),
         ({"interval": 0.5}, "interval = 0.5", '"0.5s"'),
+        ({"interval": 30}, "interval = 30", '"30s" for seconds or "30ms"'),
+        ({"timeout": 300}, "timeout = 300", '"300s" for seconds or "300ms"'),
+        ({"interval": "1M"}, "interval = '1M'", "minutes or months"),
+        ({"rate": "10/M"}, "rate = '10/M'", '"10/minute"'),
+        (cron("*/90 * * * *"), "cron = '*/90 * * * *'", "wider than the minute field"),
         ({"cron": "@daily"}, "cron = '0 0 * * *'", "keep one of the two"),
         (cron("0 0 * * 8"), "cron = '0 0 * * 8'", "bad day-of-week"),
         (cron("*/0 * * * *"), "cron = '*/0 * * * *'", "bad minute"),
@@ -109,10 +114,11 @@ def test_a_behaviour_may_be_an_empty_container(rt, clock):
     assert rt.metrics(Table).runs == 1
 
 
-@pytest.mark.parametrize(("interval", "warnings"), [(0, 0), (1, 1), (99, 1), (100, 0), ("5ms", 0)])
-def test_a_number_that_looks_like_seconds_draws_one_warning(rt, caplog, interval, warnings):
-    rt.start_scheduler(Plain, interval=interval, timeout="1s")
-    assert caplog.text.count("duration_is_milliseconds") == warnings
+@pytest.mark.parametrize("interval", [0, 100, 60_000])
+def test_a_behaviour_takes_bare_milliseconds(rt, interval):
+    rt.start_scheduler(tasc.periodic(str), interval=interval, timeout=1500, linger=0)
+    rt.schedule("str", "a").ready(5)
+    assert rt.task("str", "a").interval == interval
 
 
 TYPED = """\

@@ -4,7 +4,7 @@ from datetime import datetime
 import pytest
 
 import tasc
-from tests.tasks.kit import Inbox, ids, named, start, unread
+from tests.tasks.kit import Inbox, ids, start, unread
 
 
 @pytest.mark.parametrize(
@@ -30,10 +30,43 @@ def test_a_bad_setting_names_itself_its_value_and_the_remedy(rt, settings, words
     assert rt.tree()["schedulers"].children == ()
 
 
-@pytest.mark.parametrize(("interval", "warnings"), [(0, 0), (1, 1), (99, 1), (100, 0), ("5ms", 0)])
-def test_a_small_bare_number_draws_one_warning(logs, rt, interval, warnings):
-    start(rt, interval=interval)
-    assert len(named(logs, "duration_is_milliseconds")) == warnings
+@pytest.mark.parametrize(
+    ("schedule", "words"),
+    [
+        ({"interval": 30}, '"30s"'),
+        ({"interval": 5000}, '"5000s"'),
+        ({"interval": "1M"}, "minutes or months"),
+        ({"cron": "*/90 * * * *"}, "wider than"),
+    ],
+)
+def test_a_tasks_own_schedule_takes_nothing_that_could_be_misread(rt, clock, schedule, words):
+    start(rt)
+    rt.schedule("job", "a")
+    clock.advance()
+    for call in (rt.schedule, rt.reschedule):
+        with pytest.raises(tasc.InvalidSetting, match=words):
+            call("job", "a", **schedule)
+    assert rt.task("job", "a").schedule == "every 1s"
+
+
+def test_a_result_that_looks_like_seconds_is_a_crash(rt, clock):
+    start(rt, lambda *_: ("reschedule", 1, 30))
+    rt.schedule("job", "a")
+    clock.advance("1s")
+    task = rt.task("job", "a")
+    assert (task.interval, type(task.last_error)) == (1000, tasc.BadResult)
+    assert '"30s" for seconds or "30ms"' in str(task.last_error)
+
+
+def test_a_result_may_hand_back_the_interval_that_init_was_given(rt, clock):
+    def init(_id, _args, _state, interval):
+        return ("reschedule", interval, interval)
+
+    start(rt, lambda _id, given: ("reschedule", given, given), init=init, interval="30ms")
+    rt.schedule("job", "a")
+    clock.advance("100ms")
+    task = rt.task("job", "a")
+    assert (task.interval, task.runs, task.last_error) == (30, 3, None)
 
 
 @pytest.mark.parametrize(

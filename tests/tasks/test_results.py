@@ -102,7 +102,7 @@ def test_init_is_called_for_each_schedule_with_the_present_state_and_interval(rt
         (("ok", 10), [1, 2, 3, 4], 10),
         ("nochange", [1, 2, 3, 4], 1),
         (("nochange",), [1, 2, 3, 4], 1),
-        (("reschedule", 10, 1200), [1, 2.7, 3.9], 10),
+        (("reschedule", 10, "1200ms"), [1, 2.7, 3.9], 10),
     ],
 )
 def test_only_an_init_that_reschedules_moves_a_running_timer(rt, clock, result, times, state):
