@@ -1,4 +1,5 @@
 import compileall
+import functools
 import io
 import os
 import subprocess
@@ -9,8 +10,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.postgres import PgBouncer, Postgres, find_binaries
-
-FIRST_RELEASE = "6836fa7"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -34,16 +33,22 @@ def report_missing(reason):
     (pytest.fail if os.environ.get("TASC_REQUIRE_POSTGRES") else pytest.skip)(reason)
 
 
-@pytest.fixture
-def first_release(tmp_path):
-    """A folder with its source."""
-    command = ["git", "archive", FIRST_RELEASE, "tasc", "supervisors"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
-    if archive.returncode:
-        pytest.skip("the first release is not in this copy's git history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "old", filter="data")
-    return tmp_path / "old"
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """`release(commit)` is a folder with its source. `python -c` imports that, if run there."""
+
+    @functools.cache
+    def unpack(commit):
+        command = ["git", "archive", commit, "tasc", "supervisors"]
+        archive = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"the release {commit} is not in this copy's git history")
+        folder = tmp_path_factory.mktemp(commit)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        return folder
+
+    return unpack
 
 
 @pytest.fixture

@@ -198,7 +198,7 @@ def jobs(
 
 @app.command()
 def schema() -> None:
-    """Print the SQL of a PostgreSQL store's tables, for those who migrate by hand."""
+    """Print the SQL that creates or migrates a PostgreSQL store, for applying by hand."""
     from tasc.durable.store import schema_for_postgres
 
     print(schema_for_postgres())

@@ -20,7 +20,7 @@ from tasc.cluster.records import ChangeEvent, Membership, Progress, StoredReques
 from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore
 from tasc.cluster.tokens import SharedTokens
-from tasc.errors import InvalidSetting, StoreError
+from tasc.errors import InvalidSetting
 from tasc.execution.fair import fairly
 from tasc.schedules.own import Own, changed, checked
 from tasc.settings.rates import Rate
@@ -103,8 +103,6 @@ class StoreBackend(TaskBackend):
     def join(self, task: Task, join: Join) -> None:
         request = StoredRequest(self._serializer.pack_args(join.args), join.detached)
         self._connection.check_room()
-        if join.schedule is not None:
-            self._connection.need_format_2()
         claim, ticket = self._claim_of(task), self._new_ticket()
         claim.joins[ticket] = join
         declared = task.id in self._scheduler.declared if join.detached else None
@@ -114,18 +112,13 @@ class StoreBackend(TaskBackend):
         connection = self._connection
         checked(changed(task.state.own_schedule, changes))
         connection.check_room()
-        if needs_format_2 := any(each is not None for each in changes.values()):
-            connection.need_format_2()
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            refusal: Exception | None = connection.format_refusal if needs_format_2 else None
-            if refusal is None:
-                try:
-                    return edits.reschedule(changes, stored, context)
-                except InvalidSetting as error:  # With an edit that the caller had not seen yet.
-                    refusal = error
-            self._scheduler.stats.failed("reschedule_refused", task.stats, "init", refusal)
-            return []
+            try:
+                return edits.reschedule(changes, stored, context)
+            except InvalidSetting as error:  # With an edit that the caller had not seen yet.
+                self._scheduler.stats.failed("reschedule_refused", task.stats, "init", error)
+                return []
 
         connection.post(Intent(self._claim_of(task).key, edit))
 
@@ -301,25 +294,16 @@ class StoreBackend(TaskBackend):
         own: Own | None = None,
     ) -> Intent:
         packed_id = self._serializer.codec.pack(claim.task.id)
-        refusal: StoreError | None = None
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            nonlocal refusal
-            refusal = None if own is None else self._connection.format_refusal
             # If the task has ended, its joins were carried over or called off.
-            if claim.task.end_reason is not None or refusal is not None:
+            if claim.task.end_reason is not None:
                 return []
             # With no membership, the task was forgotten while this node was away.
             schedule = own or (None if stored.membership else claim.task.state.own_schedule)
             return edits.enrol(packed_id, requests, declared, stored, context, schedule)
 
-        def on_settled() -> None:
-            if refusal is None:
-                self._follower.bind(claim, requests)
-            else:
-                self._follower.refuse(claim, requests, refusal)
-
-        return Intent(claim.key, edit, on_settled)
+        return Intent(claim.key, edit, partial(self._follower.bind, claim, requests))
 
     def withdraw(self, claim: Claim, reason: Any, edit: Any) -> None:
         """End the task here at once. Listeners hear of it only if the log says that it is over."""

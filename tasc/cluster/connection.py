@@ -25,12 +25,7 @@ from tasc.errors import StoreError
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store import news, polling
-from tasc.store.base import (
-    MAX_ENTRIES_READ,
-    new_session,
-    reads_only_format_1,
-    refusal_for_old_nodes,
-)
+from tasc.store.base import MAX_ENTRIES_READ, new_token
 from tasc.values.keys import key_part
 
 T = TypeVar("T")
@@ -66,9 +61,6 @@ class StoreConnection:
         """The connection and the session, while there are both."""
         self._renewed_at = self._purged_at = self._steady_since = -math.inf
         self._calls_while_down = 0
-        self._format = 1
-        self.format_refusal: StoreError | None = None
-        """Why the format could not be raised, when that was last tried."""
         self._topic = topic_of(self.url, namespace)
         self._wakeup = Wakeup()
         self._busy_tokens = polling.BusyTokens(system)
@@ -144,15 +136,6 @@ class StoreConnection:
                 )
             self._calls_while_down += 1
 
-    def need_format_2(self) -> None:
-        """Before posting an intent that must check `format_refusal`. Raises `StoreError`."""
-        if self._format < 2:
-            nodes = self.replica.mirror.nodes.copy()
-            if old := [name for id, name in nodes.items() if reads_only_format_1(id)]:
-                raise refusal_for_old_nodes(old)
-            if self._raise_format not in self._questions.copy():
-                self.ask(self._raise_format)
-
     def reconnect(self, reason: str) -> None:
         self._must_reconnect = reason
         self.wake()
@@ -221,7 +204,7 @@ class StoreConnection:
         self._has_ended.set()
 
     def _hold_session(self, db: store.Store) -> None:
-        replica, session, is_first = self.replica, new_session(), not self._first_try_ended.is_set()
+        replica, session, is_first = self.replica, new_token(), not self._first_try_ended.is_set()
         self._expire_own(db)  # After this, the log says for good whether the last batch landed.
         self._catch_up(db)  # Before the lease begins, since there may be much to read.
         self._unexpired.append(session)
@@ -230,7 +213,7 @@ class StoreConnection:
         self._renewed_at = probed_at = -math.inf
         db.open(session, self._node, self._lease, replica.position.rev if replica.position else 0)
         self._must_reconnect, self._lease_ends = None, self._steady_since + self._lease
-        self._live, self._format = (db, session), db.format
+        self._live = db, session
         self._catch_up(db)
         replica.begin(session)
         while not self._is_closed and not self._must_hand_over:
@@ -296,13 +279,6 @@ class StoreConnection:
             and not db.purge_history()
         ):
             self._purged_at = self.clock.time()
-
-    def _raise_format(self, db: store.Store) -> None:
-        try:
-            db.raise_format()
-            self._format, self.format_refusal = db.format, None
-        except StoreError as refusal:
-            self.format_refusal = refusal
 
     def _expire_peers(self, db: store.Store, session: str, by_lease: bool) -> None:
         nodes = self.replica.mirror.nodes

@@ -6,7 +6,6 @@ membership rewrites it, so that the store refuses the later of two that race.
 
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from tasc.cluster.mirror import Mirror, StoredTask
@@ -184,8 +183,6 @@ def _give_back_run(stored: StoredTask, context: EditContext) -> list[Write]:
 
 
 def _put(stored: StoredTask, kind: str, record: object = None) -> Write:
-    if stored.unknown and record is not None and kind in stored.unknown:
-        record = stored.unknown[kind] | msgspec.json.decode(to_text(record))
     text = None if record is None else to_text(record)
     return Write(f"{stored.key}\t{kind}", stored.versions.get(kind, 0), text)
 

@@ -99,13 +99,6 @@ class Follower:
                     self._load(claim, stored)
                 self._follow(claim, stored)
 
-    def refuse(self, claim: Claim, requests: dict[str, StoredRequest], error: TascError) -> None:
-        """These joins could not be stored."""
-        with (task := claim.task).lock:
-            for join in filter(None, map(claim.take_join, requests)):
-                self._scheduler.stats.failed("init_failed", task.stats, "init", error)
-                self._scheduler.joins.committed(task, "joined", error, join)
-
     def on_withdrawn(self, claim: Claim) -> None:
         self._unbind(claim)
         # While the task was in the table, it kept a stored one of its id from being resumed.

@@ -39,8 +39,6 @@ class StoredTask:
     """Of each record, by kind."""
     damage: str | None = None
     """Why one of the records cannot be read."""
-    unknown: dict[str, dict[str, Any]] | None = None
-    """By kind of record, the fields that a later release has written."""
 
     @property
     def is_detached(self) -> bool:
@@ -113,9 +111,9 @@ class Mirror:
 def _take(change: StoredChange, kind: str, write: Write, rev: int) -> None:
     stored, text = change.stored, write.value
     if kind == PROGRESS:
-        stored.progress = _read(stored, _read_progress, text, kind)
+        stored.progress = _read(stored, _read_progress, text)
     elif kind == MEMBERSHIP:
-        stored.membership = _read(stored, _read_membership, text, kind)
+        stored.membership = _read(stored, _read_membership, text)
     elif not kind.startswith(REQUEST):
         return
     elif (request := _read(stored, _read_request, text)) is None:
@@ -132,28 +130,13 @@ def _take(change: StoredChange, kind: str, write: Write, rev: int) -> None:
 
 
 def _with_progress(stored: StoredTask, note: ChangeEvent) -> ChangeEvent:
-    last = _read(stored, _read_progress, to_text(note.last), PROGRESS)
+    last = _read(stored, _read_progress, to_text(note.last))
     return msgspec.structs.replace(note, last=last)
 
 
-def _read(stored: StoredTask, read: Any, text: str | None, kind: str | None = None) -> Any:
-    if stored.unknown and kind is not None:
-        stored.unknown.pop(kind, None)
+def _read(stored: StoredTask, read: Any, text: str | None) -> Any:
     try:
-        try:
-            return None if text is None else read(text)
-        except msgspec.ValidationError:
-            if kind is None:
-                raise
-            return _read_known_fields(stored, kind, text or "")
+        return None if text is None else read(text)
     except (msgspec.DecodeError, RecursionError) as error:
         stored.damage = f"it is damaged ({error})"
         return None
-
-
-def _read_known_fields(stored: StoredTask, kind: str, text: str) -> Any:
-    record = Progress if kind == PROGRESS else Membership
-    fields = msgspec.json.decode(text, type=dict[str, Any])
-    known = {name: fields.pop(name) for name in record.__struct_fields__ if name in fields}
-    stored.unknown = {**(stored.unknown or {}), kind: fields}
-    return msgspec.json.decode(to_text(known), type=record)

@@ -1,7 +1,7 @@
 """What a store holds of a task, and under which keys. This is part of the store's format.
 
 A key is `scheduler TAB task TAB kind`. The membership is apart from the progress, so that joins
-do not conflict with runs. A new field needs a default, and earlier releases keep it as it is.
+do not conflict with runs. A new field needs a default, and a step in `tasc.store.migrations`.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ PROGRESS, REQUEST, SESSION = "progress", "request ", "session"
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """The mirror sets unknown fields aside, so that they can be written back."""
+    """One with an unknown field counts as damaged, since writing it back would lose that."""
 
 
 class Membership(Record, frozen=True):
@@ -25,7 +25,7 @@ class Membership(Record, frozen=True):
     forget_at: float | None = None
     lingers: bool = False
     schedule: dict[str, Any] | None = None
-    """The task's own. It needs format 2."""
+    """The task's own."""
     rescheduled_at: float = 0.0
     interim: tuple[tuple[dict[str, Any] | None, float], ...] = ()
     """The schedules, each with its time, that were replaced before the owner had applied them."""
@@ -80,7 +80,7 @@ class ChangeEvent(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Why a task's records changed. It is only in the log."""
 
     change: Any
-    """A `CommitKind`, or `forgotten`. Any other is from a later release, and tells nothing."""
+    """A `CommitKind`, or `forgotten`."""
     emitted: bool = False
     ticket: str = ""
     error: tuple[str, str, str] | None = None

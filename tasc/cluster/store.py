@@ -20,7 +20,7 @@ from tasc.cluster.describing import describe_stored, schedulers_terms, trouble_o
 from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
 from tasc.cluster.records import StoredRequest
 from tasc.errors import InvalidSetting, StoreError, UnknownTask
-from tasc.schedules.own import Own, changed
+from tasc.schedules.own import Own
 from tasc.schedules.rules import Terms
 from tasc.settings import options
 from tasc.settings.store_url import StoreUrl
@@ -53,6 +53,7 @@ class TaskStore:
         self._topic = topic_of(self.url, namespace)
         self._codec = _codec(types, "the client's types")
         self._codecs: dict[str, ShowingCodec] = {}
+        self._has_taken_namespace = False
         connect = partial(store.connect, self.url, key_part(namespace), TIMEOUT, clock, False)
         self._connections = Connections(str(url), connect, is_local=url.file is not None)
 
@@ -80,11 +81,13 @@ class TaskStore:
                 raise StoreError(f"{_name(key)} cannot be read: {stored.damage}; stop it first")
             return edits.enrol_for_client(pack(task_id), request, own, stored, context)
 
-        self._edit(key, edit, must_exist=False, needs_format_2=own is not None)
+        if not self._has_taken_namespace:
+            self._connections.use(Store.take_namespace)
+            self._has_taken_namespace = True
+        self._edit(key, edit, must_exist=False)
 
     def reschedule(self, key: str, changes: Own) -> None:
-        edit = partial(edits.reschedule, changes)
-        self._edit(key, edit, needs_format_2=changed(None, changes) is not None)
+        self._edit(key, partial(edits.reschedule, changes))
 
     def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
         if command == "trigger":
@@ -96,9 +99,7 @@ class TaskStore:
                 key, edits.stop if command == "stop" else partial(edits.pause, command == "pause")
             )
 
-    def _edit(
-        self, key: str, edit: Edit, must_exist: bool = True, needs_format_2: bool = False
-    ) -> None:
+    def _edit(self, key: str, edit: Edit, must_exist: bool = True) -> None:
         token, is_unanswered = new_token(), False
 
         def commit(db: Store) -> bool:
@@ -110,8 +111,6 @@ class TaskStore:
             if must_exist and not mirror.find(key).versions:
                 raise _unknown(key)
             writes = edit(mirror.find(key), edits.EditContext(mirror, NO_SESSION, self._now()))
-            if needs_format_2 and db.format < 2:
-                db.raise_format()
             try:
                 return not writes or db.commit(NO_SESSION, token, writes)
             except OSError:

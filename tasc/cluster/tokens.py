@@ -4,7 +4,6 @@ import operator
 
 from supervisors import ActorSystem
 from tasc.cluster.connection import StoreConnection
-from tasc.execution.gate import Gate
 from tasc.settings.rates import Rate
 from tasc.store import Store
 from tasc.tasks.starter import Starter
@@ -25,12 +24,9 @@ class SharedTokens:
     ) -> None:
         self._connection, self._name, self._rate = connection, name, rate
         self._starter, self._timers = starter, system.timers
-        self._local = Gate(system, rate.per_second, rate.burst, starter.start_some)
-        self._tokens, self._is_booking, self._is_shared = 0, False, True
+        self._tokens, self._is_booking = 0, False
 
     def admit(self) -> bool:
-        if not self._is_shared:
-            return self._local.admit()
         if self._tokens:
             self._tokens -= 1
             return True
@@ -40,14 +36,13 @@ class SharedTokens:
         return False
 
     def _book(self, store: Store) -> None:
-        rate, wait = self._rate, 0.0
+        rate = self._rate
         count = max(min(len(self._starter), rate.burst), 1)
-        if store.has_history:
-            horizon = MAX_NODES * rate.burst / rate.per_second
-            wait = store.book(self._name, count / rate.per_second, horizon)
+        horizon = MAX_NODES * rate.burst / rate.per_second
+        wait = store.book(self._name, count / rate.per_second, horizon)
 
         def grant() -> None:
-            self._tokens, self._is_shared = count, store.has_history
+            self._tokens = count
             self._is_booking = False  # Last, or `admit` could book again with tokens on the way.
             self._starter.start_some()
 

@@ -18,7 +18,7 @@ from supervisors.lowlevel import Timer
 from tasc.durable.consumer import Consumer
 from tasc.durable.outcomes import Effect, Outcome
 from tasc.durable.sql.running import BATCH
-from tasc.durable.store import CHANNEL, JobStore, connect
+from tasc.durable.store import CHANNEL, JobStore
 from tasc.durable.turns import Turns
 from tasc.errors import StoreError
 from tasc.log import log
@@ -97,7 +97,8 @@ class Runner:
         pause = 0.0
         while not self._is_closed:
             try:
-                with contextlib.closing(connect(self._store.url, timeout, True)) as database:
+                database = self._store.connect(timeout=timeout, waits_its_turn=True)
+                with contextlib.closing(database):
                     self._work(database)
             except Exception as error:
                 pause = 0.0 if self.problem is None else polling.longer_pause(pause)

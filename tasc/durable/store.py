@@ -1,5 +1,6 @@
 """The jobs of one namespace in a store, for any thread. Each call may raise `StoreError`."""
 
+import functools
 import itertools
 import logging
 import math
@@ -7,13 +8,12 @@ import time
 from collections.abc import Iterable, Sequence
 
 from supervisors import Clock
-from tasc import store
 from tasc.durable import ids
 from tasc.durable.drafts import Draft, PoolTerms
-from tasc.durable.drivers import Driver, driver_for
+from tasc.durable.drivers import Driver, Home, driver_for
 from tasc.durable.rows import JobRow
-from tasc.durable.sql import queueing, reading, schema, settling, steering
-from tasc.errors import InvalidSetting, StoreError
+from tasc.durable.sql import queueing, reading, settling, steering
+from tasc.errors import InvalidSetting
 from tasc.execution.blocking import off_the_loop
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import JobStatus
@@ -21,11 +21,9 @@ from tasc.jobs.settings import PoolSpec
 from tasc.jobs.transaction import FindTransaction, no_transaction
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
-from tasc.store import activity, news, runs
+from tasc.store import migrations, news, opening
 from tasc.store.connections import TIMEOUT, Connections
-from tasc.store.database import Database, Lock, Rows, Statement
-from tasc.store.dialects import POSTGRES
-from tasc.store.sql import CREATE as CREATE_FOR_TASKS
+from tasc.store.database import Database, Lock, Rows, Statement, Values
 from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part
 
@@ -58,10 +56,14 @@ class JobStore:
         self._codec = Codec(types, "the client's types")
         self._pools: dict[str, PoolTerms] = {}
         self._notified_at = -math.inf
-        self._has_tables = False
-        url = self.url  # Not `self`, or the connections would outlast the last use of it.
-        is_local = url.file is not None
-        self._connections = Connections(str(url), lambda: connect(url, TIMEOUT, False), is_local)
+        self._has_taken_namespace = False
+        self._home: Home | None = None
+        # It must not refer to `self`, or the connections would outlast the last use of that.
+        self.connect = functools.partial(
+            opening.open_database, self.url, self.topic[1], clock=clock
+        )
+        borrowable = functools.partial(self.connect, timeout=TIMEOUT, waits_its_turn=False)
+        self._connections = Connections(str(url), borrowable, is_local=url.file is not None)
 
     def close(self) -> None:
         self._connections.close()
@@ -94,6 +96,7 @@ class JobStore:
         def write(database: Database) -> Rows:
             return database.write(self._statements(draft, next(adding)), None)[-1]
 
+        self._take_namespace()
         holders = None
         while holders is None:
             rows = self._connections.use(write)
@@ -126,35 +129,60 @@ class JobStore:
         return driver
 
     def add_through(self, driver: Driver, draft: Draft) -> Holders:
-        self._ensure_tables()
+        home = self._find_home()
+        if not home.is_at(address := driver.address()):
+            self._check_leads_home(address, driver.run(home.identifying, {}))
         holders = None
         while holders is None:
-            rows = [driver.run(*each) for each in self._for_caller(draft)][-1]
+            rows = [driver.run(*each) for each in self._for_caller(draft, home)][-1]
             holders = _holders(rows if draft.keys else [])
         return holders
 
     async def aadd_through(self, driver: Driver, draft: Draft) -> Holders:
-        if not self._has_tables:
-            await off_the_loop(self._ensure_tables)
+        home = self._home or await off_the_loop(self._find_home)
+        if not home.is_at(address := await driver.address()):
+            identity = await driver.run(home.identifying, {})
+            await off_the_loop(functools.partial(self._check_leads_home, address, identity))
         holders = None
         while holders is None:
-            rows = [await driver.run(*each) for each in self._for_caller(draft)][-1]
+            rows = [await driver.run(*each) for each in self._for_caller(draft, home)][-1]
             holders = _holders(rows if draft.keys else [])
         return holders
 
-    def _for_caller(self, draft: Draft) -> list[Statement]:
+    def _for_caller(self, draft: Draft, home: Home) -> list[Statement]:
         values = self._keys_of(draft) | {"notifies": int(self._should_notify())}
         values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
         with_keys = f"{queueing.FREE_KEYS} RETURNING 1", queueing.ADD_AT_ONCE, queueing.KEY_HOLDERS
-        return [(each, values) for each in (with_keys if draft.keys else with_keys[1:2])]
+        statements = with_keys if draft.keys else [queueing.ADD_AT_ONCE]
+        return [(home.qualified(each), values) for each in statements]
+
+    def _find_home(self) -> Home:
+        if self._home is None:
+            self._take_namespace()
+            self._home = self._connections.use(Home)
+        return self._home
+
+    def _check_leads_home(self, address: object, identity: Rows) -> None:
+        """Raises `InvalidSetting`."""
+        home = self._find_home()
+        if identity != self.read(home.identifying):
+            raise InvalidSetting(
+                "connection",
+                ...,
+                f"it leads to another database or server than the store, {self.url}; pass a "
+                "connection to that, or leave it out and queue after your commit",
+            )
+        home.note_address(address)
+
+    def _take_namespace(self) -> None:
+        if not self._has_taken_namespace:
+            namespace, clock = self.topic[1], self.clock
+            self._connections.use(lambda db: opening.take_namespace(db, namespace, clock, False))
+            self._has_taken_namespace = True
 
     def _keys_of(self, draft: Draft) -> dict[str, object]:
         # Sorted, or two batches could each hold a key that the other waits for.
         return self.values(keys=to_text(sorted(draft.keys)))
-
-    def _ensure_tables(self) -> None:
-        if not self._has_tables:
-            self._has_tables = self._connections.use(lambda _: True)  # Connecting creates them.
 
     def _should_notify(self) -> bool:
         if self.url.file is not None or time.monotonic() < self._notified_at + NOTIFY_EVERY_SECONDS:
@@ -217,51 +245,59 @@ class JobStore:
 
     def steer(self, statements: Sequence[str], **values: object) -> bool:
         """Run them and settle what follows. Says whether the last one returned a row."""
+        if tuple(statements) in steering.REVIVABLE:
+            return self._revive(tuple(statements), [self.values(**values)])
         return self._commit([(each, self.values(**values)) for each in statements])
 
     def steer_each(self, statements: Sequence[str], ids: Sequence[str], **values: object) -> None:
         """For several jobs in one commit."""
-        self._commit([(each, self.values(id=id, **values)) for id in ids for each in statements])
+        jobs = [self.values(id=id, **values) for id in ids]
+        if tuple(statements) in steering.REVIVABLE:
+            self._revive(tuple(statements), jobs)
+        else:
+            self._commit([(each, job) for job in jobs for each in statements])
 
     def _commit(self, statements: list[Statement]) -> bool:
+        return self._connections.use(lambda database: self._write(database, statements))
+
+    def _revive(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> bool:
+        """Retry or resume them, each only once. Says whether the last one was.
+
+        A connection may drop before or after the commit. Only a job's history can tell which.
+        """
+        checks = [(steering.REVIVABLE[statements], job) for job in jobs]
+        histories = self._connections.use(lambda database: database.write(checks, None))
+        ended = [(job, history) for job, history in zip(jobs, histories, strict=True) if history]
+        was_sent = False
+
+        def has_moved_on(database: Database, job: Values, history: Rows) -> bool:
+            # Under the lock, which a first try that is still under way holds.
+            [now] = database.write([(steering.HISTORY, job)], self.lock())
+            return bool(now) and now != history
+
+        def write(database: Database) -> bool:
+            nonlocal was_sent
+            left = [
+                job for job, then in ended if not (was_sent and has_moved_on(database, job, then))
+            ]
+            if not left:
+                news.announce(self.topic)
+                return True
+            was_sent = True
+            return self._write(database, [(each, job) for job in left for each in statements])
+
+        return bool(ended) and self._connections.use(write)
+
+    def _write(self, database: Database, statements: list[Statement]) -> bool:
         settle = [(each, self.values()) for each in (*settling.SETTLE, queueing.NOTIFY)]
-        parts = [*statements, *settle]
-        sent: list[Database] = []
-
-        def write(database: Database) -> list[Rows]:
-            sent.append(database)
-            return database.write(parts, self.lock())
-
-        results = self._connections.use(write)
+        results = database.write([*statements, *settle], self.lock())
         log_unknown(results[len(statements) + settling.UNKNOWN_MEMBERS])
         news.announce(self.topic)
-        return bool(results[len(statements) - 1]) or len(sent) > 1  # The first may have done it.
-
-
-def connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
-    """A connection to a store that has the job tables."""
-    database = store.open_database(url, timeout, waits_its_turn)
-    try:
-        if not database.has_table("tasc_job_format"):
-            database.create("tasc_job_format", schema.CREATE)
-        [(oldest,)] = database.read(schema.READ_OLDEST_FORMAT, {})
-        if not isinstance(oldest, int) or oldest > schema.FORMAT:
-            raise StoreError(
-                f"the jobs in {url} need format {oldest}, and this tasc has format "
-                f"{schema.FORMAT}; upgrade tasc"
-            )
-        database.insist_on_indexes()
-    except BaseException:
-        database.close()
-        raise
-    return database
+        return bool(results[len(statements) - 1])
 
 
 def schema_for_postgres() -> str:
-    """The tables of tasks, which must be there first, and then those of jobs."""
-    for_tasks = *CREATE_FOR_TASKS, *runs.CREATE, runs.ORDER_KEYS, activity.CREATE
-    statements = (each.format_map(POSTGRES) for each in (*for_tasks, *schema.CREATE))
-    return "".join(f"{each};\n" for each in statements)
+    return migrations.script_for_postgres()
 
 
 def log_unknown(members: Rows) -> None:

@@ -3,11 +3,6 @@
 FIELDS = ("slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting")
 KEPT_SLOTS = 360
 
-CREATE = """CREATE TABLE IF NOT EXISTS tasc_activity (
-        namespace TEXT NOT NULL, slot BIGINT NOT NULL, runs BIGINT NOT NULL,
-        failures BIGINT NOT NULL, timed BIGINT NOT NULL, lateness DOUBLE PRECISION NOT NULL,
-        waiting BIGINT NOT NULL, stored_waiting BIGINT NOT NULL, PRIMARY KEY (namespace, slot))"""
-
 _SUMS = ", ".join(f"{each} = tasc_activity.{each} + excluded.{each}" for each in FIELDS[1:-1])
 # Every node counts the same stored jobs, so those are not added up.
 ADD = f"""INSERT INTO tasc_activity VALUES (:namespace, :{", :".join(FIELDS)})

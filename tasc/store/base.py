@@ -4,14 +4,13 @@ Any operation may raise `OSError`, and the store must then be closed.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from supervisors import Clock
-from tasc.errors import StoreError
-from tasc.store import activity, history, runs, sql
+from tasc.store import activity, history, migrations, opening, runs, sql
 from tasc.store.database import Database, Lock, Rows, Statement, Values
 from tasc.store.history import NewRun
 
@@ -60,48 +59,33 @@ def new_token() -> str:
     return os.urandom(7).hex()
 
 
-def new_session() -> str:
-    return f"{sql.FORMAT}.{new_token()}"
-
-
-def reads_only_format_1(session: str) -> bool:
-    return "." not in session
-
-
-def refusal_for_old_nodes(names: Iterable[str]) -> StoreError:
-    return StoreError(
-        f"a schedule of a task's own needs store format 2, which node {min(names)} cannot read; "
-        "upgrade or stop every older node first"
-    )
-
-
 def session_key(session: str) -> str:
     """Each session has a record, so that its start and its end are in the log."""
     return f"{session}\tsession"
 
 
 class Store:
-    def __init__(
-        self, database: Database, namespace: str, has_history: bool, clock: Clock | None = None
-    ) -> None:
+    def __init__(self, database: Database, namespace: str, clock: Clock | None = None) -> None:
         """A `clock` stands in for the store's, in all but leases."""
         self._db, self._namespace, self._clock = database, namespace, clock
-        self.has_history = has_history
-
-    @property
-    def format(self) -> int:
-        """It may have been raised since."""
-        return self._db.format
 
     def close(self) -> None:
         self._db.close()
 
+    def take_namespace(self) -> None:
+        """Before a client stores a task. Raises `StoreError`."""
+        opening.take_namespace(self._db, self._namespace, self._clock, is_node=False)
+
     def open(self, session: str, value: str, lease: float, cursor: int) -> None:
+        opening.take_namespace(self._db, self._namespace, self._clock, is_node=True)
         if self._db.keeps_sessions:
             self._db.take_liveness_lock(session)  # First, or a peer could find the session dead.
         values = self._entry(session, new_token(), [Write(session_key(session), 0, value)])
         values |= {"lease": lease, "cursor": cursor, "locks": self._db.keeps_sessions}
-        self._write([sql.OPEN, sql.APPEND_IF_FENCE_HOLDS, sql.PUT], values)
+        values |= {"format": migrations.latest_format()}
+        if not self._write([sql.OPEN, sql.APPEND_IF_FENCE_HOLDS, sql.PUT], values)[0]:
+            self._db.read_format()
+            raise OSError("its format has changed")
 
     def heartbeat(self, session: str, lease: float, cursor: int) -> bool:
         """Extend the lease unless the session has been ended, and trim the log."""
@@ -109,29 +93,19 @@ class Store:
         return bool(self._write([sql.RENEW, sql.TRIM], values)[0])
 
     def dead_peers(self, session: str, by_lease: bool) -> list[str]:
+        peers = self._read(sql.PEERS, self._values(session=session))
         return [
             peer
-            for peer, has_lapsed, may_be_free, is_too_old in self._read(
-                sql.PEERS, self._values(session=session)
-            )
-            if is_too_old or (by_lease and has_lapsed) or self._is_dead(peer, may_be_free)
+            for peer, has_lapsed, may_be_free in peers
+            if (by_lease and has_lapsed) or self._is_dead(peer, may_be_free)
         ]
 
-    def live_sessions(self, statement: str = sql.SESSIONS) -> dict[str, str]:
+    def live_sessions(self) -> dict[str, str]:
         """The name of each one's node."""
-        rows = self._read(statement, self._values(suffix=session_key("")))
+        rows = self._read(sql.SESSIONS, self._values())
         return {
             id: name or id for id, name, may_be_free in rows if not self._is_dead(id, may_be_free)
         }
-
-    def raise_format(self) -> None:
-        """To 2. Raises `StoreError` while a node that cannot read that is up, in any namespace."""
-        self._db.check_format()
-        if self.format < 2:
-            if old := self.live_sessions(sql.SESSIONS_OF_FORMAT_1):
-                raise refusal_for_old_nodes(old.values())
-            self._write([sql.RAISE_FORMAT], {})
-            self._db.check_format()
 
     def expire(self, session: str) -> None:
         """End a session. No write of its own follows this in the log."""
@@ -148,9 +122,8 @@ class Store:
         own = [sql.APPEND_IF_FENCE_HOLDS, sql.PUT, *[sql.DELETE] * bool(deleted)]
         own += [sql.TRIM] * (session == NO_SESSION)  # There may be no node to do it.
         statements: list[Statement] = [(each, values) for each in own]
-        if self.has_history:
-            ended = [key.rpartition("\t")[0] for key in deleted if key.endswith(f"\t{MEMBERSHIP}")]
-            statements += history.adding(new_runs, ended, self._values(token=token))
+        ended = [key.rpartition("\t")[0] for key in deleted if key.endswith(f"\t{MEMBERSHIP}")]
+        statements += history.adding(new_runs, ended, self._values(token=token))
         return bool(self._db.write(statements, self._lock)[0])
 
     def has_committed(self, token: str) -> bool:
@@ -159,25 +132,20 @@ class Store:
     def purge_history(self) -> bool:
         """Says whether there may be more."""
         values = self._values(suffix=f"\t{MEMBERSHIP}")
-        return self.has_history and history.purge(self._db, values, self._lock)
+        return history.purge(self._db, values, self._lock)
 
     def runs(self, key: str, limit: int, failed: bool) -> list[tuple[int, str, str]]:
-        return (
-            history.newest(self._db, self._namespace, key, limit, failed)
-            if self.has_history
-            else []
-        )
+        return history.newest(self._db, self._namespace, key, limit, failed)
 
     def schedulers_with_runs(self) -> list[str]:
-        return history.schedulers(self._db, self._namespace) if self.has_history else []
+        return history.schedulers(self._db, self._namespace)
 
     def add_activity(self, sample: Sequence[float]) -> None:
-        if self.has_history:
-            values = self._values(**dict(zip(activity.FIELDS, sample, strict=True)))
-            self._db.write([(activity.ADD, values), (activity.TRIM, values)], None)
+        values = self._values(**dict(zip(activity.FIELDS, sample, strict=True)))
+        self._db.write([(activity.ADD, values), (activity.TRIM, values)], None)
 
     def activity(self) -> Rows:
-        return self._read(activity.READ, self._values()) if self.has_history else []
+        return self._read(activity.READ, self._values())
 
     def book(self, scheduler: str, seconds: float, horizon: float) -> float:
         """Book a stretch of a scheduler's rate, and return how long it is until that begins."""

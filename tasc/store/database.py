@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
-from tasc.store import sql
+from tasc.store import migrations, sql
 
 Rows = list[tuple[Any, ...]]
 Values = Mapping[str, object]
@@ -28,15 +28,11 @@ class Lock(NamedTuple):
     is_shared: bool = False
 
 
-CREATING = Lock("tasc ")
-
-
 class Database(abc.ABC):
     def __init__(self, url: StoreUrl) -> None:
         self.url = url
         self.keeps_sessions = not url.lease_only
         """False if a lock or a prepared statement may not outlast its transaction."""
-        self.format = 0
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -49,6 +45,13 @@ class Database(abc.ABC):
         """Run them as one transaction, and return the rows of each."""
 
     @abc.abstractmethod
+    def migrate(self) -> None:
+        """Take the missing steps in one transaction, unless a node has opened a session.
+
+        Several processes may do so at once. The caller reads the format to see how it went.
+        """
+
+    @abc.abstractmethod
     def take_liveness_lock(self, session: str) -> None:
         """Hold a lock that ends with this process."""
 
@@ -59,8 +62,8 @@ class Database(abc.ABC):
     def forget_lock(self, session: str) -> None:
         return
 
-    def insist_on_indexes(self) -> None:
-        """For tables that change faster than the planner's statistics."""
+    def begin_work(self) -> None:
+        """Called once, when the tables are up to date."""
         return
 
     def listen(self, channel: str) -> int | None:
@@ -73,15 +76,15 @@ class Database(abc.ABC):
     def has_table(self, name: str) -> bool:
         return bool(self.read("SELECT {has_table}", {"table": name})[0][0])
 
-    def create(self, table: str, statements: Sequence[str]) -> None:
-        """Make `table` and all that goes with it. Several processes may do so at once."""
-        self.write([(each, {}) for each in statements], CREATING)
-
-    def check_format(self) -> None:
+    def read_format(self) -> int:
+        """It is 0 while there are no tables. Raises `StoreError` for that of a later release."""
+        if not self.has_table("tasc_format"):
+            return 0
         [(found,)] = self.read(sql.READ_FORMAT, {})
-        self.format = found
-        if found not in range(1, sql.FORMAT + 1):
+        latest = migrations.latest_format()
+        if found not in range(1, latest + 1):
             raise StoreError(
-                f"{self.url} has format {found}, and this tasc reads up to format {sql.FORMAT}; "
+                f"{self.url} has format {found}, and this tasc reads up to format {latest}; "
                 "upgrade tasc, or name another store"
             )
+        return int(found)

@@ -1,5 +1,7 @@
 """The phrases in which the two databases differ. `among` opens two brackets."""
 
+import hashlib
+
 SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
 
 POSTGRES = {
@@ -45,3 +47,8 @@ SQLITE = {
     "notify": "NULL",
     "vacuumed_eagerly": "",
 }
+
+
+def lock_number(name: str) -> int:
+    """PostgreSQL's advisory locks have numbers."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])

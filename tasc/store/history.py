@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tasc.log import log
-from tasc.store import activity, runs
-from tasc.store.database import Database, Lock, Statement, TooSlow, Values
+from tasc.store import runs
+from tasc.store.database import Database, Lock, Statement, Values
 from tasc.values.codec import to_text
 
 KEEP_ENDED_SECONDS = 7 * 86400
@@ -19,23 +18,6 @@ class NewRun(msgspec.Struct, frozen=True, gc=False):
     is_failure: bool
     keep: int
     body: str
-
-
-def ensure_tables(database: Database) -> bool:
-    """False if they are missing, and this user may not create them."""
-    if database.has_table("tasc_activity"):
-        return True
-    try:
-        for_postgres = [runs.ORDER_KEYS] * (database.url.file is None)
-        database.create("tasc_activity", [*runs.CREATE, *for_postgres, activity.CREATE])
-    except OSError as error:
-        if database.url.file is not None or isinstance(error, TooSlow):
-            raise
-        if not database.has_table("tasc_activity"):  # It raises if the connection is what failed.
-            remedy = "runs go on without history, and rates hold for each node; see `tasc schema`"
-            log.warning("store_tables_missing", error=str(error), remedy=remedy)
-            return False
-    return True
 
 
 def adding(new: Sequence[NewRun], ended: Sequence[str], values: Values) -> list[Statement]:

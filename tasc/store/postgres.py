@@ -1,13 +1,13 @@
 """A store in PostgreSQL, shared by many hosts."""
 
 import functools
-import hashlib
 import math
 import os
 import re
 import selectors
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
@@ -19,7 +19,7 @@ from psycopg.sql import quote
 from supervisors.lowlevel import after_fork
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
-from tasc.store import dialects, sql
+from tasc.store import dialects, migrations
 from tasc.store.database import Database, Lock, Rows, Statement, TooSlow, Values
 
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
@@ -28,6 +28,15 @@ _INDEXES_ONLY = dict.fromkeys(
 )
 _JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
 _TIMEOUTS = (b"57014", b"55P03")
+_NOT_ALLOWED, _NO_SCHEMA, _NOT_READY = b"42501", b"3F000", b"55000"
+_IN_USE, _DEADLOCK = b"55006", b"40P01"
+_MIGRATION_SECONDS = 3600
+"""A step may rewrite a large table."""
+_STORE_SCHEMA = """SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE pg_class.oid = to_regclass('tasc_format')"""
+IDENTITY = """SELECT CAST(current_database() AS TEXT),
+    to_char(pg_postmaster_start_time() AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS')"""
+"""Equal only on one database of one server. A copy has the same rows, but not the same start."""
 _SERVER_FIRST_SECONDS = 0.25
 """The server's own timeout comes this much sooner, since it can say what was wrong."""
 _CAN_BE_PREPARED = re.compile(r"\s*(SELECT|INSERT|UPDATE|DELETE|WITH)")
@@ -49,25 +58,39 @@ def _reset_in_forked_child() -> None:
 after_fork(_reset_in_forked_child)
 
 
+class _ServerError(OSError):
+    def __init__(self, message: str, sqlstate: bytes | None) -> None:
+        super().__init__(message)
+        self.sqlstate = sqlstate
+
+
 class PostgresDatabase(Database):
     def __init__(self, url: StoreUrl, timeout: float) -> None:
         super().__init__(url)
         self._timeout = timeout
         limit = str(math.ceil(timeout * 1000))
         self._settings = {"lock_timeout": limit, "statement_timeout": limit}
+        self.schema = "" if url.schema is None else _as_identifier(url.schema)
+        """The one that has the store's tables, as SQL. It is known after `begin_work`."""
+        if self.schema:
+            self._settings["search_path"] = self.schema
         self._opening = _opening(self._settings)
         self._prepared: dict[object, str] | None = None
         """The names of the statements that the server has prepared, if it can keep any."""
         self._planned_at = time.monotonic()
         seconds = math.ceil(timeout)
-        options = {"connect_timeout": seconds, "keepalives_idle": seconds}
-        options |= {"application_name": "tasc"} | conninfo_to_dict(url.secret)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"connect_timeout": seconds, "keepalives_idle": seconds}
+        options |= {"application_name": "tasc"} | conninfo_to_dict(url.for_libpq())
+        hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
+        if "," in hosts and options.get("target_session_attrs") != "primary":
+            options["target_session_attrs"] = "read-write"
         try:
             self._db = psycopg.connect(
                 psycopg.conninfo.make_conninfo("", **options), client_encoding="UTF8"
             )
         except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
             raise OSError(_first_line(str(error))) from None
+        self.info = self._db.info
         self._reader, self._escaping = Transformer(self._db), Escaping(self._db.pgconn)
         self._socket = self._db.fileno()
         _sockets.add(self._socket)
@@ -93,21 +116,46 @@ class PostgresDatabase(Database):
         # A pooler has a process id of its own. It keeps no lock or setting past a transaction.
         [(server,)] = self.read("SELECT pg_backend_pid()", {})
         self.keeps_sessions &= server == self._db.info.backend_pid
-        if not self.has_table("tasc_format"):
-            self.create("tasc_format", sql.CREATE)
-        self.check_format()
 
-    def create(self, table: str, statements: Sequence[str]) -> None:
-        # Even with IF NOT EXISTS, a latecomer would lock tables, and deadlock with their writers.
-        found = f"SELECT FROM pg_tables WHERE (schemaname, tablename) = (current_schema, '{table}')"
-        steps = f"IF NOT EXISTS ({found}) THEN {'; '.join(statements)}; END IF;"
-        super().create(table, [f"DO $$ BEGIN {steps} END $$"])
+    def migrate(self) -> None:
+        # The wait for a table's lock stays short, since all its users would wait behind this.
+        settings = self._settings | {"statement_timeout": _MIGRATION_SECONDS * 1000}
+        message = f"{_opening(settings)};{migrations.script_for_postgres()}"
+        try:
+            for result in self._exchange(message.encode(), _MIGRATION_SECONDS):
+                self._rows_of(result)
+        except psycopg.Error as error:
+            raise OSError(_first_line(str(error))) from None
+        except _ServerError as error:
+            self._explain_failed_migration(error)
+
+    def _explain_failed_migration(self, error: _ServerError) -> None:
+        """It returns if the migration is worth another try."""
+        if error.sqlstate == _NOT_ALLOWED:
+            raise StoreError(
+                f"{self.url} needs the tables of format {migrations.latest_format()}, which this "
+                f"user may not create or alter ({error}); have the database's owner apply the "
+                "output of `tasc schema`"
+            ) from None
+        if error.sqlstate == _NO_SCHEMA:
+            raise StoreError(
+                f"{self.url} names no schema that this user can use; create the schema, "
+                "or grant USAGE on it"
+            ) from None
+        if error.sqlstate == _NOT_READY:
+            raise StoreError(f"{self.url} cannot be migrated: {error}") from None
+        if error.sqlstate not in (_IN_USE, _DEADLOCK):
+            raise error
 
     def take_liveness_lock(self, session: str) -> None:
         statement = f"SELECT pg_advisory_lock({dialects.SESSION_LOCK.format(':session')})"
         self.read(statement, {"session": session})
 
-    def insist_on_indexes(self) -> None:
+    def begin_work(self) -> None:
+        # Behind a pooler, another client's `search_path` could else lead to other tables.
+        [(schema,)] = self.read(_STORE_SCHEMA, {})
+        self.schema = self._settings["search_path"] = _as_identifier(schema)
+        # The tables change faster than the planner's statistics.
         settings = self._settings | _INDEXES_ONLY | _JOINS_AS_WRITTEN
         self._opening = _opening(settings)
         if self.keeps_sessions:
@@ -143,7 +191,7 @@ class PostgresDatabase(Database):
         message += [_taking(lock)] if lock else []
         try:
             spelt = [self._spell(*statement, message) for statement in statements]
-            results = self._exchange(";".join(message + spelt).encode())
+            results = self._exchange(";".join(message + spelt).encode(), self._timeout)
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise OSError(_first_line(str(error))) from None
@@ -170,11 +218,11 @@ class PostgresDatabase(Database):
             return "NULL" if value is None else f" {value}"
         return quote(value, self._db)
 
-    def _exchange(self, message: bytes) -> list[PGresult]:
+    def _exchange(self, message: bytes, seconds: float) -> list[PGresult]:
         # A cursor would wait for ever on a server that has gone silent.
         wire = self._db.pgconn
         results: list[PGresult] = []
-        timeout = self._timeout + _SERVER_FIRST_SECONDS + len(message) // _BYTES_A_SECOND
+        timeout = seconds + _SERVER_FIRST_SECONDS + len(message) // _BYTES_A_SECOND
         wire.send_query(message)
         while wire.flush():
             self._await(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
@@ -193,9 +241,9 @@ class PostgresDatabase(Database):
 
     def _rows_of(self, result: PGresult) -> Rows:
         if result.status == ExecStatus.FATAL_ERROR:
-            is_slow = result.error_field(DiagnosticField.SQLSTATE) in _TIMEOUTS
+            sqlstate = result.error_field(DiagnosticField.SQLSTATE)
             message = _first_line(result.error_message.decode(errors="replace"))
-            raise (TooSlow if is_slow else OSError)(message)
+            raise TooSlow(message) if sqlstate in _TIMEOUTS else _ServerError(message, sqlstate)
         if not result.ntuples:
             return []
         self._reader.set_pgresult(result)
@@ -215,13 +263,19 @@ def _opening(settings: Mapping[str, object]) -> str:
     return ";".join(["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *local])
 
 
+def _as_identifier(name: str) -> str:
+    """It has no character that a driver could take for the mark of a parameter."""
+    escaped = re.sub(r"\W", lambda odd: f"\\+{ord(odd[0]):06X}", name)
+    return f'"{name}"' if escaped == name else f'U&"{escaped}"'
+
+
 def _in_brackets(items: list[str]) -> str:
     return f"({','.join(items)})" if items else ""
 
 
 @functools.lru_cache
 def _taking(lock: Lock) -> str:
-    number = int.from_bytes(hashlib.sha256(lock.name.encode()).digest()[:7])
+    number = dialects.lock_number(lock.name)
     return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number})"
 
 

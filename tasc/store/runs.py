@@ -1,4 +1,4 @@
-"""The SQL of run histories and of rates. Nodes of format 1 never read these tables.
+"""The SQL of run histories and of rates.
 
 A run's `number` counts the failures of its task, or its other runs. `position` orders all runs.
 """
@@ -6,30 +6,6 @@ A run's `number` counts the failures of its task, or its other runs. `position` 
 from tasc.store.phrases import NOW, among, each, text, whole
 
 RUNS_IN_A_COMMIT = 2**24
-
-CREATE = (
-    """CREATE TABLE IF NOT EXISTS tasc_run (
-        namespace TEXT NOT NULL, task TEXT {bytewise} NOT NULL, failed INTEGER NOT NULL,
-        number BIGINT NOT NULL, scheduler TEXT {bytewise} NOT NULL, position BIGINT NOT NULL,
-        body TEXT NOT NULL, PRIMARY KEY (namespace, task, failed, number))""",
-    # Its condition is always true. It keeps the planner from using it to look up one task.
-    """CREATE INDEX IF NOT EXISTS tasc_run_newest
-        ON tasc_run (namespace, scheduler, failed, position) WHERE position >= 0""",
-    """CREATE TABLE IF NOT EXISTS tasc_run_ended (
-        namespace TEXT NOT NULL, task TEXT {bytewise} NOT NULL, ended DOUBLE PRECISION NOT NULL,
-        PRIMARY KEY (namespace, task))""",
-    "CREATE INDEX IF NOT EXISTS tasc_run_oldest ON tasc_run_ended (namespace, ended)",
-    """CREATE TABLE IF NOT EXISTS tasc_rate (
-        namespace TEXT NOT NULL, scheduler TEXT NOT NULL, booked_until DOUBLE PRECISION NOT NULL,
-        PRIMARY KEY (namespace, scheduler))""",
-)
-ORDER_KEYS = """CREATE INDEX IF NOT EXISTS tasc_record_order
-    ON tasc_record (namespace COLLATE "C", key COLLATE "C")"""
-"""For PostgreSQL, whose usual order of text does not keep a task's records together.
-
-The namespace is collated too, so that a statement fits either this or the primary key. Given the
-choice, and statistics from a nearly empty table, the planner walks the namespace in the wrong one.
-"""
 
 _COMMIT = """(SELECT rev, token FROM tasc_log WHERE namespace = :namespace
     ORDER BY rev DESC LIMIT 1) AS newest"""

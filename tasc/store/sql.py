@@ -4,29 +4,9 @@ A log row's body is a JSON array of writes, each `[key, expected version, value,
 records are updated from that row, so the two cannot disagree.
 """
 
-FORMAT = 2
-"""The latest. A store has format 1 until a task in it gets a schedule of its own."""
-
-CREATE = (
-    "CREATE TABLE IF NOT EXISTS tasc_format (version INTEGER NOT NULL)",
-    """CREATE TABLE IF NOT EXISTS tasc_record (
-        namespace TEXT NOT NULL, key TEXT NOT NULL, version BIGINT NOT NULL, value TEXT NOT NULL,
-        PRIMARY KEY (namespace, key))""",
-    """CREATE TABLE IF NOT EXISTS tasc_log (
-        namespace TEXT NOT NULL, rev BIGINT NOT NULL, written BIGINT NOT NULL,
-        token TEXT NOT NULL, body TEXT NOT NULL,
-        PRIMARY KEY (namespace, rev))""",
-    """CREATE TABLE IF NOT EXISTS tasc_session (
-        namespace TEXT NOT NULL, id TEXT NOT NULL, expires DOUBLE PRECISION NOT NULL,
-        cursor BIGINT NOT NULL, holds_lock BOOLEAN NOT NULL,
-        PRIMARY KEY (namespace, id))""",
-    "INSERT INTO tasc_format SELECT 1 WHERE NOT EXISTS (SELECT 1 FROM tasc_format)",
-)
 READ_FORMAT = "SELECT max(version) FROM tasc_format"
 
 _NEWEST = "FROM tasc_log WHERE namespace = :namespace ORDER BY rev DESC LIMIT 1"
-# The id of a session starts with the latest format that its node reads, and a dot.
-_OF_FORMAT_1 = "id NOT LIKE '_.%'"
 _THE_SESSION = "namespace = :namespace AND id = :session"
 
 # Revisions come from the newest row, under the lock: a sequence would let a reader skip a row.
@@ -34,7 +14,7 @@ APPEND_IF_FENCE_HOLDS = f"""
     WITH entry (body) AS (SELECT CAST(:body AS TEXT))
     INSERT INTO tasc_log
     SELECT :namespace, coalesce((SELECT rev {_NEWEST}), 0) + 1,
-        coalesce((SELECT written {_NEWEST}), 0) + :size, :token, body
+        coalesce((SELECT bytes_written {_NEWEST}), 0) + :size, :token, body
     FROM entry WHERE (:session = '' OR EXISTS (SELECT 1 FROM tasc_session WHERE {_THE_SESSION}))
     AND NOT EXISTS (
     SELECT 1 FROM {{each_write}} AS w WHERE CAST(w.value ->> 1 AS BIGINT) <> coalesce(
@@ -53,24 +33,34 @@ DELETE = f"""
         SELECT {{row_id}} FROM tasc_record WHERE namespace = :namespace AND key = w.value ->> 0)
     {_APPENDED} AND w.value ->> 2 IS NULL))"""
 
-OPEN = "INSERT INTO tasc_session VALUES (:namespace, :session, {now} + :lease, :cursor, :locks)"
+# The store may have been migrated since this node connected.
+OPEN = f"""
+    INSERT INTO tasc_session SELECT :namespace, :session, {{now}} + :lease, :cursor, :locks
+    WHERE ({READ_FORMAT}) = :format RETURNING id"""
 CLOSE = f"DELETE FROM tasc_session WHERE {_THE_SESSION}"
 RENEW = f"""
     UPDATE tasc_session SET expires = {{now}} + :lease, cursor = :cursor
     WHERE {_THE_SESSION} RETURNING id"""
-# A node of format 1 may have opened its session just as the format was raised.
-PEERS = f"""
-    SELECT id, expires <= {{now}}, holds_lock AND {{lock_may_be_free}},
-        {_OF_FORMAT_1} AND ({READ_FORMAT}) > 1
+PEERS = """
+    SELECT id, expires <= {now}, holds_lock AND {lock_may_be_free}
     FROM tasc_session WHERE namespace = :namespace AND id <> :session"""
 
-_NAME = """(SELECT value FROM tasc_record AS r
-    WHERE r.namespace = tasc_session.namespace AND key = id || :suffix)"""
-_LEASED = f"SELECT id, {_NAME}, holds_lock AND {{lock_may_be_free}} FROM tasc_session"
-_LEASED += " WHERE expires > {now}"
-SESSIONS = f"{_LEASED} AND namespace = :namespace"
-SESSIONS_OF_FORMAT_1 = f"{_LEASED} AND {_OF_FORMAT_1}"
-RAISE_FORMAT = "UPDATE tasc_format SET version = 2 WHERE version < 2"
+_NODE_NAME = """(SELECT value FROM tasc_record AS r
+    WHERE r.namespace = tasc_session.namespace AND key = id || '\tsession')"""
+SESSIONS = f"""
+    SELECT id, {_NODE_NAME}, holds_lock AND {{lock_may_be_free}}
+    FROM tasc_session WHERE expires > {{now}} AND namespace = :namespace"""
+# It must work on every earlier format. Once the store has been migrated, no node is an older one.
+OLDER_SESSIONS = f"""
+    SELECT id, {_NODE_NAME}, expires, expires - {{now}}, holds_lock,
+        holds_lock AND {{lock_may_be_free}}
+    FROM tasc_session WHERE expires > {{now}} AND ({READ_FORMAT}) < :format ORDER BY 2"""
+LEASED_SESSIONS = "SELECT id, holds_lock FROM tasc_session WHERE expires > {now}"
+
+READ_CLOCK = "SELECT kind FROM tasc_clock WHERE namespace = :namespace"
+SET_CLOCK_IF_FIRST = "INSERT INTO tasc_clock VALUES (:namespace, :kind) ON CONFLICT DO NOTHING"
+SET_CLOCK = """INSERT INTO tasc_clock VALUES (:namespace, :kind)
+    ON CONFLICT (namespace) DO UPDATE SET kind = :kind"""
 
 READ_RANGE = """
     SELECT key, version, value FROM tasc_record WHERE namespace {bytewise} = :namespace
@@ -79,8 +69,8 @@ READ_RANGE = """
 TRIM = f"""
     DELETE FROM tasc_log WHERE namespace = :namespace AND rev < (
         SELECT rev FROM tasc_log WHERE namespace = :namespace
-        AND written >= (SELECT written {_NEWEST}) - :most_kept
-        AND (written >= (SELECT written {_NEWEST}) - :least_kept
+        AND bytes_written >= (SELECT bytes_written {_NEWEST}) - :most_kept
+        AND (bytes_written >= (SELECT bytes_written {_NEWEST}) - :least_kept
             OR rev >= (SELECT min(cursor) FROM tasc_session WHERE namespace = :namespace))
         ORDER BY rev LIMIT 1)"""
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import sqlite3
+import stat
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 from supervisors.lowlevel import guarded
 from tasc.errors import StoreError
 from tasc.settings.store_url import StoreUrl
-from tasc.store import dialects, sql
+from tasc.store import dialects, migrations, sql
 from tasc.store.database import Database, Lock, Rows, Statement, Values
 
 try:
@@ -25,6 +26,7 @@ except ImportError:
     raise StoreError("a SQLite store needs flock, which Windows lacks; use PostgreSQL") from None
 
 _CACHE_KIB = 8192  # A commit of 500 runs with their histories overflows the default.
+_PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
 _lock_files: set[int] = set()
 # A child forked inside a transaction would think its locks held for ever, or roll it back.
 _no_fork = guarded(threading.RLock())
@@ -51,11 +53,13 @@ class SqliteDatabase(Database):
             raise StoreError(f"SQLite {sqlite3.sqlite_version} is too old; use 3.38 or later")
         if not file.parent.is_dir() or file.is_dir():
             raise StoreError(f"{url}: {file} cannot be a file; name one in a folder that exists")
+        self._file = file
         self._locks = file.with_name(f"{file.name}-locks")
         self._turnstile: int | None = None
         self._resources = contextlib.ExitStack()
         try:
             with self._using():
+                _create_if_missing(file)
                 self._db = sqlite3.connect(
                     file, timeout=timeout, isolation_level=None, check_same_thread=False
                 )
@@ -79,18 +83,17 @@ class SqliteDatabase(Database):
             self._turnstile = self._open_lock(self._locks / "turn")
         tables = self.read("SELECT name FROM sqlite_schema WHERE type = 'table'", {})
         if ("tasc_format",) in tables:
-            self.check_format()
+            self.read_format()
         elif tables:
             raise StoreError(f"{self.url} is another program's database; name a new file")
-        self._locks.mkdir(exist_ok=True)
+        self._locks.mkdir(_PRIVATE_FOLDER, exist_ok=True)
         self._turnstile = self._turnstile or self._open_lock(self._locks / "turn")
+        self._share_like_the_file(self._locks)
+        self._share_like_the_file(self._locks / "turn")
         self._choose_journal()
         self.read("PRAGMA synchronous = FULL", {})
         self.read("PRAGMA temp_store = MEMORY", {})  # Else each statement's undo goes to a file.
         self.read(f"PRAGMA cache_size = -{_CACHE_KIB}", {})
-        if not tables:
-            self.create("tasc_format", sql.CREATE)
-            self.check_format()
 
     def _choose_journal(self) -> None:
         is_wal = self.read("PRAGMA journal_mode", {}) == [("wal",)]
@@ -117,6 +120,21 @@ class SqliteDatabase(Database):
                 self._db.execute(_in_dialect(each), values).fetchall()
                 for each, values in statements
             ]
+
+    def migrate(self) -> None:
+        with self._using(), self._db:
+            self._db.execute("BEGIN IMMEDIATE")  # From here on, no node can open a session.
+            found_format = 0
+            if self._db.execute("SELECT 1 FROM sqlite_schema").fetchall():
+                [(found_format,)] = self._db.execute(sql.READ_FORMAT).fetchall()
+            if found_format and self._has_live_session():
+                return
+            for statement in migrations.for_sqlite(found_format):
+                self._db.execute(_in_dialect(statement))
+
+    def _has_live_session(self) -> bool:
+        sessions = self._db.execute(_in_dialect(sql.LEASED_SESSIONS)).fetchall()
+        return not all(holds_lock and self.has_lost_its_lock(id) for id, holds_lock in sessions)
 
     def _take_turn(self, turnstile: int) -> None:
         if self._waits_its_turn:
@@ -149,6 +167,7 @@ class SqliteDatabase(Database):
     def take_liveness_lock(self, session: str) -> None:
         fcntl.flock(self._open_lock(self._lock_of(session)), fcntl.LOCK_EX)
         self._resources.callback(self._lock_of(session).unlink, missing_ok=True)
+        self._share_like_the_file(self._lock_of(session))
 
     def has_lost_its_lock(self, session: str) -> bool:
         try:
@@ -165,11 +184,34 @@ class SqliteDatabase(Database):
 
     def _open_lock(self, path: Path) -> int:
         with _no_fork:
-            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o666)
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, _PRIVATE_FILE)
             _lock_files.add(descriptor)
         self._resources.callback(os.close, descriptor)
         self._resources.callback(_lock_files.discard, descriptor)
         return descriptor
+
+    def _share_like_the_file(self, path: Path) -> None:
+        """Whoever can open a lock can hold up the store. SQLite does the same for its journal."""
+        file, now = self._file.stat(), path.lstat()
+        if stat.S_ISLNK(now.st_mode):
+            return
+        mode = file.st_mode & 0o666
+        if stat.S_ISDIR(now.st_mode):
+            may_enter = (mode & 0o444) >> 2
+            mode |= may_enter | (now.st_mode & stat.S_ISGID)
+        owner = file.st_uid if os.geteuid() == 0 else now.st_uid
+        if (owner, file.st_gid) != (now.st_uid, now.st_gid):
+            with contextlib.suppress(OSError):  # It may be another user's.
+                os.chown(path, owner, file.st_gid, follow_symlinks=False)
+        if mode != stat.S_IMODE(now.st_mode):
+            with contextlib.suppress(OSError):
+                path.chmod(mode)
+
+
+def _create_if_missing(file: Path) -> None:
+    """Under `_no_fork`, so that no connection here has a lock on it yet for the close to drop."""
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE_FILE))
 
 
 def is_wal_safe(version: tuple[int, ...]) -> bool:

@@ -3,6 +3,9 @@
 import contextlib
 import socket
 import threading
+from collections import deque
+
+READY_FOR_QUERY = b"Z\0\0\0\5"
 
 
 class Proxy:
@@ -14,6 +17,9 @@ class Proxy:
         self._is_refusing = self._has_ended = False
         self._lock = threading.Lock()  # A new connection must not slip past a hang-up.
         self._sockets, self._threads = set(), []
+        self.cut = None
+        self._on_reply = {}
+        self.sent = deque(maxlen=1000)
 
     def __enter__(self):
         self.heal()
@@ -39,6 +45,10 @@ class Proxy:
         """Pass nothing on, not even a close. As with TCP, it all arrives late after `heal`."""
         self._is_flowing.clear()
 
+    def cut_once(self, words, is_delivered, meanwhile=lambda: None):
+        """Drop the connection that next sends `words`: at once, or in place of the answer."""
+        self.cut = words, is_delivered, meanwhile
+
     def heal(self):
         self._is_refusing = False
         self._is_flowing.set()
@@ -60,16 +70,33 @@ class Proxy:
                 if self._is_refusing:
                     return
                 self._sockets |= {client, server}
-            replies = self._spawn(self._pump, server, client)
-            self._pump(client, server)
+            replies = self._spawn(self._pump, server, client, self._passes_reply)
+            self._pump(client, server, self._passes_request)
             replies.join()
             with self._lock:
                 self._sockets -= {client, server}
 
-    def _pump(self, source, target):
+    def _passes_request(self, client, _server, data):
+        self.sent.append(data)
+        if self.cut is None or self.cut[0] not in data:
+            return True
+        (_, is_delivered, meanwhile), self.cut = self.cut, None
+        if is_delivered:
+            self._on_reply[client] = meanwhile
+        return is_delivered
+
+    def _passes_reply(self, _server, client, data):
+        if client not in self._on_reply:
+            return True
+        if data[-6:-1] != READY_FOR_QUERY:  # Only that comes after the commit.
+            return True
+        self._on_reply.pop(client)()
+        return False
+
+    def _pump(self, source, target, passes):
         with contextlib.suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(2**16):
+            while (data := source.recv(2**16)) and passes(source, target, data):
                 self._is_flowing.wait()
                 target.sendall(data)
         self._is_flowing.wait()

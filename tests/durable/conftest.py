@@ -11,6 +11,7 @@ from tasc.testing import ManualClock
 from tests.cluster.nodes import Cluster
 from tests.durable.stage import HANDLERS, Order, calls
 from tests.jobs.kit import START
+from tests.store.stage import leave_to_manual_clock
 from tests.waiting import PATIENCE, eventually
 
 
@@ -30,9 +31,11 @@ def clock():
 @pytest.fixture
 def node(url, clock):
     """Starts a runtime on the manual clock, and returns its durable pool."""
-    runtimes = []
+    runtimes, store = [], url
 
     def start(size=4, name="p", clock=clock, lease="5s", url=url, **settings):
+        if isinstance(clock, ManualClock):  # The test's client may have come first.
+            leave_to_manual_clock(store)
         runtimes.append(rt := tasc.Runtime(url, clock=clock, lease=lease).start())
         settings = {"handlers": HANDLERS, "types": [Order], **settings}
         pool = rt.start_pool(name, size, durable=True, **settings)

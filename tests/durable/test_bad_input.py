@@ -243,20 +243,6 @@ def test_a_client_that_lacks_the_type_of_a_result_says_so(node, clock, url):
         bare.pool("p").job(job.id).result()
 
 
-def test_job_tables_of_a_later_format_are_used_unless_they_forbid_it(node, client, sql, url):
-    job = client.pool("p").submit(echo, 1)
-    sql("UPDATE tasc_job_format SET version = 2")
-    sql("ALTER TABLE tasc_job ADD COLUMN later TEXT")
-    pool = node(clock=None)
-    assert job.result(PATIENCE) == 1
-    pool.runtime.stop()
-    sql("UPDATE tasc_job_format SET oldest = 2")
-    with pytest.raises(tasc.StoreError, match="upgrade tasc"):
-        node()
-    with pytest.raises(tasc.StoreError, match="upgrade tasc"):
-        tasc.Client(url).pool("p").submit(echo)
-
-
 @on_postgres
 @pytest.mark.parametrize("outage", ["hang_up", "go_silent"])
 def test_while_the_store_is_down_queue_raises_and_outcomes_wait(

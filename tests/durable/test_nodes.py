@@ -1,24 +1,10 @@
 """Nodes that are processes, and die."""
 
-import sys
-
 import tasc
-from tests.cli.programs import Program
 from tests.durable import audit
 from tests.durable.stage import on_postgres
-from tests.jobs.kit import echo, path_of
+from tests.jobs.kit import path_of
 from tests.waiting import PATIENCE, eventually
-
-COUNTING = """
-import sys, tasc
-class Counter(tasc.TascBehaviour):
-    def run(self, task_id, state):
-        return ("continue", (state or 0) + 1, (state or 0) + 1)
-with tasc.Runtime(sys.argv[1], node="old") as rt:
-    rt.start_scheduler(Counter, interval="20ms", timeout="1m")
-    for count in rt.schedule(Counter, "a"):
-        print(hasattr(tasc, "Client"), count, flush=True)
-"""
 
 
 def test_the_jobs_of_a_dead_node_run_again_and_spend_no_retry(workers, client, tmp_path):
@@ -95,20 +81,3 @@ def test_the_fence_refuses_the_outcome_of_a_deposed_node(workers, client, sql, t
 def test_without_the_fence_the_checker_finds_it(workers, client, sql, tmp_path):
     _, found = report_when_deposed(workers, client, sql, tmp_path, has_no_fence=True)
     assert any("went from success" in each for each in found)
-
-
-def test_a_node_of_the_first_release_runs_its_tasks_beside_durable_jobs(first_release, url, node):
-    def counts_of(program):
-        return [int(line.split()[1]) for line in program.lines]
-
-    with Program(sys.executable, "-c", COUNTING, url, cwd=first_release) as old:
-        old.says("False 2\n")
-        pool = node(clock=None)
-        assert [*pool.map(echo, range(50), timeout=PATIENCE)] == [*range(50)]
-        waiting = pool.queue(echo, delay="1h")
-        old.says(f"False {counts_of(old)[-1] + 5}\n")
-        counts = counts_of(old)
-        assert (counts, old.stderr) == ([*range(1, len(counts) + 1)], "")
-    with Program(sys.executable, "-c", COUNTING, url, cwd=first_release) as restarted:
-        assert eventually(lambda: counts_of(restarted))[0] >= counts[-1]
-    assert waiting.status == "delayed"

@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
+import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
 import psycopg
 import psycopg.rows
+import psycopg.sql
 import psycopg2
 import psycopg2.extras
+import psycopg2.pool
 import pytest
 import sqlalchemy
 import sqlalchemy.ext.asyncio
@@ -17,12 +21,16 @@ import sqlalchemy.orm
 
 import tasc
 from tests.cli.programs import run
+from tests.cluster.proxy import Proxy
 from tests.durable.stage import Order, on_postgres
 from tests.jobs.kit import echo
+from tests.postgres import Postgres
 from tests.waiting import PATIENCE, eventually
 
 pytestmark = on_postgres
 
+BLOCKING = ["psycopg", "psycopg2", "connection", "session"]
+ASYNC = ["asyncpg", "psycopg", "session"]
 TEXT = "100% :now $1 %s {id} ' \\ é"
 DJANGO = """
 import sys, urllib.parse, django, tasc
@@ -77,7 +85,7 @@ async def in_transaction(kind, url):
         await connection.close()
 
 
-@pytest.mark.parametrize("kind", ["psycopg", "psycopg2", "connection", "session"])
+@pytest.mark.parametrize("kind", BLOCKING)
 def test_jobs_exist_if_and_only_if_the_caller_commits(client, node, url, kind):
     pool = client.pool("p")
     with blocking(kind, url) as connection:
@@ -95,7 +103,7 @@ def test_jobs_exist_if_and_only_if_the_caller_commits(client, node, url, kind):
     assert len(pool.jobs()) == 4
 
 
-@pytest.mark.parametrize("kind", ["asyncpg", "psycopg", "session"])
+@pytest.mark.parametrize("kind", ASYNC)
 def test_so_it_is_for_async_connections(client, node, url, kind):
     pool = client.pool("p")
     node(clock=None)
@@ -166,3 +174,144 @@ def test_what_is_no_connection_is_refused(client, url):
         with pytest.raises(tasc.InvalidSetting, match="pass a psycopg") as caught:
             client.pool("p").queue(echo, connection=thing)
         assert "hunter2" not in str(caught.value)
+
+
+def execute(connection, statement):
+    """On any connection. The result can be awaited if that is an async one."""
+    if "sqlalchemy" in type(connection).__module__:
+        return connection.execute(sqlalchemy.text(statement))
+    if hasattr(connection, "execute"):
+        return connection.execute(statement)
+    return connection.cursor().execute(statement)
+
+
+def test_a_pool_or_an_engine_is_refused(client, url):
+    pool, address = client.pool("p"), url.replace("postgresql:", "postgresql+asyncpg:")
+
+    async def main():
+        async with asyncpg.create_pool(url, min_size=1) as connections:
+            for thing in connections, sqlalchemy.ext.asyncio.create_async_engine(address):
+                with pytest.raises(tasc.InvalidSetting, match="outside your transaction"):
+                    await pool.aqueue(echo, connection=thing)
+            async with connections.acquire() as connection:
+                return await pool.aqueue(echo, connection=connection)
+
+    with pytest.raises(tasc.InvalidSetting, match="outside your transaction"):
+        pool.queue(echo, connection=psycopg2.pool.SimpleConnectionPool(0, 1, url))
+    engine = sqlalchemy.create_engine("sqlite://", poolclass=sqlalchemy.NullPool)
+    with engine.connect() as connection, pytest.raises(tasc.InvalidSetting, match="is to sqlite"):
+        pool.queue(echo, connection=connection)
+    job = asyncio.run(main())
+    assert pool.jobs() == [job]
+
+
+@pytest.fixture(params=["empty", "another store", "namesake"])
+def elsewhere(request, postgres, url):
+    if request.param == "namesake":
+        with Postgres() as server:
+            with psycopg.connect(server.url(), autocommit=True) as connection:
+                connection.execute(f"CREATE DATABASE {(name := url.rpartition('/')[2])}")
+            with tasc.Client(server.url(name)) as client:
+                client.nodes()
+            yield server.url(name)
+        return
+    other = postgres.new_database()
+    if request.param == "another store":
+        with tasc.Client(other) as client:
+            client.nodes()
+    yield other
+
+
+def test_a_connection_to_another_database_is_refused_and_stays_usable(client, elsewhere):
+    pool = client.pool("p")
+
+    async def refuse_async(kind):
+        async with in_transaction(kind, elsewhere) as connection:
+            with pytest.raises(tasc.InvalidSetting, match="another database or server"):
+                await pool.aqueue(echo, connection=connection)
+            await execute(connection, "SELECT 1")
+
+    for kind in BLOCKING:
+        with blocking(kind, elsewhere) as connection:
+            with pytest.raises(tasc.InvalidSetting, match="another database or server") as caught:
+                pool.queue(echo, key="k", connection=connection)
+            execute(connection, "SELECT 1")
+            connection.commit()
+    for kind in ASYNC:
+        asyncio.run(refuse_async(kind))
+    with tasc.Client(elsewhere) as other:
+        assert pool.jobs() == other.pool("p").jobs() == []
+    assert "hunter2" not in str(caught.value)
+
+
+def test_another_way_to_the_store_is_asked_once_and_a_job_is_then_one_statement(
+    client, postgres, url
+):
+    def statements_of(queue):
+        proxy.sent.clear()
+        queue()
+        sent = b"".join(proxy.sent)
+        return sent.count(b"pg_postmaster_start_time"), sent.count(b"tasc_job (")
+
+    def through(kind, pool):
+        with blocking(kind, proxy.url) as connection:
+            pool.queue(echo, connection=connection)
+
+    async def through_async(kind, pool):
+        async with in_transaction(kind, proxy.url) as connection:
+            await pool.aqueue(echo, connection=connection)
+
+    with Proxy(postgres, url) as proxy:
+        pool = client.pool("p")
+        assert statements_of(lambda: through("psycopg", pool)) == (1, 1)
+        for kind in BLOCKING:
+            assert statements_of(functools.partial(through, kind, pool)) == (0, 1)
+        for kind in ASYNC:
+            queue = functools.partial(asyncio.run, through_async(kind, pool))
+            assert statements_of(queue) == (0, 1)
+        with tasc.Client(proxy.url) as same_way:
+            same_way.pool("p").queue(echo)
+            assert statements_of(lambda: through("psycopg", same_way.pool("p"))) == (0, 1)
+
+
+@pytest.mark.parametrize("schema", ["jobs", 'Odd %s :x {y} "$1".'])
+def test_the_callers_search_path_cannot_misroute_a_job(client, url, sql, schema):
+    client.nodes()  # So there are tables in `public` too.
+    with psycopg.connect(url) as connection:
+        connection.execute(
+            psycopg.sql.SQL("CREATE SCHEMA {}").format(psycopg.sql.Identifier(schema))
+        )
+
+    def add(connection, kind):
+        with pool.group(key=kind, connection=connection) as group:
+            group.queue(echo, (group.queue(echo),))
+
+    async def add_async(kind):
+        async with in_transaction(kind, url) as connection:
+            await pool.aqueue(echo, key=kind, connection=connection)
+
+    with tasc.Client(f"{url}?schema={urllib.parse.quote(schema)}") as apart:
+        pool = apart.pool("p")
+        for kind in BLOCKING:
+            with blocking(kind, url) as connection:
+                add(connection, kind)
+                connection.commit()
+        for kind in ASYNC:
+            asyncio.run(add_async(kind))
+        assert len(pool.jobs()) == 2 * len(BLOCKING) + len(ASYNC)
+    assert sql("SELECT id FROM tasc_job UNION ALL SELECT job FROM tasc_job_key") == []
+
+
+@pytest.mark.parametrize("cursor", ["Cursor", "ClientCursor", "RawCursor"])
+@pytest.mark.parametrize("rows", [psycopg.rows.scalar_row, psycopg.rows.class_row(Order)])
+def test_any_row_or_cursor_factory_will_do(client, url, cursor, rows):
+    pool = client.pool("p")
+
+    async def repeat():
+        options = {"row_factory": rows, "cursor_factory": getattr(psycopg, f"Async{cursor}")}
+        async with await psycopg.AsyncConnection.connect(url, **options) as connection:
+            return await pool.aqueue(echo, key=TEXT, connection=connection)
+
+    with psycopg.connect(url, row_factory=rows, cursor_factory=getattr(psycopg, cursor)) as db:
+        job = pool.queue(echo, (TEXT,), key=TEXT, connection=db)
+    assert pool.jobs() == [job] == [asyncio.run(repeat())]

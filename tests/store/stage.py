@@ -44,6 +44,12 @@ def with_types(value):
     return type(value), inside
 
 
+def leave_to_manual_clock(url):
+    """Migrate the store, and forget that real time has used it."""
+    with contextlib.closing(store.connect(read_url(url), "", PATIENCE)) as db:
+        db._write(["UPDATE tasc_clock SET kind = 'manual'"], {})
+
+
 def link_of(rt):
     return rt._engine.cluster.connection
 

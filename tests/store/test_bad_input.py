@@ -110,8 +110,8 @@ def test_a_store_that_turns_a_node_away_is_reported_without_the_password(form, p
             "another program's database",
         ),
         (
-            lambda file: run_sql(file, "CREATE TABLE tasc_format AS SELECT 3 AS version"),
-            "has format 3, and this tasc reads up to format 2; upgrade tasc",
+            lambda file: run_sql(file, "CREATE TABLE tasc_format AS SELECT 99 AS version"),
+            r"has format 99, and this tasc reads up to format \d+; upgrade tasc",
         ),
         (lambda file: file.mkdir(), "cannot be a file"),
     ],
@@ -134,8 +134,8 @@ def test_a_missing_folder_is_refused(tmp_path):
 
 def test_a_database_of_a_newer_format_is_refused_and_left_unchanged(postgres):
     with psycopg.connect(url := postgres.new_database(), autocommit=True) as db:
-        db.execute("CREATE TABLE tasc_format AS SELECT 3 AS version")
-        with pytest.raises(StoreError, match="has format 3") as refusal:
+        db.execute("CREATE TABLE tasc_format AS SELECT 99 AS version")
+        with pytest.raises(StoreError, match="has format 99") as refusal:
             tasc.Runtime(url).start()
         tables = db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
         assert tables.fetchall() == [("tasc_format",)]

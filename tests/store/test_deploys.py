@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import uuid
 from collections import Counter
 from datetime import timedelta
@@ -175,25 +174,6 @@ def test_while_the_store_is_down_calls_are_refused_beyond_a_bound(nodes, clock, 
     nodes.settle()
     a.schedule("job", 4, detached=True)
     assert [task.task_id for task in a.tasks("job")] == [0, 1, 2, 4]
-
-
-def test_a_node_keeps_what_a_later_release_has_written(nodes, clock):
-    deploy(nodes, count, "1s")
-    for kind in ("roster", "progress"):
-        where = "namespace = :namespace AND key = :key"
-        key = f'"job"\t"t"\t{kind}'
-        nodes.execute(
-            f"UPDATE tasc_record SET value = :start || substr(value, 2) WHERE {where}",
-            key=key,
-            start='{"later":[1],',
-        )
-    nodes.execute(
-        "INSERT INTO tasc_record VALUES (:namespace, :key, 1, '7')", key='"job"\t"t"\tnew'
-    )
-    deploy(nodes, count, "2s")
-    records = {key.split("\t")[2]: json.loads(value) for key, value in nodes.records().items()}
-    assert (records["roster"]["later"], records["progress"]["later"]) == ([1], [1])
-    assert (records["progress"]["state"], records["new"]) == (3, 7)
 
 
 def test_spread_shares_the_tasks_evenly_as_nodes_come_and_go(nodes, clock):

@@ -14,7 +14,7 @@ import pytest
 
 import tasc
 from tasc.values import codec
-from tests.store.stage import Colour, Nodes, Point, with_types
+from tests.store.stage import Colour, Nodes, Point, leave_to_manual_clock, with_types
 from tests.tasks.kit import Spy, at, start, unread
 
 DUMP = Path(__file__).with_name("format_1.sql")
@@ -38,6 +38,7 @@ SETTINGS = {"interval": "1m", "retries": 1, "backoff": "10s", "types": [Colour, 
 def old(tmp_path, sqlite_url, clock):
     with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as db:
         db.executescript(DUMP.read_text())
+    leave_to_manual_clock(sqlite_url)
     clock.advance("65s")
     with Nodes(sqlite_url, clock) as nodes:
         yield nodes
@@ -82,6 +83,7 @@ def test_a_store_of_format_1_resumes_whole(old, clock):
 def test_a_store_of_format_2_resumes_whole(tmp_path, sqlite_url, clock):
     with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as db:
         db.executescript(DUMP.with_name("format_2.sql").read_text())
+    leave_to_manual_clock(sqlite_url)
     runs = []
 
     def run(task_id, state):

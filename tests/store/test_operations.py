@@ -20,7 +20,7 @@ def connect(url):
         def connect(lease=600, option="", namespace=ours):
             db = store.connect(read_url(url + option), namespace, 20)
             stack.callback(db.close)
-            db.open(session := base.new_session(), "node", lease, 0)
+            db.open(session := new_token(), "node", lease, 0)
             return db, session
 
         yield connect

@@ -23,7 +23,7 @@ OWES_UNDO = """undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoing
 IS_UNKNOWN = "undo = 1 AND (abandoned <> '' OR (result IS NULL AND doubt = 1))"
 
 HAS_DEPENDANTS = "(SELECT 1 FROM tasc_job_edge WHERE parent = tasc_job.id LIMIT 1) = 1"
-MARK_IF_LINKED = f"unsettled = CASE WHEN grp IS NOT NULL OR {HAS_DEPENDANTS} THEN 1 END"
+MARK_IF_LINKED = f"to_settle = CASE WHEN grp IS NOT NULL OR {HAS_DEPENDANTS} THEN 1 END"
 
 
 def has_edge(state: str) -> str:

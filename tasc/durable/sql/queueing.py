@@ -14,9 +14,9 @@ _THE_KEY = f"FROM tasc_job_key WHERE {NAMESPACE} AND pool = {text(0)} AND key = 
 FREE_KEYS = f"""DELETE FROM tasc_job_key
     WHERE {{row_id}} {among(f"SELECT (SELECT {{row_id}} {_THE_KEY}) FROM {each('keys')}")}
     AND {KEY_HAS_LAPSED}"""
-# Without a WHERE, SQLite would take the ON for that of a join.
-TAKE_KEYS = f"""INSERT INTO tasc_job_key SELECT :namespace, {text(0)}, {text(1)}, {uuid(2)}
-    FROM {each("keys")} WHERE TRUE ON CONFLICT DO NOTHING"""
+TAKE_KEYS = f"""INSERT INTO tasc_job_key (namespace, pool, key, job, function, module)
+    SELECT :namespace, {text(0)}, {text(1)}, {uuid(2)}, '', '' FROM {each("keys")}
+    WHERE (SELECT 1 {_THE_KEY}) IS NULL ON CONFLICT DO NOTHING"""
 KEY_HOLDERS = f"SELECT {text(2)}, (SELECT CAST(job AS TEXT) {_THE_KEY}) FROM {each('keys')}"
 NOTIFY = "SELECT {notify}"
 
@@ -32,7 +32,7 @@ def _if_won(keys: str) -> str:
 def _add_jobs(keys: str) -> str:
     return f"""INSERT INTO tasc_job (
         id, namespace, pool, handler, status, history, first_due, due, args, priority, deadline,
-        retention, options, takes, grp, on_error, undo, unsettled)
+        retention, options, takes, grp, on_error, undo, to_settle)
     SELECT {uuid(1)}, :namespace, {text(2)}, {text(3)}, {_STATUS}, {_STATUS} || t.stamp,
         {_FIRST_DUE}, {{greatest}}({_FIRST_DUE}, t.now), {text(4)}, coalesce({whole(8)}, 0),
         t.now + {real(9)}, {real(10)}, {text(11)}, {text(12)}, {uuid(13)}, {text(14)},

@@ -42,7 +42,7 @@ def _waiting(suspect: str, condition: str = "TRUE") -> str:
 
 
 AGENDA = f"""SELECT {NOW}, {_earliest("due", TIMED)}, {_earliest("deadline", HAS_DEADLINE)},
-    {_earliest("purge_at", "purge_at IS NOT NULL")}, {_earliest("unsettled", "unsettled > 0")}"""
+    {_earliest("purge_at", "purge_at IS NOT NULL")}, {_earliest("to_settle", "to_settle > 0")}"""
 POOL_AGENDA = f"""SELECT (SELECT 1 {_waiting("0")} LIMIT 1), (SELECT 1 {_waiting("1")} LIMIT 1),
     paused, cluster_size, rate, {_TOKENS} FROM tasc_job_pool WHERE {POOL}"""
 OWNERS = f"""SELECT owner, count(*),
@@ -58,7 +58,7 @@ HELD = f"SELECT CAST(id AS TEXT), claim {_DOING} AND owner = :session"
 
 _CLAIMED = f"tasc_job.id = {uuid(0)} AND claim = {whole(1)}"
 _FENCED = f"""FROM {each("rows")} WHERE {_CLAIMED}
-    RETURNING CAST(tasc_job.id AS TEXT), claim - 1, unsettled"""
+    RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
 _RELEASED = f"claim = claim + 1, owner = NULL, {MARK_IF_LINKED}"
 # A step has at most 30 characters, so this keeps the first two whole, and the last 133. The steps
 # that it cuts in half are never read, since a reader takes only those two and the last 99.
@@ -84,7 +84,7 @@ REPORT_OTHER = f"""UPDATE tasc_job SET {_leave_doing(text(2))}, due = {NOW} + {r
     abandoned = abandoned || CASE WHEN {text(7)} IS NULL THEN '' ELSE ' ' || claim || ';' END,
     abandoned_until = coalesce({NOW} + {real(7)}, abandoned_until) {_FENCED}"""
 # It has no fence: an attempt that has lost its claim has had its effect all the same.
-REPORT_EFFECT = f"""UPDATE tasc_job SET result = coalesce(result, :result), unsettled = 1,
+REPORT_EFFECT = f"""UPDATE tasc_job SET result = coalesce(result, :result), to_settle = 1,
     doubt = {{greatest}}(doubt, :doubt), abandoned = replace(abandoned, ' ' || :claim || ';', '')
     WHERE {THE_JOB} AND own_attempts IS NULL RETURNING 1"""
 
@@ -106,7 +106,7 @@ RESCUE = f"""UPDATE tasc_job SET {_leave_doing(_AFTER_LOSS)}, lost = lost + 1, d
 
 _OVERDUE = among(f"""SELECT id FROM tasc_job WHERE {NAMESPACE} AND {HAS_DEADLINE}
     AND deadline <= {NOW} ORDER BY deadline LIMIT {BATCH}""")
-END_WAITS = f"UPDATE tasc_job SET unsettled = 1 WHERE id {_OVERDUE} AND handler IS NULL"
+END_WAITS = f"UPDATE tasc_job SET to_settle = 1 WHERE id {_OVERDUE} AND handler IS NULL"
 EXPIRE = f"""UPDATE tasc_job SET {cancel("'at its deadline'")}, {MARK_IF_LINKED}
     WHERE id {_OVERDUE} AND handler IS NOT NULL RETURNING CAST(id AS TEXT), handler, pool"""
 

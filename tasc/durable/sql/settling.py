@@ -1,6 +1,6 @@
 """What follows from the end of jobs: their dependants and their groups hear of it.
 
-Whoever changes such a job sets `unsettled` to 1. `SETTLE` takes a batch of them, which it marks 2,
+Whoever changes such a job sets `to_settle` to 1. `SETTLE` takes a batch of them, which it marks 2,
 and clears each mark in the commit that holds its effects. What it changes itself it marks 3: that
 joins the batch for the remaining steps, and is in the next batch too. So no node owns a group, and
 after any crash the work that is left is a waiting job, a lost attempt or a mark.
@@ -23,7 +23,7 @@ from tasc.store.phrases import NOW, among
 
 UNDO_PRIORITY = 2_000_000_000
 
-_BATCH = f"FROM tasc_job WHERE {NAMESPACE} AND unsettled >= 2"
+_BATCH = f"FROM tasc_job WHERE {NAMESPACE} AND to_settle >= 2"
 _IN_BATCH = among(f"SELECT id {_BATCH}")
 _IN_BATCH_OR_DEPENDANT = among(
     f"SELECT id {_BATCH} UNION ALL SELECT child FROM tasc_job_edge WHERE parent {_IN_BATCH}"
@@ -40,8 +40,8 @@ def _is_quiet(group: str) -> str:
     return _member(f"status IN ({PENDING}, 'doing')", group=group) + " IS NULL"
 
 
-_MARKED = f"SELECT id FROM tasc_job WHERE {NAMESPACE} AND unsettled = 1 LIMIT 500"
-_TAKE_BATCH = f"UPDATE tasc_job SET unsettled = 2 WHERE id {among(_MARKED)}"
+_MARKED = f"SELECT id FROM tasc_job WHERE {NAMESPACE} AND to_settle = 1 LIMIT 500"
+_TAKE_BATCH = f"UPDATE tasc_job SET to_settle = 2 WHERE id {among(_MARKED)}"
 
 _EDGE_STATE = """CASE coalesce(
     (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent), 'missing')
@@ -59,7 +59,7 @@ _OF_FAILED_PARENT = """FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id =
 _WHY_BROKEN = f"""(SELECT 'since job ' || CAST(e.parent AS TEXT) || CASE WHEN d.id IS NULL
     THEN ' is not in the store' ELSE ' (' || coalesce(d.handler, 'a group') || ') did not succeed'
     END {_OF_FAILED_PARENT})"""
-_CANCEL_DEPENDANTS = f"""UPDATE tasc_job SET {cancel(_WHY_BROKEN)}, unsettled = 3,
+_CANCEL_DEPENDANTS = f"""UPDATE tasc_job SET {cancel(_WHY_BROKEN)}, to_settle = 3,
     error = (SELECT CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END
         {_OF_FAILED_PARENT})
     WHERE id {_IN_BATCH_OR_DEPENDANT} AND {CANCELLABLE} AND {has_edge("broken")}"""
@@ -77,7 +77,7 @@ _WHY_STOPPED = """(SELECT 'since job ' || g.reason || ' of its group did not suc
 _TO_STOP = f"""SELECT id FROM tasc_job
     WHERE grp {among(_STOPPING)} AND status IN ({PENDING}) AND outcome IS NULL LIMIT 5000"""
 _STOP_MEMBERS = (
-    f"UPDATE tasc_job SET {cancel(_WHY_STOPPED)}, unsettled = 3 WHERE id {among(_TO_STOP)}"
+    f"UPDATE tasc_job SET {cancel(_WHY_STOPPED)}, to_settle = 3 WHERE id {among(_TO_STOP)}"
 )
 
 _ADMITTED = f"""CASE WHEN due > {NOW} AND status = 'queued' THEN 'delayed'
@@ -106,9 +106,9 @@ _GROUP_END = f"""CASE WHEN reason IS NULL THEN 'success' WHEN status = 'open'
     THEN CASE WHEN {_member("status = 'error'")} = 1 THEN 'error' ELSE 'cancelled' END
     WHEN {_member(f"(status = 'undo_failed' OR {IS_UNKNOWN})")} = 1 THEN 'undo_failed'
     ELSE 'undone' END"""
-_END_GROUPS = f"""UPDATE tasc_job SET outcome = {_GROUP_END}, unsettled = 3
+_END_GROUPS = f"""UPDATE tasc_job SET outcome = {_GROUP_END}, to_settle = 3
     WHERE id {among(f"SELECT id {_READY_GROUPS}")}"""
-_JUST_ENDED = f"""{NAMESPACE} AND unsettled = 3 AND status IN ('open', 'undoing')
+_JUST_ENDED = f"""{NAMESPACE} AND to_settle = 3 AND status IN ('open', 'undoing')
     AND handler IS NULL AND outcome IS NOT NULL"""
 _FIND_UNKNOWN = f"""UPDATE tasc_job SET unknown = 1
     WHERE grp {among(f"SELECT id FROM tasc_job WHERE {_JUST_ENDED} AND outcome = 'undo_failed'")}
@@ -117,11 +117,11 @@ _LONGEST_RETENTION = _member("TRUE", "max(retention)")
 _CLOSE_GROUPS = f"""UPDATE tasc_job SET {move_to("outcome")}, ended = {NOW},
     purge_at = CASE WHEN outcome <> 'undo_failed'
         THEN {purge_time("outcome", _LONGEST_RETENTION)} END,
-    unsettled = CASE WHEN {HAS_DEPENDANTS} THEN 3 END WHERE {_JUST_ENDED}"""
+    to_settle = CASE WHEN {HAS_DEPENDANTS} THEN 3 END WHERE {_JUST_ENDED}"""
 
-_CLEAR_MARKS = f"""UPDATE tasc_job SET unsettled = CASE WHEN unsettled = 3 THEN 1 END
-    WHERE {NAMESPACE} AND unsettled >= 2"""
-_ANY_MARK = f"SELECT 1 FROM tasc_job WHERE {NAMESPACE} AND unsettled = 1 LIMIT 1"
+_CLEAR_MARKS = f"""UPDATE tasc_job SET to_settle = CASE WHEN to_settle = 3 THEN 1 END
+    WHERE {NAMESPACE} AND to_settle >= 2"""
+_ANY_MARK = f"SELECT 1 FROM tasc_job WHERE {NAMESPACE} AND to_settle = 1 LIMIT 1"
 
 SETTLE = (
     *(_TAKE_BATCH, *_CLOSE_EDGES, _CANCEL_DEPENDANTS, _NOTE_FAILURES, _STOP_MEMBERS, _ADMIT),

@@ -43,7 +43,7 @@ def _delete_keys(condition: str) -> str:
 
 
 _MAY_RETRY = f"{THE_JOB} AND grp IS NULL AND {STATUS} IN ('error', 'cancelled')"
-_AFRESH = "outcome = NULL, ended = NULL, purge_at = NULL, unsettled = 1"
+_AFRESH = "outcome = NULL, ended = NULL, purge_at = NULL, to_settle = 1"
 RETRY = (
     _delete_keys(f"job = (SELECT id FROM tasc_job WHERE {_MAY_RETRY}) AND {KEY_HAS_LAPSED}"),
     f"""UPDATE tasc_job_edge SET state = 'open'
@@ -61,6 +61,13 @@ RESUME = (
     AND {STATUS} = 'undo_failed' AND handler IS NOT NULL""",
     f"""UPDATE tasc_job SET {move_to("'undoing'")}, {_AFRESH} WHERE {_UNDO_FAILED} RETURNING 1""",
 )
+REVIVABLE: dict[tuple[str, ...], str] = {
+    RETRY: f"SELECT history FROM tasc_job WHERE {_MAY_RETRY}",
+    RESUME: f"SELECT history FROM tasc_job WHERE {_UNDO_FAILED}",
+}
+"""For each of these, a job's history if it would apply. Nothing else adds to such a history."""
+HISTORY = f"SELECT history FROM tasc_job WHERE {THE_JOB}"
+
 DISMISS = (
     f"""UPDATE tasc_job SET purge_at = {purge_time("'error'")} WHERE {_UNDO_FAILED} RETURNING 1""",
 )

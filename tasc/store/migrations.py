@@ -1,0 +1,277 @@
+"""The tables of tasks and jobs, as numbered steps. A store's format is the number of its last step.
+
+A new store takes every step, and an older one those that it lacks, all in one transaction.
+
+To change a table, or what a record may hold, append a step. Never edit one that has been released.
+A client reads the format only as it connects, so a step that changes what a write means must also
+make the earlier statement fail, as a renamed column does. That client then connects anew, and
+refuses the store.
+"""
+
+import textwrap
+from typing import NamedTuple
+
+from tasc.store import dialects
+
+
+class Step(NamedTuple):
+    title: str
+    on_both: tuple[str, ...] = ()
+    then_on_postgres: tuple[str, ...] = ()
+    then_on_sqlite: tuple[str, ...] = ()
+
+
+_TASKS = Step(
+    "Tasks, their log, and the sessions of nodes",
+    on_both=(
+        "CREATE TABLE tasc_format (version INTEGER NOT NULL)",
+        "INSERT INTO tasc_format VALUES (1)",
+        """CREATE TABLE tasc_record (
+    namespace TEXT NOT NULL, key TEXT NOT NULL, version BIGINT NOT NULL, value TEXT NOT NULL,
+    PRIMARY KEY (namespace, key))""",
+        """CREATE TABLE tasc_log (
+    namespace TEXT NOT NULL, rev BIGINT NOT NULL, written BIGINT NOT NULL,
+    token TEXT NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (namespace, rev))""",
+        """CREATE TABLE tasc_session (
+    namespace TEXT NOT NULL, id TEXT NOT NULL, expires DOUBLE PRECISION NOT NULL,
+    cursor BIGINT NOT NULL, holds_lock BOOLEAN NOT NULL,
+    PRIMARY KEY (namespace, id))""",
+    ),
+)
+
+_OWN_SCHEDULES = Step("A task's records may hold a schedule of its own")
+
+# Release 0.2 made these tables at their first use, so a store of format 1 or 2 may have some.
+_HISTORIES_AND_JOBS = Step(
+    "Run histories, rates, activity and durable jobs",
+    on_both=(
+        """CREATE TABLE IF NOT EXISTS tasc_run (
+    namespace TEXT NOT NULL, task TEXT {bytewise} NOT NULL, failed INTEGER NOT NULL,
+    number BIGINT NOT NULL, scheduler TEXT {bytewise} NOT NULL, position BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (namespace, task, failed, number))""",
+        # Its condition is always true. It keeps the planner from using it to look up one task.
+        """CREATE INDEX IF NOT EXISTS tasc_run_newest
+    ON tasc_run (namespace, scheduler, failed, position) WHERE position >= 0""",
+        """CREATE TABLE IF NOT EXISTS tasc_run_ended (
+    namespace TEXT NOT NULL, task TEXT {bytewise} NOT NULL, ended DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (namespace, task))""",
+        "CREATE INDEX IF NOT EXISTS tasc_run_oldest ON tasc_run_ended (namespace, ended)",
+        """CREATE TABLE IF NOT EXISTS tasc_rate (
+    namespace TEXT NOT NULL, scheduler TEXT NOT NULL, booked_until DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (namespace, scheduler))""",
+        """CREATE TABLE IF NOT EXISTS tasc_activity (
+    namespace TEXT NOT NULL, slot BIGINT NOT NULL, runs BIGINT NOT NULL,
+    failures BIGINT NOT NULL, timed BIGINT NOT NULL, lateness DOUBLE PRECISION NOT NULL,
+    waiting BIGINT NOT NULL, stored_waiting BIGINT NOT NULL,
+    PRIMARY KEY (namespace, slot))""",
+        """CREATE TABLE IF NOT EXISTS tasc_job_format (
+    version INTEGER NOT NULL, oldest INTEGER NOT NULL)""",
+        "INSERT INTO tasc_job_format SELECT 1, 1 WHERE NOT EXISTS (SELECT 1 FROM tasc_job_format)",
+        """CREATE TABLE IF NOT EXISTS tasc_job (
+    id {id} PRIMARY KEY, namespace TEXT NOT NULL, pool TEXT NOT NULL, handler TEXT,
+    status TEXT NOT NULL, priority INTEGER NOT NULL, due DOUBLE PRECISION NOT NULL,
+    first_due DOUBLE PRECISION NOT NULL, deadline DOUBLE PRECISION,
+    claim INTEGER NOT NULL DEFAULT 0, owner TEXT, outcome TEXT, ended DOUBLE PRECISION,
+    attempts INTEGER NOT NULL DEFAULT 0, error TEXT, own_attempts INTEGER, own_error TEXT,
+    lost INTEGER NOT NULL DEFAULT 0, suspect INTEGER NOT NULL DEFAULT 0,
+    grp {id}, on_error TEXT, undo INTEGER NOT NULL, doubt INTEGER NOT NULL DEFAULT 0,
+    abandoned TEXT NOT NULL DEFAULT '', abandoned_until DOUBLE PRECISION, unknown INTEGER,
+    reason TEXT, unsettled INTEGER, retention DOUBLE PRECISION, purge_at DOUBLE PRECISION,
+    history TEXT NOT NULL, options TEXT, takes TEXT, args TEXT, result TEXT
+) {vacuumed_eagerly}""",
+        """CREATE TABLE IF NOT EXISTS tasc_job_edge (
+    parent {id} NOT NULL, child {id} NOT NULL, must_succeed INTEGER NOT NULL, state TEXT NOT NULL,
+    PRIMARY KEY (parent, child))""",
+        """CREATE TABLE IF NOT EXISTS tasc_job_key (
+    namespace TEXT NOT NULL, pool TEXT NOT NULL, key TEXT NOT NULL, job {id} NOT NULL,
+    PRIMARY KEY (namespace, pool, key))""",
+        """CREATE TABLE IF NOT EXISTS tasc_job_pool (
+    namespace TEXT NOT NULL, pool TEXT NOT NULL, paused INTEGER NOT NULL DEFAULT 0,
+    cluster_size INTEGER, rate DOUBLE PRECISION, burst DOUBLE PRECISION,
+    tokens DOUBLE PRECISION, filled DOUBLE PRECISION,
+    keep DOUBLE PRECISION, retention DOUBLE PRECISION,
+    PRIMARY KEY (namespace, pool))""",
+        # All but `member`, `listed` and `ended` hold no job that is over, and so stay small.
+        # A statement uses one only if it has the same condition: see `tasc.durable.sql.phrases`.
+        """CREATE INDEX IF NOT EXISTS tasc_job_ready
+    ON tasc_job (namespace, pool, suspect, priority DESC, due, id) WHERE status = 'waiting'""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_timed ON tasc_job (namespace, due)
+    WHERE (status = 'delayed' OR status = 'retrying' OR status = 'reschedule')""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_held ON tasc_job (namespace, pool, owner)
+    WHERE status = 'doing'""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_blocked ON tasc_job (namespace, pool)
+    WHERE status = 'blocked'""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_deadline ON tasc_job (namespace, deadline)
+    WHERE deadline IS NOT NULL AND outcome IS NULL AND status <> 'doing'""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_unsettled ON tasc_job (namespace, unsettled)
+    WHERE unsettled IS NOT NULL""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_member ON tasc_job (grp, status)
+    WHERE grp IS NOT NULL""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_owed ON tasc_job (grp, id)
+    WHERE undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoing')
+    AND (result IS NOT NULL OR (undo = 2 AND (doubt = 1 OR abandoned <> '')))""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_listed ON tasc_job (namespace, pool, status, id)
+    WHERE status <> 'waiting' AND status <> 'doing' AND lost >= 0""",
+        """CREATE INDEX IF NOT EXISTS tasc_job_ended ON tasc_job (namespace, purge_at)
+    WHERE purge_at IS NOT NULL""",
+        "CREATE INDEX IF NOT EXISTS tasc_job_edge_child ON tasc_job_edge (child, state)",
+        "CREATE INDEX IF NOT EXISTS tasc_job_key_job ON tasc_job_key (job)",
+    ),
+    then_on_postgres=(
+        # Its usual order of text does not keep a task's records together. The namespace is
+        # collated too, so that a statement fits either this or the primary key. Given the choice,
+        # and statistics from a nearly empty table, the planner walks the wrong one.
+        """CREATE INDEX IF NOT EXISTS tasc_record_order
+    ON tasc_record (namespace COLLATE "C", key COLLATE "C")""",
+    ),
+)
+
+_KEYS_OF_FUNCTIONS = Step(
+    "A key belongs to its function, a purge remembers failures, and a namespace has one clock",
+    on_both=(
+        # These shut out the nodes and clients of earlier releases that are still connected.
+        "ALTER TABLE tasc_log RENAME COLUMN written TO bytes_written",
+        "ALTER TABLE tasc_job RENAME COLUMN unsettled TO to_settle",
+        "UPDATE tasc_job_format SET version = 4, oldest = 4",
+        """CREATE TABLE tasc_job_unsuccessful (
+    id {id} PRIMARY KEY, namespace TEXT NOT NULL, purged DOUBLE PRECISION NOT NULL)""",
+        "CREATE INDEX tasc_job_unsuccessful_purged ON tasc_job_unsuccessful (namespace, purged)",
+        "CREATE TABLE tasc_clock (namespace TEXT NOT NULL PRIMARY KEY, kind TEXT NOT NULL)",
+        """INSERT INTO tasc_clock (namespace, kind)
+    SELECT namespace, 'real' FROM tasc_log
+    UNION SELECT namespace, 'real' FROM tasc_job
+    UNION SELECT namespace, 'real' FROM tasc_job_pool""",
+    ),
+    then_on_postgres=(
+        """ALTER TABLE tasc_job_key
+    ADD COLUMN function TEXT NOT NULL DEFAULT '', ADD COLUMN module TEXT NOT NULL DEFAULT ''""",
+        """UPDATE tasc_job_key SET function = regexp_replace(handler, '^.*[.]', '')
+    FROM tasc_job WHERE tasc_job.id = tasc_job_key.job AND handler IS NOT NULL""",
+        """ALTER TABLE tasc_job_key DROP CONSTRAINT tasc_job_key_pkey,
+    ADD PRIMARY KEY (namespace, pool, key, function, module)""",
+    ),
+    then_on_sqlite=(
+        "ALTER TABLE tasc_job_key RENAME TO tasc_job_key_before",
+        """CREATE TABLE tasc_job_key (
+    namespace TEXT NOT NULL, pool TEXT NOT NULL, key TEXT NOT NULL, job TEXT NOT NULL,
+    function TEXT NOT NULL DEFAULT '', module TEXT NOT NULL DEFAULT '',
+    PRIMARY KEY (namespace, pool, key, function, module))""",
+        # The `rtrim` takes off every character but a dot, and so leaves all up to the last one.
+        """INSERT INTO tasc_job_key (namespace, pool, key, job, function)
+    SELECT k.namespace, k.pool, k.key, k.job,
+        coalesce(substr(handler, length(rtrim(handler, replace(handler, '.', ''))) + 1), '')
+    FROM tasc_job_key_before AS k LEFT JOIN tasc_job ON tasc_job.id = k.job""",
+        "DROP TABLE tasc_job_key_before",
+        "CREATE INDEX tasc_job_key_job ON tasc_job_key (job)",
+    ),
+)
+
+STEPS = [_TASKS, _OWN_SCHEDULES, _HISTORIES_AND_JOBS, _KEYS_OF_FUNCTIONS]
+
+
+def latest_format() -> int:
+    return len(STEPS)
+
+
+def for_sqlite(found_format: int) -> list[str]:
+    """The statements that a store of this format lacks. An empty one has format 0."""
+    statements: list[str] = []
+    for number, step in enumerate(STEPS[found_format:], found_format + 1):
+        statements += [*step.on_both, *step.then_on_sqlite, _set_format(number)]
+    return statements
+
+
+_SCRIPT = """\
+-- Brings a tasc store to format {latest}, from an empty database or from any earlier format.
+-- It is one statement, so it takes effect whole or not at all. It may be applied again.
+DO $$
+DECLARE
+    callers_path TEXT := current_setting('search_path');
+    callers_patience TEXT := current_setting('lock_timeout');
+    home TEXT;
+    found_format INTEGER := 0;
+    stray_table TEXT;
+    live_node TEXT;
+    earlier_tables OID[];
+    wanted RECORD;
+BEGIN
+    -- Another may be migrating it, however long that takes.
+    PERFORM set_config('lock_timeout', '0', TRUE);
+    PERFORM pg_advisory_xact_lock({lock});
+    PERFORM set_config('lock_timeout', callers_patience, TRUE);
+
+    SELECT schemaname INTO home FROM pg_tables
+    WHERE tablename = 'tasc_format' AND schemaname = ANY (current_schemas(FALSE))
+    ORDER BY array_position(current_schemas(FALSE), schemaname) LIMIT 1;
+    IF home IS NOT NULL THEN
+        SELECT max(version) INTO found_format FROM tasc_format;
+        IF found_format = {latest} THEN
+            RETURN;
+        ELSIF found_format > {latest} THEN
+            RAISE object_in_use USING MESSAGE = format(
+                'the store has format %s, which is from a later tasc', found_format);
+        END IF;
+        SELECT relname INTO stray_table FROM pg_class
+        WHERE relname IN ('tasc_run', 'tasc_job') AND pg_table_is_visible(oid)
+        AND relnamespace <> CAST(quote_ident(home) AS REGNAMESPACE);
+        IF FOUND THEN
+            RAISE object_not_in_prerequisite_state USING MESSAGE = format(
+                '%s is not in the schema %s; move all tasc_ tables there', stray_table, home);
+        END IF;
+        PERFORM set_config('search_path', quote_ident(home), TRUE);
+
+        -- No node can open a session between this look and the commit.
+        LOCK TABLE tasc_session IN EXCLUSIVE MODE;
+        SELECT coalesce(r.value, s.id) INTO live_node FROM tasc_session AS s
+        LEFT JOIN tasc_record AS r ON r.namespace = s.namespace AND r.key = s.id || E'\\tsession'
+        WHERE s.expires > {now}
+        AND NOT (s.holds_lock AND {lock_may_be_free});
+        IF FOUND THEN
+            RAISE object_in_use USING MESSAGE = format(
+                'node %s of an older tasc is running; stop it, and apply this again', live_node);
+        END IF;
+    END IF;
+    earlier_tables := ARRAY(SELECT oid FROM pg_class WHERE relname ~ '^tasc_');
+
+{steps}
+
+    -- Whoever could use the store can use its new tables.
+    FOR wanted IN
+        SELECT added.relname, rights.privilege_type,
+            CASE rights.grantee WHEN 0 THEN 'PUBLIC'
+                ELSE quote_ident(pg_get_userbyid(rights.grantee)) END AS grantee
+        FROM pg_class AS model, pg_class AS added,
+            aclexplode(coalesce(model.relacl, acldefault('r', model.relowner))) AS rights
+        WHERE model.oid = to_regclass('tasc_record') AND found_format > 0
+        AND added.relnamespace = model.relnamespace AND added.relkind = 'r'
+        AND added.relname ~ '^tasc_' AND added.oid <> ALL (earlier_tables)
+    LOOP
+        EXECUTE format('GRANT %s ON %I TO %s',
+            wanted.privilege_type, wanted.relname, wanted.grantee);
+    END LOOP;
+    PERFORM set_config('search_path', callers_path, TRUE);
+END $$;"""
+
+
+def script_for_postgres() -> str:
+    """What a node sends, and what `tasc schema` prints."""
+    steps = "\n\n".join(_for_postgres(number, step) for number, step in enumerate(STEPS, 1))
+    return _SCRIPT.format(
+        **dialects.POSTGRES,
+        latest=latest_format(),
+        lock=dialects.lock_number("tasc "),  # Earlier releases made their tables under it too.
+        steps=textwrap.indent(steps, "    "),
+    )
+
+
+def _for_postgres(number: int, step: Step) -> str:
+    statements = [*step.on_both, *step.then_on_postgres, _set_format(number)]
+    body = "".join(f"{each};\n" for each in statements).format_map(dialects.POSTGRES)
+    heading = f"-- Step {number}. {step.title}."
+    return f"{heading}\nIF found_format < {number} THEN\n{textwrap.indent(body, '    ')}END IF;"
+
+
+def _set_format(number: int) -> str:
+    return f"UPDATE tasc_format SET version = {number}"

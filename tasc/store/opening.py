@@ -1,0 +1,133 @@
+"""Opening a store: who may use it, and bringing its tables up to date.
+
+A manual clock would run and purge real work early, so `tasc_clock` says whose each namespace is.
+The first to store a task or a job takes it, and reading takes nothing. A real-time client may join
+a manual clock, as a test's own clients and worker processes do. A real-time node takes it for good.
+"""
+
+import math
+import time
+from typing import NamedTuple
+
+from supervisors import Clock
+from tasc.errors import StoreError
+from tasc.settings.store_url import StoreUrl
+from tasc.store import migrations, sql
+from tasc.store.database import Database
+
+GRACE_SECONDS = 1.0
+"""For the server to notice that a node has just been killed."""
+MAX_LEASE_WAIT = 30.0
+_POLL_SECONDS = 0.05
+
+
+class _OlderNode(NamedTuple):
+    session: str
+    name: str
+    lease_ends: float
+    lease_left: float
+    holds_lock: bool
+
+
+def open_database(
+    url: StoreUrl, namespace: str, timeout: float, clock: Clock | None, waits_its_turn: bool
+) -> Database:
+    """Raises `StoreError` for what only a person can mend, and `OSError` for the rest.
+
+    With `waits_its_turn`, the wait for other users of a SQLite file is fair and has no timeout.
+    """
+    database = _connect(url, timeout, waits_its_turn)
+    try:
+        if _is_manual(clock):
+            _refuse_if_real(database, namespace)
+        _migrate(database)
+        database.begin_work()
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
+    if url.file is not None:
+        from tasc.store.sqlite import SqliteDatabase
+
+        return SqliteDatabase(url, timeout, waits_its_turn)
+    from tasc.store.postgres import PostgresDatabase
+
+    return PostgresDatabase(url, timeout)
+
+
+# Migrating
+
+
+def _migrate(database: Database) -> None:
+    while database.read_format() < migrations.latest_format():
+        if database.has_table("tasc_session"):
+            _await_end_of_older_nodes(database)
+        database.migrate()
+
+
+def _await_end_of_older_nodes(database: Database) -> None:
+    """A node that was killed may look alive until its lease ends. One that renews it is alive."""
+    began = time.monotonic()
+    first_seen: dict[str, float] = {}
+    while nodes := _older_nodes(database):
+        is_past_grace = time.monotonic() - began > GRACE_SECONDS
+        for node in nodes:
+            has_renewed = first_seen.setdefault(node.session, node.lease_ends) != node.lease_ends
+            if has_renewed or (is_past_grace and node.lease_left > MAX_LEASE_WAIT):
+                raise _refusal_beside(node, database.url, is_certain=has_renewed or node.holds_lock)
+        time.sleep(_POLL_SECONDS)
+
+
+def _older_nodes(database: Database) -> list[_OlderNode]:
+    rows = database.read(sql.OLDER_SESSIONS, {"format": migrations.latest_format()})
+    return [
+        _OlderNode(session, name or session, ends, float(left), bool(holds_lock))
+        for session, name, ends, left, holds_lock, may_be_free in rows
+        if not (may_be_free and database.has_lost_its_lock(session))
+    ]
+
+
+def _refusal_beside(node: _OlderNode, url: StoreUrl, is_certain: bool) -> StoreError:
+    remedy = "stop it and every other older node, and then start this one"
+    if not is_certain:
+        remedy += f". If it was killed, its lease ends in {math.ceil(node.lease_left)}s"
+    return StoreError(
+        f"{url} must be migrated to format {migrations.latest_format()}, but node {node.name} "
+        f"of an older tasc is using it; {remedy}"
+    )
+
+
+# Whose time it is
+
+
+def take_namespace(database: Database, namespace: str, clock: Clock | None, is_node: bool) -> None:
+    """Before storing anything in it. Raises `StoreError`."""
+    values = {"namespace": namespace, "kind": "manual" if _is_manual(clock) else "real"}
+    found = database.read(sql.READ_CLOCK, values)
+    if is_node and not _is_manual(clock) and found != [("real",)]:
+        database.write([(sql.SET_CLOCK, values)], None)
+    elif not found:
+        database.write([(sql.SET_CLOCK_IF_FIRST, values)], None)
+    if _is_manual(clock):
+        _refuse_if_real(database, namespace)
+
+
+def _is_manual(clock: Clock | None) -> bool:
+    # A clock that is only set off from real time leaves its timers to the system.
+    return clock is not None and type(clock).drives is not Clock.drives
+
+
+def _refuse_if_real(database: Database, namespace: str) -> None:
+    found_format = database.read_format()
+    if found_format == migrations.latest_format():
+        is_real = database.read(sql.READ_CLOCK, {"namespace": namespace}) == [("real",)]
+    else:
+        is_real = found_format > 0  # An older tasc wrote it, and a test must not migrate that.
+    if is_real:
+        raise StoreError(
+            f"{database.url} has been used in real time, and a manual clock would run and purge "
+            "its work early; use `with tasc.testing.running(rt)`, store=None, or a new store"
+        )
