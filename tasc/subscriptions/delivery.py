@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pykka
 
@@ -20,15 +20,26 @@ from supervisors.lowlevel import (
     tell_past_limit,
     wake_all,
 )
-from tasc.errors import InvalidSetting, TascError
+from tasc.errors import BacklogFull, InvalidSetting, TascError
 from tasc.settings.options import check_timeout
 from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
 from tasc.subscriptions.receiver import Receiver, Source
-from tasc.subscriptions.subscription import Delivery
+from tasc.subscriptions.subscription import DEFAULT_BUFFER, Delivery
 
 _EMPTY: deque[Any] = deque(maxlen=0)  # A deque is heavy, and many mailboxes never need one.
 _NO_ENTRY = object()
 _DETACHED_LOCK = fork_safe_lock()  # Detached mailboxes get no messages, so they can share one.
+
+
+class _Gap(NamedTuple):
+    """Marks lost messages in a mailbox. It is no `Lagged`, since a task may emit one of those."""
+
+    missed: int
+    is_readers: bool
+    """True if the reader fell behind, and false if the node could not get them from its store."""
+
+
+_ONE_DROPPED = _Gap(1, is_readers=True)
 
 
 def key_of(subscriber: object) -> object:
@@ -84,14 +95,18 @@ class ActorSubscription(Receiver):
         if not self.is_open:
             return
         delivery = self.delivery
-        if delivery.buffer is not None and len(self._backlog) >= delivery.buffer:
+        buffer = delivery.buffer
+        if buffer is not None and len(self._backlog) >= (buffer or DEFAULT_BUFFER):
             self.note_gap(1)
             return
+        if delivery.events:
+            message = Emitted(self._source.name, task_id, seq, message)
         try:
-            if delivery.events:
+            if self._missed:
                 self._tell_of_gap(self.key.tell)
-                message = Emitted(self._source.name, task_id, seq, message)
-            self.key.tell(message)
+                tell_past_limit(self.key, message)  # The `Lagged` may have taken its place.
+            else:
+                self.key.tell(message)
         except MailboxFull:
             self.note_gap(1)
         except pykka.ActorDeadError:
@@ -99,13 +114,15 @@ class ActorSubscription(Receiver):
 
     def notify(self, notice: TaskFailed | Stopped) -> None:
         is_final = isinstance(notice, TaskFailed) and (notice.evicted or not self.is_admitted)
-        if self.delivery.events or is_final:
-            tell = functools.partial(tell_past_limit, self.key)
-            self._tell_of_gap(tell)
-            tell(notice)
+        is_told = self.delivery.events or is_final
+        if self._missed and (is_told or isinstance(notice, Stopped)):
+            self._tell_of_gap(functools.partial(tell_past_limit, self.key))
+        if is_told:
+            tell_past_limit(self.key, notice)
 
     def note_gap(self, missed: int) -> None:
-        self._missed += missed
+        if not self.delivery.accepts_losses:
+            self._missed += missed
         super().note_gap(missed)
 
     def end(self, reason: Reason) -> None:
@@ -117,9 +134,9 @@ class ActorSubscription(Receiver):
         self._source.unsubscribe(self)
 
     def _tell_of_gap(self, tell: Callable[[object], object]) -> None:
-        if (missed := self._missed) and self.delivery.events:
-            tell(Lagged(missed))
-            self._missed -= missed
+        missed = self._missed
+        tell(Lagged(missed))
+        self._missed -= missed
 
 
 class MailboxSubscription(Receiver):
@@ -133,8 +150,8 @@ class MailboxSubscription(Receiver):
         Receiver.__init__(self, source, task_id, delivery)
         self._queue = _EMPTY
         self._spared = _EMPTY
-        """Notices that were older than a dropped message, and the `Lagged` among them."""
-        # A reader must not get between a drop and its `Lagged`.
+        """Notices that were older than a dropped message, and the gaps among them."""
+        # A reader must not get between a drop and its gap.
         self._lock = _DETACHED_LOCK if detached else guarded(threading.Lock())
 
     def get(self, timeout: float | None = None) -> Any:
@@ -171,8 +188,8 @@ class MailboxSubscription(Receiver):
             self._put(notice, is_message=False)
 
     def note_gap(self, missed: int) -> None:
-        if self.delivery.events:
-            self._put(Lagged(missed), is_message=False)
+        if not self.delivery.accepts_losses:
+            self._put(_Gap(missed, is_readers=False), is_message=False)
         super().note_gap(missed)
 
     def _has_news(self) -> bool:
@@ -186,22 +203,44 @@ class MailboxSubscription(Receiver):
         # Read before the queue, or a last message that comes with the end would be missed.
         has_ended = self.end_reason is not None
         with self._lock:
-            if self._spared or self._queue:
-                return (self._spared or self._queue).popleft()
-        if has_ended:
+            entries = self._spared or self._queue
+            entry = entries.popleft() if entries else _NO_ENTRY
+            if type(entry) is _Gap and self._queue and not self.delivery.events:
+                # Else a reader that stays behind might get nothing but errors.
+                self._spare(self._queue.popleft())
+        if type(entry) is _Gap:
+            if self.delivery.events:
+                return Lagged(entry.missed)
+            raise self._error_at(entry)
+        if entry is _NO_ENTRY and has_ended:
             raise self._final_error()
-        return _NO_ENTRY
+        return entry
+
+    def _error_at(self, gap: _Gap) -> BacklogFull:
+        if gap.is_readers:
+            cause = f"its reader fell {DEFAULT_BUFFER:,} behind"
+            remedy = "pass buffer=None to keep them all, or buffer=N to keep only the newest"
+        else:
+            cause = "this node could not read them from the store, or that was restored"
+            remedy = "pass events=True to get a tasc.Lagged in place of this error"
+        return BacklogFull(
+            f"{gap.missed:,} message(s) of {self.subject} were lost here, since {cause}; "
+            f"read on for the later ones, or {remedy}"
+        )
 
     def _put(self, entry: object, is_message: bool = True) -> None:
         buffer, lost = self.delivery.buffer, False
         with self._lock:
             if self._queue is _EMPTY:
                 self._queue = deque()
-            if is_message and buffer is not None and len(self._queue) >= buffer:
-                # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
-                for _ in range(len(self._queue) - buffer + 1):
-                    lost |= self._drop_oldest()
-            self._queue.append(entry)
+            if not is_message:
+                _append_joining_gaps(self._queue, entry)
+            else:
+                if buffer is not None and len(self._queue) >= (buffer or DEFAULT_BUFFER):
+                    # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
+                    for _ in range(len(self._queue) - (buffer or DEFAULT_BUFFER) + 1):
+                        lost |= self._drop_oldest()
+                self._queue.append(entry)
         if lost:
             super().note_gap(1)
         if self._waiters:
@@ -210,13 +249,21 @@ class MailboxSubscription(Receiver):
     def _drop_oldest(self) -> bool:
         """Make room. Says whether that cost a message."""
         oldest = self._queue.popleft()
-        if not self.delivery.events:
+        if self.delivery.accepts_losses:
             return True
+        is_message = type(oldest) is Emitted if self.delivery.events else type(oldest) is not _Gap
+        self._spare(_ONE_DROPPED if is_message else oldest)
+        return is_message
+
+    def _spare(self, entry: object) -> None:
         if self._spared is _EMPTY:
             self._spared = deque()
-        spared, is_message = self._spared, type(oldest) is Emitted
-        entry = Lagged(1) if is_message else oldest
-        if type(entry) is Lagged and spared and type(spared[-1]) is Lagged:
-            entry = Lagged(spared.pop().missed + entry.missed)
-        spared.append(entry)
-        return is_message
+        _append_joining_gaps(self._spared, entry)
+
+
+def _append_joining_gaps(entries: deque[Any], entry: object) -> None:
+    if type(entry) is _Gap and entries and type(entries[-1]) is _Gap:
+        last = entries[-1]
+        entries[-1] = _Gap(last.missed + entry.missed, last.is_readers or entry.is_readers)
+    else:
+        entries.append(entry)

@@ -17,6 +17,9 @@ class _All:
 ALL: Hashable = _All()
 """Stands for every task of a scheduler, present and future."""
 
+DEFAULT_BUFFER = 10_000
+_NOT_GIVEN = 0  # Nobody can give it, since a buffer holds at least one message.
+
 
 def _buffer_size(value: object) -> object:
     return None if value is None else or_never(count(1), None)(value)
@@ -25,8 +28,14 @@ def _buffer_size(value: object) -> object:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delivery:
     events: bool = option(flag, False)
-    buffer: int | None = option(_buffer_size, 10_000)
+    buffer: int | None = option(_buffer_size, _NOT_GIVEN)
+    """`None` has no limit. Any other limit is `buffer or DEFAULT_BUFFER`."""
     replay: bool = option(flag, False)
+
+    @property
+    def accepts_losses(self) -> bool:
+        """A subscriber that chose its buffer, and asked for no events, is not told of a gap."""
+        return self.buffer != _NOT_GIVEN and not self.events
 
 
 class DeliveryOptions(TypedDict, total=False):
@@ -55,6 +64,7 @@ class Subscription(Generic[Message]):
         """The next message. Raises `TimeoutError`, or after the last one `TaskEnded`.
 
         If the task ended badly, that is `InitFailed` or `TaskEvicted` instead.
+        At a gap it raises `BacklogFull` once, unless `buffer` or `events` was given.
         """
         raise NotImplementedError
 

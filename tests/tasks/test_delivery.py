@@ -155,19 +155,69 @@ def test_an_actor_that_is_behind_loses_no_notice(rt, clock, inbox):
     assert inbox.received() == [1, TaskFailed("job", "a", "run", error, True)]
 
 
-@pytest.mark.in_memory
-@pytest.mark.parametrize(("delivery", "kept"), [({}, 10_000), ({"buffer": None}, 10_005)])
-def test_the_buffer_holds_ten_thousand_by_default(rt, clock, delivery, kept):
-    start(rt)
-    inbox = Inbox().start()
-    mailbox = rt.schedule("job", "a", **delivery)
-    rt.schedule("job", "a", subscriber=inbox.ref, **delivery)
-    go_on = inbox.stall(clock)
-    for _ in range(10_005):
+def emit(rt, clock, times):
+    for _ in range(times):
         rt.trigger("job", "a")
     clock.advance()
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize(("buffer", "kept"), [(10_000, 10_000), (None, 10_005)])
+def test_a_subscriber_that_chose_its_buffer_gets_messages_alone(rt, clock, buffer, kept):
+    start(rt)
+    inbox = Inbox().start()
+    mailbox = rt.schedule("job", "a", buffer=buffer)
+    rt.schedule("job", "a", subscriber=inbox.ref, buffer=buffer)
+    go_on = inbox.stall(clock)
+    emit(rt, clock, 10_005)
     go_on.set()
-    assert len(unread(mailbox)) == len(inbox.received()) == kept
+    rt.stop_task("job", "a")
+    assert len(list(mailbox)) == len(inbox.received()) == kept
+
+
+@pytest.mark.in_memory
+def test_by_default_a_reader_ten_thousand_behind_gets_an_error_and_can_read_on(rt, clock):
+    start(rt)
+    reader, with_events = rt.schedule("job", "a"), rt.schedule("job", "a", events=True)
+    emit(rt, clock, 10_005)
+    with pytest.raises(tasc.BacklogFull, match=r"5 message.* 10,000 behind.*buffer=None"):
+        list(reader)
+    assert unread(with_events) == [Lagged(5), *emitted(*range(6, 10_006))]
+    emit(rt, clock, 3)
+    assert reader.get(0) == 6
+    with pytest.raises(tasc.BacklogFull, match="2 message"):
+        reader.get(0)
+    assert (unread(reader), reader.dropped) == (list(range(9, 10_009)), 7)
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_by_default_an_actor_is_told_of_a_gap_before_the_next_message_or_at_the_end(
+    rt, clock, goes_on
+):
+    start(rt)
+    inbox = Inbox().start()
+    rt.schedule("job", "a", subscriber=inbox.ref)
+    go_on = inbox.stall(clock)
+    emit(rt, clock, 10_005)
+    go_on.set()
+    assert inbox.received() == list(range(1, 10_001))
+    emit(rt, clock, int(goes_on))
+    rt.stop_task("job", "a")
+    assert inbox.received()[10_000:] == [Lagged(5), *[10_006] * goes_on]
+
+
+def test_a_gap_that_a_store_reports_is_raised_in_its_place(rt, clock):
+    start(rt, play(count, ("continue", Lagged(7), 2)), types=[Lagged])
+    reader = rt.schedule("job", "a")
+    clock.advance("1s")
+    reader.note_gap(1)
+    reader.note_gap(2)
+    clock.advance("2s")
+    assert reader.get(0) == 1
+    with pytest.raises(tasc.BacklogFull, match=r"3 message.*from the store.*events=True"):
+        reader.get(0)
+    assert unread(reader) == [Lagged(7), 3]
 
 
 @pytest.mark.parametrize("call", ["schedule", "subscribe"])
