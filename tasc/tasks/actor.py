@@ -14,6 +14,7 @@ from tasc.execution.call import UNFINISHED, tidied
 from tasc.tasks import outcomes, planning
 from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour
 from tasc.tasks.callbacks import Callback, Phase, close_instance
+from tasc.tasks.checkpoint import SCALARS, Checkpoint, Checkpoints
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, Pooled, checked, overrides
 from tasc.tasks.results import read_init, read_run
@@ -44,6 +45,7 @@ class TaskActor(Actor):
         self._call: Callback | None = None
         self._owner_token: object = None
         self._timer: Timer | None = None
+        self._checkpoints: Checkpoints | None = None
 
     @property
     def run_status(self) -> str | None:
@@ -237,9 +239,13 @@ class TaskActor(Actor):
         else:
             if on_wall_clock:
                 start_at += env.now() - now
-            instance, args = self._instance, (task.id, state.value)
+            instance, value = self._instance, state.value
             function = None if instance is None else instance.run
-            call = Callback(env, task, self, instance, "run", function, args, None, start_at, due)
+            args = (task.id, value)
+            kept = None if type(value) in SCALARS else self._checkpoint(value)
+            call = Callback(
+                env, task, self, instance, "run", function, args, None, start_at, due, kept
+            )
             if env.executor.abandoned or not self._is_open or env.may_hold_runs:
                 self._submit(call)
             else:  # All that `_submit` would do, without its cost on every run.
@@ -267,7 +273,23 @@ class TaskActor(Actor):
         """A stuck task has no instance. Its call has no function, and `_submit` refuses it."""
         env, instance = self._env, self._instance
         function, now = getattr(instance, phase, None), env.now()
-        return Callback(env, self._task, self, instance, phase, function, args, request, now)
+        task = self._task
+        kept = None if phase == "setup" else self._checkpoint(task.state.value)
+        return Callback(env, task, self, instance, phase, function, args, request, now, None, kept)
+
+    def _checkpoint(self, value: object) -> Checkpoint | None:
+        checkpoints = self._checkpoints
+        if checkpoints is None:  # Most tasks never need one, and there may be a million.
+            env = self._env
+            if not env.shares_states or type(value) in SCALARS:
+                return None
+            checkpoints = self._checkpoints = Checkpoints(env.now, env.spec.calls_a_function)
+        return None if value is checkpoints.constant else checkpoints.take(value)
+
+    def _restore_state(self, call: Callback) -> None:
+        """Undo what a call whose result does not count has done to the state."""
+        if call.checkpoint is not None:
+            self._task.state.restore_value(call.checkpoint.restored(call.abandoned))
 
     def _submit(self, call: Callback) -> None:
         if (refusal := self._env.refusal(self._task)) is not None:
@@ -357,6 +379,7 @@ class TaskActor(Actor):
 
     def _take_preparation(self, call: Callback, result: Any) -> None:
         if isinstance(call.request, Join):
+            self._checkpoints = None  # What it knew of the state may no longer hold.
             outcomes.joined(self._env, self._task, call.request, result)
         elif call.phase == "factory":
             self._take_instance(result)
@@ -368,6 +391,7 @@ class TaskActor(Actor):
 
     def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
         env, task, instance = self._env, self._task, self._instance
+        self._restore_state(call)
         if call.abandoned:
             self._instance, self._is_open = None, False
         elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
@@ -402,6 +426,7 @@ class TaskActor(Actor):
         self._set_timer(None)
         if call is not None:
             call.cancel(reason)
+            self._restore_state(call)
             if call.abandoned:
                 return
             is_open = call.leaves_instance_open

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from supervisors.lowlevel import Reason, safe_repr
 from tasc.execution.call import UNFINISHED, Call, CallInfo
 from tasc.tasks.behaviour import TascBehaviour
+from tasc.tasks.checkpoint import Checkpoint
 from tasc.tasks.env import TaskEnv
 from tasc.tasks.instance import Hosted, overrides
 from tasc.tasks.task import Task, TaskRequest, TaskRunner
@@ -59,7 +60,7 @@ class TaskCall(Call):
 class Callback(TaskCall):
     """A call whose outcome the task's actor waits for. If abandoned, it closes the instance."""
 
-    __slots__ = ("_actor", "_instance", "reason", "request", "start_at", "was_due")
+    __slots__ = ("_actor", "_instance", "checkpoint", "reason", "request", "start_at", "was_due")
     reason: Reason
     """Why it was abandoned."""
 
@@ -75,6 +76,7 @@ class Callback(TaskCall):
         request: TaskRequest | None = None,
         start_at: float = 0.0,
         due: float | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         # What `Call.__init__` does, spelt out since every run comes through here.
         self.executor, self.function, self.args = env.executor, function, args
@@ -83,6 +85,8 @@ class Callback(TaskCall):
         self.cancelled = self.abandoned = False
         self._env, self._actor, self._instance = env, actor, instance
         self.task, self.phase, self.request = task, phase, request
+        self.checkpoint = checkpoint
+        """Of the state that it is given, if no store keeps that."""
         self.start_at = start_at
         """When a run should have started, on the monotonic clock."""
         self.due, self.was_due = due, due is not None

@@ -52,6 +52,8 @@ class TaskEnv:
     """True if a run may have to pass the starter."""
     is_local: bool
     """True if no store is involved."""
+    shares_states: bool
+    """True if a call gets the only copy of its state: no store and no other process has one."""
     system: ActorSystem
     now: Callable[[], float]
     """The system's monotonic clock."""

@@ -75,6 +75,7 @@ class Scheduler:
         self.env = TaskEnv(
             has_plain_delay=not self.rules.default.schedule.can_miss and not spec.settings.jitter,
             is_local=is_local,
+            shares_states=is_local and not spec.settings.uses_processes,
             may_hold_runs=rate is not None or not is_local,
             now=execution.system.clock.monotonic,
             timers=execution.system.timers,

@@ -140,6 +140,12 @@ class SchedulerSpec:
         return self.has_trivial_factory and self.behaviour.init in BUILTIN_INITS and not has_setup
 
     @property
+    def calls_a_function(self) -> bool:
+        """True if its `run` is that of `periodic`, which hands on the state's parts alone."""
+        is_ours = getattr(self.behaviour.run, "__module__", None) == TascBehaviour.__module__
+        return is_ours and self.behaviour.init in BUILTIN_INITS and not self.has_own_factory
+
+    @property
     def has_trivial_factory(self) -> bool:
         """True if making an instance runs no user code, and so needs no worker or timeout."""
         kind: Any = self.factory

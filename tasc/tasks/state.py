@@ -140,6 +140,11 @@ class TaskState:
     def forget_detached(self) -> None:
         self.detached = False
 
+    def restore_value(self, value: object) -> None:
+        if self.args is self.value:  # As for a plain function, which a revival gives them again.
+            self.args = value
+        self.value = value
+
     def replace_message(self, stored: object) -> None:
         """Deliver the copy that came back from the store, as every other node does."""
         self.message = stored
