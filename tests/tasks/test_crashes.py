@@ -51,14 +51,14 @@ def test_the_next_run_comes_at_its_time_or_after_a_doubling_backoff_if_that_is_l
     ("settings", "waits"),
     [
         ({}, [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30]),
-        ({"backoff": "1m"}, [60] * 11),
+        ({"backoff": "1m"}, [60, 120, 240, *[480] * 8]),
     ],
 )
-def test_the_backoff_ends_at_thirty_seconds_unless_it_starts_higher(rt, clock, settings, waits):
+def test_the_backoff_ends_at_thirty_seconds_or_eight_times_the_first(rt, clock, settings, waits):
     run = Spy(fail, clock)
     start(rt, run, interval="1ms", evict_after=12, **settings)
     rt.schedule("job", "a")
-    clock.advance("1h")
+    clock.advance("2h")
     assert [round(run.times[n + 1] - run.times[n], 3) for n in range(11)] == waits
 
 

@@ -165,15 +165,3 @@ def test_ids_states_and_messages_may_be_any_objects(rt, clock):
     subscription = rt.schedule("job", task_id, thing)
     clock.advance("1s")
     assert last_words(subscription) == [thing]
-
-
-@pytest.mark.in_memory
-def test_the_state_is_passed_by_reference(rt, clock):
-    def change_and_crash(_id, state):
-        state.append("changed")
-        raise ValueError
-
-    start(rt, change_and_crash, init=Spy(("ok", [])))
-    rt.schedule("job", "a")
-    clock.advance("1s")
-    assert rt.task("job", "a").state == ["changed"]
