@@ -61,7 +61,9 @@ class Tail(tasc.TascBehaviour[dict[str, int], Any]):
             line = log.readline()
         if not line.endswith(b"\n"):
             return ("continue", state)
-        state["offset"] += len(line)  # In place, so that a crash below does not repeat the line.
+        state["offset"] += len(line)  # A crash below undoes this, so the retry reads the same line.
+        if tasc.current().attempt > 1:
+            return ("continue", {"unparsed": line.decode(errors="replace").strip()}, state)
         return ("continue", json.loads(line), state)
 
 

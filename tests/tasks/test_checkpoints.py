@@ -108,12 +108,10 @@ def test_a_failed_init_changes_nothing(rt, clock):
 
 
 def test_a_run_that_is_cancelled_as_its_task_lingers_changes_nothing(rt, clock):
-    start(rt, popping(slow(60, goes_on)), init=play(with_todo, "nochange"), linger="1h")
+    start(rt, popping(slow(60, goes_on)), init=with_todo, linger="1h")
     with rt.schedule("job", "a"):
         clock.advance("2s")
-    clock.advance()
-    rt.schedule("job", "a")
-    rt.pause("job", "a")
+        assert rt.task("job", "a").status == "running"
     clock.advance()
     assert rt.task("job", "a").state == {"todo": [1, 2, 3]}
 
