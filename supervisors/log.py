@@ -100,7 +100,7 @@ class Log:
 
         if _structlog_is_configured():
             return structlog.get_logger(self._name).bind(**fields)
-        return structlog.stdlib.BoundLogger(self._logger, [_render_for_logging], fields)
+        return structlog.stdlib.BoundLogger(self._logger, [render_for_logging], fields)
 
     def wants(self, level: int) -> bool:
         """False if an event of this level would surely be thrown away."""
@@ -151,7 +151,7 @@ class Log:
 
     def _write_to_logging(self, level: int, event: str, fields: dict[str, Any], at: float) -> None:
         # Not through structlog: a child that is forked during its import would hang on that lock.
-        (line,), options = _render_for_logging(self._logger, "", {"event": event, **fields})
+        (line,), options = render_for_logging(self._logger, "", {"event": event, **fields})
         error = options.get("exc_info")
         exc_info = None if error is None else (type(error), error, error.__traceback__)
         record = self._logger.makeRecord(self._name, level, __file__, 0, line, (), exc_info)
@@ -171,7 +171,7 @@ def _structlog_is_configured() -> bool:
     return is_configured is not None and bool(is_configured())
 
 
-def _render_for_logging(
+def render_for_logging(
     logger: logging.Logger, _method: str, event: MutableMapping[str, Any]
 ) -> tuple[tuple[str], dict[str, Any]]:
     exc_info = event.pop("exc_info", None)

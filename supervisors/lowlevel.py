@@ -32,7 +32,7 @@ from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
 from supervisors.forks import after_fork, fork_safe_lock
 from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
 from supervisors.locks import guarded
-from supervisors.log import Log, log_queue
+from supervisors.log import Log, log_queue, render_for_logging
 from supervisors.signatures import signature_of
 from supervisors.supervision.base import ChildExit
 from supervisors.supervision.child import Child
@@ -80,6 +80,7 @@ __all__ = [
     "one_line",
     "printable",
     "release_frames",
+    "render_for_logging",
     "run_or_repair",
     "run_shielded",
     "safe_repr",

@@ -12,6 +12,7 @@ from tasc.execution.blocking import off_the_loop
 from tasc.jobs.pool import Pool
 from tasc.schedules.own import ScheduleOptions, read_changes, read_own
 from tasc.settings import names, options
+from tasc.settings.runtime import StandIn, store_for
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks.history import Run, check_reading
@@ -52,15 +53,23 @@ class Client:
     """
 
     def __init__(self, store: str, *, namespace: str = "tasc", types: Sequence[type] = ()) -> None:
-        from tasc.engine.stored import Stored  # Here, so that `import tasc` stays quick.
-
-        namespace = options.read_one("namespace", namespace, options.text)
-        types = options.read_one("types", types, options.storable_types)
-        self._own = Stored(read_url(store), namespace, types)
+        self._namespace = options.read_one("namespace", namespace, options.text)
+        self._types = options.read_one("types", types, options.storable_types)
+        self._url = read_url(store).pinned()
+        self._in_use = self._open(store_for(self._url))
 
     @property
     def _stored(self) -> Stored:
-        return self._own
+        wanted = store_for(self._url)  # Asked each time, since a test may have put in its own.
+        opened, stored = self._in_use
+        if opened != wanted:
+            _, stored = self._in_use = self._open(wanted)
+        return stored
+
+    def _open(self, store: StandIn) -> tuple[StandIn, Stored]:
+        from tasc.engine.stored import Stored  # Here, so that `import tasc` stays quick.
+
+        return store, Stored(store.url, self._namespace, self._types, store.clock)
 
     def __repr__(self) -> str:
         return f"<Client of {self._stored.jobs.url}>"
@@ -192,7 +201,7 @@ class RuntimeClient(Client):
 
     @property
     def _stored(self) -> Stored:
-        return self._present_store()  # Asked each time, since a test may have put in its own.
+        return self._present_store()
 
     def _name_of(self, scheduler: SchedulerName) -> str:
         return self._known_name_of(scheduler) or super()._name_of(scheduler)

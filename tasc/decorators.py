@@ -9,14 +9,18 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 from supervisors.lowlevel import signature_of
 from tasc.config.declared import DeclaredScheduler
 from tasc.errors import InvalidSetting
+from tasc.execution.blocking import is_on_a_loop
+from tasc.execution.call import CallInfo, running_call
+from tasc.execution.deferred import check_not_generator
+from tasc.jobs.group import destination
 from tasc.jobs.handlers import misfit
 from tasc.jobs.job import Job
-from tasc.jobs.ordering import Jobs
+from tasc.jobs.ordering import KEY_OPTIONS, Jobs, is_durable
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import FUNCTION_OPTIONS, JobOptions, JobSettings
 from tasc.settings import names, options
-from tasc.tasks.behaviour import TascBehaviour, periodic
-from tasc.tasks.settings import accepts, scheduler_spec
+from tasc.tasks.behaviour import TascBehaviour, periodic_through
+from tasc.tasks.settings import accepts, check_units, scheduler_spec
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,13 +39,15 @@ class Queuer(Generic[P, T]):
         self._function, self._pool, self._given = function, pool, given
 
     def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
-        self._check(args, kwargs)
-        return self._pool().queue(self._function, args, kwargs, **self._given)
+        function = self._fitting(args, kwargs)
+        target, placement = destination(self._pool())
+        return target.queue(function, args, kwargs, **self._given | placement)
 
     async def aqueue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
         """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
-        self._check(args, kwargs)
-        return await self._pool().aqueue(self._function, args, kwargs, **self._given)
+        function = self._fitting(args, kwargs)
+        target, placement = destination(self._pool())
+        return await target.aqueue(function, args, kwargs, **self._given | placement)
 
     def using(
         self, *, after: Jobs = None, after_done: Jobs = None, **options: Unpack[JobOptions]
@@ -51,10 +57,46 @@ class Queuer(Generic[P, T]):
         given = {name: each for name, each in links.items() if each is not None}
         return Queuer(self._function, self._pool, {**self._given, **given, **options})
 
-    def _check(self, args: Any, kwargs: Any) -> None:
-        if (problem := misfit(self._function, len(args), kwargs)) is not None:
-            call = f"{self._function.__name__}{signature_of(self._function)}"
+    def for_run(self, run: CallInfo) -> Queuer[P, T]:
+        """Its job is due when the run was, and a run that is repeated queues no second one."""
+        declared = names.noted(self._function, "tasc_options")
+        given: dict[str, Any] = {} if "delay" in declared else {"at": run.due}
+        if is_durable(self._pool()) and declared.keys().isdisjoint(KEY_OPTIONS):
+            given["once"] = run.key
+        return self.using(**given)
+
+    def _fitting(self, args: Any, kwargs: Any) -> Callable[..., Any]:
+        """The function under all its decorators, if it takes these arguments."""
+        function = names.outermost(self._function)
+        if (problem := misfit(function, len(args), kwargs)) is not None:
+            call = f"{self._function.__name__}{signature_of(function)}"
             raise InvalidSetting("args", ..., f"give what {call} takes ({problem})")
+        return function
+
+
+class DueCall:
+    """What a decorated function's task does when it is due: it calls it, or queues its job."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DueCall, (names.outermost(self._function),)  # Only that can be found by its name.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = names.outermost(self._function)
+        queuer = names.noted(function, "tasc_queuer")
+        if queuer is None:
+            return function(*args, **kwargs)
+        queuer = queuer.for_run(running_call.get().info())
+        if is_on_a_loop():
+            return _without_result(queuer.aqueue(*args, **kwargs))
+        queuer.queue(*args, **kwargs)
+        return None
+
+
+async def _without_result(queueing: Coroutine[Any, Any, object]) -> None:
+    await queueing  # The job is no message for the task's subscribers.
 
 
 class JobFunction(Protocol[P, R_co, T]):
@@ -85,8 +127,10 @@ def declare_scheduler(
     is_class = isinstance(subject, type) and issubclass(subject, TascBehaviour)
     if not is_class:
         _check_is_function(subject)
+        check_units(settings)
+        names.note_definition(subject)
     spec = scheduler_spec(
-        subject if is_class else periodic(subject),
+        subject if is_class else periodic_through(subject, DueCall(subject)),
         subject.__qualname__ if name is None else name,
         factory,
         {"timeout": DEFAULT_TIMEOUT, **settings},
@@ -105,19 +149,17 @@ def _has_own_signature(wrapper: Callable[..., Any]) -> bool:
 def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
     """By name: the function, and those among its options. Raises `InvalidSetting`."""
     _check_is_function(function)
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InvalidSetting("function", function, "a generator would never be run; use return")
+    options.read_one("function", function, check_not_generator)
     for option in given.keys() & _FOR_ONE_JOB:
         raise InvalidSetting(
             option, ..., f"it is for one job; pass it to {function.__name__}.using"
         )
     by_name = {key for key in FUNCTION_OPTIONS if isinstance(given.get(key), str)}
     options.read(JobSettings, {key: given[key] for key in given if key not in by_name})
-    name = options.read_one(
-        "name", function.__qualname__ if name is None else name, options.plain_name
-    )
+    name = names.dotted_path(function) if name is None else name
+    options.read_one("name", name, options.plain_name)
     others = (each for each in map(given.get, FUNCTION_OPTIONS) if inspect.isfunction(each))
-    named = {names.noted(each, "tasc_handler") or each.__qualname__: each for each in others}
+    named = {names.of_job(each): names.innermost(each) for each in others}
     return {name: function} | {key: each for key, each in named.items() if "<lambda>" not in key}
 
 
@@ -127,7 +169,9 @@ def make_queueable(
     """It stays the function that it was, so that it can be called, inspected and pickled."""
     names.note(function, "tasc_handler", name)
     names.note(function, "tasc_options", given)
+    names.note_definition(function)
     queuer = Queuer[Any, Any](function, pool, {})
+    names.note(function, "tasc_queuer", queuer)
     vars(function).update(queue=queuer.queue, aqueue=queuer.aqueue, using=queuer.using)
 
 

@@ -92,7 +92,7 @@ class UnknownJob(TascError, LookupError):
 
 
 class BacklogFull(TascError):
-    """The pool has `max_backlog` jobs without a worker. Nothing was queued."""
+    """A pool has `max_backlog` jobs and queued no more, or a subscription has lost messages."""
 
 
 class RemoteError(TascError):

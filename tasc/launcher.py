@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +18,15 @@ from tasc.engine.engine import Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution import hooks
 from tasc.execution.env import ExecutionEnv, default_node_name
-from tasc.jobs.transaction import FindTransaction, no_transaction
-from tasc.settings.runtime import RuntimeSettings
+from tasc.jobs.transaction import NO_TRANSACTIONS, Transactions
+from tasc.settings import names, options
+from tasc.settings.runtime import (
+    RuntimeSettings,
+    StandIn,
+    from_environment,
+    replace_store,
+    store_for,
+)
 from tasc.settings.store_url import StoreUrl
 from tasc.tasks.behaviour import keys_of
 from tasc.tasks.settings import check_loadable
@@ -34,9 +41,13 @@ _store_of_test: StoreUrl | None = None
 """In a worker process of a runtime under test, it stands in for the application's store."""
 
 
-def _use_store_of_test(url: StoreUrl | None) -> None:
+def _prepare_worker(named: StoreUrl | None, used: StoreUrl, is_under_test: bool) -> None:
+    """A worker process imports the application anew, and must use its node's store."""
     global _store_of_test
-    _store_of_test = url
+    if named is not None:
+        replace_store(named, StandIn(used))
+    if is_under_test:  # Django's URL, for one, follows from the name of the test's database.
+        _store_of_test = used
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,8 +56,9 @@ class Launcher:
     declarations: Declarations
     settings: RuntimeSettings
     clock: Clock | None = None
-    find_transaction: FindTransaction = no_transaction
-
+    transactions: Transactions = NO_TRANSACTIONS
+    new_services: Sequence[Callable[[Engine], Service]] = ()
+    """What a web framework runs beside each node."""
     is_under_test: bool = False
 
     def __post_init__(self) -> None:
@@ -71,33 +83,64 @@ class Launcher:
         """It exists before it starts, so that a `stop` during the start has something to stop."""
         with self._making:
             if self.engine is None:
-                settings, system = self.settings, ActorSystem(self.clock)
+                settings, clock, prepare_worker = self.settings, self.clock, None
+                if settings.store is not None:
+                    store, clock = self._store_in_use()
+                    settings = dataclasses.replace(settings, store=store)
+                    if store.pinned() != self._named_store:
+                        facts = self._named_store, store.pinned(), self.is_under_test
+                        prepare_worker = functools.partial(_prepare_worker, *facts)
+                system = ActorSystem(clock)
                 if callers_loop is not None:
                     system.loop.borrow(callers_loop)
                 node = settings.node or default_node_name()
-                use_store = functools.partial(_use_store_of_test, settings.store)
-                hooks = settings.setup, settings.around, use_store if self.is_under_test else None
+                hooks = settings.setup, settings.around, prepare_worker
                 env = ExecutionEnv(system, system.loop, node, self.runtime, *hooks)
                 self.engine = Engine(settings, env, self.ensure_stored, self.declarations)
             return self.engine
 
     def ensure_stored(self) -> Stored:
-        if self.settings.store is None:
-            raise TascError(
-                'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
-            )
-        url = _store_of_test or self.settings.store
+        url, clock = self._store_in_use()
         with self._making:
             if url not in self._stores:
                 from tasc.engine.stored import Stored
 
                 namespace, whole = self.settings.namespace, self.declarations.whole()
-                self._stores[url] = Stored(url, namespace, (), self.clock, self.find_transaction)
+                own = self.settings.store  # Any other stood in for a test, which is over.
+                self._stores = {key: each for key, each in self._stores.items() if key == own}
+                self._stores[url] = Stored(url, namespace, (), clock, self.transactions)
                 for pool in whole.pools.values():
                     self._learn(pool)
                 for scheduler in whole.schedulers.values():
                     self._learn(scheduler)
             return self._stores[url]
+
+    @property
+    def _named_store(self) -> StoreUrl | None:
+        """The one that the application's code or file names."""
+        store = self.declarations.named_store
+        return store and store.pinned()
+
+    def _store_in_use(self) -> StandIn:
+        if self.settings.store is None:
+            raise TascError(
+                'the runtime has no store; give it one, as in Runtime("sqlite:///tasc.db")'
+            )
+        engine = self.engine
+        if engine is not None and not engine.has_stopped:  # A node never changes its store.
+            return StandIn(engine.settings.store or self.settings.store, self.clock)
+        url, clock = store_for(_store_of_test or self.settings.store)
+        return StandIn(url, self.clock or clock)
+
+    def follow_environment(self) -> None:
+        """Before the start: `TASC_STORE` and `TASC_NODE` overrule the code, as they do a file."""
+        named, given = self.settings.store, from_environment()
+        read = options.read(RuntimeSettings, given)
+        changes = {key: getattr(read, key) for key in given}
+        self.settings = dataclasses.replace(self.settings, **changes)
+        self.declarations.use_runtime_settings(self.settings)
+        if named is not None and read.store is not None:
+            replace_store(named, StandIn(read.store.pinned()))
 
     def source(self) -> Engine | Stored:
         """What can be looked at now: the engine while it runs, and else the store."""
@@ -111,7 +154,12 @@ class Launcher:
         """That of the declared scheduler for which this class or function stands."""
         schedulers = self.declarations.whole().schedulers.items()
         return next(
-            (name for name, each in schedulers if key in keys_of(each.spec.behaviour)), None
+            (
+                name
+                for name, each in schedulers
+                if names.innermost(key) in keys_of(each.spec.behaviour)
+            ),
+            None,
         )
 
     # Starting
@@ -126,6 +174,7 @@ class Launcher:
     def check(self) -> Config:
         """All that is declared, after `setup` and those checks that had to wait for it."""
         hooks.set_up(self.settings.setup)
+        self.declarations.check_decorators()
         whole = self.declarations.whole()
         for declared in whole.schedulers.values():
             if declared.is_decorated:  # Only now is its function in its module.
@@ -146,7 +195,7 @@ class Launcher:
                 applying.subscribe(engine, self.declarations.whole())
 
     def _services(self, engine: Engine) -> list[Service]:
-        services: list[Service] = []
+        services = [new_service(engine) for new_service in self.new_services]
         if control := self.settings.control:
             from tasc.console.server import Server
 
@@ -187,6 +236,10 @@ class Launcher:
                 self._learn(declared)
                 if engine is not None:
                     run_shielded(engine.start_pool, declared.spec)
+
+    def check_pool_name(self, pool: str) -> None:
+        if self.engine is None or pool not in self.engine.pools:
+            self.declarations.check_pool_name(pool)
 
     def _running_engine(self) -> Engine | None:
         if (engine := self.engine) is None or engine.is_stopping or engine.env.is_inherited:

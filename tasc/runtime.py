@@ -151,6 +151,7 @@ class Runtime:
 
         def declare(function: F) -> F:
             handlers = decorators.handlers_of_job(function, name, options)
+            self._launcher.check_pool_name(pool)
             self._launcher.add_jobs(pool, handlers)
             own_name = next(iter(handlers))
             decorators.make_queueable(function, own_name, options, lambda: self._pool_for(pool))
@@ -263,7 +264,7 @@ class Runtime:
         """Start a scheduler, and return its name. It needs `interval` or `cron`, and `timeout`."""
         engine = self._started_engine
         engine.check_running()
-        spec = scheduler_spec(behaviour, name, factory, settings)
+        spec = scheduler_spec(behaviour, name, factory, self._with_defaults(settings))
         check_loadable(spec, engine.settings.setup)
         run_shielded(lambda: engine.start_scheduler(spec).backend.resume_stored())
         return spec.name
@@ -369,9 +370,12 @@ class Runtime:
 
     # Pools
 
-    def start_pool(self, name: str, size: int = 100, **settings: Unpack[PoolOptions]) -> Pool:
+    def start_pool(
+        self, name: str, size: int | None = None, **settings: Unpack[PoolOptions]
+    ) -> Pool:
         """Start a pool in the tree. It takes the settings of `Pool`, and can be `durable`."""
-        engine, spec = self._started_engine, pool_spec(name, {"size": size, **settings})
+        engine = self._started_engine
+        spec = pool_spec(name, settings if size is None else {"size": size, **settings})
         if spec.settings.durable:
             spec = engine.declarations.with_handlers(spec)
         return run_shielded(engine.start_pool, spec).pool
@@ -446,13 +450,17 @@ class Runtime:
             raise InvalidSetting(key, settings[key], f"it is given twice; keep only {value!r}")
 
         def declare(subject: F) -> F:
-            given = settings | {key: value}
+            given = self._with_defaults(settings | {key: value})
             self._launcher.add_scheduler(
                 decorators.declare_scheduler(subject, name, factory, given)
             )
             return subject
 
         return declare
+
+    def _with_defaults(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        """A web framework has defaults of its own for a scheduler's settings."""
+        return given
 
     def _pool_for(self, name: str) -> Pool:
         if self._launcher.declarations.would_be_durable(name):
@@ -469,7 +477,7 @@ class Runtime:
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
         self._stand_in = dataclasses.replace(
-            self._own, settings=settings, clock=clock, is_under_test=True
+            self._own, settings=settings, clock=clock, new_services=(), is_under_test=True
         )
         try:
             yield

@@ -71,7 +71,7 @@ def describe(path: str, config: Config, now: float) -> Iterator[str]:
         workers = "processes" if pool.settings.isolation == "process" else "workers"
         lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]
         if (handlers := pool.settings.handlers) is not None:
-            lines += [f"  durable  runs {', '.join(handlers.by_name or ()) or 'nothing'}"]
+            lines += [f"  durable  runs {', '.join(handlers.all_names()) or 'nothing'}"]
         if pool.settings.rate is not None:
             lines += [f"  rate     {pool.settings.rate}"]
     return (one_line(line, 1000) for line in lines)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from supervisors import Actor
 from supervisors.lowlevel import one_line, safe_repr
-from tasc.subscriptions.events import Emitted
+from tasc.log import log
+from tasc.subscriptions.events import Emitted, Lagged
 from tasc.values.jsonable import to_json
 
 MAX_LINE = 10_000
@@ -20,6 +21,8 @@ class Printer(Actor):
         self._on_closed = on_closed
 
     def on_receive(self, message: object) -> None:
+        if isinstance(message, Lagged):
+            log.warning("messages_not_printed", count=message.missed, remedy="read stdout faster")
         if not isinstance(message, Emitted):  # The log tells of the rest.
             return
         try:

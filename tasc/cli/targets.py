@@ -29,6 +29,7 @@ def open_runtime(target: str) -> Runtime:
     if launcher_of(found).engine is not None:
         remedy = 'start it only under `if __name__ == "__main__":`'
         raise ConfigError(printable(f"{target} was started by its import; {remedy}"))
+    launcher_of(found).follow_environment()
     return found
 
 

@@ -1,14 +1,17 @@
 """All that is declared for one runtime: by its file, its arguments and its decorators."""
 
 import dataclasses
-from collections import ChainMap
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
-from tasc.errors import InvalidSetting
+from tasc.errors import InvalidSetting, suggest
 from tasc.jobs.handlers import Handlers
-from tasc.jobs.settings import PoolSpec, pool_spec
+from tasc.jobs.settings import DURABLE_SIZE, PoolSpec, pool_spec
+from tasc.settings import names
+from tasc.settings.runtime import RuntimeSettings
+from tasc.tasks.behaviour import keys_of
 
 _TAKEN = 'another {} has this name; give one of the two another, as in name="other"'
 
@@ -17,12 +20,18 @@ class Declarations:
     def __init__(self, base: Config) -> None:
         self.base = base
         """What the file or the arguments declare."""
+        self.named_store = base.runtime.store
+        """It stays when the environment names another."""
         self._schedulers: dict[str, DeclaredScheduler] = {}
         self._subscribers: dict[str, DeclaredSubscriber] = {}
         self._pools: dict[str, DeclaredPool] = {}
         """Those that a decorator names, as they are while `base` does not have them."""
-        self._jobs: dict[str, dict[str, Callable[..., Any]]] = {}
+        self._jobs: dict[str, Handlers] = {}
         """By pool. Its handlers are a view of these, so that a running pool learns of new ones."""
+        self._functions: dict[str, Callable[..., Any]] = {}
+        """The decorated ones of all pools, by name."""
+        self.look_for_job: Callable[[str, str], object] | None = None
+        """Given a pool and the name of a job that it has no function for, it may add one."""
 
     def whole(self, base: Config | None = None) -> Config:
         """Raises `InvalidSetting` if a new `base` clashes with the decorators."""
@@ -40,6 +49,30 @@ class Declarations:
     def rebase(self, base: Config) -> None:
         self.base = base
 
+    def use_runtime_settings(self, settings: RuntimeSettings) -> None:
+        """Before the start. A runtime that gains a store gets durable pools, as if born with it."""
+        base, has_store = self.base, settings.store is not None
+        pools = base.pools
+        if has_store and base.runtime.store is None:
+            pools = {name: declare_pool(name, each.written, True) for name, each in pools.items()}
+        self.base = dataclasses.replace(base, runtime=settings, pools=pools)
+        self._pools = {name: self._new_pool(name) for name in self._pools}
+
+    def check_pool_name(self, pool: str) -> None:
+        """Where pools are declared, a misspelt one would run without its limits."""
+        known = self.base.pools
+        if known and pool != "default" and pool not in known:
+            problem = "it is not among the runtime's pools, so add it there or name one of those"
+            raise InvalidSetting("pool", pool, f"{problem}; {suggest(pool, known, 'pools')}")
+
+    def check_decorators(self) -> None:
+        """Raise `InvalidSetting` if one that stands above tasc's cannot be called."""
+        functions = [*self._functions.values()]
+        for scheduler in list(self._schedulers.values()):
+            functions += keys_of(scheduler.spec.behaviour)
+        for function in functions:
+            names.outermost(function)
+
     def add_subscriber(self, subscriber: DeclaredSubscriber) -> None:
         self._subscribers[str(subscriber.child.id)] = subscriber
 
@@ -53,27 +86,32 @@ class Declarations:
     def add_jobs(self, pool: str, functions: Mapping[str, Callable[..., Any]]) -> DeclaredPool:
         """Raises `InvalidSetting`, having added nothing."""
         declared = self.base.pools.get(pool) or self._pools.get(pool) or self._new_pool(pool)
-        listed = declared.spec.settings.handlers
-        for known in ((listed and listed.by_name) or {}, *self._jobs.values()):
-            for name, function in functions.items():
-                if known.get(name, function) is not function:
+        listed = declared.spec.settings.handlers or Handlers({})
+        for name, function in functions.items():
+            for known in listed.get(name), self._functions.get(name):
+                if known is not None and names.innermost(known) is not function:
                     raise InvalidSetting("name", name, _TAKEN.format("job"))
         if self.would_be_durable(pool):
             self.with_handlers(declared.spec)  # It raises if a setting is only for memory.
         if pool not in self._pools:
             self._pools[pool] = self._new_pool(pool)
-        self._jobs.setdefault(pool, {}).update(functions)
+        self._functions.update(functions)
+        for name, function in functions.items():
+            self._jobs_of(pool).add(name, function)
         return self._with_jobs(declared)
 
     def has_job(self, pool: str, name: str) -> bool:
-        return name in self._jobs.get(pool, ())
+        return pool in self._jobs and self._jobs[pool].get(name) is not None
 
     def with_handlers(self, spec: PoolSpec) -> PoolSpec:
         """The pool as a durable one that runs the decorated jobs too, those to come included."""
-        listed: Any = spec.settings.handlers and spec.settings.handlers.by_name
-        handlers = Handlers(ChainMap(self._jobs.setdefault(spec.name, {}), listed or {}))
+        look_for = self.look_for_job and functools.partial(self.look_for_job, spec.name)
+        handlers = self._jobs_of(spec.name).joined(spec.settings.handlers or Handlers({}), look_for)
         settings = dataclasses.replace(spec.settings, durable=True, handlers=handlers)
         return dataclasses.replace(spec, settings=settings)
+
+    def _jobs_of(self, pool: str) -> Handlers:
+        return self._jobs.get(pool) or self._jobs.setdefault(pool, Handlers({}))
 
     def _new_pool(self, name: str) -> DeclaredPool:
         return declare_pool(name, {}, self.base.runtime.store is not None)
@@ -85,9 +123,13 @@ class Declarations:
 
     def _with_jobs(self, pool: DeclaredPool) -> DeclaredPool:
         name = pool.spec.name
-        if pool.spec.settings.durable or (self._jobs.get(name) and self.would_be_durable(name)):
-            return dataclasses.replace(pool, spec=self.with_handlers(pool.spec))
-        return pool
+        spec = pool.spec
+        if not spec.settings.durable:
+            if name not in self._pools or not self.would_be_durable(name):
+                return pool
+            size: Any = pool.written.get("size", DURABLE_SIZE)
+            spec = dataclasses.replace(spec, settings=dataclasses.replace(spec.settings, size=size))
+        return dataclasses.replace(pool, spec=self.with_handlers(spec))
 
 
 def declare_pool(name: str, values: object, has_store: bool) -> DeclaredPool:

@@ -15,15 +15,13 @@ from tasc.execution import hooks
 from tasc.jobs.settings import DURABLE_SETTINGS, JOB_DEFAULTS, PoolSettings, pool_spec
 from tasc.schedules.own import SCHEDULE_KEYS, read_own
 from tasc.settings import options
-from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.runtime import RuntimeSettings, from_environment
 from tasc.settings.store_url import read_url
 from tasc.subscriptions.subscription import ALL, Delivery
 from tasc.tasks.behaviour import periodic
 from tasc.tasks.settings import Settings, check_loadable, check_units, scheduler_spec
 from tasc.tasks.table import MAX_ID
 from tasc.values.codec import Codec
-
-FROM_ENVIRONMENT = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
 def load(path: str | os.PathLike[str], store: Any = ..., is_reload: bool = False) -> Config:
@@ -54,15 +52,12 @@ def _keys_of(schema: type[Any]) -> list[str]:
 
 
 def _read_runtime(table: Table, store: Any, is_reload: bool) -> RuntimeSettings:
-    for key, variable in FROM_ENVIRONMENT.items():
-        if key == "store" and store is not ...:
-            table.values.pop(key, None)
-        elif value := os.environ.get(variable):
-            try:
-                options.read(RuntimeSettings, {key: value})
-            except InvalidSetting as error:
-                raise ConfigError(f"the variable {variable}: {error}") from None
-            table.values[key] = value
+    if store is not ...:
+        table.values.pop("store", None)
+    try:
+        table.values |= from_environment(has_own_store=store is not ...)
+    except InvalidSetting as error:
+        raise ConfigError(str(error)) from None
     written = table.read_settings(_keys_of(RuntimeSettings))
     if "setup" in written:
         table.values["setup"] = table.imported("setup", written["setup"])

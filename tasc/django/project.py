@@ -4,22 +4,21 @@ import contextlib
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import django.conf
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connection, transaction
 
 from supervisors import Clock
 from tasc.config.declared import Config
 from tasc.console import sockets
-from tasc.django import databases, settings
+from tasc.django import databases, outbox, settings
+from tasc.django.courier import Courier
 from tasc.errors import InvalidSetting
-from tasc.jobs.transaction import Transaction
 from tasc.launcher import Launcher
 from tasc.runtime import Runtime
 from tasc.settings.runtime import RuntimeSettings
-from tasc.settings.store_url import StoreUrl, read_url
+from tasc.settings.store_url import read_url
 
 
 class ProjectRuntime(Runtime):
@@ -34,26 +33,23 @@ class ProjectRuntime(Runtime):
         self._folder = tempfile.TemporaryDirectory()
         store = self._own.settings.store and read_url(f"sqlite:///{self._folder.name}/tasc.db")
         own = dataclasses.replace(self._own.settings, store=store, control=None, metrics=None)
-        return dataclasses.replace(self._own, settings=own, is_under_test=True)
+        return dataclasses.replace(self._own, settings=own, new_services=(), is_under_test=True)
 
     def _declare(self, config: Config, clock: Clock | None) -> None:
         super()._declare(config, clock)
         store, namespace = config.runtime.store, config.runtime.namespace
         sockets.keep_to_project(f"{store or django.conf.settings.SETTINGS_MODULE} {namespace}")
-        own_database = settings.default_store() if connection.vendor == "postgresql" else None
-        find = functools.partial(_find_transaction, own_database)
-        self._own = dataclasses.replace(self._own, find_transaction=find)
+        transactions = outbox.DjangoTransactions(namespace)
+        services = [Courier] if store else []
+        self._own = dataclasses.replace(self._own, transactions=transactions, new_services=services)
+
+    def _with_defaults(self, given: Mapping[str, object]) -> Mapping[str, object]:
+        return {**settings.scheduler_defaults(given), **given}
 
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
         with databases.lending_to_calls(), super()._standing_in(settings, clock):
             yield
-
-
-def _find_transaction(own_database: str | None, store: StoreUrl) -> Transaction | None:
-    if not connection.in_atomic_block:
-        return None
-    return Transaction(connection if store.secret == own_database else None, transaction.on_commit)
 
 
 try:

@@ -17,7 +17,11 @@ from django.utils.module_loading import import_string
 from tasc.django import databases
 from tasc.errors import InvalidSetting
 from tasc.settings import options
-from tasc.settings.runtime import RuntimeSettings
+from tasc.settings.runtime import RuntimeSettings, from_environment
+from tasc.settings.store_url import StoreUrl, read_url
+
+MAX_CONCURRENCY = 10
+"""Each run may well take a database connection, of which PostgreSQL has 100."""
 
 _KEYS = [*(field.name for field in dataclasses.fields(RuntimeSettings)), "pools"]
 _LIBPQ_NAMES = {"NAME": "dbname", "USER": "user", "HOST": "host", "PORT": "port"}
@@ -32,32 +36,57 @@ def read() -> dict[str, Any]:
     if not isinstance(given := getattr(settings, "TASC", {}), Mapping):
         raise InvalidSetting("TASC", ..., 'make it a dict, such as {"lease": "10s"}')
     options.check_names(given, _KEYS)
+    given = {**given, **from_environment()}
     around = given.get("around", ())
     if isinstance(around, list | tuple):
         around = [databases.with_fresh_connections, *map(_imported_at_need, around)]
     return {
         **given,
-        "store": given["store"] if "store" in given else default_store(),
+        "store": given["store"] if "store" in given else _default_store(),
         "setup": _Setup(_imported_at_need(given.get("setup")), {}),
         "around": around,
     }
 
 
-def default_store() -> str:
-    database = connection.settings_dict
+def _default_store() -> str:
     if connection.vendor == "postgresql":
-        parts = {name: database.get(key) for key, name in _LIBPQ_NAMES.items()}
-        parts |= {k: v for k, v in database["OPTIONS"].items() if k not in _NOT_FOR_LIBPQ}
-        parts["password"] = parts.pop("password", None) or database.get("PASSWORD")
-        if role := database["OPTIONS"].get("assume_role"):  # Or it could not use our tables.
-            escaped = re.sub(r"([\\\s])", r"\\\1", role)
-            parts["options"] = f"{parts.get('options', '')} -c role={escaped}".lstrip()
-        query = urlencode({k: v for k, v in parts.items() if v not in (None, "")}, quote_via=quote)
-        return f"postgresql://?{query}"
-    name = str(database["NAME"])
+        return _url_of(connection)
+    if connection.vendor not in ("sqlite", "unknown"):  # The latter is a project with no database.
+        problem = f"tasc cannot keep jobs in {connection.vendor}, and the hosts must share a store"
+        remedy = 'name one, as in TASC = {"store": "postgresql://…"}, or a SQLite file for one host'
+        raise InvalidSetting("store", ..., f"{problem}; {remedy}")
+    name = str(connection.settings_dict["NAME"])
     if connection.vendor == "sqlite" and name != ":memory:" and not name.startswith("file:"):
         return f"sqlite:///{Path(name).absolute().with_suffix('.tasc.sqlite3')}"
     return f"sqlite:///{Path(getattr(settings, 'BASE_DIR', '.')).absolute() / 'tasc.sqlite3'}"
+
+
+def is_the_store(database: Any, store: StoreUrl) -> bool:
+    if database.vendor != "postgresql" or store.file is not None:
+        return False
+    return _read_url(_url_of(database)).secret == store.secret
+
+
+_read_url = functools.lru_cache(read_url)
+
+
+def _url_of(postgres: Any) -> str:
+    database = postgres.settings_dict
+    parts = {name: database.get(key) for key, name in _LIBPQ_NAMES.items()}
+    parts |= {k: v for k, v in database["OPTIONS"].items() if k not in _NOT_FOR_LIBPQ}
+    parts["password"] = parts.pop("password", None) or database.get("PASSWORD")
+    if role := database["OPTIONS"].get("assume_role"):  # Or it could not use our tables.
+        escaped = re.sub(r"([\\\s])", r"\\\1", role)
+        parts["options"] = f"{parts.get('options', '')} -c role={escaped}".lstrip()
+    query = urlencode({k: v for k, v in parts.items() if v not in (None, "")}, quote_via=quote)
+    return f"postgresql://?{query}"
+
+
+def scheduler_defaults(given: Mapping[str, object]) -> dict[str, object]:
+    defaults: dict[str, object] = {"timezone": settings.TIME_ZONE or "UTC"}
+    if given.get("isolation") != "process_pool":  # Its default is the number of cores.
+        defaults["max_concurrency"] = MAX_CONCURRENCY
+    return defaults
 
 
 def _imported_at_need(function: Any) -> Any:

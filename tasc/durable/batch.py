@@ -1,9 +1,6 @@
 """Jobs on their way to the store: one, a group, or all of a `with pool.batch():` block."""
 
 import functools
-import sys
-import threading
-from contextvars import ContextVar
 from typing import Any, Self
 
 from tasc.durable.drafts import Draft, NewJob
@@ -11,12 +8,12 @@ from tasc.durable.drivers import Driver
 from tasc.durable.job import StoredFuture, StoredJob, future_of
 from tasc.durable.store import Holders, JobStore
 from tasc.durable.watcher import Watcher
-from tasc.execution.blocking import forbid_blocking, is_on_a_loop, off_the_loop
+from tasc.execution.blocking import forbid_blocking, off_the_loop
 from tasc.jobs.group_run import REPEATED
+from tasc.jobs.ordering import enter_block, leave_block, open_blocks
+from tasc.jobs.transaction import Parcel
 
 NEVER_STORED = "since its block was never stored"
-
-_open_batch: ContextVar["Batch | None"] = ContextVar("tasc_batch", default=None)
 
 
 class Commit:
@@ -43,15 +40,48 @@ class Commit:
 
     def store(self) -> None:
         """Inside a framework's transaction, the jobs exist only if that commits."""
+        if not self._join_transaction():
+            self._store(self.driver)
+
+    def _join_transaction(self) -> bool:
+        """Says whether there was one."""
         store = self._watcher.store
-        transaction = None if self.driver else store.find_transaction(store.url)
-        if transaction is None:
-            self._store(self.driver)
-        elif transaction.connection is None:
-            transaction.on_commit(functools.partial(self._store, None))
-        else:
-            self.driver = store.driver(transaction.connection, is_async=False)
-            self._store(self.driver)
+        if self.driver is not None or not self.draft.jobs or not store.transactions.depth():
+            return False
+        try:
+            connection = store.transactions.connection_to(store.url)
+            if connection is None:
+                self._post()
+            else:
+                self.driver = store.driver(connection, is_async=False)
+                self._store(self.driver)
+                store.transactions.on_commit(self._note_commit)
+        except BaseException:
+            self.drop()
+            raise
+        return True
+
+    def _note_commit(self) -> None:
+        for future, _ in self._futures:
+            future.on_committed()
+
+    def _post(self) -> None:
+        parcel = Parcel(self.draft.jobs[0].id, self.draft.to_text(), self._deliver)
+        if not self._watcher.store.transactions.post(parcel):
+            self._leave_to_a_node()
+        for future, wanted in self._futures:
+            future.is_posted = wanted is None  # One with a key may turn out to be another job.
+
+    def _deliver(self) -> None:
+        try:
+            self._tell(self._watcher.store.add(self.draft, may_be_there=True))
+        except BaseException:
+            self._leave_to_a_node()
+            raise
+
+    def _leave_to_a_node(self) -> None:
+        for future, _ in self._futures:
+            future.on_stored(future.id, is_committed=False)
 
     def _store(self, driver: Driver | None) -> None:
         store = self._watcher.store
@@ -64,7 +94,8 @@ class Commit:
 
     async def astore(self) -> None:
         if self.driver is None:
-            await off_the_loop(self.store)
+            if not await self._watcher.store.transactions.call_inside(self._join_transaction):
+                await off_the_loop(functools.partial(self._store, None))
         elif self.draft.jobs:
             try:
                 self._tell(await self._watcher.store.aadd_through(self.driver, self.draft))
@@ -94,8 +125,7 @@ class Batch:
     def __init__(self, watcher: Watcher, connection: object) -> None:
         self._watcher, self._connection = watcher, connection
         self.commit: Commit | None = None
-        self.outer: Batch | None = None
-        self.owner: object = None
+        self.depth = watcher.store.transactions.depth()
 
     def __enter__(self) -> Self:
         if self._connection is None:
@@ -115,30 +145,23 @@ class Batch:
 
     def _open(self, is_async: bool) -> Self:
         self.commit = new_commit(self._watcher, self._connection, is_async)
-        self.outer, self.owner = _open_batch.get(), _caller()
-        _open_batch.set(self)
+        enter_block(self)
         return self
 
     def _close(self, error: object) -> Commit | None:
         commit, self.commit = self.commit, None
-        _open_batch.set(self.outer)
+        leave_block(self)
         assert commit is not None
         return end_block(commit, self._watcher.store, error)
 
 
 def open_commit(store: JobStore) -> Commit | None:
     """That of the batch which the caller is inside, if there is one for this store."""
-    batch = _open_batch.get()
-    # A task that is started inside the block inherits its context, and may outlast it.
-    while batch is not None and batch.owner == _caller():
-        if (commit := batch.commit) is not None and commit.draft.topic == store.topic:
-            return commit
-        batch = batch.outer
+    for batch in open_blocks(Batch):
+        if batch.commit is not None and batch.commit.draft.topic == store.topic:
+            # A transaction that began inside the batch must decide the fate of its own jobs.
+            return batch.commit if batch.depth == store.transactions.depth() else None
     return None
-
-
-def _caller() -> object:
-    return sys.modules["asyncio"].current_task() if is_on_a_loop() else threading.get_ident()
 
 
 def new_commit(watcher: Watcher, connection: object, is_async: bool) -> Commit:

@@ -22,6 +22,7 @@ from tasc.jobs.lifecycle import ENDS, ERROR, RETRYING, UNDO_FAILED, JobStatus
 from tasc.jobs.next_attempt import leaves_doubt
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, PoolSpec
 from tasc.log import log
+from tasc.settings import names
 
 KEPT_SETTINGS = 256
 
@@ -45,6 +46,7 @@ class Consumer:
         self.ended = Counter[JobStatus]()
         self.is_closed = self.is_paused = self._is_claiming = self._is_cut_off = False
         self.idlers: Waiters = []
+        self._tellings: set[Callable[[], object]] = set()
         settings, terms = spec.settings, store.terms(spec.name)
         keep = KEEP_SECONDS if settings.keep is None else settings.keep
         self.keep = max(keep, spec.plain_job.retention or 0)
@@ -74,6 +76,9 @@ class Consumer:
 
     def end_claiming(self) -> None:
         self._is_claiming = False
+        self._wake_idlers()
+
+    def _wake_idlers(self) -> None:
         if self.idlers and self.is_idle():
             wake_all(self.idlers)
 
@@ -95,16 +100,31 @@ class Consumer:
 
     def forget(self, claim: Claim, status: JobStatus | None) -> None:
         """The store has its outcome, or with no status has taken the claim away."""
+        if status in ENDS:  # First, so that a stop sees either the claim or its telling.
+            self.note_end(claim.id, claim.name, status, claim.error)
         if self.held.get(claim.id) is claim:
             del self.held[claim.id]
-        if status in ENDS:
-            self.ended[status] += 1
 
     def note_paused(self, is_paused: bool) -> None:
         self.is_paused = is_paused
 
-    def count_end(self, status: JobStatus) -> None:
+    def note_end(self, id: str, name: str, status: JobStatus, error: BaseException | None) -> None:
+        """The store has the job's end. A handler may have asked to hear of that."""
         self.ended[status] += 1
+        on_end = names.noted(self._handlers.get(name), "tasc_on_end")
+        if on_end is not None:
+            tell = functools.partial(on_end, id, error)
+            self._tellings.add(tell)
+            self.executor.env.system.workers.submit(functools.partial(self._tell, tell))
+
+    def _tell(self, tell: Callable[[], object]) -> None:
+        try:
+            tell()
+        except Exception as error:
+            log.error("job_callback_failed", pool=self.name, exc_info=error)
+        finally:
+            self._tellings.remove(tell)
+            self._wake_idlers()
 
     def keep_only(self, in_store: Mapping[str, int]) -> list[Outcome]:
         """Square `held` with the claims that the store has for it. Returns those to give back."""
@@ -123,7 +143,7 @@ class Consumer:
         self._is_cut_off = True
 
     def is_idle(self) -> bool:
-        return not self._is_claiming and not self.held
+        return not self._is_claiming and not self.held and not self._tellings
 
     def wait_until_idle(self, seconds: float) -> bool:
         return block(self.idlers, self.is_idle, seconds)
@@ -160,7 +180,7 @@ class Consumer:
         elif claim.is_cut_off:
             self._report(outcomes.released(claim, call.has_begun, not call.abandoned))
         elif call.value:  # `reschedule_if` said yes.
-            self._report(outcomes.rescheduled(claim, claim.settings.backoff))
+            self._report(outcomes.rescheduled(claim, claim.settings.first_wait))
         else:  # An async `reschedule_if` said no on the event loop, and the job needs a worker.
             self.executor.submit(claim.make(Attempt(claim, asks=False)))
 
@@ -204,6 +224,7 @@ class Consumer:
 
     def _fail(self, call: Attempt, error: BaseException) -> None:
         claim: Claim = call.job
+        claim.error = error
         outcome = outcomes.failed(claim, error, call.has_begun, call.abandoned)
         if outcome.status is RETRYING:
             event = "undo_attempt_failed" if call.is_undo else "job_attempt_failed"

@@ -3,14 +3,15 @@
 from collections import ChainMap
 from collections.abc import Container, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
 from tasc.durable import values
-from tasc.durable.ids import new_id
+from tasc.durable.ids import new_id, read_id
 from tasc.errors import InvalidSetting
 from tasc.execution import hooks
+from tasc.jobs.attempt import running_job_id
 from tasc.jobs.handlers import Handlers, check_fit, misfit
 from tasc.jobs.job import Job
 from tasc.jobs.ordering import JobRequest, check_arguments, listed
@@ -21,6 +22,8 @@ from tasc.values.keys import key_part
 
 NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
 """The values of the column `undo`."""
+MUST_END, MUST_SUCCEED, MUST_HAVE_SUCCEEDED = range(3)
+"""Of an edge's parent. The last was surely stored, so if it is missing it has been purged."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
 _NO_OPTIONS = JobSettings()
 
@@ -42,6 +45,7 @@ class Dependency(Protocol):
         """Raises `ValueError` unless it is in this store, or among those about to be."""
 
     def is_known_success(self) -> bool: ...
+    def was_committed(self) -> bool: ...
 
 
 class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -66,17 +70,50 @@ class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     undo: int = 0
 
 
+class WantedKey(NamedTuple):
+    """The order of the fields is that of `tasc.durable.sql.queueing`."""
+
+    pool: str
+    key: str
+    function: str
+    """The last word of its function's name. A group has none."""
+    module: str
+    """The rest of that name, if it is known."""
+    job: str
+    predecessor: str | None = None
+    """The job that is queueing this one. If that holds the key, it hands it on."""
+
+
+class _Posted(msgspec.Struct, forbid_unknown_fields=True):
+    """A draft in an outbox. This is part of the store's format."""
+
+    jobs: list[NewJob]
+    edges: list[tuple[str | None, str, str, int]]
+    keys: list[WantedKey]
+
+
 @dataclass(slots=True, eq=False)
 class Draft:
     topic: object
     """Which store and namespace it is for."""
     jobs: list[NewJob] = field(default_factory=list)
     edges: list[tuple[str | None, str, str, int]] = field(default_factory=list)
-    """The holder of the key, the parent, the child, and whether the parent must succeed."""
-    keys: list[tuple[str, str, str]] = field(default_factory=list)
-    """The pool, the key and the job or group that wants it."""
+    """The holder of the key, the parent, the child, and what the parent must do."""
+    keys: list[WantedKey] = field(default_factory=list)
     nameable: MutableMapping[str, None] = field(default_factory=dict)
     """The jobs that a later one may depend on, since they are sure to be stored if it is."""
+
+    def to_text(self) -> str:
+        return to_text(_Posted(self.jobs, self.edges, self.keys))
+
+    @classmethod
+    def from_text(cls, topic: object, text: str) -> "Draft":
+        """Raises `ValueError`."""
+        try:
+            posted = msgspec.json.decode(text, type=_Posted)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"it is damaged, or from a later tasc ({error})") from None
+        return cls(topic, posted.jobs, posted.edges, posted.keys)
 
     def inside(self, outer: "Draft") -> None:
         """This draft will be absorbed by that one."""
@@ -84,7 +121,10 @@ class Draft:
 
     def add_group(self, pool: PoolTerms, settings: GroupSettings) -> NewJob:
         id = new_id()
-        holder = self._want_key(pool, settings.key, id, is_group=True)
+        holder = None
+        if settings.key is not None:
+            key = stored_key(pool, "group", settings.key)
+            holder = self._want(WantedKey(pool.name, key, "", "", id))
         group = NewJob(
             *(holder, id, pool.name, None, None, "open"),
             retention=settings.retention,
@@ -114,9 +154,9 @@ class Draft:
             return self.add_call(pool, function, args, kwargs)
         handler = options.read_one("function", function, pool.handlers.name_of)
         settings, stored_options, undo = _read_options(pool, given)
-        slots = list(zip(passed, self._ids("args", [*passed.values()]), strict=True))
-        needs = dict.fromkeys(self._ids("after_done", after_done), 0)
-        needs |= dict.fromkeys([*self._ids("after", after), *(id for _, id in slots)], 1)
+        needs = dict.fromkeys(self._needs("after_done", after_done), MUST_END)
+        needs |= self._needs("after", after) | self._needs("args", [*passed.values()])
+        slots = [(slot, job.id) for slot, job in passed.items()]
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
             kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
@@ -126,7 +166,7 @@ class Draft:
             remedy = f"have it take the job's own arguments ({problem})"
             raise InvalidSetting("undo_unknown", unknown, remedy)
         packed, id = _pack(pool, function, args, kwargs), new_id()
-        holder = self._want_key(pool, settings.key, id) if group is None else group.key_holder
+        holder = self._want_key(pool, handler, settings, id) if group is None else group.key_holder
         job = NewJob(
             *(holder, id, pool.name, handler, packed, "queued" if needs else None),
             *(settings.delay, settings.at, settings.priority, settings.deadline),
@@ -159,26 +199,40 @@ class Draft:
         yield self.jobs[start:]
 
     def _want_key(
-        self, pool: PoolTerms, key: object, id: str, is_group: bool = False
+        self, pool: PoolTerms, handler: str, settings: JobSettings, id: str
     ) -> str | None:
-        if key is None:
+        if settings.once is not None:
+            key, predecessor = stored_key(pool, "once", settings.once), None
+        elif settings.key is not None:
+            key, predecessor = stored_key(pool, "key", settings.key), read_id(running_job_id())
+        else:
             return None
-        self.keys.append((pool.name, stored_key(pool, key, is_group), id))
-        return id
+        function, module = pool.handlers.owner_of_keys(handler)
+        return self._want(WantedKey(pool.name, key, function, module, id, predecessor))
 
-    def _ids(self, option: str, value: object) -> list[str]:
+    def _want(self, key: WantedKey) -> str:
+        self.keys.append(key)
+        return key.job
+
+    def _needs(self, option: str, value: object) -> dict[str, int]:
+        """What each of these jobs and groups must do, by its id."""
+
         def read(dependency: object) -> str:
             if not isinstance(dependency, Dependency):
                 raise ValueError("a durable job can wait only for durable jobs and groups")
             return dependency.id_as_dependency(self.topic, self.nameable)
 
-        ids = [(options.read_one(option, each, read), each) for each in listed(value)]
-        # One that is known to have succeeded may have been purged, and is needed only for a result.
-        return [id for id, each in ids if option == "args" or not each.is_known_success()]
+        needs = {}
+        for each in listed(value):
+            id = options.read_one(option, each, read)
+            if option == "args" or not each.is_known_success():
+                needs[id] = MUST_HAVE_SUCCEEDED if each.was_committed() else MUST_SUCCEED
+        return needs
 
 
-def stored_key(pool: PoolTerms, key: Hashable, is_group: bool) -> str:
-    return "group " * is_group + key_part(options.read_one("key", key, pool.codec.identify))
+def stored_key(pool: PoolTerms, kind: Literal["key", "once", "group"], key: Hashable) -> str:
+    text = key_part(options.read_one("once" if kind == "once" else "key", key, pool.codec.identify))
+    return text if kind == "key" else f"{kind} {text}"
 
 
 def _pack(pool: PoolTerms, function: object, args: Any, kwargs: Any) -> str | None:

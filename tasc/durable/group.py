@@ -18,7 +18,7 @@ from tasc.jobs.group import QUEUED_ONCE, Group
 from tasc.jobs.group_run import NOT_OPEN, NOT_QUEUED
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import ERROR, PURGED, SUCCESS, UNDO_FAILED, JobStatus
-from tasc.jobs.ordering import JobRequest, check_member
+from tasc.jobs.ordering import JobRequest, check_member, enter_block, is_durable, leave_block
 from tasc.jobs.settings import GroupSettings
 from tasc.jobs.waiting import giving_way
 from tasc.settings import options
@@ -99,6 +99,9 @@ class StoredGroup(Group):
     def is_known_success(self) -> bool:
         return self._future.ended_as is SUCCESS
 
+    def was_committed(self) -> bool:
+        return self._future.was_committed
+
     def wait(self, timeout: float | None = None) -> bool:
         future = self._prepared(timeout, "wait()")
         if timeout != 0 and future.ended_as is None:
@@ -160,10 +163,12 @@ class StoredGroup(Group):
         self._future = GroupFuture(self._watcher, new.id, new.pool, self)
         commit.inform(self._future, new.key_holder)
         self._open = commit, new
+        enter_block(self)
         return self
 
     def _exit(self, error: BaseException | None) -> Commit | None:
         assert self._open is not None
+        leave_block(self)
         (commit, _), self._open = self._open, None
         try:
             if error is None:
@@ -172,6 +177,12 @@ class StoredGroup(Group):
             commit.drop()
             raise
         return end_block(commit, self._watcher.store, error)
+
+    def _options_for(self, pool: Any) -> dict[str, Any]:
+        if not is_durable(pool):
+            remedy = "a durable group has only durable jobs; queue this one outside the block"
+            raise InvalidSetting("pool", pool.name, remedy)
+        return {"pool": pool}
 
     def _queue(self, request: JobRequest) -> Job[Any]:
         if self._open is None:

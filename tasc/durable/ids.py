@@ -28,6 +28,11 @@ class _Ids:
         return f"{start}{next(self._counter):010x}"
 
 
+def made_at(id: str) -> float:
+    """The wall time, to the millisecond."""
+    return int(id[:8] + id[9:13], 16) / 1000
+
+
 def read_id(value: object) -> str | None:
     """The id as a store spells it, if it is one."""
     try:

@@ -33,6 +33,7 @@ class StoredFuture(JobFuture):
         "_is_seen",
         "handle",
         "is_awaited",
+        "is_posted",
         "is_stored",
         "pool",
         "row",
@@ -49,6 +50,8 @@ class StoredFuture(JobFuture):
         self.row: JobRow | None = None
         self.version = _UNREAD
         self.is_stored = self.is_awaited = self._is_seen = False
+        self.is_posted = False
+        """True if it is sure to be stored when its caller's transaction commits."""
 
     # What its pool tells it
 
@@ -58,6 +61,16 @@ class StoredFuture(JobFuture):
         self.is_stored = True
         if self.is_awaited:
             self.watcher.catch_up(self)
+
+    def on_committed(self) -> None:
+        with self.lock:
+            if self.version == _MAYBE_UNCOMMITTED:
+                self.version = _UNREAD
+
+    @property
+    def was_committed(self) -> bool:
+        """If so, and its row is missing, it has been purged."""
+        return self.is_stored and self.version != _MAYBE_UNCOMMITTED
 
     def on_never_stored(self, why: str) -> None:
         with self.lock:
@@ -192,7 +205,7 @@ class StoredFuture(JobFuture):
     def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
         if topic != self.watcher.store.topic:
             raise ValueError("it is in another store or namespace")
-        if not self.is_stored and self.id not in unstored:
+        if not (self.is_stored or self.is_posted or self.id in unstored):
             raise ValueError(f"{NOT_STORED}; queue what waits for it after that")
         id: str = self.id
         return id
@@ -202,19 +215,21 @@ class StoredJob(Job[T]):
     """Two handles of one job are equal."""
 
     _record: StoredFuture
+    _hashed_id = ""
 
     def __init__(self, watcher: Watcher, id: str, name: str, pool: str) -> None:
         self._record = StoredFuture(watcher, id, name, pool, self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StoredJob) and other.id == self.id
+        return isinstance(other, StoredJob) and other._identity() == self._identity()
 
     def __hash__(self) -> int:
-        return self._hash
+        self._hashed_id = self._identity()
+        return hash(self._hashed_id)
 
-    @functools.cached_property
-    def _hash(self) -> int:
-        return hash(self.id)  # Kept, since at the end of a batch a repeat takes another's id.
+    def _identity(self) -> str:
+        # At the end of a batch a repeat takes another's id, but a set may hold it by then.
+        return self._hashed_id or str(self.id)
 
     def retry(self) -> None:
         old = self._record
@@ -235,6 +250,9 @@ class StoredJob(Job[T]):
 
     def is_known_success(self) -> bool:
         return self._record.ended_as is SUCCESS
+
+    def was_committed(self) -> bool:
+        return self._record.was_committed
 
     async def _without_blocking(self, call: Callable[[], R]) -> R:
         return await off_the_loop(call)

@@ -53,6 +53,7 @@ class Claim:
     results: dict[str, str | None] | None = None
     """Of the jobs among its arguments."""
     call: Call | None = None
+    error: BaseException | None = None
     is_cut_off: bool = False
 
     @property

@@ -29,6 +29,8 @@ _ONLY_KEPT = "an ended one stays for its pool's keep, or for its retention"
 class StoredPool(Pool):
     """A client's. Shutting it down only ends the queueing through this object."""
 
+    _is_durable = True
+
     def __init__(self, watcher: Callable[[], Watcher], name: str) -> None:
         self._present_watcher, self._name, self._is_shut_down = watcher, name, False
 
@@ -62,9 +64,12 @@ class StoredPool(Pool):
         return job
 
     async def asubmit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Job[Any]:
-        if open_commit(self._store) is not None:
-            return self.submit(fn, *args, **kwargs)
-        return await super().asubmit(fn, *args, **kwargs)
+        commit, is_own = self._commit_for(None, None)
+        new = commit.draft.add_call(self._store.terms(self._name), fn, args, kwargs)
+        job = commit.handle_for(new)
+        if is_own:
+            await commit.astore()
+        return job
 
     def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
         with self.batch():
@@ -139,7 +144,7 @@ class StoredPool(Pool):
 
     def group_of(self, key: Hashable) -> Group:
         forbid_blocking("group_of()", "await agroup_of()")
-        stored = stored_key(self._store.terms(self._name), key, is_group=True)
+        stored = stored_key(self._store.terms(self._name), "group", key)
         if not (rows := self._store.rows(reading.BY_KEY, pool=self._name, key=stored)):
             raise UnknownJob(f"pool {self.name!r} has no group with the key {key!r}; {_ONLY_KEPT}")
         group = StoredGroup(self._watcher, self._name, GroupSettings(), None, self._check_open)

@@ -42,6 +42,13 @@ class JobRow(NamedTuple):
     args: str | None = None
     takes: str | None = None
     result: str | None = None
+    priority: int = 0
+    first_due: float = 0.0
+
+    @property
+    def at(self) -> float | None:
+        """The time that it was queued for, unless that was at once."""
+        return self.first_due if self.history.startswith("delayed@") else None
 
     @property
     def name(self) -> str:

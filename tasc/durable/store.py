@@ -18,7 +18,7 @@ from tasc.execution.blocking import off_the_loop
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import PoolSpec
-from tasc.jobs.transaction import FindTransaction, no_transaction
+from tasc.jobs.transaction import NO_TRANSACTIONS, Transactions
 from tasc.log import log
 from tasc.settings.store_url import StoreUrl
 from tasc.store import migrations, news, opening
@@ -48,9 +48,9 @@ class JobStore:
         namespace: str,
         types: Iterable[type] = (),
         clock: Clock | None = None,
-        find_transaction: FindTransaction = no_transaction,
+        transactions: Transactions = NO_TRANSACTIONS,
     ) -> None:
-        self.url, self.clock, self.find_transaction = url.pinned(), clock, find_transaction
+        self.url, self.clock, self.transactions = url.pinned(), clock, transactions
         self.topic = self.url.file or self.url.secret, key_part(namespace)
         """Equal for all who use these same jobs."""
         self._codec = Codec(types, "the client's types")
@@ -88,10 +88,9 @@ class JobStore:
 
     # Queueing
 
-    def add(self, draft: Draft) -> Holders:
-        adding = itertools.chain(
-            [queueing.ADD_JOBS_FIRST_TIME], itertools.repeat(queueing.ADD_JOBS)
-        )
+    def add(self, draft: Draft, may_be_there: bool = False) -> Holders:
+        first = queueing.ADD_JOBS if may_be_there else queueing.ADD_JOBS_FIRST_TIME
+        adding = itertools.chain([first], itertools.repeat(queueing.ADD_JOBS))
 
         def write(database: Database) -> Rows:
             return database.write(self._statements(draft, next(adding)), None)[-1]

@@ -319,7 +319,7 @@ def _log_rescued(consumer: Consumer, jobs: Rows) -> None:
         if status == RETRYING:
             consumer.log(logging.WARNING, "job_rescued", id, handler, lost=lost)
         else:
-            consumer.count_end(JobStatus(status))
+            consumer.note_end(id, handler, JobStatus(status), None)
             event = "job_failed" if status == "error" else "undo_failed"
             error = f"WorkerDied: it was lost with its node {lost} times"
             consumer.log(logging.ERROR, event, id, handler, error=error)

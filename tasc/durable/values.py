@@ -3,7 +3,6 @@
 Each reader raises `ValueError` with the cause, and the remedy if there is one.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,7 +15,8 @@ from tasc.errors import BadResult, RemoteError, Stuck, TimedOut, WorkerDied
 from tasc.execution import hooks
 from tasc.jobs.handlers import Handlers
 from tasc.jobs.next_attempt import NoRetry
-from tasc.jobs.settings import FUNCTION_OPTIONS, JobSettings, traced
+from tasc.jobs.settings import FUNCTION_OPTIONS, DurableSettings, JobSettings, values_of
+from tasc.settings.names import dotted_path
 from tasc.values.codec import Codec, to_text
 
 MAX_ERROR_TEXT = 20_000
@@ -36,7 +36,7 @@ class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
 
     retries: int | UnsetType = UNSET
     retry_on: tuple[str, ...] | UnsetType = UNSET
-    backoff: float | UnsetType = UNSET
+    backoff: float | UnsetType | None = UNSET
     max_backoff: float | UnsetType | None = UNSET
     timeout: float | UnsetType | None = UNSET
     undo_retries: int | UnsetType | None = UNSET
@@ -65,7 +65,7 @@ def write_options(settings: JobSettings, given: Sequence[str], names: dict[str, 
     for option in set(given).intersection(StoredOptions.__struct_fields__):
         value = getattr(settings, option)
         if isinstance(value, tuple):
-            value = [kind.__name__ for kind in value]
+            value = [dotted_path(kind) for kind in value]
         stored[option] = None if value == math.inf else value
     return to_text(dict(sorted(stored.items()))) if stored else None
 
@@ -77,12 +77,12 @@ def given_options(text: str | None) -> dict[str, Any]:
 
 def read_options(text: str | None, defaults: JobSettings, handlers: Handlers) -> JobSettings:
     given = given_options(text)
-    trace = given.pop("trace", None)
     given |= {option: handlers.find(given[option]) for option in given.keys() & FUNCTION_OPTIONS}
+    values = values_of(defaults) | given
     # A client cannot check its half of these two against the pool's half.
-    if (longest := given.get("max_backoff", defaults.max_backoff)) is not None:
-        given["max_backoff"] = max(longest, given.get("backoff", defaults.backoff))
-    return traced(dataclasses.replace(defaults, **given), trace)
+    if values["max_backoff"] is not None and values["backoff"] is not None:
+        values["max_backoff"] = max(values["max_backoff"], values["backoff"])
+    return DurableSettings(**values)
 
 
 def write_args(codec: Codec, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str | None:

@@ -173,6 +173,7 @@ class Engine:
         self.env.forbid_inherited()
         if isinstance(key, str) and (found := self.schedulers.get(key)) is not None:
             return found
+        key = names.innermost(key)
         name = names.of_scheduler(key)
         if isinstance(key, Hashable) and (named := self._by_key.get(key, {}).copy()):
             if len(named) == 1 or name in named:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tasc.engine.deadline import MAX_OVERRUN_SECONDS, Deadline, after_grace
 from tasc.engine.tree import Tree
+from tasc.jobs.node import MemoryPoolRun
 from tasc.jobs.views import PoolRun
 from tasc.tasks import shutdown
 from tasc.tasks.scheduler import Scheduler
@@ -43,7 +45,26 @@ def wind_down(
     _stop_pools(pools, deadline)  # Last, since runs and subscribers hand them work.
 
 
+def _finish_ready_jobs(pools: Sequence[MemoryPoolRun], deadline: Deadline) -> None:
+    """No other node can run them. The pools stay open, since a job may queue its follow-up."""
+    while True:
+        ended = [pool.count_ended() for pool in pools]
+        if not all(deadline.wait(pool.wait_for_ready_jobs) for pool in pools):
+            return
+        # A job of one pool may have made work for another, which had been seen idle.
+        is_settled = ended == [pool.count_ended() for pool in pools]
+        if is_settled or time.monotonic() >= deadline.at:
+            return
+
+
 def _stop_pools(pools: Sequence[PoolRun], deadline: Deadline) -> None:
+    in_memory = [pool for pool in pools if isinstance(pool, MemoryPoolRun)]
+    for memory_pool in in_memory:
+        memory_pool.ask_running_jobs_to_end()
+    for pool in pools:
+        if pool.spec.settings.durable:  # Its last jobs may queue some in memory.
+            deadline.wait(pool.wait_until_idle)
+    _finish_ready_jobs(in_memory, deadline)
     for pool in pools:
         pool.begin_stop()
     for pool in pools:

@@ -6,7 +6,7 @@ from supervisors import Clock
 from tasc.cluster.store import TaskStore
 from tasc.durable.store import JobStore
 from tasc.durable.watcher import Watcher
-from tasc.jobs.transaction import FindTransaction, no_transaction
+from tasc.jobs.transaction import NO_TRANSACTIONS, Transactions
 from tasc.settings.store_url import StoreUrl
 
 
@@ -19,10 +19,10 @@ class Stored:
         namespace: str,
         types: Iterable[type] = (),
         clock: Clock | None = None,
-        find_transaction: FindTransaction = no_transaction,
+        transactions: Transactions = NO_TRANSACTIONS,
     ) -> None:
         self.tasks = TaskStore(url, namespace, types, clock)
-        self.jobs = JobStore(url, namespace, types, clock, find_transaction)
+        self.jobs = JobStore(url, namespace, types, clock, transactions)
         self.watcher = Watcher(self.jobs)
 
     def close(self) -> None:

@@ -15,14 +15,13 @@ from contextvars import Context
 from typing import Protocol
 
 from supervisors.lowlevel import Timer, Waiters, block, guarded, is_coroutine, wake_all
-from tasc.errors import Stuck, TimedOut
+from tasc.errors import BadResult, Stuck, TimedOut
 from tasc.execution import hooks
 from tasc.execution.bottlenecks import ProcessTimeouts
 from tasc.execution.call import UNFINISHED, Call, running_call, tidied
-from tasc.execution.deferred import describe_unrun, may_be_deferred
+from tasc.execution.deferred import check_has_run, may_be_deferred
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.slots import Slots
-from tasc.log import log
 from tasc.settings.durations import format_duration
 
 CALLS_IN_A_TURN = 64  # Then the worker serves the other schedulers and actors.
@@ -57,7 +56,6 @@ class Executor:
         self._idlers: Waiters = []
         self._alarm: Timer | None = None
         self._alarm_at = math.inf
-        self._warned_of: set[str] = set()
         self._process_timeouts = ProcessTimeouts()
         # Off the hot path. It orders a timeout, a cancellation and a late return of one call.
         self._lock = guarded(threading.Lock())
@@ -110,13 +108,6 @@ class Executor:
             'calls a timeout of their own, or use isolation="process", which can be killed'
         )
 
-    def warn_if_never_run(self, call: Call, result: object) -> None:
-        """Say, once for each function, that a call returned a body which nothing will run."""
-        if (unrun := describe_unrun(result)) is not None and unrun not in self._warned_of:
-            self._warned_of.add(unrun)
-            remedy = "use return and not yield, or await it in an `async def`"
-            log.warning("body_not_run", **call.info().log_fields, returned=unrun, remedy=remedy)
-
     def is_idle(self) -> bool:
         # The backlog is read on both sides: a call may leave it, or end and add one, in between.
         return not self.backlog and self.slots.are_all_free() and not self.backlog
@@ -145,6 +136,11 @@ class Executor:
 
     def finish(self, call: Call, value: object, error: BaseException | None) -> None:
         """Take the outcome of a coroutine, on its event loop."""
+        if error is None and may_be_deferred(value):
+            try:
+                check_has_run(value)
+            except BadResult as refusal:
+                value, error = None, refusal
         call.value, call.error = value, error
         if error is None:
             self._finish_coroutine(call)
@@ -194,7 +190,7 @@ class Executor:
                             self._workers.hold(call)
                             self.env.loop.run(call, value, context)
                             continue
-                        self.warn_if_never_run(call, value)
+                        check_has_run(value)
                     call.value, call.error = value, None
                 except BaseException as error:
                     call.error = error

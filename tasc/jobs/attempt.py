@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 
 from supervisors.lowlevel import is_coroutine
 from tasc.execution import hooks
-from tasc.execution.call import Call, CallInfo
+from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.settings import JobSettings
 
@@ -121,6 +121,12 @@ class Attempt(JobCall):
                 return True
         work = job.owner.begin(self)
         return None if work is None else self.invoke(*work)
+
+
+def running_job_id() -> Any:
+    """That of the job which the caller is part of, if any."""
+    call = running_call.get(None)
+    return None if call is None else call.info().log_fields.get("job")
 
 
 async def _truth_of(answer: Awaitable[object]) -> bool:

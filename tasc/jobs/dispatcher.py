@@ -21,7 +21,7 @@ from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
 from tasc.execution.gate import Gate
 from tasc.jobs import lifecycle as to
-from tasc.jobs.attempt import Attempt
+from tasc.jobs.attempt import Attempt, running_job_id
 from tasc.jobs.backlog import JobBacklog
 from tasc.jobs.follow_up import end_for_caller, follow_up
 from tasc.jobs.job import Job
@@ -104,7 +104,9 @@ class Dispatcher:
 
     def _admit(self, jobs: Sequence[JobRecord]) -> Job[Any] | None:
         with self.table.admitting:
-            if jobs and (holder := self.table.keys.get(jobs[0].settings.key)) is not None:
+            holder = self.table.keys.get(jobs[0].key) if jobs else None
+            is_successor = holder is not None and holder.id == running_job_id()
+            if holder is not None and (jobs[0].settings.key is None or not is_successor):
                 return holder
             self._check_room(jobs)
             for job in jobs:
@@ -249,7 +251,7 @@ class Dispatcher:
                 self._end(job, SUCCESS, call.value)
             elif call.value:  # `reschedule_if` said yes.
                 job.call = None
-                self._back_off(job, to.RESCHEDULE, job.settings.backoff)
+                self._back_off(job, to.RESCHEDULE, job.settings.first_wait)
             else:
                 # An async `reschedule_if` returned false on the event loop. Queue the job again
                 # at its old position, to run on a worker.

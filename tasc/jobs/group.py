@@ -4,12 +4,20 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from supervisors.lowlevel import block, run_shielded, suspend
-from tasc.errors import TascError
+from tasc.errors import InvalidSetting, TascError
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.group_run import NOT_QUEUED, GroupRun
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import SUCCESS, JobStatus
-from tasc.jobs.ordering import JobQueue, JobRequest, check_member, make_job
+from tasc.jobs.ordering import (
+    JobQueue,
+    JobRequest,
+    check_member,
+    enter_block,
+    leave_block,
+    make_job,
+    open_blocks,
+)
 from tasc.jobs.waiting import giving_way
 
 QUEUED_ONCE = "a group is queued once; make another with pool.group()"
@@ -77,10 +85,12 @@ class Group(JobQueue):
             raise TascError(QUEUED_ONCE)
         self._was_entered = True
         self._run.open()
+        enter_block(self)
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
+            leave_block(self)
             self._run = run_shielded(self._run.close, error is None)
         finally:
             self._pool = None
@@ -90,6 +100,13 @@ class Group(JobQueue):
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
+
+    def _options_for(self, pool: Any) -> dict[str, Any]:
+        """Those that make a member run on this pool."""
+        if getattr(pool, "_dispatcher", None) is not self._dispatcher:
+            problem = f"a group in memory has only jobs of its own pool, {self._dispatcher.name!r}"
+            raise InvalidSetting("pool", pool.name, f"{problem}; queue this one outside the block")
+        return {}
 
     def _queue(self, request: JobRequest) -> Job[Any]:
         check_member(request)
@@ -104,3 +121,10 @@ class Group(JobQueue):
             raise TascError(NOT_QUEUED)
         if timeout != 0:
             self._dispatcher.hurry(self._run.members)
+
+
+def destination(pool: JobQueue) -> tuple[JobQueue, dict[str, Any]]:
+    """Where a decorated function's job goes, and with which options: an open group comes first."""
+    for group in open_blocks(Group):
+        return group, group._options_for(pool)
+    return pool, {}

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Self
 
 from supervisors.lowlevel import safe_repr, signature_of
 from tasc.errors import suggest
+from tasc.execution.deferred import check_not_generator
 from tasc.settings import names, options
 
 
@@ -16,30 +18,119 @@ class Handlers:
 
     def __init__(self, by_name: Mapping[str, Callable[..., Any]] | None) -> None:
         """With `None`, as in a client, nothing is known of them and any name passes."""
-        self.by_name = by_name
+        self._are_known = by_name is not None
+        self._parts: list[dict[str, Callable[..., Any]]] = [{}]
+        self._by_last_word: list[dict[str, set[str]]] = [{}]
+        self._look_for: Callable[[str], object] | None = None
+        for name, function in (by_name or {}).items():
+            self.add(name, function)
+
+    def add(self, name: str, function: Callable[..., Any]) -> None:
+        self._parts[0][name] = function
+        for text in name, names.of_job(function), getattr(function, "__name__", name):
+            self._by_last_word[0].setdefault(_last_word(text), set()).add(name)
+
+    def joined(self, other: Self, look_for: Callable[[str], object] | None) -> "Handlers":
+        """A view of both, which follows what is added to them.
+
+        `look_for` may add the handler of a stored job that finds none.
+        """
+        both = Handlers({})
+        both._parts = self._parts + other._parts
+        both._by_last_word = self._by_last_word + other._by_last_word
+        both._look_for = look_for
+        return both
 
     def name_of(self, handler: object) -> str:
+        """The name under which a job of this function, or of this text, is stored."""
         if isinstance(handler, str):
-            if self.by_name is not None:
-                self.find(handler)
-            return options.plain_name(handler)
-        if self.by_name is None:
+            return self._resolve(handler) if self._are_known else options.plain_name(handler)
+        if not self._are_known:
             return _own_name(handler, "pass the name that its pool's handlers give it")
-        own: str = getattr(options.function(handler), "__qualname__", "")
-        if self.by_name.get(own := names.noted(handler, "tasc_handler") or own) == handler:
+        own = names.of_job(options.function(handler))
+        if _stands_for(handler, self.get(own)):
             return own
-        for name, each in self.by_name.items():
-            if each == handler:
+        for name in self._named_like(own):
+            if _stands_for(handler, self.get(name)):
                 return name
         remedy = "add it to the pool's handlers, or put @rt.job on it"
         raise ValueError(f"a durable pool runs only listed functions; {remedy}")
 
-    def find(self, name: str) -> Callable[..., Any]:
-        known = self.by_name or {}
-        if name not in known:
-            remedy = suggest(name, known, "handlers")
-            raise ValueError(f"the pool has no handler {safe_repr(name)}; {remedy}")
-        return known[name]
+    def find(self, text: str) -> Callable[..., Any]:
+        """The function that a stored job means."""
+        function = self.get(text)
+        if function is None:
+            if self._look_for is not None and not self._matches(text):
+                self._look_for(text)
+            function = self.get(self._resolve(text))
+        return names.outermost(function)
+
+    def get(self, name: str) -> Any:
+        """The function of exactly this name, or `None`."""
+        for part in self._parts:
+            if name in part:
+                return part[name]
+        return None
+
+    def functions(self) -> list[Callable[..., Any]]:
+        return [function for part in self._parts for function in list(part.values())]
+
+    def all_names(self) -> list[str]:
+        return [name for part in self._parts for name in list(part)]
+
+    def owner_of_keys(self, name: str) -> tuple[str, str]:
+        """The last word of a stored name, and the rest. An empty rest stands for any module."""
+        module, _, word = name.rpartition(".")
+        if not module and sum(_last_word(each) == word for each in self._named_like(name)) > 1:
+            module = "."  # It is a whole name, and must not meet the keys of its namesake.
+        return word, module
+
+    def _resolve(self, text: str) -> str:
+        match self._matches(text):
+            case [name]:
+                return name
+            case []:
+                raise ValueError(f"the pool has no handler {safe_repr(text)}; {self._remedy(text)}")
+            case several:
+                choices = " or ".join(map(repr, several))
+                raise ValueError(f"{safe_repr(text)} may be {choices}; write the whole name")
+
+    def _matches(self, text: str) -> list[str]:
+        if self.get(text) is not None:
+            return [text]
+        return [name for name in self._named_like(text) if _answers_to(text, name, self.get(name))]
+
+    def _named_like(self, text: str) -> list[str]:
+        word = _last_word(text)
+        return sorted({name for index in self._by_last_word for name in [*index.get(word, ())]})
+
+    def _remedy(self, text: str) -> str:
+        namesakes = self._named_like(text)
+        if namesakes and "." in text:
+            return f"if it has moved to {namesakes[0]}, give that name={safe_repr(text)}"
+        known = self.all_names()
+        return suggest(text, known if "." in text else map(_last_word, known), "handlers")
+
+
+def _last_word(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def _stands_for(given: object, handler: Callable[..., Any] | None) -> bool:
+    return handler is not None and given in (handler, names.outermost(handler))
+
+
+def _answers_to(text: str, name: str, function: Callable[..., Any]) -> bool:
+    """By its bare name, or by any dotted path that leads to it, such as that of an old import."""
+    bare = getattr(function, "__qualname__", None)
+    if bare is None or not f".{text}".endswith(f".{bare}"):
+        return False
+    if text == bare:
+        return name.endswith(f".{bare}")
+    if text == names.dotted_path(function):
+        return True
+    module = sys.modules.get(text.removesuffix(f".{bare}"))  # Stored text imports nothing.
+    return _stands_for(getattr(module, "__dict__", {}).get(bare), function)
 
 
 def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> None:
@@ -90,14 +181,15 @@ def read_handlers(value: object) -> Handlers:
     for name, handler in pairs:
         if by_name.setdefault(options.plain_name(name), options.function(handler)) != handler:
             raise ValueError(f"two of them are named {name!r}; give their names in a dict")
+        check_not_generator(handler)
     return Handlers(by_name)
 
 
 def _own_name(handler: object, remedy: str) -> str:
-    options.function(handler)
-    name: str = names.noted(handler, "tasc_handler") or getattr(handler, "__qualname__", "<lambda>")
-    # A method's name would stand for the methods of all instances.
+    check_not_generator(options.function(handler))
+    name = names.of_job(handler)
+    # The name of a method or a partial would stand for those with other arguments too.
     is_bound = isinstance(handler, MethodType) and not isinstance(handler.__self__, type)
-    if name.endswith("<lambda>") or is_bound:
+    if name.endswith("<lambda>") or is_bound or not hasattr(handler, "__qualname__"):
         raise ValueError(f"{safe_repr(handler)} has no name of its own; {remedy}")
     return name

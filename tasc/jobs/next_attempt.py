@@ -1,12 +1,15 @@
 """What follows an attempt that raised, and what a job raises to have a say in that."""
 
+import random
 from typing import NamedTuple
 
 from tasc.errors import TascError, WorkerDied
 from tasc.jobs.lifecycle import ERROR, RESCHEDULE, RETRYING, UNDO_FAILED, JobStatus
 from tasc.jobs.settings import ErrorKinds, JobSettings
-from tasc.settings import options
+from tasc.settings import names, options
 from tasc.settings.durations import Duration, format_duration, to_seconds
+
+_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 
 
 class Reschedule(TascError):
@@ -54,14 +57,19 @@ def leaves_doubt(settings: JobSettings, error: BaseException | None) -> bool:
 
 def _next(settings: JobSettings, error: object, attempt: int, is_retried: bool) -> Next | None:
     if isinstance(error, Reschedule):
-        return Next(RESCHEDULE, settings.backoff if error.seconds is None else error.seconds)
+        return Next(RESCHEDULE, settings.first_wait if error.seconds is None else error.seconds)
     if is_retried and not isinstance(error, NoRetry):
-        return Next(RETRYING, settings.retry_backoff().delay(attempt))
+        longest = settings.retry_backoff().delay(attempt)
+        return Next(RETRYING, longest * (1 - _random.uniform(0, settings.JITTER)))
     return None
 
 
 def _is_among(error: BaseException, kinds: ErrorKinds) -> bool:
-    names = [each.__name__ for each in type(error).__mro__]
-    return any(
-        each in names if isinstance(each, str) else isinstance(error, each) for each in kinds
-    )
+    return any(_is_of_kind(error, kind) for kind in kinds)
+
+
+def _is_of_kind(error: BaseException, kind: type[BaseException] | str) -> bool:
+    if not isinstance(kind, str):
+        return isinstance(error, kind)
+    # Jobs of format 1 name a class without its module.
+    return any(kind in (names.dotted_path(each), each.__name__) for each in type(error).__mro__)

@@ -6,7 +6,7 @@ from typing import Protocol
 from tasc.execution.env import ExecutionEnv
 from tasc.jobs import shutdown
 from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.lifecycle import WAITING, JobStatus
+from tasc.jobs.lifecycle import ENDS, WAITING, JobStatus
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import PoolSpec
 from tasc.jobs.views import JobSummary, PoolCounts, PoolRun
@@ -55,6 +55,15 @@ class MemoryPoolRun:
 
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         return self._dispatcher.table.newest(status, before)
+
+    def ask_running_jobs_to_end(self) -> None:
+        shutdown.ask_running_jobs_to_end(self._dispatcher)
+
+    def wait_for_ready_jobs(self, deadline: float) -> bool:
+        return shutdown.wait_for_ready_jobs(self._dispatcher, deadline)
+
+    def count_ended(self) -> int:
+        return sum(self._dispatcher.table.counts[status] for status in ENDS)
 
     def begin_stop(self) -> None:
         shutdown.begin_stop(self._dispatcher)

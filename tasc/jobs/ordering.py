@@ -1,19 +1,38 @@
 """Turning the arguments of `queue` into a job and its dependencies."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+import dataclasses
+import inspect
+import sys
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 from tasc.errors import InvalidSetting
 from tasc.execution import hooks
+from tasc.execution.blocking import is_on_a_loop
+from tasc.execution.deferred import check_not_generator
 from tasc.jobs.dispatcher import Dispatcher
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.record import JobRecord
-from tasc.jobs.settings import DURABLE_OPTIONS, ONLY_DURABLE, JobOptions, JobSettings, traced
+from tasc.jobs.settings import (
+    DURABLE_OPTIONS,
+    KEEP_SECONDS,
+    ONLY_DURABLE,
+    JobOptions,
+    JobSettings,
+    traced,
+)
 from tasc.settings import names, options
 
 T = TypeVar("T")
 Jobs = Awaitable[Any] | Iterable[Awaitable[Any]] | None
 """Jobs, and for a durable job groups too."""
+
+KEY_OPTIONS = ("key", "once")
+
+_open_blocks: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("tasc_blocks", default=())
+"""Each open batch and group, the innermost first, with the thread or task that opened it."""
 
 
 class JobRequest(NamedTuple):
@@ -29,6 +48,8 @@ class JobRequest(NamedTuple):
 
 class JobQueue:
     """A pool or a group: what jobs are queued on."""
+
+    _is_durable = False
 
     # fmt: off
     @overload
@@ -81,8 +102,36 @@ def _request(
     function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
 ) -> JobRequest:
     if declared := names.noted(function, "tasc_options"):
+        for option in KEY_OPTIONS:
+            if option not in given and inspect.isroutine(declared.get(option)):
+                check_arguments(args, kwargs)
+                given[option] = declared[option](*args, **kwargs or {})
         given = declared | given
     return JobRequest(function, args, kwargs, after, after_done, given)
+
+
+def is_durable(pool: JobQueue) -> bool:
+    return pool._is_durable
+
+
+def enter_block(block: object) -> None:
+    _open_blocks.set(((_caller(), block), *_open_blocks.get()))
+
+
+def leave_block(block: object) -> None:
+    _open_blocks.set(tuple(each for each in _open_blocks.get() if each[1] is not block))
+
+
+def open_blocks(kind: type[T]) -> Iterator[T]:
+    """Those that the caller is inside, the innermost first."""
+    for opener, block in _open_blocks.get():
+        # A task that is started inside a block inherits its context, and may outlast it.
+        if isinstance(block, kind) and opener == _caller():
+            yield block
+
+
+def _caller() -> object:
+    return sys.modules["asyncio"].current_task() if is_on_a_loop() else threading.get_ident()
 
 
 def check_arguments(args: object, kwargs: Any) -> None:
@@ -93,9 +142,10 @@ def check_arguments(args: object, kwargs: Any) -> None:
 
 
 def check_member(request: JobRequest) -> None:
-    if (key := request.options.get("key")) is not None:
-        remedy = "a member cannot be shared; queue it on the pool, and pass it as after="
-        raise InvalidSetting("key", key, remedy)
+    for option in KEY_OPTIONS:
+        if (value := request.options.get(option)) is not None:
+            remedy = "a member cannot be shared; queue it before the block, and pass it as after="
+            raise InvalidSetting(option, value, remedy)
 
 
 def listed(value: object) -> list[Any]:
@@ -107,12 +157,15 @@ def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
     function, args, kwargs, after, after_done, values = request
     dispatcher.check_open()
     options.read_one("function", function, options.function)
+    options.read_one("function", function, check_not_generator)
     check_arguments(args, kwargs)
     for name in DURABLE_OPTIONS if values else ():
         if values.pop(name, None) is not None:
             raise InvalidSetting(name, ..., ONLY_DURABLE)
     spec, keywords = dispatcher.spec, dict(kwargs or {})
     settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
+    if settings.once is not None and settings.retention is None:
+        settings = dataclasses.replace(settings, retention=KEEP_SECONDS)
     if hooks.read_trace is not None:
         settings = traced(settings, hooks.read_trace())
     passed = _jobs("args", [each for each in (*args, *keywords.values()) if isinstance(each, Job)])

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from _thread import RLock  # `threading.RLock` is a slower function around it.
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from tasc.jobs.future import JobFuture
 from tasc.jobs.lifecycle import WAITING
 from tasc.jobs.settings import JobSettings
 from tasc.jobs.state import JobState
+from tasc.settings import names
 
 _ids = itertools.count(1)
 
@@ -75,7 +75,7 @@ class JobRecord(JobFuture):
     ) -> None:
         JobState.__init__(self)
         self.id, self.lock, self.handle = next(_ids), guarded(RLock()), new_handle(self)
-        self.name = getattr(work[0], "__qualname__", None) or _name_of(work[0])
+        self.name = names.of_job(work[0])
         self.owner, self.work, self.settings = owner, work, settings
         self.takes_results, self.is_in_doubt, self.abandoned = False, False, ()
         self.call = self.timer = self.deadline = self.ended_as = self.result = self.error = None
@@ -85,6 +85,14 @@ class JobRecord(JobFuture):
     def first_due(self) -> float:
         first_step: float = self.steps[1]
         return self.due or first_step
+
+    @property
+    def key(self) -> Hashable:
+        """What it holds among its pool's jobs, if anything. A key belongs to its function."""
+        settings = self.settings
+        if settings.key is None and settings.once is None:
+            return None
+        return self.name, settings.key, settings.once
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _, args, kwargs = self.work or (None, (), {})
@@ -149,9 +157,3 @@ class JobRecord(JobFuture):
         with self.lock:
             dependants, self.dependants = self.dependants, None
             return self.take_blockers(), dependants or {}
-
-
-def _name_of(function: object) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__qualname__", type(function).__qualname__)

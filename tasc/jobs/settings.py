@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 from supervisors import Backoff
 from tasc.errors import InvalidSetting
@@ -18,11 +18,13 @@ from tasc.settings.rates import Rate, read_rate
 KEEP_SECONDS = 86400.0
 LATE_RETURN_TIMEOUT = 10.0
 MAX_LOST = 3
+SIZE, DURABLE_SIZE = 100, 10
+"""Each durable job may well take a database connection, of which PostgreSQL has 100."""
 
 OnError = Literal["continue", "stop", "undo"]
 Exceptions = type[BaseException] | Collection[type[BaseException]]
 ErrorKinds = tuple[type[BaseException] | str, ...]
-"""Exception classes, or for a stored job their names."""
+"""Exception classes, or for a stored job their dotted paths."""
 
 
 class JobDefaults(TypedDict, total=False):
@@ -48,6 +50,7 @@ class DeclaredJobOptions(JobDefaults, total=False):
     undo_unknown: Callable[..., object] | str | None
     doubt_on: Exceptions | None
     key: Hashable
+    once: Hashable
 
 
 class JobOptions(DeclaredJobOptions, total=False):
@@ -95,13 +98,17 @@ def _exception_types(value: object) -> tuple[type[BaseException], ...]:
 class JobSettings:
     """Durations are seconds, and `at` is a wall time."""
 
+    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(0.1, 30)
+    JITTER: ClassVar[float] = 0
+    """A wait for a retry is shortened at random, by up to this part of it."""
+
     delay: float | None = option(to_seconds)
     at: float | None = option(options.moment)
     priority: int = option(count(-(10**9)), 0)
     reschedule_if: Callable[[], Any] | None = option(function)
     retries: int = option(count(0), 0)
     retry_on: ErrorKinds = option(_exception_types, (Exception,))
-    backoff: float = option(to_seconds, 0.1)
+    backoff: float | None = option(to_seconds)
     max_backoff: float | None = option(to_seconds)
     timeout: float | None = option(or_never(above_zero()))
     deadline: float | None = option(above_zero())
@@ -111,18 +118,29 @@ class JobSettings:
     doubt_on: ErrorKinds | None = option(_exception_types)
     retention: float | None = option(to_seconds)
     key: Hashable = option(options.hashable)
+    once: Hashable = option(options.hashable)
 
     def __post_init__(self) -> None:
         if self.delay is not None and self.at is not None:
             raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
+        if self.once is not None and self.key is not None:
+            raise InvalidSetting("once", ..., "key is set too; keep one of the two")
         if self.max_backoff is not None:
             self.retry_backoff()
 
     def due_from(self, now: float) -> float:
         return now + (self.delay or 0) if self.at is None else self.at
 
+    @property
+    def first_wait(self) -> float:
+        if self.backoff is not None:
+            return self.backoff
+        usual = self.USUAL_BACKOFF.seconds
+        return usual if self.max_backoff is None else min(usual, self.max_backoff)
+
     def retry_backoff(self) -> Backoff:
-        return options.backoff_between(self.backoff, self.max_backoff)
+        usual_longest = self.USUAL_BACKOFF.max_seconds
+        return options.backoff_between(self.first_wait, self.max_backoff, usual_longest)
 
     @property
     def can_be_undone(self) -> bool:
@@ -141,11 +159,22 @@ class TracedSettings(JobSettings):
     trace: Mapping[str, str]
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DurableSettings(JobSettings):
+    """Those of a stored job. Its retries should outlast an outage, and not all come at once."""
+
+    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(5, 3600)
+    JITTER: ClassVar[float] = 0.25
+
+    trace: Mapping[str, str] | None = None
+
+
 def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSettings:
-    if not trace:
-        return settings
-    values = {field.name: getattr(settings, field.name) for field in fields(JobSettings)}
-    return TracedSettings(**values, trace=trace)
+    return TracedSettings(**values_of(settings), trace=trace) if trace else settings
+
+
+def values_of(settings: JobSettings) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in fields(JobSettings)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -164,7 +193,7 @@ def group_settings(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PoolSettings:
-    size: int = option(count(1, 1_000_000), 100)
+    size: int = option(count(1, 1_000_000), SIZE)
     isolation: Literal["pool", "thread", "process"] = option(
         choice("pool", "thread", "process"), "pool"
     )
@@ -221,6 +250,8 @@ def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
     options.check_names(values, [*(field.name for field in fields(PoolSettings)), *JOB_DEFAULTS])
     defaults = {key: value for key, value in values.items() if key in JOB_DEFAULTS}
     own = {key: value for key, value in values.items() if key not in defaults}
+    if own.get("durable") is True:
+        own.setdefault("size", DURABLE_SIZE)
     settings = options.read(PoolSettings, own)
     return PoolSpec(
         options.read_one("name", name, options.plain_name if settings.durable else options.text),

@@ -13,7 +13,7 @@ from tasc.jobs.attempt import Attempt
 from tasc.jobs.dispatcher import Dispatcher, dispatchers
 from tasc.jobs.follow_up import follow_up
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import DELAYED, MOVES, RESCHEDULE, JobStatus
+from tasc.jobs.lifecycle import DELAYED, MOVES, RESCHEDULE, WAITING, JobStatus
 from tasc.jobs.record import JobRecord
 
 CALLBACKS_TIMEOUT = 0.5
@@ -31,6 +31,22 @@ def cancel_backlog(
     return dispatcher.withdraw_all([job for job in jobs if job.status in statuses], _WHY)
 
 
+def ask_running_jobs_to_end(dispatcher: Dispatcher) -> None:
+    for call in list(dispatcher.executor.running):
+        if isinstance(call, Attempt):
+            call.signal()
+
+
+def wait_for_ready_jobs(dispatcher: Dispatcher, deadline: float) -> bool:
+    """Until no job runs, or could if there were room."""
+    if not dispatcher.executor.wait_until_idle(deadline):
+        return False
+    if dispatcher.table.counts[WAITING] and not dispatcher.gate.is_paused:  # For the pool's rate.
+        wait_until_empty(dispatcher, deadline)
+        return False
+    return True
+
+
 def begin_stop(dispatcher: Dispatcher) -> None:
     """Cancel the backlog, and ask the running jobs to end."""
     dispatcher.close()
@@ -38,9 +54,7 @@ def begin_stop(dispatcher: Dispatcher) -> None:
         follow_up(cancelled)
         dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_stop", count=len(cancelled))
     dispatcher.set_paused(False)  # Only undos are left to start.
-    for call in list(dispatcher.executor.running):
-        if isinstance(call, Attempt):
-            call.signal()
+    ask_running_jobs_to_end(dispatcher)
 
 
 def wait_until_empty(dispatcher: Dispatcher, deadline: float) -> bool:

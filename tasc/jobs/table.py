@@ -46,6 +46,8 @@ class JobTable:
         """How many jobs have each status; for an end, how many have ever reached it."""
         # Two callers must not take one key or the last place.
         self.admitting = guarded(threading.RLock())
+        # A job may end just as it hands its key to its successor.
+        self._freeing = guarded(threading.Lock())
         self._recent: deque[tuple[Any, ...]] = deque(maxlen=KEPT_SUMMARIES)
         self._timers, self._now = system.timers, system.clock.time
 
@@ -91,8 +93,9 @@ class JobTable:
 
     def add(self, job: JobRecord) -> None:
         self.unfinished[job.id] = job
-        if job.settings.key is not None:
-            self.keys[job.settings.key] = job.handle
+        if (key := job.key) is not None:
+            with self._freeing:
+                self.keys[key] = job.handle
 
     def remove(self, job: JobRecord) -> None:
         self.unfinished.pop(job.id, None)
@@ -151,5 +154,6 @@ class JobTable:
             job.forget_handle()
 
     def _free_key(self, job: JobRecord) -> None:
-        if self.keys.get(job.settings.key, False) is job.handle:
-            del self.keys[job.settings.key]
+        with self._freeing:
+            if self.keys.get(job.key, False) is job.handle:
+                del self.keys[job.key]

@@ -1,4 +1,4 @@
-"""A transaction that a web framework holds open while a job is queued."""
+"""The transactions that a web framework holds open while a job is queued."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,14 +6,37 @@ from typing import NamedTuple
 from tasc.settings.store_url import StoreUrl
 
 
-class Transaction(NamedTuple):
-    connection: object
-    """`None` unless it is on the store's own database."""
-    on_commit: Callable[[Callable[[], None]], object]
+class Parcel(NamedTuple):
+    """Jobs that are to reach the store together, once a transaction elsewhere has committed."""
+
+    id: str
+    """That of its first job."""
+    body: str
+    deliver: Callable[[], None]
+    """Stores them from this process. It is harmless if a node has been quicker."""
 
 
-FindTransaction = Callable[[StoreUrl], Transaction | None]
+class Transactions:
+    """Without a framework, none is ever open. All but `call_inside` are about the caller's."""
+
+    def depth(self) -> int:
+        """How many are open, nested ones included."""
+        return 0
+
+    def connection_to(self, store: StoreUrl) -> object:
+        """The one that holds them all, if it leads to the store's own database."""
+        return None
+
+    def on_commit(self, callback: Callable[[], None]) -> None:
+        """Call it after the commit of `connection_to`, if that can be seen."""
+
+    def post(self, parcel: Parcel) -> bool:
+        """Make it part of them. Says whether its `deliver` will be called after the commit."""
+        raise NotImplementedError
+
+    async def call_inside(self, function: Callable[[], bool]) -> bool:
+        """Call it on the thread that holds a coroutine's transactions."""
+        return function()
 
 
-def no_transaction(_: StoreUrl) -> None:
-    return None
+NO_TRANSACTIONS = Transactions()

@@ -1,14 +1,19 @@
 """The arguments of a `Runtime`, which are also the keys of `[runtime]`."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from supervisors import Clock
+from tasc.errors import InvalidSetting
 from tasc.settings.durations import to_seconds
-from tasc.settings.options import Address, address, function, need_extra, option, text
+from tasc.settings.options import Address, address, function, need_extra, option, read, text
 from tasc.settings.store_url import StoreUrl, read_url
+
+VARIABLES = {"store": "TASC_STORE", "node": "TASC_NODE"}
 
 
 def _flag_or_path(value: object) -> bool | Path:
@@ -52,3 +57,54 @@ class RuntimeSettings:
     setup: Callable[[], object] | None = option(function)
     around: tuple[Any, ...] = option(_hooks, ())
     metrics: Address | None = option(_metrics)
+
+
+def from_environment(has_own_store: bool = False) -> dict[str, str]:
+    """The settings that variables override. Raises `InvalidSetting`."""
+    values = {}
+    for key, variable in VARIABLES.items():
+        value = os.environ.get(variable)
+        if value and not (key == "store" and has_own_store):
+            try:
+                read(RuntimeSettings, {key: value})
+            except InvalidSetting as error:
+                raise InvalidSetting(f"the variable {variable}", ..., str(error)) from None
+            values[key] = value
+    return values
+
+
+class StandIn(NamedTuple):
+    """A store that takes the place of the one that the code names, for the whole process."""
+
+    url: StoreUrl
+    clock: Clock | None = None
+
+
+_stand_ins: dict[str, StandIn] = {}
+
+
+def store_for(url: StoreUrl) -> StandIn:
+    """The store to use in place of this one, which is most often itself."""
+    return (_stand_ins and _stand_ins.get(_place_of(url))) or StandIn(url)
+
+
+def replace_store(url: StoreUrl, stand_in: StandIn) -> None:
+    _stand_ins[_place_of(url)] = stand_in
+
+
+@contextlib.contextmanager
+def replacing_store(url: StoreUrl, stand_in: StandIn) -> Iterator[None]:
+    place, before = _place_of(url), store_for(url)
+    was_replaced = place in _stand_ins
+    _stand_ins[place] = stand_in
+    try:
+        yield
+    finally:
+        if was_replaced:
+            _stand_ins[place] = before
+        else:
+            del _stand_ins[place]
+
+
+def _place_of(url: StoreUrl) -> str:
+    return url.secret if url.file is None else os.path.abspath(url.file)

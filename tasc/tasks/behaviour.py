@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeAlias
 
 from supervisors.lowlevel import is_coroutine
 from tasc.errors import InvalidSetting
-from tasc.execution.call import running_call
-from tasc.execution.deferred import may_be_deferred
-from tasc.log import log
+from tasc.execution.deferred import check_has_run, check_not_generator, may_be_deferred
+from tasc.settings import options
 from tasc.subscriptions.events import Message
 
 if TYPE_CHECKING or sys.version_info < (3, 13):
@@ -77,15 +76,16 @@ class _Periodic(TascBehaviour):
     """Its state is the task's arguments."""
 
     function: ClassVar[Callable[..., Any]]
+    due_call: ClassVar[Callable[..., Any]]
+    """What a run calls: the function, or a decorator's stand-in for it."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("tasc.")
-        if args or kwargs or (not is_ours and "function" in vars(type(self))):
+        hides_its_function = "function" in vars(type(self)) and _is_named(type(self))
+        if args or kwargs or (hides_its_function and not is_ours):
             name = type(self).__name__
-            remedy = f"{name} is a behaviour now; call {name}.function, or use @rt.every"
-            if args or kwargs:
-                raise TypeError(f"{name}() takes no arguments: {remedy}")
-            log.warning("behaviour_called_as_function", behaviour=name, remedy=remedy)
+            remedy = f"call {name}.function, or use @rt.every"
+            raise TypeError(f"{name} is a behaviour now, and this would not run it; {remedy}")
 
     def init(self, task_id: Any, args: Any, state: Any, interval: int | None) -> InitResult:
         if not isinstance(args, list | tuple | Mapping):
@@ -100,17 +100,18 @@ class _Periodic(TascBehaviour):
         if may_be_deferred(result):
             if is_coroutine(result):
                 return self._finish(result, state)
-            if (call := running_call.get(None)) is not None:
-                call.executor.warn_if_never_run(call, result)
+            check_has_run(result)
         return ("continue", result, state)
 
     def _call(self, args: Any) -> Any:
-        function = type(self).function
+        function = type(self).due_call
         return function(*args) if isinstance(args, list | tuple) else function(**args)
 
     async def _finish(self, result: Any, state: Any) -> RunResult:
         while is_coroutine(result):
             result = await result
+        if may_be_deferred(result):
+            check_has_run(result)
         return ("continue", state) if result is None else ("continue", result, state)
 
 
@@ -121,10 +122,15 @@ class _AsyncPeriodic(_Periodic):
 
 def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
     """A behaviour that calls `function` with the task's `args`, and emits any result but `None`."""
+    return periodic_through(function, function)
+
+
+def periodic_through(
+    function: Callable[..., Any], due_call: Callable[..., Any]
+) -> type[TascBehaviour]:
     if not callable(function):
         raise InvalidSetting("function", function, "pass a function, without calling it")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InvalidSetting("function", function, "a generator would never be run; use return")
+    options.read_one("function", function, check_not_generator)
     if isinstance(function, type) and issubclass(function, TascBehaviour):
         raise InvalidSetting("function", function, "it is a behaviour already; give it as one")
     named: Any = function
@@ -133,6 +139,7 @@ def periodic(function: Callable[..., Any]) -> type[TascBehaviour]:
     name = getattr(named, "__name__", type(named).__name__)
     body = {
         "function": staticmethod(function),
+        "due_call": staticmethod(due_call),
         "__module__": getattr(named, "__module__", __name__),
         "__qualname__": getattr(named, "__qualname__", name),
         "__doc__": named.__doc__,
@@ -157,10 +164,13 @@ def keys_of(behaviour: type[TascBehaviour]) -> list[Any]:
 
 def portable_factory(behaviour: type[TascBehaviour]) -> Callable[[], TascBehaviour]:
     """A factory that another process can load. A class from `periodic` has no name to go by."""
-    is_named = getattr(sys.modules.get(behaviour.__module__), behaviour.__name__, None) is behaviour
-    if issubclass(behaviour, _Periodic) and not is_named:
-        return functools.partial(_new_periodic, behaviour.function)
+    if issubclass(behaviour, _Periodic) and not _is_named(behaviour):
+        return functools.partial(_new_periodic, behaviour.due_call)
     return behaviour
+
+
+def _is_named(behaviour: type[TascBehaviour]) -> bool:
+    return getattr(sys.modules.get(behaviour.__module__), behaviour.__name__, None) is behaviour
 
 
 def _new_periodic(function: Callable[..., Any]) -> TascBehaviour:

@@ -14,7 +14,8 @@ from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
 from tasc.runtime import Runtime, launcher_of, standing_in
 from tasc.settings import options
-from tasc.settings.store_url import read_url
+from tasc.settings.runtime import StandIn, replacing_store, store_for
+from tasc.settings.store_url import StoreUrl, read_url
 from tasc.testing.clock import ManualClock
 
 _LEASE_SECONDS = 3600.0  # So that it outlasts a breakpoint.
@@ -25,21 +26,37 @@ def running(runtime: Runtime, start: datetime | str | None = None) -> Iterator[M
     """Run what the runtime declares on a manual clock, and on a new store if it has one at all."""
     if not isinstance(runtime, Runtime):
         raise InvalidSetting("runtime", runtime, "pass a tasc.Runtime")
-    launcher, clock = launcher_of(runtime), ManualClock(start)
+    launcher = launcher_of(runtime)
     if launcher.engine is not None and not launcher.engine.has_stopped:
         raise TascError("the runtime is running already; start it only through one running()")
-    with tempfile.TemporaryDirectory() as folder:
-        store = launcher.settings.store and read_url(f"sqlite:///{folder}/tasc.db")
+    with contextlib.ExitStack() as stack:
+        store, clock = stack.enter_context(_set_apart(launcher.declarations.named_store, start))
         settings = dataclasses.replace(
             launcher.settings, store=store, lease=_LEASE_SECONDS, control=None, metrics=None
         )
-        with standing_in(runtime, settings, clock):
-            runtime.start()
-            try:
-                clock.advance()
-                yield clock
-            finally:
-                runtime.stop(0)  # What waits on this clock would wait for ever.
+        stack.enter_context(standing_in(runtime, settings, clock))
+        runtime.start()
+        stack.callback(runtime.stop, 0)  # What waits on this clock would wait for ever.
+        clock.advance()
+        yield clock
+
+
+@contextlib.contextmanager
+def _set_apart(
+    real: StoreUrl | None, start: datetime | str | None
+) -> Iterator[tuple[StoreUrl | None, ManualClock]]:
+    """A clock, and a store that all in this process use in place of the real one."""
+    if real is None:
+        yield None, ManualClock(start)
+        return
+    url, clock = store_for(real)
+    if isinstance(clock, ManualClock):  # Another runtime of this store is under test already.
+        yield url, clock
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        url, clock = read_url(f"sqlite:///{folder}/tasc.db"), ManualClock(start)
+        with replacing_store(real, StandIn(url, clock)):
+            yield url, clock
 
 
 class _PretendedCall(Call):

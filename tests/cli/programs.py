@@ -53,7 +53,7 @@ class Program:
     def says(self, text):
         """Wait until `text` is in either stream."""
         eventually(lambda: self.process.poll() is not None or text in self.stdout + self.stderr)
-        assert text in self.stdout + self.stderr
+        assert text in self.stdout + self.stderr, self.stdout + self.stderr
 
     def signal(self, number):
         """To the whole group, as a terminal does."""

@@ -260,14 +260,15 @@ def test_running_refuses_a_runtime_that_is_running(rt):
         pass
 
 
-@pytest.mark.parametrize(("override", "warnings"), [({}, 1), ({"store": None}, 0)])
-def test_a_manual_clock_on_a_files_own_store_draws_a_warning(tmp_path, logs, override, warnings):
+def test_a_manual_clock_is_refused_on_a_files_store_once_real_time_has_used_it(tmp_path):
     (path := tmp_path / "tasc.toml").write_text(
         '[runtime]\nstore = "sqlite:///real.db"\n[pools.p]\ndurable = true\nhandlers = []'
     )
-    with tasc.Runtime.from_config(path, clock=ManualClock(), **override):
-        assert len(events(logs, "manual_clock_on_real_store")) == warnings
-    assert (tmp_path / "real.db").exists() == bool(warnings)
+    tasc.Runtime.from_config(path).start().stop()
+    with pytest.raises(tasc.TascError, match="manual clock"):
+        tasc.Runtime.from_config(path, clock=ManualClock()).start()
+    with tasc.Runtime.from_config(path, clock=ManualClock(), store=None) as rt:
+        assert rt.pool("p").submit(abs, -1).result(20) == 1
 
 
 def test_a_scheduler_that_never_gets_a_task_draws_a_warning(rt, logs):
@@ -278,25 +279,21 @@ def test_a_scheduler_that_never_gets_a_task_draws_a_warning(rt, logs):
     assert [each["scheduler"] for each in events(logs, "scheduler_is_empty")] == ["forgotten"]
 
 
-def test_a_function_names_its_scheduler_and_its_behaviour_warns_when_called(rt, logs):
+def test_a_function_names_its_scheduler(rt):
     def poll():
         return "polled"
 
-    behaviour = tasc.periodic(poll)
     with rt:
-        rt.start_scheduler(behaviour, interval="1h", timeout="1m", immediate=True)
+        rt.start_scheduler(tasc.periodic(poll), interval="1h", timeout="1m", immediate=True)
         assert rt.schedule(poll, "a").get(20) == "polled"
-    assert events(logs, "behaviour_called_as_function") == []
-    behaviour()
-    assert len(events(logs, "behaviour_called_as_function")) == 1
-    with pytest.raises(TypeError, match=r"call poll\.function"):
-        behaviour(1)
 
 
-def test_a_slip_in_a_tasks_own_schedule_draws_a_warning(rt, logs):
-    report = rt.cron("@daily")(lambda customer: customer)
-    with running(rt):
-        rt.schedule(report, 1, [1], interval="1M").ready(20)
-        rt.reschedule(report, 1, cron="*/90 * * * *")
-    assert events(logs, "duration_is_minutes")
-    assert events(logs, "cron_step_too_wide")
+@tasc.periodic
+def now_a_behaviour():
+    return "ran"
+
+
+def test_a_function_that_periodic_has_replaced_is_not_called_in_vain():
+    with pytest.raises(TypeError, match=r"call now_a_behaviour\.function"):
+        now_a_behaviour()
+    assert tasc.periodic(now_a_behaviour.function)().run("a", []) == ("continue", "ran", [])

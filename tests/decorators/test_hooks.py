@@ -43,7 +43,7 @@ async def look_later():
 def test_hooks_are_entered_where_the_call_runs_after_one_setup(isolation, function):
     with tasc.Runtime(setup=set_up, around=[noting]) as rt:
         job = rt.start_pool("p", isolation=isolation).submit(function)
-        assert job.result(20) == (function.__name__, None, True, True)
+        assert job.result(20) == (f"{__name__}.{function.__name__}", None, True, True)
         options = {"interval": "1h", "timeout": "1m", "immediate": True, "isolation": isolation}
         rt.start_scheduler(tasc.periodic(function), name="s", **options)
         assert rt.schedule("s", "a").get(20) == ("s", "a", True, True)

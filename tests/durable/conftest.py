@@ -7,6 +7,7 @@ import pytest
 import structlog
 
 import tasc
+from tasc.jobs.settings import DurableSettings
 from tasc.testing import ManualClock
 from tests.cluster.nodes import Cluster
 from tests.durable.stage import HANDLERS, Order, calls
@@ -90,3 +91,9 @@ def logs():
     with structlog.testing.capture_logs() as entries:
         yield entries
     structlog.reset_defaults()
+
+
+@pytest.fixture(autouse=True)
+def _exact_backoff(monkeypatch):
+    """So that a test can say when a durable job's retry comes."""
+    monkeypatch.setattr(DurableSettings, "JITTER", 0)

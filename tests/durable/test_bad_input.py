@@ -196,7 +196,7 @@ def test_a_job_that_this_node_cannot_read_is_kept_and_runs_on_one_that_can(node,
     assert [job.attempts for job in jobs] == [0, 0, 0]
     assert path_of(jobs[0]).count("doing") == 15  # Its wait doubles, up to a minute.
     complaints = " ".join(entry["error"] for entry in events(logs, "job_unreadable"))
-    assert "no handler 'note'" in complaints
+    assert "no handler 'tests.durable.stage.note'" in complaints
     assert "add that class to the pool's types" in complaints
     old.shutdown()
     node()

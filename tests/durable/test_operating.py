@@ -86,7 +86,7 @@ def test_the_command_line_needs_no_node(rt, clock, url):
     listed = jobs(url, "--status", "undo_failed").stdout.splitlines()
     assert [line.split()[:3] for line in listed[1::2]] == [
         [stuck.id, "p", "(group)"],
-        [stuck.jobs[0].id, "p", "echo"],
+        [stuck.jobs[0].id, "p", "tests.jobs.kit.echo"],
     ]
     page = json.loads(jobs(url, "list", "--limit", "4", "--json").stdout)
     assert (len(page["jobs"]), page["older"]) == (4, delayed.id)
@@ -173,7 +173,8 @@ def test_a_config_file_declares_a_durable_pool(tmp_path, client, handlers):
     (tmp_path / "tasc.toml").write_text(pool)
     assert "it needs a store" in run(*TASC, "check", "tasc.toml", cwd=tmp_path).stderr
     (tmp_path / "tasc.toml").write_text(f'[runtime]\nstore = "sqlite:///tasc.db"\n{pool}')
-    assert "durable  runs send" in run(*TASC, "check", "tasc.toml", cwd=tmp_path).stdout
+    name = "send" if "=" in handlers else "mail.send"
+    assert f"durable  runs {name}" in run(*TASC, "check", "tasc.toml", cwd=tmp_path).stdout
     queue = "import tasc; pool = tasc.Runtime.from_config('tasc.toml').client.pool('mail')\n"
     queue += "import mail; print(pool.submit(mail.send, mail.Mail('ops')).result(20))"
     with Program(*TASC, "run", "tasc.toml", cwd=tmp_path):

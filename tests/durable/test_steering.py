@@ -272,10 +272,10 @@ def test_a_job_outlasts_its_unfinished_dependants(node, clock):
     assert pool.jobs() == []
 
 
-def test_a_dependant_of_a_job_that_is_gone_is_cancelled_and_says_so(node, clock):
+def test_a_dependant_of_a_failure_that_is_gone_is_cancelled_and_says_so(node, clock):
     pool = node(keep="1s")
-    gone = pool.submit(echo)
-    clock.advance("1s")
+    gone = pool.submit(fail)
+    clock.advance("8d")
     child, cleanup = pool.queue(echo, after=gone), pool.queue(echo, after_done=gone)
     clock.advance()
     with pytest.raises(CancelledError, match="is not in the store"):

@@ -7,6 +7,7 @@ import structlog
 
 import tasc
 from supervisors import ActorSystem
+from tasc.jobs.settings import DurableSettings
 from tasc.testing import ManualClock
 from tests.jobs.kit import START, Gate, lists_what_it_is_given
 from tests.waiting import PATIENCE, eventually
@@ -93,3 +94,9 @@ def hasty_switching():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(interval)
+
+
+@pytest.fixture(autouse=True)
+def _exact_backoff(monkeypatch):
+    """So that a test can say when a durable job's retry comes."""
+    monkeypatch.setattr(DurableSettings, "JITTER", 0)

@@ -85,9 +85,9 @@ def lists_what_it_is_given(pool):
     name_of = handlers.name_of
 
     def add_and_name(function):
-        if callable(function) and function not in handlers.by_name.values():
-            handlers.by_name[f"{getattr(function, '__name__', '')} {len(handlers.by_name)}"] = (
-                function
+        if callable(function) and function not in handlers.functions():
+            handlers.add(
+                f"{getattr(function, '__name__', '')} {len(handlers.functions())}", function
             )
         return name_of(function)
 

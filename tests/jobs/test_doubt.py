@@ -71,7 +71,7 @@ def test_the_doubt_of_one_attempt_outlasts_the_plain_failure_of_the_next(pool, c
 
     with pool.group("undo") as group:
         group.queue(charge, retries=1, undo_unknown=lambda: undone.append(1))
-    clock.advance("1s")
+    clock.advance("5s")
     assert (group.status, undone) == ("undone", [1])
 
 

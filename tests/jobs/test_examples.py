@@ -24,7 +24,7 @@ def test_the_order_is_rolled_back_when_its_last_step_fails():
         "refunded 2500 cents",
         "released a teapot",
         "the group ended undone: "
-        "job 3 (ship) failed with ConnectionError: the courier does not answer",
+        "job 3 (order_rollback.ship) failed with ConnectionError: the courier does not answer",
     ]
     assert ended.returncode == 0
 

@@ -28,7 +28,8 @@ def test_a_failure_that_nobody_reads_is_logged_once(pool, clock, logs):
     clock.advance("1m")
     pool.stop()
     [entry] = events(logs, "job_failed")
-    assert (entry["job"], entry["function"], entry["log_level"]) == (unread.id, "fail", "error")
+    assert (entry["job"], entry["log_level"]) == (unread.id, "error")
+    assert entry["function"] == "tests.jobs.kit.fail"
     assert entry["exc_info"] is unread.exception()
 
 

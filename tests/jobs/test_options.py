@@ -216,7 +216,7 @@ def test_the_timeout_is_for_each_attempt_and_not_for_the_wait(new_pool, clock):
 def test_a_job_with_three_abandoned_calls_starts_no_more(pool, clock):
     calls = []
     job = pool.queue(lambda: calls.append(1) or clock.sleep(3600), timeout="1s", retries=5)
-    clock.advance("1m")
+    clock.advance("5m")
     assert len(calls) == 3
     assert isinstance(job.exception(), Stuck)
 
@@ -284,10 +284,11 @@ def test_a_key_gives_the_same_job_while_it_is_unfinished_or_retained(
 ):
     job = pool.queue(work, (1,), key=("report", 1), retention=retention)
     clock.advance(timedelta(seconds=held_for - 0.5))
-    assert pool.queue(fail, key=("report", 1)) == job
-    assert pool.queue(echo, key=("report", 2)) != job
+    assert pool.queue(work, (2,), key=("report", 1)) == job
+    assert pool.queue(work, (2,), key=("report", 2)) != job
+    assert pool.queue(echo, key=("report", 1)) != job
     clock.advance("500ms")
-    assert pool.queue(echo, (7,), key=("report", 1)).result() == 7
+    assert pool.queue(work, (0, 7), key=("report", 1)).result() == 7
 
 
 def test_a_pool_gives_its_jobs_defaults_that_they_may_override(new_pool, clock):

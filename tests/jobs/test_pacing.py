@@ -72,7 +72,7 @@ def test_a_job_and_a_group_may_have_the_same_key(pool):
     with pool.group(key="k") as group:
         group.queue(work, (1,))
     assert pool.group_of("k").id == group.id
-    assert pool.queue(echo, key="k") == job
+    assert pool.queue(work, (2,), key="k") == job
 
 
 def test_jobs_are_listed_oldest_first_by_status_and_a_page_at_a_time(new_pool, clock):

@@ -41,7 +41,7 @@ RUNTIME = """
 A_SMALL_PROGRAM = """
 import tasc
 with tasc.Runtime() as rt:
-    name = rt.start_scheduler(tasc.periodic(lambda: "ran"), interval=0, timeout="1m")
+    name = rt.start_scheduler(tasc.periodic(lambda: "ran"), interval="1ms", timeout="1m")
     print(rt.schedule(name, "a").get(20), rt.start_pool("p").submit(abs, -1).result())
 """
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tasc
 from tasc import Emitted, Lagged, Stopped
 from tasc.cluster.follower import Follower
 from tasc.store import base
@@ -167,7 +168,10 @@ def test_after_a_restore_tasks_go_on_from_the_backup_and_subscribers_are_told(no
     nodes.await_new_session(a, session)
     clock.advance("1s")
     assert unread(events) == [*emitted(1, 2, 3), Lagged(1), *emitted(2, 3)]
-    assert (unread(newer), newer.dropped) == (["1a", "2a", "1a"], 1)
+    assert [newer.get(0), newer.get(0)] == ["1a", "2a"]
+    with pytest.raises(tasc.BacklogFull):
+        newer.get(0)
+    assert (unread(newer), newer.dropped) == (["1a"], 1)
     assert [entry["cause"] for entry in named(logs, "store_log_gap")] == ["restored"]
 
 

@@ -7,17 +7,24 @@ that comes with a key is stored only if that key was won.
 from tasc.durable.sql.phrases import NAMESPACE, of_pool
 from tasc.store.phrases import NOW, among, each, real, text, uuid, whole
 
-KEY_HAS_LAPSED = f"""NOT EXISTS (SELECT 1 FROM tasc_job AS j WHERE j.id = job AND (j.ended IS NULL
+# A key lapses when its job has ended and is no longer retained. That of `once=` stays with its job.
+KEY_HAS_LAPSED = f"""NOT EXISTS (SELECT 1 FROM tasc_job AS j WHERE j.id = job AND (
+    j.ended IS NULL OR substr(tasc_job_key.key, 1, 5) = 'once '
     OR j.ended + coalesce(j.retention, {of_pool("retention", "j")}, 0) > {NOW}))"""
-_THE_KEY = f"FROM tasc_job_key WHERE {NAMESPACE} AND pool = {text(0)} AND key = {text(1)}"
+# A job that was queued by a bare name has no module, and may be that of any.
+_IS_WANTED = f"""{NAMESPACE} AND pool = {text(0)} AND tasc_job_key.key = {text(1)}
+    AND function = {text(2)} AND (module = {text(3)} OR module = '' OR {text(3)} = '')"""
+_TO_FREE = f"""SELECT tasc_job_key.{{row_id}} FROM {each("keys")} CROSS JOIN tasc_job_key
+    WHERE {_IS_WANTED} AND (job = {uuid(5)} OR {KEY_HAS_LAPSED})"""
 
-FREE_KEYS = f"""DELETE FROM tasc_job_key
-    WHERE {{row_id}} {among(f"SELECT (SELECT {{row_id}} {_THE_KEY}) FROM {each('keys')}")}
-    AND {KEY_HAS_LAPSED}"""
-TAKE_KEYS = f"""INSERT INTO tasc_job_key (namespace, pool, key, job, function, module)
-    SELECT :namespace, {text(0)}, {text(1)}, {uuid(2)}, '', '' FROM {each("keys")}
-    WHERE (SELECT 1 {_THE_KEY}) IS NULL ON CONFLICT DO NOTHING"""
-KEY_HOLDERS = f"SELECT {text(2)}, (SELECT CAST(job AS TEXT) {_THE_KEY}) FROM {each('keys')}"
+FREE_KEYS = f"DELETE FROM tasc_job_key WHERE {{row_id}} {among(_TO_FREE)}"
+TAKE_KEYS = f"""INSERT INTO tasc_job_key (namespace, pool, key, function, module, job)
+    SELECT :namespace, {text(0)}, {text(1)}, {text(2)}, {text(3)}, {uuid(4)} FROM {each("keys")}
+    WHERE (SELECT 1 FROM tasc_job_key WHERE {_IS_WANTED} LIMIT 1) IS NULL ON CONFLICT DO NOTHING"""
+KEY_HOLDERS = f"""SELECT {text(4)}, coalesce(
+    (SELECT CAST(job AS TEXT) FROM tasc_job_key WHERE job = {uuid(4)} LIMIT 1),
+    (SELECT CAST(job AS TEXT) FROM tasc_job_key WHERE {_IS_WANTED} LIMIT 1))
+    FROM {each("keys")}"""
 NOTIFY = "SELECT {notify}"
 
 _FIRST_DUE = f"coalesce({real(7)}, t.now + {real(6)}, t.now)"

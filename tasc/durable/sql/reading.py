@@ -14,7 +14,7 @@ _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN}, o
     coalesce(own_attempts, attempts), CASE WHEN own_attempts IS NULL THEN error ELSE own_error END,
     CASE WHEN own_attempts IS NOT NULL THEN error END, reason, history, CAST(grp AS TEXT), undo,
     tasc_job.unknown, lost, due, options, {_GROUP_OUTCOME}"""
-_IN_FULL = f"{_COLUMNS}, args, takes, result"
+_IN_FULL = f"{_COLUMNS}, args, takes, result, priority, first_due"
 
 JOB = f"SELECT {_IN_FULL} FROM tasc_job WHERE {THE_JOB}"
 MEMBERS = f"""SELECT {_IN_FULL} FROM tasc_job

@@ -6,6 +6,7 @@ joins the batch for the remaining steps, and is in the next batch too. So no nod
 after any crash the work that is left is a waiting job, a lost attempt or a mark.
 """
 
+from tasc.durable.drafts import MUST_END, MUST_HAVE_SUCCEEDED
 from tasc.durable.sql.phrases import (
     CANCELLABLE,
     HAS_DEPENDANTS,
@@ -43,10 +44,13 @@ def _is_quiet(group: str) -> str:
 _MARKED = f"SELECT id FROM tasc_job WHERE {NAMESPACE} AND to_settle = 1 LIMIT 500"
 _TAKE_BATCH = f"UPDATE tasc_job SET to_settle = 2 WHERE id {among(_MARKED)}"
 
-_EDGE_STATE = """CASE coalesce(
-    (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent), 'missing')
+# A missing parent that was surely stored has been purged, which notes those that did not succeed.
+_EDGE_STATE = f"""CASE coalesce(
+    (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent),
+    (SELECT 'error' FROM tasc_job_unsuccessful WHERE id = parent),
+    CASE WHEN must_succeed = {MUST_HAVE_SUCCEEDED} THEN 'success' ELSE 'never stored' END)
     WHEN 'none yet' THEN 'open' WHEN 'success' THEN 'met'
-    ELSE CASE WHEN must_succeed = 1 THEN 'broken' ELSE 'met' END END"""
+    ELSE CASE WHEN must_succeed = {MUST_END} THEN 'met' ELSE 'broken' END END"""
 # As with `STATUS`, the `|| ''` keeps a planner on the index that has the id.
 _CLOSE_EDGES = [
     f"""UPDATE tasc_job_edge SET state = {_EDGE_STATE}
@@ -57,7 +61,8 @@ _CLOSE_EDGES = [
 _OF_FAILED_PARENT = """FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id = e.parent
     WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1"""
 _WHY_BROKEN = f"""(SELECT 'since job ' || CAST(e.parent AS TEXT) || CASE WHEN d.id IS NULL
-    THEN ' is not in the store' ELSE ' (' || coalesce(d.handler, 'a group') || ') did not succeed'
+    THEN ' is not in the store, and did not succeed'
+    ELSE ' (' || coalesce(d.handler, 'a group') || ') did not succeed'
     END {_OF_FAILED_PARENT})"""
 _CANCEL_DEPENDANTS = f"""UPDATE tasc_job SET {cancel(_WHY_BROKEN)}, to_settle = 3,
     error = (SELECT CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END

@@ -16,6 +16,8 @@ from tasc.store.phrases import NOW, among, each, uuid
 PURGE_BATCH = 1000
 RECHECK_SECONDS = 3600
 """How much longer a job is kept when it is found to be needed still."""
+UNSUCCESSFUL_SECONDS = 365 * 86400
+"""How long the id of a purged job that did not succeed is kept, for a handle that is still held."""
 _ID = "CAST(:id AS {id})"
 
 SET_PAUSED = """INSERT INTO tasc_job_pool (namespace, pool, paused)
@@ -89,8 +91,14 @@ def _whole_of(job: str) -> str:
 _NEEDED = f"""SELECT {_whole_of("parent")} FROM tasc_job_edge WHERE parent {_WITH_MEMBERS}
     AND (SELECT 1 FROM tasc_job WHERE id = {_whole_of("child")}
         AND (purge_at IS NULL OR (outcome IN ('error', 'cancelled') AND purge_at > {NOW}))) = 1"""
+_LONG_PURGED = f"""SELECT id FROM tasc_job_unsuccessful
+    WHERE {NAMESPACE} AND purged < {NOW} - {UNSUCCESSFUL_SECONDS} ORDER BY purged LIMIT 10000"""
 PURGE = (
     f"UPDATE tasc_job SET purge_at = {NOW} + {RECHECK_SECONDS} WHERE id {among(_NEEDED)}",
+    f"""INSERT INTO tasc_job_unsuccessful (id, namespace, purged)
+    SELECT id, namespace, {NOW} FROM tasc_job WHERE id {_WITH_MEMBERS} AND outcome <> 'success'
+    ON CONFLICT DO NOTHING""",
+    f"DELETE FROM tasc_job_unsuccessful WHERE id {among(_LONG_PURGED)}",
     *(f"DELETE FROM tasc_job_edge WHERE {end} {_WITH_MEMBERS}" for end in ("parent", "child")),
     _delete_keys(f"job {among(_EXPIRED)}"),
     f"DELETE FROM tasc_job WHERE id {_WITH_MEMBERS}",

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from django.conf import settings
 from django.core.management.base import BaseCommand, CommandParser
 
 from tasc.cli import main
@@ -25,6 +26,7 @@ class Command(BaseCommand):
         djangos.add_argument("--pythonpath")
         words = djangos.parse_known_args(options["words"])[1]
         defaults = {name: {"config": _RUNTIME} for name in ("run", "check")}
+        defaults["next"] = {"timezone": settings.TIME_ZONE or "UTC"}
         if not any(word.startswith("--control") for word in words):
             defaults |= {name: {"store": _RUNTIME} for name in ("jobs", "runs", "web")}
         is_on_a_store = any(word.startswith("--store") for word in words)

@@ -1,0 +1,182 @@
+"""Makes queued jobs part of Django's open transactions.
+
+In the store's own database they are simply inserted. Anywhere else they go into the outbox table.
+The process that queued them hands them over after its commit, and if it cannot, a node does.
+Each job has its id already, so a second hand-over changes nothing.
+"""
+
+import functools
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.apps import apps
+from django.db import DatabaseError, connections
+
+from tasc.django import settings
+from tasc.durable import ids
+from tasc.durable.drafts import Draft, NewJob
+from tasc.durable.store import JobStore
+from tasc.errors import StoreError
+from tasc.jobs.transaction import Parcel, Transactions
+from tasc.log import log
+from tasc.settings.store_url import StoreUrl
+
+ROLLED_BACK_AFTER_SECONDS = 86400
+"""Of transactions on several databases, one that has not committed by then never will."""
+_PAGE = 100
+_UNCOMMITTED_JOB = "SELECT pool, handler, args, priority FROM tasc_job WHERE id = %s"
+
+_migrated: set[str] = set()
+_unreadable: set[str] = set()
+"""The rows that have been logged as such."""
+
+
+class DjangoTransactions(Transactions):
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+
+    def depth(self) -> int:
+        return sum(map(_depth_of, _connections_in_use()))
+
+    def connection_to(self, store: StoreUrl) -> object:
+        match _open_connections():
+            case [only] if settings.is_the_store(only, store):
+                return only
+        return None
+
+    def on_commit(self, callback: Callable[[], None]) -> None:
+        _after_commits(_open_connections(), callback)
+
+    def post(self, parcel: Parcel) -> bool:
+        holders = _open_connections()
+        aliases = [each.alias for each in holders]
+        row = {"namespace": self._namespace, "databases": json.dumps(aliases), "body": parcel.body}
+        for alias in aliases:
+            try:
+                _rows_in(alias).create(id=parcel.id, **row)
+            except DatabaseError as error:
+                remedy = f"if it lacks tasc's table, run manage.py migrate --database {alias}"
+                error.add_note(f"The job cannot join the transaction on {alias!r}; {remedy}.")
+                raise
+        return _after_commits(holders, functools.partial(_hand_over, parcel, aliases))
+
+    async def call_inside(self, function: Callable[[], bool]) -> bool:
+        return await sync_to_async(function, thread_sensitive=True)()
+
+
+def _connections_in_use() -> list[Any]:
+    in_use = connections.all(initialized_only=True)
+    manual = (alias for alias, each in connections.settings.items() if not each["AUTOCOMMIT"])
+    return list(dict.fromkeys([*in_use, *(connections[alias] for alias in manual)]))
+
+
+def _depth_of(connection: Any) -> int:
+    if connection.in_atomic_block:
+        # Those of a `TestCase` only serve its clean-up, and would hold back every job.
+        return sum(not block._from_testcase for block in connection.atomic_blocks)
+    if connection.connection is None:
+        return int(not connection.settings_dict["AUTOCOMMIT"])
+    return int(not connection.autocommit)
+
+
+def _open_connections() -> list[Any]:
+    return [each for each in _connections_in_use() if _depth_of(each)]
+
+
+def _after_commits(holders: list[Any], callback: Callable[[], None]) -> bool:
+    """Call it once all have committed. False if Django does not tell of that."""
+    if not all(each.in_atomic_block and each.commit_on_exit for each in holders):
+        return False
+    uncommitted = len(holders)
+
+    def count_commit() -> None:
+        nonlocal uncommitted
+        uncommitted -= 1
+        if not uncommitted:
+            callback()
+
+    for each in holders:
+        each.on_commit(count_commit)
+    return True
+
+
+def _hand_over(parcel: Parcel, aliases: list[str]) -> None:
+    try:
+        parcel.deliver()
+        _remove(parcel.id, aliases)
+    except (StoreError, DatabaseError) as error:  # The commit stands, so its caller must go on.
+        log.warning("job_left_in_outbox", job=parcel.id, error=error, remark="a node will move it")
+
+
+def _rows_in(alias: str) -> Any:
+    return apps.get_model("tasc", "Outbox").objects.using(alias)  # Not loaded when this module is.
+
+
+def _remove(id: str, aliases: list[str]) -> None:
+    for alias in aliases:
+        _rows_in(alias).filter(id=id).delete()
+
+
+# What a node does
+
+
+def aliases_with_outbox(store: StoreUrl) -> Iterator[str]:
+    """Those in which it may be used, whether or not they have been migrated."""
+    every = connections.all()
+    for connection in every:
+        is_replica = connection.settings_dict["TEST"]["MIRROR"] is not None
+        is_never_used = len(every) == 1 and settings.is_the_store(connection, store)
+        if not (is_replica or is_never_used or connection.vendor == "unknown"):
+            yield connection.alias
+
+
+def _has_table(alias: str) -> bool:
+    if alias not in _migrated and "tasc_outbox" in connections[alias].introspection.table_names():
+        _migrated.add(alias)
+    return alias in _migrated
+
+
+def move_jobs(alias: str, namespace: str, store: JobStore) -> None:
+    """Raises `DatabaseError` or `StoreError`, and leaves the rest for the next time."""
+    if not _has_table(alias):
+        return
+    rows, last = _rows_in(alias).filter(namespace=namespace).order_by("id"), ""
+    while page := list(rows.filter(id__gt=last)[:_PAGE]):
+        for row in page:
+            _move(row, alias, store)
+        last = page[-1].id
+
+
+def _move(row: Any, alias: str, store: JobStore) -> None:
+    aliases = json.loads(row.databases)
+    others = [each for each in aliases if each != alias]
+    if all(_rows_in(each).filter(id=row.id).exists() for each in others):
+        try:
+            draft = Draft.from_text(store.topic, row.body)
+        except ValueError as error:
+            if row.id not in _unreadable:
+                _unreadable.add(row.id)
+                log.error("outbox_unreadable", job=row.id, database=alias, error=str(error))
+            return
+        store.add(draft, may_be_there=True)
+        _remove(row.id, aliases)
+    elif time.time() - ids.made_at(row.id) > ROLLED_BACK_AFTER_SECONDS:
+        _remove(row.id, [alias])
+
+
+def find(id: str, store: JobStore) -> NewJob | None:
+    """A job that the store's own connections cannot see yet, but this thread's can."""
+    for connection in _open_connections():
+        if settings.is_the_store(connection, store.url):
+            with connection.cursor() as cursor:
+                cursor.execute(_UNCOMMITTED_JOB, [id])
+                for pool, handler, args, priority in cursor.fetchall():
+                    return NewJob(None, id, pool, handler, args, priority=priority)
+    for alias in aliases_with_outbox(store.url):
+        if _has_table(alias):
+            for row in _rows_in(alias).filter(id=id):
+                return Draft.from_text(store.topic, row.body).jobs[0]
+    return None
