@@ -74,7 +74,7 @@ def _queue_now_and_then(store: str) -> None:
 
 
 def idle_start(store: str) -> Figures:
-    tasc.Runtime(store).start().start_pool("p", durable=True, handlers=[note_delay])
+    tasc.Runtime(store).start().start_pool("p", 100, durable=True, handlers=[note_delay])
     _in_another_process(_queue_now_and_then, store).join()
     wait_until(lambda: len(_delays) == IDLE_STARTS)
     return {"ms": statistics.median(_delays) * 1000}
@@ -82,7 +82,7 @@ def idle_start(store: str) -> Figures:
 
 def _hang_on_every_job(store: str) -> None:
     rt = tasc.Runtime(store).start()
-    rt.start_pool("p", durable=True, handlers=[hang])
+    rt.start_pool("p", 100, durable=True, handlers=[hang])
     rt.wait()
 
 
@@ -92,7 +92,7 @@ def rescue(store: str) -> Figures:
     doomed = _in_another_process(_hang_on_every_job, store)
     wait_until(lambda: all(job.running() for job in jobs))
     handlers = {"hang": lambda: _delays.append(time.time())}
-    tasc.Runtime(store).start().start_pool("p", durable=True, handlers=handlers)
+    tasc.Runtime(store).start().start_pool("p", 100, durable=True, handlers=handlers)
     killed_at = time.time()
     doomed.kill()
     wait_until(lambda: len(_delays) == len(jobs))
