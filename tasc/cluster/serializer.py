@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 from tasc.cluster.claim import Claim, TaskCopy
@@ -9,7 +10,6 @@ from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import StoredTask
 from tasc.cluster.records import Membership, Progress, to_raw
 from tasc.errors import BadResult, InvalidSetting, shortened
-from tasc.log import log
 from tasc.store.history import NewRun
 from tasc.tasks.backend import CommitKind
 from tasc.tasks.history import MAX_ERROR, RunRecord
@@ -17,6 +17,7 @@ from tasc.tasks.results import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.state import Retry, Snapshot
 from tasc.tasks.task import NO_BACKOFF, Task
+from tasc.values.annotations import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part, shown_part
 
@@ -28,10 +29,10 @@ class TaskSerializer:
     def __init__(self, scheduler: Scheduler) -> None:
         settings = scheduler.settings
         self.name = key_part(scheduler.name)
-        self.codec = Codec(settings.types or (), on_dropped=self._warn_of_dropped)
+        annotated = partial(classes_in, scheduler.behaviour)
+        self.codec = Codec(settings.types or (), more=annotated, carries=True)
         self._scheduler, self._rules = scheduler, scheduler.rules
         self._clock = scheduler.execution.system.clock
-        self._dropped: set[str] = set()
 
     def key_of(self, task_id: Hashable) -> str:
         try:
@@ -57,7 +58,7 @@ class TaskSerializer:
         if kind != "moved":
             # A join can be answered during a run, which may be changing the value in place.
             if kind != "joined" or task.actor is None or task.actor.run_status is None:
-                value = to_raw(self._pack("state", state.value))
+                value = to_raw(self._pack("state", state.value, before))
             if before is not None and kind == "joined":
                 args = self._pack("args", state.args)
             if before is not None and state.seq != before.seq:
@@ -172,16 +173,10 @@ class TaskSerializer:
             task.stats.note_error(unreadable(problem))
         return task
 
-    def _warn_of_dropped(self, field: str) -> None:
-        if field not in self._dropped:
-            self._dropped.add(field)
-            remark = "the class no longer has it, so its stored values are dropped as tasks run"
-            log.warning(
-                "stored_field_dropped", scheduler=self._scheduler.name, field=field, remark=remark
-            )
-
-    def _pack(self, name: str, value: object) -> Any:
+    def _pack(self, name: str, value: object, before: Progress | None = None) -> Any:
         try:
-            return self.codec.pack(value)
+            if before is None:
+                return self.codec.pack(value)
+            return self.codec.pack_state(value, before.read_state)
         except (ValueError, RuntimeError) as error:  # The latter if a thread changes it meanwhile.
             raise BadResult(f"the {name} cannot be stored: {error}") from None

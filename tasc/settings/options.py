@@ -131,13 +131,16 @@ def missing_extra(extra: str, module: str | None) -> str:
 
 
 def storable_types(value: object) -> tuple[type, ...]:
-    if not isinstance(value, list | tuple) or not all(
-        isinstance(each, type) and (dataclasses.is_dataclass(each) or issubclass(each, enum.Enum))
-        for each in value
-    ):
-        raise ValueError("pass a list of dataclasses and enums")
-    if len({each.__name__ for each in value}) < len(set(value)):
-        raise ValueError("two of them have one name; rename one")
+    def is_storable(kind: object) -> bool:
+        if not isinstance(kind, type):
+            return False
+        has_fields = hasattr(kind, "_fields" if issubclass(kind, tuple) else "model_fields")
+        return has_fields or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
+
+    if not isinstance(value, list | tuple) or not all(map(is_storable, value)):
+        raise ValueError("pass a list of dataclasses and enums, named tuples or pydantic models")
+    if len({(each.__module__, each.__qualname__) for each in value}) < len(set(value)):
+        raise ValueError("two of them have one name in one module; rename one")
     return tuple(value)
 
 

@@ -1,28 +1,46 @@
 """Users' values as plain JSON, and back again with the same types.
 
 `None`, booleans, most numbers and text, and lists stand for themselves. All else is an object
-with one key, its tag. Reading imports nothing and calls no constructor of the user's.
+with one key, its tag. The body of a user's class is its name, its fields or value, and notes, which
+release 0.2 did not write. Reading imports nothing and calls no constructor of the user's.
 """
 
 import base64
 import dataclasses
-import enum
 import math
 from collections.abc import Callable, Collection, Iterable
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
 
+from tasc.values import foreign, shapes
+from tasc.values.annotations import is_named_in
+from tasc.values.carrying import Carried, carried_by, carrying, own_class
+from tasc.values.known import KnownClasses, MoreClasses, UnknownClass
+from tasc.values.shapes import Shape, shape_of
+
 MAX_BYTES = 2**20
 MAX_DEPTH = 100
 _ITEM_BYTES = 4
-_BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, datetime: 32, UUID: 36}
+_BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, time: 16, datetime: 32, UUID: 36}
 """What a value counts for towards `MAX_BYTES`, if that is not `_ITEM_BYTES`."""
+_PATH_TAGS: dict[type, str] = {
+    type(Path()): "Path",
+    PurePosixPath: "PurePosixPath",
+    PureWindowsPath: "PureWindowsPath",
+}
+_NESTED = frozenset({list, dict})
+CLASS_TAGS = frozenset({"dataclass", "model", "namedtuple", "enum"})
 _encode = msgspec.json.Encoder().encode
+
+Searches = dict[tuple[str, str, str | None], type | UnknownClass]
+"""What one reading has searched for, so that a long list does not search for each item."""
 
 
 def to_text(plain: object) -> str:
@@ -37,74 +55,159 @@ class Codec:
         self,
         types: Iterable[type] = (),
         setting: str = "the scheduler's types",
-        on_dropped: Callable[[str], object] | None = None,
+        more: MoreClasses = tuple,
+        *,
+        carries: bool = False,
+        takes_any: bool = False,
     ) -> None:
-        """With `on_dropped`, a stored field that its class lacks is left out, and named to it."""
-        self._setting, self._on_dropped = setting, on_dropped
-        self.types = {each.__name__: each for each in types}
+        """It knows `types`, the classes of their fields, and what `more` gives when it is asked.
 
-    def pack(self, value: object) -> Any:
+        It asks whenever it meets a class or a name that it does not know. With `carries`, a stored
+        field that its class lacks is kept, and is no error. `takes_any` is for a process that runs
+        nothing, and so cannot tell which classes the readers know: it writes them all.
+        """
+        types = tuple(types)
+        self.types = {each.__name__: each for each in types}
+        self.known, self.setting = KnownClasses(types, setting, more), setting
+        self._carries, self._takes_any = carries, takes_any
+        self._has_carried = False
+
+    def pack(self, value: object, takes_any: bool = False) -> Any:
+        """`takes_any` is for a value that would be lost if it were refused, such as a result."""
         if value is None or (type(value) is int and value.bit_length() < 63):
             return value
-        return _Packer(self.types, self._setting).pack(value, 0)
+        return _Packer(self, takes_any or self._takes_any).pack(value, 0)
+
+    def pack_state(self, value: object, read_before: Callable[[], Any]) -> Any:
+        """A state is its task's even if it is built anew, so it keeps what the last one carried."""
+        plain = self.pack(value)
+        if not self._has_carried or type(plain) is not dict or carried_by(value) is not None:
+            return plain
+        [(tag, body)] = plain.items()
+        before = read_before() if tag in ("dataclass", "model") else None
+        if type(before) is not dict or tag not in before:
+            return plain
+        name, stored, notes = parts_of(before[tag])
+        if self.class_of(tag, name, notes, {}) is not own_class(type(value)):
+            return plain
+        return {tag: _with_carried(body, _lacking(body[1], stored, notes))}
 
     def identify(self, value: object) -> Any:
         """Like `pack`, but ids that are equal give one result: 1, 1.0 and True, for example."""
-        return _IdPacker(self.types, self._setting).pack(value, 0)
+        return _IdPacker(self, self._takes_any).pack(value, 0)
 
     def unpack(self, plain: Any) -> Any:
         if type(plain) is not dict and type(plain) is not list:
             return plain
         try:
-            return self._unpack(plain)
+            return self._unpack(plain, {})
         except ValueError:
             raise
         except Exception as error:  # Damaged data can fail in any way.
             raise ValueError(f"it is damaged ({type(error).__name__}: {error})") from None
 
-    def _unpack(self, plain: Any) -> Any:
+    def class_of(
+        self, tag: str, name: str, notes: dict[str, Any], searches: Searches
+    ) -> type | UnknownClass:
+        mark = notes.get("mark")
+        if mark is not None and (kind := self.known.by_mark(name, mark)) is not None:
+            return kind
+        if (tag, name, mark) not in searches:
+            try:
+                searches[tag, name, mark] = self.known.search(tag, name, notes)
+            except UnknownClass as error:
+                searches[tag, name, mark] = error
+        return searches[tag, name, mark]
+
+    def _unpack(self, plain: Any, searches: Searches) -> Any:
         if type(plain) is list:
-            return [self._unpack(each) for each in plain]
+            return [
+                self._unpack(each, searches) if type(each) in _NESTED else each for each in plain
+            ]
         if type(plain) is not dict:
             return plain
         [(tag, body)] = plain.items()
         if tag == "dict":
-            return {key: self._unpack(each) for key, each in body.items()}
+            return {
+                key: self._unpack(each, searches) if type(each) in _NESTED else each
+                for key, each in body.items()
+            }
+        if tag in CLASS_TAGS:
+            return self._unpack_instance(tag, body, searches)
+        return self._read(tag, self._unpack(body, searches))
+
+    def _read(self, tag: str, body: Any) -> Any:
+        return _READERS[tag](body)
+
+    def _unpack_instance(self, tag: str, body: list[Any], searches: Searches) -> Any:
+        name, content, notes = parts_of(body)
+        kind = self.class_of(tag, name, notes, searches)
+        if isinstance(kind, UnknownClass):
+            return self._unpack_unknown(tag, body, searches, kind)
         if tag == "enum":
-            return self._type_named(body[0])(self._unpack(body[1]))
-        if tag == "dataclass":
-            return self._rebuild(self._type_named(body[0]), body[1])
-        return _READERS[tag](self._unpack(body))
+            return kind(self._unpack(content, searches))
+        shape = shape_of(kind)
+        assert shape is not None
+        carried = _lacking(shape.fields, content, notes)
+        if carried is not None and (not self._carries or shape.tag == "namedtuple"):
+            raise ValueError(f"{name} no longer has the field {min(carried.fields)}; put it back")
+        own = {key: self._unpack(content[key], searches) for key in shape.fields if key in content}
+        if shape.tag == "namedtuple":
+            return shapes.build_named_tuple(kind, own)
+        if shape.tag == "model":
+            extra, private = self._unpack([notes.get("extra"), notes.get("private")], searches)
+            instance = shapes.build_model(kind, own, notes.get("unset", []), extra, private)
+        else:
+            instance = shapes.build_dataclass(kind, own)
+        if carried is None:
+            return instance
+        self._has_carried = True
+        return carrying(instance, carried)
 
-    def _type_named(self, name: str) -> Any:
-        if name not in self.types:
-            raise ValueError(f"it holds a {name}; add that class to {self._setting}")
-        return self.types[name]
+    def _unpack_unknown(
+        self, tag: str, body: list[Any], searches: Searches, error: UnknownClass
+    ) -> Any:
+        _, content, notes = parts_of(body)
+        if tag == "namedtuple":
+            return tuple(self._unpack(list(content.values()), searches))
+        if notes.get("plain"):
+            return self._unpack(content, searches)
+        raise ValueError(str(error))
 
-    def _rebuild(self, kind: Any, stored: dict[str, Any]) -> Any:
-        instance, fields = object.__new__(kind), dataclasses.fields(kind)
-        for lost in sorted(stored.keys() - {field.name for field in fields}):
-            if self._on_dropped is None:
-                raise ValueError(f"{kind.__name__} no longer has the field {lost}; put it back")
-            self._on_dropped(f"{kind.__name__}.{lost}")
-        for field in fields:
-            if field.name in stored:
-                value = self._unpack(stored[field.name])
-            elif field.default is not dataclasses.MISSING:
-                value = field.default
-            elif field.default_factory is not dataclasses.MISSING:
-                value = field.default_factory()
-            else:
-                raise ValueError(f"{kind.__name__} has a new field {field.name}; give it a default")
-            object.__setattr__(instance, field.name, value)
-        return instance
+
+def parts_of(body: list[Any]) -> tuple[str, Any, dict[str, Any]]:
+    """The class's name, the fields or the enum's value, and the notes."""
+    return body[0], body[1], body[2] if len(body) > 2 else {}
+
+
+def _lacking(
+    fields: Collection[str], stored: dict[str, Any], notes: dict[str, Any]
+) -> Carried | None:
+    lacking = {name: each for name, each in stored.items() if name not in fields}
+    if not lacking:
+        return None
+    # With no notes, nothing says that a field may be shown.
+    hidden, unset = notes.get("hidden", () if notes else lacking), notes.get("unset", ())
+    about = {"hidden": hidden, "unset": unset}
+    return Carried(lacking, {key: [n for n in about[key] if n in lacking] for key in about})
+
+
+def _with_carried(body: list[Any], carried: Carried | None) -> list[Any]:
+    if carried is None:
+        return body
+    name, fields, notes = body
+    added = {key: [*notes.get(key, ()), *names] for key, names in carried.notes.items() if names}
+    return [name, fields | carried.fields, notes | added]
 
 
 class _Packer:
-    __slots__ = ("_setting", "_size", "_types")
+    __slots__ = ("_codec", "_has_looked", "_model", "_size", "_takes_any")
 
-    def __init__(self, types: dict[str, type], setting: str) -> None:
-        self._types, self._setting, self._size = types, setting, 0
+    def __init__(self, codec: Codec, takes_any: bool) -> None:
+        self._codec, self._takes_any, self._size = codec, takes_any, 0
+        self._has_looked = False
+        self._model: type | None = None
+        """The class of the model whose fields are being packed."""
 
     def pack(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -136,14 +239,83 @@ class _Packer:
         if kind is list or kind is tuple or kind is set:
             items = self._pack_items(value := list(value), depth) or value
             return items if kind is list else {kind.__name__: items}
-        if self._types.get(kind.__name__) is not kind:
-            may_be_listed = dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
-            remedy = f"add it to {self._setting}" if may_be_listed else "use plain values"
-            raise ValueError(f"a store cannot keep a value of type {kind.__name__}; {remedy}")
-        if isinstance(value, enum.Enum):
-            return {"enum": [kind.__name__, self.pack(value.value, depth)]}
-        fields = ((name, getattr(value, name, None)) for name in self._field_names(kind))
-        return {"dataclass": [kind.__name__, self._pack_fields(fields, depth)]}
+        return self._pack_other(value, kind, depth)
+
+    def _pack_other(self, value: Any, kind: type, depth: int) -> Any:
+        if kind is frozenset:
+            return {"frozenset": self._pack_members(value, depth)}
+        if kind in _PATH_TAGS:
+            return {_PATH_TAGS[kind]: self._pack_text(value.as_posix())}
+        if (shape := shape_of(kind)) is not None:
+            return self._pack_instance(value, own_class(kind), shape, depth)
+        if (base := foreign.as_base(value)) is not None:
+            if self._model is not None and is_named_in(self._model, kind):
+                raise ValueError(
+                    f"{self._model.__name__} declares a {kind.__name__}, which a store would give "
+                    f"back as a {type(base).__name__}; declare it as that"
+                )
+            return self.pack(base, depth - 1)
+        if (body := foreign.write_pydantic(value)) is not None:
+            return {"pydantic": self.pack(body, depth - 1)}
+        raise ValueError(f"a store cannot keep a value of type {kind.__name__}; use plain values")
+
+    def _pack_members(self, members: frozenset[Any], depth: int) -> list[Any]:
+        return [self.pack(each, depth) for each in members]
+
+    def _pack_instance(self, value: Any, kind: type, shape: Shape, depth: int) -> Any:
+        if hasattr(kind, "_sa_class_manager"):
+            raise ValueError(f"a {shape.name} belongs to a session of SQLAlchemy; pass its id")
+        if not self._is_known(kind) and shape.tag != "namedtuple":
+            base = foreign.as_base(value) if shape.tag == "enum" else None
+            if base is not None:
+                return self._pack_unknown_member(value, base, shape, depth)
+            if not self._takes_any:
+                raise ValueError(
+                    f"a store cannot keep a value of type {shape.name}; "
+                    f"add it to {self._codec.setting}, or name it in an annotation"
+                )
+            self._codec.known.meet(kind, shape)
+        return {shape.tag: self._body_of(value, kind, shape, depth)}
+
+    def _is_known(self, kind: type) -> bool:
+        known = self._codec.known
+        if not known.has(kind) and not self._has_looked:
+            self._has_looked = True
+            known.look_again()
+        return known.has(kind)
+
+    def _pack_unknown_member(self, member: Any, base: Any, shape: Shape, depth: int) -> Any:
+        """Of an enum that is also text or a number. A reader may know it, though this does not."""
+        plain = self.pack(base, depth - 1)
+        if not self._takes_any or member.value != base:
+            return plain
+        notes = self._codec.known.notes_on(type(member), shape)
+        return {"enum": [shape.name, plain, notes | {"plain": True}]}
+
+    def _body_of(self, value: Any, kind: type, shape: Shape, depth: int) -> list[Any]:
+        notes = self._codec.known.notes_on(kind, shape)
+        if shape.tag == "enum":
+            return [shape.name, self.pack(value.value, depth), notes]
+        if shape.tag == "namedtuple":
+            items = zip(shape.fields, value, strict=True)
+            return [shape.name, self._pack_fields(items, depth), notes]
+        if shape.tag == "model":
+            outer, self._model = self._model, kind
+            fields = self._pack_fields(_fields_of_model(value, shape), depth)
+            notes |= self._notes_on_model(value, shape, depth)
+            self._model = outer
+        else:
+            pairs = ((name, getattr(value, name, None)) for name in shape.fields)
+            fields = self._pack_fields(pairs, depth)
+        return _with_carried([shape.name, fields, notes], carried_by(value))
+
+    def _notes_on_model(self, model: Any, shape: Shape, depth: int) -> dict[str, Any]:
+        notes: dict[str, Any] = {}
+        if unset := [name for name in shape.fields if name not in model.model_fields_set]:
+            notes["unset"] = unset
+        for key, values in _beside_fields(model).items():
+            notes[key] = self.pack(values, depth)
+        return notes
 
     def _pack_items(self, items: Collection[Any], depth: int) -> list[Any] | None:
         """`None` if all stand for themselves. The commonest that do are spared a call each."""
@@ -163,9 +335,6 @@ class _Packer:
                 packed[index] = self.pack(each, depth)
         self._spend(size)
         return packed
-
-    def _field_names(self, kind: Any) -> list[str]:
-        return [field.name for field in dataclasses.fields(kind)]
 
     def _pack_fields(self, fields: Iterable[tuple[str, Any]], depth: int) -> dict[str, Any]:
         return {self._pack_text(name): self.pack(each, depth) for name, each in fields}
@@ -187,17 +356,33 @@ class _Packer:
             )
 
 
+def _fields_of_model(model: Any, shape: Shape) -> list[tuple[str, Any]]:
+    values = vars(model)
+    for name in shape.fields:
+        if name not in values:
+            raise ValueError(f"this {shape.name} has no value for its field {name}; give it one")
+    return [(name, values[name]) for name in shape.fields]
+
+
+def _beside_fields(model: Any) -> dict[str, dict[str, Any]]:
+    parts = {"extra": model.__pydantic_extra__, "private": model.__pydantic_private__}
+    return {key: values for key, values in parts.items() if values}
+
+
 class _IdPacker(_Packer):
     __slots__ = ()
 
     def pack(self, value: Any, depth: int) -> Any:
-        plain = super().pack(value, depth)
-        if isinstance(value, str):
-            return super().pack(str.__str__(value), depth)
-        if isinstance(value, datetime):
-            moment = value.astimezone(UTC) if value.tzinfo else value.replace(fold=0)
+        plain, kind = super().pack(value, depth), type(value)
+        if kind is datetime:
+            is_aware = value.utcoffset() is not None
+            moment = value.astimezone(UTC) if is_aware else value.replace(tzinfo=None, fold=0)
             return super().pack(moment, depth)
-        if isinstance(value, int | float | Decimal):
+        if kind is time:
+            clock = datetime.combine(date.min, value, None) - datetime.min
+            offset = value.utcoffset()
+            return {"time": [str(clock - (offset or timedelta())), offset is not None]}
+        if kind in (bool, int, float, Decimal):
             try:
                 above, below = value.as_integer_ratio()
             except (ValueError, OverflowError):
@@ -208,31 +393,51 @@ class _IdPacker(_Packer):
     def _pack_items(self, items: Collection[Any], depth: int) -> list[Any]:
         return [self.pack(each, depth) for each in items]
 
-    def _field_names(self, kind: Any) -> list[str]:
-        return [field.name for field in dataclasses.fields(kind) if field.compare]
+    def _pack_members(self, members: frozenset[Any], depth: int) -> list[Any]:
+        return sorted(super()._pack_members(members, depth), key=to_text)
+
+    def _pack_instance(self, value: Any, kind: type, shape: Shape, depth: int) -> Any:
+        if shape.tag == "namedtuple" or issubclass(kind, str | int | float | Decimal | datetime):
+            return self.pack(foreign.as_base(value), depth - 1)  # It equals that.
+        return super()._pack_instance(value, kind, shape, depth)
+
+    def _pack_unknown_member(self, member: Any, base: Any, shape: Shape, depth: int) -> Any:
+        return self.pack(base, depth - 1)
+
+    def _body_of(self, value: Any, kind: type, shape: Shape, depth: int) -> list[Any]:
+        self._codec.known.check_for_id(kind, shape)
+        if shape.tag == "enum":
+            return [shape.name, self.pack(value.value, depth)]
+        if shape.tag == "model":
+            pairs = _fields_of_model(value, shape)
+            for values in _beside_fields(value).values():
+                pairs += sorted(values.items())
+            generic_name = shape.name.partition("[")[0]  # A `Page[int]` can equal a `Page`.
+            return [generic_name, self._pack_fields(pairs, depth)]
+        compared = [field.name for field in dataclasses.fields(value) if field.compare]
+        pairs = [(name, getattr(value, name, None)) for name in compared]
+        return [shape.name, self._pack_fields(pairs, depth)]
 
 
 def _to_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def _write_datetime(moment: datetime) -> list[Any]:
-    zone = moment.tzinfo
-    if not (zone is None or type(zone) is timezone or (type(zone) is ZoneInfo and zone.key)):
-        kind = type(zone).__name__
-        raise ValueError(f"a store cannot keep a zone of type {kind}; use zoneinfo.ZoneInfo")
-    return [moment.isoformat(), getattr(zone, "key", None), moment.fold]
+def _write_moment(moment: datetime | time) -> list[Any]:
+    moment = foreign.with_standard_zone(moment)
+    return [moment.isoformat(), getattr(moment.tzinfo, "key", None), moment.fold]
 
 
-def _read_datetime(body: list[Any]) -> datetime:
-    moment = datetime.fromisoformat(body[0]).replace(fold=body[2])
+def _read_moment(kind: type[datetime] | type[time], body: list[Any]) -> datetime | time:
+    moment = kind.fromisoformat(body[0]).replace(fold=body[2])
     return moment if body[1] is None else moment.replace(tzinfo=ZoneInfo(body[1]))
 
 
 _WRITERS: dict[type, Callable[[Any], Any]] = {
     float: repr,
     bytes: _to_base64,
-    datetime: _write_datetime,
+    datetime: _write_moment,
+    time: _write_moment,
     date: date.isoformat,
     timedelta: lambda span: [span.days, span.seconds, span.microseconds],
     Decimal: str,
@@ -245,10 +450,16 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "tuple": tuple,
     "set": set,
+    "frozenset": frozenset,
     "pairs": dict,
-    "datetime": _read_datetime,
+    "datetime": partial(_read_moment, datetime),
+    "time": partial(_read_moment, time),
     "date": date.fromisoformat,
     "timedelta": lambda body: timedelta(*body),
     "Decimal": Decimal,
     "UUID": UUID,
+    "Path": Path,
+    "PurePosixPath": PurePosixPath,
+    "PureWindowsPath": PureWindowsPath,
+    "pydantic": foreign.read_pydantic,
 }

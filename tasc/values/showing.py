@@ -1,25 +1,53 @@
 """Stored values for people to look at, in a process that may not have their classes."""
 
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from tasc.values.codec import Codec
+from tasc.values.codec import Codec, Searches, parts_of
+from tasc.values.known import MoreClasses, UnknownClass
 
 
 class StandIn:
-    """It prints as the dataclass or enum that it stands for."""
+    """It prints as the object that it stands for, and holds no field that has `repr=False`."""
 
-    def __init__(self, name: str, parts: list[str]) -> None:
-        self._text = f"{name}({', '.join(parts)})"
+    def __init__(
+        self, name: str, values: Collection[Any] = (), fields: dict[str, Any] | None = None
+    ) -> None:
+        self.name, self.values, self.fields = name, values, fields or {}
 
     def __repr__(self) -> str:
-        return self._text
+        parts = [*map(repr, self.values), *(f"{key}={v!r}" for key, v in self.fields.items())]
+        return f"{self.name}({', '.join(parts)})"
 
 
 class ShowingCodec(Codec):
-    def _unpack(self, plain: Any) -> Any:
-        match plain:
-            case {"dataclass": [name, fields]} if name not in self.types:
-                return StandIn(name, [f"{key}={self._unpack(v)!r}" for key, v in fields.items()])
-            case {"enum": [name, value]} if name not in self.types:
-                return StandIn(name, [repr(self._unpack(value))])
-        return super()._unpack(plain)
+    def __init__(
+        self,
+        types: Iterable[type] = (),
+        setting: str = "the scheduler's types",
+        more: MoreClasses = tuple,
+        *,
+        takes_any: bool = False,
+        on_dropped: object = None,
+    ) -> None:
+        super().__init__(types, setting, more, carries=True, takes_any=takes_any)
+
+    def _unpack_unknown(
+        self, tag: str, body: list[Any], searches: Searches, error: UnknownClass
+    ) -> Any:
+        name, content, notes = parts_of(body)
+        if tag == "namedtuple" or notes.get("plain"):
+            return super()._unpack_unknown(tag, body, searches, error)
+        if tag == "enum":
+            return StandIn(name, [self._unpack(content, searches)])
+        shown = {key: each for key, each in content.items() if key not in notes.get("hidden", ())}
+        return StandIn(name, (), self._unpack({"dict": shown}, searches))
+
+    def _read(self, tag: str, body: Any) -> Any:
+        try:
+            return super()._read(tag, body)
+        except ValueError:
+            if tag != "pydantic":
+                raise
+        name, content = body  # This process has not imported pydantic.
+        return StandIn(name, ["**********" if name.startswith("Secret") else content])

@@ -1,20 +1,29 @@
 import collections
 import dataclasses
 import enum
+import itertools
 import math
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+import re
+import uuid
+from datetime import UTC, datetime, time, timedelta, timezone
 from decimal import Decimal
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
+import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tasc.values.codec import MAX_BYTES, MAX_DEPTH, Codec
+import tasc
+from tasc.values.codec import _READERS, CLASS_TAGS, MAX_BYTES, MAX_DEPTH, Codec
 from tasc.values.keys import key_part
-from tests.store.stage import Colour, Point, with_types
+from tests.store.stage import Colour, Nodes, Point
+from tests.store.test_format import EVERYTHING
+from tests.waiting import PATIENCE
 
 
 class Level(enum.IntEnum):
@@ -27,12 +36,18 @@ class Labelled:
     label: str = dataclasses.field(compare=False)
 
 
-class Homemade(tzinfo):
-    def utcoffset(self, _):
-        return timedelta(0)
+class Pair(NamedTuple):
+    left: object
+    right: object = 0
 
 
-codec = Codec([Colour, Point, Level, Labelled])
+class Parcel(pydantic.BaseModel, frozen=True):
+    content: object
+    weight: int = 1
+
+
+TYPES = [Colour, Point, Level, Labelled, Pair, Parcel]
+codec = Codec(TYPES)
 ZONES = [None, UTC, timezone(timedelta(hours=-3, seconds=1)), ZoneInfo("Europe/Berlin")]
 scalars = st.one_of(
     st.none(),
@@ -44,6 +59,9 @@ scalars = st.one_of(
     st.binary(),
     st.datetimes(timezones=st.sampled_from(ZONES)),
     st.dates(),
+    st.times(timezones=st.sampled_from(ZONES)),
+    *(st.text("a/.é\udc80").map(kind) for kind in (Path, PurePosixPath, PureWindowsPath)),
+    st.text().map(pydantic.SecretStr),
     st.timedeltas(),
     st.decimals(allow_nan=False),
     st.uuids(),
@@ -51,15 +69,34 @@ scalars = st.one_of(
 )
 hashables = scalars | st.tuples(scalars, scalars) | st.builds(Point, scalars)
 values = st.recursive(
-    scalars | st.sets(hashables, max_size=3),
+    scalars | st.sets(hashables, max_size=3) | st.frozensets(hashables, max_size=1),
     lambda inner: st.one_of(
         st.lists(inner),
         st.lists(inner).map(tuple),
         st.dictionaries(hashables | st.sampled_from(["dict", "int", "tuple"]), inner),
         st.builds(Point, inner, inner),
+        st.builds(Pair, inner, inner),
+        st.builds(Parcel, content=inner),
     ),
     max_leaves=10,
 )
+
+
+def with_types(value):
+    """Also of what a `repr` leaves out."""
+    if isinstance(value, Parcel):
+        return Parcel, with_types(vars(value)), value.model_fields_set
+    if isinstance(value, pydantic.SecretStr | pydantic.SecretBytes):
+        return type(value), value.get_secret_value()
+    if isinstance(value, Point):
+        return Point, with_types(vars(value))
+    if isinstance(value, dict):
+        return type(value), with_types(list(value.items()))
+    if isinstance(value, set | frozenset):
+        return type(value), sorted(repr(with_types(each)) for each in value)
+    if isinstance(value, list | tuple):
+        return type(value), [with_types(each) for each in value]
+    return type(value), repr(value)
 
 
 def there_and_back(value):
@@ -99,11 +136,9 @@ def test_awkward_values_come_back_too(value):
     ("value", "words"),
     [
         (object(), "type object; use plain values"),
-        ([frozenset()], "type frozenset"),
-        (collections.OrderedDict(), "type OrderedDict"),
-        (collections.namedtuple("Point", "x")(1), "type Point"),
+        ([collections.deque()], "type deque"),
+        (dataclasses.make_dataclass("Point", ["x"])(1), "type Point; add it"),
         (enum.Enum("Unlisted", "A").A, "type Unlisted; add it to the scheduler's types"),
-        (datetime(2025, 1, 1, tzinfo=Homemade()), "zone of type Homemade"),
         (nested(MAX_DEPTH + 1), "over 100 levels deep"),
     ],
 )
@@ -153,6 +188,12 @@ def test_many_small_values_count_for_their_size(value, count):
         [0.5, Decimal("0.50")],
         [(1, "a"), (True, "a")],
         [Point(2), Point(2.0)],
+        [(1, 2), Pair(1, 2.0), collections.namedtuple("Unlisted", "a b")(True, 2)],
+        [frozenset([0, 8, 16]), frozenset([16, 8.0, 0])],
+        [Parcel(content=1), Parcel(content=1.0, weight=1)],
+        [time(1, tzinfo=timezone(timedelta(hours=1))), time(0, tzinfo=UTC)],
+        [time(1), time(1, fold=1)],
+        [Path("a/b"), Path("a", "b")],
         [Labelled(1, "one"), Labelled(1, "uno")],
         [datetime(2025, 1, 1, 1, tzinfo=ZONES[3]), datetime(2025, 1, 1, tzinfo=UTC)],
         [datetime(2025, 1, 1), datetime(2025, 1, 1, fold=1)],
@@ -165,10 +206,17 @@ def test_equal_ids_give_one_key(equals):
 
 def test_ids_that_differ_give_keys_that_differ_and_are_short_printable_ascii():
     ids = [1, "1", b"1", (1,), None, "null", 0.1, Decimal("0.1"), "a\tb", "\0", "é", Point(1)]
-    ids += ["x" * 999 + "a", "x" * 999 + "b", Colour.RED, "red"]
+    ids += ["x" * 999 + "a", "x" * 999 + "b", Colour.RED, "red", Path("1"), frozenset([1])]
+    ids += [time(1), time(1, tzinfo=UTC), Parcel(content=1), Parcel(content=2)]
     keys = set(map(key, ids))
     assert len(keys) == len(ids)
     assert all(each.isascii() and each.isprintable() and len(each) <= 400 for each in keys)
+
+
+def test_the_key_of_a_class_is_the_one_that_stores_already_hold():
+    assert key(Point(1, Colour.RED)) == (
+        '{"dataclass":["Point",{"x":1,"y":{"enum":["Colour","red"]}}]}'
+    )
 
 
 def test_nan_is_no_id():
@@ -195,3 +243,85 @@ def test_what_cannot_be_read_is_refused_with_its_cause(plain, words):
 
 def test_a_field_that_was_added_since_takes_its_default():
     assert codec.unpack({"dataclass": ["Point", {"x": 1}]}) == Point(1, 0)
+
+
+NEWER = [
+    *(frozenset([1]), time(7, 30, fold=1, tzinfo=ZONES[3]), Path("/a/é"), PurePosixPath("b")),
+    *(PureWindowsPath("C:\\c"), pydantic.HttpUrl("https://a.example/b"), Pair(1, 2)),
+    *(Parcel(content=Colour.RED), Point(1)),
+]
+NEWER_AS_STORED = """[
+{"frozenset":[1]},
+{"time":["07:30:00","Europe/Berlin",1]},
+{"Path":"/a/é"},
+{"PurePosixPath":"b"},
+{"PureWindowsPath":"C:/c"},
+{"pydantic":["HttpUrl","https://a.example/b"]},
+{"namedtuple":["Pair",{"left":1,"right":2},
+    {"mark":"a3136d86"}]},
+{"model":["Parcel",{"content":{"enum":["Colour","red",
+    {"mark":"8e902d62"}]},"weight":1},
+    {"mark":"7dd73e3b","unset":["weight"]}]},
+{"dataclass":["Point",{"x":1,"y":0},
+    {"mark":"00e1020d"}]}
+]"""
+
+
+def test_what_this_release_stores_is_read_and_written_the_same_ever_after():
+    plain = msgspec.json.decode(NEWER_AS_STORED)
+    assert with_types(codec.unpack(plain)) == with_types(NEWER)
+    assert codec.pack(NEWER) == plain
+
+
+def test_every_tag_is_in_a_store_or_a_text_that_is_kept():
+    kept = NEWER_AS_STORED + Path(__file__).with_name("format_1.sql").read_text()
+    assert {*_READERS, *CLASS_TAGS, "dict"} <= set(re.findall(r'\{"(\w+)":', kept))
+
+
+ONE_OF_EACH = [*NEWER, EVERYTHING, pydantic.SecretBytes(b"\xff")]
+
+
+def echo(value):
+    return value
+
+
+def test_a_value_comes_back_from_a_store_as_a_jobs_argument_and_result(url):
+    namespace, pools = uuid.uuid4().hex, {"default": {"types": TYPES, "handlers": [echo]}}
+    with (
+        tasc.Runtime(url, namespace=namespace, pools=pools),
+        tasc.Client(url, namespace=namespace, types=TYPES) as client,
+    ):
+
+        @settings(max_examples=25)
+        @example(ONE_OF_EACH)
+        @given(st.lists(values, max_size=4))
+        def check(value):
+            job = client.pool("default").submit("echo", value)
+            assert with_types(job.result(PATIENCE)) == with_types(value)
+
+        check()
+
+
+def test_a_value_comes_back_from_a_store_as_a_tasks_state(nodes, clock):
+    seen, numbers = [], itertools.count()
+
+    @settings(max_examples=12)
+    @example(ONE_OF_EACH)
+    @given(st.lists(values, max_size=4))
+    def check(value):
+        def run(task_id, state):
+            seen.append(state)
+            return ("continue", value) if state is None else "stop"
+
+        seen.clear()
+        with Nodes(nodes.url, clock, f"{nodes.namespace}{next(numbers)}") as own:
+            [first] = own.start("a", run, types=TYPES)
+            own.schedule([first], detached=True)
+            clock.advance("1s")
+            own.stop(first)
+            own.start("b", run, types=TYPES)
+            clock.advance("1s")
+        assert with_types(seen) == with_types([None, value])
+        assert seen[1] is not value
+
+    check()
