@@ -106,14 +106,18 @@ class Launcher:
                 from tasc.engine.stored import Stored
 
                 namespace, whole = self.settings.namespace, self.declarations.whole()
-                own = self.settings.store  # Any other stood in for a test, which is over.
-                self._stores = {key: each for key, each in self._stores.items() if key == own}
+                self._forget_stand_ins()
                 self._stores[url] = Stored(url, namespace, (), clock, self.transactions)
                 for pool in whole.pools.values():
                     self._learn(pool)
                 for scheduler in whole.schedulers.values():
                     self._learn(scheduler)
             return self._stores[url]
+
+    def _forget_stand_ins(self) -> None:
+        """Each was that of a test, which is over."""
+        own = self.settings.store
+        self._stores = {url: stored for url, stored in self._stores.items() if url == own}
 
     @property
     def _named_store(self) -> StoreUrl | None:
@@ -249,7 +253,7 @@ class Launcher:
     def _learn(self, declared: DeclaredPool | DeclaredScheduler) -> None:
         for stored in list(self._stores.values()):
             if isinstance(declared, DeclaredScheduler):
-                stored.tasks.learn(declared.spec.name, declared.spec.settings.types or ())
+                stored.tasks.learn(declared.spec)
             elif declared.spec.settings.durable:
                 stored.jobs.learn(declared.spec)
 

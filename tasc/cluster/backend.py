@@ -40,7 +40,7 @@ _RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}
 class StoreBackend(TaskBackend):
     def __init__(self, connection: StoreConnection, tasks: TaskStore, scheduler: Scheduler) -> None:
         self._tasks = tasks
-        tasks.learn(scheduler.name, scheduler.settings.types or ())
+        tasks.learn(scheduler.spec)
         self._connection, self._replica = connection, connection.replica
         self._scheduler, self._serializer = scheduler, TaskSerializer(scheduler)
         self._claims: dict[Task, Claim] = {}

@@ -30,8 +30,10 @@ from tasc.store.connections import TIMEOUT, Connections
 from tasc.subscriptions.subscription import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.history import Run, RunRecord
+from tasc.tasks.settings import SchedulerSpec
 from tasc.tasks.task import FROM_CLIENT
 from tasc.tasks.views import TaskInfo
+from tasc.values.annotations import classes_in
 from tasc.values.keys import key_part, shown_part
 from tasc.values.showing import ShowingCodec
 
@@ -51,7 +53,7 @@ class TaskStore:
     ) -> None:
         self.url, self._now = url.pinned(), time.time if clock is None else clock.time
         self._topic = topic_of(self.url, namespace)
-        self._codec = _codec(types, "the client's types")
+        self._codec = ShowingCodec(types, "the client's types", takes_any=True)
         self._codecs: dict[str, ShowingCodec] = {}
         self._has_taken_namespace = False
         connect = partial(store.connect, self.url, key_part(namespace), TIMEOUT, clock, False)
@@ -60,8 +62,9 @@ class TaskStore:
     def close(self) -> None:
         self._connections.close()
 
-    def learn(self, scheduler: str, types: Iterable[type]) -> None:
-        self._codecs[scheduler] = _codec(types, "the scheduler's types")
+    def learn(self, spec: SchedulerSpec) -> None:
+        annotated = partial(classes_in, spec.behaviour)
+        self._codecs[spec.name] = ShowingCodec(spec.settings.types or (), more=annotated)
 
     def key_of(self, scheduler: str, task_id: Hashable) -> str:
         identity = options.read_one("task_id", task_id, self._codec_of(scheduler).identify)
@@ -239,10 +242,6 @@ class TaskStore:
 
     def _codec_of(self, scheduler: str) -> ShowingCodec:
         return self._codecs.get(scheduler, self._codec)
-
-
-def _codec(types: Iterable[type], setting: str) -> ShowingCodec:
-    return ShowingCodec(types, setting, on_dropped=lambda _: None)
 
 
 def _read(db: Store, first: str, end: str, most: int) -> tuple[list[Write], Mirror]:

@@ -24,6 +24,7 @@ from tasc.settings.store_url import StoreUrl
 from tasc.store import migrations, news, opening
 from tasc.store.connections import TIMEOUT, Connections
 from tasc.store.database import Database, Lock, Rows, Statement, Values
+from tasc.values.annotations import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.keys import key_part
 
@@ -53,8 +54,10 @@ class JobStore:
         self.url, self.clock, self.transactions = url.pinned(), clock, transactions
         self.topic = self.url.file or self.url.secret, key_part(namespace)
         """Equal for all who use these same jobs."""
-        self._codec = Codec(types, "the client's types")
         self._pools: dict[str, PoolTerms] = {}
+        # For the pools of other programs, whose nodes may know any class.
+        more = functools.partial(_classes_of_pools, self._pools)
+        self._codec = Codec(types, "the client's types", more, takes_any=True)
         self._notified_at = -math.inf
         self._has_taken_namespace = False
         self._home: Home | None = None
@@ -71,10 +74,11 @@ class JobStore:
     def learn(self, spec: PoolSpec) -> None:
         """Check what is queued on this pool against its handlers and types."""
         settings = spec.settings
-        codec = Codec(settings.types or (), "the pool's types")
         handlers = settings.handlers or _ANY_HANDLER
+        codec = Codec(
+            settings.types or (), "the pool's types", lambda: classes_in(*handlers.functions())
+        )
         self._pools[spec.name] = PoolTerms(spec.name, codec, handlers, spec.job_defaults)
-        self._codec = Codec([*self._codec.types.values(), *codec.types.values()], "a pool's types")
 
     def terms(self, pool: str) -> PoolTerms:
         return self._pools.get(pool) or PoolTerms(pool, self._codec, _ANY_HANDLER, {})
@@ -293,6 +297,13 @@ class JobStore:
         log_unknown(results[len(statements) + settling.UNKNOWN_MEMBERS])
         news.announce(self.topic)
         return bool(results[len(statements) - 1])
+
+
+def _classes_of_pools(pools: dict[str, PoolTerms]) -> list[type]:
+    subjects: list[object] = []
+    for pool in list(pools.values()):
+        subjects += [*pool.codec.types.values(), *pool.handlers.functions()]
+    return classes_in(*subjects)
 
 
 def schema_for_postgres() -> str:

@@ -109,7 +109,7 @@ def read_slots(text: str | None) -> Slots:
 def write_result(codec: Codec, value: object) -> str:
     """A result that cannot be stored becomes a note, which `unstorable_because` finds."""
     try:
-        return "null" if value is None else to_text(codec.pack(value))
+        return "null" if value is None else to_text(codec.pack(value, takes_any=True))
     except Exception as error:  # A field may raise, or a thread may change the value meanwhile.
         return _UNSTORABLE + printable(str(error) if type(error) is ValueError else summary(error))
 

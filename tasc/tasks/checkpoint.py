@@ -12,7 +12,7 @@ from operator import is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
-from tasc.values.codec import MAX_BYTES
+from tasc.values import MAX_BYTES
 
 SCALARS: Final = frozenset({type(None), bool, int, float, str, bytes})
 

@@ -50,7 +50,7 @@ class Scheduler:
         declared: Container[Hashable] = (),
     ) -> None:
         self.name, self.behaviour, self.settings = spec.name, spec.behaviour, spec.settings
-        self.execution = execution
+        self.spec, self.execution = spec, execution
         self.declared = declared
         """The ids that a config file lists."""
         self.table = TaskTable(self)

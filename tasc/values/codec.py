@@ -19,13 +19,12 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tasc.values import foreign, shapes
+from tasc.values import MAX_BYTES, foreign, shapes
 from tasc.values.annotations import is_named_in
 from tasc.values.carrying import Carried, carried_by, carrying, own_class
 from tasc.values.known import KnownClasses, MoreClasses, UnknownClass
 from tasc.values.shapes import Shape, shape_of
 
-MAX_BYTES = 2**20
 MAX_DEPTH = 100
 _ITEM_BYTES = 4
 _BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, time: 16, datetime: 32, UUID: 36}

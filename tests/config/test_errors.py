@@ -113,17 +113,12 @@ def test_what_a_function_cannot_take_is_named_where_it_stands(
     assert remedy in error
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [("07:30:00", "of type time"), (f'"{"x" * 2**21}"', "at most 1 MiB")],
-    ids=["type", "size"],
-)
-def test_args_that_the_store_cannot_keep_are_refused_before_the_start(write, value, cause):
-    config = changed("[7]", f"[{value}]")
+def test_args_that_the_store_cannot_keep_are_refused_before_the_start(write):
+    config = changed("[7]", f'["{"x" * 2**21}"]')
     stored = config.replace("[runtime]", '[runtime]\nstore = "sqlite:///tasc.db"')
     error = refusal(write(stored))
     assert error.startswith(f"{COUNTER}.tasks[0].args = ")
-    assert cause in error
+    assert "at most 1 MiB" in error
     for in_memory in config, stored.replace(INTERVAL, f"{INTERVAL}\nshared = false"):
         tasc.Runtime.from_config(write(in_memory))
 

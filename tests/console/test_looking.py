@@ -200,7 +200,7 @@ def test_jobs_lists_unfinished_and_recent_jobs(rt, operator):
     failed, later = pool.submit(fail), pool.queue(threading.get_ident, delay="1h")
     failed.exception(PATIENCE)
     assert [line.split() for line in operator.sees("jobs mail")[1:]] == [
-        [str(failed.id), "mail", "fail", "error", "1"],
+        [str(failed.id), "mail", "tests.console.stage.fail", "error", "1"],
         ["ValueError:", "bad", "price"],
         [str(later.id), "mail", "get_ident", "delayed", "0"],
         ["1", "delayed,", "1", "error"],

@@ -63,12 +63,12 @@ def test_one_trace_holds_a_request_its_stored_job_and_the_retry_across_processes
         (span["name"], names.get(span["parent_id"], ""), span["status"]["status_code"])
         for span in spans()
     ) == [
-        ("inner", "job crunch", "UNSET"),
-        ("job abs", "request", "UNSET"),
-        ("job crunch", "job send", "UNSET"),
-        ("job len", "request", "UNSET"),
-        ("job send", "request", "ERROR"),
-        ("job send", "request", "UNSET"),
+        ("inner", "job app.crunch", "UNSET"),
+        ("job app.crunch", "job app.send", "UNSET"),
+        ("job app.send", "request", "ERROR"),
+        ("job app.send", "request", "UNSET"),
+        ("job builtins.abs", "request", "UNSET"),
+        ("job builtins.len", "request", "UNSET"),
         ("request", "", "UNSET"),
         ("run poll", "", "UNSET"),
     ]

@@ -207,8 +207,8 @@ def test_names_and_ids_that_are_sql_or_hold_nul_stay_data(url, clock, tmp_path):
 def test_an_id_or_args_that_cannot_be_stored_fail_that_one_call(nodes, clock):
     [a] = nodes.start("a")
     [messages] = nodes.schedule([a])
-    with pytest.raises(tasc.InvalidSetting, match=r"task_id.*type frozenset"):
-        a.schedule("job", frozenset())
+    with pytest.raises(tasc.InvalidSetting, match=r"task_id.*type object"):
+        a.schedule("job", object())
     for task_id in "t", "new":
         with pytest.raises(tasc.InvalidSetting, match=r"args.*type object"):
             a.schedule("job", task_id, (object(),))

@@ -124,8 +124,9 @@ def test_a_client_without_the_types_still_shows_a_state(nodes, client, clock):
         Point(1),
         "Point(x=1, y=0)",
     )
-    with pytest.raises(tasc.InvalidSetting, match="the client's types"):
-        client.schedule("job", "t", Point(0))
+    client.schedule("job", "u", Point(0))
+    clock.advance()
+    assert a.client.task("job", "u").state == Point(1)
 
 
 def test_edits_that_race_are_all_made(client):

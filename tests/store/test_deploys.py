@@ -83,13 +83,14 @@ def test_a_tasks_own_schedule_outlasts_a_change_of_its_schedulers(nodes, clock):
     assert run.calls == [(6, 6, 1)]
 
 
-def test_a_state_class_that_is_rolled_back_goes_on_with_a_warning(nodes, clock, logs):
+def test_a_state_class_that_is_rolled_back_goes_on_and_loses_no_field(nodes, clock):
     new = dataclasses.make_dataclass("Cursor", ["n", "etag"])
     old = dataclasses.make_dataclass("Cursor", ["n"])
     deploy(nodes, lambda *_: ("continue", new(1, "x")), "1s", types=[new])
     deploy(nodes, run := Spy(lambda _, state: ("continue", old(state.n + 1))), "2s", types=[old])
     assert [state for _, state in run.calls] == [old(1), old(2)]
-    assert [entry["field"] for entry in named(logs, "stored_field_dropped")] == ["Cursor.etag"]
+    deploy(nodes, again := Spy(lambda _, state: ("continue", state)), "1s", types=[new])
+    assert [state for _, state in again.calls] == [new(3, "x")]
 
 
 @pytest.mark.parametrize("schedule", [{"interval": "1h"}, {"interval": None, "cron": "@hourly"}])

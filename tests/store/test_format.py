@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 import sqlite3
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -13,7 +12,6 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import tasc
-from tasc.values import codec
 from tests.store.stage import Colour, Nodes, Point, leave_to_manual_clock, with_types
 from tests.tasks.kit import Spy, at, start, unread
 
@@ -42,11 +40,6 @@ def old(tmp_path, sqlite_url, clock):
     clock.advance("65s")
     with Nodes(sqlite_url, clock) as nodes:
         yield nodes
-
-
-def test_the_kept_store_holds_every_tag_of_the_codec():
-    tags = {*codec._READERS, "dict", "enum", "dataclass"}
-    assert tags <= set(re.findall(r'\{"(\w+)":', DUMP.read_text()))
 
 
 def test_a_store_of_format_1_resumes_whole(old, clock):

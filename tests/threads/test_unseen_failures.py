@@ -16,7 +16,7 @@ from tasc.admin.commands import AdminRequest, answer
 from tasc.log import log
 from tasc.prometheus import Collector
 from tasc.runtime import launcher_of
-from tests.tasks.kit import Inbox, named, run_program, start
+from tests.tasks.kit import Inbox, run_program, start
 from tests.waiting import PATIENCE, eventually
 
 
@@ -75,14 +75,15 @@ class Lazy:
 
 @pytest.mark.in_memory
 @pytest.mark.parametrize("body", [sweep, asweep, Lazy])
-def test_a_body_that_never_ran_draws_one_warning_as_a_job_and_as_a_task(rt, clock, logs, body):
+def test_a_body_that_never_ran_fails_as_a_job_and_as_a_task(rt, clock, body):
     traced = functools.wraps(body, updated=())(lambda: body())
     pool = rt.start_pool("p")
-    pool.queue(traced), pool.queue(traced)
+    job = pool.queue(traced)
     rt.start_scheduler(tasc.periodic(traced), name="s", interval="1s", timeout="1s")
     rt.schedule("s", "a", detached=True)
     clock.advance("3s")
-    assert [body.__name__ in each["returned"] for each in named(logs, "body_not_run")] == [True] * 2
+    for error in job.exception(0), rt.task("s", "a").last_error:
+        assert (type(error), body.__name__ in str(error)) == (tasc.BadResult, True)
 
 
 class Compiled(collections.abc.Coroutine):

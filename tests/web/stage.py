@@ -10,7 +10,9 @@ import supervisors
 import tasc
 import tasc.web
 
-rt = tasc.Runtime(os.environ.get("STAGE_STORE"), pools={"local": {"durable": False}})
+POOLS = ("mail", "bulk", "held", "saga")
+pools = {"local": {"durable": False}, **{name: {} for name in POOLS}}
+rt = tasc.Runtime(os.environ.get("STAGE_STORE"), pools=pools)
 NASTY = '<img src=x onerror="alert(1)">\u202e\ud800'
 
 
@@ -35,7 +37,7 @@ def nothing(*_):
     return None
 
 
-for pool in ("mail", "bulk", "held", "saga"):
+for pool in POOLS:
     rt.job(pool=pool)(needs_file)
     rt.job(pool=pool)(nothing)
 
