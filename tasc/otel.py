@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator
+from typing import cast
 
-from supervisors.lowlevel import one_line, safe_repr
+from supervisors.lowlevel import formattable, one_line, safe_repr, summary
+from tasc.errors import TimedOut
 from tasc.execution import hooks, process
-from tasc.execution.call import running_call
+from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround_all
+from tasc.execution.executor import Executor
 from tasc.jobs.next_attempt import Reschedule
+from tasc.settings.durations import format_duration
 from tasc.settings.options import missing_extra
 
 try:
@@ -18,6 +23,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["instrument"]
 
+_TRACED_PHASES = ("run", "job", "undo")
 _ATTRIBUTES = {"job": "tasc.job_id", "task_id": "tasc.task_id"}
 
 
@@ -38,27 +44,63 @@ def _headers() -> dict[str, str]:
 
 @contextlib.contextmanager
 def _span(tracer: trace.Tracer, _current: object) -> Iterator[None]:
-    info = running_call.get().info()
-    if info.phase not in ("run", "job", "undo"):
+    call = running_call.get()
+    info = call.info()
+    if info.phase not in _TRACED_PHASES:
         yield
         return
+    token = context.attach(propagate.extract(info.trace or {}))
+    span = _CallSpan(_start_span(tracer, info), call)
+    call.watch(span.end_if_timed_out)  # A thread that hangs would never report it.
+    try:
+        with trace.use_span(span.span, record_exception=False, set_status_on_exception=False):
+            yield
+    except BaseException as error:
+        is_failure = isinstance(error, Exception) and not isinstance(error, Reschedule)
+        span.end(error if is_failure else None)
+        raise
+    else:
+        span.end(None)
+    finally:
+        call.unwatch(span.end_if_timed_out)
+        context.detach(token)
+
+
+def _start_span(tracer: trace.Tracer, info: CallInfo, start_time: int | None = None) -> trace.Span:
     attributes: dict[str, str | int] = {
         _ATTRIBUTES.get(key, f"tasc.{key}"): _as_text(each) for key, each in info.log_fields.items()
     }
     attributes |= {"tasc.attempt": info.attempt, "tasc.key": info.key, "tasc.node": info.node}
     attributes["tasc.due"] = info.due.isoformat()
     kind = trace.SpanKind.INTERNAL if info.phase == "run" else trace.SpanKind.CONSUMER
-    token, put_off = context.attach(propagate.extract(info.trace or {})), None
-    try:
-        with tracer.start_as_current_span(f"{info.phase} {info.name}", None, kind, attributes):
-            try:
-                yield
-            except Reschedule as request:  # It is no error.
-                put_off = request
-    finally:
-        context.detach(token)
-    if put_off is not None:
-        raise put_off
+    name = f"{info.phase} {info.name}"
+    return tracer.start_span(name, None, kind, attributes, start_time=start_time)
+
+
+class _CallSpan:
+    """It ends once: as its call returns, or at the timeout, which comes on another thread."""
+
+    def __init__(self, span: trace.Span, call: Call) -> None:
+        self.span, self._call = span, call
+        self._first_to_end = threading.Lock()
+
+    def end_if_timed_out(self) -> None:
+        if self._has_timed_out():
+            self.end(None)
+
+    def end(self, error: BaseException | None) -> None:
+        if not self._first_to_end.acquire(blocking=False):
+            return
+        if self._has_timed_out():
+            error = TimedOut(f"it ran past its timeout of {format_duration(self._call.timeout)}")
+        if error is not None:
+            self.span.record_exception(formattable(error))
+            self.span.set_status(trace.Status(trace.StatusCode.ERROR, summary(error)))
+        self.span.end()
+
+    def _has_timed_out(self) -> bool:
+        was_cancelled = cast(Executor, self._call.executor).abandoned.get(self._call)
+        return was_cancelled is False
 
 
 def _as_text(value: object) -> str:

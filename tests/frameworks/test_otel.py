@@ -76,3 +76,49 @@ def test_one_trace_holds_a_request_its_stored_job_and_the_retry_across_processes
     assert len(list(tmp_path.glob("*.spans"))) == 3
     [poll] = [span["attributes"] for span in spans() if span["name"] == "run poll"]
     assert (poll["tasc.scheduler"], poll["tasc.task_id"]) == ("poll", "default")
+
+
+TIMEOUTS = """
+import asyncio, json, queue, threading, tasc, tasc.otel
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+ended, release, has_begun = queue.SimpleQueue(), threading.Event(), threading.Event()
+class Collector(SpanProcessor):
+    def on_end(self, span):
+        status = span.status
+        ended.put([span.name.rpartition(".")[2], status.status_code.name, status.description])
+(provider := TracerProvider()).add_span_processor(Collector())
+tasc.otel.instrument(provider)
+
+def hangs(): release.wait()
+def obeys(): tasc.current().wait()
+async def awaits(): await asyncio.sleep(3600)
+async def aborted():
+    has_begun.set()
+    await asyncio.sleep(3600)
+
+with tasc.Runtime() as rt:
+    pool = rt.start_pool("p")
+    for function in hangs, obeys, awaits:
+        pool.queue(function, timeout="200ms")
+    rt.start_scheduler(tasc.periodic(hangs), interval="1h", immediate=True, timeout="200ms")
+    rt.schedule("hangs", "a", detached=True)
+    spans = [ended.get(timeout=20) for _ in range(4)]
+    release.set()
+    job = pool.queue(aborted)
+    has_begun.wait(20), job.abort()
+    spans.append(ended.get(timeout=20))
+assert ended.empty()
+print(json.dumps(spans))
+"""
+
+
+def test_a_span_ends_as_an_error_at_its_timeout_even_if_its_thread_hangs(tmp_path):
+    (tmp_path / "app.py").write_text(TIMEOUTS)
+    done = run(sys.executable, "app.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    late = ["ERROR", "TimedOut: it ran past its timeout of 200ms"]
+    assert sorted(json.loads(done.stdout.splitlines()[-1])) == [
+        ["aborted", "UNSET", None],
+        *([name, *late] for name in ("awaits", "hangs", "obeys", "run hangs")),
+    ]
