@@ -10,7 +10,7 @@ import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of
 from tasc.admin.paths import Target, resolve
 from tasc.admin.replies import Reply, iso_time
-from tasc.admin.words import counted, read_rerun, read_rescheduling, read_scheduling, spell
+from tasc.admin.words import counted, read_rerun, read_rescheduling, read_scheduling, task_path
 from tasc.engine.engine import Engine, new_receiver
 from tasc.engine.reloading import begin_reload
 from tasc.errors import TascError, UnknownTask
@@ -119,7 +119,7 @@ def task_at(engine: Engine, path: str) -> tuple[Scheduler, Target]:
 
 def schedule(engine: Engine, text: str) -> Reply:
     name, task_id, args = read_scheduling(text)
-    target = Target(f"{name}/{spell(task_id)}")
+    target = Target(task_path(name, task_id))
     with engine.schedule(name, task_id, args) as subscription:
         try:
             subscription.ready(REPLY_TIMEOUT)

@@ -8,7 +8,7 @@ import msgspec
 
 from tasc.admin.replies import Reply, task_row
 from tasc.admin.sources import Source, store_of
-from tasc.admin.words import spell
+from tasc.admin.words import spell, spell_scheduler, task_path
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.errors import TascError
@@ -127,18 +127,19 @@ def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]
         for key, task, trouble in store.tasks.troubles(name):
             id, rank = task.task_id, rank_of(trouble or task.status, task.last_error)
             yield (
-                Entry(name, id, f"{name}/{spell(id)}", task.status, trouble, rank, key),
+                Entry(name, id, task_path(name, id), task.status, trouble, rank, key),
                 task.nodes,
             )
 
 
 def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
     name, env = scheduler.name, scheduler.env
+    stem = spell_scheduler(name)
     now = env.system.clock.time()
     for task in scheduler.table.each_listed():
         status = status_of(env, task)
         trouble = trouble_of(env, task, status, now)
-        rank, path = rank_of(trouble or status, task.stats.last_error), f"{name}/{spell(task.id)}"
+        rank, path = rank_of(trouble or status, task.stats.last_error), f"{stem}/{spell(task.id)}"
         kept = task if status == "unreadable" else None
         entry = Entry(name, task.id, path, status, trouble, rank, None, kept)
         yield entry, () if task.end_reason is not None else env.backend.priority_list(task)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from supervisors.lowlevel import format_traceback, safe_repr
 from tasc.admin import stored_jobs
 from tasc.admin.pools import in_memory
-from tasc.admin.replies import Reply, iso_time, job_row, value_fields
+from tasc.admin.replies import Reply, as_arguments, iso_time, job_row, value_fields
 from tasc.admin.stored_jobs import MAX_JOBS
 from tasc.admin.words import read_id, unquoted
 from tasc.durable import ids
@@ -85,9 +85,11 @@ def _details(job: Job[Any]) -> Reply:
     reply: Reply = {
         "history": [[step.status, iso_time(step.at.timestamp())] for step in job.history]
     }
-    for name, value in (("args", job.args), ("kwargs", job.kwargs)):
+    record = cast(JobRecord, record_of(job))  # Unlike the handle, it counts no error as read.
+    work = record.work  # Read once, since the job lets go of it as it ends.
+    args, kwargs = (as_arguments(work[1], work[0]), work[2]) if work else (None, None)
+    for name, value in (("args", args), ("kwargs", kwargs)):
         reply |= value_fields(name, value) if value else {}
-    record = record_of(job)  # Unlike the handle, it does not count an error as read.
     if record.ended_as is SUCCESS:
         reply |= value_fields("result", record.result)
     elif record.error is not None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from supervisors.lowlevel import Reason, children_of, safe_repr
-from tasc.admin.words import read_id, spell, unquoted
+from tasc.admin.words import ROOT, read_id, spell, spell_child, spell_scheduler, task_path, unquoted
 from tasc.engine.engine import Engine
 from tasc.engine.tree import BRANCHES
 from tasc.errors import TascError, suggest
@@ -18,7 +18,6 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 from tasc.tasks.views import status_of
 
-ROOT = "runtime"
 _MAX_SUGGESTED_FROM = 2000
 
 
@@ -75,7 +74,13 @@ def task_paths(target: Target) -> Iterator[str]:
 
 
 def path_of(task: Task) -> str:
-    return f"{task.path[0]}/{spell(task.id)}"
+    return task_path(task.path[0], task.id)
+
+
+def path_below_root(name: str, schedulers: Container[str]) -> str:
+    """A scheduler may have the name of one of the root's children, such as `store`."""
+    is_taken = name in schedulers and spell_scheduler(name) == name
+    return f"{ROOT}/{name}" if is_taken else name
 
 
 def complete(engine: Engine, start: str, limit: int = 50) -> list[str]:
@@ -94,16 +99,18 @@ def _below(engine: Engine, parent: Target) -> Iterator[Target]:
     is_branch = parent.parent is engine.tree.root
     if is_branch and parent.id == "subscribers":
         for id, reason in engine.tree.evicted_subscribers.copy().items():
-            yield Target(f"{parent.path}/{spell(id)}", None, parent.ref, id, eviction=reason)
+            path = f"{parent.path}/{spell_child(spell(id))}"
+            yield Target(path, None, parent.ref, id, eviction=reason)
     for id, ref in children_of(parent.ref).items():
         if is_branch and parent.id == "schedulers":
             if (scheduler := engine.schedulers.get(str(id))) is not None:
-                yield Target(scheduler.name, ref, parent.ref, id, scheduler)
+                yield Target(spell_scheduler(scheduler.name), ref, parent.ref, id, scheduler)
             continue
-        path = spell(id) if parent.parent is None else f"{parent.path}/{spell(id)}"
-        if parent.parent is None and path in engine.schedulers:
-            path = f"{ROOT}/{path}"
         pool = engine.pools.get(str(id)) if is_branch and parent.id == "pools" else None
+        if parent.parent is None:
+            path = path_below_root(spell(id), engine.schedulers)
+        else:
+            path = f"{parent.path}/{spell(id) if pool else spell_child(spell(id))}"
         target = Target(path, ref, parent.ref, id, pool=pool)
         yield target
         yield from _below(engine, target)

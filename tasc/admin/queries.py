@@ -14,10 +14,20 @@ from supervisors.lowlevel import (
     summary,
 )
 from tasc.admin.census import live_row, tasks_reply
-from tasc.admin.paths import ROOT, Target, above_tasks, path_of, resolve
-from tasc.admin.replies import Reply, iso_time, runs_reply, value_fields
+from tasc.admin.paths import Target, above_tasks, path_of, resolve
+from tasc.admin.replies import Reply, as_arguments, iso_time, runs_reply, value_fields
 from tasc.admin.sources import Source, now_of, store_of
-from tasc.admin.words import read_id, read_runs, spell, split_path, unquoted
+from tasc.admin.words import (
+    ROOT,
+    read_id,
+    read_runs,
+    read_scheduler,
+    spell,
+    spell_scheduler,
+    split_path,
+    task_path,
+    unquoted,
+)
 from tasc.engine.activity import SLOT_SECONDS, SLOTS, Sample
 from tasc.engine.engine import Engine
 from tasc.engine.tree import evicted_node
@@ -58,7 +68,8 @@ def inspect(engine: Engine, path: str) -> Reply:
     if target.scheduler is not None and (task := target.task) is not None:
         keys = [each.key for each in task.subscribers.all() if each.is_open]
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
-        state = value_fields("state", task.state.value)
+        function = getattr(target.scheduler.behaviour, "function", None)  # Its state is its args.
+        state = value_fields("state", as_arguments(task.state.value, function))
         return live_row(target.scheduler.env, task) | state | {"subscriber_names": names}
     node = node_row(_snapshot(target, 0))
     facts = {key: node[key] for key in node if key not in ("name", "children")}
@@ -106,7 +117,7 @@ def _history_of(engine: Engine, path: str) -> tuple[list[Scheduler], Any]:
     try:
         target = resolve(engine, path)
     except TascError:  # A task that has stopped is no longer in the tree.
-        name, id_text = split_path(engine.schedulers.copy(), unquoted(path))
+        name, id_text = split_path(unquoted(path))
         scheduler = engine.schedulers.get(name)
         if scheduler is None or not scheduler.history(read_id(id_text), 1, False):
             raise
@@ -138,7 +149,7 @@ def _setting(value: object) -> object:
 def _schedulers(engine: Engine, name: str) -> list[Scheduler]:
     if not name:
         return list(engine.schedulers.values())
-    name = name if name in engine.schedulers else unquoted(name).removeprefix("schedulers/")
+    name = name if name in engine.schedulers else read_scheduler(unquoted(name))
     return [engine.scheduler(name)]
 
 
@@ -156,7 +167,7 @@ def node_row(node: Node) -> Reply:
     if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
         children.sort(key=_calm)
     return {
-        "name": spell(node.id),
+        "name": spell_scheduler(str(node.id)) if node.kind == "scheduler" else spell(node.id),
         "kind": node.kind,
         "status": node.status,
         "strategy": node.strategy,
@@ -178,7 +189,7 @@ def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
     if (scheduler := target.scheduler) is not None:
         for failure in list(scheduler.stats.failures):
             if target.task is None or failure.task_id == target.task.id:
-                path = f"{scheduler.name}/{spell(failure.task_id)}"
+                path = task_path(scheduler.name, failure.task_id)
                 found.append((failure.at, path, failure.error))
         # A failure that is too old for that list, or happened on another node.
         seen = {path for _, path, _ in found}

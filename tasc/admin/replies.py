@@ -1,16 +1,21 @@
 """Parts of replies, as plain JSON values."""
 
+import inspect
 import json
 import reprlib
+from collections.abc import Callable
 from datetime import UTC, datetime
 from threading import current_thread, main_thread
 from typing import Any
 
 from supervisors.lowlevel import one_line, safe_repr, summary
-from tasc.admin.words import spell
+from tasc.admin.words import task_path
+from tasc.jobs.handlers import sure_signature_of
 from tasc.jobs.views import JobSummary
+from tasc.settings import names
 from tasc.tasks.history import Run
 from tasc.tasks.views import TaskInfo
+from tasc.values.hiding import hide_positional, without_secrets
 from tasc.values.jsonable import plain
 
 Reply = dict[str, Any]
@@ -31,11 +36,12 @@ class _Abridger(reprlib.Repr):
 
 
 def value_fields(name: str, value: object) -> Reply:
-    """A user's value for people, and if it is small for scripts too."""
+    """A user's value for people, and if it is small for scripts too. Neither sees its secrets."""
     try:
-        draft = _Abridger().repr(value)
+        shown = without_secrets(value)
+        draft = _Abridger().repr(shown)
         text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
-        whole = plain(value) if draft == text else text
+        whole = plain(shown) if draft == text else text
     except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
         if type(error) is KeyboardInterrupt and current_thread() is main_thread():
             raise  # Under `tasc run --repl` it is the Ctrl-C that ends a `tail`.
@@ -44,13 +50,27 @@ def value_fields(name: str, value: object) -> Reply:
     return {name: whole if is_small else text, f"{name}_text": text}
 
 
+def as_arguments(args: Any, function: Callable[..., Any] | None) -> Any:
+    """Without those that the function, if it is known, takes under the name of a secret."""
+    if function is None or not isinstance(args, list | tuple):
+        return args
+    try:
+        inner = names.innermost(function)
+        sure = sure_signature_of(function) if inner is function else None
+        signature = sure or inspect.signature(inner)
+    except (TypeError, ValueError):  # It is written in C, and does not say.
+        return args
+    shown = hide_positional(args, signature, sure is not None)
+    return shown if isinstance(args, list) else tuple(shown)
+
+
 def task_row(task: TaskInfo) -> Reply:
     counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
     next_due, last_success = (
         each and each.isoformat(timespec="seconds") for each in (task.next_due, task.last_success)
     )
     return {
-        "path": f"{task.scheduler}/{spell(task.task_id)}",
+        "path": task_path(task.scheduler, task.task_id),
         "status": task.status,
         "schedule": task.schedule,
         "next_due": next_due,
@@ -64,7 +84,7 @@ def task_row(task: TaskInfo) -> Reply:
 
 def run_row(scheduler: str, run: Run) -> Reply:
     return {
-        "path": f"{scheduler}/{spell(run.task_id)}",
+        "path": task_path(scheduler, run.task_id),
         "due": run.due.isoformat(timespec="seconds"),
         "started": run.started and run.started.isoformat(timespec="milliseconds"),
         **{name: getattr(run, name) for name in ("seconds", "attempt", "node", "outcome", "error")},

@@ -16,7 +16,7 @@ def store_of(source: Source) -> Stored | None:
 def source_for(source: Source, path: str) -> Source:
     """A node's store stands in for it where the node does not run the scheduler or pool."""
     if isinstance(source, Engine):
-        name = split_path(source.schedulers.copy(), path)[0]
+        name = split_path(path)[0]
         if name in source.schedulers or path.removeprefix("pools/") in source.pools:
             return source
     return store_of(source) or source
@@ -25,8 +25,9 @@ def source_for(source: Source, path: str) -> Source:
 def is_only_stored(engine: Engine, argument: str) -> bool:
     """Does it start with a scheduler that has stored tasks, and is not started on this node?"""
     stored = [] if engine.cluster is None else engine.cluster.schedulers()
-    name = split_path([*stored, *engine.schedulers.copy()], unquoted(split_word(argument)[0]))[0]
-    return name in stored and name not in engine.schedulers
+    word = unquoted(split_word(argument)[0])
+    names = split_path(word)[0], word
+    return any(name in stored and name not in engine.schedulers for name in names)
 
 
 def now_of(source: Source) -> float:

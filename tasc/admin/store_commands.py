@@ -39,7 +39,9 @@ def tree(stored: Stored, path: str) -> Reply:
 
 
 def tasks(stored: Stored, name: str) -> Reply:
-    return tasks_reply(stored, _schedulers(stored, name), MAX_TASKS) | {"is_stored": True}
+    bare = words.unquoted(name)
+    names = [bare] if bare in stored.tasks.schedulers() else _schedulers(stored, name)
+    return tasks_reply(stored, names, MAX_TASKS) | {"is_stored": True}
 
 
 def inspect(stored: Stored, path: str) -> Reply:
@@ -74,7 +76,7 @@ def steer(command: TaskCommand) -> Callable[[Stored, str], Reply]:
 
 def _steer(command: TaskCommand, stored: Stored, path: str) -> Reply:
     pool = words.unquoted(path).removeprefix("pools/")
-    is_task = not path.startswith("pools/") and pool in stored.tasks.schedulers()
+    is_task = words.split_path(words.unquoted(path))[0] in stored.tasks.schedulers()
     if command in ("pause", "resume") and not is_task and pool in stored.jobs.pools():
         stored.jobs.set_paused(pool, command == "pause")
         return _did(DONE[command], f"pools/{pool}")
@@ -87,13 +89,13 @@ def _steer(command: TaskCommand, stored: Stored, path: str) -> Reply:
         with contextlib.suppress(UnknownTask):  # It has just ended.
             stored.tasks.command(key, command)
             count += 1
-    return _did(f"{DONE[command]} {words.counted(count, 'task')} of", name)
+    return _did(f"{DONE[command]} {words.counted(count, 'task')} of", words.spell_scheduler(name))
 
 
 def schedule(stored: Stored, text: str) -> Reply:
     name, task_id, args = words.read_scheduling(text)
     stored.tasks.schedule(name, task_id, args, None)
-    return _did("scheduled", f"{name}/{words.spell(task_id)}")
+    return _did("scheduled", words.task_path(name, task_id))
 
 
 def reschedule(stored: Stored, text: str) -> Reply:
@@ -110,9 +112,9 @@ def rerun(stored: Stored, text: str) -> Reply:
 
 def complete(stored: Stored, start: str) -> list[str]:
     names = stored.tasks.schedulers()
-    name, _ = words.split_path(names, start)
+    name, _ = words.split_path(start)
     below = _first_tasks(stored, name, MAX_TASKS) if name in names else []
-    paths = [*names, *(task_row(task)["path"] for task in below)]
+    paths = [*map(words.spell_scheduler, names), *(task_row(task)["path"] for task in below)]
     return [path for path in paths if path.startswith(start)][:50]
 
 
@@ -145,7 +147,7 @@ def _find(stored: Stored, path: str) -> tuple[str, str | None]:
     """The scheduler, and if the path has one the key of a task that is stored or has a history."""
     tasks, names = stored.tasks, stored.tasks.schedulers()
     for written in dict.fromkeys((path, words.unquoted(path))):
-        name, text = words.split_path(names, written)
+        name, text = words.split_path(written)
         if name in names and not text:
             return name, None
         ids = [words.read_id(text), text]
@@ -155,10 +157,10 @@ def _find(stored: Stored, path: str) -> tuple[str, str | None]:
             if tasks.has_task(key) or tasks.runs(key, 1, False):
                 return name, key
     if name not in names:
-        raise TascError(
-            f"there is no scheduler {safe_repr(name)}; {suggest(name, names, 'schedulers')}"
-        )
-    spellings = {text, words.split_path(names, path)[1]}
+        wanted = name or path
+        remedy = suggest(wanted, map(words.spell_scheduler, names), "schedulers")
+        raise TascError(f"there is no scheduler {safe_repr(wanted)}; {remedy}")
+    spellings = {text, words.split_path(path)[1]}
     for key, task in tasks.tasks(name):  # An id such as a date has no literal.
         if spellings & {words.spell(task.task_id), str(task.task_id)}:
             return name, key

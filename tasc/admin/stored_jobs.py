@@ -1,16 +1,18 @@
 """The commands on stored jobs, which need a store and no node. Each returns plain JSON values."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from supervisors.lowlevel import one_line, safe_repr
-from tasc.admin.replies import MAX_VALUE, Reply, iso_time, job_row, value_fields
+from tasc.admin.replies import MAX_VALUE, Reply, as_arguments, iso_time, job_row, value_fields
 from tasc.durable import ids, values
 from tasc.durable.outcomes import UNREADABLE
 from tasc.durable.rows import JobRow, error_in_words
 from tasc.durable.sql import reading, running, steering
 from tasc.durable.store import JobStore
 from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
+from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
 from tasc.settings.durations import format_duration
 from tasc.tasks.views import OVERDUE_SECONDS
@@ -45,7 +47,7 @@ def problems(store: JobStore) -> Iterator[str]:
 
 def show(store: JobStore, id: str) -> Reply:
     row = _find(store, id)
-    codec, steps = ShowingCodec(), row.steps()
+    steps = row.steps()
     reply = job_row(row.pool, row.summary())
     reply["history"] = [
         [status, iso_time(at)] for status, at in zip(steps[::2], steps[1::2], strict=True)
@@ -61,10 +63,11 @@ def show(store: JobStore, id: str) -> Reply:
     is_timed = row.ended_as is None and row.status is not JobStatus.DOING
     reply |= {"group": row.group, "lost": row.lost, "due": iso_time(row.due if is_timed else None)}
     reply |= {"options": row.options, "traceback": _traceback(row.undo_error or row.error)}
-    reply |= _value("args", row.args, lambda: values.read_args(codec, row.args)[0])
-    reply |= _value("kwargs", None, lambda: values.read_args(codec, row.args)[1] or None)
-    if row.ended_as is SUCCESS and (result := row.result) is not None:
-        reply |= _value("result", result, lambda: values.read_result(codec, result))
+    terms = store.terms(row.pool)
+    codec = ShowingCodec(terms.codec.types.values(), more=terms.codec.known.all)
+    reply |= _arguments(codec, row.args, _function_of(terms.handlers, row.handler))
+    if row.ended_as is SUCCESS and row.result is not None:
+        reply |= _result(codec, row.result)
     if row.undo_error is not None and row.error is not None:
         reply["own_error"] = error_in_words(row.error)
     return reply
@@ -150,14 +153,34 @@ def _did(verb: str, row: JobRow) -> Reply:
     return {"job": row.id, "done": f"{verb} {_name(row)}"}
 
 
-def _value(name: str, stored: str | None, read: Callable[[], object]) -> Reply:
-    """One that cannot be read is shown as it is stored."""
+def _function_of(handlers: Handlers, name: str) -> Any:
     try:
-        value = read()
-    except (ValueError, BadResult):
-        text = stored and one_line(values.unstorable_because(stored) or stored, MAX_VALUE)
-        return {name: text, f"{name}_text": text}
-    return value_fields(name, value) if value or name == "result" else {}
+        return handlers.find(handlers.name_of(name))  # Given a whole name, it imports nothing.
+    except ValueError:
+        return None
+
+
+def _arguments(codec: ShowingCodec, stored: str | None, function: Any) -> Reply:
+    try:
+        args, kwargs = values.read_args(codec, stored)
+    except ValueError as error:
+        return _not_shown("args", f"they cannot be read: {error}")
+    reply = value_fields("args", as_arguments(args, function)) if args else {}
+    return reply | (value_fields("kwargs", kwargs) if kwargs else {})
+
+
+def _result(codec: ShowingCodec, stored: str) -> Reply:
+    try:
+        return value_fields("result", values.read_result(codec, stored))
+    except (ValueError, BadResult) as error:
+        why = values.unstorable_because(stored) or f"it cannot be read: {error}"
+        return _not_shown("result", why)
+
+
+def _not_shown(name: str, why: str) -> Reply:
+    """The stored text is no substitute, since it holds the secrets."""
+    text = one_line(why, MAX_VALUE)
+    return {name: text, f"{name}_text": text}
 
 
 def _traceback(stored: str | None) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from supervisors.lowlevel import summary
 from tasc.admin.paths import resolve
 from tasc.admin.replies import Reply, value_fields
-from tasc.admin.words import spell
+from tasc.admin.words import task_path
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, TaskEnded, TaskEvicted
 from tasc.subscriptions.events import Emitted, Event, Lagged, TaskFailed
@@ -55,7 +55,7 @@ def split_count(text: str) -> tuple[float, str]:
 def describe(event: Event, tailed: str) -> Reply:
     if isinstance(event, Lagged):
         return {"event": "lagged", "path": tailed, "missed": event.missed}
-    path = f"{event.scheduler}/{spell(event.task_id)}"
+    path = task_path(event.scheduler, event.task_id)
     match event:
         case Emitted(seq=seq, message=message):
             return {"event": "emitted", "path": path, "seq": seq} | value_fields("message", message)

@@ -5,18 +5,21 @@ import contextlib
 import json
 import re
 import shlex
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from datetime import datetime
 from typing import Any
 
 from supervisors.lowlevel import safe_repr
+from tasc.engine.tree import BRANCHES
 from tasc.errors import InvalidSetting, TascError
 from tasc.schedules.own import Own, read_changes
 from tasc.settings import options
 
 MAX_ID = 4000
+ROOT = "runtime"
 
 _LITERAL = re.compile(r"""-?\d+(\.\d+)?(e[-+]?\d+)?|[(\['"].*|b['"].*|True|False|None""")
+_BRACKETED = re.compile(r"\[((?:[^]]|]])*)](?=/|\Z)")
 _RUNS_OPTION = r"(?:--failed|-n\s*([1-9]\d{0,5}))"
 _LEADING_OPTION = re.compile(rf"{_RUNS_OPTION}(?=\s|$)")
 _TRAILING_OPTION = re.compile(rf"\s{_RUNS_OPTION}$")
@@ -28,6 +31,29 @@ def spell(id: Hashable) -> str:
     if isinstance(id, str) and id.isprintable() and id and id == id.strip() and read_id(id) == id:
         return id
     return safe_repr(id, MAX_ID)
+
+
+def spell_scheduler(name: str) -> str:
+    """As a path has it: in brackets if it could be misread. Quotes would be taken for a shell's."""
+    is_clear = "/" not in name and name == name.strip() and not name.startswith(("[", "'", '"'))
+    if is_clear and name != ROOT and name not in BRANCHES:
+        return name
+    return f"[{name.replace(']', ']]')}]"
+
+
+def spell_child(spelt_id: str) -> str:
+    """An id as a step in the middle of a path, where a slash would be taken for the next step."""
+    return repr(spelt_id) if "/" in spelt_id and spelt_id[0] not in "'\"" else spelt_id
+
+
+def task_path(scheduler: str, task_id: Hashable) -> str:
+    return f"{spell_scheduler(scheduler)}/{spell(task_id)}"
+
+
+def read_scheduler(text: str) -> str:
+    """Where only a scheduler can be meant, its name may be bare, or as a path has it."""
+    name, id_text = split_path(text)
+    return name if name and not id_text else text
 
 
 def read_id(text: str) -> Hashable:
@@ -58,12 +84,13 @@ def split_word(text: str) -> tuple[str, str]:
     return text, ""
 
 
-def split_path(schedulers: Iterable[str], path: str) -> tuple[str, str]:
-    """The scheduler, whose name may have slashes too, and the id as it is written."""
+def split_path(path: str) -> tuple[str, str]:
+    """The scheduler's name, which is empty if the path has none, and the id as it is written."""
     path = path.removeprefix("schedulers/")
-    names = (name for name in schedulers if f"{path}/".startswith(f"{name}/"))
-    name = max(names, key=len, default=path.partition("/")[0])
-    return name, path[len(name) + 1 :]
+    bracketed = _BRACKETED.match(path)
+    written = bracketed[0] if bracketed else path.partition("/")[0]
+    name = bracketed[1].replace("]]", "]") if bracketed else written
+    return name if spell_scheduler(name) == written else "", path[len(written) + 1 :]
 
 
 def read_json(text: str) -> Any:
@@ -108,7 +135,8 @@ def read_scheduling(text: str) -> tuple[str, Hashable, Any]:
     id_text, args_text = split_word(rest)
     if not id_text:
         raise TascError("it needs an id; write schedule SCHEDULER ID [JSON-ARGS]")
-    return unquoted(name), read_id(id_text), read_json(args_text) if args_text else ()
+    args = read_json(args_text) if args_text else ()
+    return read_scheduler(unquoted(name)), read_id(id_text), args
 
 
 def _read_time(name: str, text: object) -> datetime:

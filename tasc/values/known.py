@@ -50,6 +50,10 @@ class KnownClasses:
         if classes != self._index.classes:
             self._index = _Index(classes)
 
+    def all(self) -> list[type]:
+        self.look_again()
+        return [*self._index.classes]
+
     def meet(self, kind: type, shape: Shape) -> None:
         """What this process has written, it can read."""
         self._met[shape.mark] = kind

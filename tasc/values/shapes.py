@@ -4,12 +4,13 @@ import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-MAIN_MODULES = ("__main__", "__mp_main__")
+_SCRIPTS = ("__main__", "__mp_main__")
 
 
 class Shape(NamedTuple):
@@ -47,7 +48,8 @@ def shape_of(kind: Any) -> Shape | None:
         return None
     is_shown: dict[str, bool] = {}
     if tag == "dataclass":
-        is_shown = {field.name: field.repr for field in dataclasses.fields(kind)}
+        has_repr = kind.__dataclass_params__.repr
+        is_shown = {field.name: has_repr and field.repr for field in dataclasses.fields(kind)}
         for name, field in getattr(kind, "__pydantic_fields__", {}).items():
             if name in is_shown and not field.repr:
                 is_shown[name] = False
@@ -62,15 +64,20 @@ def shape_of(kind: Any) -> Shape | None:
 
 def path_of(kind: type) -> str:
     """It is the same whether the class's file is run as a script or imported."""
-    module = kind.__module__
-    if module in MAIN_MODULES:
-        main = sys.modules.get(module)
-        script = Path(getattr(main, "__file__", None) or "__main__").stem
-        module = getattr(getattr(main, "__spec__", None), "name", script)
+    module = _name_of_script(kind.__module__) if kind.__module__ in _SCRIPTS else kind.__module__
     generic = getattr(kind, "__pydantic_generic_metadata__", {})
     if generic.get("origin") is None:
         return f"{module}.{kind.__qualname__}"
     return f"{path_of(generic['origin'])}[{_paths_in(generic['args'])}]"
+
+
+def _name_of_script(module: str) -> str:
+    script = sys.modules.get(module)
+    if (spec := getattr(script, "__spec__", None)) is not None:  # It was run with `python -m`.
+        return str(spec.name)
+    file = Path(getattr(script, "__file__", None) or "__main__").absolute()
+    packages = itertools.takewhile(lambda each: (each / "__init__.py").exists(), file.parents)
+    return ".".join([*reversed([each.name for each in packages]), file.stem])
 
 
 def _paths_in(hints: tuple[Any, ...]) -> str:

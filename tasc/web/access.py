@@ -21,6 +21,7 @@ from tasc.settings.options import Address
 Right = Literal["write", "read"] | None
 Authorize = Callable[[Request], Right | Awaitable[Right]]
 
+_COOKIE = "tasc_dashboard"
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -62,22 +63,33 @@ def _has_foreign_origin(request: Request) -> bool:
 
 
 class TokenGuard:
-    """The standalone server's door: it checks the host, and trades the token for a cookie."""
+    """The standalone server's door: it checks the host, and trades the token for a cookie.
+
+    A browser sends a cookie to every port of its host, but only for the cookie's path. So the pages
+    are under a path that only the token leads to.
+    """
 
     def __init__(self, token: str, address: Address) -> None:
         self._token, self._address = token.encode(), address
-        self._cookie = f"tasc_{address.port}"  # A browser shares cookies among a host's ports.
-        self._secret = hmac.new(self._token, b"cookie", "sha256").hexdigest()
+        self._secret = hmac.new(self._token, b"scoped cookie", "sha256").hexdigest()
+        self._root = "/" + hmac.new(self._token, b"path", "sha256").hexdigest()[:32]
 
     def authorize(self, request: Request) -> Right:
-        given = request.cookies.get(self._cookie, "")
-        return "write" if hmac.compare_digest(given.encode(), self._secret.encode()) else None
+        given = request.cookies.get(_COOKIE, "")
+        has_cookie = hmac.compare_digest(given.encode(), self._secret.encode())
+        return "write" if has_cookie and self._is_inside(request.scope["path"]) else None
 
     def around(self, inner: ASGIApp) -> ASGIApp:
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            if self._is_inside(scope["path"]):  # Else the links of an error page would tell it.
+                scope = {**scope, "root_path": self._root}
             await (self._answer(Request(scope)) or inner)(scope, receive, send)
 
         return guarded
+
+    def _is_inside(self, path: str) -> bool:
+        start = f"{path}/"[: len(self._root) + 1]
+        return hmac.compare_digest(start.encode(), f"{self._root}/".encode())
 
     def _answer(self, request: Request) -> Response | None:
         if not self._is_our_host(request.headers.get("host", "")) or _has_foreign_origin(request):
@@ -87,9 +99,9 @@ class TokenGuard:
         if request.method != "GET" or not hmac.compare_digest(given, self._token):
             return None
         rest = request.url.remove_query_params("token")
-        path = "/" + rest.path.lstrip("/\\")  # With two slashes it would name another host.
+        path = f"{self._root}/{rest.path.removeprefix(self._root).lstrip('/')}"
         response = RedirectResponse(f"{path}?{rest.query}".removesuffix("?"), 303, HEADERS)
-        response.set_cookie(self._cookie, self._secret, httponly=True, samesite="lax")
+        response.set_cookie(_COOKIE, self._secret, path=self._root, httponly=True, samesite="lax")
         return response
 
     def _is_our_host(self, header: str) -> bool:

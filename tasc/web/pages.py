@@ -93,7 +93,8 @@ def _problems(source: Source) -> Iterator[str]:
 def tree(visit: Visit) -> dict[str, Any]:
     path = visit.query.get("path", "")
     stored = store_of(visit.source)
-    is_a_stored_scheduler = path and stored is not None and path in stored.tasks.schedulers()
+    name, id_text = words.split_path(path)
+    is_a_stored_scheduler = name and not id_text and stored and name in stored.tasks.schedulers()
     source = source_for(visit.source, path) if is_a_stored_scheduler else visit.source
 
     def read() -> dict[str, Any]:
@@ -111,13 +112,15 @@ def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
     children = []
     for child in node["children"]:
         if child["kind"] == "scheduler":
-            own = str(words.read_id(child["name"]))
-        elif node["kind"] != "scheduler" and path in ("", paths.ROOT):
-            own = f"{paths.ROOT}/{child['name']}" if child["name"] in schedulers else child["name"]
-        else:
+            own = child["name"]
+        elif node["kind"] != "scheduler" and path in ("", words.ROOT):
+            own = paths.path_below_root(child["name"], schedulers)
+        elif node["kind"] == "scheduler" or child["kind"] == "pool":
             own = f"{path}/{child['name']}"
+        else:
+            own = f"{path}/{words.spell_child(child['name'])}"
         children.append(_with_paths(child, own, schedulers))
-    return node | {"path": path, "children": children}
+    return node | {"path": path, "children": children, "scheduler": words.split_path(path)[0]}
 
 
 def tasks(visit: Visit) -> dict[str, Any]:

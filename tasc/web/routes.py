@@ -31,7 +31,7 @@ _TITLES = {
     500: "The page failed",
     503: "Not available",
 }
-_SIGN_IN = "sign in to the application, or open the URL with the token that tasc printed"
+_SIGN_IN = "sign in to the application, or open the URL that tasc printed, with its token"
 
 
 class Dashboard:

@@ -5,7 +5,6 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable
-from urllib.parse import quote
 
 import uvicorn
 
@@ -22,7 +21,8 @@ class WebServer:
     """It has its port from the moment it is made, so that a taken one stops a start early."""
 
     def __init__(self, address: Address, source: Callable[[], Source], read_only: bool) -> None:
-        token = os.environ.get("TASC_WEB_TOKEN", "").strip() or secrets.token_urlsafe(24)
+        given = os.environ.get("TASC_WEB_TOKEN", "").strip()
+        token = given or secrets.token_urlsafe(24)
         if len(token) < MIN_TOKEN:
             raise InvalidSetting("TASC_WEB_TOKEN", ..., f"use at least {MIN_TOKEN} characters")
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -33,7 +33,9 @@ class WebServer:
             raise TascError(f"{problem}; name a free port of this host") from None
         address = address._replace(port=self._socket.getsockname()[1])
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
-        self.url = f"http://{address._replace(host=host)}/?token={quote(token, safe='')}"
+        shown = "<TASC_WEB_TOKEN>" if given else token
+        self.url = f"http://{address._replace(host=host)}/?token={shown}"
+        """For the log, and so without a token that outlasts this process."""
         guard = TokenGuard(token, address)
         config = uvicorn.Config(
             guard.around(Dashboard(source, guard.authorize, read_only)),

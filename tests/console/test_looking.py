@@ -202,7 +202,7 @@ def test_jobs_lists_unfinished_and_recent_jobs(rt, operator):
     assert [line.split() for line in operator.sees("jobs mail")[1:]] == [
         [str(failed.id), "mail", "tests.console.stage.fail", "error", "1"],
         ["ValueError:", "bad", "price"],
-        [str(later.id), "mail", "get_ident", "delayed", "0"],
+        [str(later.id), "mail", "_thread.get_ident", "delayed", "0"],
         ["1", "delayed,", "1", "error"],
     ]
     assert operator("jobs other")["jobs"] == []

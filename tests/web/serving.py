@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import tasc
 from tests.cli.programs import TASC, Program
@@ -22,10 +22,12 @@ class Site:
     def __init__(self, program, store, is_mounted=False):
         self.program, self.store, self.client = program, store, store and tasc.Client(store)
         found = eventually(lambda: re.search(r"(http://127.0.0.1:\d+)\S*", program.stderr))
-        self.url = found[1] + "/ops/tasc" * is_mounted
+        self.origin, self.url = found[1], found[1] + "/ops/tasc" * is_mounted
         self.cookie = "role=admin"
         if not is_mounted:
-            entry = self.request(found[0].removeprefix(self.url))
+            printed = found[0].removeprefix(self.url)
+            entry = self.request(printed.replace("<TASC_WEB_TOKEN>", quote(TOKEN)))
+            self.url += entry.headers["Location"].removesuffix("/")
             self.cookie = entry.headers["Set-Cookie"].partition(";")[0]
 
     def request(self, path, body=None, method=None, **headers):
@@ -63,4 +65,5 @@ def serving(way, store, *more):
         site = Site(program, store, way == "mounted")
         with site.client or contextlib.nullcontext():
             yield site
-        assert "dashboard_failed" not in program.stdout + program.stderr
+        for unwanted in "dashboard_failed", TOKEN, quote(TOKEN):
+            assert unwanted not in program.stdout + program.stderr

@@ -1,10 +1,11 @@
 """Who gets in, and what bad requests are told."""
 
 import asyncio
+import copy
 import os
 import socket
 import uuid
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import pytest
 from hypothesis import given, settings
@@ -34,10 +35,26 @@ def test_the_token_is_needed_and_is_traded_for_a_cookie(site):
         assert site.request(path, Cookie="").status == 403
     assert site.act("pause", "count/a", Cookie=site.cookie + "0").status == 403
     entry = site.request(f"//tasks?q=a&token={quote(TOKEN)}", Cookie="")
-    assert (entry.status, entry.headers["Location"]) == (303, "/tasks?q=a")
+    assert (entry.status, entry.headers["Location"]) == (
+        303,
+        f"{urlsplit(site.url).path}/tasks?q=a",
+    )
     assert "HttpOnly" in entry.headers["Set-Cookie"]
     assert quote(TOKEN) not in entry.headers["Set-Cookie"]
     assert "default-src 'none'" in site.request("/").headers["Content-Security-Policy"]
+
+
+def test_only_the_token_leads_to_the_secret_path_and_the_cookie_works_nowhere_else(site):
+    root, outside = urlsplit(site.url).path, copy.copy(site)
+    outside.url = site.origin
+    entry = outside.request(f"//jobs?token={quote(TOKEN)}", Cookie="")
+    assert entry.headers["Location"] == f"{root}/jobs"
+    assert f"Path={root};" in entry.headers["Set-Cookie"]
+    assert len(root) > 32
+    for path in [*PAGES, "/?token=wrong", "/%ff", f"{root[:-1]}/"]:
+        page = outside.request(path)
+        assert (page.status, root in f"{page.headers}{page.text}") == (403, False)
+    assert outside.act("pause", "count/a").status == 403
 
 
 @pytest.mark.parametrize(
@@ -173,13 +190,14 @@ def test_a_store_that_is_down_gives_a_page_that_says_so_until_it_is_back(postgre
         site.shows("/jobs", "pools/mail")
 
 
-def get(app, path):
+def get(app, path, query=""):
     sent = []
 
     async def send(message):
         sent.append(message)
 
-    scope = {"type": "http", "method": "GET", "path": path, "headers": [], "query_string": b""}
+    scope = {"type": "http", "method": "GET", "path": path, "headers": []}
+    scope["query_string"] = query.encode()
     asyncio.run(app(scope, None, send))
     return sent[0]["status"], sent[1]["body"].decode()
 

@@ -1,8 +1,10 @@
 """Each view and action in a real browser, which must have nothing to complain of."""
 
+import http.server
 import re
 import shutil
 import signal
+import threading
 from urllib.parse import quote
 
 import pytest
@@ -10,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.conftest import report_missing
 from tests.waiting import PATIENCE, eventually
-from tests.web.serving import serving
+from tests.web.serving import TOKEN, serving
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -214,7 +216,7 @@ def test_every_page_keeps_text_as_text_and_fits_a_phone_in_the_dark(page, site):
 
 def test_a_page_says_when_the_connection_is_lost_and_keeps_what_it_had(page):
     with serving("standalone", None) as own:
-        page.goto(re.search(r"http://\S+", own.program.stderr)[0])
+        page.goto(f"{own.origin}/?token={quote(TOKEN)}")
         expect(page).to_have_url(f"{own.url}/")
         page.context.set_offline(True)
         expect(page.get_by_role("alert")).to_contain_text("the connection is lost")
@@ -226,3 +228,28 @@ def test_a_page_says_when_the_connection_is_lost_and_keeps_what_it_had(page):
         expect(page.locator("#nodes")).to_be_visible()
         page.close()
     page.complaints[:] = [each for each in page.complaints if not re.search("net::|503", each)]
+
+
+def test_a_browser_that_has_signed_in_sends_no_cookie_to_another_port(browser):
+    heard = []
+
+    class Neighbour(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append(self.headers.get("Cookie"))
+            self.send_error(404)
+
+    with (
+        serving("standalone", None) as site,
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour,
+        browser.new_context() as context,
+    ):
+        threading.Thread(target=neighbour.serve_forever).start()
+        try:
+            page = context.new_page()
+            page.goto(f"{site.origin}/?token={quote(TOKEN)}")
+            page.get_by_role("link", name="Tree").click()
+            expect(page.locator("main")).to_contain_text("schedulers")
+            page.goto(f"http://127.0.0.1:{neighbour.server_port}/")
+        finally:
+            neighbour.shutdown()
+    assert set(heard) == {None}
