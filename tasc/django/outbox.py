@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.apps import apps
 from django.db import DatabaseError, connections
 
 from tasc.django import settings
@@ -112,7 +111,9 @@ def _hand_over(parcel: Parcel, aliases: list[str]) -> None:
 
 
 def _rows_in(alias: str) -> Any:
-    return apps.get_model("tasc", "Outbox").objects.using(alias)  # Not loaded when this module is.
+    from tasc.django.models import Outbox  # Django may be loading its apps when it imports us.
+
+    return Outbox.objects.using(alias)
 
 
 def _remove(id: str, aliases: list[str]) -> None:
