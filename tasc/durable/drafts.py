@@ -188,6 +188,16 @@ class Draft:
         self.keys += other.keys
         self.nameable.update((job.id, None) for job in other.jobs if job.key_holder is None)
 
+    def key_rows(self) -> list[tuple[object, ...]]:
+        """Each wanted key, and then 1 if a namesake of its function wants it first."""
+        rows, first_modules = [], dict[tuple[str, str, str], str]()
+        # Sorted, or two batches could each hold a key that the other waits for.
+        for wanted in sorted(self.keys, key=lambda each: (each.pool, each.key, each.function)):
+            first = first_modules.setdefault(wanted[:3], wanted.module)
+            has_rival = bool(first) and wanted.module not in ("", first)
+            rows.append((*wanted, int(has_rival)))
+        return rows
+
     def job_batches(self) -> Iterator[list[NewJob]]:
         """In parts that are small enough for one statement."""
         start = size = 0

@@ -184,8 +184,7 @@ class JobStore:
             self._has_taken_namespace = True
 
     def _keys_of(self, draft: Draft) -> dict[str, object]:
-        # Sorted, or two batches could each hold a key that the other waits for.
-        return self.values(keys=to_text(sorted(draft.keys)))
+        return self.values(keys=to_text(draft.key_rows()))
 
     def _should_notify(self) -> bool:
         if self.url.file is not None or time.monotonic() < self._notified_at + NOTIFY_EVERY_SECONDS:

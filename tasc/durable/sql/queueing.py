@@ -18,8 +18,14 @@ _TO_FREE = f"""SELECT tasc_job_key.{{row_id}} FROM {each("keys")} CROSS JOIN tas
     WHERE {_IS_WANTED} AND (job = {uuid(5)} OR {KEY_HAS_LAPSED})"""
 
 FREE_KEYS = f"DELETE FROM tasc_job_key WHERE {{row_id}} {among(_TO_FREE)}"
-TAKE_KEYS = f"""INSERT INTO tasc_job_key (namespace, pool, key, function, module, job)
-    SELECT :namespace, {text(0)}, {text(1)}, {text(2)}, {text(3)}, {uuid(4)} FROM {each("keys")}
+# All who want a key try for the seat '', so that the primary key decides a race between two
+# spellings of one function. Only a namesake from another module takes a seat of its own.
+_FIRST_SEAT = f"""SELECT 1 FROM tasc_job_key WHERE {NAMESPACE} AND pool = {text(0)}
+    AND tasc_job_key.key = {text(1)} AND function = {text(2)} AND seat = '' """
+_SEAT = f"CASE WHEN {whole(6)} = 1 OR ({_FIRST_SEAT}) = 1 THEN {text(3)} ELSE '' END"
+TAKE_KEYS = f"""INSERT INTO tasc_job_key (namespace, pool, key, function, module, job, seat)
+    SELECT :namespace, {text(0)}, {text(1)}, {text(2)}, {text(3)}, {uuid(4)}, {_SEAT}
+    FROM {each("keys")}
     WHERE (SELECT 1 FROM tasc_job_key WHERE {_IS_WANTED} LIMIT 1) IS NULL ON CONFLICT DO NOTHING"""
 KEY_HOLDERS = f"""SELECT {text(4)}, coalesce(
     (SELECT CAST(job AS TEXT) FROM tasc_job_key WHERE job = {uuid(4)} LIMIT 1),
