@@ -62,14 +62,15 @@ def serve(rt: tasc.Runtime) -> WebServer:
 
 def sign_in(url: str) -> Callable[[str], tuple[http.client.HTTPResponse, bytes]]:
     """Returns a function that gets a page by its path."""
-    parts, cookie = urlsplit(url), ""
+    parts, root, cookie = urlsplit(url), "", ""
 
     def get(path: str) -> tuple[http.client.HTTPResponse, bytes]:
         with contextlib.closing(http.client.HTTPConnection(parts.netloc)) as link:
-            link.request("GET", path, headers={"Cookie": cookie})
+            link.request("GET", root + path, headers={"Cookie": cookie})
             return (response := link.getresponse()), response.read()
 
-    cookie = get(f"/?{parts.query}")[0].headers["Set-Cookie"].partition(";")[0]
+    entry = get(f"/?{parts.query}")[0].headers
+    root, cookie = entry["Location"].removesuffix("/"), entry["Set-Cookie"].partition(";")[0]
     return get
 
 

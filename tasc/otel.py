@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Iterator
 from typing import cast
 
@@ -32,7 +33,9 @@ def instrument(tracer_provider: trace.TracerProvider | None = None) -> None:
 
     A worker process uses its own global provider, so set that up in the runtime's `setup`.
     """
-    surround_all([functools.partial(_span, trace.get_tracer("tasc", None, tracer_provider))])
+    tracer = trace.get_tracer("tasc", None, tracer_provider)
+    surround_all([functools.partial(_span, tracer)])
+    process.death_watchers["tracing"] = functools.partial(_report_death, tracer)
     hooks.carry_traces(_headers)
     process.preparations["tracing"] = instrument
 
@@ -63,6 +66,21 @@ def _span(tracer: trace.Tracer, _current: object) -> Iterator[None]:
         span.end(None)
     finally:
         call.unwatch(span.end_if_timed_out)
+        context.detach(token)
+
+
+def _report_death(tracer: trace.Tracer, call: Call, death: BaseException) -> None:
+    """The span that the worker began has died with it, so this one takes its place."""
+    info = call.info()
+    if info.phase not in _TRACED_PHASES:
+        return
+    now = call.executor.env.system.clock.monotonic()
+    began = time.time_ns() - round((now - (call.started or now)) * 1e9)
+    token = context.attach(propagate.extract(info.trace or {}))
+    try:
+        was_cancelled = call.abandoned  # A timeout is still reported as one.
+        _CallSpan(_start_span(tracer, info, began), call).end(None if was_cancelled else death)
+    finally:
         context.detach(token)
 
 

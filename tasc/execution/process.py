@@ -26,6 +26,9 @@ MAX_RESPAWNS = 5
 preparations: dict[str, Callable[[], object]] = {}
 """By purpose, what each new worker calls first. A spawned process inherits nothing."""
 
+death_watchers: dict[str, Callable[[Call, WorkerDied], object]] = {}
+"""By purpose, what hears of each call whose worker died, and so could not report it."""
+
 _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -81,6 +84,9 @@ class ProcessHost:
             if call.cancelled:  # A signal that came before the order found nothing to cancel.
                 pass_on_signal()
             return self._receive(call)
+        except WorkerDied as death:
+            _report_to_watchers(call, death)
+            raise
         finally:
             call.unwatch(pass_on_signal)
 
@@ -196,6 +202,11 @@ class ProcessHost:
     def _report_death(self) -> NoReturn:
         self.close()
         raise WorkerDied(f"the worker process {_how_it_ended(self._process.exitcode)}")
+
+
+def _report_to_watchers(call: Call, death: WorkerDied) -> None:
+    for watcher in death_watchers.values():
+        watcher(call, death)
 
 
 def _pack(order: object) -> bytes:

@@ -122,3 +122,30 @@ def test_a_span_ends_as_an_error_at_its_timeout_even_if_its_thread_hangs(tmp_pat
         ["aborted", "UNSET", None],
         *([name, *late] for name in ("awaits", "hangs", "obeys", "run hangs")),
     ]
+
+
+DEATHS = """
+import json, os, queue, time, tasc, tasc.otel
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+ended = queue.SimpleQueue()
+class Collector(SpanProcessor):
+    def on_end(self, span):
+        ended.put([span.status.status_code.name, span.status.description.partition(":")[0]])
+
+if __name__ == "__main__":
+    (provider := TracerProvider()).add_span_processor(Collector())
+    tasc.otel.instrument(provider)
+    with tasc.Pool(isolation="process") as pool:
+        pool.queue(time.sleep, (3600,), timeout="200ms")
+        pool.queue(os._exit, (3,))
+        print(json.dumps([ended.get(timeout=20) for _ in range(2)]))
+"""
+
+
+def test_a_call_whose_worker_process_is_killed_or_dies_still_has_a_span(tmp_path):
+    (tmp_path / "app.py").write_text(DEATHS)
+    done = run(sys.executable, "app.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    [printed] = [line for line in done.stdout.splitlines() if line.startswith("[[")]
+    assert sorted(json.loads(printed)) == [["ERROR", "TimedOut"], ["ERROR", "WorkerDied"]]
