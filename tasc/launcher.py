@@ -39,12 +39,16 @@ if TYPE_CHECKING:
 
 _store_of_test: StoreUrl | None = None
 """In a worker process of a runtime under test, it stands in for the application's store."""
+_gains_its_store = False
+"""True in a worker process of a runtime that has a store only through `TASC_STORE`."""
 
 
 def _prepare_worker(named: StoreUrl | None, used: StoreUrl, is_under_test: bool) -> None:
     """A worker process imports the application anew, and must use its node's store."""
-    global _store_of_test
-    if named is not None:
+    global _store_of_test, _gains_its_store
+    if named is None:
+        _gains_its_store = True
+    else:
         replace_store(named, StandIn(used))
     if is_under_test:  # Django's URL, for one, follows from the name of the test's database.
         _store_of_test = used
@@ -74,6 +78,8 @@ class Launcher:
         self._declaring = guarded(threading.RLock())
         # Two threads must not make an engine or a client each.
         self._making = guarded(threading.RLock())
+        if _gains_its_store and self.settings.store is None:
+            self.follow_environment()
 
     def open_control_socket(self, path: Path) -> None:
         """At the start."""

@@ -5,12 +5,14 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from datetime import UTC, datetime
 from typing import Any
 
 import django
+from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.utils import timezone
 
@@ -19,6 +21,7 @@ from tasc.client import stored_of
 from tasc.context import current
 from tasc.django import courier, databases, outbox
 from tasc.django.project import rt
+from tasc.django.settings import is_under_test
 from tasc.durable import ids, values
 from tasc.durable.rows import JobRow
 from tasc.durable.store import JobStore
@@ -35,11 +38,12 @@ if django.VERSION < (6,):
 from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, signals, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.base import TaskError
-from django.tasks.exceptions import TaskResultDoesNotExist
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils.json import normalize_json
 
 _tasks: dict[str, Any] = {}
 """Each as it was defined, by its dotted path."""
+_defined_at_boot: set[str] = set()
 
 
 class Backend(BaseTaskBackend):
@@ -51,10 +55,13 @@ class Backend(BaseTaskBackend):
         known = _tasks.get(task.module_path)
         if known is None or known.func is not task.func:
             _tasks[task.module_path] = task
+            if not apps.ready:
+                _defined_at_boot.add(task.module_path)
         _add_to_queue(task.queue_name, task)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         self.validate_task(task)
+        _check_a_node_finds(task)
         args, kwargs = normalize_json(args), normalize_json(kwargs)
         if (problem := misfit(_handler_of(task), len(args), kwargs)) is not None:
             raise InvalidSetting("args", ..., f"give what {task.name} takes ({problem})")
@@ -117,6 +124,16 @@ def _task_at(path: str) -> Any:
             return None
         raise ValueError(f"importing {module} raised {summary(error)}") from None
     return _tasks.get(path) or (found if isinstance(found, Task) else None)
+
+
+def _check_a_node_finds(task: Any) -> None:
+    """It imports each app's `tasks`, and the module of the task's function."""
+    named = getattr(sys.modules.get(task.func.__module__), task.name, None)
+    if not (isinstance(named, Task) or task.module_path in _defined_at_boot or is_under_test()):
+        raise InvalidTask(
+            f"a node could not find {task.module_path}, since that name is no task; "
+            "put @task on its def, or make the task in an app's tasks module"
+        )
 
 
 def _add_to_queue(queue: str, task: Any) -> None:

@@ -22,6 +22,7 @@ class Courier:
         self._engine = engine
         self._is_closed = threading.Event()
         self._failing: set[object] = set()
+        self._overdue: dict[str, set[str]] = {}
         self._thread = threading.Thread(target=self._serve, name="tasc-outbox", daemon=True)
 
     def child_spec(self) -> Child:
@@ -38,11 +39,15 @@ class Courier:
         connections.close_all()
 
     def _make_round(self) -> None:
-        store, namespace = self._engine.stored().jobs, self._engine.settings.namespace
-        for alias in outbox.aliases_with_outbox(store.url):
-            self._try(alias, functools.partial(outbox.move_jobs, alias, namespace, store))
+        for alias in outbox.aliases_with_outbox(self._engine.stored().jobs.url):
+            self._try(alias, functools.partial(self._move_jobs, alias))
         for chore in chores:
             self._try(chore, chore)
+
+    def _move_jobs(self, alias: str) -> None:
+        store, namespace = self._engine.stored().jobs, self._engine.settings.namespace
+        overdue = self._overdue.get(alias, set())
+        self._overdue[alias] = outbox.move_jobs(alias, namespace, store, overdue)
 
     def _try(self, subject: object, work: Callable[[], object]) -> None:
         """It logs only the first failure of an outage."""

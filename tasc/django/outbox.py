@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.db import DatabaseError, connections
+from django.core.exceptions import ImproperlyConfigured
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, OperationalError, connections, transaction
 
 from tasc.django import settings
 from tasc.durable import ids
@@ -25,10 +26,14 @@ from tasc.settings.store_url import StoreUrl
 
 ROLLED_BACK_AFTER_SECONDS = 86400
 """Of transactions on several databases, one that has not committed by then never will."""
-_PAGE = 100
+_MOST_IN_A_ROUND = 10_000
+_IS_READ_ONLY = {
+    "postgresql": "SELECT current_setting('transaction_read_only') = 'on'",
+    "mysql": "SELECT @@read_only",
+}
 _UNCOMMITTED_JOB = "SELECT pool, handler, args, priority FROM tasc_job WHERE id = %s"
 
-_migrated: set[str] = set()
+_migrated: set[object] = set()
 _unreadable: set[str] = set()
 """The rows that have been logged as such."""
 
@@ -38,7 +43,7 @@ class DjangoTransactions(Transactions):
         self._namespace = namespace
 
     def depth(self) -> int:
-        return sum(map(_depth_of, _connections_in_use()))
+        return sum(map(_depth_of, _open_connections()))
 
     def connection_to(self, store: StoreUrl) -> object:
         match _open_connections():
@@ -49,18 +54,19 @@ class DjangoTransactions(Transactions):
     def on_commit(self, callback: Callable[[], None]) -> None:
         _after_commits(_open_connections(), callback)
 
-    def post(self, parcel: Parcel) -> bool:
+    def post(self, parcel: Parcel) -> None:
         holders = _open_connections()
         aliases = [each.alias for each in holders]
         row = {"namespace": self._namespace, "databases": json.dumps(aliases), "body": parcel.body}
-        for alias in aliases:
-            try:
-                _rows_in(alias).create(id=parcel.id, **row)
-            except DatabaseError as error:
-                remedy = f"if it lacks tasc's table, run manage.py migrate --database {alias}"
-                error.add_note(f"The job cannot join the transaction on {alias!r}; {remedy}.")
+        try:
+            for each in holders:
+                _insert(each, id=parcel.id, **row)
+        except _OnlyReading:
+            if not _after_commits(holders, parcel.deliver):
                 raise
-        return _after_commits(holders, functools.partial(_hand_over, parcel, aliases))
+            return
+        if not _after_commits(holders, functools.partial(_hand_over, parcel, aliases)):
+            parcel.leave()
 
     async def call_inside(self, function: Callable[[], bool]) -> bool:
         return await sync_to_async(function, thread_sensitive=True)()
@@ -82,7 +88,56 @@ def _depth_of(connection: Any) -> int:
 
 
 def _open_connections() -> list[Any]:
-    return [each for each in _connections_in_use() if _depth_of(each)]
+    """Those whose transactions count: one for each database, and none for a replica."""
+    holders = [each for each in _connections_in_use() if _depth_of(each) and not _is_mirror(each)]
+    if len(holders) < 2:
+        return holders
+    # Of two on one database, the second would wait for the first one's row.
+    by_place: dict[object, Any] = {}
+    for each in sorted(holders, key=lambda each: each.alias != DEFAULT_DB_ALIAS):
+        if not _is_read_only(each.alias):
+            place = tuple(str(each.settings_dict[key]) for key in ("HOST", "PORT", "NAME"))
+            by_place.setdefault(place, each)
+    return list(by_place.values())
+
+
+def _is_mirror(connection: Any) -> bool:
+    return connection.settings_dict["TEST"]["MIRROR"] is not None
+
+
+@functools.cache
+def _is_read_only(alias: str) -> bool:
+    question = _IS_READ_ONLY.get(connections[alias].vendor)
+    if question is None:
+        return False
+    with connections[alias].cursor() as cursor:
+        cursor.execute(question)
+        return bool(cursor.fetchone()[0])
+
+
+class _OnlyReading(OperationalError):
+    """A transaction on SQLite that has only read cannot write while another does.
+
+    Then it has nothing that its job could outlive or be lost beside, and must not fail for that.
+    """
+
+
+def _insert(connection: Any, **row: str) -> None:
+    alias = connection.alias
+    if not _has_table(alias):
+        remedy = f"run manage.py migrate --database {alias}"
+        raise ImproperlyConfigured(f"the database {alias!r} lacks tasc's outbox table; {remedy}")
+    # Where SQLite has begun no transaction yet, the savepoint below would commit the row.
+    if connection.vendor != "sqlite" or not connection.connection.in_transaction:
+        _rows_in(alias).create(**row)
+        return
+    try:
+        with transaction.atomic(alias):  # So that a failure leaves the caller's usable.
+            _rows_in(alias).create(**row)
+    except OperationalError as error:
+        if "database is locked" not in str(error):
+            raise
+        raise _OnlyReading(*error.args) from error
 
 
 def _after_commits(holders: list[Any], callback: Callable[[], None]) -> bool:
@@ -103,11 +158,17 @@ def _after_commits(holders: list[Any], callback: Callable[[], None]) -> bool:
 
 
 def _hand_over(parcel: Parcel, aliases: list[str]) -> None:
+    is_delivered = False
     try:
-        parcel.deliver()
-        _remove(parcel.id, aliases)
+        # If a node has moved them long ago, they may have been run and purged.
+        if _rows_in(aliases[0]).filter(id=parcel.id).exists():
+            parcel.deliver()
+            is_delivered = True
+            _remove(parcel.id, aliases)
     except (StoreError, DatabaseError) as error:  # The commit stands, so its caller must go on.
         log.warning("job_left_in_outbox", job=parcel.id, error=error, remark="a node will move it")
+    if not is_delivered:
+        parcel.leave()
 
 
 def _rows_in(alias: str) -> Any:
@@ -128,27 +189,35 @@ def aliases_with_outbox(store: StoreUrl) -> Iterator[str]:
     """Those in which it may be used, whether or not they have been migrated."""
     every = connections.all()
     for connection in every:
-        is_replica = connection.settings_dict["TEST"]["MIRROR"] is not None
         is_never_used = len(every) == 1 and settings.is_the_store(connection, store)
-        if not (is_replica or is_never_used or connection.vendor == "unknown"):
+        if not (_is_mirror(connection) or is_never_used or connection.vendor == "unknown"):
             yield connection.alias
 
 
 def _has_table(alias: str) -> bool:
-    if alias not in _migrated and "tasc_outbox" in connections[alias].introspection.table_names():
-        _migrated.add(alias)
-    return alias in _migrated
+    connection = connections[alias]
+    place = alias, connection.settings_dict["NAME"]  # A test changes the name.
+    if place not in _migrated and "tasc_outbox" in connection.introspection.table_names():
+        _migrated.add(place)
+    return place in _migrated
 
 
-def move_jobs(alias: str, namespace: str, store: JobStore) -> None:
-    """Raises `DatabaseError` or `StoreError`, and leaves the rest for the next time."""
-    if not _has_table(alias):
-        return
-    rows, last = _rows_in(alias).filter(namespace=namespace).order_by("id"), ""
-    while page := list(rows.filter(id__gt=last)[:_PAGE]):
-        for row in page:
+def move_jobs(alias: str, namespace: str, store: JobStore, overdue: set[str]) -> set[str]:
+    """Move those that are `overdue`, and return the ids that will be at the next round.
+
+    A new row is left to the process that wrote it, which must learn who holds its keys.
+    Raises `DatabaseError` or `StoreError`.
+    """
+    if not _has_table(alias) or _is_read_only(alias):
+        return set()
+    ids_here = (
+        _rows_in(alias).filter(namespace=namespace).order_by("id").values_list("id", flat=True)
+    )
+    waiting = list(ids_here[:_MOST_IN_A_ROUND])
+    for id in waiting:
+        for row in _rows_in(alias).filter(id=id) if id in overdue else ():
             _move(row, alias, store)
-        last = page[-1].id
+    return set(waiting)
 
 
 def _move(row: Any, alias: str, store: JobStore) -> None:

@@ -66,18 +66,15 @@ class Commit:
             future.on_committed()
 
     def _post(self) -> None:
-        parcel = Parcel(self.draft.jobs[0].id, self.draft.to_text(), self._deliver)
-        if not self._watcher.store.transactions.post(parcel):
-            self._leave_to_a_node()
+        id, body = self.draft.jobs[0].id, self.draft.to_text()
+        self._watcher.store.transactions.post(
+            Parcel(id, body, self._deliver, self._leave_to_a_node)
+        )
         for future, wanted in self._futures:
             future.is_posted = wanted is None  # One with a key may turn out to be another job.
 
     def _deliver(self) -> None:
-        try:
-            self._tell(self._watcher.store.add(self.draft, may_be_there=True))
-        except BaseException:
-            self._leave_to_a_node()
-            raise
+        self._tell(self._watcher.store.add(self.draft, may_be_there=True))
 
     def _leave_to_a_node(self) -> None:
         for future, _ in self._futures:

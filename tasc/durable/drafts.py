@@ -190,7 +190,8 @@ class Draft:
 
     def key_rows(self) -> list[tuple[object, ...]]:
         """Each wanted key, and then 1 if a namesake of its function wants it first."""
-        rows, first_modules = [], dict[tuple[str, str, str], str]()
+        rows: list[tuple[object, ...]] = []
+        first_modules: dict[tuple[str, str, str], str] = {}
         # Sorted, or two batches could each hold a key that the other waits for.
         for wanted in sorted(self.keys, key=lambda each: (each.pool, each.key, each.function)):
             first = first_modules.setdefault(wanted[:3], wanted.module)

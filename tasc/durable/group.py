@@ -71,6 +71,8 @@ class StoredGroup(Group):
         self._watcher, self._settings, self._connection = watcher, settings, connection
         self._check_open = check_open
         self._future = GroupFuture(watcher, "", pool, self)
+        self._depth = 0
+        """How many of a framework's transactions were open as its block began."""
         self._open: tuple[Commit, NewJob] | None = None
 
     def __repr__(self) -> str:
@@ -162,7 +164,7 @@ class StoredGroup(Group):
         new = commit.draft.add_group(self._watcher.store.terms(self._future.pool), self._settings)
         self._future = GroupFuture(self._watcher, new.id, new.pool, self)
         commit.inform(self._future, new.key_holder)
-        self._open = commit, new
+        self._open, self._depth = (commit, new), self._watcher.store.transactions.depth()
         enter_block(self)
         return self
 
@@ -178,6 +180,9 @@ class StoredGroup(Group):
             raise
         return end_block(commit, self._watcher.store, error)
 
+    def _is_open(self) -> bool:
+        return self._open is not None
+
     def _options_for(self, pool: Any) -> dict[str, Any]:
         if not is_durable(pool):
             remedy = "a durable group has only durable jobs; queue this one outside the block"
@@ -189,6 +194,11 @@ class StoredGroup(Group):
             raise TascError(NOT_OPEN)
         commit, group = self._open
         check_member(request)
+        if self._watcher.store.transactions.depth() > self._depth:
+            raise TascError(
+                "a group is stored whole, so a transaction that began inside its block cannot "
+                "decide about one member; open the group inside the transaction"
+            )
         if request.options.pop("connection", None) is not None:
             raise InvalidSetting("connection", ..., "a group is stored whole; pass it to group()")
         pool, store = request.options.pop("pool", None) or group.pool, self._watcher.store

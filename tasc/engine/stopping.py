@@ -47,13 +47,19 @@ def wind_down(
 
 def _finish_ready_jobs(pools: Sequence[MemoryPoolRun], deadline: Deadline) -> None:
     """No other node can run them. The pools stay open, since a job may queue its follow-up."""
-    while True:
+    # The rest of the time is for the jobs that are then asked to end, and for undos.
+    share = 0.5 if any(pool.has_groups for pool in pools) else 0.75
+    began = time.monotonic()
+
+    def time_left() -> float:
+        return began + share * (deadline.at - began) - time.monotonic()
+
+    while time_left() > 0:
         ended = [pool.count_ended() for pool in pools]
-        if not all(deadline.wait(pool.wait_for_ready_jobs) for pool in pools):
-            return
+        until = time.monotonic() + min(time_left(), 0.1)  # A second stop may shorten the time.
+        are_idle = all(pool.wait_for_ready_jobs(until) for pool in pools)
         # A job of one pool may have made work for another, which had been seen idle.
-        is_settled = ended == [pool.count_ended() for pool in pools]
-        if is_settled or time.monotonic() >= deadline.at:
+        if are_idle and ended == [pool.count_ended() for pool in pools]:
             return
 
 

@@ -14,9 +14,9 @@ from tasc.jobs.ordering import (
     JobRequest,
     check_member,
     enter_block,
+    inherited_blocks,
     leave_block,
     make_job,
-    open_blocks,
 )
 from tasc.jobs.waiting import giving_way
 
@@ -101,6 +101,9 @@ class Group(JobQueue):
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.__exit__(kind, error, traceback)
 
+    def _is_open(self) -> bool:
+        return self._run.open_on is not None
+
     def _options_for(self, pool: Any) -> dict[str, Any]:
         """Those that make a member run on this pool."""
         if getattr(pool, "_dispatcher", None) is not self._dispatcher:
@@ -125,6 +128,7 @@ class Group(JobQueue):
 
 def destination(pool: JobQueue) -> tuple[JobQueue, dict[str, Any]]:
     """Where a decorated function's job goes, and with which options: an open group comes first."""
-    for group in open_blocks(Group):
-        return group, group._options_for(pool)
+    for group in inherited_blocks(Group):
+        if group._is_open():
+            return group, group._options_for(pool)
     return pool, {}

@@ -1,6 +1,7 @@
 """The functions that a durable pool may run, and the names by which a store knows them."""
 
 import functools
+import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +12,9 @@ from supervisors.lowlevel import safe_repr, signature_of
 from tasc.errors import suggest
 from tasc.execution.deferred import check_not_generator
 from tasc.settings import names, options
+
+_WHOLE_NAME = "."
+"""The module of a `name=` with no dot, if it must not meet the keys of a namesake."""
 
 
 class Handlers:
@@ -79,10 +83,10 @@ class Handlers:
         return [name for part in self._parts for name in list(part)]
 
     def owner_of_keys(self, name: str) -> tuple[str, str]:
-        """The last word of a stored name, and the rest. An empty rest stands for any module."""
+        """The last word of a stored name, and its module. Without one, it may be any module's."""
         module, _, word = name.rpartition(".")
         if not module and sum(_last_word(each) == word for each in self._named_like(name)) > 1:
-            module = "."  # It is a whole name, and must not meet the keys of its namesake.
+            return word, _WHOLE_NAME
         return word, module
 
     def _resolve(self, text: str) -> str:
@@ -127,10 +131,22 @@ def _answers_to(text: str, name: str, function: Callable[..., Any]) -> bool:
         return False
     if text == bare:
         return name.endswith(f".{bare}")
-    if text == names.dotted_path(function):
+    if text == names.dotted_path(function) or _is_its_path_as_a_script(text, function):
         return True
     module = sys.modules.get(text.removesuffix(f".{bare}"))  # Stored text imports nothing.
     return _stands_for(getattr(module, "__dict__", {}).get(bare), function)
+
+
+def _is_its_path_as_a_script(text: str, function: Callable[..., Any]) -> bool:
+    """A script in a folder without `__init__.py` cannot know that others import it from above."""
+    path = names.dotted_path(function)
+    if not path.endswith(f".{text}"):
+        return False
+    folder = sys.modules.get(path.removesuffix(f".{text}"))
+    if folder is None or getattr(folder, "__file__", None) is not None:
+        return False
+    top = text.partition(".")[0]
+    return top not in sys.modules and importlib.util.find_spec(top) is None
 
 
 def check_fit(handler: Callable[..., Any], count: int, keywords: Iterable[str]) -> None:

@@ -62,6 +62,10 @@ class MemoryPoolRun:
     def wait_for_ready_jobs(self, deadline: float) -> bool:
         return shutdown.wait_for_ready_jobs(self._dispatcher, deadline)
 
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._dispatcher.table.groups)
+
     def count_ended(self) -> int:
         return sum(self._dispatcher.table.counts[status] for status in ENDS)
 

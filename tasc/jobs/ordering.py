@@ -130,6 +130,11 @@ def open_blocks(kind: type[T]) -> Iterator[T]:
             yield block
 
 
+def inherited_blocks(kind: type[T]) -> Iterator[T]:
+    """Also those that the caller's task was started inside. They may have ended since."""
+    return (block for _, block in _open_blocks.get() if isinstance(block, kind))
+
+
 def _caller() -> object:
     return sys.modules["asyncio"].current_task() if is_on_a_loop() else threading.get_ident()
 

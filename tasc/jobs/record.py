@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Protocol
 
 from supervisors.lowlevel import Timer, guarded
@@ -69,6 +72,7 @@ class JobRecord(JobFuture):
     is_in_doubt: bool
     """True if an attempt failed in a way that may have had its effect."""
     dependants: dict[JobRecord, None] | None
+    _code: tuple[object, ...]
 
     def __init__(
         self, owner: JobOwner, work: Any, settings: JobSettings, new_handle: Callable[..., Any]
@@ -77,6 +81,8 @@ class JobRecord(JobFuture):
         self.id, self.lock, self.handle = next(_ids), guarded(RLock()), new_handle(self)
         self.name = names.of_job(work[0])
         self.owner, self.work, self.settings = owner, work, settings
+        has_key = settings.key is not None or settings.once is not None
+        self._code = _code_of(work[0]) if has_key else ()
         self.takes_results, self.is_in_doubt, self.abandoned = False, False, ()
         self.call = self.timer = self.deadline = self.ended_as = self.result = self.error = None
         self.group = self.dependants = self.callbacks = self._waiters = self._future_waiters = None
@@ -92,7 +98,7 @@ class JobRecord(JobFuture):
         settings = self.settings
         if settings.key is None and settings.once is None:
             return None
-        return self.name, settings.key, settings.once
+        return self.name, self._code, settings.key, settings.once
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _, args, kwargs = self.work or (None, (), {})
@@ -157,3 +163,14 @@ class JobRecord(JobFuture):
         with self.lock:
             dependants, self.dependants = self.dependants, None
             return self.take_blockers(), dependants or {}
+
+
+def _code_of(function: Any) -> tuple[object, ...]:
+    """Tells apart two lambdas of one name, and two functions under one decorator's wrapper."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    layers = [function]
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # It is not bound yet.
+            layers.append(cell.cell_contents)
+    return tuple(each.__code__ for each in layers if isinstance(each, FunctionType))

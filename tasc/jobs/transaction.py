@@ -14,6 +14,8 @@ class Parcel(NamedTuple):
     body: str
     deliver: Callable[[], None]
     """Stores them from this process. It is harmless if a node has been quicker."""
+    leave: Callable[[], None]
+    """In place of `deliver`, where it is a node that stores them."""
 
 
 class Transactions:
@@ -30,8 +32,8 @@ class Transactions:
     def on_commit(self, callback: Callable[[], None]) -> None:
         """Call it after the commit of `connection_to`, if that can be seen."""
 
-    def post(self, parcel: Parcel) -> bool:
-        """Make it part of them. Says whether its `deliver` will be called after the commit."""
+    def post(self, parcel: Parcel) -> None:
+        """Make it part of them."""
         raise NotImplementedError
 
     async def call_inside(self, function: Callable[[], bool]) -> bool:

@@ -89,10 +89,12 @@ def test_a_given_name_is_the_whole_name(durable, modules):
             durable.pool("default").queue("cleanup")
 
 
+@pytest.mark.parametrize("is_package", [True, False])
 @pytest.mark.parametrize("words", [["shop/work.py"], ["-m", "shop.work"]], ids=["file", "module"])
-def test_a_script_and_its_import_name_a_function_alike(tmp_path, words):
+def test_a_script_and_its_import_mean_one_function(tmp_path, words, is_package):
     (tmp_path / "shop").mkdir()
-    (tmp_path / "shop/__init__.py").touch()
+    if is_package:
+        (tmp_path / "shop/__init__.py").touch()
     source = """
         import tasc
         rt = tasc.Runtime("sqlite:///tasc.db")
@@ -104,8 +106,8 @@ def test_a_script_and_its_import_name_a_function_alike(tmp_path, words):
     (tmp_path / "shop/work.py").write_text(textwrap.dedent(source))
     id = run(sys.executable, *words, cwd=tmp_path).stdout.strip()
     worker = f"from shop.work import rt; job = rt.start().pool('default').job({id!r})"
-    done = run(sys.executable, "-c", f"{worker}; print(job.name, job.result(20))", cwd=tmp_path)
-    assert done.stdout == "shop.work.send sent\n"
+    done = run(sys.executable, "-c", f"{worker}; print(job.result(20))", cwd=tmp_path)
+    assert done.stdout == "sent\n"
 
 
 def test_a_key_is_shared_by_every_spelling_of_its_function(durable, sqlite_url, modules):
@@ -188,3 +190,11 @@ def test_a_durable_pool_has_ten_workers(sqlite_url):
         rt.start_pool("started", durable=True, handlers=[])
         tree = str(rt.tree())
     assert (tree.count("durable, size 10"), tree.count("size 100")) == (3, 1)
+
+
+def test_two_lambdas_in_memory_share_no_key():
+    with tasc.Pool() as pool:
+        pool.pause()
+        same = [pool.queue(lambda: 1, key="k") for _ in range(2)]
+        assert same[0] is same[1] is not pool.queue(lambda: 2, key="k")
+        pool.resume()

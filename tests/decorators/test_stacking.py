@@ -1,5 +1,6 @@
 """Decorators above and below tasc's, and decorated functions inside a group's block."""
 
+import asyncio
 import contextlib
 import functools
 import sys
@@ -219,3 +220,16 @@ def test_a_durable_group_takes_the_jobs_of_other_pools(sqlite_url):
             send.queue()
         clock.advance()
         assert (group.result(0), rt.pool("mail").job(sent.id)) == ([1], sent)
+
+
+def test_the_tasks_that_a_groups_block_gathers_add_members(rt):
+    ship = rt.job(lambda n: n)
+
+    async def main():
+        async with rt:
+            async with rt.pool("default").group() as group:
+                await asyncio.gather(ship.aqueue(1), ship.aqueue(2))
+                after_the_block = asyncio.create_task(ship.aqueue(3))
+            return await group, await (await after_the_block)
+
+    assert asyncio.run(main()) == ([1, 2], 3)

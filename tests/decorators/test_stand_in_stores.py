@@ -3,6 +3,8 @@
 import os
 import textwrap
 
+import pytest
+
 import tasc
 from tasc.testing import running
 from tests.cli.programs import TASC, Program, run
@@ -33,7 +35,7 @@ def test_a_runtime_that_starts_inside_running_is_on_the_tests_store(tmp_path, sq
 
 APP = """
     import tasc
-    rt = tasc.Runtime("sqlite:///own.db", pools={"heavy": {"size": 1, "isolation": "process"}})
+    rt = tasc.Runtime(STORE, pools={"heavy": {"size": 1, "isolation": "process"}})
     @rt.job
     def report(node): print("reported by", node, flush=True)
     @rt.job(pool="heavy")
@@ -43,21 +45,15 @@ APP = """
 """
 
 
-def test_the_environment_names_the_store_and_node_of_a_modules_runtime(tmp_path):
-    (tmp_path / "app.py").write_text(textwrap.dedent(APP))
+@pytest.mark.parametrize("store", ['"sqlite:///own.db"', "None"])
+def test_the_environment_names_the_store_and_node_of_a_modules_runtime(tmp_path, store):
+    (tmp_path / "app.py").write_text(textwrap.dedent(APP).replace("STORE", store))
     env = os.environ | {"TASC_STORE": "sqlite:///shared.db", "TASC_NODE": "blue"}
     with Program(*TASC, "run", "app:rt", cwd=tmp_path, env=env) as node:
         node.says("reported by blue")
     with tasc.Client(f"sqlite:///{tmp_path}/shared.db") as client:
         assert [job.name for job in client.pool("heavy").jobs()] == ["app.crunch"]
     assert not (tmp_path / "own.db").exists()
-
-
-def test_it_gives_a_store_to_a_runtime_that_has_none(tmp_path):
-    source = "import tasc\nrt = tasc.Runtime(pools={'p': {}})\n@rt.job(pool='p')\ndef f(): ..."
-    (tmp_path / "app.py").write_text(source)
-    env = os.environ | {"TASC_STORE": "sqlite:///shared.db"}
-    assert "durable  runs app.f" in run(*TASC, "check", "app:rt", cwd=tmp_path, env=env).stdout
 
 
 def test_a_bad_variable_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """Retries, dependencies and handles of durable jobs, with nothing configured."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tasc.jobs.settings import DurableSettings
 from tests.durable.stage import calls, note, on_postgres
 from tests.jobs.kit import echo, fail, times_of
+from tests.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -95,3 +97,25 @@ def test_equal_handles_hash_alike(client):
     assert (untouched == first, untouched in {first}) == (True, True)
     assert (hashed.id, hashed in held) == (first.id, True)
     assert (hashed == first) == (hash(hashed) == hash(first))
+
+
+@on_postgres
+@pytest.mark.parametrize(("rival", "jobs"), [("send", 1), ("mail.send", 1), ("sms.send", 2)])
+def test_two_that_race_for_a_key_get_one_job_unless_they_are_namesakes(
+    client, url, sql, rival, jobs
+):
+    pool = client.pool("p")
+    with ThreadPoolExecutor() as threads, psycopg.connect(url) as connection:
+        pool.queue("mail.send", once="k", connection=connection)
+        racing = threads.submit(pool.queue, rival, once="k")
+        eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    assert racing.result() == pool.jobs()[-1]
+    assert len(pool.jobs()) == jobs
+
+
+def test_in_one_batch_too_only_namesakes_get_a_job_each(client):
+    pool = client.pool("p")
+    with pool.batch():
+        for name in "mail.send", "send", "sms.send", "sms.send":
+            pool.queue(name, once="k")
+    assert [job.name for job in pool.jobs()] == ["mail.send", "sms.send"]

@@ -149,3 +149,8 @@ def test_a_database_server_that_cannot_be_the_store_needs_one_named(shop):
     assert "cannot keep jobs in mysql" in shop.manage("tasc", "check", status=1)
     shop.append("settings.py", 'TASC["store"] = "sqlite:///named.db"\n')
     assert "named.db" in shop.manage("tasc", "check")
+
+
+def test_a_task_that_no_node_could_find_is_refused(shop):
+    source = "import json; from django.tasks import task; task(json.dumps).enqueue(1)"
+    assert "could not find json.dumps" in shop.manage("shell", "-c", source, status=1)

@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 
 from tests.frameworks.serving import url_of
-from tests.frameworks.shop import needs_django_6, on_sqlite
+from tests.frameworks.shop import needs_django_6, on_postgres, on_sqlite
 from tests.waiting import eventually
 
 pytestmark = needs_django_6
@@ -199,3 +199,44 @@ def test_in_a_test_case_a_job_that_a_job_queues_runs(shop):
         """,
     )
     assert "Ran 1 test" in shop.manage("test", "shop.tests.FollowUp")
+
+
+@on_sqlite
+def test_a_transaction_inside_a_groups_block_is_refused(shop):
+    source = f"{PRELUDE}\nwith mail.group(), transaction.atomic(): send_receipt.queue(1)"
+    assert "open the group inside" in shop.manage("shell", "-c", source, status=1)
+
+
+@on_postgres
+@pytest.mark.parametrize("options", [{}, {"options": "-c default_transaction_read_only=on"}])
+def test_a_transaction_on_a_replica_does_not_count(shop, options):
+    host = "localhost" if options else ""
+    replica = f'DATABASES["default"] | {{"OPTIONS": {options}, "HOST": "{host}"}}'
+    shop.append("settings.py", f'DATABASES["replica"] = {replica}\n')
+    seen = in_shell(
+        shop,
+        """
+        with transaction.atomic("replica"), transaction.atomic():
+            send_receipt.queue(1)
+        print(stored())
+        """,
+    )
+    assert seen == ["[1]"]
+
+
+@on_sqlite
+def test_a_transaction_that_has_only_read_can_queue_while_another_writes(shop):
+    seen = in_shell(
+        shop,
+        """
+        import sqlite3
+        writer = sqlite3.connect("db.sqlite3")
+        with transaction.atomic():
+            Order.objects.count()
+            writer.execute("BEGIN IMMEDIATE")
+            send_receipt.queue(1)
+            print(Order.objects.count(), stored())
+        print(stored())
+        """,
+    )
+    assert seen == ["0 []", "[1]"]

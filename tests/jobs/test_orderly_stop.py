@@ -48,3 +48,13 @@ def test_the_stop_timeout_cuts_the_backlog_short():
     assert (jobs[-1].status, jobs[-1].attempts) == ("cancelled", 0)
     with pytest.raises(tasc.NotRunning):
         pool.queue(echo)
+
+
+def test_a_group_that_cannot_finish_in_time_is_undone():
+    undone, has_begun = [], threading.Event()
+    with tasc.Runtime(stop_timeout="4s") as rt:
+        with rt.start_pool("p", 1).group("undo") as group:
+            first = group.queue(lambda: has_begun.set() or until_the_stop(), undo=undone.append)
+            group.queue(echo, after=group.queue(until_the_stop, after=first))
+        assert has_begun.wait(PATIENCE)
+    assert (group.status, undone) == ("undone", [None])
