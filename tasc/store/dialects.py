@@ -3,6 +3,7 @@
 import hashlib
 
 SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
+_LOCK_IS_FREE = f"pg_try_advisory_xact_lock_shared({SESSION_LOCK.format('id')})"
 
 POSTGRES = {
     "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
@@ -20,7 +21,8 @@ POSTGRES = {
     "floor": "floor",
     "skip_locked": "FOR UPDATE SKIP LOCKED",
     "has_table": "to_regclass(:table) IS NOT NULL",
-    "lock_may_be_free": f"pg_try_advisory_xact_lock_shared({SESSION_LOCK.format('id')})",
+    "lock_may_be_free": _LOCK_IS_FREE,
+    "lock_is_free": _LOCK_IS_FREE,
     "notify": "pg_notify(:channel, :namespace)",
     "vacuumed_eagerly": (
         "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, "
@@ -44,6 +46,7 @@ SQLITE = {
     "skip_locked": "",
     "has_table": "EXISTS (SELECT 1 FROM sqlite_schema WHERE name = :table)",
     "lock_may_be_free": "TRUE",
+    "lock_is_free": "has_lost_its_lock(id)",  # Each connection defines it.
     "notify": "NULL",
     "vacuumed_eagerly": "",
 }

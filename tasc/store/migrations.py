@@ -11,7 +11,7 @@ refuses the store.
 import textwrap
 from typing import NamedTuple
 
-from tasc.store import dialects
+from tasc.store import dialects, sql
 
 
 class Step(NamedTuple):
@@ -227,8 +227,7 @@ BEGIN
         LOCK TABLE tasc_session IN EXCLUSIVE MODE;
         SELECT coalesce(r.value, s.id) INTO live_node FROM tasc_session AS s
         LEFT JOIN tasc_record AS r ON r.namespace = s.namespace AND r.key = s.id || E'\\tsession'
-        WHERE s.expires > {now}
-        AND NOT (s.holds_lock AND {lock_may_be_free});
+        WHERE {is_alive};
         IF FOUND THEN
             RAISE object_in_use USING MESSAGE = format(
                 'node %s of an older tasc is running; stop it, and apply this again', live_node);
@@ -260,7 +259,7 @@ def script_for_postgres() -> str:
     """What a node sends, and what `tasc schema` prints."""
     steps = "\n\n".join(_for_postgres(number, step) for number, step in enumerate(STEPS, 1))
     return _SCRIPT.format(
-        **dialects.POSTGRES,
+        is_alive=sql.IS_ALIVE.format_map(dialects.POSTGRES),
         latest=latest_format(),
         lock=dialects.lock_number("tasc "),  # Earlier releases made their tables under it too.
         steps=textwrap.indent(steps, "    "),

@@ -2,7 +2,8 @@
 
 A manual clock would run and purge real work early, so `tasc_clock` says whose each namespace is.
 The first to store a task or a job takes it, and reading takes nothing. A real-time client may join
-a manual clock, as a test's own clients and worker processes do. A real-time node takes it for good.
+a manual clock's live node, as a test's own clients and worker processes do. At any other time it
+takes the namespace for good, as a real-time node always does.
 """
 
 import math
@@ -76,7 +77,9 @@ def _await_end_of_older_nodes(database: Database) -> None:
         is_past_grace = time.monotonic() - began > GRACE_SECONDS
         for node in nodes:
             has_renewed = first_seen.setdefault(node.session, node.lease_ends) != node.lease_ends
-            if has_renewed or (is_past_grace and node.lease_left > MAX_LEASE_WAIT):
+            is_frozen = node.holds_lock and node.lease_left <= 0
+            will_not_end_soon = is_frozen or node.lease_left > MAX_LEASE_WAIT
+            if has_renewed or (is_past_grace and will_not_end_soon):
                 raise _refusal_beside(node, database.url, is_certain=has_renewed or node.holds_lock)
         time.sleep(_POLL_SECONDS)
 
@@ -84,9 +87,8 @@ def _await_end_of_older_nodes(database: Database) -> None:
 def _older_nodes(database: Database) -> list[_OlderNode]:
     rows = database.read(sql.OLDER_SESSIONS, {"format": migrations.latest_format()})
     return [
-        _OlderNode(session, name or session, ends, float(left), bool(holds_lock))
-        for session, name, ends, left, holds_lock, may_be_free in rows
-        if not (may_be_free and database.has_lost_its_lock(session))
+        _OlderNode(session, name, ends, float(left), bool(holds_lock))
+        for session, name, ends, left, holds_lock in rows
     ]
 
 
@@ -107,12 +109,17 @@ def take_namespace(database: Database, namespace: str, clock: Clock | None, is_n
     """Before storing anything in it. Raises `StoreError`."""
     values = {"namespace": namespace, "kind": "manual" if _is_manual(clock) else "real"}
     found = database.read(sql.READ_CLOCK, values)
-    if is_node and not _is_manual(clock) and found != [("real",)]:
-        database.write([(sql.SET_CLOCK, values)], None)
-    elif not found:
+    if not found:
         database.write([(sql.SET_CLOCK_IF_FIRST, values)], None)
+        found = database.read(sql.READ_CLOCK, values)
     if _is_manual(clock):
         _refuse_if_real(database, namespace)
+    elif found != [("real",)] and (is_node or not _has_live_node(database, namespace)):
+        database.write([(sql.SET_CLOCK, values)], None)
+
+
+def _has_live_node(database: Database, namespace: str) -> bool:
+    return (namespace,) in database.read(sql.LIVE_NAMESPACES, {})
 
 
 def _is_manual(clock: Clock | None) -> bool:
@@ -129,5 +136,6 @@ def _refuse_if_real(database: Database, namespace: str) -> None:
     if is_real:
         raise StoreError(
             f"{database.url} has been used in real time, and a manual clock would run and purge "
-            "its work early; use `with tasc.testing.running(rt)`, store=None, or a new store"
+            "its work early; use `with tasc.testing.running(rt)`, store=None, or a new store, "
+            "and let a test queue through `rt.client`"
         )

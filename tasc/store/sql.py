@@ -50,12 +50,14 @@ _NODE_NAME = """(SELECT value FROM tasc_record AS r
 SESSIONS = f"""
     SELECT id, {_NODE_NAME}, holds_lock AND {{lock_may_be_free}}
     FROM tasc_session WHERE expires > {{now}} AND namespace = :namespace"""
+
+# A node that holds its lock may still be at work, however late it is with its lease.
+IS_ALIVE = "CASE WHEN holds_lock THEN NOT {lock_is_free} ELSE expires > {now} END"
 # It must work on every earlier format. Once the store has been migrated, no node is an older one.
 OLDER_SESSIONS = f"""
-    SELECT id, {_NODE_NAME}, expires, expires - {{now}}, holds_lock,
-        holds_lock AND {{lock_may_be_free}}
-    FROM tasc_session WHERE expires > {{now}} AND ({READ_FORMAT}) < :format ORDER BY 2"""
-LEASED_SESSIONS = "SELECT id, holds_lock FROM tasc_session WHERE expires > {now}"
+    SELECT id, coalesce({_NODE_NAME}, id), expires, expires - {{now}}, holds_lock
+    FROM tasc_session WHERE {IS_ALIVE} AND ({READ_FORMAT}) < :format ORDER BY 2"""
+LIVE_NAMESPACES = f"SELECT DISTINCT namespace FROM tasc_session WHERE {IS_ALIVE}"
 
 READ_CLOCK = "SELECT kind FROM tasc_clock WHERE namespace = :namespace"
 SET_CLOCK_IF_FIRST = "INSERT INTO tasc_clock VALUES (:namespace, :kind) ON CONFLICT DO NOTHING"

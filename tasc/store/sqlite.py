@@ -79,6 +79,7 @@ class SqliteDatabase(Database):
     def _prepare(self) -> None:
         # So that damaged text spoils one record, and not the reading of all.
         self._db.text_factory = functools.partial(str, encoding="utf-8", errors="replace")
+        self._db.create_function("has_lost_its_lock", 1, self.has_lost_its_lock)
         if (self._locks / "turn").exists():  # Else busy nodes would starve these first reads.
             self._turnstile = self._open_lock(self._locks / "turn")
         tables = self.read("SELECT name FROM sqlite_schema WHERE type = 'table'", {})
@@ -127,14 +128,10 @@ class SqliteDatabase(Database):
             found_format = 0
             if self._db.execute("SELECT 1 FROM sqlite_schema").fetchall():
                 [(found_format,)] = self._db.execute(sql.READ_FORMAT).fetchall()
-            if found_format and self._has_live_session():
+            if found_format and self._db.execute(_in_dialect(sql.LIVE_NAMESPACES)).fetchall():
                 return
             for statement in migrations.for_sqlite(found_format):
                 self._db.execute(_in_dialect(statement))
-
-    def _has_live_session(self) -> bool:
-        sessions = self._db.execute(_in_dialect(sql.LEASED_SESSIONS)).fetchall()
-        return not all(holds_lock and self.has_lost_its_lock(id) for id, holds_lock in sessions)
 
     def _take_turn(self, turnstile: int) -> None:
         if self._waits_its_turn:

@@ -76,7 +76,7 @@ def test_a_manual_clock_is_refused_where_real_time_has_been(where, use):
         assert len(apart.client.nodes()) == 1
 
 
-def test_reading_does_not_count_and_nor_does_a_client_that_joins_later(where):
+def test_reading_does_not_count_and_nor_does_a_client_that_joins_a_live_node(where):
     with tasc.Client(**where) as client:
         assert (client.pool("p").jobs(), client.nodes()) == ([], [])
     with tasc.Runtime(**where, clock=ManualClock()):
@@ -88,8 +88,18 @@ def test_reading_does_not_count_and_nor_does_a_client_that_joins_later(where):
         assert [job.result(0) for job in pool.jobs()] == [1]
 
 
-def test_a_real_node_takes_over_what_a_manual_clock_used_first(where):
+def test_a_test_may_queue_through_its_runtimes_client_while_no_node_runs(where):
+    for count in 1, 2:
+        rt = tasc.Runtime(**where, clock=ManualClock())
+        rt.client.pool("p").queue("abs", (-1,))
+        with rt:
+            assert len(rt.client.pool("p").jobs()) == count
+
+
+@pytest.mark.parametrize("use", [queue, schedule, run_a_node])
+def test_real_time_takes_over_what_a_manual_clock_used_first(where, use):
     tasc.Runtime(**where, clock=ManualClock()).start().stop()
-    run_a_node(where)
+    with tasc.Runtime(where["store"], namespace=uuid.uuid4().hex, clock=ManualClock()):
+        use(where)
     with pytest.raises(tasc.StoreError, match="used in real time"):
         tasc.Runtime(**where, clock=ManualClock()).start()

@@ -277,6 +277,23 @@ def test_it_is_refused_beside_a_live_node_and_not_once_that_is_killed(
             assert format_of(url) == LATEST
 
 
+def test_it_is_refused_beside_a_node_that_holds_its_lock_though_its_lease_has_ended(old, url):
+    with old(SECOND, LATE_NODE + "print('open', flush=True); input()", url) as node:
+        node.process.stdin.write(b"\n")
+        node.process.stdin.flush()
+        node.says("open")
+        sql(url, "UPDATE tasc_session SET expires = 0")
+        with pytest.raises(tasc.StoreError, match=r"node late of an older tasc.*stop it"):
+            migrate(url)
+        with contextlib.closing(opening._connect(read_url(url), PATIENCE, False)) as database:
+            database.migrate()  # It looks for itself too.
+        assert format_of(url) == 1
+        node.process.kill()
+        node.wait()
+        migrate(url)
+    assert format_of(url) == LATEST
+
+
 def test_a_node_that_opens_its_session_after_the_look_stops_the_migration(
     old, url, write, monkeypatch
 ):
