@@ -123,6 +123,10 @@ def _read_query(query: str) -> dict[str, str]:
     if not all(sign for _, sign, _ in pairs):
         raise ValueError("PostgreSQL cannot read it; check its options, which are each name=value")
     options = {name: value for name, _, value in pairs if name not in _FOR_OTHER_CLIENTS}
+    if "currentSchema" in options:  # JDBC takes a whole search path.
+        options["currentSchema"] = re.split("(?i),|%2C", options["currentSchema"])[0]
+    if "options" in options and "%20" not in options["options"]:  # SQLAlchemy's space is a +.
+        options["options"] = options["options"].replace("+", "%20")
     for other_name, name in _OTHER_NAMES.items():
         if other_name in options:
             options.setdefault(name, options.pop(other_name))

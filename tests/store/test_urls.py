@@ -45,6 +45,8 @@ def test_each_form_reaches_the_same_store(postgres):
             "timeout=3&schema=a&application_name=b%20c",
             {"connect_timeout": "3", "application_name": "b c"},
         ),
+        ("options=-c+search_path%3Dapp", {"options": "-c search_path=app"}),
+        ("options=-c%20timezone%3DUTC+3", {"options": "-c timezone=UTC+3"}),
         ("host=a:1&host=b:2", {"host": "a,b", "port": "1,2"}),
         ("host=a&host=b&port=3", {"host": "a,b", "port": "3"}),
         ("host=/cloudsql/project:region:1", {"host": "/cloudsql/project:region:1"}),
@@ -59,6 +61,11 @@ def test_an_option_with_a_meaning_reaches_libpq(query, options):
 def test_a_misspelt_option_is_refused_with_the_nearest(key, meant):
     with pytest.raises(tasc.InvalidSetting, match=f"did you mean '{meant}'"):
         tasc.Client(f"postgresql://127.0.0.1/db?{key}=require")
+
+
+@pytest.mark.parametrize("path", ["app", "app,public", "app%2Cpublic"])
+def test_the_first_name_of_a_current_schema_is_taken(path):
+    assert read_url(f"postgresql:///db?currentSchema={path}").schema == "app"
 
 
 def test_a_declared_pooler_takes_no_lock():
