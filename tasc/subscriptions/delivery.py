@@ -95,8 +95,8 @@ class ActorSubscription(Receiver):
         if not self.is_open:
             return
         delivery = self.delivery
-        buffer = delivery.buffer
-        if buffer is not None and len(self._backlog) >= (buffer or DEFAULT_BUFFER):
+        limit = delivery.limit
+        if limit is not None and len(self._backlog) >= limit:
             self.note_gap(1)
             return
         if delivery.events:
@@ -229,16 +229,16 @@ class MailboxSubscription(Receiver):
         )
 
     def _put(self, entry: object, is_message: bool = True) -> None:
-        buffer, lost = self.delivery.buffer, False
+        limit, lost = self.delivery.limit, False
         with self._lock:
             if self._queue is _EMPTY:
                 self._queue = deque()
             if not is_message:
                 _append_joining_gaps(self._queue, entry)
             else:
-                if buffer is not None and len(self._queue) >= (buffer or DEFAULT_BUFFER):
+                if limit is not None and len(self._queue) >= limit:
                     # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
-                    for _ in range(len(self._queue) - (buffer or DEFAULT_BUFFER) + 1):
+                    for _ in range(len(self._queue) - limit + 1):
                         lost |= self._drop_oldest()
                 self._queue.append(entry)
         if lost:

@@ -18,7 +18,6 @@ ALL: Hashable = _All()
 """Stands for every task of a scheduler, present and future."""
 
 DEFAULT_BUFFER = 10_000
-_NOT_GIVEN = 0  # Nobody can give it, since a buffer holds at least one message.
 
 
 def _buffer_size(value: object) -> object:
@@ -28,14 +27,18 @@ def _buffer_size(value: object) -> object:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Delivery:
     events: bool = option(flag, False)
-    buffer: int | None = option(_buffer_size, _NOT_GIVEN)
-    """`None` has no limit. Any other limit is `buffer or DEFAULT_BUFFER`."""
+    buffer: int | Literal["default"] | None = option(_buffer_size, "default")
     replay: bool = option(flag, False)
 
     @property
+    def limit(self) -> int | None:
+        """How many unread messages are kept, or `None` for all."""
+        return DEFAULT_BUFFER if self.buffer == "default" else self.buffer
+
+    @property
     def accepts_losses(self) -> bool:
-        """A subscriber that chose its buffer, and asked for no events, is not told of a gap."""
-        return self.buffer != _NOT_GIVEN and not self.events
+        """A subscriber that chose a limit, and asked for no events, is not told of a gap."""
+        return isinstance(self.buffer, int) and not self.events
 
 
 class DeliveryOptions(TypedDict, total=False):
@@ -64,7 +67,7 @@ class Subscription(Generic[Message]):
         """The next message. Raises `TimeoutError`, or after the last one `TaskEnded`.
 
         If the task ended badly, that is `InitFailed` or `TaskEvicted` instead.
-        At a gap it raises `BacklogFull` once, unless `buffer` or `events` was given.
+        At a gap it raises `BacklogFull` once, unless `events` or a numeric `buffer` was given.
         """
         raise NotImplementedError
 

@@ -207,9 +207,10 @@ def test_by_default_an_actor_is_told_of_a_gap_before_the_next_message_or_at_the_
     assert inbox.received()[10_000:] == [Lagged(5), *[10_006] * goes_on]
 
 
-def test_a_gap_that_a_store_reports_is_raised_in_its_place(rt, clock):
+@pytest.mark.parametrize("options", [{}, {"buffer": None}])
+def test_a_gap_that_a_store_reports_is_raised_in_its_place(rt, clock, options):
     start(rt, play(count, ("continue", Lagged(7), 2)), types=[Lagged])
-    reader = rt.schedule("job", "a")
+    reader = rt.schedule("job", "a", **options)
     clock.advance("1s")
     reader.note_gap(1)
     reader.note_gap(2)
