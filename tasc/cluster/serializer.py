@@ -42,7 +42,7 @@ class TaskSerializer:
 
     def pack_args(self, args: object) -> Any:
         try:
-            return self.codec.pack(args)
+            return self.codec.pack_args(args)
         except ValueError as error:
             raise InvalidSetting("args", ..., str(error)) from None
 

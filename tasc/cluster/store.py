@@ -73,16 +73,16 @@ class TaskStore:
     # Steering. A task is named by its key.
 
     def schedule(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> None:
-        pack, key = self._codec_of(scheduler).pack, self.key_of(scheduler, task_id)
+        codec, key = self._codec_of(scheduler), self.key_of(scheduler, task_id)
         try:
-            request = {_new_ticket(): StoredRequest(pack(args), detached=True)}
+            request = {_new_ticket(): StoredRequest(codec.pack_args(args), detached=True)}
         except ValueError as error:
             raise InvalidSetting("args", ..., str(error)) from None
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
             if stored.damage:
                 raise StoreError(f"{_name(key)} cannot be read: {stored.damage}; stop it first")
-            return edits.enrol_for_client(pack(task_id), request, own, stored, context)
+            return edits.enrol_for_client(codec.pack(task_id), request, own, stored, context)
 
         if not self._has_taken_namespace:
             self._connections.use(Store.take_namespace)

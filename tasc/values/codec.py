@@ -8,6 +8,7 @@ release 0.2 did not write. Reading imports nothing and calls no constructor of t
 import base64
 import dataclasses
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -34,6 +35,8 @@ _PATH_TAGS: dict[type, str] = {
     PurePosixPath: "PurePosixPath",
     PureWindowsPath: "PureWindowsPath",
 }
+_FACTORIES: dict[str, Any] = {"list": list, "int": int, "set": set, "dict": dict}
+"""Those with which a `defaultdict` comes back as one."""
 _NESTED = frozenset({list, dict})
 CLASS_TAGS = frozenset({"dataclass", "model", "namedtuple", "enum"})
 _encode = msgspec.json.Encoder().encode
@@ -62,8 +65,8 @@ class Codec:
         """It knows `types`, the classes of their fields, and what `more` gives when it is asked.
 
         It asks whenever it meets a class or a name that it does not know. With `carries`, a stored
-        field that its class lacks is kept, and is no error. `takes_any` is for a process that runs
-        nothing, and so cannot tell which classes the readers know: it writes them all.
+        field that its class lacks is no error, and `pack` writes it back. `takes_any` is for a
+        process that runs nothing, and so cannot tell which classes the readers know: it writes all.
         """
         types = tuple(types)
         self.types = {each.__name__: each for each in types}
@@ -75,7 +78,11 @@ class Codec:
         """`takes_any` is for a value that would be lost if it were refused, such as a result."""
         if value is None or (type(value) is int and value.bit_length() < 63):
             return value
-        return _Packer(self, takes_any or self._takes_any).pack(value, 0)
+        return _Packer(self, takes_any or self._takes_any, self._carries).pack(value, 0)
+
+    def pack_args(self, args: object) -> Any:
+        """Without carried fields, which belong to the task that they were read from."""
+        return _Packer(self, self._takes_any).pack(args, 0)
 
     def pack_state(self, value: object, read_before: Callable[[], Any]) -> Any:
         """A state is its task's even if it is built anew, so it keeps what the last one carried."""
@@ -200,13 +207,13 @@ def _with_carried(body: list[Any], carried: Carried | None) -> list[Any]:
 
 
 class _Packer:
-    __slots__ = ("_codec", "_has_looked", "_model", "_size", "_takes_any")
+    __slots__ = ("_carries", "_codec", "_has_looked", "_holders", "_size", "_takes_any")
 
-    def __init__(self, codec: Codec, takes_any: bool) -> None:
+    def __init__(self, codec: Codec, takes_any: bool, carries: bool = False) -> None:
         self._codec, self._takes_any, self._size = codec, takes_any, 0
-        self._has_looked = False
-        self._model: type | None = None
-        """The class of the model whose fields are being packed."""
+        self._carries, self._has_looked = carries, False
+        self._holders: list[type] = []
+        """The classes whose fields are being packed, the outermost first."""
 
     def pack(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -243,20 +250,29 @@ class _Packer:
     def _pack_other(self, value: Any, kind: type, depth: int) -> Any:
         if kind is frozenset:
             return {"frozenset": self._pack_members(value, depth)}
+        if kind is Counter:
+            return {"Counter": self._pack_container(dict(value), dict, depth)}
+        if kind is defaultdict and value.default_factory in _FACTORIES.values():
+            items = self._pack_container(dict(value), dict, depth)
+            return {"defaultdict": [value.default_factory.__name__, items]}
         if kind in _PATH_TAGS:
             return {_PATH_TAGS[kind]: self._pack_text(value.as_posix())}
         if (shape := shape_of(kind)) is not None:
             return self._pack_instance(value, own_class(kind), shape, depth)
         if (base := foreign.as_base(value)) is not None:
-            if self._model is not None and is_named_in(self._model, kind):
-                raise ValueError(
-                    f"{self._model.__name__} declares a {kind.__name__}, which a store would give "
-                    f"back as a {type(base).__name__}; declare it as that"
-                )
+            self._refuse_if_declared(kind, type(base))
             return self.pack(base, depth - 1)
         if (body := foreign.write_pydantic(value)) is not None:
             return {"pydantic": self.pack(body, depth - 1)}
         raise ValueError(f"a store cannot keep a value of type {kind.__name__}; use plain values")
+
+    def _refuse_if_declared(self, kind: type, base: type) -> None:
+        for holder in reversed(self._holders):
+            if is_named_in(holder, kind):
+                raise ValueError(
+                    f"{holder.__name__} declares a {kind.__name__}, which a store would give "
+                    f"back as a {base.__name__}; declare it as that"
+                )
 
     def _pack_members(self, members: frozenset[Any], depth: int) -> list[Any]:
         return [self.pack(each, depth) for each in members]
@@ -264,6 +280,11 @@ class _Packer:
     def _pack_instance(self, value: Any, kind: type, shape: Shape, depth: int) -> Any:
         if hasattr(kind, "_sa_class_manager"):
             raise ValueError(f"a {shape.name} belongs to a session of SQLAlchemy; pass its id")
+        if shape.extends is not None:
+            raise ValueError(
+                f"{shape.name} extends {shape.extends}, and a store keeps only its fields; "
+                "hold that part in a field instead"
+            )
         if not self._is_known(kind) and shape.tag != "namedtuple":
             base = foreign.as_base(value) if shape.tag == "enum" else None
             if base is not None:
@@ -295,18 +316,18 @@ class _Packer:
         notes = self._codec.known.notes_on(kind, shape)
         if shape.tag == "enum":
             return [shape.name, self.pack(value.value, depth), notes]
+        self._holders.append(kind)
         if shape.tag == "namedtuple":
-            items = zip(shape.fields, value, strict=True)
-            return [shape.name, self._pack_fields(items, depth), notes]
-        if shape.tag == "model":
-            outer, self._model = self._model, kind
+            fields = self._pack_fields(zip(shape.fields, value, strict=True), depth)
+        elif shape.tag == "model":
             fields = self._pack_fields(_fields_of_model(value, shape), depth)
             notes |= self._notes_on_model(value, shape, depth)
-            self._model = outer
         else:
             pairs = ((name, getattr(value, name, None)) for name in shape.fields)
             fields = self._pack_fields(pairs, depth)
-        return _with_carried([shape.name, fields, notes], carried_by(value))
+        self._holders.pop()
+        carried = carried_by(value) if self._carries else None
+        return _with_carried([shape.name, fields, notes], carried)
 
     def _notes_on_model(self, model: Any, shape: Shape, depth: int) -> dict[str, Any]:
         notes: dict[str, Any] = {}
@@ -372,7 +393,10 @@ class _IdPacker(_Packer):
     __slots__ = ()
 
     def pack(self, value: Any, depth: int) -> Any:
-        plain, kind = super().pack(value, depth), type(value)
+        kind = type(value)
+        if kind is Counter or kind is defaultdict:
+            return self.pack(dict(value), depth)  # It equals that.
+        plain = super().pack(value, depth)
         if kind is datetime:
             is_aware = value.utcoffset() is not None
             moment = value.astimezone(UTC) if is_aware else value.replace(tzinfo=None, fold=0)
@@ -451,6 +475,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "set": set,
     "frozenset": frozenset,
     "pairs": dict,
+    "Counter": Counter,
+    "defaultdict": lambda body: defaultdict(_FACTORIES[body[0]], body[1]),
     "datetime": partial(_read_moment, datetime),
     "time": partial(_read_moment, time),
     "date": date.fromisoformat,

@@ -109,10 +109,14 @@ def _iana_zone(zone: tzinfo) -> ZoneInfo | None:
     return None
 
 
+def is_url_or_secret(kind: type) -> bool:
+    return _pydantic_class(kind.__name__) is kind
+
+
 def write_pydantic(value: Any) -> list[Any] | None:
     """The class's name and the content of one of pydantic's URLs or secrets, or else `None`."""
     kind = type(value)
-    if _pydantic_class(kind.__name__) is not kind:
+    if not is_url_or_secret(kind):
         return None
     content = value.get_secret_value() if kind.__name__ in _SECRETS else str(value)
     return [kind.__name__, content] if kind(content) == value else None

@@ -8,6 +8,7 @@ import itertools
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple, get_args
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -22,6 +23,8 @@ class Shape(NamedTuple):
     fields: tuple[str, ...]
     hidden: tuple[str, ...]
     """The fields with `repr=False`."""
+    extends: str | None
+    """A dataclass's built-in base, such as `list`, which cannot be rebuilt from the fields."""
 
 
 def tag_of(kind: type) -> str | None:
@@ -59,7 +62,15 @@ def shape_of(kind: Any) -> Shape | None:
         is_shown = dict.fromkeys(kind._fields, True)
     mark = hashlib.sha256(ascii(path_of(kind)).encode()).hexdigest()[:8]
     hidden = tuple(name for name in is_shown if not is_shown[name])
-    return Shape(tag, kind.__name__, mark, tuple(is_shown), hidden)
+    extends = _built_in_base(kind) if tag == "dataclass" else None
+    return Shape(tag, kind.__name__, mark, tuple(is_shown), hidden, extends)
+
+
+def _built_in_base(kind: type) -> str | None:
+    for base in kind.__mro__[:-1]:
+        if isinstance(vars(base).get("__new__"), BuiltinFunctionType):
+            return base.__name__
+    return None
 
 
 def path_of(kind: type) -> str:

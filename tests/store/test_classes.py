@@ -300,6 +300,20 @@ def test_a_codec_for_jobs_refuses_a_lacking_field(releases):
         carry(new(n=1), Codec([new]), Codec([old]))
 
 
+def test_a_lacking_field_goes_to_no_job_and_no_other_task(releases):
+    new, old = releases
+    of_tasks, of_jobs = Codec([old], carries=True), Codec([old])
+    state = carry(new(n=1, owner="ann"), Codec([new]), of_tasks)
+    assert carry(state, of_jobs) == of_jobs.unpack(of_tasks.pack_args(state)) == old(n=1)
+
+
+def test_a_lacking_field_is_dropped_once_the_state_is_of_another_class(releases):
+    new, old = releases
+    codec, stored = Codec([old, Point], carries=True), Codec([new]).pack(new(n=1, owner="ann"))
+    moved = Point(codec.unpack(stored).n)
+    assert codec.pack_state(moved, lambda: stored) == Codec([Point]).pack(moved)
+
+
 def test_a_state_keeps_a_lacking_field_through_a_rollback_however_it_is_rebuilt(
     nodes, clock, releases
 ):

@@ -91,7 +91,8 @@ def with_types(value):
     if isinstance(value, Point):
         return Point, with_types(vars(value))
     if isinstance(value, dict):
-        return type(value), with_types(list(value.items()))
+        factory = getattr(value, "default_factory", None)
+        return type(value), factory, with_types(list(value.items()))
     if isinstance(value, set | frozenset):
         return type(value), sorted(repr(with_types(each)) for each in value)
     if isinstance(value, list | tuple):
@@ -138,6 +139,8 @@ def test_awkward_values_come_back_too(value):
         (object(), "type object; use plain values"),
         ([collections.deque()], "type deque"),
         (dataclasses.make_dataclass("Point", ["x"])(1), "type Point; add it"),
+        (dataclasses.make_dataclass("Cart", [], bases=(list,))(), "Cart extends list.*in a field"),
+        (dataclasses.make_dataclass("Late", [], bases=(OSError,))(), "Late extends OSError"),
         (enum.Enum("Unlisted", "A").A, "type Unlisted; add it to the scheduler's types"),
         (nested(MAX_DEPTH + 1), "over 100 levels deep"),
     ],
@@ -213,6 +216,10 @@ def test_ids_that_differ_give_keys_that_differ_and_are_short_printable_ascii():
     assert all(each.isascii() and each.isprintable() and len(each) <= 400 for each in keys)
 
 
+def test_a_counter_or_a_defaultdict_has_the_key_of_the_dict_that_it_equals():
+    assert key(collections.Counter("a")) == key(collections.defaultdict(int, a=1)) == key({"a": 1})
+
+
 def test_the_key_of_a_class_is_the_one_that_stores_already_hold():
     assert key(Point(1, Colour.RED)) == (
         '{"dataclass":["Point",{"x":1,"y":{"enum":["Colour","red"]}}]}'
@@ -248,7 +255,9 @@ def test_a_field_that_was_added_since_takes_its_default():
 NEWER = [
     *(frozenset([1]), time(7, 30, fold=1, tzinfo=ZONES[3]), Path("/a/é"), PurePosixPath("b")),
     *(PureWindowsPath("C:\\c"), pydantic.HttpUrl("https://a.example/b"), Pair(1, 2)),
-    *(Parcel(content=Colour.RED), Point(1)),
+    *(Parcel(content=Colour.RED), Point(1), collections.Counter("aab")),
+    *(collections.defaultdict(list, a=[1]), collections.defaultdict(int, {1: 2})),
+    *(collections.defaultdict(set), collections.defaultdict(dict)),
 ]
 NEWER_AS_STORED = """[
 {"frozenset":[1]},
@@ -263,7 +272,12 @@ NEWER_AS_STORED = """[
     {"mark":"8e902d62"}]},"weight":1},
     {"mark":"7dd73e3b","unset":["weight"]}]},
 {"dataclass":["Point",{"x":1,"y":0},
-    {"mark":"00e1020d"}]}
+    {"mark":"00e1020d"}]},
+{"Counter":{"dict":{"a":2,"b":1}}},
+{"defaultdict":["list",{"dict":{"a":[1]}}]},
+{"defaultdict":["int",{"pairs":[[1,2]]}]},
+{"defaultdict":["set",{"dict":{}}]},
+{"defaultdict":["dict",{"dict":{}}]}
 ]"""
 
 

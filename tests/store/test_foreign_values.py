@@ -64,8 +64,8 @@ BASES = [
     (Level.HIGH, 3),
     (enum.Enum("Mixed", {"A": "a"}, type=str).A, "a"),
     (reordered(), {"b": 2, "a": 1}),
-    (collections.defaultdict(list, a=[State.PAID]), {"a": ["paid"]}),
-    (collections.Counter([State.PAID] * 2), {"paid": 2}),
+    (collections.defaultdict(tuple, a=[State.PAID]), {"a": ["paid"]}),
+    (liar(collections.Counter)([State.PAID] * 2), {"paid": 2}),
     (MultiValueDict({"a": ["1"]}), {"a": "1"}),
     (werkzeug.datastructures.ImmutableMultiDict([("a", "1")]), {"a": "1"}),
     (asyncpg.pgproto.pgproto.UUID(str(UUID(int=7))), UUID(int=7)),
@@ -217,7 +217,7 @@ def test_a_model_comes_back_as_it_was_and_is_not_validated_twice(model):
     [
         (ipaddress.IPv4Address, "192.0.2.1", "type IPv4Address"),
         (pydantic.ByteSize, "1kb", "Holder declares a ByteSize, .* back as a int"),
-        (collections.Counter[str], {"a": 1}, "Holder declares a Counter"),
+        (collections.OrderedDict[str, int], {"a": 1}, "Holder declares a OrderedDict"),
         (pydantic.Secret[int], 1, "type Secret"),
     ],
 )
@@ -225,6 +225,17 @@ def test_a_field_that_would_not_come_back_as_declared_is_refused_by_name(hint, v
     holder = pydantic.create_model("Holder", field=(hint, ...))
     with pytest.raises(ValueError, match=words):
         Codec([holder]).pack(holder(field=value))
+
+
+@pytest.mark.parametrize("value", [reordered(), collections.defaultdict(str), SafeString("a")])
+def test_so_is_that_of_a_dataclass_but_not_where_it_declares_the_base(value):
+    exact, loose = (
+        dataclasses.make_dataclass("Holder", [("field", hint)], bases=(Generic[T],))
+        for hint in (type(value), dict | str)
+    )
+    with pytest.raises(ValueError, match=f"Holder declares a {type(value).__name__}"):
+        Codec([exact]).pack(exact(value))
+    assert carry(loose(value), Codec([loose])) == loose(value)
 
 
 def test_a_field_that_a_model_has_gained_takes_its_default_or_is_named():
