@@ -1,9 +1,11 @@
 """Keeping a task's state in memory as it was before a call, in case that call fails.
 
-The call gets the state itself. A checkpoint only notes what each container in the state holds, and
-a copy is built from those notes if the call fails. Taking one runs no user code.
+The call gets the state itself. A checkpoint only notes what each container in the state holds. If
+the call fails, the containers are filled again from those notes, or a copy is built from them if
+the call is still running. Taking one runs no user code.
 """
 
+import contextlib
 import enum
 import functools
 from collections import OrderedDict, defaultdict, deque
@@ -12,7 +14,7 @@ from operator import is_
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, Final, NamedTuple
 
-from tasc.values import MAX_BYTES
+from tasc.values import MAX_BYTES, foreign
 
 SCALARS: Final = frozenset({type(None), bool, int, float, str, bytes})
 
@@ -26,12 +28,12 @@ _IMMUTABLE = {
     *(f"builtins.{name}" for name in ("NoneType", "int", "float", "complex", "str", "bytes")),
     *(f"datetime.{name}" for name in ("date", "time", "timedelta", "tzinfo")),
     *("builtins.range", "decimal.Decimal", "enum.Enum", "fractions.Fraction", "uuid.UUID"),
-    *("pathlib.PurePath", "time.struct_time"),
+    *("pathlib.PurePath", "time.struct_time", "django.Promise"),
     *("numpy.number", "numpy.bool", "numpy.bool_", "numpy.datetime64"),
 }
 # Each comes before those that it derives from.
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set, tuple, frozenset)
-_FIELD_LISTS = ("__dataclass_fields__", "__pydantic_fields__", "__attrs_attrs__")
+_FIELD_LISTS = ("__pydantic_fields__", "__attrs_attrs__")
 
 _Notes = dict[int, tuple[Any, Sequence[Any]]]
 """By id: a container, and its parts at the time."""
@@ -64,12 +66,19 @@ class Checkpoint:
     def restored(self, is_in_use: bool) -> Any:
         """The state as it was. `is_in_use` says that an abandoned call may go on changing it."""
         try:
-            # If it can be, it stays the same object, which the program may have a reference to.
-            if not is_in_use and all(_still_has(*note) for note in self._notes.values()):
-                return self._value
-            return _Rebuilder(self._notes).rebuild(self._value)
+            if is_in_use:
+                return _Rebuilder(self._notes).rebuild(self._value)
+            self._undo_changes()  # In place, since the program may have references into it.
         except Exception:  # A key's `__hash__` raised, or tuples are nested hundreds deep.
-            return self._value
+            pass
+        return self._value
+
+    def _undo_changes(self) -> None:
+        changed = [note for note in self._notes.values() if not _still_has(*note)]
+        # Records come first. One may be a key, which must be whole before it is hashed.
+        changed.sort(key=lambda note: not _noted_shape(note[0]).is_record)
+        for each, parts in changed:
+            _refill(each, list(parts))
 
 
 class Checkpoints:
@@ -156,14 +165,15 @@ def _note_all(value: object, notes: _Notes) -> bool:
 def _shape_of(kind: Any) -> _Shape | None:
     """`None` for a class of live objects: any that is not known to be data."""
     names = {f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in kind.__mro__}
-    if not names.isdisjoint(_IMMUTABLE):
+    if not names.isdisjoint(_IMMUTABLE) or foreign.is_url_or_secret(kind):
         return _SHARED
     if kind is bytearray:
         return _Shape(bytearray)
     base = next((each for each in (*_CONTAINERS, SimpleNamespace) if each in kind.__mro__), object)
     has_fields = any(hasattr(kind, name) for name in _FIELD_LISTS)
     is_equal_by_fields = has_fields and kind.__eq__ is not object.__eq__
-    if hasattr(kind, "__del__") or (base is object and not is_equal_by_fields):
+    is_data = base is not object or is_equal_by_fields or hasattr(kind, "__dataclass_fields__")
+    if hasattr(kind, "__del__") or not is_data:
         return None
     try:
         base.__new__(kind)
@@ -233,49 +243,67 @@ class _Rebuilder:
             return value
         if id(value) in self._copies:
             return self._copies[id(value)]
-        kind = type(value)
-        base = self._shape(value).base
+        kind: Any = type(value)
+        base = _noted_shape(value).base
         if base is tuple or base is frozenset:
             copy = base.__new__(kind, self._copied_parts(value))
             return self._copies.setdefault(id(value), copy)  # A part may have led back to it.
         self._copies[id(value)] = copy = base.__new__(kind)
-        if kind.__hash__ is None:
+        if base is defaultdict:
+            defaultdict.__init__(copy, value.default_factory)
+        elif base is deque:
+            deque.__init__(copy, (), value.maxlen)
+        if kind.__hash__ in (None, object.__hash__):
             self._unfilled.append(value)
         else:  # It may be a key, which must be whole before it is hashed.
             self._fill(value)
         return copy
 
     def _fill(self, original: Any) -> None:
-        copy, parts = self._copies[id(original)], self._copied_parts(original)
-        shape = self._shape(original)
-        base = shape.base
-        if shape.is_record:
-            for slot in reversed(shape.slots):
-                if (part := parts.pop()) is not _Unset.SLOT:
-                    slot.__set__(copy, part)
-            if shape.has_dict:
-                object.__getattribute__(copy, "__dict__").update(_paired(parts))
-        elif issubclass(base, dict):
-            if base is defaultdict:
-                defaultdict.__init__(copy, original.default_factory)
-            for key, part in _paired(parts):
-                base.__setitem__(copy, key, part)
-        elif base is deque:
-            deque.__init__(copy, parts, original.maxlen)
-        elif base is bytearray:
-            copy.extend(parts[0])
-        else:
-            base.__init__(copy, parts)
+        _refill(self._copies[id(original)], self._copied_parts(original))
 
     def _copied_parts(self, value: object) -> list[Any]:
         _, parts = self._notes[id(value)]
         return [self._copy_of(part) for part in parts]
 
-    def _shape(self, value: Any) -> _Shape:
-        kind: Any = type(value)
-        shape = _shape_of(kind)
-        assert shape is not None
-        return shape
+
+def _noted_shape(value: Any) -> _Shape:
+    kind: Any = type(value)
+    shape = _shape_of(kind)
+    assert shape is not None
+    return shape
+
+
+def _refill(value: Any, parts: list[Any]) -> None:
+    """Make it hold these parts and no others."""
+    shape = _noted_shape(value)
+    base = shape.base
+    if shape.is_record:
+        for slot in reversed(shape.slots):
+            _write_slot(slot, value, parts.pop())
+        if shape.has_dict:
+            attributes = object.__getattribute__(value, "__dict__")
+            attributes.clear()
+            attributes.update(_paired(parts))
+    elif issubclass(base, dict):
+        items = dict(_paired(parts))  # First, since a key's `__hash__` may raise.
+        base.clear(value)
+        for key, part in items.items():
+            base.__setitem__(value, key, part)
+    elif base is deque:
+        deque.__init__(value, parts, value.maxlen)
+    elif base is bytearray:
+        value[:] = parts[0]
+    else:
+        base.__init__(value, parts)
+
+
+def _write_slot(slot: Any, record: object, part: object) -> None:
+    if part is _Unset.SLOT:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(record)
+    else:
+        slot.__set__(record, part)
 
 
 def _paired(parts: list[Any]) -> Iterator[tuple[Any, Any]]:

@@ -19,10 +19,14 @@ from hypothesis import strategies as st
 import tasc
 from tasc.tasks import checkpoint
 from tasc.tasks.checkpoint import Checkpoints
+from tests.store.test_codec import ONE_OF_EACH
+from tests.store.test_foreign_values import BASES
 from tests.tasks.kit import Spy, fail, hung, play, slow, start
 
 Pair = namedtuple("Pair", "left right")
 Colour = enum.Enum("Colour", "RED")
+
+either_way = pytest.mark.parametrize("is_in_use", [False, True], ids=["in place", "as a copy"])
 
 
 @dataclasses.dataclass
@@ -43,7 +47,7 @@ class Key:
 
 @dataclasses.dataclass(eq=False)
 class Session:
-    pass
+    seen: list
 
 
 class Stack(list):
@@ -127,6 +131,21 @@ def test_a_function_that_crashes_leaves_its_args_as_they_were(rt, clock):
 
 
 @pytest.mark.in_memory
+def test_a_function_still_shares_the_programs_list_after_a_crash(rt, clock):
+    box, numbers = [], iter(range(1, 9))
+
+    def note(into):
+        into.append(next(numbers))
+        if into[-1] == 2:
+            raise ConnectionError
+
+    rt.start_scheduler(tasc.periodic(note), name="job", interval="1s", timeout="1s")
+    rt.schedule("job", "a", [box])
+    clock.advance("4500ms")
+    assert box == [1, 3, 4]
+
+
+@pytest.mark.in_memory
 def test_a_state_that_a_crash_did_not_change_stays_the_same_object(rt, clock):
     settings = {"hosts": ["a"], "buffer": bytearray(3), "cursor": Cursor([])}
     start(rt, play(goes_on, fail), init=Spy(("ok", settings)))
@@ -163,21 +182,57 @@ def test_a_live_or_large_state_is_passed_by_reference(rt, clock, extra):
         lambda inner: [inner, UUID(int=1), Path("a"), Colour.RED, 1j, True],
     ],
 )
-def test_plain_data_comes_back_with_its_own_types(make):
+@either_way
+def test_plain_data_comes_back_with_its_own_types(make, is_in_use):
     state = make(inner := [1])
     before, shown, kept = copy.deepcopy(state), repr(state), take(state)
     inner.append(2)
-    restored = kept.restored(is_in_use=False)
+    restored = kept.restored(is_in_use)
     assert (type(restored), restored, repr(restored)) == (type(state), before, shown)
 
 
-def test_a_pydantic_model_comes_back_with_what_was_set():
+@either_way
+def test_a_state_is_put_back_whichever_storable_value_it_holds(is_in_use):
+    for value in *ONE_OF_EACH, *(each for each, _ in BASES):
+        kept = take(state := {"n": 0, "value": value})
+        state["n"] = 1
+        assert kept is not None, type(value)
+        restored = kept.restored(is_in_use)
+        assert (restored["n"], type(restored["value"])) == (0, type(value))
+        assert repr(restored["value"]) == repr(value)
+
+
+@either_way
+def test_a_dataclass_that_is_equal_only_to_itself_is_put_back(is_in_use):
+    session = Session([1])
+    kept = take({session: session})
+    session.seen = None
+    [(key, restored)] = kept.restored(is_in_use).items()
+    assert (restored.seen, restored is key, restored is session) == ([1], True, not is_in_use)
+
+
+def test_each_kind_of_container_is_put_back_in_place():
+    state = [[1], {1}, deque([1], 2), bytearray(b"a"), OrderedDict(a=1, b=2), Counter("aa")]
+    state += [defaultdict(list, a=[1]), slotted := Slotted([1]), cursor := Cursor([1])]
+    parts, shown, kept = list(state), repr(state), take(state)
+    for each in state[:7]:
+        each.clear()
+    slotted.later = cursor.added = cursor.seen = 1
+    state.reverse()
+    assert kept.restored(is_in_use=False) is state
+    assert (repr(state), [*map(id, state)]) == (shown, [*map(id, parts)])
+    assert not hasattr(slotted, "later")
+    assert not hasattr(cursor, "added")
+
+
+@either_way
+def test_a_pydantic_model_comes_back_with_what_was_set(is_in_use):
     pydantic = pytest.importorskip("pydantic")
     model = pydantic.create_model("Order", items=(list[int], ...), note=(str, ""))
     kept = take(order := model(items=[1]))
     order.items.append(2)
     order.note = "late"
-    restored = kept.restored(is_in_use=False)
+    restored = kept.restored(is_in_use)
     assert (restored, restored.model_fields_set) == (model(items=[1]), {"items"})
 
 
@@ -196,7 +251,15 @@ def test_anything_with_an_identity_makes_a_state_live():
     tagged = Stack()
     tagged.owner = "a"
     with socket.socket() as connection:
-        for live in (connection, Client(), Session(), print, iter([]), memoryview(b""), tagged):
+        for live in (
+            connection,
+            Client(),
+            Session([print]),
+            print,
+            iter([]),
+            memoryview(b""),
+            tagged,
+        ):
             assert take({"todo": [], "deep": [Cursor([live])]}) is None
         assert take([{connection}]) is None
 
@@ -242,8 +305,8 @@ def wreck(value):
         value.clear()
 
 
-@given(st.lists(STATES, min_size=1))
-def test_any_plain_state_outlasts_any_change(state):
+@given(st.lists(STATES, min_size=1), st.booleans())
+def test_any_plain_state_outlasts_any_change(state, is_in_use):
     before, kept = copy.deepcopy(state), take(state)
     wreck(state)
-    assert kept.restored(is_in_use=False) == before
+    assert kept.restored(is_in_use) == before
