@@ -17,8 +17,8 @@ from benchmarks import gauges
 from benchmarks.durable import EACH_BATCH, nothing
 from benchmarks.gauges import Figures
 from benchmarks.tasks import NoOp, spread
+from tasc.options import Address
 from tasc.runtime import launcher_of
-from tasc.settings.options import Address
 from tasc.web.server import WebServer
 
 TASKS, JOBS, SECONDS = 100_000, 1_000_000, 30

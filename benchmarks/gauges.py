@@ -15,7 +15,7 @@ WINDOW_SECONDS = 3.0
 
 def tune_collector() -> None:
     """As `tasc run` does."""
-    from tasc.engine.collector import THRESHOLDS
+    from tasc.engine.applying import THRESHOLDS
 
     gc.set_threshold(*THRESHOLDS)
 

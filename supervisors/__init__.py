@@ -17,25 +17,24 @@ from supervisors.errors import (
     SupervisorError,
     TooManyChildren,
 )
-from supervisors.machines.machine import StateMachine
-from supervisors.supervision.child import Child, sibling
-from supervisors.supervision.delayed import Delayed, send_after, send_interval
-from supervisors.supervision.dynamic import DynamicSupervisor
-from supervisors.supervision.policy import Backoff
-from supervisors.supervision.registry import Registry
-from supervisors.supervision.signals import (
+from supervisors.machines import StateMachine
+from supervisors.supervision.child import Backoff, Child, sibling
+from supervisors.supervision.links import (
+    Delayed,
     Down,
     Exit,
     Monitor,
+    Registry,
     kill,
     link,
     monitor,
+    send_after,
+    send_interval,
     start_link,
     unlink,
 )
-from supervisors.supervision.supervisor import Supervisor
-from supervisors.supervision.supervisor_ref import ChildCounts, ChildInfo, SupervisorRef
-from supervisors.supervision.tree import Node
+from supervisors.supervision.refs import ChildCounts, ChildInfo, Node, SupervisorRef
+from supervisors.supervision.supervisor import DynamicSupervisor, Supervisor
 
 __all__ = [
     "Actor",

@@ -1,24 +1,80 @@
-"""Keeping an exception from a signal handler, such as Ctrl-C, from splitting a change.
-
-Python runs signal handlers on the main thread alone, at any call or loop. A public call protects
-its change in one of two ways: `run_shielded` makes it on another thread, and `run_or_repair`, for
-calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
-workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
-
-On 3.13 and 3.14, an exception at a loop's conditional jump back skips the `with` and `try` around
-it in the same function, since the compiler leaves that jump out of the exception table. So where
-the main thread may run such a loop, it has a function of its own, or no such jump: no `while`
-condition, and no `if` that ends its body.
-"""
+"""Surviving Ctrl-C and forks: locks that are never left held, and changes that are never split."""
 
 import _thread
 import contextvars
 import itertools
+import os
 import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+# Locks that a `with` statement releases even if a signal handler raises as it takes them.
+#
+# Python's own are such locks, except on 3.14. That may run a handler after an `__enter__` that is
+# written in C and before the block that calls `__exit__`, so a Ctrl-C can leave a lock held for
+# ever.
+
+L = TypeVar("L")
+
+_NEEDS_GUARD = sys.version_info[:2] == (3, 14)
+
+
+def guarded(lock: L) -> L:
+    """For a `Lock` or an `RLock` that is taken by `with`, and not by an `ExitStack`."""
+    return cast(L, _Guarded(lock)) if _NEEDS_GUARD else lock
+
+
+class _Guarded:
+    """Its `__exit__` is the lock's own, since a handler may run as a Python function starts."""
+
+    __slots__ = ("__exit__", "_acquiring", "_lock")
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self.__exit__ = lock, lock.__exit__
+        self._acquiring = iter(lock.acquire, None)  # Endless, since it never returns `None`.
+
+    def __enter__(self) -> None:
+        for _ in self._acquiring:  # No handler runs after this step, as one would after a call.
+            return
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
+
+# What must be put right when a process forks, since the child has only the forking thread.
+
+_CAN_FORK = hasattr(os, "register_at_fork")
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have it called in each forked child."""
+    if _CAN_FORK:
+        os.register_at_fork(after_in_child=reset)
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that no other thread holds at a fork, where it would stay held for ever."""
+    lock = guarded(threading.RLock())
+    if _CAN_FORK:
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+# Keeping an exception from a signal handler, such as Ctrl-C, from splitting a change.
+#
+# Python runs signal handlers on the main thread alone, at any call or loop. A public call protects
+# its change in one of two ways: `run_shielded` makes it on another thread, and `run_or_repair`, for
+# calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
+# workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
+#
+# On 3.13 and 3.14, an exception at a loop's conditional jump back skips the `with` and `try` around
+# it in the same function, since the compiler leaves that jump out of the exception table. So where
+# the main thread may run such a loop, it has a function of its own, or no such jump: no `while`
+# condition, and no `if` that ends its body.
 
 T = TypeVar("T")
 

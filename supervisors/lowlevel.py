@@ -14,9 +14,14 @@ from supervisors.actors.cell import ActorCell
 from supervisors.actors.lifetime import (
     Lifetime,
     Reason,
+    Waiters,
+    Wakeup,
+    block,
     creation_lock,
     is_clean,
     release_frames,
+    suspend,
+    wake_all,
 )
 from supervisors.actors.loop import (
     NOT_UNDER_GEVENT,
@@ -26,22 +31,40 @@ from supervisors.actors.loop import (
     is_patched_by_gevent,
 )
 from supervisors.actors.mailbox import Action
-from supervisors.actors.throttle import Throttle
-from supervisors.actors.timers import Timer, Timers
-from supervisors.actors.waiting import Waiters, Wakeup, block, suspend, wake_all
-from supervisors.forks import after_fork, fork_safe_lock
-from supervisors.interrupts import run_or_repair, run_shielded, shielded_packages
-from supervisors.locks import guarded
-from supervisors.log import Log, log_queue, render_for_logging
-from supervisors.signatures import signature_of
-from supervisors.supervision.base import ChildExit
+from supervisors.actors.timers import Throttle, Timer, Timers
+from supervisors.interrupts import (
+    after_fork,
+    fork_safe_lock,
+    guarded,
+    run_or_repair,
+    run_shielded,
+    shielded_packages,
+)
+from supervisors.log import (
+    Log,
+    format_traceback,
+    formattable,
+    log_queue,
+    one_line,
+    printable,
+    render_for_logging,
+    safe_repr,
+    signature_of,
+    summary,
+)
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import record_of
-from supervisors.supervision.child_ref import ChildRef
-from supervisors.supervision.signals import lifetime_of, resolved, tell_past_limit
-from supervisors.supervision.supervisor_ref import SupervisorRef, child_ref, records_under
-from supervisors.supervision.tree import Described, Node, snapshot
-from supervisors.text import format_traceback, formattable, one_line, printable, safe_repr, summary
+from supervisors.supervision.links import lifetime_of, resolved, tell_past_limit
+from supervisors.supervision.refs import (
+    ChildRef,
+    Described,
+    Node,
+    SupervisorRef,
+    child_ref,
+    records_under,
+    snapshot,
+)
+from supervisors.supervision.supervisor import ChildExit
 
 __all__ = [
     "NOT_UNDER_GEVENT",

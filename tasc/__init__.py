@@ -30,19 +30,15 @@ if TYPE_CHECKING:
         UnknownTask,
         WorkerDied,
     )
-    from tasc.jobs.errors import GroupFailed
-    from tasc.jobs.group import Group
-    from tasc.jobs.job import Job, Step
-    from tasc.jobs.lifecycle import JobStatus
-    from tasc.jobs.next_attempt import NoRetry, Reschedule
-    from tasc.jobs.pool import Pool
+    from tasc.jobs.job import GroupFailed, Job, Step
+    from tasc.jobs.lifecycle import JobStatus, NoRetry, Reschedule
+    from tasc.jobs.pool import Group, Pool
+    from tasc.options import Duration
     from tasc.runtime import Runtime
-    from tasc.schedules.public import Cron
-    from tasc.settings.durations import Duration
-    from tasc.subscriptions.events import Emitted, Lagged, Stopped, TaskFailed
-    from tasc.subscriptions.subscription import ALL, Subscription
+    from tasc.schedules import Cron
+    from tasc.subscriptions import ALL, Emitted, Lagged, Stopped, Subscription, TaskFailed
     from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
-    from tasc.tasks.history import Run
+    from tasc.tasks.stats import Run
     from tasc.tasks.views import Metrics, TaskInfo, Timing
 
 __all__ = [
@@ -98,19 +94,15 @@ __all__ = [
 _MODULES = {
     "tasc.client": ("Client",),
     "tasc.context": ("Current", "current"),
-    "tasc.jobs.errors": ("GroupFailed",),
-    "tasc.jobs.group": ("Group",),
-    "tasc.jobs.job": ("Job", "Step"),
-    "tasc.jobs.lifecycle": ("JobStatus",),
-    "tasc.jobs.next_attempt": ("NoRetry", "Reschedule"),
-    "tasc.jobs.pool": ("Pool",),
+    "tasc.jobs.job": ("GroupFailed", "Job", "Step"),
+    "tasc.jobs.lifecycle": ("JobStatus", "NoRetry", "Reschedule"),
+    "tasc.jobs.pool": ("Group", "Pool"),
     "tasc.runtime": ("Runtime",),
-    "tasc.schedules.public": ("Cron",),
-    "tasc.settings.durations": ("Duration",),
-    "tasc.subscriptions.events": ("Emitted", "Lagged", "Stopped", "TaskFailed"),
-    "tasc.subscriptions.subscription": ("ALL", "Subscription"),
+    "tasc.schedules": ("Cron",),
+    "tasc.options": ("Duration",),
+    "tasc.subscriptions": ("ALL", "Emitted", "Lagged", "Stopped", "Subscription", "TaskFailed"),
     "tasc.tasks.behaviour": ("InitResult", "RunResult", "TascBehaviour", "periodic"),
-    "tasc.tasks.history": ("Run",),
+    "tasc.tasks.stats": ("Run",),
     "tasc.tasks.views": ("Metrics", "TaskInfo", "Timing"),
 }
 

@@ -8,15 +8,14 @@ from collections.abc import Callable, Coroutine, Hashable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from tasc.execution.blocking import off_the_loop
+from tasc import names, options
+from tasc.execution.env import off_the_loop
 from tasc.jobs.pool import Pool
-from tasc.schedules.own import ScheduleOptions, read_changes, read_own
-from tasc.settings import names, options
-from tasc.settings.runtime import StandIn, store_for
-from tasc.settings.store_url import read_url
-from tasc.subscriptions.subscription import ALL
-from tasc.tasks.history import Run, check_reading
-from tasc.tasks.table import check_task_id
+from tasc.options import StandIn, read_url, store_for
+from tasc.schedules import ScheduleOptions, read_changes, read_own
+from tasc.subscriptions import ALL
+from tasc.tasks.joins import check_task_id
+from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
@@ -86,7 +85,7 @@ class Client:
 
     def pool(self, name: str) -> Pool:
         """A durable pool, to queue on and look into. No node needs to have started it yet."""
-        from tasc.durable.pool import StoredPool
+        from tasc.durable.durable_pool import StoredPool
 
         name = options.read_one("name", name, options.plain_name)
         return StoredPool(lambda: self._stored.watcher, name)

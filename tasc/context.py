@@ -7,9 +7,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
 from tasc.errors import TascError
-from tasc.execution.call import Call, running_call
+from tasc.execution.call import Call, Sleep, running_call
 from tasc.execution.env import ExecutionEnv
-from tasc.execution.sleep import Sleep
 
 if TYPE_CHECKING:
     from tasc.runtime import Runtime

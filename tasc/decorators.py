@@ -7,20 +7,21 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from supervisors.lowlevel import signature_of
-from tasc.config.declared import DeclaredScheduler
+from tasc import names, options
+from tasc.config.declarations import DeclaredScheduler
 from tasc.errors import InvalidSetting
-from tasc.execution.blocking import is_on_a_loop
-from tasc.execution.call import CallInfo, running_call
-from tasc.execution.deferred import check_not_generator
-from tasc.jobs.group import destination
-from tasc.jobs.handlers import misfit
+from tasc.execution.call import CallInfo, check_not_generator, running_call
+from tasc.execution.env import is_on_a_loop
 from tasc.jobs.job import Job
-from tasc.jobs.ordering import KEY_OPTIONS, Jobs, is_durable
-from tasc.jobs.pool import Pool
-from tasc.jobs.settings import FUNCTION_OPTIONS, JobOptions, JobSettings
-from tasc.settings import names, options
-from tasc.tasks.behaviour import TascBehaviour, periodic_through
-from tasc.tasks.settings import accepts, check_units, scheduler_spec
+from tasc.jobs.pool import KEY_OPTIONS, Jobs, Pool, destination, is_durable
+from tasc.jobs.settings import FUNCTION_OPTIONS, JobOptions, JobSettings, misfit
+from tasc.tasks.behaviour import (
+    TascBehaviour,
+    accepts,
+    check_units,
+    periodic_through,
+    scheduler_spec,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -11,25 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors import ActorSystem, Clock
 from supervisors.lowlevel import block, guarded, run_or_repair, run_shielded
-from tasc.config.declarations import Declarations
-from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler
+from tasc import names, options
+from tasc.config.declarations import Config, Declarations, DeclaredPool, DeclaredScheduler
 from tasc.engine import applying
 from tasc.engine.engine import Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution import hooks
 from tasc.execution.env import ExecutionEnv, default_node_name
-from tasc.jobs.transaction import NO_TRANSACTIONS, Transactions
-from tasc.settings import names, options
-from tasc.settings.runtime import (
+from tasc.jobs.settings import NO_TRANSACTIONS, Transactions
+from tasc.options import (
     RuntimeSettings,
     StandIn,
+    StoreUrl,
     from_environment,
     replace_store,
     store_for,
 )
-from tasc.settings.store_url import StoreUrl
-from tasc.tasks.behaviour import keys_of
-from tasc.tasks.settings import check_loadable
+from tasc.tasks.behaviour import check_loadable, keys_of
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -207,11 +205,11 @@ class Launcher:
     def _services(self, engine: Engine) -> list[Service]:
         services = [new_service(engine) for new_service in self.new_services]
         if control := self.settings.control:
-            from tasc.console.server import Server
+            from tasc.console.control import Server
 
             services.append(Server(engine, control if isinstance(control, Path) else None))
         if (address := self.settings.metrics) is not None:
-            from tasc.metrics.server import MetricsServer
+            from tasc.metrics import MetricsServer
 
             services.append(MetricsServer(engine, address))
         return services

@@ -13,9 +13,8 @@ from tasc.execution import hooks, process
 from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround_all
 from tasc.execution.executor import Executor
-from tasc.jobs.next_attempt import Reschedule
-from tasc.settings.durations import format_duration
-from tasc.settings.options import missing_extra
+from tasc.jobs.lifecycle import Reschedule
+from tasc.options import format_duration, missing_extra
 
 try:
     from opentelemetry import context, propagate, trace

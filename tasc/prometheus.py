@@ -1,6 +1,6 @@
 """A runtime's figures for Prometheus. It needs the `prometheus` extra."""
 
-from tasc.metrics.collecting import EngineCollector
+from tasc.metrics import EngineCollector
 from tasc.runtime import Runtime, launcher_of
 
 __all__ = ["Collector"]

@@ -17,29 +17,28 @@ import pykka
 
 from supervisors import Child, Clock, Node
 from supervisors.lowlevel import run_shielded, suspend
-from tasc import decorators
+from tasc import decorators, options
 from tasc.client import Client, RuntimeClient, twin
-from tasc.config.declarations import Declarations, declare_pool
-from tasc.config.declared import Config
+from tasc.config.declarations import Config, Declarations, declare_pool
 from tasc.decorators import JobDecorator, JobFunction
-from tasc.engine import collector
+from tasc.engine.applying import tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.hooks import Hook
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
 from tasc.launcher import Launcher, wait_for_stop
-from tasc.schedules.own import ScheduleOptions, read_changes
-from tasc.settings import options
-from tasc.settings.durations import Duration
-from tasc.settings.options import check_timeout, plain_name, read_one
-from tasc.settings.runtime import RuntimeSettings
-from tasc.subscriptions.delivery import key_of
-from tasc.subscriptions.events import Event, Message
-from tasc.subscriptions.subscription import ALL, DeliveryOptions, Subscription
-from tasc.tasks.behaviour import Interval, TascBehaviour
-from tasc.tasks.history import Run, check_reading
-from tasc.tasks.settings import SchedulerOptions, check_loadable, scheduler_spec
+from tasc.options import Duration, RuntimeSettings, check_timeout, plain_name, read_one
+from tasc.schedules import ScheduleOptions, read_changes
+from tasc.subscriptions import ALL, DeliveryOptions, Event, Message, Subscription, key_of
+from tasc.tasks.behaviour import (
+    Interval,
+    SchedulerOptions,
+    TascBehaviour,
+    check_loadable,
+    scheduler_spec,
+)
+from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 P = ParamSpec("P")
@@ -164,11 +163,11 @@ class Runtime:
 
     def run(self) -> None:
         """Start, block until SIGINT or SIGTERM, and stop in order. SIGHUP reloads a config file."""
-        from tasc.engine.signals import Signals
+        from tasc.engine.applying import Signals
 
         if threading.current_thread() is not threading.main_thread():
             raise TascError("only the main thread gets signals; use start() and wait() here")
-        with Signals() as signals, collector.tuned():
+        with Signals() as signals, tuned_collector():
             signals.take_sighup()
             with self:
                 self._wait_until(lambda: signals.is_over(self._started_engine, math.inf))

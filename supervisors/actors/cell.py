@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import threading
@@ -14,17 +15,81 @@ from typing import Any, Protocol, TypeGuard
 import pykka
 
 from supervisors.actors import pykka_compat
-from supervisors.actors.awaiting import AsyncStep, Outcome
-from supervisors.actors.future import DeferredReply, Future, answer, blocked_on, loop_deadlock
-from supervisors.actors.keepalive import keepalive
-from supervisors.actors.lifetime import Reason, creation_lock, release_frames
-from supervisors.actors.loop import AnyCoroutine
-from supervisors.actors.mailbox import ENVELOPES, Action, Limit, Mailbox, Runner, refuse
-from supervisors.actors.pykka_compat import PROTOCOL_MESSAGES, Envelope, Stop, pykka_logger
-from supervisors.actors.reporting import reaches_a_handler, tell_pykka
-from supervisors.actors.system import ActorSystem
-from supervisors.actors.workers import OwnThread
-from supervisors.log import log
+from supervisors.actors.lifetime import Reason, Wakeup, creation_lock, release_frames
+from supervisors.actors.loop import AnyCoroutine, AsyncStep, Outcome
+from supervisors.actors.mailbox import (
+    ENVELOPES,
+    Action,
+    DeferredReply,
+    Future,
+    Limit,
+    Mailbox,
+    Runner,
+    answer,
+    blocked_on,
+    loop_deadlock,
+    refuse,
+)
+from supervisors.actors.pykka_compat import (
+    PROTOCOL_MESSAGES,
+    Envelope,
+    Stop,
+    pykka_logger,
+    reaches_a_handler,
+    tell_pykka,
+)
+from supervisors.actors.system import ActorSystem, OwnThread
+from supervisors.interrupts import after_fork, guarded, run_shielded
+from supervisors.log import EXIT_TIMEOUT, log, log_queue
+
+# Holds the process open while an actor lives, as a `ThreadingActor`'s thread does.
+
+
+class KeepAlive:
+    """One ordinary thread that lives for as long as anyone holds it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._holders: set[object] = set()
+        self._running = False
+        self._wakeup = Wakeup()
+        # A holder that arrives as the thread ends must either keep it or start the next.
+        self._lock = guarded(threading.Lock())
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            if not self._running:
+                run_shielded(self._start_thread)
+
+    def release(self, holder: object) -> None:
+        if holder in self._holders:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._wakeup.notify()
+
+    def _start_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
+            threading.Thread(target=self._wait, name="actor-keepalive", daemon=False).start()
+            self._running = True
+
+    def _wait(self) -> None:
+        while True:
+            with self._lock:
+                if not self._holders:
+                    self._running = False
+                    break
+            self._wakeup.wait(threading.TIMEOUT_MAX)
+        log_queue.flush(EXIT_TIMEOUT)  # A child of `multiprocessing` runs no exit handlers.
+
+
+keepalive = KeepAlive()
+after_fork(keepalive.reset)
+
+
+# One incarnation of an actor: how it starts, handles messages and ends.
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
 

@@ -13,7 +13,30 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
 
-from supervisors.locks import guarded
+from supervisors.interrupts import guarded
+from supervisors.log import formattable, report_broken_handler
+
+# The log records that pykka would write.
+
+
+def tell_pykka(level: int, message: str, subject: object, error: BaseException) -> None:
+    """A handler that raises must not cut a crash short."""
+    try:
+        if pykka_logger.isEnabledFor(level):
+            pykka_logger.log(level, message, subject, exc_info=formattable(error))
+    except Exception as failure:
+        report_broken_handler(message.partition(" %s")[0], failure)
+
+
+def reaches_a_handler(logger: logging.Logger | None) -> bool:
+    while logger is not None:
+        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers):
+            return True
+        logger = logger.parent if logger.propagate else None
+    return False
+
+
+# Every use of a private name of pykka's. `tests/supervisors/test_internals.py` pins them.
 
 __all__ = ["Envelope", "ProxyCall", "ProxyGetAttr", "Stop"]
 

@@ -2,20 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import contextlib
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, cast
 
 import pykka
 
+from supervisors.actors.actor import Actor, adopt_threaded, cell_of
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.future import is_settled
 from supervisors.actors.lifetime import Lifetime, Reason, tell_watcher
-from supervisors.actors.mailbox import Action, ChildEnvelope, Limit, Mailbox, refuse
+from supervisors.actors.mailbox import (
+    Action,
+    ChildEnvelope,
+    Future,
+    Limit,
+    Mailbox,
+    Runner,
+    blocked_on,
+    is_settled,
+    loop_deadlock,
+    refuse,
+)
 from supervisors.actors.pykka_compat import Envelope
+from supervisors.actors.system import OwnThread, construct
 from supervisors.actors.timers import Timer
-from supervisors.forks import fork_safe_lock
-from supervisors.interrupts import run_shielded
-from supervisors.supervision.child import Child
+from supervisors.errors import Deadlock, StartFailed
+from supervisors.interrupts import fork_safe_lock, guarded, run_shielded
+from supervisors.log import summary
+from supervisors.supervision.child import Child, Sibling
+
+# What a supervisor keeps of one child. It outlasts each of the child's incarnations.
 
 Status = Literal["running", "restarting", "stopped"]
 
@@ -309,3 +329,233 @@ class ChildRecord(Lifetime):
                 target.append(entry)
             else:
                 refuse(entry, self)
+
+
+# Making one incarnation of a child, and waiting for its `on_start`.
+
+Resolve = Callable[[ChildRecord, Sibling], object]
+
+
+def deadline_of(record: ChildRecord) -> float:
+    """For a start that begins now, on the system's clock."""
+    seconds = record.child.start_seconds
+    return math.inf if seconds is None else record.supervisor.system.clock.monotonic() + seconds
+
+
+def construct_child(record: ChildRecord, resolve: Resolve, deadline: float) -> ActorCell:
+    """A new incarnation that is ready to `begin`. Raises whatever its constructor does."""
+    if deadline == math.inf:
+        return _construct(record, resolve)
+    wait = _Wait(record, deadline)
+
+    def construct_or_discard() -> None:
+        try:
+            cell = _construct(record, resolve)
+        except BaseException as error:
+            wait.end(error)
+        else:
+            if not wait.end(cell):
+                cell.kill()
+
+    wait.run_on(record.supervisor.system.workers, construct_or_discard)
+    if isinstance(outcome := wait.outcome(), BaseException):
+        raise outcome
+    assert isinstance(outcome, ActorCell)
+    return outcome
+
+
+def _construct(record: ChildRecord, resolve: Resolve) -> ActorCell:
+    child, system = record.child, record.supervisor.system
+    args = [resolve(record, arg) if type(arg) is Sibling else arg for arg in child.args]
+    pairs = child.kwargs.items() if child.kwargs else ()
+    kwargs = {key: resolve(record, arg) if type(arg) is Sibling else arg for key, arg in pairs}
+    actor: Any = construct(child.actor_class, args, kwargs)
+    pooled = isinstance(actor, Actor)
+    cell = cell_of(actor) if pooled else adopt_threaded(actor, system)
+    runner = system.workers if pooled else OwnThread(system.workers, type(actor).__name__)
+    cell.prepare(system, runner, record)
+    return cell
+
+
+def begin_child(cell: ActorCell, deadline: float) -> BaseException | None:
+    """Run `on_start`, and return what it raised. If it can, it runs on this thread."""
+    is_run_here = deadline == math.inf and type(cell.runner) is not OwnThread
+    if is_run_here and not isinstance(begun := cell.begin(), Future):
+        return begun
+    record = record_of(cell)
+    assert record is not None
+    assert cell.runner is not None
+    wait = _Wait(record, deadline)
+
+    def follow(begun: BaseException | Future[Any] | None) -> None:
+        if isinstance(begun, Future):
+            begun.when_ready(lambda: wait.end(begun.get()))
+        else:
+            wait.end(begun)
+
+    def end_unless_it_raised(reason: object) -> None:
+        if not isinstance(cell.reason, BaseException):
+            wait.end(None)
+
+    cell.watch(wait, end_unless_it_raised)
+    if is_run_here:
+        follow(begun)
+    else:
+        wait.run_on(cell.runner, lambda: follow(cell.begin()))
+    error = wait.outcome(functools.partial(check_starting, cell))
+    cell.unwatch(wait)
+    if wait.has_timed_out:
+        cell.kill()
+    assert isinstance(error, BaseException | None)
+    return error
+
+
+class _Wait:
+    """A supervisor's wait for a part of a child's start that runs elsewhere."""
+
+    def __init__(self, record: ChildRecord, deadline: float) -> None:
+        self._record, self._deadline = record, deadline
+        self._system, self._thread = record.supervisor.system, threading.get_ident()
+        self._outcome: object = None
+        self._over, self.has_timed_out = threading.Event(), False
+        self._waiting: list[ActorCell] = []
+        above: ChildRecord | None = record
+        while above is not None and above.supervisor.runs_on_this_thread():
+            self._waiting.append(above.supervisor)
+            above = record_of(above.supervisor)
+        # The work, a kill and the deadline race to end the wait. After that, work that is late
+        # must not take the role of the supervisors' thread.
+        self._lock = guarded(threading.Lock())
+
+    def run_on(self, runner: Runner, work: Callable[[], object]) -> None:
+        """Deadlock detection treats its thread as that of the waiting supervisors."""
+
+        def run() -> None:
+            self._lend_to(threading.get_ident())
+            try:
+                work()
+            finally:
+                self._lend_to(self._thread)
+
+        runner.submit(run)
+
+    def end(self, outcome: object, is_timeout: bool = False) -> bool:
+        """False if it had ended already."""
+        with self._lock:
+            if self._over.is_set():
+                return False
+            self._outcome, self.has_timed_out = outcome, is_timeout
+            for supervisor in self._waiting:
+                supervisor.lend_to(self._thread)
+            self._system.workers.hold(self._thread)
+            self._over.set()
+            return True
+
+    def outcome(self, now_and_then: Callable[[], object] = lambda: None) -> object:
+        with contextlib.ExitStack() as stack:
+            if self._deadline < math.inf:
+                stack.callback(self._system.timers.at(self._deadline, _Wait._time_out, self).cancel)
+            with self._lock:
+                if not self._over.is_set():  # So that a manual clock can move on to the deadline.
+                    self._system.workers.release(self._thread)
+            while True:  # On 3.13, a Ctrl-C at a loop's condition would leave the timer set.
+                if self._over.wait(POLL_SECONDS):
+                    return self._outcome
+                now_and_then()
+
+    def _lend_to(self, thread: int) -> None:
+        with self._lock:
+            for supervisor in () if self._over.is_set() else self._waiting:
+                supervisor.lend_to(thread)
+
+    def _time_out(self) -> None:
+        seconds = self._record.child.start_seconds
+        self.end(TimeoutError(f"it did not start within start_seconds={seconds:g}"), True)
+
+
+def start_failed(child: Child, cause: BaseException) -> StartFailed:
+    error = StartFailed(f"child {child.id!r} failed to start: {summary(cause)}", child.id)
+    error.__cause__ = cause
+    return error
+
+
+# Waiting for a child to stop, and killing one that takes too long.
+
+
+def await_end(cell: ActorCell, seconds: float | None) -> None:
+    """Return once `cell` has ended. It is killed after `seconds` of real time."""
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    while not cell.wait(min(deadline - time.monotonic(), POLL_SECONDS)):
+        if time.monotonic() >= deadline:
+            cell.kill()
+            cell.wait()  # Only a supervisor takes any time: its children go first.
+        else:
+            check_stopping(cell)
+
+
+def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -> None:
+    """Kill a child that a killed supervisor was starting or stopping: it may be what hung."""
+    # Read before `record.supervisor`, or the cell could be one that the successor has started.
+    cell = record.mailbox
+    midway = starting or record.status != "running"
+    if isinstance(cell, ActorCell) and midway and record.supervisor is supervisor:
+        cell.kill()
+
+
+# Waits that can never end, as a supervisor finds them while it waits for a child's hook.
+#
+# A wait for a reply that only the waiter itself could give is refused at once, in `Future`. The
+# rest is found here, by polling. Only direct waits are seen, and none through a third actor.
+
+POLL_SECONDS = 0.05
+
+
+def check_starting(cell: ActorCell) -> None:
+    _fail_call_that_blocks_its_loop(cell)
+    if (reply := _awaited_by(cell)) is not None and _needs_a_waiting_supervisor(reply, cell):
+        problem = f"{cell} waits in on_start for {reply.asked}, which can answer only afterwards"
+        reply.offer(None, Deadlock(f"{problem}. Use tell(), or start that one earlier"))
+
+
+def check_stopping(cell: ActorCell) -> None:
+    _fail_call_that_blocks_its_loop(cell)
+    reply = _awaited_by(cell)
+    if reply is None or not isinstance(asked := reply.asked, ChildRecord):
+        return
+    if any(asked.waits_for(each) for each in _waiting_for(cell)):
+        reply.offer(None, pykka.ActorDeadError(f"{asked} is down until {cell} has stopped"))
+
+
+def _awaited_by(cell: ActorCell) -> Future[Any] | None:
+    return blocked_on.get(cell.awaiting or cell.thread)
+
+
+def _waiting_for(cell: ActorCell) -> Iterator[ActorCell]:
+    """Its supervisor, and each one above that is starting or stopping the one below."""
+    record = record_of(cell)
+    while record is not None:
+        yield (supervisor := record.supervisor)
+        record = record_of(supervisor)
+        if record is not None and record.status == "running":
+            is_starting_it = record.supervisor.thread == supervisor.thread
+            record = record if is_starting_it else None
+
+
+def _needs_a_waiting_supervisor(reply: Future[Any], cell: ActorCell) -> bool:
+    asked = reply.asked
+    return any(
+        _is_inbox_of(each, asked) or (isinstance(asked, ChildRecord) and asked.waits_for(each))
+        for each in _waiting_for(cell)
+    )
+
+
+def _fail_call_that_blocks_its_loop(cell: ActorCell) -> None:
+    """Its hook needs the loop, on which a coroutine blocks for one of its supervisors."""
+    reply = None if (step := cell.awaiting) is None else blocked_on.get(step.loop.thread)
+    if reply is not None and any(_is_inbox_of(each, reply.asked) for each in _waiting_for(cell)):
+        reply.offer(None, loop_deadlock(reply.asked))
+
+
+def _is_inbox_of(cell: ActorCell, asked: object) -> bool:
+    """A ref that follows a child puts its questions into the child's record."""
+    return asked is not None and (asked is cell or asked is cell.parent)

@@ -8,11 +8,18 @@ from concurrent import futures
 
 import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of
-from tasc.admin.paths import Target, resolve
-from tasc.admin.replies import Reply, iso_time
-from tasc.admin.words import counted, read_rerun, read_rescheduling, read_scheduling, task_path
+from tasc.admin.sources import Target, resolve
+from tasc.admin.words import (
+    Reply,
+    counted,
+    iso_time,
+    read_rerun,
+    read_rescheduling,
+    read_scheduling,
+    task_path,
+)
+from tasc.engine.applying import begin_reload
 from tasc.engine.engine import Engine, new_receiver
-from tasc.engine.reloading import begin_reload
 from tasc.errors import TascError, UnknownTask
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.scheduler import Scheduler

@@ -6,15 +6,13 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import msgspec
 
-from tasc.admin.replies import Reply, task_row
 from tasc.admin.sources import Source, store_of
-from tasc.admin.words import spell, spell_scheduler, task_path
+from tasc.admin.words import Reply, spell, spell_scheduler, task_path, task_row
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.errors import TascError
-from tasc.execution.fair import fairly
-from tasc.tasks.env import TaskEnv
-from tasc.tasks.scheduler import Scheduler
+from tasc.execution.call import fairly
+from tasc.tasks.scheduler import Scheduler, TaskEnv
 from tasc.tasks.task import Task
 from tasc.tasks.views import LAST_RANK, describe_task, rank_of, status_of, task_node, trouble_of
 

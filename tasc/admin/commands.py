@@ -9,21 +9,10 @@ from typing import NamedTuple
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import (
-    actions,
-    census,
-    health,
-    jobs,
-    paths,
-    pools,
-    queries,
-    stacks,
-    stored_jobs,
-    tail,
-)
+from tasc.admin import actions, census, health, jobs, pools, queries, stacks, stored_jobs, tail
 from tasc.admin import store_commands as store
-from tasc.admin.replies import Reply
-from tasc.admin.sources import Source, is_only_stored
+from tasc.admin.sources import Source, complete, is_only_stored
+from tasc.admin.words import Reply
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.errors import TascError, suggest
@@ -165,7 +154,7 @@ def _complete(source: Source, line: str) -> Reply:
         is_path = "PATH" in usage or "SCHEDULER" in usage
         return {"start": start, "paths": store.complete(source, start) if is_path else []}
     if "PATH" in usage:
-        return {"start": start, "paths": paths.complete(source, start)}
+        return {"start": start, "paths": complete(source, start)}
     names = source.schedulers if "SCHEDULER" in usage else source.pools if "POOL" in usage else ()
     return {"start": start, "paths": [name for name in list(names) if name.startswith(start)]}
 

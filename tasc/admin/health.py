@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from tasc.admin.paths import path_of
-from tasc.admin.replies import Reply
+from tasc.admin.sources import path_of
+from tasc.admin.words import Reply
 from tasc.engine.engine import Engine
 from tasc.tasks.views import status_of
 

@@ -7,16 +7,14 @@ from typing import Any, cast
 from supervisors.lowlevel import format_traceback, safe_repr
 from tasc.admin import stored_jobs
 from tasc.admin.pools import in_memory
-from tasc.admin.replies import Reply, as_arguments, iso_time, job_row, value_fields
 from tasc.admin.stored_jobs import MAX_JOBS
-from tasc.admin.words import read_id, unquoted
-from tasc.durable import ids
+from tasc.admin.words import Reply, as_arguments, iso_time, job_row, read_id, unquoted, value_fields
+from tasc.durable.rows import read_job_id
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, UnknownJob, shortened
 from tasc.jobs.job import Job, record_of
 from tasc.jobs.lifecycle import ENDS, QUEUED, SUCCESS
-from tasc.jobs.record import JobRecord
-from tasc.jobs.table import summary_of
+from tasc.jobs.record import JobRecord, summary_of
 
 
 def jobs(engine: Engine, name: str) -> Reply:
@@ -69,7 +67,7 @@ def _id_in(text: str) -> str:
 
 
 def _is_stored(engine: Engine, text: str) -> bool:
-    return engine.cluster is not None and ids.read_id(_id_in(text)) is not None
+    return engine.cluster is not None and read_job_id(_id_in(text)) is not None
 
 
 def _in_memory(engine: Engine, text: str) -> tuple[str, Job[Any]] | None:

@@ -7,16 +7,16 @@ import math
 from collections.abc import Collection, Iterator
 
 from supervisors.lowlevel import safe_repr
+from tasc import options
 from tasc.admin import stored_jobs, words
-from tasc.admin.replies import Reply, job_row
 from tasc.admin.sources import Source, store_of
-from tasc.durable.sql.reading import MOST_COUNTED
+from tasc.admin.words import Reply, job_row
+from tasc.durable.client_sql import MOST_COUNTED
 from tasc.engine.engine import Engine
 from tasc.errors import UnknownJob, UnknownPool, suggest
 from tasc.jobs.lifecycle import CANCELLABLE, CANCELLED, DOING, ERROR, UNDO_FAILED, JobStatus
-from tasc.jobs.node import MemoryPoolRun
+from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.views import JobSummary
-from tasc.settings import options
 
 STATUSES = [each for each in JobStatus if each is not JobStatus.PURGED]
 TO_RETRY = (ERROR, CANCELLED, UNDO_FAILED)

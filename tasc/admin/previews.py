@@ -6,13 +6,11 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from tasc.admin import actions, store_commands
-from tasc.admin.replies import Reply, iso_time
 from tasc.admin.sources import Source, now_of
+from tasc.admin.words import Reply, iso_time
 from tasc.engine.engine import Engine
-from tasc.schedules.cron import Cron
-from tasc.schedules.own import Own, changed, checked
-from tasc.schedules.rules import Terms
-from tasc.settings.durations import format_duration
+from tasc.options import format_duration
+from tasc.schedules import CronTimes, Own, Terms, changed, checked
 
 SHOWN_TIMES = 5
 
@@ -45,7 +43,7 @@ def _times(terms: Terms, first: float | None, now: float) -> Iterator[float]:
         yield first
     if terms.cron is not None:
         after = max(now, terms.start - 0.001, -math.inf if first is None else first)
-        yield from Cron(terms.cron, terms.zone).times_after(after)
+        yield from CronTimes(terms.cron, terms.zone).times_after(after)
     elif first is not None and terms.interval:
         yield from itertools.count(max(first, now) + terms.interval, terms.interval)
 

@@ -14,27 +14,29 @@ from supervisors.lowlevel import (
     summary,
 )
 from tasc.admin.census import live_row, tasks_reply
-from tasc.admin.paths import Target, above_tasks, path_of, resolve
-from tasc.admin.replies import Reply, as_arguments, iso_time, runs_reply, value_fields
-from tasc.admin.sources import Source, now_of, store_of
+from tasc.admin.sources import Source, Target, above_tasks, now_of, path_of, resolve, store_of
 from tasc.admin.words import (
     ROOT,
+    Reply,
+    as_arguments,
+    iso_time,
     read_id,
     read_runs,
     read_scheduler,
+    runs_reply,
     spell,
     spell_scheduler,
     split_path,
     task_path,
     unquoted,
+    value_fields,
 )
-from tasc.engine.activity import SLOT_SECONDS, SLOTS, Sample
-from tasc.engine.engine import Engine
+from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
 from tasc.engine.tree import evicted_node
 from tasc.errors import TascError, shortened
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
-from tasc.settings.durations import format_duration
-from tasc.subscriptions.subscription import ALL
+from tasc.options import format_duration
+from tasc.subscriptions import ALL
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.views import BROKEN, measure, task_node
 

@@ -7,8 +7,8 @@ from types import CoroutineType, FrameType
 from typing import Any
 
 from supervisors.lowlevel import lifetime_of
-from tasc.admin.paths import Target, above_tasks, resolve
-from tasc.admin.replies import Reply
+from tasc.admin.sources import Target, above_tasks, resolve
+from tasc.admin.words import Reply
 from tasc.engine.engine import Engine
 from tasc.execution.call import Call
 

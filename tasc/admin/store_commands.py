@@ -13,12 +13,12 @@ from tasc.admin import stored_jobs, words
 from tasc.admin.actions import DONE
 from tasc.admin.census import tasks_reply
 from tasc.admin.queries import CHILDREN_IN_DETAIL, CHILDREN_IN_OVERVIEW, MAX_TASKS, node_row
-from tasc.admin.replies import Reply, iso_time, runs_reply, task_row, value_fields
+from tasc.admin.words import Reply, iso_time, runs_reply, task_row, value_fields
 from tasc.engine.stored import Stored
 from tasc.errors import TascError, UnknownTask, suggest
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.views import TaskInfo
-from tasc.values.keys import key_part
+from tasc.values.showing import key_part
 
 
 def tree(stored: Stored, path: str) -> Reply:

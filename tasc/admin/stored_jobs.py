@@ -5,16 +5,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from supervisors.lowlevel import one_line, safe_repr
-from tasc.admin.replies import MAX_VALUE, Reply, as_arguments, iso_time, job_row, value_fields
-from tasc.durable import ids, values
-from tasc.durable.outcomes import UNREADABLE
-from tasc.durable.rows import JobRow, error_in_words
-from tasc.durable.sql import reading, running, steering
-from tasc.durable.store import JobStore
+from tasc.admin.words import MAX_VALUE, Reply, as_arguments, iso_time, job_row, value_fields
+from tasc.durable import client_sql, node_sql
+from tasc.durable.job_store import JobStore
+from tasc.durable.rows import (
+    HIGHEST_ID,
+    UNREADABLE,
+    JobRow,
+    error_in_words,
+    read_args,
+    read_error,
+    read_job_id,
+    read_result,
+    unstorable_because,
+)
 from tasc.errors import BadResult, InvalidSetting, TascError, UnknownJob
-from tasc.jobs.handlers import Handlers
 from tasc.jobs.lifecycle import CANCELLED, ERROR, SUCCESS, UNDO_FAILED, JobStatus
-from tasc.settings.durations import format_duration
+from tasc.jobs.settings import Handlers
+from tasc.options import format_duration
 from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import ShowingCodec
 
@@ -25,7 +33,7 @@ _BY_A_COMMAND = "by a command"
 def listing(
     store: JobStore, pool: str | None, status: JobStatus | None, limit: int, before: str | None
 ) -> Reply:
-    if (start := ids.read_id(before or ids.HIGHEST)) is None:
+    if (start := read_job_id(before or HIGHEST_ID)) is None:
         raise InvalidSetting("--before", before, "pass the id of a job")
     rows = store.overview(pool, status, limit + 1, start)
     jobs = [job_row(row.pool, row.summary()) for row in reversed(rows[:limit])]
@@ -39,7 +47,7 @@ def problems(store: JobStore) -> Iterator[str]:
         errors = ((row, error_in_words(row.error)) for row in put_off if row.error)
         if held := next(((r, why) for r, why in errors if why.startswith(UNREADABLE)), None):
             yield f"pool {pool} holds jobs that a node cannot run, as {_name(held[0])}: {held[1]}"
-        for (seconds,) in store.read(running.UNSERVED_FOR, pool=pool):
+        for (seconds,) in store.read(node_sql.UNSERVED_FOR, pool=pool):
             if seconds is not None and seconds > OVERDUE_SECONDS:
                 waited = format_duration(round(seconds))
                 yield f"pool {pool} has had a job waiting for {waited}; start a node that has it"
@@ -53,10 +61,10 @@ def show(store: JobStore, id: str) -> Reply:
         [status, iso_time(at)] for status, at in zip(steps[::2], steps[1::2], strict=True)
     ]
     if row.handler is None:
-        members = store.rows(reading.MEMBERS, id=row.id)
+        members = store.rows(client_sql.MEMBERS, id=row.id)
         reply["members"] = [job_row(each.pool, each.summary()) for each in members[:MAX_MEMBERS]]
         shown = {each.id for each in members[:MAX_MEMBERS]}
-        edges = [[*edge] for edge in store.read(reading.EDGES, id=row.id) if shown >= {*edge}]
+        edges = [[*edge] for edge in store.read(client_sql.EDGES, id=row.id) if shown >= {*edge}]
         undos = Counter(each.status for each in members if _needs_undo(each))
         reply |= {"edges": edges, "size": len(members), "undos": dict(undos)}
         return reply | {"unknown": [each.id for each in members if each.is_unknown]}
@@ -76,14 +84,14 @@ def show(store: JobStore, id: str) -> Reply:
 def retry(store: JobStore, id: str) -> Reply:
     row = _find(store, id)
     if row.handler is None:
-        if not store.steer(steering.RESUME, id=row.id):
+        if not store.steer(client_sql.RESUME, id=row.id):
             raise TascError(f"{_name(row)} is {row.status}; only one that is undo_failed resumes")
         return _did("resumed the undo of", row)
     if row.group is not None:
         raise TascError(
             f"{_name(row)} is a member; retry its group, {row.group}, to resume its undo"
         )
-    if not store.steer(steering.RETRY, id=row.id):
+    if not store.steer(client_sql.RETRY, id=row.id):
         raise TascError(f"{_name(row)} is {row.status}; only {ERROR} and {CANCELLED} are retried")
     return _did("queued again", row)
 
@@ -91,7 +99,7 @@ def retry(store: JobStore, id: str) -> Reply:
 def cancel(store: JobStore, id: str) -> Reply:
     row = _find(store, id)
     if row.handler is None and row.status is UNDO_FAILED:
-        store.steer(steering.DISMISS, id=row.id)
+        store.steer(client_sql.DISMISS, id=row.id)
         return _did("gave up the undo of", row)
     if row.ended_as is None:
         store.abort(row, _BY_A_COMMAND)
@@ -104,7 +112,7 @@ def cancel(store: JobStore, id: str) -> Reply:
 
 def retry_all(store: JobStore, pool: str | None, status: JobStatus) -> int:
     """Returns how many there were. A member is only retried with its group."""
-    count, statements = 0, steering.RESUME if status is UNDO_FAILED else steering.RETRY
+    count, statements = 0, client_sql.RESUME if status is UNDO_FAILED else client_sql.RETRY
     for rows in _pages(store, pool, status):
         if chosen := [
             row.id for row in rows if row.group == (row.id if status is UNDO_FAILED else None)
@@ -121,14 +129,14 @@ def cancel_all(store: JobStore, pool: str | None, status: JobStatus) -> int:
             for row in rows:
                 store.abort(row, _BY_A_COMMAND)
         else:
-            store.steer_each(steering.CANCEL, [row.id for row in rows], reason=_BY_A_COMMAND)
+            store.steer_each(client_sql.CANCEL, [row.id for row in rows], reason=_BY_A_COMMAND)
         count += len(rows)
     return count
 
 
 def _pages(store: JobStore, pool: str | None, status: JobStatus) -> Iterator[list[JobRow]]:
     """Back in time, so that a job which gets this status again is not met twice."""
-    before = ids.HIGHEST
+    before = HIGHEST_ID
     while rows := store.overview(pool, status, STEERED_IN_A_COMMIT, before):
         yield rows
         before = rows[-1].id
@@ -162,7 +170,7 @@ def _function_of(handlers: Handlers, name: str) -> Any:
 
 def _arguments(codec: ShowingCodec, stored: str | None, function: Any) -> Reply:
     try:
-        args, kwargs = values.read_args(codec, stored)
+        args, kwargs = read_args(codec, stored)
     except ValueError as error:
         return _not_shown("args", f"they cannot be read: {error}")
     reply = value_fields("args", as_arguments(args, function)) if args else {}
@@ -171,9 +179,9 @@ def _arguments(codec: ShowingCodec, stored: str | None, function: Any) -> Reply:
 
 def _result(codec: ShowingCodec, stored: str) -> Reply:
     try:
-        return value_fields("result", values.read_result(codec, stored))
+        return value_fields("result", read_result(codec, stored))
     except (ValueError, BadResult) as error:
-        why = values.unstorable_because(stored) or f"it cannot be read: {error}"
+        why = unstorable_because(stored) or f"it cannot be read: {error}"
         return _not_shown("result", why)
 
 
@@ -184,4 +192,4 @@ def _not_shown(name: str, why: str) -> Reply:
 
 
 def _traceback(stored: str | None) -> str:
-    return "" if stored is None else "".join(getattr(values.read_error(stored), "__notes__", ()))
+    return "" if stored is None else "".join(getattr(read_error(stored), "__notes__", ()))

@@ -5,13 +5,11 @@ import re
 from collections.abc import Iterator
 
 from supervisors.lowlevel import summary
-from tasc.admin.paths import resolve
-from tasc.admin.replies import Reply, value_fields
-from tasc.admin.words import task_path
+from tasc.admin.sources import resolve
+from tasc.admin.words import Reply, task_path, value_fields
 from tasc.engine.engine import Engine
 from tasc.errors import TascError, TaskEnded, TaskEvicted
-from tasc.subscriptions.events import Emitted, Event, Lagged, TaskFailed
-from tasc.subscriptions.subscription import ALL, Subscription
+from tasc.subscriptions import ALL, Emitted, Event, Lagged, Subscription, TaskFailed
 
 BUFFER = 1000
 

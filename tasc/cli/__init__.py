@@ -8,7 +8,7 @@ import sys
 def main(words: list[str] | None = None, name: str = "tasc", defaults: object = None) -> None:
     """`defaults` has, for some commands, a dict of the values that need not be given."""
     # Imported here, since each worker process imports the script that calls this.
-    from tasc.cli.commands import app, with_bare_flags_filled
+    from tasc.cli.flags import app, with_bare_flags_filled
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

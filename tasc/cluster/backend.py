@@ -21,17 +21,16 @@ from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore
 from tasc.cluster.tokens import SharedTokens
 from tasc.errors import InvalidSetting
-from tasc.execution.fair import fairly
-from tasc.schedules.own import Own, changed, checked
-from tasc.settings.rates import Rate
+from tasc.execution.call import fairly
+from tasc.options import Rate
+from tasc.schedules import Own, changed, checked
 from tasc.store import Write
-from tasc.store.base import new_token
-from tasc.subscriptions.receiver import Receiver
-from tasc.tasks.backend import CommitKind, TaskBackend, TaskCommand, replay_from
-from tasc.tasks.history import FREQUENT_SECONDS, Run, RunRecord
-from tasc.tasks.results import NOTHING
+from tasc.store.task_log import new_token
+from tasc.subscriptions import Receiver
+from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand, Tokens, replay_from
+from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.starter import Starter, Tokens
+from tasc.tasks.stats import FREQUENT_SECONDS, Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT, Join, Task, TaskRequest
 
 _RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from tasc.cluster.records import Progress, StoredRequest
 from tasc.errors import RemoteError, shortened
-from tasc.store.history import NewRun
-from tasc.tasks.state import TaskState
-from tasc.tasks.task import Join, Spawner, Task
+from tasc.store.task_log import NewRun
+from tasc.tasks.task import Join, Spawner, Task, TaskState
 
 
 @dataclass(slots=True, eq=False)

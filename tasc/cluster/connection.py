@@ -23,10 +23,21 @@ from tasc.cluster.replica import Replica
 from tasc.cluster.store import topic_of
 from tasc.errors import StoreError
 from tasc.log import log
-from tasc.settings.store_url import StoreUrl
-from tasc.store import news, polling
-from tasc.store.base import MAX_ENTRIES_READ, new_token
-from tasc.values.keys import key_part
+from tasc.options import StoreUrl
+from tasc.store.connections import (
+    IDLE_POLL_SECONDS,
+    MAX_IO_TIMEOUT,
+    MAX_RETRY_SECONDS,
+    BusyTokens,
+    Complaints,
+    announce,
+    failure_in_words,
+    listen_for_news,
+    longer_pause,
+    poll_pause,
+)
+from tasc.store.task_log import MAX_ENTRIES_READ, new_token
+from tasc.values.showing import key_part
 
 T = TypeVar("T")
 
@@ -63,7 +74,7 @@ class StoreConnection:
         self._calls_while_down = 0
         self._topic = topic_of(self.url, namespace)
         self._wakeup = Wakeup()
-        self._busy_tokens = polling.BusyTokens(system)
+        self._busy_tokens = BusyTokens(system)
         self._first_try_ended = threading.Event()
         self._has_ended = threading.Event()
         self._is_closed = self._must_hand_over = False
@@ -71,7 +82,7 @@ class StoreConnection:
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
         self._lease_ends = -math.inf
-        self._complaints = polling.Complaints("store_failed", self.url)
+        self._complaints = Complaints("store_failed", self.url)
         self._odd_refusals = self._silences_logged = self._silences_ended = 0
         self._unexpired: list[str] = []
         """Sessions of this node that the store may still hold."""
@@ -81,7 +92,7 @@ class StoreConnection:
 
     def start(self) -> None:
         """Raises `StoreError` if only a person can mend it. Else it keeps trying."""
-        news.listen(self._topic, self)
+        listen_for_news(self._topic, self)
         self._thread.start()
         if self.url.file is not None:
             threading.Thread(target=self._watch, name="tasc-store-watch", daemon=True).start()
@@ -187,7 +198,7 @@ class StoreConnection:
             yield item
 
     def _serve(self) -> None:
-        pause, timeout = 0.0, min(max(self._lease, 2), polling.MAX_IO_TIMEOUT)
+        pause, timeout = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
         clock = self.clock if self._system.timers.driven else None
         while not self._is_closed:
             began = time.monotonic()
@@ -197,8 +208,8 @@ class StoreConnection:
                     self._hold_session(db)
             except Exception as error:
                 self._on_failure(error)
-                is_fresh = time.monotonic() - began > 2 * polling.MAX_RETRY_SECONDS
-                pause = 0 if is_fresh else polling.longer_pause(pause)
+                is_fresh = time.monotonic() - began > 2 * MAX_RETRY_SECONDS
+                pause = 0 if is_fresh else longer_pause(pause)
                 self._idle_until(time.monotonic() + pause)
         self._busy_tokens.release(len(self._busy_tokens))
         self._has_ended.set()
@@ -221,7 +232,7 @@ class StoreConnection:
             if self._must_reconnect:
                 raise TimeoutError(self._must_reconnect)
             self._renew_if_due(db, session)
-            if now - probed_at >= polling.IDLE_POLL_SECONDS * 0.9:
+            if now - probed_at >= IDLE_POLL_SECONDS * 0.9:
                 probed_at = now
                 # After an outage, the others get one lease to come back.
                 self._expire_peers(db, session, is_first or now - self._steady_since > self._lease)
@@ -239,7 +250,7 @@ class StoreConnection:
             if not replica.outbox and not self._inbox and not self._questions:
                 self._note_health()
                 self._busy_tokens.release(tokens)
-                self._wakeup.wait(polling.poll_pause(now - news_at))
+                self._wakeup.wait(poll_pause(now - news_at))
             elif has_sent:
                 self._note_health()
         self._live = None
@@ -339,7 +350,7 @@ class StoreConnection:
     def _tell_neighbours(self) -> None:
         """Runtimes that share a manual clock must all have read this before it moves."""
         if self._system.timers.driven:
-            news.announce(self._topic, sender=self)
+            announce(self._topic, sender=self)
 
     def _note_health(self) -> None:
         self._calls_while_down = 0
@@ -355,7 +366,7 @@ class StoreConnection:
 
     def _on_failure(self, error: Exception) -> None:
         self._lease_ends, self._live = -math.inf, None
-        self._problem = polling.in_words(error)
+        self._problem = failure_in_words(error)
         self.replica.end()
         if isinstance(error, StoreError) and not self._first_try_ended.is_set():
             self._refusal, self._is_closed = error, True

@@ -7,11 +7,10 @@ from typing import Any
 from tasc.cluster.mirror import Mirror, StoredTask
 from tasc.cluster.records import Membership, Progress
 from tasc.errors import StoreError
-from tasc.schedules.cron import Cron
-from tasc.schedules.rules import Terms
+from tasc.schedules import CronTimes, Terms
 from tasc.tasks.views import TaskInfo, trouble_by
 from tasc.values.codec import Codec
-from tasc.values.keys import shown_part
+from tasc.values.showing import shown_part
 
 _UNKNOWN = Terms(None, None, UTC)
 
@@ -64,7 +63,7 @@ def _of_schedule(membership: Membership, progress: Progress | None, now: float) 
         terms, due = terms._replace(interval=progress.interval), progress.due
     else:  # No node has planned by this schedule yet.
         terms = schedulers_terms(progress).with_own(own)
-        line = None if terms.cron is None else Cron(terms.cron, terms.zone)
+        line = None if terms.cron is None else CronTimes(terms.cron, terms.zone)
         due = None if line is None else line.after(max(now, terms.start - 0.001))
     if due is not None and (due == math.inf or due > terms.end):
         due = None

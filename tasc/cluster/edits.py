@@ -9,17 +9,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from tasc.cluster.mirror import Mirror, StoredTask
-from tasc.cluster.records import (
-    PROGRESS,
-    REQUEST,
-    ChangeEvent,
-    Membership,
-    Progress,
-    StoredRequest,
-)
-from tasc.schedules.own import MAX_INTERIM, Own, changed, checked
+from tasc.cluster.records import PROGRESS, REQUEST, ChangeEvent, Membership, Progress, StoredRequest
+from tasc.schedules import MAX_INTERIM, Own, changed, checked
 from tasc.store import Write
-from tasc.store.base import MEMBERSHIP, NO_SESSION
+from tasc.store.task_log import MEMBERSHIP, NO_SESSION
 from tasc.values.codec import to_text
 
 DORMANT_SECONDS = 7 * 86400.0

@@ -18,9 +18,8 @@ from tasc.cluster.outbox import Intent
 from tasc.cluster.records import ChangeEvent, Progress, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
 from tasc.errors import RemoteError, TascError
-from tasc.tasks import outcomes
-from tasc.tasks.planning import CLOCK_WENT_BACK
-from tasc.tasks.results import NOTHING
+from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.callbacks import CLOCK_WENT_BACK, refuse_request, take_over
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Join, Task, Trigger
 
@@ -290,7 +289,7 @@ class Follower:
         if progress.started == claim.unstarted:
             task.state.forget_start()
         self._serializer.restore_backoff(task, progress)
-        outcomes.taken_over(env, task)
+        take_over(env, task)
         env.stats.note("task_taken_over", task.id)
         if self._serializer.step_back_since(progress):
             env.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
@@ -337,7 +336,7 @@ class Follower:
                 task.add_request(Join(args, request.detached, None, ticket))
             except ValueError as cause:
                 error = TascError(f"the owner cannot read the args: {cause}")
-                outcomes.refused(self._scheduler.env, task, Join((), False, None, ticket), error)
+                refuse_request(self._scheduler.env, task, Join((), False, None, ticket), error)
         task.wake()
 
     def _load(self, claim: Claim, stored: StoredTask, progress: Any = None) -> bool:

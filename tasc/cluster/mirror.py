@@ -17,7 +17,7 @@ from tasc.cluster.records import (
     StoredRequest,
 )
 from tasc.store import Write
-from tasc.store.base import MEMBERSHIP
+from tasc.store.task_log import MEMBERSHIP
 from tasc.values.codec import to_text
 
 _read_membership = msgspec.json.Decoder(Membership).decode

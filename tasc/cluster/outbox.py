@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tasc.cluster.edits import EditContext
 from tasc.cluster.mirror import StoredTask, scheduler_of
 from tasc.store import Write
-from tasc.store.history import NewRun
+from tasc.store.task_log import NewRun
 
 MAX_WRITES = 500
 MAX_BYTES = 2**20

@@ -8,7 +8,7 @@ from tasc.cluster.edits import EditContext
 from tasc.cluster.mirror import Mirror, StoredChange, scheduler_of
 from tasc.cluster.outbox import Intent, Outbox
 from tasc.store import Entry, Position, Write
-from tasc.store.base import new_token
+from tasc.store.task_log import new_token
 
 
 class ChangeListener(Protocol):

@@ -10,16 +10,15 @@ from tasc.cluster.describing import unreadable
 from tasc.cluster.mirror import StoredTask
 from tasc.cluster.records import Membership, Progress, to_raw
 from tasc.errors import BadResult, InvalidSetting, shortened
-from tasc.store.history import NewRun
+from tasc.store.task_log import NewRun
 from tasc.tasks.backend import CommitKind
-from tasc.tasks.history import MAX_ERROR, RunRecord
-from tasc.tasks.results import NOTHING
+from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.state import Retry, Snapshot
-from tasc.tasks.task import NO_BACKOFF, Task
-from tasc.values.annotations import classes_in
+from tasc.tasks.stats import MAX_ERROR, RunRecord
+from tasc.tasks.task import NO_BACKOFF, Retry, Snapshot, Task
+from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
-from tasc.values.keys import key_part, shown_part
+from tasc.values.showing import key_part, shown_part
 
 MAX_CLOCK_SKEW = 60.0
 """Two hosts' clocks may differ by this much. More is taken for a clock that was set back."""

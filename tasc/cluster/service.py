@@ -11,9 +11,9 @@ from tasc.cluster.backend import StoreBackend
 from tasc.cluster.connection import StoreConnection
 from tasc.cluster.store import TaskStore
 from tasc.execution.env import ExecutionEnv
-from tasc.settings.runtime import RuntimeSettings
+from tasc.options import RuntimeSettings
 from tasc.tasks.scheduler import Scheduler
-from tasc.values.keys import shown_part
+from tasc.values.showing import shown_part
 
 
 class Cluster:

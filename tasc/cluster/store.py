@@ -14,28 +14,25 @@ import msgspec
 
 from supervisors import Clock
 from supervisors.lowlevel import safe_repr
-from tasc import store
+from tasc import options, store
 from tasc.cluster import edits
 from tasc.cluster.describing import describe_stored, schedulers_terms, trouble_of_stored
 from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
 from tasc.cluster.records import StoredRequest
 from tasc.errors import InvalidSetting, StoreError, UnknownTask
-from tasc.schedules.own import Own
-from tasc.schedules.rules import Terms
-from tasc.settings import options
-from tasc.settings.store_url import StoreUrl
-from tasc.store import Store, Write, news
-from tasc.store.base import NO_SESSION, new_token
-from tasc.store.connections import TIMEOUT, Connections
-from tasc.subscriptions.subscription import ALL
+from tasc.options import StoreUrl
+from tasc.schedules import Own, Terms
+from tasc.store import Store, Write
+from tasc.store.connections import TIMEOUT, Connections, announce
+from tasc.store.task_log import NO_SESSION, new_token
+from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
-from tasc.tasks.history import Run, RunRecord
-from tasc.tasks.settings import SchedulerSpec
+from tasc.tasks.behaviour import SchedulerSpec
+from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
 from tasc.tasks.views import TaskInfo
-from tasc.values.annotations import classes_in
-from tasc.values.keys import key_part, shown_part
-from tasc.values.showing import ShowingCodec
+from tasc.values.classes import classes_in
+from tasc.values.showing import ShowingCodec, key_part, shown_part
 
 Edit = Callable[[StoredTask, edits.EditContext], list[Write]]
 
@@ -122,7 +119,7 @@ class TaskStore:
 
         while not self._connections.use(commit):  # Another edit of this task came first.
             pass
-        news.announce(self._topic)
+        announce(self._topic)
 
     # Reading
 

@@ -4,9 +4,9 @@ import operator
 
 from supervisors import ActorSystem
 from tasc.cluster.connection import StoreConnection
-from tasc.settings.rates import Rate
+from tasc.options import Rate
 from tasc.store import Store
-from tasc.tasks.starter import Starter
+from tasc.tasks.backend import Starter
 
 MAX_NODES = 100
 

@@ -2,16 +2,98 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
+from supervisors import Child
+from tasc import names
 from tasc.errors import InvalidSetting, suggest
-from tasc.jobs.handlers import Handlers
-from tasc.jobs.settings import DURABLE_SIZE, PoolSpec, pool_spec
-from tasc.settings import names
-from tasc.settings.runtime import RuntimeSettings
-from tasc.tasks.behaviour import keys_of
+from tasc.jobs.settings import DURABLE_SIZE, Handlers, PoolSpec, pool_spec
+from tasc.options import RuntimeSettings
+from tasc.subscriptions import ALL
+from tasc.tasks.behaviour import SchedulerSpec, keys_of
+
+# The checked parts of a runtime. `written` is what a file said of one, to compare at a reload.
+
+Source = tuple[str, Hashable]
+"""A scheduler's name, and a task id or `ALL`."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredScheduler:
+    spec: SchedulerSpec
+    tasks: Mapping[Hashable, Any]
+    """The args of each task, by id."""
+    schedules: Mapping[Hashable, Mapping[str, object]] = field(default_factory=dict)
+    """Of those that have their own."""
+    written: Mapping[str, object] | None = None
+    """Without its tasks."""
+
+    @property
+    def is_decorated(self) -> bool:
+        return self.written is None
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredSubscriber:
+    child: Child
+    sources: tuple[Source, ...] | None
+    """`None` stands for every declared scheduler."""
+    delivery: Mapping[str, Any]
+    written: Mapping[str, object] | None = None
+    """Without what it listens to."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeclaredPool:
+    spec: PoolSpec
+    written: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    runtime: RuntimeSettings
+    schedulers: Mapping[str, DeclaredScheduler] = field(default_factory=dict)
+    subscribers: Mapping[str, DeclaredSubscriber] = field(default_factory=dict)
+    pools: Mapping[str, DeclaredPool] = field(default_factory=dict)
+    path: Path | None = None
+    store_override: Any = ...
+    """What `from_config` was given in place of the file's store, if anything."""
+
+    def sources_of(self, subscriber: DeclaredSubscriber) -> tuple[Source, ...]:
+        every = ((name, ALL) for name in self.schedulers)
+        return tuple(every) if subscriber.sources is None else subscriber.sources
+
+
+# What differs between two readings of a config file.
+
+
+def keys_that_need_a_restart(old: Config, new: Config) -> Iterator[str]:
+    for setting in dataclasses.fields(old.runtime):
+        if getattr(old.runtime, setting.name) != getattr(new.runtime, setting.name):
+            yield f"runtime.{setting.name}"
+    for name in old.pools.keys() & new.pools:
+        for key in differing(old.pools[name].written, new.pools[name].written):
+            if key != "size":
+                yield f"pools.{name}.{key}"
+
+
+def differing(old: Mapping[Any, Any] | None, new: Mapping[Any, Any] | None) -> list[Any]:
+    old, new = old or {}, new or {}
+    return [key for key in {**old, **new} if old.get(key, ...) != new.get(key, ...)]
+
+
+def tasks_to_schedule(old: DeclaredScheduler | None, new: DeclaredScheduler) -> list[Hashable]:
+    """Those that are new, or have other args or another schedule."""
+    if old is None:
+        return list(new.tasks)
+    changed = {*differing(old.tasks, new.tasks), *differing(old.schedules, new.schedules)}
+    return [id for id in new.tasks if id in changed]
+
+
+# All that is declared for one runtime: by its file, its arguments and its decorators.
 
 _TAKEN = 'another {} has this name; give one of the two another, as in name="other"'
 

@@ -1,27 +1,295 @@
 """What a config file declares. It is checked whole before anything starts."""
 
+from __future__ import annotations
+
+import contextlib
 import dataclasses
+import importlib
+import io
+import json
 import os
-from collections.abc import Hashable, Mapping
+import re
+import sys
+import tomllib
+import traceback
+import typing
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from datetime import datetime
+from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from supervisors import Child, InvalidSpec
-from supervisors.lowlevel import safe_repr, signature_of, summary
-from tasc.config.declared import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
-from tasc.config.table import Table
+from supervisors.lowlevel import one_line, printable, safe_repr, signature_of, summary
+from tasc import options
+from tasc.config.declarations import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
 from tasc.errors import ConfigError, InvalidSetting, suggest
 from tasc.execution import hooks
-from tasc.jobs.settings import DURABLE_SETTINGS, JOB_DEFAULTS, PoolSettings, pool_spec
-from tasc.schedules.own import SCHEDULE_KEYS, read_own
-from tasc.settings import options
-from tasc.settings.runtime import RuntimeSettings, from_environment
-from tasc.settings.store_url import read_url
-from tasc.subscriptions.subscription import ALL, Delivery
-from tasc.tasks.behaviour import periodic
-from tasc.tasks.settings import Settings, check_loadable, check_units, scheduler_spec
-from tasc.tasks.table import MAX_ID
+from tasc.jobs.settings import DURABLE_SETTINGS, JOB_DEFAULTS, JobSettings, PoolSettings, pool_spec
+from tasc.options import RuntimeSettings, from_environment, read_url
+from tasc.schedules import SCHEDULE_KEYS, read_own
+from tasc.subscriptions import ALL, Delivery
+from tasc.tasks.behaviour import Settings, check_loadable, check_units, periodic, scheduler_spec
+from tasc.tasks.joins import MAX_ID
 from tasc.values.codec import Codec
+
+# Settings that are written as `{ env = "NAME" }`.
+
+_HOW = 'write { env = "NAME" }, or { env = "NAME", default = "…" }'
+_SECRET_NAME = re.compile(r"(?i)pass|secret|token|key|credential|auth|dsn|url")
+_KINDS = {
+    field.name: {field.type, *typing.get_args(field.type)}
+    for schema in (RuntimeSettings, Settings, PoolSettings, JobSettings, Delivery)
+    for field in dataclasses.fields(schema)
+}
+
+
+class Variable(NamedTuple):
+    name: str
+    value: Any
+    is_set: bool
+
+    def __str__(self) -> str:
+        return f'{{ env = "{self.name}" }}'
+
+    @property
+    def may_be_secret(self) -> bool:
+        return bool(_SECRET_NAME.search(self.name) or re.search(r"://|=", str(self.value)))
+
+
+def is_reference(key: str, value: object) -> bool:
+    return isinstance(value, dict) and "env" in value and key not in ("args", "handlers")
+
+
+def look_up(key: str, reference: dict[str, Any]) -> Variable:
+    """Raises `ValueError` with the remedy."""
+    name = reference["env"]
+    if not isinstance(name, str) or not name or reference.keys() - {"env", "default"}:
+        raise ValueError(_HOW)
+    if text := os.environ.get(name):
+        return Variable(name, _typed(key, text), True)
+    if "default" not in reference:
+        state = "is empty" if name in os.environ else "is not set"
+        raise ValueError(f"the variable {name} {state}; set it, or give a default")
+    default = reference["default"]
+    return Variable(name, _typed(key, default) if isinstance(default, str) else default, False)
+
+
+def _typed(key: str, text: str) -> object:
+    """A variable is always text, so it is read as what the setting takes."""
+    kinds, word = _KINDS.get(key, set()), text.strip().lower()
+    if int in kinds and re.fullmatch(r"-?[0-9]{1,18}", word):
+        return int(word)
+    if bool in kinds and word in ("true", "false", "1", "0"):
+        return word in ("true", "1")
+    if key in ("start", "end"):
+        try:
+            return datetime.fromisoformat(text.strip())
+        except ValueError:
+            raise ValueError("set it to an ISO 8601 time, such as 2025-03-30T06:00Z") from None
+    return text
+
+
+# Finding what `module:name` stands for, in the config file's folder first.
+
+_NOT_TO_BE_HIDDEN = sys.stdlib_module_names | {"tasc", "supervisors", "pykka", "structlog"}
+
+
+def import_reference(reference: object, folder: Path) -> Any:
+    """Raises `ValueError` with the remedy."""
+    module_name, _, name = (part.strip() for part in str(reference).partition(":"))
+    if not isinstance(reference, str) or not module_name or not name or module_name[0] == ".":
+        raise ValueError('write "module:name", such as "counter:Counter" for counter.py')
+    found = _import(module_name, folder)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [each for each in dir(found) if not each.startswith("_")]
+            raise ValueError(f"{module_name} has no {part!r}; {suggest(part, public, 'names')}")
+        found = getattr(found, part)
+    return found
+
+
+def _import(name: str, folder: Path) -> Any:
+    _put_first(name.partition(".")[0], str(folder))
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            remedy = suggest(
+                name, sorted(path.stem for path in folder.glob("*.py")), "modules there"
+            )
+            problem = f"module {name!r} is neither in {folder} nor installed; {remedy}"
+            raise ValueError(problem) from None
+        problem = f"importing {name} raised {summary(error)}{_place_of(error, folder)}"
+        raise ValueError(problem) from error
+
+
+def _put_first(package: str, folder: str) -> None:
+    # It stays on the path, for imports inside callbacks and for worker processes.
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+    importlib.invalidate_caches()
+    local, loaded = PathFinder.find_spec(package, [folder]), sys.modules.get(package)
+    if local is None or local.origin is None:
+        return
+    origin = getattr(loaded, "__file__", None)
+    if origin is not None and os.path.realpath(origin) == os.path.realpath(local.origin):
+        return
+    if package in _NOT_TO_BE_HIDDEN:
+        sys.path.remove(folder)
+        raise ValueError(f"{local.origin} would hide the module {package!r}; rename the file")
+    for name in [each for each in sys.modules if each.partition(".")[0] == package]:
+        del sys.modules[name]  # Another config's module of the same name.
+
+
+def _place_of(error: BaseException, folder: Path) -> str:
+    """The last line on the way to `error` that is the user's own, or else the last of all."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    if isinstance(error, SyntaxError) or not frames:
+        return ""
+    place = ([each for each in frames if Path(each.filename).parent == folder] or frames)[-1]
+    return f" ({place.filename}, line {place.lineno})"
+
+
+# A TOML table that knows where it stands, so that its errors can say so.
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_NESTING = 100
+_TOO_DEEP_A_KEY = re.compile(rf"(?m)^[ \t\[]*+(?:[\w-]++\.){{{MAX_NESTING}}}")
+
+
+class Table:
+    def __init__(self, file: Path, path: str, values: object) -> None:
+        self.file, self.path = file, path
+        self._variables: dict[str, Variable] = {}
+        if not isinstance(values, dict):
+            self.fail("", values, f"it must be a table; write [{path}] with its keys below")
+        self.values: dict[str, Any] = dict(values)
+
+    @classmethod
+    def read(cls, file: Path) -> Table:
+        try:
+            with file.open("rb") as stream:
+                content = stream.read(MAX_FILE_BYTES + 1)
+            if len(content) <= MAX_FILE_BYTES:
+                text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+                return cls(file, "", _parse(text))
+            problem = "it is over 16 MiB; schedule so many tasks from code"
+        except OSError as error:
+            problem = f"it cannot be read ({error.strerror}); check the path"
+        except UnicodeDecodeError:
+            problem = "it is not UTF-8; save it as UTF-8"
+        except RecursionError:
+            problem = f"a value is nested more than {MAX_NESTING} deep; flatten it"
+        except tomllib.TOMLDecodeError as error:
+            problem = f"it is not valid TOML: {error}{_quoted_line(text, error)}"
+        except ValueError as error:  # Such as a number of thousands of digits.
+            problem = f"it cannot be read ({error})"
+        raise ConfigError(printable(f"{file}: {problem}"))
+
+    @property
+    def folder(self) -> Path:
+        return self.file.absolute().parent
+
+    def allow_only(self, keys: Iterable[str]) -> None:
+        known = list(keys)
+        for key, value in self.values.items():
+            if key not in known:
+                remedy = suggest(key, known, "keys")
+                self.fail(key, value, f"there is no such key; {remedy}")
+
+    def read_settings(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Allow only these, and look up those from the environment. Returns a copy of them."""
+        self.allow_only(keys)
+        for key, value in self.values.items():
+            if is_reference(key, value):
+                try:
+                    variable = look_up(key, value)
+                except ValueError as error:
+                    self.fail(key, ..., str(error))
+                self.values[key] = variable.value
+                if variable.is_set:
+                    self._variables[key] = variable
+        return dict(self.values)
+
+    def take_table(self, key: str) -> Table:
+        return Table(self.file, self.path_of(key), self.values.pop(key, {}))
+
+    def take_tables(self, key: str) -> dict[str, Table]:
+        """The tables `[key.NAME]`, by name."""
+        group = self.take_table(key)
+        for name, value in group.values.items():
+            if not isinstance(value, dict):
+                group.fail(name, value, f"put it in a table with a name, as in [{key}.NAME]")
+        return {name: group.take_table(name) for name in list(group.values)}
+
+    def take_list(self, key: str, example: str) -> list[Any]:
+        value = self.values.pop(key, [])
+        if not isinstance(value, list):
+            self.fail(key, value, f"it must be a list, such as {example}")
+        return value
+
+    def imported(self, key: str, reference: object) -> Any:
+        try:
+            return import_reference(reference, self.folder)
+        except ValueError as error:
+            self.fail(key, reference, str(error), error.__cause__)
+
+    @contextlib.contextmanager
+    def placing_errors(self, **as_written: object) -> Iterator[None]:
+        """Turn an `InvalidSetting` into a `ConfigError` that shows the value as written."""
+        try:
+            yield
+        except InvalidSetting as error:
+            value = (self.values | as_written).get(error.name, error.value)
+            self.fail(error.name, value, error.problem)
+
+    def path_of(self, key: str) -> str:
+        if key and not re.fullmatch(r"[\w-]+", key):
+            key = json.dumps(key, ensure_ascii=False)
+        return ".".join(filter(None, (self.path, key)))
+
+    def fail(
+        self, key: str, value: object, problem: str, cause: BaseException | None = None
+    ) -> NoReturn:
+        subject = one_line(self.path_of(key))
+        if (variable := self._variables.get(key)) is not None:
+            subject += f" = {variable}"
+            if variable.may_be_secret and key != "store":  # Whose problems quote no secret.
+                problem, cause = "its value does not fit, and may be a secret; check it", None
+            elif value is not ...:
+                subject += f", which is {safe_repr(value)}"
+        elif value is not ...:
+            subject += f" = {safe_repr(value)}"
+        raise ConfigError(printable(f"{self.file}: {subject}: {problem}")) from cause
+
+
+def _quoted_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """As a `repr`, which shows a no-break space or another character that hides in an editor."""
+    place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+    if place is None:
+        return ""
+    line = text.split("\n")[int(place[1]) - 1]
+    may_hold_a_password = re.search(r"(?i)://.*@|password", line)
+    return "" if may_hold_a_password else f"; the line is {safe_repr(line)}"
+
+
+def _parse(text: str) -> dict[str, Any]:
+    """Raises `RecursionError` if it is nested too deep."""
+    if _TOO_DEEP_A_KEY.search(text):  # Over such a key, tomllib takes quadratic time and memory.
+        raise RecursionError
+    _check_nesting(values := tomllib.loads(text))
+    return values
+
+
+def _check_nesting(value: object, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise RecursionError
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_nesting(each, depth + 1)
+
+
+# What a config file declares. It is checked whole before anything starts.
 
 
 def load(path: str | os.PathLike[str], store: Any = ..., is_reload: bool = False) -> Config:

@@ -6,7 +6,7 @@ Both names are made at their first use, since Django imports this before its app
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tasc.settings.options import missing_extra
+from tasc.options import missing_extra
 
 try:
     importlib.import_module("django")
@@ -14,12 +14,12 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"tasc.django: {missing_extra('django', 'Django')}") from error
 
 if TYPE_CHECKING:
-    from tasc.django.backend import Backend
     from tasc.django.project import rt
+    from tasc.django.queues import Backend
 
 __all__ = ["Backend", "rt"]
 
-_MODULES = {"Backend": "tasc.django.backend", "rt": "tasc.django.project"}
+_MODULES = {"Backend": "tasc.django.queues", "rt": "tasc.django.project"}
 
 
 def __getattr__(name: str) -> Any:

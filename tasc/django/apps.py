@@ -13,6 +13,6 @@ class TascConfig(AppConfig):
         __import__("tasc.django.project")  # So that a wrong setting is an error at once.
         autodiscover_modules("tasks")
         if django.VERSION >= (6,):
-            from tasc.django.backend import serve_queues
+            from tasc.django.queues import serve_queues
 
             serve_queues()

@@ -7,6 +7,7 @@ Each job has its id already, so a second hand-over changes nothing.
 
 import functools
 import json
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,14 +16,17 @@ from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, OperationalError, connections, transaction
 
-from tasc.django import settings
-from tasc.durable import ids
-from tasc.durable.drafts import Draft, NewJob
-from tasc.durable.store import JobStore
+from supervisors import Actor, Child
+from tasc.django.databases import is_the_store
+from tasc.durable.job_store import JobStore
+from tasc.durable.rows import Draft, NewJob, made_at
+from tasc.engine.engine import Engine
 from tasc.errors import StoreError
-from tasc.jobs.transaction import Parcel, Transactions
+from tasc.jobs.settings import Parcel, Transactions
 from tasc.log import log
-from tasc.settings.store_url import StoreUrl
+from tasc.options import StoreUrl
+
+# Makes queued jobs part of Django's open transactions.
 
 ROLLED_BACK_AFTER_SECONDS = 86400
 """Of transactions on several databases, one that has not committed by then never will."""
@@ -47,7 +51,7 @@ class DjangoTransactions(Transactions):
 
     def connection_to(self, store: StoreUrl) -> object:
         match _open_connections():
-            case [only] if settings.is_the_store(only, store):
+            case [only] if is_the_store(only, store):
                 return only
         return None
 
@@ -189,7 +193,7 @@ def aliases_with_outbox(store: StoreUrl) -> Iterator[str]:
     """Those in which it may be used, whether or not they have been migrated."""
     every = connections.all()
     for connection in every:
-        is_never_used = len(every) == 1 and settings.is_the_store(connection, store)
+        is_never_used = len(every) == 1 and is_the_store(connection, store)
         if not (_is_mirror(connection) or is_never_used or connection.vendor == "unknown"):
             yield connection.alias
 
@@ -233,14 +237,14 @@ def _move(row: Any, alias: str, store: JobStore) -> None:
             return
         store.add(draft, may_be_there=True)
         _remove(row.id, aliases)
-    elif time.time() - ids.made_at(row.id) > ROLLED_BACK_AFTER_SECONDS:
+    elif time.time() - made_at(row.id) > ROLLED_BACK_AFTER_SECONDS:
         _remove(row.id, [alias])
 
 
 def find(id: str, store: JobStore) -> NewJob | None:
     """A job that the store's own connections cannot see yet, but this thread's can."""
     for connection in _open_connections():
-        if settings.is_the_store(connection, store.url):
+        if is_the_store(connection, store.url):
             with connection.cursor() as cursor:
                 cursor.execute(_UNCOMMITTED_JOB, [id])
                 for pool, handler, args, priority in cursor.fetchall():
@@ -250,3 +254,61 @@ def find(id: str, store: JobStore) -> NewJob | None:
             for row in _rows_in(alias).filter(id=id):
                 return Draft.from_text(store.topic, row.body).jobs[0]
     return None
+
+
+# What a node of a Django project sees to each second, on a thread with its own connections.
+
+ROUND_SECONDS = 1.0
+
+chores: list[Callable[[], object]] = []
+"""What it does besides emptying the outboxes."""
+
+
+class Courier:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._is_closed = threading.Event()
+        self._failing: set[object] = set()
+        self._overdue: dict[str, set[str]] = {}
+        self._thread = threading.Thread(target=self._serve, name="tasc-outbox", daemon=True)
+
+    def child_spec(self) -> Child:
+        self._thread.start()
+        return Child("outbox", CourierNode)
+
+    def close(self) -> None:
+        self._is_closed.set()
+
+    def _serve(self) -> None:
+        while not self._is_closed.is_set() and not self._engine.is_stopping:
+            self._make_round()
+            self._is_closed.wait(ROUND_SECONDS)
+        connections.close_all()
+
+    def _make_round(self) -> None:
+        for alias in aliases_with_outbox(self._engine.stored().jobs.url):
+            self._try(alias, functools.partial(self._move_jobs, alias))
+        for chore in chores:
+            self._try(chore, chore)
+
+    def _move_jobs(self, alias: str) -> None:
+        store, namespace = self._engine.stored().jobs, self._engine.settings.namespace
+        overdue = self._overdue.get(alias, set())
+        self._overdue[alias] = move_jobs(alias, namespace, store, overdue)
+
+    def _try(self, subject: object, work: Callable[[], object]) -> None:
+        """It logs only the first failure of an outage."""
+        try:
+            work()
+            self._failing.discard(subject)
+        except Exception as error:
+            if subject not in self._failing:
+                log.error("outbox_failed", error=error, exc_info=error)
+            self._failing.add(subject)
+            connections.close_all()
+
+
+class CourierNode(Actor):
+    """Its place in the tree."""
+
+    registered = False

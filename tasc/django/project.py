@@ -10,15 +10,15 @@ import django.conf
 from django.core.exceptions import ImproperlyConfigured
 
 from supervisors import Clock
-from tasc.config.declared import Config
-from tasc.console import sockets
-from tasc.django import databases, outbox, settings
-from tasc.django.courier import Courier
+from tasc.config.declarations import Config
+from tasc.console.control import keep_to_project
+from tasc.django import databases, outbox
+from tasc.django.databases import is_under_test, runtime_arguments, scheduler_defaults
+from tasc.django.outbox import Courier
 from tasc.errors import InvalidSetting
 from tasc.launcher import Launcher
+from tasc.options import RuntimeSettings, read_url
 from tasc.runtime import Runtime
-from tasc.settings.runtime import RuntimeSettings
-from tasc.settings.store_url import read_url
 
 
 class ProjectRuntime(Runtime):
@@ -26,7 +26,7 @@ class ProjectRuntime(Runtime):
 
     @property
     def _launcher(self) -> Launcher:
-        return self._stand_in or (self._for_tests if settings.is_under_test() else self._own)
+        return self._stand_in or (self._for_tests if is_under_test() else self._own)
 
     @functools.cached_property
     def _for_tests(self) -> Launcher:
@@ -38,13 +38,13 @@ class ProjectRuntime(Runtime):
     def _declare(self, config: Config, clock: Clock | None) -> None:
         super()._declare(config, clock)
         store, namespace = config.runtime.store, config.runtime.namespace
-        sockets.keep_to_project(f"{store or django.conf.settings.SETTINGS_MODULE} {namespace}")
+        keep_to_project(f"{store or django.conf.settings.SETTINGS_MODULE} {namespace}")
         transactions = outbox.DjangoTransactions(namespace)
         services = [Courier] if store else []
         self._own = dataclasses.replace(self._own, transactions=transactions, new_services=services)
 
     def _with_defaults(self, given: Mapping[str, object]) -> Mapping[str, object]:
-        return {**settings.scheduler_defaults(given), **given}
+        return {**scheduler_defaults(given), **given}
 
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
@@ -53,6 +53,6 @@ class ProjectRuntime(Runtime):
 
 
 try:
-    rt: Runtime = ProjectRuntime(**settings.read())
+    rt: Runtime = ProjectRuntime(**runtime_arguments())
 except InvalidSetting as error:
     raise ImproperlyConfigured(f"the setting TASC: {error}") from None

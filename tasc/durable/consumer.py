@@ -5,24 +5,195 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from supervisors.lowlevel import Throttle, Waiters, block, wake_all
-from tasc.durable import outcomes, values
-from tasc.durable.ids import read_id
-from tasc.durable.outcomes import Claim, Effect, Outcome, Unreadable
-from tasc.durable.store import JobStore
+from tasc import names
+from tasc.durable.job_store import JobStore
+from tasc.durable.rows import (
+    Unreadable,
+    read_args,
+    read_job_id,
+    read_options,
+    read_result,
+    read_slots,
+    unstorable_because,
+    write_error,
+    write_result,
+)
 from tasc.errors import BadResult
-from tasc.execution.call import UNFINISHED
+from tasc.execution.call import UNFINISHED, Call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
 from tasc.jobs.attempt import Attempt
-from tasc.jobs.handlers import check_fit
-from tasc.jobs.lifecycle import ENDS, ERROR, RETRYING, UNDO_FAILED, JobStatus
-from tasc.jobs.next_attempt import leaves_doubt
-from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, PoolSpec
+from tasc.jobs.lifecycle import (
+    ENDS,
+    ERROR,
+    RESCHEDULE,
+    RETRYING,
+    SUCCESS,
+    UNDO_FAILED,
+    UNDONE,
+    JobStatus,
+    after_failed_undo,
+    after_failure,
+    leaves_doubt,
+)
+from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, JobSettings, PoolSpec, check_fit
 from tasc.log import log
-from tasc.settings import names
+
+# A job that this node has claimed, and what the store is told of its attempt.
+#
+# Nothing here reads a clock or takes a lock. The rows are those of `tasc.durable.node_sql`.
+
+MAX_UNREADABLE_WAIT = 60.0
+MIN_RESCHEDULE = 0.001
+"""With no wait at all, a manual clock would never get past a job that always reschedules."""
+NO_GROUP = -1
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """The first fields are a row of `READ_CLAIMED`."""
+
+    id: str
+    token: int
+    """The value of the column `claim` under which this attempt runs."""
+    pool: str
+    name: str
+    attempts: int
+    first_due: float
+    is_suspect: int
+    undo: int
+    """As in the table, or `NO_GROUP`."""
+    retention: float | None
+    options: str | None
+    args: str | None
+    takes: str | None
+    own_outcome: str | None
+    own_result: str | None
+    owner: Any = None
+    """Its `Consumer`."""
+    settings: JobSettings = JobSettings()  # noqa: RUF009  # It is frozen.
+    results: dict[str, str | None] | None = None
+    """Of the jobs among its arguments."""
+    call: Call | None = None
+    error: BaseException | None = None
+    is_cut_off: bool = False
+
+    @property
+    def is_undo(self) -> bool:
+        return self.own_outcome is not None
+
+    @property
+    def may_need_undo(self) -> bool:
+        return self.undo > 0 and self.own_outcome is None
+
+    def begin(self, owner: object, results: dict[str, str | None]) -> None:
+        self.owner, self.results = owner, results
+        self.attempts -= 1  # The store counts the attempt that is about to be made.
+
+    def use(self, settings: JobSettings) -> None:
+        self.settings = settings
+
+    def make(self, call: Call) -> Call:
+        self.call = call
+        return call
+
+    def cut_off(self) -> None:
+        self.is_cut_off = True
+
+
+class Effect(NamedTuple):
+    """What is known of an attempt that is over. It counts even if the attempt's claim is gone."""
+
+    id: str
+    claim: int
+    result: str | None
+    doubt: int
+
+
+class Report(NamedTuple):
+    """A row of `REPORT_OTHER`."""
+
+    id: str
+    claim: int
+    status: JobStatus
+    delay: float = 0.0
+    refunded_attempts: int = 0
+    error: str | None = None
+    doubt: int = 0
+    late_return_wait: float | None = None
+    """Given if the attempt may still be running."""
+
+
+class Outcome(NamedTuple):
+    claim: Claim | None
+    status: JobStatus
+    row: tuple[Any, ...]
+    effect: Effect | None = None
+    size: int = 0
+
+
+def success_of(claim: Claim, result: str, keep: float) -> Outcome:
+    if claim.own_outcome is not None:
+        return _other(claim, UNDONE)
+    kept = max(keep, claim.retention or 0) if claim.undo == NO_GROUP else None
+    effect = Effect(claim.id, claim.token, result, 0) if claim.undo > 0 else None
+    return Outcome(claim, SUCCESS, (claim.id, claim.token, result, kept), effect, len(result))
+
+
+def failure_of(claim: Claim, error: BaseException, has_begun: bool, is_abandoned: bool) -> Outcome:
+    settings = claim.settings
+    decide = after_failed_undo if claim.is_undo else after_failure
+    status, delay = decide(settings, error, claim.attempts + 1)
+    if status is RESCHEDULE:
+        return rescheduling_of(claim, delay)
+    matters = has_begun and claim.may_need_undo
+    doubt = matters and not is_abandoned and leaves_doubt(settings, error)
+    wait = settings.late_return_timeout if matters and is_abandoned else None
+    return _other(claim, status, delay, False, write_error(error), doubt, wait, not is_abandoned)
+
+
+def rescheduling_of(claim: Claim, delay: float) -> Outcome:
+    return _other(claim, RESCHEDULE, max(delay, MIN_RESCHEDULE), is_refunded=True)
+
+
+def putting_back(claim: Claim, error: Unreadable) -> Outcome:
+    wait = min(2.0 ** min(claim.token // 2, 10), MAX_UNREADABLE_WAIT)  # A try adds 2 to the token.
+    return _other(claim, RESCHEDULE, wait, True, write_error(error.with_traceback(None)))
+
+
+def release_of(claim: Claim, has_begun: bool, is_over: bool) -> Outcome:
+    """The node is stopping or has lost the claim, which is no fault of the job's."""
+    may_still_act = has_begun and not is_over and claim.may_need_undo
+    wait = claim.settings.late_return_timeout if may_still_act else None
+    return _other(claim, RETRYING, 0.0, True, None, has_begun, wait, is_over)
+
+
+def never_received(id: str, token: int) -> Outcome:
+    """For a claim that was committed, though the answer did not reach this node."""
+    return Outcome(None, RETRYING, Report(id, token, RETRYING, refunded_attempts=1))
+
+
+def _other(
+    claim: Claim,
+    status: JobStatus,
+    delay: float = 0.0,
+    is_refunded: bool = False,
+    error: str | None = None,
+    doubt: bool = False,
+    late_return_wait: float | None = None,
+    is_over: bool = True,
+) -> Outcome:
+    id, token = claim.id, claim.token
+    row = Report(id, token, status, delay, int(is_refunded), error, int(doubt), late_return_wait)
+    effect = Effect(id, token, None, int(doubt)) if is_over and claim.may_need_undo else None
+    return Outcome(claim, status, row, effect, len(error or ""))
+
+
+# Calls the jobs that the runner has claimed for one pool, and reports what became of them.
 
 KEPT_SETTINGS = 256
 
@@ -53,7 +224,7 @@ class Consumer:
         self.max_lost = MAX_LOST if settings.max_lost is None else settings.max_lost
         self._report, self._codec, self._handlers = report, terms.codec, terms.handlers
         self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
-            functools.partial(values.read_options, defaults=spec.plain_job, handlers=terms.handlers)
+            functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
         )
 
     def log(self, level: int, event: str, id: str, name: str, **fields: object) -> None:
@@ -88,7 +259,7 @@ class Consumer:
         claim.begin(self, results)
         self.held[claim.id] = claim
         if self._is_cut_off:
-            self._report(outcomes.released(claim, has_begun=False, is_over=True))
+            self._report(release_of(claim, has_begun=False, is_over=True))
             return
         try:
             claim.use(self._settings_of(claim.options))
@@ -132,7 +303,7 @@ class Consumer:
             self.cut_off(claim)
             self.forget(claim, None)
         extra = ((id, token) for id, token in in_store.items() if id not in self.held)
-        return [outcomes.never_received(*each) for each in extra]
+        return [never_received(*each) for each in extra]
 
     # For a stop
 
@@ -172,15 +343,15 @@ class Consumer:
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         claim: Claim = call.job
         if error is None and call.has_begun and not call.abandoned:
-            self._report(outcomes.succeeded(claim, self._result_of(call), self.keep))
+            self._report(success_of(claim, self._result_of(call), self.keep))
         elif isinstance(error, Unreadable) and not call.has_begun:
             self._put_back(claim, error)
         elif error is not None and error is not UNFINISHED:
             self._fail(call, error)
         elif claim.is_cut_off:
-            self._report(outcomes.released(claim, call.has_begun, not call.abandoned))
+            self._report(release_of(claim, call.has_begun, not call.abandoned))
         elif call.value:  # `reschedule_if` said yes.
-            self._report(outcomes.rescheduled(claim, claim.settings.first_wait))
+            self._report(rescheduling_of(claim, claim.settings.first_wait))
         else:  # An async `reschedule_if` said no on the event loop, and the job needs a worker.
             self.executor.submit(claim.make(Attempt(claim, asks=False)))
 
@@ -192,20 +363,20 @@ class Consumer:
 
     def _work_of(self, claim: Claim, function: Any = None) -> Any:
         function = function or self._handlers.find(claim.name)
-        args, kwargs = values.read_args(self._codec, claim.args)
+        args, kwargs = read_args(self._codec, claim.args)
         check_fit(function, len(args), kwargs)  # Newer or older code may have queued it.
-        for slot, id in values.read_slots(claim.takes) if claim.takes else ():
+        for slot, id in read_slots(claim.takes) if claim.takes else ():
             if (result := (claim.results or {}).get(id)) is None:
                 raise BadResult(f"it takes the result of job {id}, which has been purged")
             arguments: Any = kwargs if isinstance(slot, str) else args
-            arguments[slot] = values.read_result(self._codec, result)
+            arguments[slot] = read_result(self._codec, result)
         return function, args, kwargs
 
     def _undo_of(self, claim: Claim) -> Any:
         undo, undo_unknown = claim.settings.undo, claim.settings.undo_unknown
         result = claim.own_result
-        if result and undo and not (undo_unknown and values.unstorable_because(result)):
-            return undo, [values.read_result(self._codec, result)], {}
+        if result and undo and not (undo_unknown and unstorable_because(result)):
+            return undo, [read_result(self._codec, result)], {}
         if undo_unknown is None:
             raise ValueError("it is damaged (it has no undo)")
         return self._work_of(claim, undo_unknown)
@@ -213,19 +384,19 @@ class Consumer:
     def _result_of(self, call: Attempt) -> str:
         if call.value is None or call.is_undo:
             return "null"
-        result = values.write_result(self._codec, call.value)
-        if (why := values.unstorable_because(result)) is not None:
+        result = write_result(self._codec, call.value)
+        if (why := unstorable_because(result)) is not None:
             self.log(logging.ERROR, "job_result_not_stored", call.job.id, call.job.name, error=why)
         return result
 
     def _put_back(self, claim: Claim, error: Unreadable) -> None:
         self.log(logging.WARNING, "job_unreadable", claim.id, claim.name, error=str(error))
-        self._report(outcomes.unreadable(claim, error))
+        self._report(putting_back(claim, error))
 
     def _fail(self, call: Attempt, error: BaseException) -> None:
         claim: Claim = call.job
         claim.error = error
-        outcome = outcomes.failed(claim, error, call.has_begun, call.abandoned)
+        outcome = failure_of(claim, error, call.has_begun, call.abandoned)
         if outcome.status is RETRYING:
             event = "undo_attempt_failed" if call.is_undo else "job_attempt_failed"
             self.log(logging.WARNING, event, claim.id, claim.name, attempt=call.number, error=error)
@@ -242,7 +413,5 @@ def results_needed(claims: Iterable[Claim]) -> list[list[str]]:
     for claim in claims:
         if claim.takes is not None:
             with contextlib.suppress(ValueError):  # Its attempt will find it unreadable.
-                needed.update(
-                    filter(None, (read_id(id) for _, id in values.read_slots(claim.takes)))
-                )
+                needed.update(filter(None, (read_job_id(id) for _, id in read_slots(claim.takes))))
     return [[id] for id in needed]

@@ -1,17 +1,235 @@
-"""A job or a group, as it was read from the store."""
+"""Jobs as rows: their ids, their values as text, and the rows that are written and read."""
 
 import contextlib
+import itertools
+import math
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import secrets
+import time
+import uuid
+from collections import ChainMap
+from collections.abc import Container, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from supervisors.lowlevel import summary
-from tasc.durable.values import given_options, read_error
-from tasc.jobs.lifecycle import CANCELLED, QUEUED, UNDO_FAILED, UNDOING, UNDONE, JobStatus
-from tasc.jobs.settings import LATE_RETURN_TIMEOUT
-from tasc.jobs.state import KEPT_STEPS
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from supervisors.lowlevel import after_fork, printable, summary
+from tasc import options
+from tasc.errors import (
+    BadResult,
+    InvalidSetting,
+    RemoteError,
+    StoreError,
+    Stuck,
+    TimedOut,
+    WorkerDied,
+)
+from tasc.execution import hooks
+from tasc.jobs.attempt import running_job_id
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import (
+    CANCELLED,
+    KEPT_STEPS,
+    QUEUED,
+    UNDO_FAILED,
+    UNDOING,
+    UNDONE,
+    JobStatus,
+    NoRetry,
+)
+from tasc.jobs.pool import JobRequest, check_arguments, listed
+from tasc.jobs.settings import (
+    FUNCTION_OPTIONS,
+    LATE_RETURN_TIMEOUT,
+    DurableSettings,
+    GroupSettings,
+    Handlers,
+    JobSettings,
+    check_fit,
+    misfit,
+    values_of,
+)
 from tasc.jobs.views import JobSummary
-from tasc.settings.durations import to_seconds
+from tasc.names import dotted_path
+from tasc.options import to_seconds
+from tasc.values.codec import Codec, to_text
+from tasc.values.showing import key_part
+
+# The ids of stored jobs: UUIDs of version 7, which rise with time and within each process.
+
+LOWEST_ID, HIGHEST_ID = str(uuid.UUID(int=0)), str(uuid.UUID(int=2**128 - 1))
+
+
+class _Ids:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        digits = secrets.token_hex(4)
+        self._process = f"7{digits[:3]}-{secrets.choice('89ab')}{digits[3:6]}-{digits[6:]}"
+        self._counter = itertools.count(secrets.randbits(39))
+        self._latest = 0, ""
+
+    def new(self) -> str:
+        now, (then, start) = time.time_ns() // 1_000_000, self._latest
+        if now > then:
+            start = f"{now >> 16:08x}-{now & 0xFFFF:04x}-{self._process}"
+            self._latest = now, start
+        return f"{start}{next(self._counter):010x}"
+
+
+def made_at(id: str) -> float:
+    """The wall time, to the millisecond."""
+    return int(id[:8] + id[9:13], 16) / 1000
+
+
+def read_job_id(value: object) -> str | None:
+    """The id as a store spells it, if it is one."""
+    try:
+        return str(uuid.UUID(str(value).strip()))
+    except ValueError:
+        return None
+
+
+_ids = _Ids()
+new_id = _ids.new
+after_fork(_ids.reset)
+
+
+# A job's options, arguments, result and errors as text. This is part of the store's format.
+#
+# Each reader raises `ValueError` with the cause, and the remedy if there is one.
+
+MAX_ERROR_TEXT = 20_000
+
+_UNSTORABLE = "!"
+"""What a result starts with that holds only the reason why it could not be stored."""
+_OWN_ERRORS = {
+    f"tasc.{kind.__name__}": kind for kind in (BadResult, NoRetry, Stuck, TimedOut, WorkerDied)
+}
+
+Slots = list[tuple[int | str, str]]
+"""The positions and keywords of the arguments that stand for results, each with its job's id."""
+
+
+class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """Those that were given and have no column. The rest come from the pool that runs the job."""
+
+    retries: int | UnsetType = UNSET
+    retry_on: tuple[str, ...] | UnsetType = UNSET
+    backoff: float | UnsetType | None = UNSET
+    max_backoff: float | UnsetType | None = UNSET
+    timeout: float | UnsetType | None = UNSET
+    undo_retries: int | UnsetType | None = UNSET
+    doubt_on: tuple[str, ...] | UnsetType | None = UNSET
+    undo: str | UnsetType = UNSET
+    undo_unknown: str | UnsetType = UNSET
+    reschedule_if: str | UnsetType = UNSET
+    trace: dict[str, str] | UnsetType = UNSET
+
+
+_decode = msgspec.json.Decoder().decode
+
+
+def _read(text: str, kind: Any) -> Any:
+    try:
+        return _decode(text) if kind is Any else msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError, TypeError) as error:
+        raise ValueError(f"it is damaged, or from a later tasc ({error})") from None
+
+
+def write_options(settings: JobSettings, given: Sequence[str], names: dict[str, str]) -> str | None:
+    """`names` are those of the handlers among the options."""
+    stored: dict[str, object] = {**names}
+    if hooks.read_trace is not None and (trace := hooks.read_trace()):
+        stored["trace"] = trace
+    for option in set(given).intersection(StoredOptions.__struct_fields__):
+        value = getattr(settings, option)
+        if isinstance(value, tuple):
+            value = [dotted_path(kind) for kind in value]
+        stored[option] = None if value == math.inf else value
+    return to_text(dict(sorted(stored.items()))) if stored else None
+
+
+def given_options(text: str | None) -> dict[str, Any]:
+    given = {} if text is None else msgspec.structs.asdict(_read(text, StoredOptions))
+    return {option: value for option, value in given.items() if value is not UNSET}
+
+
+def read_options(text: str | None, defaults: JobSettings, handlers: Handlers) -> JobSettings:
+    given = given_options(text)
+    given |= {option: handlers.find(given[option]) for option in given.keys() & FUNCTION_OPTIONS}
+    values = values_of(defaults) | given
+    # A client cannot check its half of these two against the pool's half.
+    if values["max_backoff"] is not None and values["backoff"] is not None:
+        values["max_backoff"] = max(values["max_backoff"], values["backoff"])
+    return DurableSettings(**values)
+
+
+def write_args(codec: Codec, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str | None:
+    if not kwargs:
+        packed = [codec.pack(args[0])] if len(args) == 1 else codec.pack([*args])
+        return to_text([packed]) if args else None
+    return to_text(codec.pack([[*args], {**kwargs}]))
+
+
+def read_args(codec: Codec, text: str | None) -> tuple[list[Any], dict[str, Any]]:
+    match [[]] if text is None else codec.unpack(_read(text, Any)):
+        case [list() as args]:
+            return args, {}
+        case [list() as args, dict() as kwargs]:
+            return args, kwargs
+    raise ValueError("it is damaged (these are no arguments)")
+
+
+def read_slots(text: str | None) -> Slots:
+    slots: Slots = [] if text is None else _read(text, Slots)
+    return slots
+
+
+def write_result(codec: Codec, value: object) -> str:
+    """A result that cannot be stored becomes a note, which `unstorable_because` finds."""
+    try:
+        return "null" if value is None else to_text(codec.pack(value, takes_any=True))
+    except Exception as error:  # A field may raise, or a thread may change the value meanwhile.
+        return _UNSTORABLE + printable(str(error) if type(error) is ValueError else summary(error))
+
+
+def unstorable_because(result: str) -> str | None:
+    return result[1:] if result.startswith(_UNSTORABLE) else None
+
+
+def read_result(codec: Codec, text: str) -> Any:
+    """Raises `BadResult` too."""
+    if (why := unstorable_because(text)) is not None:
+        raise BadResult(f"the job succeeded, but its result could not be stored: {why}")
+    return codec.unpack(_read(text, Any))
+
+
+def write_error(error: BaseException) -> str:
+    remote, own = RemoteError.of(error), f"tasc.{type(error).__name__}"
+    name = own if _OWN_ERRORS.get(own) is type(error) else remote.type_name
+    parts = name, remote.text[:MAX_ERROR_TEXT], remote.traceback[-MAX_ERROR_TEXT:]
+    return to_text([printable(part) for part in parts])
+
+
+def read_error(text: str) -> BaseException:
+    """One of tasc's own errors, or else a `RemoteError`. It never raises."""
+    try:
+        name, message, traceback = _read(text, tuple[str, str, str])
+    except ValueError as error:
+        return RemoteError("an error that cannot be read", str(error), "")
+    if name not in _OWN_ERRORS:
+        return RemoteError(name, message, traceback)
+    own = _OWN_ERRORS[name](message)
+    if traceback.count("\n") > 1:
+        own.add_note(traceback.rstrip())
+    return own
+
+
+# A job or a group, as it was read from the store.
 
 GROUP_NAME = "(group)"
 
@@ -100,3 +318,266 @@ class JobRow(NamedTuple):
 
 def error_in_words(stored: str) -> str:
     return summary(read_error(stored)).removeprefix("RemoteError: ")
+
+
+# Turning the arguments of `queue` into rows, which are stored together or not at all.
+
+NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
+"""The values of the column `undo`."""
+MUST_END, MUST_SUCCEED, MUST_HAVE_SUCCEEDED = range(3)
+"""Of an edge's parent. The last was surely stored, so if it is missing it has been purged."""
+_ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
+_NO_OPTIONS = JobSettings()
+
+
+class PoolTerms(NamedTuple):
+    """What this process knows of a pool. A client knows no handlers and no defaults."""
+
+    name: str
+    codec: Codec
+    handlers: Handlers
+    defaults: dict[str, object]
+
+
+@runtime_checkable
+class Dependency(Protocol):
+    """A stored job or group."""
+
+    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
+        """Raises `ValueError` unless it is in this store, or among those about to be."""
+
+    def is_known_success(self) -> bool: ...
+    def was_committed(self) -> bool: ...
+
+
+class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """The order of the fields is that of `tasc.durable.client_sql`."""
+
+    key_holder: str | None
+    id: str
+    pool: str
+    handler: str | None
+    args: str | None = None
+    status: str | None = None
+    """Given only if settling must look at it first."""
+    delay: float | None = None
+    at: float | None = None
+    priority: int = 0
+    deadline: float | None = None
+    retention: float | None = None
+    options: str | None = None
+    takes: str | None = None
+    group: str | None = None
+    on_error: str | None = None
+    undo: int = 0
+
+
+class WantedKey(NamedTuple):
+    """The order of the fields is that of `tasc.durable.client_sql`."""
+
+    pool: str
+    key: str
+    function: str
+    """The last word of its function's name. A group has none."""
+    module: str
+    """The rest of that name, if it is known."""
+    job: str
+    predecessor: str | None = None
+    """The job that is queueing this one. If that holds the key, it hands it on."""
+
+
+class _Posted(msgspec.Struct, forbid_unknown_fields=True):
+    """A draft in an outbox. This is part of the store's format."""
+
+    jobs: list[NewJob]
+    edges: list[tuple[str | None, str, str, int]]
+    keys: list[WantedKey]
+
+
+@dataclass(slots=True, eq=False)
+class Draft:
+    topic: object
+    """Which store and namespace it is for."""
+    jobs: list[NewJob] = field(default_factory=list)
+    edges: list[tuple[str | None, str, str, int]] = field(default_factory=list)
+    """The holder of the key, the parent, the child, and what the parent must do."""
+    keys: list[WantedKey] = field(default_factory=list)
+    nameable: MutableMapping[str, None] = field(default_factory=dict)
+    """The jobs that a later one may depend on, since they are sure to be stored if it is."""
+
+    def to_text(self) -> str:
+        return to_text(_Posted(self.jobs, self.edges, self.keys))
+
+    @classmethod
+    def from_text(cls, topic: object, text: str) -> "Draft":
+        """Raises `ValueError`."""
+        try:
+            posted = msgspec.json.decode(text, type=_Posted)
+        except msgspec.DecodeError as error:
+            raise ValueError(f"it is damaged, or from a later tasc ({error})") from None
+        return cls(topic, posted.jobs, posted.edges, posted.keys)
+
+    def inside(self, outer: "Draft") -> None:
+        """This draft will be absorbed by that one."""
+        self.nameable = ChainMap({}, outer.nameable)
+
+    def add_group(self, pool: PoolTerms, settings: GroupSettings) -> NewJob:
+        id = new_id()
+        holder = None
+        if settings.key is not None:
+            key = stored_key(pool, "group", settings.key)
+            holder = self._want(WantedKey(pool.name, key, "", "", id))
+        group = NewJob(
+            *(holder, id, pool.name, None, None, "open"),
+            retention=settings.retention,
+            group=id,
+            on_error=settings.on_error,
+        )
+        self.jobs.append(group)
+        return group
+
+    def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
+        """A job with no options, whose arguments are passed untouched."""
+        handler = options.read_one("function", function, pool.handlers.name_of)
+        stored = _read_options(pool, {})[1]
+        packed = _pack(pool, function, args, kwargs)
+        job = NewJob(None, new_id(), pool.name, handler, packed, options=stored)
+        self.jobs.append(job)
+        self.nameable[job.id] = None
+        return job
+
+    def add_job(self, pool: PoolTerms, request: JobRequest, group: NewJob | None = None) -> NewJob:
+        """Raises `InvalidSetting`, having added nothing."""
+        function, args, kwargs, after, after_done, given = request
+        check_arguments(args, kwargs)
+        arguments = {**dict(enumerate(args)), **(kwargs or {})}
+        passed = {slot: each for slot, each in arguments.items() if isinstance(each, Job)}
+        if not (given or passed or group) and after is None and after_done is None:
+            return self.add_call(pool, function, args, kwargs)
+        handler = options.read_one("function", function, pool.handlers.name_of)
+        settings, stored_options, undo = _read_options(pool, given)
+        needs = dict.fromkeys(self._needs("after_done", after_done), MUST_END)
+        needs |= self._needs("after", after) | self._needs("args", [*passed.values()])
+        slots = [(slot, job.id) for slot, job in passed.items()]
+        if passed:
+            args = [None if slot in passed else each for slot, each in enumerate(args)]
+            kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
+        if callable(unknown := given.get("undo_unknown")) and (
+            problem := misfit(unknown, len(args), kwargs or ())
+        ):
+            remedy = f"have it take the job's own arguments ({problem})"
+            raise InvalidSetting("undo_unknown", unknown, remedy)
+        packed, id = _pack(pool, function, args, kwargs), new_id()
+        holder = self._want_key(pool, handler, settings, id) if group is None else group.key_holder
+        job = NewJob(
+            *(holder, id, pool.name, handler, packed, "queued" if needs else None),
+            *(settings.delay, settings.at, settings.priority, settings.deadline),
+            retention=settings.retention,
+            options=stored_options,
+            takes=to_text(slots) if slots else None,
+            group=None if group is None else group.id,
+            undo=undo if group is not None and group.on_error == "undo" else NO_UNDO,
+        )
+        self.jobs.append(job)
+        self.edges += [(holder, parent, id, must) for parent, must in needs.items()]
+        if holder is None or group is not None:
+            self.nameable[id] = None
+        return job
+
+    def absorb(self, other: "Draft") -> None:
+        self.jobs += other.jobs
+        self.edges += other.edges
+        self.keys += other.keys
+        self.nameable.update((job.id, None) for job in other.jobs if job.key_holder is None)
+
+    def key_rows(self) -> list[tuple[object, ...]]:
+        """Each wanted key, and then 1 if a namesake of its function wants it first."""
+        rows: list[tuple[object, ...]] = []
+        first_modules: dict[tuple[str, str, str], str] = {}
+        # Sorted, or two batches could each hold a key that the other waits for.
+        for wanted in sorted(self.keys, key=lambda each: (each.pool, each.key, each.function)):
+            first = first_modules.setdefault(wanted[:3], wanted.module)
+            has_rival = bool(first) and wanted.module not in ("", first)
+            rows.append((*wanted, int(has_rival)))
+        return rows
+
+    def job_batches(self) -> Iterator[list[NewJob]]:
+        """In parts that are small enough for one statement."""
+        start = size = 0
+        for end, job in enumerate(self.jobs):
+            if end - start == _ROWS_AT_ONCE or size > _BYTES_AT_ONCE:
+                yield self.jobs[start:end]
+                start, size = end, 0
+            size += len(job.args or "")
+        yield self.jobs[start:]
+
+    def _want_key(
+        self, pool: PoolTerms, handler: str, settings: JobSettings, id: str
+    ) -> str | None:
+        if settings.once is not None:
+            key, predecessor = stored_key(pool, "once", settings.once), None
+        elif settings.key is not None:
+            key, predecessor = stored_key(pool, "key", settings.key), read_job_id(running_job_id())
+        else:
+            return None
+        function, module = pool.handlers.owner_of_keys(handler)
+        return self._want(WantedKey(pool.name, key, function, module, id, predecessor))
+
+    def _want(self, key: WantedKey) -> str:
+        self.keys.append(key)
+        return key.job
+
+    def _needs(self, option: str, value: object) -> dict[str, int]:
+        """What each of these jobs and groups must do, by its id."""
+
+        def read(dependency: object) -> str:
+            if not isinstance(dependency, Dependency):
+                raise ValueError("a durable job can wait only for durable jobs and groups")
+            return dependency.id_as_dependency(self.topic, self.nameable)
+
+        needs = {}
+        for each in listed(value):
+            id = options.read_one(option, each, read)
+            if option == "args" or not each.is_known_success():
+                needs[id] = MUST_HAVE_SUCCEEDED if each.was_committed() else MUST_SUCCEED
+        return needs
+
+
+def stored_key(pool: PoolTerms, kind: Literal["key", "once", "group"], key: Hashable) -> str:
+    text = key_part(options.read_one("once" if kind == "once" else "key", key, pool.codec.identify))
+    return text if kind == "key" else f"{kind} {text}"
+
+
+def _pack(pool: PoolTerms, function: object, args: Any, kwargs: Any) -> str | None:
+    try:
+        if callable(function):  # Else no node would take the job, and it would wait for ever.
+            check_fit(function, len(args), kwargs or ())
+        return write_args(pool.codec, args, kwargs)
+    except ValueError as error:
+        raise InvalidSetting("args", ..., str(error)) from None
+
+
+def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, str | None, int]:
+    """The checked options, those to store as text, and the kind of undo."""
+    if not given and hooks.read_trace is None:
+        return _NO_OPTIONS, None, NO_UNDO
+    plain = {name: each for name, each in given.items() if name not in FUNCTION_OPTIONS}
+    names = {
+        option: options.read_one(option, given[option], pool.handlers.name_of)
+        for option in FUNCTION_OPTIONS
+        if given.get(option) is not None
+    }
+    defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}
+    settings = options.read(JobSettings, defaults | plain)
+    undo = (
+        UNDO_ALWAYS if "undo_unknown" in names else UNDO_BY_RESULT if "undo" in names else NO_UNDO
+    )
+    return settings, write_options(settings, [*plain], names), undo
+
+
+class Unreadable(StoreError):
+    """This node's handlers or types do not fit the job. Another node's may."""
+
+
+UNREADABLE = Unreadable.__name__
+"""The class name in the stored error of a job that a node has put back."""

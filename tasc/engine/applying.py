@@ -1,23 +1,37 @@
-"""Making a running tree match what is declared, at the start and at each later change.
+"""Making a running tree match what is declared, and what a process that only runs it needs."""
 
-The caller of `apply` holds `engine.applying`.
-"""
-
+import contextlib
 import dataclasses
+import gc
+import os
+import signal
+import sys
+import threading
 import time
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
+from concurrent.futures import Future
+from typing import Any, Self
 
 from supervisors import StartFailed
 from supervisors.lowlevel import children_of, run_shielded
-from tasc.config.changes import differing, tasks_to_schedule
-from tasc.config.declared import Config, DeclaredScheduler, DeclaredSubscriber, Source
+from tasc.config.declarations import (
+    Config,
+    DeclaredScheduler,
+    DeclaredSubscriber,
+    Source,
+    differing,
+    keys_that_need_a_restart,
+    tasks_to_schedule,
+)
 from tasc.engine.engine import Engine
-from tasc.errors import TascError
-from tasc.subscriptions.delivery import key_of
-from tasc.subscriptions.receiver import Receiver
-from tasc.tasks import shutdown
-from tasc.tasks.handover import Handover
-from tasc.tasks.scheduler import Scheduler
+from tasc.errors import ConfigError, InvalidSetting, TascError
+from tasc.log import log
+from tasc.subscriptions import Receiver, key_of
+from tasc.tasks.scheduler import Handover, Scheduler, name_unfinished, start_no_more
+
+# Making a running tree match what is declared, at the start and at each later change.
+#
+# The caller of `apply` holds `engine.applying`.
 
 
 def apply(engine: Engine, old: Config, new: Config) -> list[str]:
@@ -75,11 +89,11 @@ def _start_schedulers(
         and (name not in new.schedulers or new.schedulers[name].written != was.written)
     }
     for scheduler in replaced.values():
-        shutdown.start_no_more(scheduler)
+        start_no_more(scheduler)
     deadline = time.monotonic() + engine.settings.stop_timeout
     for name, scheduler in replaced.items():
         scheduler.executor.wait_until_idle(deadline)
-        shutdown.name_unfinished(scheduler)
+        name_unfinished(scheduler)
         if (declared := new.schedulers.get(name)) is None:
             engine.stop_scheduler(scheduler)
             yield f"stopped scheduler {name}"
@@ -160,3 +174,155 @@ def _start_tasks(
         for verb, ids in (("scheduled", changed), ("removed", removed))
         if ids and old is not None
     ]
+
+
+# Reading the config file again, for SIGHUP and for the REPL.
+
+_UNCHANGED = "nothing was changed"
+
+
+def begin_reload(engine: Engine) -> Future[list[str]]:
+    """It is logged, and gives what it did in words."""
+    outcome = Future[list[str]]()
+
+    def reload_and_log() -> None:
+        try:
+            with engine.applying:
+                done = _reload(engine)
+        except Exception as error:
+            log.error("reload_failed", error=str(error) if isinstance(error, TascError) else error)
+            outcome.set_exception(error)
+        else:
+            log.info("config_reloaded", changes="; ".join(done) or "none")
+            outcome.set_result(done)
+
+    # Not on a worker, where stopping a scheduler would not wait for its instances to close.
+    threading.Thread(target=reload_and_log, name="tasc-reload", daemon=True).start()
+    return outcome
+
+
+def _reload(engine: Engine) -> list[str]:
+    from tasc.config.file import load
+
+    engine.check_running()
+    declarations, old = engine.declarations, engine.declarations.whole()
+    if old.path is None:
+        raise TascError("the runtime has no config file; a change of its code needs a restart")
+    try:
+        new = declarations.whole(base := load(old.path, old.store_override, is_reload=True))
+    except (ConfigError, InvalidSetting) as error:
+        raise ConfigError(f"{error}; {_UNCHANGED}") from error.__cause__
+    if keys := [*keys_that_need_a_restart(old, new), *_in_use_by_code(engine, old, new)]:
+        raise ConfigError(f"{old.path}: changing {', '.join(keys)} needs a restart; {_UNCHANGED}")
+    # New pools and subscribers may fail to start. So the tree first gets only those, which can be
+    # taken back, and then the rest.
+    pools = {**new.pools, **old.pools}
+    halfway = dataclasses.replace(old, pools=pools, subscribers=new.subscribers)
+    try:
+        done = apply(engine, old, halfway)
+    except TascError as error:
+        apply(engine, halfway, old)
+        raise ConfigError(f"{error}; the earlier config is in force") from error.__cause__
+    done += apply(engine, halfway, new)
+    declarations.rebase(base)
+    return done
+
+
+def _in_use_by_code(engine: Engine, old: Config, new: Config) -> Iterator[str]:
+    for name in new.schedulers.keys() - old.schedulers & engine.schedulers.keys():
+        yield f"schedulers.{name} (the program has started one of that name)"
+    for name in new.pools.keys() - old.pools & engine.pools.keys():
+        if not engine.pools[name].has_ended:
+            yield f"pools.{name} (one of that name is running)"
+    for name in old.schedulers.keys() & new.schedulers & engine.schedulers.keys():
+        keys = differing(old.schedulers[name].written, new.schedulers[name].written)
+        tasks = list(engine.schedulers[name].table.live.values()) if keys else []
+        if "shared" in keys and engine.cluster is not None:
+            yield f"schedulers.{name}.shared"
+        elif any(each.is_open for task in tasks for each in task.subscribers.all()):
+            yield f"schedulers.{name}.{keys[0]} (the program holds subscriptions to its tasks)"
+
+
+# The signals of a process that exists to run a runtime.
+
+
+class Signals:
+    """Handlers only set flags, since they may interrupt the holder of any lock."""
+
+    def __init__(self) -> None:
+        self.should_stop = self._had_stop_signal = self._should_reload = False
+        self._earlier: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        self.take()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def take(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._handle(number, self._on_stop_signal)
+
+    def take_sighup(self) -> None:
+        if hasattr(signal, "SIGHUP"):
+            self._handle(signal.SIGHUP, self._on_sighup)
+
+    def ask_to_stop(self) -> None:
+        self.should_stop = True
+
+    def wait_for_stop(self) -> None:
+        while not self.should_stop:
+            time.sleep(0.1)
+
+    def is_over(self, engine: Engine, deadline: float) -> bool:
+        """To be asked often. It begins a reload if one was asked for."""
+        if self._should_reload:
+            self._should_reload = False
+            begin_reload(engine)
+        return self.should_stop or engine.is_stopping or time.monotonic() >= deadline
+
+    def _handle(self, number: int, handler: Callable[..., None]) -> None:
+        self._earlier.setdefault(number, signal.signal(number, handler) or signal.SIG_DFL)
+
+    def _on_sighup(self, *_: object) -> None:
+        if _has_lost_its_terminal():
+            self.should_stop = True
+        else:
+            self._should_reload = True
+
+    def _on_stop_signal(self, *_: object) -> None:
+        if self._had_stop_signal:
+            os.write(2, b"tasc: a second signal; exiting at once\n")
+            os._exit(1)
+        self.should_stop = self._had_stop_signal = True
+
+
+def _has_lost_its_terminal() -> bool:
+    """Closing a terminal sends SIGHUP too, and must not leave the process running unseen."""
+    try:
+        os.write(2, b"")
+    except OSError:
+        return True
+    return False
+
+
+# The garbage collector of a process that exists to run a runtime.
+
+THRESHOLDS = 50_000, 20, 100
+"""With Python's own, it walks all tasks again and again while more are made or many are due."""
+_PYTHONS_OWN = [(700, 10, 10)] if sys.version_info < (3, 13) else [(2000, 10, 10), (2000, 10, 0)]
+
+
+@contextlib.contextmanager
+def tuned_collector() -> Iterator[None]:
+    """Thresholds that the application has set stay as they are."""
+    before = gc.get_threshold()
+    if before in _PYTHONS_OWN:
+        gc.set_threshold(*THRESHOLDS)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == THRESHOLDS[0]:
+            gc.set_threshold(*before)

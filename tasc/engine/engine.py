@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pykka
 
-from supervisors import Child
+from supervisors import ActorSystem, Child
 from supervisors.lowlevel import (
     Lifetime,
     Waiters,
@@ -24,11 +25,9 @@ from supervisors.lowlevel import (
     safe_repr,
     wake_all,
 )
+from tasc import names, options
 from tasc.config.declarations import Declarations
-from tasc.engine.activity import Sampler
-from tasc.engine.deadline import MAX_OVERRUN_SECONDS, Deadline, after_grace
-from tasc.engine.stopping import wind_down
-from tasc.engine.tree import Tree
+from tasc.engine.tree import MAX_OVERRUN_SECONDS, Deadline, Tree, after_grace, wind_down
 from tasc.errors import (
     InvalidSetting,
     NotRunning,
@@ -37,30 +36,110 @@ from tasc.errors import (
     UnknownScheduler,
     suggest,
 )
-from tasc.execution import at_exit
 from tasc.execution.env import ExecutionEnv
-from tasc.jobs.node import MemoryPoolRun, RunningPool
+from tasc.execution.hooks import call_at_exit, cancel_at_exit
+from tasc.jobs.lifecycle import ERROR, SUCCESS, UNDO_FAILED, WAITING
+from tasc.jobs.memory_pool import MemoryPoolRun, RunningPool
 from tasc.jobs.pool import NO_STORE
 from tasc.jobs.settings import PoolSpec
-from tasc.jobs.views import PoolNode
+from tasc.jobs.views import PoolNode, PoolRun
 from tasc.log import log
-from tasc.schedules.own import SCHEDULE_KEYS, read_own
-from tasc.settings import names, options
-from tasc.settings.runtime import RuntimeSettings
-from tasc.subscriptions.delivery import ActorSubscription, MailboxSubscription
-from tasc.subscriptions.receiver import Receiver
-from tasc.subscriptions.subscription import ALL, Delivery
-from tasc.tasks import shutdown
+from tasc.options import RuntimeSettings
+from tasc.schedules import SCHEDULE_KEYS, read_own
+from tasc.subscriptions import ALL, ActorSubscription, Delivery, MailboxSubscription, Receiver
 from tasc.tasks.backend import MemoryBackend
-from tasc.tasks.behaviour import keys_of
-from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.settings import SchedulerSpec
-from tasc.tasks.supervisor import TaskSupervisor
+from tasc.tasks.behaviour import SchedulerSpec, keys_of
+from tasc.tasks.scheduler import Scheduler, await_terminates, end_tasks, start_no_more
+from tasc.tasks.task_actor import TaskSupervisor
+from tasc.tasks.views import measure
 
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
     from tasc.engine.stored import Stored
+
+# What a node has done in each 10 seconds of the last hour. With a store, it is kept there.
+
+SLOT_SECONDS, SLOTS = 10, 360
+
+
+class Sample(NamedTuple):
+    slot: int
+    """The wall time at its end, in steps of `SLOT_SECONDS`."""
+    runs: int
+    """Runs and jobs that returned."""
+    failures: int
+    timed: int
+    lateness: float
+    """In seconds, the sum over the `timed` runs."""
+    waiting: int
+    """Runs and jobs in memory that were due, and had not started."""
+    stored_waiting: int
+
+
+class Sampler:
+    def __init__(
+        self,
+        system: ActorSystem,
+        schedulers: Mapping[str, Scheduler],
+        pools: Mapping[str, PoolRun],
+        stored: Callable[[], Stored] | None,
+    ) -> None:
+        self._system, self._schedulers, self._pools = system, schedulers, pools
+        self._stored, self._is_closed = stored, False
+        self._totals: dict[object, tuple[float, ...]] = {}
+        """Of each scheduler and pool, at the last sample."""
+        self.samples: deque[Sample] = deque(maxlen=SLOTS)
+
+    def start(self) -> None:
+        timers, now = self._system.timers, self._system.clock.time()
+        if not timers.driven:  # A manual clock may pass years in one step.
+            delay = (round(now / SLOT_SECONDS) + 1) * SLOT_SECONDS - now
+            timers.after(delay, self._system.workers.submit, self._take_and_go_on)
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def take(self) -> None:
+        totals: dict[object, tuple[float, ...]] = {}
+        waiting, pools = 0, list(self._pools.values())
+        for scheduler in list(self._schedulers.values()):
+            metrics = measure(scheduler)
+            late, waiting = metrics.lateness, waiting + metrics.message_queue_len
+            totals[scheduler] = metrics.runs, metrics.crashes, late.count, late.total
+        for pool in pools:
+            count = pool.state()[1].get
+            waiting += count(WAITING, 0)
+            totals[pool] = count(SUCCESS, 0), count(ERROR, 0) + count(UNDO_FAILED, 0), 0, 0
+        runs, failures, timed, lateness = (
+            now - then
+            for now, then in zip(_sums(totals, totals), _sums(self._totals, totals), strict=True)
+        )
+        self._totals, slot = totals, round(self._system.clock.time() / SLOT_SECONDS)
+        sample = Sample(slot, int(runs), int(failures), int(timed), lateness, waiting, 0)
+        if self._stored is None:
+            self.samples.append(sample)
+            return
+        stored = self._stored()
+        with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
+            if any(pool.spec.settings.durable for pool in pools):
+                sample = sample._replace(stored_waiting=stored.jobs.count_waiting())
+            stored.tasks.add_activity(sample)
+
+    def _take_and_go_on(self) -> None:
+        if not self._is_closed:
+            try:
+                self.take()
+            finally:
+                self.start()
+
+
+def _sums(totals: Mapping[object, tuple[float, ...]], parts: Iterable[object]) -> list[float]:
+    counted = [totals[part] for part in parts if part in totals]
+    return [sum(each[column] for each in counted) for column in range(4)]
+
+
+# A runtime from its start to its stop: its tree, and the schedulers and pools in it.
 
 KEPT_ENDED_POOLS = 10
 UNUSED_SECONDS = 10.0
@@ -128,7 +207,7 @@ class Engine:
             last = [each.child_spec() for each in services]
             self._tree = Tree(first, last, self._stop_before_the_root, system)
             lifetime_of(self._tree.root).watch(self, lambda _reason: self.begin_stop(0))
-            at_exit.register(self._stop_at_exit)
+            call_at_exit(self._stop_at_exit)
             self.sampler.start()
             log.info("runtime_started", node=self.env.node)
 
@@ -222,12 +301,12 @@ class Engine:
         has_closed = Lifetime()
 
         def close_instances() -> None:
-            shutdown.await_terminates([scheduler], deadline, after_grace())
+            await_terminates([scheduler], deadline, after_grace())
             log_queue.flush()
             has_closed.announce("normal")
 
         def stop() -> None:
-            shutdown.start_no_more(scheduler)
+            start_no_more(scheduler)
             self._remove_scheduler(scheduler, max(deadline, after_grace()))
             env.system.workers.submit(close_instances)
 
@@ -243,7 +322,7 @@ class Engine:
         with self._naming:  # `start_scheduler` may still hold it, and its add must come first.
             tree = self.tree
         tree.remove_scheduler(scheduler.name, deadline)
-        shutdown.end_tasks(scheduler, deadline)
+        end_tasks(scheduler, deadline)
         with self._naming:
             if not self.is_stopping:
                 self._free_names(scheduler)
@@ -334,13 +413,13 @@ class Engine:
     def _new_pool(self, spec: PoolSpec, on_ended: Callable[[], object]) -> RunningPool:
         if self.cluster is None or not spec.settings.durable:
             return MemoryPoolRun(spec, self.env, on_ended)
-        from tasc.durable import node, runner
+        from tasc.durable import durable_pool, runner
 
         watcher, session = self.stored().watcher, self.cluster.connection.session
         if self._runner is None:
             lease = self.settings.lease
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
-        return node.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
+        return durable_pool.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
 
     def _on_pool_ended(self, pool: RunningPool) -> None:
         with self._naming:
@@ -410,7 +489,7 @@ class Engine:
             self.cluster.close(after_grace())
 
     def _finish(self) -> None:
-        at_exit.unregister(self._stop_at_exit)
+        cancel_at_exit(self._stop_at_exit)
         try:
             for service in self._services:
                 service.close()

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from supervisors import Clock
 from tasc.cluster.store import TaskStore
-from tasc.durable.store import JobStore
-from tasc.durable.watcher import Watcher
-from tasc.jobs.transaction import NO_TRANSACTIONS, Transactions
-from tasc.settings.store_url import StoreUrl
+from tasc.durable.futures import Watcher
+from tasc.durable.job_store import JobStore
+from tasc.jobs.settings import NO_TRANSACTIONS, Transactions
+from tasc.options import StoreUrl
 
 
 class Stored:

@@ -1,11 +1,14 @@
-"""The supervisors at the top of a runtime's tree. Deadlines are on `time.monotonic()`."""
+"""The supervisors at the top of a runtime's tree, and the order in which its parts stop."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pykka
 from pykka.messages import ProxyCall, ProxyGetAttr
@@ -21,7 +24,15 @@ from supervisors import (
     kill,
 )
 from supervisors.lowlevel import ChildExit, Reason, children_of, lifetime_of, snapshot_of, summary
+from tasc.jobs.memory_pool import MemoryPoolRun
+from tasc.jobs.views import PoolRun
 from tasc.log import log
+from tasc.tasks.scheduler import Scheduler, await_terminates, name_unfinished, start_no_more
+
+if TYPE_CHECKING:
+    from tasc.cluster.connection import StoreConnection
+
+# The supervisors at the top of a runtime's tree. Deadlines are on `time.monotonic()`.
 
 BRANCHES = ("schedulers", "subscribers", "pools")
 KEPT_EVICTIONS = 100
@@ -165,3 +176,103 @@ class Tree:
     def _ask(self, branch: str, method: str, argument: object) -> pykka.Future[Any]:
         ref: pykka.ActorRef[Any] = self._branches[branch]
         return ref.ask(ProxyCall((method,), (argument,), {}), block=False)
+
+
+# When a stop must be over, on `time.monotonic()`. A second stop may bring that forward.
+
+GRACE_SECONDS = 0.5
+"""What each step of a stop gets once the deadline has passed, for cancelled calls to close."""
+MAX_OVERRUN_SECONDS = 5.0
+"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
+
+
+def after_grace() -> float:
+    return time.monotonic() + GRACE_SECONDS
+
+
+class Deadline:
+    def __init__(self) -> None:
+        self.at = math.inf
+
+    def limit_to(self, seconds: float) -> None:
+        self.at = min(self.at, time.monotonic() + seconds)
+
+    def or_grace(self) -> float:
+        return max(self.at, after_grace())
+
+    def wait(self, wait_until: Callable[[float], bool], at_least: float = 0.0) -> bool:
+        """Call `wait_until` in short steps, until it is true or the deadline has passed."""
+        while not wait_until(min(max(self.at, at_least), time.monotonic() + 0.1)):
+            if time.monotonic() >= max(self.at, at_least):
+                return False
+        return True
+
+
+# The order in which a runtime's parts stop, before its tree does.
+
+
+def wind_down(
+    tree: Tree,
+    schedulers: list[Scheduler],
+    pools: Sequence[PoolRun],
+    store: StoreConnection | None,
+    remove_scheduler: Callable[[Scheduler, float], object],
+    deadline: Deadline,
+) -> None:
+    for scheduler in schedulers:
+        start_no_more(scheduler)
+    for scheduler in schedulers:
+        deadline.wait(scheduler.executor.wait_until_idle)
+    if store is not None:
+        store.begin_leaving()
+    latest = deadline.or_grace() + MAX_OVERRUN_SECONDS / 2  # Else the graces would add up.
+    for scheduler in schedulers:
+        name_unfinished(scheduler)
+        remove_scheduler(scheduler, min(deadline.or_grace(), latest))
+    if store is not None and all(pool.has_ended for pool in pools if pool.spec.settings.durable):
+        store.close(deadline.or_grace())
+    elif store is not None:  # With no session, its jobs would be taken for lost.
+        store.hand_over()
+    grace = after_grace()
+    await_terminates(schedulers, deadline.at, grace)
+    tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
+    _stop_pools(pools, deadline)  # Last, since runs and subscribers hand them work.
+
+
+def _finish_ready_jobs(pools: Sequence[MemoryPoolRun], deadline: Deadline) -> None:
+    """No other node can run them. The pools stay open, since a job may queue its follow-up."""
+    # The rest of the time is for the jobs that are then asked to end, and for undos.
+    share = 0.5 if any(pool.has_groups for pool in pools) else 0.75
+    began = time.monotonic()
+
+    def time_left() -> float:
+        return began + share * (deadline.at - began) - time.monotonic()
+
+    while time_left() > 0:
+        ended = [pool.count_ended() for pool in pools]
+        until = time.monotonic() + min(time_left(), 0.1)  # A second stop may shorten the time.
+        are_idle = all(pool.wait_for_ready_jobs(until) for pool in pools)
+        # A job of one pool may have made work for another, which had been seen idle.
+        if are_idle and ended == [pool.count_ended() for pool in pools]:
+            return
+
+
+def _stop_pools(pools: Sequence[PoolRun], deadline: Deadline) -> None:
+    in_memory = [pool for pool in pools if isinstance(pool, MemoryPoolRun)]
+    for memory_pool in in_memory:
+        memory_pool.ask_running_jobs_to_end()
+    for pool in pools:
+        if pool.spec.settings.durable:  # Its last jobs may queue some in memory.
+            deadline.wait(pool.wait_until_idle)
+    _finish_ready_jobs(in_memory, deadline)
+    for pool in pools:
+        pool.begin_stop()
+    for pool in pools:
+        deadline.wait(pool.wait_until_idle)
+    for pool in pools:
+        pool.end_stop()
+    grace = after_grace()
+    for pool in pools:
+        pool.executor.wait_for_cancelled(grace)
+        pool.wait_until_idle(grace)  # For done-callbacks, and for a store to hear of it.
+        pool.release()

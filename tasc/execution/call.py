@@ -2,14 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import inspect
+import itertools
+import math
+import threading
+import time
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from supervisors.lowlevel import cancel_soon, release_frames
-from tasc.errors import TascError
+from supervisors import ActorSystem
+from supervisors.lowlevel import (
+    Timer,
+    Waiters,
+    block,
+    cancel_soon,
+    guarded,
+    release_frames,
+    suspend,
+    wake_all,
+)
+from tasc.errors import BadResult, TascError
 from tasc.log import log
+
+# One call of user code.
 
 running_call: ContextVar[Call] = ContextVar("tasc_call")
 
@@ -152,3 +177,114 @@ class Call:
     def unwatch(self, watcher: Callable[[], object]) -> None:
         if self._watchers is not None:
             self._watchers.remove(watcher)
+
+
+# Results that are a function's body still waiting to be run: coroutines and generators.
+
+_DEFERRING = ("__await__", "__next__", "__anext__")
+_PLAIN = (tuple, type(None), int, str, dict, list)
+
+
+def may_be_deferred(value: object) -> bool:
+    kind = type(value)
+    return kind not in _PLAIN and any(hasattr(kind, method) for method in _DEFERRING)
+
+
+def check_not_generator(function: object) -> object:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ValueError("a generator would never be run; use return, and not yield")
+    return function
+
+
+def check_has_run(result: object) -> None:
+    """Raise `BadResult` for a body that nothing will run, which must not pass for a success."""
+    unrun = _describe_unrun(result)
+    if unrun is not None:
+        remedy = "use return and not yield, or await it in an `async def`"
+        raise BadResult(f"it returned {unrun}, which nothing will run; {remedy}")
+
+
+def _describe_unrun(value: object) -> str | None:
+    """What to call a deferred result that nothing will run. `None` if it is surely meant."""
+    kind = type(value)
+    if isinstance(value, Generator | AsyncGenerator):
+        name = getattr(value, "__qualname__", kind.__qualname__)
+        return None if name.endswith("<genexpr>") else f"the generator {name}"
+    is_future = hasattr(kind, "result") or hasattr(kind, "get")
+    return (
+        f"the awaitable {kind.__qualname__}"
+        if hasattr(kind, "__await__") and not is_future
+        else None
+    )
+
+
+# A sleep inside a call, on the system's clock. To a manual clock a sleeping call is idle.
+
+
+class Sleep:
+    def __init__(
+        self, call: Call, system: ActorSystem, seconds: float, *, ends_on_signal: bool
+    ) -> None:
+        self._call = call
+        self._system = system
+        self._seconds = seconds
+        self._ends_on_signal = ends_on_signal
+        self._timer: Timer | None = None
+        self._waiters: Waiters = []
+        self._over = seconds <= 0
+        # If the timer fires before the sleep starts, the call must stay marked busy, or
+        # `ManualClock` advances too early.
+        self._lock = guarded(threading.Lock())
+
+    def __enter__(self) -> Self:
+        if 0 < self._seconds < math.inf:
+            self._timer = self._system.timers.after(self._seconds, Sleep._wake, self)
+        if self._ends_on_signal:
+            self._call.watch(self._wake)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._wake()
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._ends_on_signal:
+            self._call.unwatch(self._wake)
+
+    def wait(self) -> None:
+        self._mark_idle()
+        block(self._waiters, lambda: self._over, None)
+
+    async def await_end(self) -> None:
+        self._mark_idle()
+        await suspend(self._waiters, lambda: self._over)
+
+    def _mark_idle(self) -> None:
+        with self._lock:
+            if not self._over and self._call_goes_on():
+                self._system.workers.release(self._call.token)
+
+    def _wake(self) -> None:
+        with self._lock:
+            if not self._over and self._call_goes_on():
+                self._system.workers.hold(self._call.token)
+            self._over = True
+        wake_all(self._waiters)
+
+    def _call_goes_on(self) -> bool:
+        """False in a thread or an asyncio task that has outlived the call which started it."""
+        return self._call.function is not None
+
+
+# Long loops that must not make tasks late.
+
+T = TypeVar("T")
+_PAUSE_SECONDS = 0.0001
+
+
+def fairly(items: Iterable[T], between_pauses: int = 100) -> Iterator[T]:
+    """Let other threads run now and then. Else each of their wake-ups waits 5 ms for the GIL."""
+    remaining = iter(items)
+    while chunk := list(itertools.islice(remaining, between_pauses)):
+        yield from chunk
+        if len(chunk) == between_pauses:
+            time.sleep(_PAUSE_SECONDS)

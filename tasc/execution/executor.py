@@ -6,23 +6,205 @@ a timeout or a cancellation just before.
 """
 
 import functools
+import itertools
 import math
+import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Mapping
 from contextvars import Context
 from typing import Protocol
 
+from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, Waiters, block, guarded, is_coroutine, wake_all
 from tasc.errors import BadResult, Stuck, TimedOut
 from tasc.execution import hooks
-from tasc.execution.bottlenecks import ProcessTimeouts
-from tasc.execution.call import UNFINISHED, Call, running_call, tidied
-from tasc.execution.deferred import check_has_run, may_be_deferred
+from tasc.execution.call import (
+    UNFINISHED,
+    Call,
+    check_has_run,
+    may_be_deferred,
+    running_call,
+    tidied,
+)
 from tasc.execution.env import ExecutionEnv
-from tasc.execution.slots import Slots
-from tasc.settings.durations import format_duration
+from tasc.log import log
+from tasc.options import format_duration
+
+# An executor's limit on calls at once, which leaves out those that wait for another call.
+
+
+class Slots:
+    def __init__(self, limit: int, running: Container[Call]) -> None:
+        self.free = [None] * limit
+        """To pop from it is to take a slot."""
+        self._limit = limit
+        self._running = running
+        self._waits: dict[Call, int] = {}
+        """The calls that have lent their slot. A coroutine can be in several waits at once."""
+        self._owed = 0
+        """How many calls went on after a wait though no slot was free."""
+        # A call may time out while it lends or reclaims its slot.
+        self._lock = guarded(threading.Lock())
+
+    @property
+    def lent(self) -> int:
+        return len(self._waits)
+
+    def are_all_free(self) -> bool:
+        return len(self.free) - self._owed == self._limit and not self._waits
+
+    def resize(self, limit: int) -> None:
+        """For calls that lend their slots, since only those pay what is owed as they end."""
+        with self._lock:
+            more, self._limit = limit - self._limit, limit
+            for _ in range(-more):
+                self._take_or_owe()
+        for _ in range(more):
+            self.give_back(None)
+
+    def give_back(self, call: Call | None) -> None:
+        """Free the slot of a call that has left `running`, unless the call had lent it."""
+        if self._waits or self._owed:
+            with self._lock:
+                if call is not None and self._waits.pop(call, None) is not None:
+                    return
+                if self._owed:
+                    self._owed -= 1
+                    return
+        self.free.append(None)
+
+    def lend(self, call: Call) -> bool:
+        """Begin a wait. Says whether that freed a slot."""
+        with self._lock:
+            had_slot = call not in self._waits
+            self._waits[call] = self._waits.get(call, 0) + 1
+            # Read after marking: `give_back` looks at the marks only once the call has left.
+            if had_slot and call not in self._running:
+                del self._waits[call]
+                return False
+        if had_slot:
+            self.give_back(None)
+        return had_slot
+
+    def reclaim(self, call: Call) -> None:
+        """End a wait. It never blocks: the calls that have the slots may need this one's locks."""
+        with self._lock:
+            if self._waits.get(call, 0) > 1:
+                self._waits[call] -= 1
+            elif call in self._waits:
+                self._take_or_owe()
+                del self._waits[call]
+
+    def _take_or_owe(self) -> None:
+        try:
+            self.free.pop()
+        except IndexError:
+            self._owed += 1
+
+
+# Holds an executor's backlog back while it is paused, or over its rate.
+
+TOKEN_TOLERANCE = 1e-3
+"""A token this close to whole counts as whole, since times are rounded to a microsecond."""
+
+
+class Gate:
+    """A token bucket that starts full, and calls `on_open` whenever a call may start again."""
+
+    def __init__(
+        self, system: ActorSystem, rate: float | None, burst: int, on_open: Callable[[], object]
+    ) -> None:
+        self.is_paused = self._is_refilling = False
+        self._timers, self._now, self._on_open = system.timers, system.clock.monotonic, on_open
+        self._rate, self._burst = rate, burst
+        self._tokens, self._filled_at = float(burst), self._now()
+        self._lock = guarded(threading.Lock())  # Two workers must not spend one token.
+
+    @property
+    def is_shut(self) -> bool:
+        return self.is_paused or self._is_refilling
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        self._on_open()
+
+    def admit(self) -> bool:
+        """Spend a token, if a call may start now."""
+        if self.is_paused or self._rate is None:
+            return not self.is_paused
+        with self._lock:
+            now = self._now()
+            self._tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._rate)
+            self._filled_at = now
+            if self._tokens >= 1 - TOKEN_TOLERANCE:
+                self._tokens -= 1
+                return True
+            if not self._is_refilling:
+                self._is_refilling = True
+                self._timers.after((1 - self._tokens) / self._rate, Gate._end_refill, self)
+            return False
+
+    def refund(self) -> None:
+        with self._lock:
+            self._tokens += 1
+
+    def _end_refill(self) -> None:
+        self._is_refilling = False
+        self._on_open()
+
+
+# Signs that a limit is what holds the work up. Each is logged once, with its remedy.
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+LATE_SECONDS, STAYING_SECONDS = 0.25, 5.0
+
+
+class LateRuns:
+    """It hears of each late run that ends while others wait for `max_concurrency`."""
+
+    def __init__(self, scheduler: str, limit: int, uses_processes: bool) -> None:
+        self._scheduler, self.limit = scheduler, limit
+        self._first = self._last = -math.inf
+        """When the first and the last run of the present spell of them ended."""
+        self._signs = itertools.count()  # Of several threads, only one draws the 0.
+        condition = " if they wait and do not compute" if uses_processes else ""
+        self._remedy = f"raise max_concurrency{condition}, spread them with jitter, or run fewer"
+
+    def note(self, now: float, late: float, took: float) -> None:
+        started = now - took
+        if started > self._last + STAYING_SECONDS:
+            self._first = now
+        self._last = now
+        if now - self._first >= STAYING_SECONDS and next(self._signs) == 0:
+            log.warning(
+                "runs_wait_for_max_concurrency",
+                scheduler=self._scheduler,
+                max_concurrency=self.limit,
+                late=format_duration(round(late, 2)),
+                remedy=self._remedy,
+            )
+
+
+class ProcessTimeouts:
+    """It hears of each call that times out in a worker process."""
+
+    def __init__(self) -> None:
+        self._times: deque[float] = deque(maxlen=CORES + 1)
+        self._signs = itertools.count()
+
+    def note(self, now: float, timeout: float, fields: Mapping[str, object]) -> None:
+        self._times.append(now)
+        have_overlapped = len(self._times) > CORES and now - self._times[0] < timeout
+        if have_overlapped and next(self._signs) == 0:
+            owner = "pool" if "pool" in fields else "scheduler"
+            limit = "size" if owner == "pool" else "max_concurrency"
+            remedy = f"if they compute, they starved each other; set {limit} to {CORES}, the cores"
+            log.warning("process_calls_timed_out_together", **{owner: fields[owner]}, remedy=remedy)
+
+
+# Admits calls up to a limit, runs them on the actor system's workers, and times them out.
 
 CALLS_IN_A_TURN = 64  # Then the worker serves the other schedulers and actors.
 MAX_ABANDONED_EACH = 3

@@ -1,13 +1,16 @@
-"""What an application has called before all else (`setup`), and around each call (`around`)."""
+"""What is called before all else (`setup`), around each call (`around`), and at exit."""
 
+import atexit
 import contextlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from supervisors.lowlevel import is_coroutine, safe_repr
+from supervisors.lowlevel import after_fork, is_coroutine, safe_repr
 from tasc.errors import TascError
+
+# What an application has called before all else (`setup`), and around each call (`around`).
 
 Hook = Callable[[Any], contextlib.AbstractContextManager[object]]
 """It is given `tasc.current()`."""
@@ -82,3 +85,27 @@ def _manager_from(hook: Hook) -> contextlib.AbstractContextManager[object]:
             "make it a plain generator under @contextlib.contextmanager"
         )
     return manager
+
+
+# Stops, in order, whatever is still running when the interpreter exits.
+
+_stops: dict[Callable[[], object], None] = {}
+
+
+def call_at_exit(stop: Callable[[], object]) -> None:
+    _stops[stop] = None
+    # Exit handlers run last in, first out, and running callbacks may need what the others end.
+    atexit.unregister(_stop_all)
+    atexit.register(_stop_all)
+
+
+def cancel_at_exit(stop: Callable[[], object]) -> None:
+    _stops.pop(stop, None)
+
+
+def _stop_all() -> None:
+    while _stops:
+        _stops.popitem()[0]()
+
+
+after_fork(_stops.clear)

@@ -7,16 +7,50 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from multiprocessing.context import SpawnProcess
 from typing import Any, NoReturn
 
 from supervisors.lowlevel import after_fork, guarded, summary
 from tasc.errors import TascError, WorkerDied
-from tasc.execution import gevent, spawn, worker
+from tasc.execution import worker
 from tasc.execution.call import Call, running_call
+from tasc.execution.isolation import NO_PROCESSES_UNDER_GEVENT, has_gevent_sockets
+
+# multiprocessing's spawned process, less the faults that some releases of Python give it.
+
+if sys.platform == "win32":
+    Process = SpawnProcess
+else:
+    from multiprocessing import popen_spawn_posix, resource_tracker
+
+    class _Popen(popen_spawn_posix.Popen):
+        def _launch(self, process: Any) -> None:
+            try:
+                super()._launch(process)  # type: ignore[misc]
+            except BrokenPipeError:
+                # The child died before it read its start-up data. Python 3.14.8, for one, raises
+                # for that, and its caller could then neither reap the child nor learn its status.
+                if not hasattr(self, "sentinel"):  # There is no child.
+                    raise
+
+    class Process(SpawnProcess):
+        """Its `start` succeeds even if the child has died at once."""
+
+        _Popen = staticmethod(_Popen)
+
+    def _disown_resource_tracker() -> None:
+        # At its exit, a fork on 3.12 would wait for its parent's tracker, and print a traceback.
+        resource_tracker._resource_tracker._pid = None  # type: ignore[attr-defined]
+
+    after_fork(_disown_resource_tracker)
+
+
+# A spawned worker process, as its parent sees it. A call in one can be killed.
 
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
@@ -131,8 +165,8 @@ class ProcessHost:
                 self._pipe.close()
 
     def _spawn(self) -> None:
-        if gevent.has_sockets():
-            raise TascError(gevent.NO_PROCESSES)
+        if has_gevent_sockets():
+            raise TascError(NO_PROCESSES_UNDER_GEVENT)
         try:
             self._start_process()
         except OSError as error:
@@ -143,7 +177,7 @@ class ProcessHost:
 
     def _start_process(self) -> None:
         ours, theirs = multiprocessing.Pipe()
-        process = spawn.Process(
+        process = Process(
             target=worker.serve, args=(theirs, preparations, *self._hooks), name="tasc", daemon=True
         )
         with contextlib.ExitStack() as unless_started:

@@ -22,7 +22,7 @@ from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo, running_call, tidied
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.execution.loop import PrivateLoop
+from tasc.execution.isolation import PrivateLoop
 
 SIGNAL = b"signal"
 EXIT = b"exit"

@@ -10,28 +10,167 @@ import functools
 import logging
 import math
 import os
+import threading
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from heapq import heappop, heappush
 from typing import Any
 
 from supervisors.lowlevel import Throttle, Waiters, run_or_repair, run_shielded, summary, wake_all
 from tasc.errors import BacklogFull, NotRunning
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
-from tasc.execution.executor import Executor
-from tasc.execution.gate import Gate
+from tasc.execution.executor import Executor, Gate
 from tasc.jobs import lifecycle as to
-from tasc.jobs.attempt import Attempt, running_job_id
-from tasc.jobs.backlog import JobBacklog
-from tasc.jobs.follow_up import end_for_caller, follow_up
+from tasc.jobs.attempt import Attempt, JobCall, running_job_id
 from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import CANCELLABLE, DOING, ENDS, QUEUED, SUCCESS, WAITING, JobStatus
-from tasc.jobs.next_attempt import after_failure, leaves_doubt
-from tasc.jobs.record import JobRecord
+from tasc.jobs.lifecycle import (
+    CANCELLABLE,
+    DOING,
+    ENDS,
+    QUEUED,
+    SUCCESS,
+    WAITING,
+    JobStatus,
+    after_failure,
+    leaves_doubt,
+)
+from tasc.jobs.record import JobRecord, JobTable, Unread
 from tasc.jobs.settings import PoolSpec
-from tasc.jobs.table import JobTable
-from tasc.jobs.unread import Unread
 from tasc.log import log
+
+# The order in which the calls of a pool in memory wait.
+
+
+class JobBacklog:
+    """Higher priority first, and otherwise first in, first out.
+
+    It holds one ticket for each call, and whoever takes a ticket may take a call. A cancelled
+    job's call stays until a worker reaches it, since removing one would need a lock.
+    """
+
+    def __init__(self) -> None:
+        self.gate: Gate | None = None
+        self._tickets: deque[None] = deque()
+        self._plain: deque[JobCall] = deque()
+        self._ranked: list[tuple[float, int, int, JobCall]] = []  # A heap: too slow for all.
+
+    def __len__(self) -> int:
+        return 0 if self.gate is not None and self.gate.is_shut else len(self._tickets)
+
+    def put_behind(self, gate: Gate) -> None:
+        self.gate = gate
+
+    def append(self, call: Any) -> None:
+        # A call that has asked `reschedule_if` may come back, and takes its old place.
+        is_ranked = call.priority or call.job.settings.reschedule_if is not None
+        entry = (-call.priority, call.order, id(call), call) if is_ranked else None
+        try:
+            if entry is None:
+                self._plain.append(call)
+            else:
+                heappush(self._ranked, entry)
+        finally:  # One ticket lost to an interrupt would strand the last call for ever after.
+            self._tickets.append(None)
+
+    def popleft(self) -> JobCall:
+        self._tickets.popleft()
+        plain, ranked, gate = self._plain, self._ranked, self.gate
+        if gate is not None and not gate.admit():
+            self._tickets.append(None)
+            raise IndexError
+        while True:
+            try:
+                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
+                    call = heappop(ranked)[-1]
+                else:
+                    call = plain.popleft()
+            except IndexError:  # Another worker took that one, so this one's is in the other line.
+                continue
+            if gate is not None and call.job.call is not call and not call.is_undo:
+                gate.refund()  # Its job was cancelled.
+            return call
+
+
+# What follows from the end of jobs: their groups, dependants and callbacks hear of it.
+#
+# No job's lock is held here. One end brings about others from a list, and not by recursion.
+
+calling_back: dict[int, list[JobRecord]] = {}
+"""By thread: the jobs whose callbacks it is running, or will run next."""
+
+
+def follow_up(jobs: Iterable[JobRecord], calls_back_here: bool = False) -> None:
+    """Unless told otherwise, it leaves the callbacks to a worker, since one may block."""
+    if with_callbacks := _tell_groups_and_dependants(jobs):
+        (_call_back if calls_back_here else _post)(with_callbacks)
+
+
+def end_for_caller(env: ExecutionEnv, end: Callable[[], Iterable[JobRecord]]) -> None:
+    """Follow up the jobs that `end()` returns. As with any future, the caller runs callbacks.
+
+    A worker runs them instead if the caller is the event loop, or is interrupted.
+    """
+    with_callbacks: list[JobRecord] = []
+    is_left_to_worker = env.loop.is_current()
+
+    def change() -> None:
+        with_callbacks.extend(_tell_groups_and_dependants(end()))
+        if is_left_to_worker:  # Read last: the caller may have been interrupted meanwhile.
+            _post(with_callbacks)
+
+    def change_and_call_back() -> None:
+        run_shielded(change)
+        if not is_left_to_worker:
+            _call_back(with_callbacks, Exception)
+
+    def leave_to_worker() -> None:
+        nonlocal is_left_to_worker
+        is_left_to_worker = True
+        _post(with_callbacks)
+
+    run_or_repair(leave_to_worker, change_and_call_back)
+
+
+def _tell_groups_and_dependants(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    """Returns the jobs that have callbacks. Those come last, since one may wait for any job."""
+    ended, with_callbacks = [*jobs], []
+    for job in ended:  # It grows as one end brings about others.
+        if job.group is not None:  # First, so that a group that stops starts no dependant.
+            ended += job.group.member_ended(job)
+        dependencies, dependants = job.take_links()
+        for dependency in dependencies:
+            dependency.remove_dependant(job)
+        for dependant in dependants:
+            ended += dependant.owner.on_dependency_done(dependant, job)
+        if job.callbacks:
+            with_callbacks.append(job)
+        else:
+            job.owner.remove_finished(job)
+    return with_callbacks
+
+
+def _post(jobs: list[JobRecord]) -> None:
+    if jobs:
+        jobs[0].owner.executor.env.system.workers.submit(functools.partial(_call_back, jobs))
+
+
+def _call_back(jobs: list[JobRecord], caught: type[BaseException] = BaseException) -> None:
+    thread = threading.get_ident()
+    outer = calling_back.get(thread, [])
+    try:
+        calling_back[thread] = outer + jobs
+        for job in jobs:
+            job.run_callbacks(caught)
+            job.owner.remove_finished(job)
+    finally:
+        calling_back[thread] = outer
+        if not outer:
+            del calling_back[thread]
+
+
+# Moves a pool's jobs through their lifecycle.
 
 dispatchers: list[weakref.ref[Dispatcher]] = []
 

@@ -1,15 +1,130 @@
 """A job, as its caller holds it: a future that is a view of its pool's record."""
 
-from collections.abc import Callable, Generator
+import contextlib
+from _thread import RLock
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
-from supervisors.lowlevel import block, suspend
+from supervisors.lowlevel import Waiters, block, summary, suspend, wake_all
 from tasc.errors import TascError
-from tasc.jobs.future import JobFuture
-from tasc.jobs.lifecycle import CANCELLED, DOING, JobStatus
-from tasc.jobs.waiting import giving_way
+from tasc.execution.call import running_call
+from tasc.jobs.lifecycle import CANCELLED, DOING, SUCCESS, JobState, JobStatus
+from tasc.log import log
+
+# The part of a job that its callers wait on, wherever the job itself is kept.
+
+
+@dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
+class JobFuture(JobState):
+    """A subclass sets every field. Its `Job` calls the methods up to `mark_read`."""
+
+    id: Any
+    name: str
+    lock: RLock
+    ended_as: JobStatus | None
+    """How the future was settled. The status may move on, through an undo or a purge."""
+    result: Any
+    error: BaseException | None
+    """What its last attempt raised, or what failed a dependency."""
+    callbacks: list[Callable[[], object]] | None
+    _waiters: Waiters | None
+    _future_waiters: list[Any] | None
+
+    def __str__(self) -> str:
+        return f"job {self.id} ({self.name})"
+
+    def look(self) -> Self:
+        """Its status is about to be read."""
+        return self
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        raise NotImplementedError
+
+    def cancel(self, aborts: bool) -> None:
+        raise NotImplementedError
+
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        """Raise if the caller may not wait. Returns the executor that the job needs, if any."""
+        raise NotImplementedError
+
+    def mark_read(self) -> None:
+        """Its failure has reached a caller."""
+
+    def waiters(self) -> Waiters:
+        with self.lock:
+            if self._waiters is None:
+                self._waiters = []
+            return self._waiters
+
+    def future_waiters(self) -> list[Any]:
+        with self.lock:
+            if self._future_waiters is None:
+                self._future_waiters = []
+            return self._future_waiters
+
+    def settle(self, status: JobStatus, result: object, handle: object) -> None:
+        """End the future. The caller holds the lock."""
+        self.result, self.ended_as = result, status
+        for waiter in self._future_waiters or ():
+            if status is CANCELLED:
+                waiter.add_cancelled(handle)
+            else:
+                (waiter.add_result if status is SUCCESS else waiter.add_exception)(handle)
+        if self._waiters:
+            wake_all(self._waiters)
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        with self.lock:
+            if self.ended_as is None:
+                self.callbacks = self.callbacks or []
+                self.callbacks.append(callback)
+                return
+        self._call_back(callback, Exception)
+
+    def run_callbacks(self, caught: type[BaseException]) -> None:
+        """If one raises what is not `caught`, calling this again runs the rest."""
+        while self.callbacks:
+            self._call_back(self.callbacks.pop(0), caught)
+
+    def _call_back(self, callback: Callable[[], object], caught: type[BaseException]) -> None:
+        try:
+            callback()
+        except caught as error:
+            log.error("job_callback_failed", job=self.id, exc_info=error)
+
+
+# Waiting for a job or a group. A job that waits gives up its worker meanwhile.
+
+MAX_WAITING = 1000
+"""How many of a pool's jobs may give way at once, since each keeps a thread."""
+
+
+@contextlib.contextmanager
+def giving_way(needed: object = None) -> Iterator[None]:
+    """Around a wait: if the caller is a job, another may run in its place.
+
+    `needed` is the executor in which the awaited work has yet to start. A job of that executor
+    always gives way, or it might hold the very slot that the work is waiting for.
+    """
+    call = running_call.get(None)
+    if (
+        call is None
+        or not call.lends_slot
+        or (call.executor is not needed and call.executor.slots.lent >= MAX_WAITING)
+    ):
+        yield
+    else:
+        call.executor.lend_slot(call)
+        try:
+            yield
+        finally:
+            call.executor.slots.reclaim(call)
+
+
+# A job, as its caller holds it: a future that is a view of its pool's record.
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -170,3 +285,39 @@ class Job(Future[T]):
 
 def record_of(job: Job[Any]) -> JobFuture:
     return job._record
+
+
+# What a group raises.
+
+Failures = Mapping[Job[Any], BaseException]
+
+
+class GroupFailed(TascError):
+    """A group did not succeed. Its first failure is the `__cause__`."""
+
+    status: JobStatus
+    errors: Failures
+    """The members that failed."""
+    undo_errors: Failures
+    """The members whose undo failed."""
+    unknown: tuple[Job[Any], ...]
+    """The members that were cut short, and may or may not have had their effect."""
+
+
+def group_failed(
+    status: JobStatus,
+    errors: Failures,
+    undo_errors: Failures,
+    unknown: tuple[Job[Any], ...],
+    first: JobFuture | None,
+) -> GroupFailed:
+    """`first` is the first member that did not succeed."""
+    reason = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
+    facts = [f"{job} failed with {summary(each)}" for job, each in errors.items()][:5] or [reason]
+    facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
+    facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
+    error = GroupFailed(f"the group ended {status}: {'; '.join(facts)}")
+    error.status, error.unknown = status, unknown
+    error.errors, error.undo_errors = errors, undo_errors
+    error.__cause__ = None if first is None else first.error
+    return error

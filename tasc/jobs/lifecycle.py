@@ -1,6 +1,16 @@
-"""The statuses of a job, and the one table of moves between them."""
+"""The statuses of a job, the moves between them, and what follows a failed attempt."""
 
+import random
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, NamedTuple
+
+from tasc import names, options
+from tasc.errors import TascError, WorkerDied
+from tasc.jobs.settings import ErrorKinds, JobSettings
+from tasc.options import Duration, format_duration, to_seconds
+
+# The statuses of a job, and the one table of moves between them.
 
 
 class JobStatus(StrEnum):
@@ -70,3 +80,126 @@ def diagram() -> str:
     for source, moves in MOVES.items():
         lines += [f"    {source} --> {to}{why and f': {why}'}" for to, why in moves.items()]
     return "\n".join(lines)
+
+
+# Where a job is in its lifecycle. Nothing here reads a clock, takes a lock or calls a function.
+
+KEPT_STEPS = 100
+
+
+@dataclass(slots=True, eq=False)
+class JobState:
+    status: JobStatus = QUEUED
+    attempts: int = 0
+    due: float = 0.0
+    """A wall time. 0 says that it was due at once."""
+    blockers: dict[Any, bool] | None = None
+    """The dependencies that have not ended, each with whether it must succeed."""
+    cancel_reason: str | None = None
+    """Why it is cancelled, or will be if its running attempt fails."""
+    error_text: str | None = None
+    steps: tuple[Any, ...] = ()
+    """Each status and its wall time in turn: the first step, and the latest ones."""
+
+    def move(self, status: JobStatus, now: float) -> None:
+        assert status in MOVES[self.status], f"a job cannot go from {self.status} to {status}"
+        steps = self.steps
+        if len(steps) >= 2 * KEPT_STEPS:
+            steps = steps[:2] + steps[4:]
+        # No call follows, so neither an interrupt nor another thread can come in between.
+        self.steps, self.status = steps + (status, now), status  # noqa: RUF005
+        if status is DOING:
+            self.attempts += 1
+        elif status is SUCCESS and self.error_text is not None:
+            self.error_text = None
+
+    def refund_attempt(self) -> None:
+        self.attempts -= 1
+
+    def block_on(self, dependencies: dict[Any, bool]) -> None:
+        self.blockers = dependencies
+
+    def set_due(self, due: float) -> None:
+        self.due = due
+
+    def note_failure(self, text: str) -> None:
+        self.error_text = text
+
+    def ask_to_cancel(self, reason: str) -> None:
+        self.cancel_reason = reason
+
+    def unblock(self, dependency: object) -> bool:
+        """A dependency has ended. Says whether it had to succeed."""
+        return self.blockers is not None and self.blockers.pop(dependency, False)
+
+    def take_blockers(self) -> dict[Any, bool]:
+        blockers, self.blockers = self.blockers, None
+        return blockers or {}
+
+
+# What follows an attempt that raised, and what a job raises to have a say in that.
+
+_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
+
+
+class Reschedule(TascError):
+    """Raise it in a job to run it again after `delay`, or its `backoff`. It spends no attempt."""
+
+    def __init__(self, delay: Duration | None = None) -> None:
+        super().__init__(delay)
+        self.seconds = None if delay is None else options.read_one("delay", delay, to_seconds)
+
+    def __str__(self) -> str:
+        return "" if self.seconds is None else f"after {format_duration(self.seconds)}"
+
+
+class NoRetry(TascError):
+    """Raise it in a job to fail it for good, whatever retries remain."""
+
+
+class Next(NamedTuple):
+    status: JobStatus
+    delay: float = 0.0
+
+
+def after_failure(settings: JobSettings, error: BaseException, attempt: int) -> Next:
+    is_retried = attempt <= settings.retries and _is_among(error, settings.retry_on)
+    return _next(settings, error, attempt, is_retried) or Next(ERROR)
+
+
+def after_failed_undo(settings: JobSettings, error: BaseException, attempt: int) -> Next:
+    retries = settings.retries if settings.undo_retries is None else settings.undo_retries
+    is_retried = attempt <= retries and isinstance(error, Exception)
+    return _next(settings, error, attempt, is_retried) or Next(UNDO_FAILED)
+
+
+def leaves_doubt(settings: JobSettings, error: BaseException | None) -> bool:
+    """May an attempt that ended so have had its effect?"""
+    if error is None:
+        return False
+    # A killed process or a cancelled coroutine may have been half way through.
+    if isinstance(error, WorkerDied) or not isinstance(error, Exception):
+        return True
+    if settings.doubt_on is None:
+        return settings.undo_unknown is not None and isinstance(error, TimeoutError)
+    return _is_among(error, settings.doubt_on)
+
+
+def _next(settings: JobSettings, error: object, attempt: int, is_retried: bool) -> Next | None:
+    if isinstance(error, Reschedule):
+        return Next(RESCHEDULE, settings.first_wait if error.seconds is None else error.seconds)
+    if is_retried and not isinstance(error, NoRetry):
+        longest = settings.retry_backoff().delay(attempt)
+        return Next(RETRYING, longest * (1 - _random.uniform(0, settings.JITTER)))
+    return None
+
+
+def _is_among(error: BaseException, kinds: ErrorKinds) -> bool:
+    return any(_is_of_kind(error, kind) for kind in kinds)
+
+
+def _is_of_kind(error: BaseException, kind: type[BaseException] | str) -> bool:
+    if not isinstance(kind, str):
+        return isinstance(error, kind)
+    # Jobs of format 1 name a class without its module.
+    return any(kind in (names.dotted_path(each), each.__name__) for each in type(error).__mro__)

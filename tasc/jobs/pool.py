@@ -2,31 +2,48 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import inspect
 import math
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Hashable
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Coroutine,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from supervisors import ActorSystem, Clock
-from supervisors.lowlevel import log_queue, run_or_repair, run_shielded, suspend
+from supervisors.lowlevel import block, log_queue, run_or_repair, run_shielded, suspend
+from tasc import names, options
+from tasc import options as schema
 from tasc.errors import InvalidSetting, TascError, UnknownJob
 from tasc.execution import hooks
-from tasc.execution.call import running_call
-from tasc.execution.env import ExecutionEnv
+from tasc.execution.call import check_not_generator, running_call
+from tasc.execution.env import ExecutionEnv, is_on_a_loop
 from tasc.jobs import shutdown
-from tasc.jobs.dispatcher import Dispatcher
-from tasc.jobs.follow_up import calling_back, end_for_caller
-from tasc.jobs.group import Group
-from tasc.jobs.group_run import GroupRun
-from tasc.jobs.job import Job
-from tasc.jobs.lifecycle import JobStatus
-from tasc.jobs.ordering import JobQueue, JobRequest, make_job
+from tasc.jobs.dispatcher import Dispatcher, calling_back, end_for_caller
+from tasc.jobs.group_run import NOT_QUEUED, GroupRun
+from tasc.jobs.job import Job, giving_way, record_of
+from tasc.jobs.lifecycle import SUCCESS, JobStatus
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import (
+    DURABLE_OPTIONS,
+    KEEP_SECONDS,
     ONLY_DURABLE,
     GroupSettings,
+    JobOptions,
+    JobSettings,
     OnError,
     PoolOptions,
     PoolSpec,
@@ -34,11 +51,300 @@ from tasc.jobs.settings import (
     pool_spec,
     traced,
 )
-from tasc.settings import options as schema
-from tasc.settings.durations import Duration
+from tasc.options import Duration
+
+# Turning the arguments of `queue` into a job and its dependencies.
+
+T = TypeVar("T")
+Jobs = Awaitable[Any] | Iterable[Awaitable[Any]] | None
+"""Jobs, and for a durable job groups too."""
+
+KEY_OPTIONS = ("key", "once")
+
+_open_blocks: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("tasc_blocks", default=())
+"""Each open batch and group, the innermost first, with the thread or task that opened it."""
+
+
+class JobRequest(NamedTuple):
+    """The arguments of `queue`, not yet checked."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+    after: Jobs
+    after_done: Jobs
+    options: dict[str, Any]
+
+
+class JobQueue:
+    """A pool or a group: what jobs are queued on."""
+
+    _is_durable = False
+
+    # fmt: off
+    @overload
+    def queue(
+        self, function: Callable[..., Coroutine[Any, Any, T]] | str, args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    @overload
+    def queue(
+        self, function: Callable[..., T], args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    def queue(
+        self, function: Any, args: Any = (), kwargs: Any = None, *, after: Jobs = None,
+        after_done: Jobs = None, **options: Any,
+    ) -> Job[Any]:
+        """Queue a job with options. A job among the arguments stands for its result."""
+        return self._queue(_request(function, args, kwargs, after, after_done, options))
+
+    @overload
+    async def aqueue(
+        self, function: Callable[..., Coroutine[Any, Any, T]] | str, args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    @overload
+    async def aqueue(
+        self, function: Callable[..., T], args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None, *, after: Jobs = None, after_done: Jobs = None,
+        **options: Unpack[JobOptions],
+    ) -> Job[T]: ...
+    async def aqueue(
+        self, function: Any, args: Any = (), kwargs: Any = None, *, after: Jobs = None,
+        after_done: Jobs = None, **options: Any,
+    ) -> Job[Any]:
+        """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
+        return await self._aqueue(_request(function, args, kwargs, after, after_done, options))
+    # fmt: on
+
+    def _queue(self, request: JobRequest) -> Job[Any]:
+        raise NotImplementedError
+
+    async def _aqueue(self, request: JobRequest) -> Job[Any]:
+        return self._queue(request)
+
+
+def _request(
+    function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
+) -> JobRequest:
+    if declared := names.noted(function, "tasc_options"):
+        for option in KEY_OPTIONS:
+            if option not in given and inspect.isroutine(declared.get(option)):
+                check_arguments(args, kwargs)
+                given[option] = declared[option](*args, **kwargs or {})
+        given = declared | given
+    return JobRequest(function, args, kwargs, after, after_done, given)
+
+
+def is_durable(pool: JobQueue) -> bool:
+    return pool._is_durable
+
+
+def enter_block(block: object) -> None:
+    _open_blocks.set(((_caller(), block), *_open_blocks.get()))
+
+
+def leave_block(block: object) -> None:
+    _open_blocks.set(tuple(each for each in _open_blocks.get() if each[1] is not block))
+
+
+def open_blocks(kind: type[T]) -> Iterator[T]:
+    """Those that the caller is inside, the innermost first."""
+    for opener, opened in _open_blocks.get():
+        # A task that is started inside a block inherits its context, and may outlast it.
+        if isinstance(opened, kind) and opener == _caller():
+            yield opened
+
+
+def inherited_blocks(kind: type[T]) -> Iterator[T]:
+    """Also those that the caller's task was started inside. They may have ended since."""
+    return (block for _, block in _open_blocks.get() if isinstance(block, kind))
+
+
+def _caller() -> object:
+    return sys.modules["asyncio"].current_task() if is_on_a_loop() else threading.get_ident()
+
+
+def check_arguments(args: object, kwargs: Any) -> None:
+    if not isinstance(args, list | tuple):
+        raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
+    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
+        raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
+
+
+def check_member(request: JobRequest) -> None:
+    for option in KEY_OPTIONS:
+        if (value := request.options.get(option)) is not None:
+            remedy = "a member cannot be shared; queue it before the block, and pass it as after="
+            raise InvalidSetting(option, value, remedy)
+
+
+def listed(value: object) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+
+
+def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
+    """Raises `InvalidSetting` or `NotRunning`."""
+    function, args, kwargs, after, after_done, values = request
+    dispatcher.check_open()
+    options.read_one("function", function, options.function)
+    options.read_one("function", function, check_not_generator)
+    check_arguments(args, kwargs)
+    for name in DURABLE_OPTIONS if values else ():
+        if values.pop(name, None) is not None:
+            raise InvalidSetting(name, ..., ONLY_DURABLE)
+    spec, keywords = dispatcher.spec, dict(kwargs or {})
+    settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
+    if settings.once is not None and settings.retention is None:
+        settings = dataclasses.replace(settings, retention=KEEP_SECONDS)
+    if hooks.read_trace is not None:
+        settings = traced(settings, hooks.read_trace())
+    passed = _jobs("args", [each for each in (*args, *keywords.values()) if isinstance(each, Job)])
+    needs = dict.fromkeys([*passed, *_jobs("after", after)], True)
+    for dependency in _jobs("after_done", after_done):
+        needs.setdefault(dependency, False)
+    for dependency in needs:
+        if dependency.ended_as is None:  # One from before a fork would never end here.
+            dependency.owner.executor.env.forbid_inherited()
+    job = JobRecord(dispatcher, (function, tuple(args), keywords), settings, Job)
+    if needs:
+        job.depend_on(needs, takes_results=bool(passed))
+    return job
+
+
+def _jobs(name: str, value: Jobs) -> list[JobRecord]:
+    records = [record_of(each) if isinstance(each, Job) else None for each in listed(value)]
+    if None in records:
+        raise InvalidSetting(name, value, "pass a job from a tasc pool, or a list of them")
+    in_memory = [each for each in records if isinstance(each, JobRecord)]
+    if len(in_memory) < len(records):
+        raise InvalidSetting(name, ..., "a job in memory cannot wait for a durable one")
+    return in_memory
+
+
+# Jobs that are queued together, and stop or are undone together.
+
+QUEUED_ONCE = "a group is queued once; make another with pool.group()"
+
+
+class Group(JobQueue):
+    """What `pool.group()` returns. Its members are queued when the `with` block ends."""
+
+    def __init__(self, pool: object, dispatcher: Dispatcher, run: GroupRun) -> None:
+        self._pool = pool  # A standalone pool shuts down when it is dropped.
+        self._dispatcher, self._run = dispatcher, run
+        self._was_entered = pool is None
+
+    def __repr__(self) -> str:
+        return f"<Group of {len(self._run.members)} jobs: {self.status}>"
+
+    @property
+    def id(self) -> Any:
+        """As a job's. After the block of a repeat, it is the earlier group's."""
+        return self._run.id
+
+    @property
+    def status(self) -> JobStatus:
+        """`queued`, `doing` or `undoing`, and then how it ended."""
+        return self._run.status
+
+    @property
+    def jobs(self) -> tuple[Job[Any], ...]:
+        return tuple(self._run.handles[member] for member in self._run.members)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until the group has ended, and say whether it has."""
+        if not (run := self._run).has_ended():
+            self._prepare_wait(timeout)
+            if timeout != 0:
+                self._dispatcher.env.forbid_blocking("wait()", "await group")
+                with giving_way(self._dispatcher.executor):
+                    block(run.waiters, run.has_ended, timeout)
+        return run.has_ended()
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        """The members' results, in their order. Raises `GroupFailed` or `TimeoutError`."""
+        if not self.wait(timeout):
+            raise TimeoutError(f"the group is still {self.status}")
+        if self.status is not SUCCESS:
+            raise self._run.failure()
+        return [member.result for member in self._run.members]
+
+    def resume(self) -> None:
+        """Try again the undos of a durable group that ended `undo_failed`."""
+        raise TascError("the group is in memory, and only a durable one can be resumed")
+
+    async def aresume(self) -> None:
+        self.resume()
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        if not (run := self._run).has_ended():
+            self._prepare_wait(None)
+            with giving_way(self._dispatcher.executor):
+                yield from suspend(run.waiters, run.has_ended).__await__()
+        return self.result()
+
+    def __enter__(self) -> Self:
+        if self._was_entered:
+            raise TascError(QUEUED_ONCE)
+        self._was_entered = True
+        self._run.open()
+        enter_block(self)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            leave_block(self)
+            self._run = run_shielded(self._run.close, error is None)
+        finally:
+            self._pool = None
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def _is_open(self) -> bool:
+        return self._run.open_on is not None
+
+    def _options_for(self, pool: Any) -> dict[str, Any]:
+        """Those that make a member run on this pool."""
+        if getattr(pool, "_dispatcher", None) is not self._dispatcher:
+            problem = f"a group in memory has only jobs of its own pool, {self._dispatcher.name!r}"
+            raise InvalidSetting("pool", pool.name, f"{problem}; queue this one outside the block")
+        return {}
+
+    def _queue(self, request: JobRequest) -> Job[Any]:
+        check_member(request)
+        record = make_job(self._dispatcher, request)
+        job: Job[Any] = record.handle
+        self._run.add(record)
+        return job
+
+    def _prepare_wait(self, timeout: float | None) -> None:
+        self._dispatcher.env.forbid_inherited()
+        if self._run.open_on is not None or not self._was_entered:
+            raise TascError(NOT_QUEUED)
+        if timeout != 0:
+            self._dispatcher.hurry(self._run.members)
+
+
+def destination(pool: JobQueue) -> tuple[JobQueue, dict[str, Any]]:
+    """Where a decorated function's job goes, and with which options: an open group comes first."""
+    for group in inherited_blocks(Group):
+        if group._is_open():
+            return group, group._options_for(pool)
+    return pool, {}
+
+
+# A pool of workers for one-off jobs.
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
 _ONLY_RETAINED = 'an ended one is kept only with retention, as in retention="1h"'

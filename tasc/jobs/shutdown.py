@@ -8,10 +8,9 @@ from typing import Any
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Waiters, block, wake_all
-from tasc.execution import at_exit
+from tasc.execution.hooks import call_at_exit, cancel_at_exit
 from tasc.jobs.attempt import Attempt
-from tasc.jobs.dispatcher import Dispatcher, dispatchers
-from tasc.jobs.follow_up import follow_up
+from tasc.jobs.dispatcher import Dispatcher, dispatchers, follow_up
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import DELAYED, MOVES, RESCHEDULE, WAITING, JobStatus
 from tasc.jobs.record import JobRecord
@@ -88,7 +87,7 @@ class Closer:
         self.waiters: Waiters = []
         self._dispatcher, self._on_released = dispatcher, on_released or self._close_env
         if on_released is None:
-            at_exit.register(self._close_at_exit)
+            call_at_exit(self._close_at_exit)
 
     def close_soon(self) -> None:
         dispatcher = self._dispatcher
@@ -115,7 +114,7 @@ class Closer:
         self._dispatcher.env.system.workers.submit(self.release)
 
     def _close_env(self) -> None:
-        at_exit.unregister(self._close_at_exit)
+        cancel_at_exit(self._close_at_exit)
         env = self._dispatcher.env
         env.loop.close()
         if env.system is not ActorSystem.default():

@@ -1,9 +1,9 @@
 """Connections to a store, and in it: versioned records, their log, and sessions."""
 
 from supervisors import Clock
-from tasc.settings.store_url import StoreUrl
-from tasc.store.base import Entry, Gap, Position, Store, Write
+from tasc.options import StoreUrl
 from tasc.store.opening import open_database
+from tasc.store.task_log import Entry, Gap, Position, Store, Write
 
 __all__ = ["Entry", "Gap", "Position", "Store", "Write", "connect"]
 

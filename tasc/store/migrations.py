@@ -11,7 +11,8 @@ refuses the store.
 import textwrap
 from typing import NamedTuple
 
-from tasc.store import dialects, sql
+from tasc.errors import StoreError
+from tasc.store.database import IS_ALIVE, POSTGRES, READ_FORMAT, Database, lock_number
 
 
 class Step(NamedTuple):
@@ -94,7 +95,7 @@ _HISTORIES_AND_JOBS = Step(
     keep DOUBLE PRECISION, retention DOUBLE PRECISION,
     PRIMARY KEY (namespace, pool))""",
         # All but `member`, `listed` and `ended` hold no job that is over, and so stay small.
-        # A statement uses one only if it has the same condition: see `tasc.durable.sql.phrases`.
+        # A statement uses one only if it has the same condition: see `tasc.durable.schema`.
         """CREATE INDEX IF NOT EXISTS tasc_job_ready
     ON tasc_job (namespace, pool, suspect, priority DESC, due, id) WHERE status = 'waiting'""",
         """CREATE INDEX IF NOT EXISTS tasc_job_timed ON tasc_job (namespace, due)
@@ -259,19 +260,33 @@ def script_for_postgres() -> str:
     """What a node sends, and what `tasc schema` prints."""
     steps = "\n\n".join(_for_postgres(number, step) for number, step in enumerate(STEPS, 1))
     return _SCRIPT.format(
-        is_alive=sql.IS_ALIVE.format_map(dialects.POSTGRES),
+        is_alive=IS_ALIVE.format_map(POSTGRES),
         latest=latest_format(),
-        lock=dialects.lock_number("tasc "),  # Earlier releases made their tables under it too.
+        lock=lock_number("tasc "),  # Earlier releases made their tables under it too.
         steps=textwrap.indent(steps, "    "),
     )
 
 
 def _for_postgres(number: int, step: Step) -> str:
     statements = [*step.on_both, *step.then_on_postgres, _set_format(number)]
-    body = "".join(f"{each};\n" for each in statements).format_map(dialects.POSTGRES)
+    body = "".join(f"{each};\n" for each in statements).format_map(POSTGRES)
     heading = f"-- Step {number}. {step.title}."
     return f"{heading}\nIF found_format < {number} THEN\n{textwrap.indent(body, '    ')}END IF;"
 
 
 def _set_format(number: int) -> str:
     return f"UPDATE tasc_format SET version = {number}"
+
+
+def read_format(database: Database) -> int:
+    """It is 0 while there are no tables. Raises `StoreError` for that of a later release."""
+    if not database.has_table("tasc_format"):
+        return 0
+    [(found,)] = database.read(READ_FORMAT, {})
+    latest = latest_format()
+    if found not in range(1, latest + 1):
+        raise StoreError(
+            f"{database.url} has format {found}, and this tasc reads up to format {latest}; "
+            "upgrade tasc, or name another store"
+        )
+    return int(found)

@@ -12,9 +12,19 @@ from typing import NamedTuple
 
 from supervisors import Clock
 from tasc.errors import StoreError
-from tasc.settings.store_url import StoreUrl
-from tasc.store import migrations, sql
-from tasc.store.database import Database
+from tasc.options import StoreUrl
+from tasc.store import migrations
+from tasc.store.database import IS_ALIVE, LIVE_NAMESPACES, NODE_NAME, READ_FORMAT, Database
+
+# It must work on every earlier format. Once the store has been migrated, no node is an older one.
+OLDER_SESSIONS = f"""
+    SELECT id, coalesce({NODE_NAME}, id), expires, expires - {{now}}, holds_lock
+    FROM tasc_session WHERE {IS_ALIVE} AND ({READ_FORMAT}) < :format ORDER BY 2"""
+
+READ_CLOCK = "SELECT kind FROM tasc_clock WHERE namespace = :namespace"
+SET_CLOCK_IF_FIRST = "INSERT INTO tasc_clock VALUES (:namespace, :kind) ON CONFLICT DO NOTHING"
+SET_CLOCK = """INSERT INTO tasc_clock VALUES (:namespace, :kind)
+    ON CONFLICT (namespace) DO UPDATE SET kind = :kind"""
 
 GRACE_SECONDS = 1.0
 """For the server to notice that a node has just been killed."""
@@ -63,7 +73,7 @@ def _connect(url: StoreUrl, timeout: float, waits_its_turn: bool) -> Database:
 
 
 def _migrate(database: Database) -> None:
-    while database.read_format() < migrations.latest_format():
+    while migrations.read_format(database) < migrations.latest_format():
         if database.has_table("tasc_session"):
             _await_end_of_older_nodes(database)
         database.migrate()
@@ -85,7 +95,7 @@ def _await_end_of_older_nodes(database: Database) -> None:
 
 
 def _older_nodes(database: Database) -> list[_OlderNode]:
-    rows = database.read(sql.OLDER_SESSIONS, {"format": migrations.latest_format()})
+    rows = database.read(OLDER_SESSIONS, {"format": migrations.latest_format()})
     return [
         _OlderNode(session, name, ends, float(left), bool(holds_lock))
         for session, name, ends, left, holds_lock in rows
@@ -108,18 +118,18 @@ def _refusal_beside(node: _OlderNode, url: StoreUrl, is_certain: bool) -> StoreE
 def take_namespace(database: Database, namespace: str, clock: Clock | None, is_node: bool) -> None:
     """Before storing anything in it. Raises `StoreError`."""
     values = {"namespace": namespace, "kind": "manual" if _is_manual(clock) else "real"}
-    found = database.read(sql.READ_CLOCK, values)
+    found = database.read(READ_CLOCK, values)
     if not found:
-        database.write([(sql.SET_CLOCK_IF_FIRST, values)], None)
-        found = database.read(sql.READ_CLOCK, values)
+        database.write([(SET_CLOCK_IF_FIRST, values)], None)
+        found = database.read(READ_CLOCK, values)
     if _is_manual(clock):
         _refuse_if_real(database, namespace)
     elif found != [("real",)] and (is_node or not _has_live_node(database, namespace)):
-        database.write([(sql.SET_CLOCK, values)], None)
+        database.write([(SET_CLOCK, values)], None)
 
 
 def _has_live_node(database: Database, namespace: str) -> bool:
-    return (namespace,) in database.read(sql.LIVE_NAMESPACES, {})
+    return (namespace,) in database.read(LIVE_NAMESPACES, {})
 
 
 def _is_manual(clock: Clock | None) -> bool:
@@ -128,9 +138,9 @@ def _is_manual(clock: Clock | None) -> bool:
 
 
 def _refuse_if_real(database: Database, namespace: str) -> None:
-    found_format = database.read_format()
+    found_format = migrations.read_format(database)
     if found_format == migrations.latest_format():
-        is_real = database.read(sql.READ_CLOCK, {"namespace": namespace}) == [("real",)]
+        is_real = database.read(READ_CLOCK, {"namespace": namespace}) == [("real",)]
     else:
         is_real = found_format > 0  # An older tasc wrote it, and a test must not migrate that.
     if is_real:

@@ -18,9 +18,19 @@ from psycopg.sql import quote
 
 from supervisors.lowlevel import after_fork
 from tasc.errors import StoreError
-from tasc.settings.store_url import StoreUrl
-from tasc.store import dialects, migrations
-from tasc.store.database import Database, Lock, Rows, Statement, TooSlow, Values
+from tasc.options import StoreUrl
+from tasc.store import migrations
+from tasc.store.database import (
+    POSTGRES,
+    SESSION_LOCK,
+    Database,
+    Lock,
+    Rows,
+    Statement,
+    TooSlow,
+    Values,
+    lock_number,
+)
 
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
 _INDEXES_ONLY = dict.fromkeys(
@@ -148,7 +158,7 @@ class PostgresDatabase(Database):
             raise error
 
     def take_liveness_lock(self, session: str) -> None:
-        statement = f"SELECT pg_advisory_lock({dialects.SESSION_LOCK.format(':session')})"
+        statement = f"SELECT pg_advisory_lock({SESSION_LOCK.format(':session')})"
         self.read(statement, {"session": session})
 
     def begin_work(self) -> None:
@@ -253,7 +263,7 @@ class PostgresDatabase(Database):
 @functools.cache
 def in_dialect(statement: str) -> tuple[str, tuple[str, ...]]:
     """The statement with `{name}` for each parameter, and their names."""
-    text = statement.format_map(dialects.POSTGRES)
+    text = statement.format_map(POSTGRES)
     return re.sub(r":(\w+)", r"{\1}", text), tuple(dict.fromkeys(re.findall(r":(\w+)", text)))
 
 
@@ -275,7 +285,7 @@ def _in_brackets(items: list[str]) -> str:
 
 @functools.lru_cache
 def _taking(lock: Lock) -> str:
-    number = dialects.lock_number(lock.name)
+    number = lock_number(lock.name)
     return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number})"
 
 

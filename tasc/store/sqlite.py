@@ -16,9 +16,18 @@ from pathlib import Path
 
 from supervisors.lowlevel import guarded
 from tasc.errors import StoreError
-from tasc.settings.store_url import StoreUrl
-from tasc.store import dialects, migrations, sql
-from tasc.store.database import Database, Lock, Rows, Statement, Values
+from tasc.options import StoreUrl
+from tasc.store import migrations
+from tasc.store.database import (
+    LIVE_NAMESPACES,
+    READ_FORMAT,
+    SQLITE,
+    Database,
+    Lock,
+    Rows,
+    Statement,
+    Values,
+)
 
 try:
     import fcntl
@@ -84,7 +93,7 @@ class SqliteDatabase(Database):
             self._turnstile = self._open_lock(self._locks / "turn")
         tables = self.read("SELECT name FROM sqlite_schema WHERE type = 'table'", {})
         if ("tasc_format",) in tables:
-            self.read_format()
+            migrations.read_format(self)
         elif tables:
             raise StoreError(f"{self.url} is another program's database; name a new file")
         self._locks.mkdir(_PRIVATE_FOLDER, exist_ok=True)
@@ -127,8 +136,8 @@ class SqliteDatabase(Database):
             self._db.execute("BEGIN IMMEDIATE")  # From here on, no node can open a session.
             found_format = 0
             if self._db.execute("SELECT 1 FROM sqlite_schema").fetchall():
-                [(found_format,)] = self._db.execute(sql.READ_FORMAT).fetchall()
-            if found_format and self._db.execute(_in_dialect(sql.LIVE_NAMESPACES)).fetchall():
+                [(found_format,)] = self._db.execute(READ_FORMAT).fetchall()
+            if found_format and self._db.execute(_in_dialect(LIVE_NAMESPACES)).fetchall():
                 return
             for statement in migrations.for_sqlite(found_format):
                 self._db.execute(_in_dialect(statement))
@@ -218,4 +227,4 @@ def is_wal_safe(version: tuple[int, ...]) -> bool:
 
 @functools.cache
 def _in_dialect(statement: str) -> str:
-    return statement.format_map(dialects.SQLITE)
+    return statement.format_map(SQLITE)

@@ -4,17 +4,382 @@ from __future__ import annotations
 
 import math
 import random
+import threading
 from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from supervisors.lowlevel import Reason, guarded, safe_repr
-from tasc.schedules.own import Own
-from tasc.subscriptions.receiver import Receiver
-from tasc.tasks.state import TaskState
+from tasc.schedules import MAX_CAUGHT_UP, Own, Rule, Schedule
+from tasc.subscriptions import ALL, Receiver
+from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.stats import TaskStats
-from tasc.tasks.subscribers import SubscriberSet
+
+# The part of a task that a store keeps, and how each event changes it.
+#
+# Nothing here reads a clock or touches a thread. Times are on the schedule's clock.
+
+_NEVER = -math.inf  # One object for all tasks.
+MAX_STEP_BACK = 3 * 3600.0
+"""As in Debian's cron, a longer step back of the wall clock is taken for a correction."""
+
+
+class Retry(NamedTuple):
+    """A run that is to be tried again. `due` is a wall time."""
+
+    due: float
+    attempt: int
+    was_due: bool
+
+
+Dated = tuple[Rule | None, float]
+"""A rule, and the wall time from which it governs."""
+
+
+class Snapshot(NamedTuple):
+    """A state as it comes back from a store. The pause and the wanted rule are stored apart."""
+
+    epoch: int
+    interval: float | None
+    args: Any = ()
+    value: Any = None
+    due: float | None = None
+    retry: Retry | None = None
+    number: int = 0
+    seq: int = 0
+    message: Any = NOTHING
+    detached: bool = False
+    rule: Rule | None = None
+    planned_after: float = -math.inf
+    owed: tuple[float, ...] = ()
+    started: tuple[str, float] | None = None
+    lost: int = 0
+    succeeded_at: float | None = None
+
+
+class TaskState:
+    __slots__ = (*Snapshot._fields, "paused", "wanted", "wanted_since", "interim")
+
+    def __init__(self, epoch: int, interval: float | None) -> None:
+        self.epoch = epoch
+        """Tells this life of the id from earlier ones."""
+        self.interval = interval
+        self.args: Any = ()
+        self.value: Any = None
+        """What the callbacks get and return as `state`."""
+        self.due: float | None = None
+        """`None` until the first `init` has returned."""
+        self.retry: Retry | None = None
+        self.number = 0
+        """How many runs are over, with all their tries, or were skipped."""
+        self.seq = 0
+        self.message: Any = NOTHING
+        self.detached = self.paused = False
+        self.rule: Rule | None = None
+        """What `due` was worked out from. `None` is the scheduler's."""
+        self.wanted: Rule | None = None
+        """It takes the place of `rule` between two runs, as of the wall time `wanted_since`."""
+        self.wanted_since = 0.0
+        self.interim: tuple[Dated, ...] = ()
+        """What was wanted before that, and may not have been applied."""
+        self.planned_after = _NEVER
+        """Of a cron task: `due` is the first time after this one."""
+        self.owed: tuple[float, ...] = ()
+        """Wall times that were missed under an earlier rule, and are still to be run."""
+        self.started: tuple[str, float] | None = None
+        """Where and when `retry` began, if that was stored and no outcome has been."""
+        self.lost = 0
+        """How often the present run has been lost with its node."""
+        self.succeeded_at: float | None = None
+
+    @property
+    def interval_ms(self) -> int | None:
+        return None if self.interval is None else round(self.interval * 1000)
+
+    @property
+    def own_schedule(self) -> Own | None:
+        return None if self.wanted is None else self.wanted.own
+
+    @property
+    def may_run(self) -> bool:
+        """A pause holds back due runs, but not the retries of a triggered one."""
+        return not self.paused or (self.retry is not None and not self.retry.was_due)
+
+    def load(self, snapshot: Snapshot) -> None:
+        self.epoch, self.interval, self.args, self.value, self.due = snapshot[:5]
+        self.retry, self.number, self.seq, self.message, self.detached = snapshot[5:10]
+        self.rule, self.planned_after, self.owed = snapshot[10:13]
+        self.started, self.lost, self.succeeded_at = snapshot[13:]
+
+    def inherit(self, evicted: TaskState) -> None:
+        self.value, self.interval = evicted.value, evicted.interval
+        self.rule = self.wanted = evicted.rule
+
+    def waiting_rules(self) -> tuple[Dated, ...]:
+        """Those to apply, in order. An edit that was undone before that counts for nothing."""
+        if self.wanted is self.rule:
+            return ()
+        waiting = (*self.interim, (self.wanted, self.wanted_since))
+        present = self.rule and self.rule.own
+        same = (at for at, (rule, _) in enumerate(waiting, 1) if (rule and rule.own) == present)
+        return waiting[max(same, default=0) :] or waiting[-1:]
+
+    def want(
+        self,
+        rule: Rule | None,
+        since: float,
+        interval: float | None,
+        interim: tuple[Dated, ...] = (),
+    ) -> None:
+        """A task that has not started takes the rule at once, with its `interval`."""
+        self.wanted, self.wanted_since, self.interim = rule, since, interim
+        if self.due is None and rule is not self.rule:
+            self.rule, self.interval = rule, interval
+
+    def move_to_rules(self, rule: Rule | None, wanted: Rule | None, now: float) -> None:
+        """Those of another scheduler, which stand for this state's own."""
+        self.rule, self.wanted, self.wanted_since, self.interim = rule, wanted, now, ()
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+
+    def forget_detached(self) -> None:
+        self.detached = False
+
+    def restore_value(self, value: object) -> None:
+        if self.args is self.value:  # As for a plain function, which a revival gives them again.
+            self.args = value
+        self.value = value
+
+    def replace_message(self, stored: object) -> None:
+        """Deliver the copy that came back from the store, as every other node does."""
+        self.message = stored
+
+    def joined(
+        self,
+        schedule: Schedule,
+        now: float,
+        result: tuple[Any, float | None],
+        args: object,
+        detached: bool,
+        immediate: bool,
+    ) -> None:
+        """Take the new state and interval that `init` returned."""
+        (value, interval), is_new = result, self.due is None
+        if value is not NOTHING:
+            self.value = value
+        if interval is not None and not schedule.on_wall_clock:
+            self.interval = interval
+        if is_new or detached:
+            self.args = args
+        if is_new and immediate:
+            self.due = now
+        elif interval is not None:
+            self.due = now + interval
+        elif is_new:
+            self.due = schedule.first(now, self.interval)
+        if schedule.on_wall_clock and (is_new or interval is not None):
+            self.planned_after = now
+        self.detached |= detached
+
+    def keep_within(self, rule: Rule, now: float | None = None) -> None:
+        assert self.due is not None
+        self.due = rule.not_before_start(self.due, now)
+
+    def begin(self, run: Retry, node: str, wall_time: float) -> None:
+        self.retry, self.started = run, (node, wall_time)
+
+    def forget_start(self) -> None:
+        self.started = None
+
+    def lose_run(self) -> None:
+        assert self.retry is not None
+        self.retry = self.retry._replace(attempt=self.retry.attempt + 1)
+        self.started, self.lost = None, self.lost + 1
+
+    def take_owed(self) -> Retry:
+        self.retry, self.owed = Retry(self.owed[0], 1, False), self.owed[1:]
+        return self.retry
+
+    def ran(
+        self, message: object, value: object, next_due: float | None = None, at: float = 0.0
+    ) -> None:
+        """With `next_due` it does the work of `move_on` too, which most runs then need not call."""
+        if next_due is not None:
+            self.number, self.retry, self.due = self.number + 1, None, next_due
+            self.started, self.lost = None, 0
+        self.succeeded_at = at
+        if message is not NOTHING:
+            self.seq += 1
+            self.message = message
+        if value is not NOTHING:
+            self.value = value
+
+    def move_on(
+        self, schedule: Schedule, now: float, was_due: bool, interval: float | None = None
+    ) -> None:
+        """A run is over, with all its tries. `interval` is the one that it asked for, if any."""
+        self.number += 1
+        self.retry, self.started, self.lost = None, None, 0
+        if not schedule.on_wall_clock:
+            self.interval = self.interval if interval is None else interval
+        elif interval is not None or was_due:
+            self.planned_after = now if interval is not None or self.due is None else self.due
+        if interval is not None and (schedule.on_wall_clock or not was_due):
+            self.due = now + interval
+        else:
+            before = now if self.due is None else self.due
+            self.due = schedule.after_run(before, now, self.interval, was_due)
+
+    def try_again(self, retry: Retry) -> None:
+        self.retry, self.started = retry, None
+
+    def catch_up(self, schedule: Schedule, now: float, overran: bool) -> int:
+        """Apply `misfire` to the due times that have passed. Returns how many it skips."""
+        assert self.due is not None
+        chosen, skipped = schedule.catch_up(self.due, now, self.interval, overran)
+        if skipped:
+            self.due = chosen
+            self.number += skipped  # One may have been cut short, and its key must not be reused.
+            if schedule.on_wall_clock:
+                self.planned_after = min(chosen - 0.5, now)
+        return skipped
+
+    def plan_afresh(self, rule: Rule, now: float) -> None:
+        self.due = rule.first(now)
+        self.planned_after = now if rule.schedule.on_wall_clock else -math.inf
+
+    def change_rule(self, rule: Rule | None, default: Rule, since: float) -> None:
+        """`rule` governs the due times after the wall time `since`. Those before stay owed."""
+        assert self.due is not None
+        old, new, self.rule = self.rule or default, rule or default, rule
+        before, after = old.schedule, new.schedule
+        due, is_same = before.to_wall(self.due), old.text == new.text
+        own, was_own = new.own or {}, old.own or {}
+        is_overruled = any(own.get(key) != was_own.get(key) for key in ("cron", "interval"))
+        # The task itself may have asked for its interval, or for one run at a time of its choice.
+        has_chosen = self.interval != old.terms.interval or not before.can_be_due_at(self.due)
+        has_chosen &= not is_overruled
+        keeps_interval = has_chosen and self.interval is not None and not after.on_wall_clock
+        has_moved_its_start = since < old.terms.start and old.terms.start != new.terms.start
+        keeps_due = has_chosen or (is_same and not is_overruled)
+        if keeps_due and not has_moved_its_start:
+            self.due = new.not_before_start(after.from_wall(due))
+        else:
+            if self.due <= (end := min(before.from_wall(since), old.end)):
+                missed = before.last_times(self.due, end, self.interval, MAX_CAUGHT_UP)
+                self.owed = (*self.owed, *map(before.to_wall, missed))[-MAX_CAUGHT_UP:]
+            self.plan_afresh(new, after.from_wall(since))
+        if not keeps_interval:
+            self.interval = new.terms.interval
+
+
+# Who receives from a task: the subscribers that keep it alive, and those that only listen.
+
+
+class SubscriberSet:
+    """Subscriptions, at most one for each subscriber."""
+
+    __slots__ = ("_by_key", "_only")
+
+    def __init__(self) -> None:
+        self._only: tuple[Receiver, ...] = ()
+        """Most tasks have one at most, and a dict would weigh a tenth of a task."""
+        self._by_key: dict[object, Receiver] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._only or self._by_key)
+
+    def all(self) -> tuple[Receiver, ...]:
+        # In this order, since a reader with no lock may race the `add` of a second one.
+        return self._only or (*(self._by_key or {}).values(),)
+
+    def by_key(self) -> dict[object, Receiver]:
+        return {each.key: each for each in self._only} or (self._by_key or {}).copy()
+
+    def get(self, key: object) -> Receiver | None:
+        for only in self._only:
+            return only if only.key is key or only.key == key else None
+        return (self._by_key or {}).get(key)
+
+    def add(self, receiver: Receiver) -> Receiver:
+        """Returns the subscriber's earlier subscription instead, if it has one."""
+        if not self:
+            self._only = (receiver,)
+            return receiver
+        if self._by_key is None:
+            self._by_key = self.by_key()
+            self._only = ()
+        return self._by_key.setdefault(receiver.key, receiver)
+
+    def remove(self, receiver: Receiver) -> bool:
+        """Says whether it was here."""
+        if self.get(receiver.key) is not receiver:
+            return False
+        if self._by_key is not None and len(self._by_key) > 1:
+            del self._by_key[receiver.key]
+        else:
+            self.clear()
+        return True
+
+    def clear(self) -> None:
+        self._only, self._by_key = (), None
+
+
+class Listeners:
+    """A scheduler's subscriptions that keep no task alive."""
+
+    def __init__(self) -> None:
+        self.by_task: dict[Hashable, SubscriberSet] = {}
+        """For each task id that has some, and for `ALL`."""
+        # Removing an id's last listener drops its set, which must not lose one added meanwhile.
+        self._lock = guarded(threading.Lock())
+
+    def __bool__(self) -> bool:
+        return bool(self.by_task)
+
+    def add(self, listener: Receiver) -> Receiver:
+        with self._lock:
+            return self.by_task.setdefault(listener.task_id, SubscriberSet()).add(listener)
+
+    def remove(self, listener: Receiver) -> None:
+        with self._lock:
+            group = self.by_task.get(listener.task_id)
+            if group is not None and group.remove(listener) and not group:
+                del self.by_task[listener.task_id]
+
+    def get(self, task_id: Hashable, key: object) -> Receiver | None:
+        group = self.by_task.get(task_id)
+        return None if group is None else group.get(key)
+
+    def everyone(self) -> list[Receiver]:
+        with self._lock:
+            return [listener for group in self.by_task.values() for listener in group.all()]
+
+    def of(self, task_id: Hashable) -> dict[object, Receiver]:
+        """Who listens to the task, each subscriber once."""
+        group = self.by_task.get(ALL)
+        audience = {} if group is None else group.by_key()
+        if (group := self.by_task.get(task_id)) is not None:
+            audience.update(group.by_key())
+        return audience
+
+    def with_subscribers(
+        self, task_id: Hashable, subscribers: SubscriberSet, is_message: bool = False
+    ) -> tuple[Receiver, ...]:
+        """All who hear from a task. A subscriber that listens too is there once."""
+        audience = self.of(task_id)
+        for listener in audience.values() if is_message else ():
+            if owed := listener.owed:  # This message is newer than the one to be replayed.
+                owed.discard(task_id)
+        for each in subscribers.all():
+            if each.is_open or each.key not in audience:
+                audience[each.key] = each
+        return tuple(audience.values())
+
+
+# The plain record of a task on this node. It outlasts the task's actors, and runs no user code.
 
 NO_BACKOFF = -math.inf
 FROM_CLIENT = "client."

@@ -11,11 +11,10 @@ from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import format_traceback, summary
-from tasc.execution.fair import fairly
-from tasc.schedules.rules import Rule
-from tasc.settings.durations import format_duration
-from tasc.tasks.env import TaskEnv
-from tasc.tasks.scheduler import Scheduler
+from tasc.execution.call import fairly
+from tasc.options import format_duration
+from tasc.schedules import Rule
+from tasc.tasks.scheduler import Scheduler, TaskEnv
 from tasc.tasks.stats import BOUNDS, Histogram
 from tasc.tasks.task import Task
 

@@ -7,6 +7,7 @@ release 0.2 did not write. Reading imports nothing and calls no constructor of t
 
 import base64
 import dataclasses
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -14,17 +15,121 @@ from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tasc.values import MAX_BYTES, foreign, shapes
-from tasc.values.annotations import is_named_in
-from tasc.values.carrying import Carried, carried_by, carrying, own_class
-from tasc.values.known import KnownClasses, MoreClasses, UnknownClass
-from tasc.values.shapes import Shape, shape_of
+from tasc.values import MAX_BYTES
+from tasc.values.classes import (
+    KnownClasses,
+    MoreClasses,
+    Shape,
+    UnknownClass,
+    build_dataclass,
+    build_model,
+    build_named_tuple,
+    is_named_in,
+    shape_of,
+)
+from tasc.values.foreign import (
+    as_base,
+    read_pydantic,
+    with_standard_zone,
+    write_pydantic,
+)
+
+# Stored fields that this code's class lacks, kept on the object so that a rollback loses nothing.
+#
+# They must follow the object through `dataclasses.replace`, copies and a worker's pipe, and never
+# reach another object. A model copies its whole `__dict__`, so they go there. `replace` passes on
+# only what the class declares, so a dataclass becomes a subclass that declares one more `InitVar`.
+
+_ATTRIBUTE = "_tasc_carried"
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+
+
+class Carried(NamedTuple):
+    fields: dict[str, Any]
+    """As they are stored, since their classes may be unknown here too."""
+    notes: dict[str, list[str]]
+    """Which of them are `hidden`, and which `unset`."""
+
+
+@dataclasses.dataclass
+class _Declaration:
+    _tasc_carried: dataclasses.InitVar[Carried | None] = None
+
+
+def carried_by(instance: object) -> Carried | None:
+    if hasattr(type(instance), "__tasc_base__"):
+        return getattr(instance, _ATTRIBUTE, None)
+    carried: Carried | None = getattr(instance, "__dict__", {}).get(_ATTRIBUTE)
+    return carried
+
+
+def own_class(kind: type) -> type:
+    """The user's class, where `kind` may be the subclass that carries."""
+    own: type = vars(kind).get("__tasc_base__", kind)
+    return own
+
+
+def carrying(instance: Any, carried: Carried | None) -> Any:
+    """`instance` with these fields. A dataclass is copied."""
+    kind: Any = type(instance)
+    if hasattr(kind, "__dataclass_fields__"):
+        instance = _recast(instance, _carrier_of(kind))
+        object.__setattr__(instance, _ATTRIBUTE, carried)
+    else:
+        vars(instance)[_ATTRIBUTE] = carried
+    return instance
+
+
+@functools.cache
+def _carrier_of(kind: Any) -> type:
+    def plain(value: Any) -> Any:
+        return _recast(value, kind) if type(value) is carrier else value
+
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        object.__setattr__(self, _ATTRIBUTE, kwargs.pop(_ATTRIBUTE, None))
+        kind.__init__(self, *args, **kwargs)
+
+    def comparison(name: str) -> Any:
+        return lambda self, other: getattr(kind, name)(plain(self), plain(other))
+
+    body = {
+        "__slots__": (_ATTRIBUTE,),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__tasc_base__": kind,
+        "__dataclass_fields__": kind.__dataclass_fields__ | _Declaration.__dataclass_fields__,
+        "__init__": init,
+        "__hash__": kind.__hash__,
+        "__reduce_ex__": lambda self, _: (carrying, (plain(self), carried_by(self))),
+    }
+    for name in _COMPARISONS:  # Those of a dataclass want both sides to be of one class.
+        if getattr(kind, name) is not getattr(object, name):
+            body[name] = comparison(name)
+    try:
+        carrier: type = type(kind)(kind.__name__, (kind,), body)
+    except Exception as error:  # Its `__init_subclass__` has refused.
+        why = f"{kind.__name__} lacks a stored field, and has no subclass to carry it ({error})"
+        raise ValueError(f"{why}; put the field back") from None
+    return carrier
+
+
+def _recast(instance: Any, kind: type) -> Any:
+    copy: Any = object.__new__(kind)
+    if hasattr(instance, "__dict__"):
+        vars(copy).update(vars(instance))
+    for field in dataclasses.fields(instance):
+        if hasattr(instance, field.name):
+            object.__setattr__(copy, field.name, getattr(instance, field.name))
+    return copy
+
+
+# Users' values as plain JSON, and back again with the same types.
 
 MAX_DEPTH = 100
 _ITEM_BYTES = 4
@@ -159,12 +264,12 @@ class Codec:
             raise ValueError(f"{name} no longer has the field {min(carried.fields)}; put it back")
         own = {key: self._unpack(content[key], searches) for key in shape.fields if key in content}
         if shape.tag == "namedtuple":
-            return shapes.build_named_tuple(kind, own)
+            return build_named_tuple(kind, own)
         if shape.tag == "model":
             extra, private = self._unpack([notes.get("extra"), notes.get("private")], searches)
-            instance = shapes.build_model(kind, own, notes.get("unset", []), extra, private)
+            instance = build_model(kind, own, notes.get("unset", []), extra, private)
         else:
-            instance = shapes.build_dataclass(kind, own)
+            instance = build_dataclass(kind, own)
         if carried is None:
             return instance
         self._has_carried = True
@@ -259,10 +364,10 @@ class _Packer:
             return {_PATH_TAGS[kind]: self._pack_text(value.as_posix())}
         if (shape := shape_of(kind)) is not None:
             return self._pack_instance(value, own_class(kind), shape, depth)
-        if (base := foreign.as_base(value)) is not None:
+        if (base := as_base(value)) is not None:
             self._refuse_if_declared(kind, type(base))
             return self.pack(base, depth - 1)
-        if (body := foreign.write_pydantic(value)) is not None:
+        if (body := write_pydantic(value)) is not None:
             return {"pydantic": self.pack(body, depth - 1)}
         raise ValueError(f"a store cannot keep a value of type {kind.__name__}; use plain values")
 
@@ -286,7 +391,7 @@ class _Packer:
                 "hold that part in a field instead"
             )
         if not self._is_known(kind) and shape.tag != "namedtuple":
-            base = foreign.as_base(value) if shape.tag == "enum" else None
+            base = as_base(value) if shape.tag == "enum" else None
             if base is not None:
                 return self._pack_unknown_member(value, base, shape, depth)
             if not self._takes_any:
@@ -421,7 +526,7 @@ class _IdPacker(_Packer):
 
     def _pack_instance(self, value: Any, kind: type, shape: Shape, depth: int) -> Any:
         if shape.tag == "namedtuple" or issubclass(kind, str | int | float | Decimal | datetime):
-            return self.pack(foreign.as_base(value), depth - 1)  # It equals that.
+            return self.pack(as_base(value), depth - 1)  # It equals that.
         return super()._pack_instance(value, kind, shape, depth)
 
     def _pack_unknown_member(self, member: Any, base: Any, shape: Shape, depth: int) -> Any:
@@ -447,7 +552,7 @@ def _to_base64(data: bytes) -> str:
 
 
 def _write_moment(moment: datetime | time) -> list[Any]:
-    moment = foreign.with_standard_zone(moment)
+    moment = with_standard_zone(moment)
     return [moment.isoformat(), getattr(moment.tzinfo, "key", None), moment.fold]
 
 
@@ -486,5 +591,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "Path": Path,
     "PurePosixPath": PurePosixPath,
     "PureWindowsPath": PureWindowsPath,
-    "pydantic": foreign.read_pydantic,
+    "pydantic": read_pydantic,
 }

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from tasc.values.shapes import loaded
+from tasc.values.classes import loaded
 
 _SECRETS = ("SecretStr", "SecretBytes")
 

@@ -13,9 +13,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from supervisors.lowlevel import safe_repr
-from tasc.values.jsonable import MAX_REPR, Record
-from tasc.values.shapes import shape_of
-from tasc.values.showing import StandIn
+from tasc.values.classes import shape_of
+from tasc.values.showing import MAX_REPR, Record, StandIn
 
 MAX_ITEMS, MAX_VISITS, MAX_DEPTH = 1000, 20_000, 30
 

@@ -1,12 +1,75 @@
-"""Stored values for people to look at, in a process that may not have their classes."""
+"""Users' values as text: as parts of a store's keys, as JSON for scripts, and for people."""
 
 import collections
 import functools
-from collections.abc import Collection, Iterable
+import hashlib
+import json
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import msgspec
+
+from supervisors.lowlevel import safe_repr
+from tasc.values.classes import MoreClasses, UnknownClass
 from tasc.values.codec import Codec, Searches, parts_of
-from tasc.values.known import MoreClasses, UnknownClass
+
+# Names and ids as parts of a store's keys. This is part of the store's format.
+
+_MAX_PART = 400  # PostgreSQL limits the size of an index entry.
+
+
+def key_part(plain: Any) -> str:
+    """Short ASCII with no tab, whatever the name or id holds."""
+    text = json.dumps(plain, separators=(",", ":"))
+    return text if len(text) <= _MAX_PART else "#" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def shown_part(part: str) -> Any:
+    try:
+        return plain if type(plain := json.loads(part)) in (str, int) else part
+    except ValueError:
+        return part
+
+
+# Users' values as JSON, for scripts to read. What JSON has no form for becomes its `repr`.
+
+MAX_REPR = 10_000
+
+
+class Record:
+    """An object's fields, which print as a dataclass does, and are a JSON object or array."""
+
+    def __init__(self, name: str, fields: dict[Any, Any], is_tuple: bool) -> None:
+        self._name, self._fields = name, fields
+        self.as_json = list(fields.values()) if is_tuple else fields
+
+    def __repr__(self) -> str:
+        parts = (f"{name}={value!r}" for name, value in self._fields.items())
+        return f"{self._name}({', '.join(parts)})"
+
+
+def to_json(fields: Mapping[str, object]) -> str:
+    """One line of ASCII, which no terminal obeys."""
+    return json.dumps({name: plain(value) for name, value in fields.items()})
+
+
+def plain(value: object) -> Any:
+    """`value` in JSON's own types."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_encodable))
+    except Exception:  # An odd key, a cycle, or a field that raises.
+        return _repr(value)
+
+
+def _encodable(value: object) -> object:
+    return value.as_json if type(value) is Record else _repr(value)
+
+
+def _repr(value: object) -> str:
+    return safe_repr(value, MAX_REPR)
+
+
+# Stored values for people to look at, in a process that may not have their classes.
 
 
 class StandIn:

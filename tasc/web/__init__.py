@@ -3,18 +3,17 @@
 import functools
 from typing import TYPE_CHECKING
 
+from tasc import options
 from tasc.client import Client, stored_of
 from tasc.errors import InvalidSetting
 from tasc.runtime import Runtime, launcher_of
-from tasc.settings import options
 
 try:
     options.need_extra("web", "starlette", "jinja2")
 except ValueError as error:
     raise ModuleNotFoundError(f"tasc.web: {error}") from None
 
-from tasc.web.access import Authorize
-from tasc.web.routes import Dashboard
+from tasc.web.routes import Authorize, Dashboard
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp

@@ -3,23 +3,266 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, TypeVar
+import json
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any, Literal, NamedTuple, TypeVar
+from urllib.parse import urlencode
 
-from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import census, health, paths, pools, previews, queries, stored_jobs, words
-from tasc.admin.replies import Reply, value_fields
-from tasc.admin.sources import Source, now_of, source_for, store_of
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from supervisors.lowlevel import printable, safe_repr, summary
+from tasc import options
+from tasc.admin import census, health, pools, previews, queries, stored_jobs, words
+from tasc.admin.commands import AdminRequest, perform
+from tasc.admin.sources import (
+    Source,
+    above_tasks,
+    now_of,
+    path_below_root,
+    resolve,
+    source_for,
+    store_of,
+)
 from tasc.admin.store_commands import key_of_task
-from tasc.durable import ids
-from tasc.engine.engine import Engine
-from tasc.errors import InvalidSetting, StoreError, TascError, UnknownScheduler, suggest
-from tasc.settings import options
+from tasc.admin.words import Reply, counted, read_schedule, value_fields
+from tasc.durable.rows import read_job_id
+from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
+from tasc.errors import (
+    InvalidSetting,
+    StoreError,
+    TascError,
+    UnknownScheduler,
+    UnknownTask,
+    suggest,
+)
+from tasc.options import format_duration
+from tasc.schedules import SCHEDULE_KEYS
 from tasc.tasks.views import STATUSES, TROUBLES
-from tasc.web import drawing
-from tasc.web.acting import ask, inspect_exactly, quoted, schedule_in
-from tasc.web.cache import Reading
-from tasc.web.following import Following
+from tasc.web.live import Following, Reading
+
+# Where the bars of a chart and the boxes of a group's graph go.
+
+BARS, BAR_HEIGHT = 60, 60
+BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
+
+
+class Bar(NamedTuple):
+    minutes_ago: int
+    height: float
+    label: str
+
+
+class Chart(NamedTuple):
+    title: str
+    headline: str
+    peak: str
+    bars: list[Bar]
+
+
+def draw_charts(samples: Sequence[Sample], now: float) -> list[Chart]:
+    """Of the last hour, with a bar for each minute."""
+    minutes: dict[int, list[Sample]] = defaultdict(list)
+    for each in samples:
+        ago = int(now // 60) - (each.slot * SLOT_SECONDS - 1) // 60
+        if ago < SLOTS * SLOT_SECONDS // 60:
+            minutes[max(ago, 0)].append(each)
+
+    def chart(
+        title: str, measure: Callable[[Sequence[Sample]], float], show: Callable[[float], str]
+    ) -> Chart:
+        values = {ago: measure(found) for ago, found in minutes.items()}
+        peak = max(values.values(), default=0)
+        bars = [
+            Bar(ago, round(max(value / peak * BAR_HEIGHT, 1.5), 1), show(value))
+            for ago, value in values.items()
+            if value > 0
+        ]
+        return Chart(title, show(measure(samples)), show(peak), bars)
+
+    count = "{:,.0f}".format
+    latest = [each for each in samples if each.slot >= now / SLOT_SECONDS - 2][-1:]
+    backlog = chart("Backlog", _backlog, count)
+    return [
+        chart("Runs", lambda found: sum(each.runs for each in found), count),
+        chart("Failures", lambda found: sum(each.failures for each in found), count),
+        chart("Lateness", _mean_lateness, duration),
+        backlog._replace(headline=count(_backlog(latest))),
+    ]
+
+
+def _mean_lateness(samples: Sequence[Sample]) -> float:
+    return sum(each.lateness for each in samples) / (sum(each.timed for each in samples) or 1)
+
+
+def _backlog(samples: Sequence[Sample]) -> float:
+    return max((each.waiting + each.stored_waiting for each in samples), default=0)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.1f}ms" if seconds < 1 else format_duration(round(seconds, 1))
+
+
+class Graph(NamedTuple):
+    width: int
+    height: int
+    boxes: list[tuple[int, int, Reply]]
+    arrows: list[str]
+    """As SVG paths."""
+
+
+def draw_graph(members: Sequence[Reply], edges: Sequence[Sequence[str]]) -> Graph:
+    """Each member stands to the right of all that it waits for, which were queued before it."""
+    rows, places = Counter[int](), dict[str, tuple[int, int]]()
+    for member in members:
+        before = (places[a][0] for a, b in edges if b == member["id"] and a in places)
+        x = max(before, default=-COLUMN) + COLUMN
+        places[member["id"]] = x, rows[x] * ROW
+        rows[x] += 1
+    return Graph(
+        max(rows, default=0) + BOX_WIDTH,
+        max(rows.values(), default=1) * ROW,
+        [(*places[member["id"]], member) for member in members],
+        [_arrow(places[a], places[b]) for a, b in edges],
+    )
+
+
+def _arrow(start: tuple[int, int], end: tuple[int, int]) -> str:
+    x, y, to_y = start[0] + BOX_WIDTH, start[1] + BOX_HEIGHT // 2, end[1] + BOX_HEIGHT // 2
+    if end[0] - start[0] > COLUMN:  # It passes below the boxes in between.
+        below, gap = start[1] + (BOX_HEIGHT + ROW) // 2, COLUMN - BOX_WIDTH
+        bend = end[0] - gap // 2
+        down = f"M{x} {y}C{x + gap // 2} {y} {x + gap // 4} {below} {x + gap} {below}"
+        return f"{down}H{end[0] - gap}C{bend} {below} {bend} {to_y} {end[0] - 3} {to_y}"
+    bend = (x + end[0]) // 2
+    return f"M{x} {y}C{bend} {y} {bend} {to_y} {end[0] - 3} {to_y}"
+
+
+# Templates and static files. Whatever a template is given stays text.
+
+MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+_TONES = {
+    "bad": "evicted stuck unreadable failing crashed timed_out lost error undo_failed init_failed",
+    "warn": "overdue restarting paused retrying undoing skipped lagged dormant",
+    "good": "ok success running doing",
+    "undone": "undone",
+}
+_TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses.split()}
+
+
+def render(name: str, root: str, values: dict[str, Any]) -> str:
+    """`root` is the path under which the app is mounted."""
+
+    def url(page: str = "", /, **query: object) -> str:
+        given = {key: value for key, value in query.items() if value}
+        text = urlencode(given, safe="/", errors="backslashreplace")
+        return f"{root}/{page}?{text}".removesuffix("?")
+
+    return _environment().get_template(f"{name}.html").render(values, url=url, view=name)
+
+
+def compile_templates() -> None:
+    """Else each of the first requests would do it, all at once."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
+@functools.cache
+def static_file(name: str) -> bytes:
+    return (resources.files(__package__) / "static" / name).read_bytes()
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    environment.globals.update(counted=counted, BARS=BARS, BAR_HEIGHT=BAR_HEIGHT)
+    environment.globals.update(BOX_WIDTH=BOX_WIDTH, BOX_HEIGHT=BOX_HEIGHT)
+    environment.filters.update(
+        tone=lambda status: _TONE_OF.get(status, "plain"),
+        number="{:,}".format,
+        seconds=duration,
+        last_line=lambda text: text.rstrip().rpartition("\n")[2][:400],
+    )
+    return environment
+
+
+def _as_text(value: object) -> object:
+    """Escaping leaves in what reorders the text around it, and what UTF-8 cannot hold."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return "" if value is None else value
+
+
+# What a button asks for, as a command of the REPL's.
+
+_ON_A_TASK = ("pause", "resume", "trigger", "stop", "rerun", "reschedule")
+
+
+class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    command: Literal[
+        "pause", "resume", "trigger", "stop", "rerun", "reschedule",
+        "kill", "restart", "cancel", "retry", "cancel-all", "retry-all",
+    ]  # fmt: skip
+    target: str
+    """A path, a job's id, or for those on all jobs a pool if any."""
+    fields: dict[str, str] = {}
+
+
+def ask(source: Source, command: str, argument: str = "") -> Reply:
+    reply = perform(source, AdminRequest(command, argument))
+    assert isinstance(reply, dict)
+    return reply
+
+
+def quoted(path: str) -> str:
+    return path and shlex.quote(path)
+
+
+def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
+    """The REPL forgives a near miss. Here that would turn a stale button on something else."""
+    found = ask(source, "inspect", quoted(path))
+    if found["path"] != path or (must_be_task and "schedule" not in found):
+        raise UnknownTask(f"{safe_repr(path)} is no task, or has ended")
+    return found
+
+
+def schedule_in(fields: Mapping[str, str]) -> dict[str, str | None]:
+    """The form has the task's whole own schedule, so an empty field takes that part away."""
+    return {key: fields.get(key, "").strip() or None for key in SCHEDULE_KEYS}
+
+
+def act(source: Source, action: Action) -> str:
+    """Returns what it did, in words."""
+    command, words = action.command, [quoted(action.target)]
+    if command == "rerun":
+        words.append(action.fields.get("due", ""))
+    elif command == "reschedule":
+        read_schedule(schedule := schedule_in(action.fields))  # So that an error names its field.
+        words.append(json.dumps(schedule))
+    elif command.endswith("-all"):
+        words.insert(0, quoted(action.fields.get("status", "")))
+    if command in _ON_A_TASK:
+        source = source_for(source, action.target)
+    if command in ("pause", "resume") and action.fields.get("of") == "pool":
+        pools.check_pool(source, action.target.removeprefix("pools/"))
+    elif command in (*_ON_A_TASK, "kill", "restart"):
+        inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
+    return str(ask(source, command, " ".join(words))["done"])
+
+
+# What each page shows, as the values of its template.
 
 T = TypeVar("T")
 
@@ -63,7 +306,7 @@ def overview(visit: Visit) -> dict[str, Any]:
     if (stored := store_of(source)) is not None:
         problems = problems + (slow("jobs", lambda: list(stored_jobs.problems(stored.jobs))) or [])
     pool_rows = part(visit.pools)
-    charts = slow("charts", lambda: drawing.charts(queries.activity(source), now_of(source)))
+    charts = slow("charts", lambda: draw_charts(queries.activity(source), now_of(source)))
     failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
     values: dict[str, Any] = {"census": (counted := part(visit.census))}
     if counted is not None:
@@ -85,7 +328,7 @@ def _problems(source: Source) -> Iterator[str]:
             yield "no node is up, so nothing runs; start one with `tasc run`"
         return
     yield from health.stalls(source)
-    for each in paths.above_tasks(source):
+    for each in above_tasks(source):
         if each.eviction is not None:
             yield f"{each.path} is evicted: {summary(each.eviction)}"
 
@@ -101,7 +344,7 @@ def tree(visit: Visit) -> dict[str, Any]:
         root = ask(source, "tree", quoted(path))["tree"]
         if not isinstance(source, Engine):
             return {"root": _with_paths(root, "", ()), "is_live": False}
-        root = _with_paths(root, paths.resolve(source, path).path, source.schedulers)
+        root = _with_paths(root, resolve(source, path).path, source.schedulers)
         return {"root": root, "is_live": True, **ask(source, "crashes", quoted(path))}
 
     return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
@@ -114,7 +357,7 @@ def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
         if child["kind"] == "scheduler":
             own = child["name"]
         elif node["kind"] != "scheduler" and path in ("", words.ROOT):
-            own = paths.path_below_root(child["name"], schedulers)
+            own = path_below_root(child["name"], schedulers)
         elif node["kind"] == "scheduler" or child["kind"] == "pool":
             own = f"{path}/{child['name']}"
         else:
@@ -184,7 +427,7 @@ def jobs(visit: Visit) -> dict[str, Any]:
     status = pools.read_status("status", text) if (text := visit.query.get("status")) else None
     if pool is not None:
         pools.check_pool(source, pool)
-    is_stored_id = before is not None and ids.read_id(before) is not None
+    is_stored_id = before is not None and read_job_id(before) is not None
     lists: list[tuple[str, Reply | None]] = []
     may_retry = False
     if not is_stored_id:
@@ -210,7 +453,7 @@ def job(visit: Visit) -> dict[str, Any]:
     is_durable, is_group = isinstance(found["id"], str), "members" in found
     return {
         "job": found,
-        "graph": drawing.graph(found["members"], found["edges"]) if is_group else None,
+        "graph": draw_graph(found["members"], found["edges"]) if is_group else None,
         "may_retry": is_durable and found["status"] in pools.TO_RETRY and not found.get("group"),
         "may_cancel": found["status"] in pools.TO_CANCEL,
     }

@@ -10,9 +10,8 @@ import uvicorn
 
 from tasc.admin.sources import Source
 from tasc.errors import InvalidSetting, TascError
-from tasc.settings.options import Address
-from tasc.web.access import TokenGuard
-from tasc.web.routes import Dashboard
+from tasc.options import Address
+from tasc.web.routes import Dashboard, TokenGuard
 
 MAX_CONNECTIONS, MIN_TOKEN = 100, 16
 

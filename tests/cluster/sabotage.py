@@ -5,7 +5,9 @@ import signal
 import threading
 import time
 
-from tasc.store import base, polling, sql
+from tasc.store import connections as polling
+from tasc.store import task_log as base
+from tasc.store import task_log as sql
 
 OPERATIONS = ("open", "heartbeat", "dead_peers", "expire", "commit", "read", "tail")
 

@@ -5,7 +5,7 @@ import fcntl
 import pytest
 from typer.testing import CliRunner
 
-from tasc.cli.commands import app
+from tasc.cli.flags import app
 from tests.cluster.history import violations
 from tests.cluster.nodes import on_postgres, on_sqlite
 from tests.cluster.sabotage import OPERATIONS

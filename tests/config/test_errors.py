@@ -8,11 +8,11 @@ import threading
 import pytest
 
 import tasc
-from tasc.config.table import MAX_FILE_BYTES
+from tasc.config.file import MAX_FILE_BYTES
 from tasc.jobs.settings import JOB_DEFAULTS, PoolSettings
-from tasc.settings.runtime import RuntimeSettings
-from tasc.subscriptions.subscription import Delivery
-from tasc.tasks.settings import Settings
+from tasc.options import RuntimeSettings
+from tasc.subscriptions import Delivery
+from tasc.tasks.behaviour import Settings
 from tests.config.stage import CLEAN, MODULE, changed, refusal
 
 COUNTER = "schedulers.counter"

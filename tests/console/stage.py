@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import tasc
 from supervisors import Actor
 from tasc.admin.commands import AdminRequest
-from tasc.console.client import over_socket
+from tasc.console.control import over_socket
 from tasc.console.render import draw
 from tests.waiting import PATIENCE
 

@@ -11,10 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tasc.admin.commands import COMMANDS, AdminRequest
-from tasc.admin.replies import value_fields
-from tasc.admin.words import read_id, read_json, spell, split_word
-from tasc.console.render import draw
-from tasc.console.screen import Screen
+from tasc.admin.words import read_id, read_json, spell, split_word, value_fields
+from tasc.console.render import Screen, draw
 from tests.console.stage import Holder, fail, start
 from tests.waiting import PATIENCE
 

@@ -13,7 +13,7 @@ import tasc
 import tasc.web
 from tasc.admin.words import read_id, split_path, task_path
 from tasc.client import stored_of
-from tasc.web.acting import Action, act, ask
+from tasc.web.pages import Action, act, ask
 from tests.console.stage import Counter, Forwarder
 from tests.waiting import eventually
 from tests.web.test_access import get

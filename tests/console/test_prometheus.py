@@ -92,6 +92,6 @@ def test_it_can_be_registered_before_the_start_and_scraped_after_the_stop():
 def test_without_the_extra_the_import_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     monkeypatch.delitem(sys.modules, "tasc.prometheus")
-    monkeypatch.delitem(sys.modules, "tasc.metrics.collecting")
+    monkeypatch.delitem(sys.modules, "tasc.metrics")
     with pytest.raises(ModuleNotFoundError, match=r"pip install .*\[prometheus\]"):
         __import__("tasc.prometheus")

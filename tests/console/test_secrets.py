@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import tasc
-from tasc.admin.replies import value_fields
+from tasc.admin.words import value_fields
 from tasc.values.codec import Codec
 from tasc.values.hiding import is_secret
 from tasc.values.showing import ShowingCodec

@@ -7,8 +7,9 @@ import pytest
 
 import tasc
 from tasc.admin.commands import AdminRequest
-from tasc.console import server, sockets
-from tasc.console.client import over_socket
+from tasc.console import control as server
+from tasc.console import control as sockets
+from tasc.console.control import over_socket
 from tests.console.stage import Operator
 from tests.waiting import PATIENCE, eventually
 
@@ -62,7 +63,7 @@ def test_a_folder_that_others_can_enter_is_refused():
 
 
 def test_a_socket_that_a_crash_has_left_is_replaced(folder):
-    sockets.listen(folder / "left").close()
+    sockets.listen_at(folder / "left").close()
     with tasc.Runtime(control=folder / "left"):
         assert Operator(folder / "left")("health")["healthy"]
 
@@ -136,5 +137,5 @@ def test_a_tail_outlasts_a_kill_of_the_control_node(clock, operator):
 
 
 def test_a_runtime_that_gives_no_answer_is_called_frozen(folder):
-    with sockets.listen(folder / "deaf"), pytest.raises(tasc.TascError, match="frozen"):
+    with sockets.listen_at(folder / "deaf"), pytest.raises(tasc.TascError, match="frozen"):
         list(over_socket(folder / "deaf", patience=0.05)(AdminRequest("health")))

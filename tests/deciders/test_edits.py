@@ -9,7 +9,7 @@ from tasc.cluster import edits
 from tasc.cluster.mirror import Mirror
 from tasc.cluster.records import ChangeEvent, Progress
 from tasc.store import Write
-from tasc.store.base import session_key
+from tasc.store.task_log import session_key
 
 KEY, NODES = '"job"\t"a"', "abc"
 PROGRESS = Progress(1, "1.0", 5.0, 1.0, (), 0)

@@ -2,8 +2,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasc.jobs.lifecycle import DOING, MOVES, QUEUED, RETRYING, WAITING, JobStatus
-from tasc.jobs.state import KEPT_STEPS, JobState
+from tasc.jobs.lifecycle import (
+    DOING,
+    KEPT_STEPS,
+    MOVES,
+    QUEUED,
+    RETRYING,
+    WAITING,
+    JobState,
+    JobStatus,
+)
 
 
 @given(st.lists(st.sampled_from(JobStatus), max_size=200))

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from supervisors.supervision.policy import Backoff, RestartIntensity, decide_restart, restart_group
+from supervisors.supervision.child import Backoff, RestartIntensity, decide_restart, restart_group
 
 seconds = st.floats(0, 1e6)
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisors import Clock
-from tasc.schedules.schedule import CronSchedule, Delay, FixedRate
-from tasc.tasks.results import NOTHING
-from tasc.tasks.state import Retry, Snapshot, TaskState
+from tasc.schedules import CronSchedule, Delay, FixedRate
+from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.task import Retry, Snapshot, TaskState
 
 misfires = st.sampled_from(["once", "skip", "all"])
 schedules = st.one_of(

@@ -248,7 +248,7 @@ def test_a_client_that_lacks_the_type_of_a_result_says_so(node, clock, url):
 def test_while_the_store_is_down_queue_raises_and_outcomes_wait(
     node, postgres, url, client, outage, monkeypatch, logs
 ):
-    monkeypatch.setattr("tasc.durable.store.TIMEOUT", 1.1)
+    monkeypatch.setattr("tasc.durable.job_store.TIMEOUT", 1.1)
     with Proxy(postgres, url) as proxy:
         gate = Gate()
         pool = node(clock=None, url=proxy.url, handlers={"gate": gate})
@@ -268,7 +268,7 @@ def test_while_the_store_is_down_queue_raises_and_outcomes_wait(
 
 @on_sqlite
 def test_a_file_that_another_process_holds_makes_queue_raise(client, url, monkeypatch):
-    monkeypatch.setattr("tasc.durable.store.TIMEOUT", 0.1)
+    monkeypatch.setattr("tasc.durable.job_store.TIMEOUT", 0.1)
     client.pool("p").submit(echo)
     with open(url.removeprefix("sqlite:///") + "-locks/turn") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -5,8 +5,11 @@ import contextlib
 import re
 import sqlite3
 
-from tasc.durable.sql import queueing, running, settling, steering
-from tasc.store.dialects import SQLITE
+from tasc.durable import client_sql as queueing
+from tasc.durable import client_sql as steering
+from tasc.durable import node_sql as running
+from tasc.durable import node_sql as settling
+from tasc.store.database import SQLITE
 from tests.durable.stage import on_postgres, on_sqlite
 from tests.jobs.kit import echo, fail
 from tests.waiting import eventually

@@ -323,7 +323,7 @@ def test_a_durable_pool_runs_jobs_in_processes(node):
 
 
 def test_a_callback_that_is_added_after_the_end_runs_by_the_next_advance(node, clock, monkeypatch):
-    monkeypatch.setattr("tasc.store.polling.BUSY_POLL_SECONDS", 3600)
+    monkeypatch.setattr("tasc.store.connections.BUSY_POLL_SECONDS", 3600)
     job, ends = node().queue(echo, (1,)), []
     clock.advance()
     job.add_done_callback(ends.append)
@@ -332,7 +332,7 @@ def test_a_callback_that_is_added_after_the_end_runs_by_the_next_advance(node, c
 
 
 def test_the_first_look_at_a_job_reads_it_though_it_has_a_callback(node, client, monkeypatch):
-    monkeypatch.setattr("tasc.store.polling.BUSY_POLL_SECONDS", 3600)
+    monkeypatch.setattr("tasc.store.connections.BUSY_POLL_SECONDS", 3600)
     node(clock=None).pause()
     job = client.pool("p").queue(echo, (1,), delay="1h")
     job.add_done_callback(id)

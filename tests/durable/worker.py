@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import tasc
-from tasc.durable.sql import running
+from tasc.durable import node_sql as running
 
 OPTIONS = json.loads(sys.argv[1])
 

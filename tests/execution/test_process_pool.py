@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import tasc
-from tasc.engine import collector
-from tasc.execution.bottlenecks import CORES, ProcessTimeouts
+from tasc.engine import applying as collector
+from tasc.execution.executor import CORES, ProcessTimeouts
 from tasc.testing import ManualClock
 from tests.cli.programs import TASC, is_running, run
 from tests.execution.stage import Driver, Obedient, hang, throw_later

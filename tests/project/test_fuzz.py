@@ -7,11 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tasc
+from tasc import options
 from tasc.admin.commands import COMMANDS, AdminRequest, perform
-from tasc.settings import options
-from tasc.settings.durations import milliseconds_to_seconds, to_seconds
-from tasc.settings.rates import read_rate
-from tasc.settings.store_url import read_url
+from tasc.options import milliseconds_to_seconds, read_rate, read_url, to_seconds
 from tasc.testing import ManualClock
 from tasc.values.codec import Codec
 

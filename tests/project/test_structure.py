@@ -21,16 +21,16 @@ HARMLESS_LOOPS = {
     # They run on tasc's own threads, and signal handlers run on the main one.
     "supervisors.actors.cell.__call__",
     "supervisors.actors.loop._serve",
-    "tasc.console.server._accept",
+    "tasc.console.control._accept",
     "tasc.django.databases._taking_a_turn",
     "tasc.durable.runner._work",
     "tasc.execution.process._next_reply",
     "tasc.execution.worker._listen",
-    "tasc.web.following._sweep",
+    "tasc.web.live._sweep",
     # What is passed only catches an error.
     "supervisors.log._write",
-    "supervisors.supervision.base.on_start",
-    "tasc.engine.activity.take",
+    "supervisors.supervision.supervisor.on_start",
+    "tasc.engine.engine.take",
     # The main thread runs it only at exit.
     "supervisors.log._write_all",
     # At worst /dev/null stays open.

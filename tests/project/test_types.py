@@ -16,8 +16,8 @@ from tasc.jobs.settings import (
     PoolOptions,
     PoolSettings,
 )
-from tasc.subscriptions.subscription import Delivery, DeliveryOptions
-from tasc.tasks.settings import SchedulerOptions, Settings
+from tasc.subscriptions import Delivery, DeliveryOptions
+from tasc.tasks.behaviour import SchedulerOptions, Settings
 
 PROGRAM = """
 from typing import assert_type

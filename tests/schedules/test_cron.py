@@ -8,8 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tasc.schedules.cron import Cron, read_line
-from tasc.schedules.zones import read_zone
+from tasc.schedules import CronTimes, read_line, read_zone
 
 DAY = 86400
 ALL_ZONES = sorted(available_timezones())
@@ -33,7 +32,7 @@ def seconds(text):
 
 
 def next_times(line, zone, after, count):
-    times = Cron(read_line(line), read_zone(zone)).times_after(after)
+    times = CronTimes(read_line(line), read_zone(zone)).times_after(after)
     return list(itertools.islice(times, count))
 
 
@@ -115,7 +114,7 @@ def test_the_next_due_time_is_strictly_later_wherever_it_is_asked_from(line, pla
     times = [instant, *next_times(line, zone, instant, 5)]
     assert len(times) == 6
     for earlier, later in itertools.pairwise(times):
-        assert earlier < later == Cron(line, zone).after(earlier)
+        assert earlier < later == CronTimes(line, zone).after(earlier)
 
 
 @given(st.sampled_from(["", "0 "]), st.integers(0, 59), st.integers(0, 23), places())
@@ -155,7 +154,7 @@ def test_a_line_with_a_star_fires_whenever_the_clocks_show_a_match(minute, hour,
 @example("30 */2 * * sun", (ZoneInfo("Pacific/Chatham"), seconds("2017-04-01T14:56")), 1)
 def test_the_last_missed_times_are_those_that_walking_forward_finds(line, place, count):
     zone, end = place
-    cron, start = Cron(line, zone), end - DAY
+    cron, start = CronTimes(line, zone), end - DAY
     walked = [start, *itertools.takewhile(lambda due: due <= end, cron.times_after(start))]
     assert list(cron.last_before(start, end, count)) == walked[-count:]
 
@@ -165,7 +164,7 @@ def test_any_line_is_refused_or_has_a_next_time_and_words(length, position, fiel
     fields = ["*"] * length
     fields[-1 - position] = field
     try:
-        cron = Cron(read_line(" ".join(fields)), UTC)
+        cron = CronTimes(read_line(" ".join(fields)), UTC)
     except ValueError:
         return
     assert cron.after(0) < seconds("2030-01-01T00:00")

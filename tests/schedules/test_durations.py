@@ -5,12 +5,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tasc.settings.durations import (
-    MAX_SECONDS,
-    format_duration,
-    milliseconds_to_seconds,
-    to_seconds,
-)
+from tasc.options import MAX_SECONDS, format_duration, milliseconds_to_seconds, to_seconds
 
 UNITS = {"ms": 0.001, "s": 1, "seconds": 1, "m": 60, "min": 60, "h": 3600, "days": 86400}
 

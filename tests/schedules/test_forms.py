@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tasc
-from tasc.schedules.cron import read_line
+from tasc.schedules import read_line
 
 AFTER = datetime(2027, 1, 1, tzinfo=UTC)
 

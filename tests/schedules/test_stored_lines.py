@@ -3,7 +3,7 @@
 import pytest
 
 import tasc
-from tasc.schedules import forms
+from tasc import schedules as forms
 from tests.tasks.kit import start
 
 

@@ -7,7 +7,7 @@ import threading
 
 import tasc
 from tasc import store
-from tasc.settings.store_url import read_url
+from tasc.options import read_url
 from tests.tasks import kit
 from tests.waiting import PATIENCE, eventually
 

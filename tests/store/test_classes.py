@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 import tasc
-from tasc.values.annotations import classes_in
+from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
 from tests.store.stage import Colour, Point
 

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import tasc
 from tasc.values.codec import _READERS, CLASS_TAGS, MAX_BYTES, MAX_DEPTH, Codec
-from tasc.values.keys import key_part
+from tasc.values.showing import key_part
 from tests.store.stage import Colour, Nodes, Point
 from tests.store.test_format import EVERYTHING
 from tests.waiting import PATIENCE

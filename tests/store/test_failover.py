@@ -5,7 +5,7 @@ import pytest
 import tasc
 from tasc import Emitted, Lagged, Stopped
 from tasc.cluster.follower import Follower
-from tasc.store import base
+from tasc.store import task_log as base
 from tests.store.stage import link_of
 from tests.tasks.kit import Spy, last_words, named, play, slow, unread
 

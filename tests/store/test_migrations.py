@@ -13,7 +13,7 @@ import pytest
 
 import tasc
 from tasc import store
-from tasc.settings.store_url import read_url
+from tasc.options import read_url
 from tasc.store import migrations, opening
 from tasc.testing import ManualClock
 from tests.cli.programs import TASC, Program, run
@@ -80,7 +80,7 @@ LATE_NODE = """
 import sys
 from tasc import store
 try:
-    from tasc.settings.store_url import read_url
+    from tasc.options import read_url
 except ImportError:
     from tasc.store_url import read_url
 db = store.connect(read_url(sys.argv[1]), '"tasc"', 20)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import tasc
 from tasc.admin.commands import AdminRequest, perform
-from tasc.cli.commands import app
+from tasc.cli.flags import app
 from tests.console.test_prometheus import scraper
 from tests.store.stage import Point
 from tests.tasks.kit import at, fail, start

@@ -5,9 +5,10 @@ import uuid
 import pytest
 
 from tasc import store
-from tasc.settings.store_url import read_url
-from tasc.store import Gap, Write, base
-from tasc.store.base import new_token
+from tasc.options import read_url
+from tasc.store import Gap, Write
+from tasc.store import task_log as base
+from tasc.store.task_log import new_token
 from tests.waiting import eventually
 
 

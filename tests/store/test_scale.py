@@ -8,8 +8,7 @@ import pytest
 
 from tasc.cluster.mirror import Mirror
 from tasc.store import Store, Write
-from tasc.store.base import new_token
-from tasc.store.history import NewRun
+from tasc.store.task_log import NewRun, new_token
 from tests.store.stage import Nodes, link_of
 
 ROWS_READ = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"

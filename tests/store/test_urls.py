@@ -5,7 +5,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import tasc
-from tasc.settings.store_url import read_url
+from tasc.options import read_url
 from tests.postgres import Postgres
 from tests.waiting import PATIENCE
 

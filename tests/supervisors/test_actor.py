@@ -9,7 +9,7 @@ import pykka
 import pytest
 
 from supervisors import Actor, Deadlock
-from supervisors.actors.future import Future
+from supervisors.actors.mailbox import Future
 from tests.supervisors.stage import Boom, Pooled, boom, exit_thread, itself, leave, run_python
 from tests.waiting import PATIENCE, eventually
 
@@ -195,7 +195,7 @@ def test_idle_actors_own_no_threads(pooled):
 
 
 def test_the_pool_grows_while_handlers_block_and_shrinks_afterwards(pooled, monkeypatch):
-    monkeypatch.setattr("supervisors.actors.workers.IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("supervisors.actors.system.IDLE_SECONDS", 0.01)
     together = threading.Barrier(50)
     replies = [
         pooled.alone(number).ask(lambda _actor: together.wait(PATIENCE), block=False)

@@ -8,16 +8,7 @@ import pykka
 import pytest
 
 import tasc
-from supervisors import (
-    Actor,
-    ActorSystem,
-    Child,
-    Deadlock,
-    StartFailed,
-    kill,
-    send_after,
-    sibling,
-)
+from supervisors import Actor, ActorSystem, Child, Deadlock, StartFailed, kill, send_after, sibling
 from tasc.testing import ManualClock
 from tests.supervisors.stage import Boom, Pooled, Scripted, boom, leave, logged, statuses
 from tests.waiting import PATIENCE, eventually

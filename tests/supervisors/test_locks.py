@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pykka
 import pytest
 
-from supervisors.locks import guarded
+from supervisors.interrupts import guarded
 
 either_kind = pytest.mark.parametrize("kind", [threading.Lock, threading.RLock])
 

@@ -7,7 +7,7 @@ import pytest
 
 from supervisors import Actor, Child, DynamicSupervisor, Registry, Supervisor, kill
 from supervisors.supervision.child_record import ChildRecord
-from supervisors.supervision.registry import _Entry
+from supervisors.supervision.links import _Entry
 from tests.waiting import PATIENCE, HeldCall, eventually
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import tasc
 from supervisors import Child, kill
-from tasc.tasks.supervisor import TaskSupervisor
+from tasc.tasks.task_actor import TaskSupervisor
 from tests.tasks.kit import Inbox, Spy, count, fail, ids, named, play, slow, start, unread
 from tests.waiting import PATIENCE, HeldCall
 

@@ -5,7 +5,7 @@ import pytest
 
 import tasc
 from supervisors import Actor, Child, Supervisor, kill
-from tasc.subscriptions.delivery import ActorSubscription
+from tasc.subscriptions import ActorSubscription
 from tests.tasks.kit import (
     Inbox,
     Spy,

@@ -18,7 +18,7 @@ import traceback
 
 import supervisors
 import tasc
-from tasc.jobs.future import JobFuture
+from tasc.jobs.job import JobFuture
 from tasc.testing import ManualClock
 from tests.waiting import PATIENCE
 

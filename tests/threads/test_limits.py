@@ -11,7 +11,7 @@ import pytest
 
 import tasc
 from tasc.engine.engine import KEPT_ENDED_POOLS
-from tasc.jobs import waiting
+from tasc.jobs import job as waiting
 from tests.tasks.kit import Spy, fail, hung, play, start
 from tests.waiting import PATIENCE, eventually
 

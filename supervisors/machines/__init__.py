@@ -1,1 +1,0 @@
-"""State machines, in the manner of OTP's `gen_statem`."""

@@ -1,0 +1,174 @@
+"""A node's figures for Prometheus, and the port that serves them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+
+from supervisors import Actor, Child, Node
+from supervisors.lowlevel import Described, printable
+from tasc.engine.engine import Engine
+from tasc.errors import StoreError, TascError
+from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
+from tasc.jobs.views import PoolRun
+from tasc.log import log
+from tasc.options import Address
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.views import Metrics, measure, status_of
+
+# The metrics of an engine. They are labelled by scheduler or pool, and never by task.
+
+try:
+    from prometheus_client import core, registry
+    from prometheus_client.utils import floatToGoString
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'tasc.prometheus needs prometheus-client; in the clone, run pip install ".[prometheus]"'
+    ) from error
+
+_GAUGES = {
+    "count": ("tasks", "Live tasks."),
+    "running": ("calls_running", "Callbacks in progress."),
+    "message_queue_len": ("calls_waiting", "Callbacks that wait for max_concurrency."),
+    "abandoned": ("calls_abandoned", "Abandoned callbacks that have not returned."),
+}
+_COUNTERS = {
+    "runs": ("runs", "Runs that returned."),
+    "crashes": ("crashes", "Crashes, timeouts included."),
+    "timeouts": ("timeouts", "Callbacks that ran past their timeout."),
+    "evictions": ("evictions", "Tasks evicted."),
+    "dropped": ("dropped_messages", "Messages lost by subscribers that were behind."),
+    "skipped": ("skipped_due_times", "Due times that misfire passed over."),
+}
+_ALWAYS_COUNTED = ("idle", "running", "paused", "evicted", "stuck", "unreadable")
+_OF_POOLS = {
+    "oldest_waiting_job_seconds": "For how long the oldest waiting job has waited.",
+    "pool_paused": "1 while the pool is paused.",
+    "pool_up": "0 if the pool's store cannot be read, and its other figures are missing.",
+}
+_HISTOGRAMS = {
+    "lateness": ("lateness_seconds", "How long after its due time a run started."),
+    "run_time": ("run_seconds", "How long a run took."),
+}
+
+
+class EngineCollector(registry.Collector):
+    def __init__(self, engine: Callable[[], Engine | None]) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[core.Metric]:
+        engine = self._engine()
+        schedulers = [] if engine is None else list(engine.schedulers.values())
+        yield from _of_schedulers({printable(each.name): measure(each) for each in schedulers})
+        yield from _of_tasks(schedulers)
+        if engine is not None and (store := engine.store_state()) is not None:
+            meaning = "1 while this node has a working connection to its store."
+            yield core.GaugeMetricFamily("tasc_store_up", meaning, not store["problem"])
+        yield from _of_pools({} if engine is None else engine.pools.copy())
+
+
+def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
+    by_status = core.GaugeMetricFamily(
+        "tasc_tasks_by_status", "Tasks, as this node sees them.", labels=["scheduler", "status"]
+    )
+    last_success = core.GaugeMetricFamily(
+        "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
+    )
+    for scheduler in schedulers:
+        name, tasks = printable(scheduler.name), scheduler.table.listed()
+        counts = Counter(status_of(scheduler.env, task) for task in tasks)
+        for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
+            by_status.add_metric([name, status], counts[status])
+        if times := [each for task in tasks if (each := task.state.succeeded_at) is not None]:
+            last_success.add_metric([name], max(times))
+    yield from (by_status, last_success)
+
+
+def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
+    labels = ["pool", "status"]
+    unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
+    ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
+    oldest, paused, up = (
+        core.GaugeMetricFamily(f"tasc_{name}", meaning, labels=["pool"])
+        for name, meaning in _OF_POOLS.items()
+    )
+    for name, pool in pools.items():
+        label = printable(name)
+        try:
+            counts = pool.counts()
+        except StoreError:
+            up.add_metric([label], 0)
+            continue
+        up.add_metric([label], 1)
+        oldest.add_metric([label], counts.oldest_waiting or 0)
+        paused.add_metric([label], counts.is_paused)
+        for status, count in counts.by_status.items():
+            if status not in (QUEUED, PURGED):
+                (ended if status in ENDS else unfinished).add_metric([label, status.value], count)
+    yield from (unfinished, ended, oldest, paused, up)
+
+
+def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
+    labels = ["scheduler"]
+    for kind, fields in ((core.GaugeMetricFamily, _GAUGES), (core.CounterMetricFamily, _COUNTERS)):
+        for field, (name, meaning) in fields.items():
+            family = kind(f"tasc_{name}", meaning, labels=labels)
+            for scheduler, metrics in measured.items():
+                family.add_metric([scheduler], getattr(metrics, field))
+            yield family
+    for field, (name, meaning) in _HISTOGRAMS.items():
+        histogram = core.HistogramMetricFamily(f"tasc_{name}", meaning, labels=labels)
+        for scheduler, metrics in measured.items():
+            timing = getattr(metrics, field)
+            buckets = [(floatToGoString(bound), count) for bound, count in timing.buckets]  # type: ignore[no-untyped-call]
+            histogram.add_metric([scheduler], buckets, timing.total)
+        yield histogram
+
+
+# The HTTP server of the setting `metrics`.
+
+
+class MetricsServer:
+    def __init__(self, engine: Engine, address: Address) -> None:
+        self.address, self._registry = address, CollectorRegistry()
+        self._registry.register(EngineCollector(lambda: engine))
+        ProcessCollector(registry=self._registry)
+        self._server: Any = None
+
+    def child_spec(self) -> Child:
+        return Child("metrics", MetricsNode, (self,), evict_after="never")
+
+    def open(self) -> None:
+        self.close()
+        host, port = self.address
+        try:
+            self._server, _ = start_http_server(port, host, self._registry)
+        except OSError as error:
+            problem = f"metrics cannot be served at {self.address} ({error.strerror})"
+            raise TascError(f"{problem}; name a free port of this host") from None
+        self.address = Address(host, self._server.server_port)
+        log.info("metrics_served", url=f"http://{self.address}/metrics")
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.shutdown()
+            server.server_close()
+
+
+class MetricsNode(Actor, Described):
+    """Opens the port afresh at each start."""
+
+    registered = False
+
+    def __init__(self, server: MetricsServer) -> None:
+        super().__init__()
+        self._server = server
+
+    def on_start(self) -> None:
+        self._server.open()
+
+    def describe(self, node: Node, limit: int | None) -> Node:
+        return dataclasses.replace(node, detail=f"http://{self._server.address}/metrics")

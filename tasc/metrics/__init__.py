@@ -1,1 +1,0 @@
-"""A runtime's figures for Prometheus. They need the `prometheus` extra."""

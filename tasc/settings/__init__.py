@@ -1,1 +1,0 @@
-"""Reading and checking settings, whether they come from code or from TOML."""

@@ -1,1 +1,0 @@
-"""How a task's messages reach a reader or an actor."""
