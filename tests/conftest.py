@@ -1,9 +1,11 @@
+import _thread
 import compileall
 import functools
 import io
 import os
 import subprocess
 import tarfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -76,3 +78,14 @@ def postgres_url(postgres):
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/tasc.db"
+
+
+@pytest.fixture
+def no_threads(monkeypatch):
+    """For the code that only decides."""
+
+    def refuse(*_):
+        pytest.fail("a decision started a thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    monkeypatch.setattr(_thread, "start_new_thread", refuse)

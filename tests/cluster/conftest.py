@@ -4,6 +4,9 @@ import pytest
 
 from tests.cluster.nodes import Cluster
 from tests.cluster.proxy import Proxy
+from tests.store.conftest import clock, logs, nodes, url
+
+__all__ = ["clock", "logs", "nodes", "url"]
 
 
 @pytest.fixture(autouse=True)

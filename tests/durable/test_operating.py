@@ -11,7 +11,6 @@ import tasc
 from tests.cli.programs import EXAMPLES, TASC, Program, run
 from tests.cluster.proxy import Proxy
 from tests.console.stage import Operator
-from tests.console.test_prometheus import scraper
 from tests.durable.stage import (
     HANDLERS,
     Order,
@@ -21,6 +20,7 @@ from tests.durable.stage import (
     on_sqlite,
 )
 from tests.jobs.kit import echo, fail, work
+from tests.metrics.test_prometheus import scraper
 from tests.waiting import PATIENCE, eventually
 
 MODULE = """

@@ -20,8 +20,8 @@ import tasc
 from tasc.tasks import checkpoint
 from tasc.tasks.checkpoint import Checkpoints
 from tests.store.test_codec import ONE_OF_EACH
-from tests.store.test_foreign_values import BASES
 from tests.tasks.kit import Spy, fail, hung, play, slow, start
+from tests.values.test_foreign_values import BASES
 
 Pair = namedtuple("Pair", "left right")
 Colour = enum.Enum("Colour", "RED")

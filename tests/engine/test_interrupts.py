@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 import tasc
-from tests.threads.interrupted import CALLS
+from tests.engine.interrupted import CALLS
 from tests.waiting import PATIENCE, eventually
 
 STORED = ["schedule", "schedule and close", "subscribe", "stop_task", "start and stop a scheduler"]
 
 
 def interrupt(*arguments):
-    command = [sys.executable, "-m", "tests.threads.interrupted", *arguments]
+    command = [sys.executable, "-m", "tests.engine.interrupted", *arguments]
     root = Path(__file__).parents[2]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=3 * PATIENCE)
     assert (done.returncode, done.stderr) == (0, "")

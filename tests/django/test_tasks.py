@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.frameworks.shop import needs_django_6, on_sqlite
+from tests.django.shop import needs_django_6, on_sqlite
 from tests.waiting import eventually
 
 pytestmark = [needs_django_6, on_sqlite]

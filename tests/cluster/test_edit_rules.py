@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +11,8 @@ from tasc.cluster.mirror import Mirror
 from tasc.cluster.records import ChangeEvent, Progress
 from tasc.store import Write
 from tasc.store.task_log import session_key
+
+pytestmark = pytest.mark.usefixtures("no_threads")
 
 KEY, NODES = '"job"\t"a"', "abc"
 PROGRESS = Progress(1, "1.0", 5.0, 1.0, (), 0)

@@ -13,6 +13,8 @@ from tasc.jobs.lifecycle import (
     JobStatus,
 )
 
+pytestmark = pytest.mark.usefixtures("no_threads")
+
 
 @given(st.lists(st.sampled_from(JobStatus), max_size=200))
 def test_a_job_takes_only_the_moves_of_the_table_and_records_each(wishes):

@@ -7,8 +7,8 @@ import urllib.request
 
 import pytest
 
-from tests.frameworks.serving import url_of
-from tests.frameworks.shop import needs_django_6, on_postgres, on_sqlite
+from tests.django.shop import needs_django_6, on_postgres, on_sqlite
+from tests.examples.serving import url_of
 from tests.waiting import eventually
 
 pytestmark = needs_django_6

@@ -31,7 +31,7 @@ from pydantic import BaseModel, Field
 
 from tasc.values.codec import Codec
 from tests.store.stage import with_types
-from tests.store.test_classes import carry
+from tests.values.test_classes import carry
 
 T = TypeVar("T")
 BERLIN = ZoneInfo("Europe/Berlin")

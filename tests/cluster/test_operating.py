@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import tasc
 from tasc.admin.commands import AdminRequest, perform
 from tasc.cli.flags import app
-from tests.console.test_prometheus import scraper
+from tests.metrics.test_prometheus import scraper
 from tests.store.stage import Point
 from tests.tasks.kit import at, fail, start
 from tests.waiting import PATIENCE

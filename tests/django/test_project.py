@@ -7,8 +7,8 @@ import psycopg
 
 import tasc
 from tests.cli.programs import EXAMPLES, TASC, Program
-from tests.frameworks.serving import post, url_of
-from tests.frameworks.shop import needs_django_6, on_postgres, on_sqlite
+from tests.django.shop import needs_django_6, on_postgres, on_sqlite
+from tests.examples.serving import post, url_of
 from tests.postgres import free_port
 from tests.waiting import eventually
 

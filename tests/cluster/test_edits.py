@@ -3,8 +3,8 @@
 import pytest
 
 from tasc.store import Store
+from tests.cluster.test_deploys import DAILY, HOUR, noting
 from tests.store.stage import link_of
-from tests.store.test_deploys import DAILY, HOUR, noting
 from tests.tasks.kit import at, named, play, slow
 from tests.waiting import eventually
 

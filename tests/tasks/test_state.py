@@ -1,5 +1,6 @@
 from datetime import UTC
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,8 @@ from supervisors import Clock
 from tasc.schedules import CronSchedule, Delay, FixedRate
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.task import Retry, Snapshot, TaskState
+
+pytestmark = pytest.mark.usefixtures("no_threads")
 
 misfires = st.sampled_from(["once", "skip", "all"])
 schedules = st.one_of(

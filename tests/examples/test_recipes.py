@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.programs import TASC, Program
-from tests.frameworks.serving import post, url_of
+from tests.examples.serving import post, url_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text("utf-8")
 GUNICORN = (sys.executable, "-m", "gunicorn", "-b", "127.0.0.1:0", "-w", "2")

@@ -1,9 +1,12 @@
 import itertools
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisors.supervision.child import Backoff, RestartIntensity, decide_restart, restart_group
+
+pytestmark = pytest.mark.usefixtures("no_threads")
 
 seconds = st.floats(0, 1e6)
 
