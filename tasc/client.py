@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tasc import names, options
-from tasc.execution.env import off_the_loop
+from tasc.execution.env import twin
 from tasc.jobs.pool import Pool
 from tasc.options import StandIn, read_url, store_for
 from tasc.schedules import ScheduleOptions, read_changes, read_own
@@ -21,26 +20,10 @@ from tasc.tasks.views import TaskInfo
 if TYPE_CHECKING:
     from tasc.engine.stored import Stored
 
-P = ParamSpec("P")
-T = TypeVar("T")
-S = TypeVar("S")
-
 SchedulerName = str | Callable[..., Any]
 """A scheduler's name, or the class or function that it is named after."""
 
 _STATUSES = options.choice("remote", "dormant", "lingering", "paused", "unreadable")
-
-
-def twin(
-    method: Callable[Concatenate[S, P], T],
-) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
-    """The method as a coroutine, during which the event loop goes on."""
-
-    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await off_the_loop(functools.partial(method, self, *args, **kwargs))
-
-    call.__doc__ = f"Like `{method.__name__}`, while the event loop goes on."
-    return call
 
 
 class Client:

@@ -18,12 +18,13 @@ import pykka
 from supervisors import Child, Clock, Node
 from supervisors.lowlevel import run_shielded, suspend
 from tasc import decorators, options
-from tasc.client import Client, RuntimeClient, twin
+from tasc.client import Client, RuntimeClient
 from tasc.config.declarations import Config, Declarations, declare_pool
 from tasc.decorators import JobDecorator, JobFunction
 from tasc.engine.applying import tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
+from tasc.execution.env import twin
 from tasc.execution.hooks import Hook
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import EventLoop, after_fork, shielded_packages
@@ -19,6 +20,8 @@ from tasc.execution.hooks import Hook
 
 # Calls that block on a store, made from a coroutine.
 
+P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -47,6 +50,18 @@ async def off_the_loop(call: Callable[[], T]) -> T:
 
     ActorSystem.default().workers.submit(run)
     return await asyncio.wrap_future(outcome)
+
+
+def twin(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """The method as a coroutine, during which the event loop goes on."""
+
+    async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await off_the_loop(functools.partial(method, self, *args, **kwargs))
+
+    call.__doc__ = f"Like `{method.__name__}`, while the event loop goes on."
+    return call
 
 
 # What the executors of one runtime share.
