@@ -1,23 +1,23 @@
 """The commands that steer a runtime. Each says in a sentence what it did."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 
 import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of
-from tasc.admin.sources import Target, resolve
-from tasc.admin.words import (
-    Reply,
-    counted,
-    iso_time,
-    read_rerun,
-    read_rescheduling,
-    read_scheduling,
-    task_path,
+from tasc.admin import words
+from tasc.admin.sources import (
+    LiveTarget,
+    Source,
+    find,
+    find_live,
+    find_task,
+    start_task,
+    wrong_target,
 )
+from tasc.admin.words import Reply
 from tasc.engine.applying import begin_reload
 from tasc.engine.engine import Engine, new_receiver
 from tasc.errors import TascError, UnknownTask
@@ -26,32 +26,44 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 
 REPLY_TIMEOUT = 3.0
-DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
+_DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
+_TAKEN_BY = {"task": tuple(_DONE), "pool": ("pause", "resume"), "subscriber": ("stop",)}
 
 
-def steer(command: TaskCommand) -> Callable[[Engine, str], Reply]:
-    return functools.partial(_steer, command)
-
-
-def _steer(command: TaskCommand, engine: Engine, path: str) -> Reply:
-    target = resolve(engine, path)
-    scheduler = target.scheduler
-    if target.pool is not None and command in ("pause", "resume"):
-        getattr(target.pool.pool, command)()
-    elif scheduler is None:
-        if command != "stop" or not target.path.startswith("subscribers/"):
-            raise TascError(f"{command} is for a task or a scheduler, and {target.path} is neither")
-        target.parent.terminate_child(target.id)
-    elif target.task is not None:
-        scheduler.command(target.id, command)
-    else:
+def steer(command: TaskCommand, source: Source, path: str) -> Reply:
+    target = find(source, path)
+    if target.kind == "scheduler":
         count = 0
-        for task in scheduler.table.listed():
+        for task in target.tasks():
             with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
-                scheduler.command(task.id, command)
+                task.steer(command)
                 count += 1
-        return _did(f"{DONE[command]} {counted(count, 'task')} of", target)
-    return _did(DONE[command], target)
+        return _did(f"{_DONE[command]} {words.counted(count, 'task')} of", target.path)
+    if command not in _TAKEN_BY.get(target.kind, ()):
+        raise wrong_target(command, target)
+    target.steer(command)
+    return _did(_DONE[command], target.path)
+
+
+def rerun(source: Source, text: str) -> Reply:
+    path, due = words.read_rerun(text)
+    target = find_task(source, path)
+    target.steer("trigger", due)
+    return _did("triggered", target.path, f" for {words.iso_time(due)}")
+
+
+def reschedule(source: Source, text: str) -> Reply:
+    path, changes = words.read_rescheduling(text)
+    target = find_task(source, path)
+    target.reschedule(changes)
+    return _did("rescheduled", target.path)
+
+
+def schedule(source: Source, text: str) -> Reply:
+    name, task_id, args = words.read_scheduling(text)
+    is_ready = start_task(source, name, task_id, args, REPLY_TIMEOUT)
+    remark = "" if is_ready else "; its init has not returned yet"
+    return _did("scheduled", words.task_path(name, task_id), remark)
 
 
 def kill(engine: Engine, path: str) -> Reply:
@@ -70,12 +82,12 @@ def kill(engine: Engine, path: str) -> Reply:
                 or (task.stats.crashes > crashes and _is_idle(lifetime_of(target.parent)))
             )
         )
-        return _did("killed", target, "; it is evicted" * task.is_evicted)
+        return _did("killed", target.path, "; it is evicted" if task.is_evicted else "")
     lifetime = lifetime_of(target.ref)
     if lifetime.reason is not None:
         raise TascError(f"{target.path} is down already")
     supervisors.kill(target.ref)
-    return _did("killed", target, _await_successor(target, lifetime))
+    return _did("killed", target.path, _await_successor(target, lifetime))
 
 
 def restart(engine: Engine, path: str) -> Reply:
@@ -84,7 +96,7 @@ def restart(engine: Engine, path: str) -> Reply:
     if scheduler is not None and (task := target.task) is not None:
         if task.is_evicted:
             _revive(engine, scheduler, task)
-            return _did("revived", target, "; it is detached now")
+            return _did("revived", target.path, "; it is detached now")
         with task.lock:
             if task.owner_token is None:
                 remedy = "only the node that runs it can restart it"
@@ -95,44 +107,13 @@ def restart(engine: Engine, path: str) -> Reply:
     elif child_of(target.ref).restart != "permanent":
         raise TascError(f"{target.path} is not a permanent child, so it would stay down")
     else:
-        (lifetime := lifetime_of(target.ref)).signal("shutdown")
+        lifetime = lifetime_of(target.ref)
+        lifetime.signal("shutdown")
         remark = _await_successor(target, lifetime)
         if scheduler is not None:
             for evicted in [task for task in scheduler.table.listed() if task.is_evicted]:
                 _revive(engine, scheduler, evicted)
-    return _did("restarted", target, remark)
-
-
-def rerun(engine: Engine, text: str) -> Reply:
-    path, due = read_rerun(text)
-    scheduler, target = task_at(engine, path)
-    scheduler.command(target.id, "trigger", due)
-    return _did("triggered", target, f" for {iso_time(due)}")
-
-
-def reschedule(engine: Engine, text: str) -> Reply:
-    path, changes = read_rescheduling(text)
-    scheduler, target = task_at(engine, path)
-    scheduler.reschedule(target.id, changes)
-    return _did("rescheduled", target)
-
-
-def task_at(engine: Engine, path: str) -> tuple[Scheduler, Target]:
-    target = resolve(engine, path)
-    if target.scheduler is None or target.task is None:
-        raise TascError(f"it is for one task, and {target.path} is none")
-    return target.scheduler, target
-
-
-def schedule(engine: Engine, text: str) -> Reply:
-    name, task_id, args = read_scheduling(text)
-    target = Target(task_path(name, task_id))
-    with engine.schedule(name, task_id, args) as subscription:
-        try:
-            subscription.ready(REPLY_TIMEOUT)
-        except TimeoutError:
-            return _did("scheduled", target, "; its init has not returned yet")
-    return _did("scheduled", target)
+    return _did("restarted", target.path, remark)
 
 
 def reload(engine: Engine, _: str) -> Iterator[Reply | None]:
@@ -143,12 +124,12 @@ def reload(engine: Engine, _: str) -> Iterator[Reply | None]:
     yield {"changes": changes, "done": "; ".join(changes) or "the file has no changes"}
 
 
-def _did(verb: str, target: Target, remark: str = "") -> Reply:
-    return {"path": target.path, "done": f"{verb} {target.path}{remark}"}
+def _did(verb: str, path: str, remark: str = "") -> Reply:
+    return {"path": path, "done": f"{verb} {path}{remark}"}
 
 
-def _below_the_root(engine: Engine, path: str) -> Target:
-    target = resolve(engine, path)
+def _below_the_root(engine: Engine, path: str) -> LiveTarget:
+    target = find_live(engine, path)
     if target.parent is None:
         raise TascError("nothing supervises the root; send the process SIGTERM to stop it")
     if target.eviction is not None:
@@ -158,7 +139,7 @@ def _below_the_root(engine: Engine, path: str) -> Target:
     return target
 
 
-def _await_successor(target: Target, ended: Lifetime) -> str:
+def _await_successor(target: LiveTarget, ended: Lifetime) -> str:
     """Give the supervisor a moment, so that the next command finds it healed. Remarks if not."""
 
     def is_settled() -> bool:

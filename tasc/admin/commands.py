@@ -1,23 +1,28 @@
-"""The one table of commands, for the socket, the REPL, the command line and the dashboard."""
+"""The one table of commands, for the socket, the REPL, the command line and the dashboard.
+
+A command is a function of a source and of the text after its name, and returns a reply. To add
+one, write it in `queries`, `actions` or `job_commands`, and give it a line in `COMMANDS`.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Generator, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import actions, census, health, jobs, pools, queries, stacks, stored_jobs, tail
-from tasc.admin import store_commands as store
+from tasc.admin import actions, job_commands, queries
 from tasc.admin.sources import Source, complete, is_only_stored
-from tasc.admin.words import Reply
+from tasc.admin.words import Reply, read_count
 from tasc.engine.engine import Engine
-from tasc.engine.stored import Stored
 from tasc.errors import TascError, suggest
 from tasc.log import log
-from tasc.tasks.backend import TaskCommand
+
+Replies = Generator[Reply | None, None, None]
+"""`None` is a sign of life from a command that is still at work."""
 
 
 class AdminRequest(msgspec.Struct, frozen=True):
@@ -30,88 +35,78 @@ class AdminRequest(msgspec.Struct, frozen=True):
         return cls(command.lower(), *rest)
 
 
-class AdminCommand(NamedTuple):
+class Command(NamedTuple):
     argument: str
     """As help shows it. What is in brackets may be left out."""
     summary: str
-    on_node: Callable[[Engine, str], Reply | Iterator[Reply | None]]
-    on_store: Callable[[Stored, str], Reply] | None = None
+    function: Callable[[Any, str], Reply | Iterator[Reply | None]]
+    needs_node: bool = False
+    """Its function takes only an `Engine`. The others take any `Source`."""
 
 
 def _help(source: Source, name: str) -> Reply:
-    chosen = {name.lower(): _command(name.lower())} if name else COMMANDS
-    usable = {n: each for n, each in chosen.items() if each.on_store or isinstance(source, Engine)}
-    return {
-        "commands": {f"{n} {each.argument}".strip(): each.summary for n, each in usable.items()}
-    }
-
-
-def _quit(*_: object) -> Reply:
-    return {"done": "goodbye"}
-
-
-def _steering(command: TaskCommand, summary: str) -> AdminCommand:
-    return AdminCommand("PATH", summary, actions.steer(command), store.steer(command))
+    lines = {}
+    for each in [name.lower()] if name else COMMANDS:
+        command = _command(each)
+        if isinstance(source, Engine) or not command.needs_node:
+            lines[f"{each} {command.argument}".strip()] = command.summary
+    return {"commands": lines}
 
 
 # fmt: off
 COMMANDS = {
-    "tree": AdminCommand("[PATH]", "draw the supervision tree", queries.tree, store.tree),
-    "tasks": AdminCommand(
-        "[SCHEDULER]", "list tasks, the troubled ones first", queries.tasks, store.tasks),
-    "metrics": AdminCommand("[SCHEDULER]", "count runs, crashes and lateness", queries.metrics),
-    "inspect": AdminCommand(
-        "PATH", "show status, state, next run and last error", queries.inspect, store.inspect),
-    "runs": AdminCommand(
-        "[PATH] [--failed] [-n COUNT]", "list past runs, or why they failed",
-        queries.runs, store.runs),
-    "crashes": AdminCommand("[PATH]", "show the last crashes with tracebacks", queries.crashes),
-    "stack": AdminCommand("PATH", "show where running or abandoned calls are", stacks.stack),
-    "tail": AdminCommand("[-n COUNT] PATH", "follow messages and events until Ctrl-C", tail.tail),
-    "jobs": AdminCommand("[POOL]", "list unfinished and recent jobs", jobs.jobs, store.jobs),
-    "job": AdminCommand(
-        "JOB", "show a job's arguments, history and error",
-        jobs.job, store.on_job(stored_jobs.show)),
-    "nodes": AdminCommand("", "list the nodes that share the store", census.nodes, census.nodes),
-    "health": AdminCommand("", "say whether the runtime makes progress", health.health),
-    "pause": _steering("pause", "start no due run or job until resume"),
-    "resume": _steering("resume", "let a paused task or pool go on"),
-    "trigger": _steering("trigger", "run a task now"),
-    "rerun": AdminCommand("PATH TIME", "run a past due time again", actions.rerun, store.rerun),
-    "stop": _steering("stop", "end a task, or all of a scheduler's"),
-    "kill": AdminCommand("PATH", "crash it, and let its supervisor react", actions.kill),
-    "restart": AdminCommand("PATH", "start it afresh; revives an evicted task", actions.restart),
-    "schedule": AdminCommand(
-        "SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule, store.schedule),
-    "reschedule": AdminCommand(
-        "PATH [JSON]", 'change its schedule, as in {"cron": "@daily"}',
-        actions.reschedule, store.reschedule),
-    "cancel": AdminCommand(
-        "JOB", "cancel a job by its id, even if it is running",
-        jobs.cancel, store.on_job(stored_jobs.cancel)),
-    "retry": AdminCommand(
-        "JOB", "queue a durable job again, or resume an undo",
-        jobs.retry, store.on_job(stored_jobs.retry)),
-    "cancel-all": AdminCommand(
-        "STATUS [POOL]", "cancel each job in this status", pools.cancel_all, pools.cancel_all),
-    "retry-all": AdminCommand(
-        "STATUS [POOL]", "retry durable jobs in this status", pools.retry_all, pools.retry_all),
-    "reload": AdminCommand("", "apply the edited config file", actions.reload),
-    "help": AdminCommand("[COMMAND]", "list the commands", _help, _help),
-    "quit": AdminCommand("", "leave the REPL", _quit, _quit),
+    "tree": Command("[PATH]", "draw the supervision tree", queries.tree),
+    "tasks": Command("[SCHEDULER]", "list tasks, the troubled ones first", queries.tasks),
+    "metrics": Command(
+        "[SCHEDULER]", "count runs, crashes and lateness", queries.metrics, needs_node=True),
+    "inspect": Command("PATH", "show status, state, next run and last error", queries.inspect),
+    "runs": Command(
+        "[PATH] [--failed] [-n COUNT]", "list past runs, or why they failed", queries.runs),
+    "crashes": Command(
+        "[PATH]", "show the last crashes with tracebacks", queries.crashes, needs_node=True),
+    "stack": Command(
+        "PATH", "show where running or abandoned calls are", queries.stack, needs_node=True),
+    "tail": Command(
+        "[-n COUNT] PATH", "follow messages and events until Ctrl-C", queries.tail,
+        needs_node=True),
+    "jobs": Command("[POOL]", "list unfinished and recent jobs", job_commands.jobs),
+    "job": Command("JOB", "show a job's arguments, history and error", job_commands.job),
+    "nodes": Command("", "list the nodes that share the store", queries.nodes),
+    "health": Command(
+        "", "say whether the runtime makes progress", queries.health, needs_node=True),
+    "pause": Command(
+        "PATH", "start no due run or job until resume", partial(actions.steer, "pause")),
+    "resume": Command("PATH", "let a paused task or pool go on", partial(actions.steer, "resume")),
+    "trigger": Command("PATH", "run a task now", partial(actions.steer, "trigger")),
+    "rerun": Command("PATH TIME", "run a past due time again", actions.rerun),
+    "stop": Command("PATH", "end a task, or all of a scheduler's", partial(actions.steer, "stop")),
+    "kill": Command(
+        "PATH", "crash it, and let its supervisor react", actions.kill, needs_node=True),
+    "restart": Command(
+        "PATH", "start it afresh; revives an evicted task", actions.restart, needs_node=True),
+    "schedule": Command("SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule),
+    "reschedule": Command(
+        "PATH [JSON]", 'change its schedule, as in {"cron": "@daily"}', actions.reschedule),
+    "cancel": Command("JOB", "cancel a job by its id, even if it is running", job_commands.cancel),
+    "retry": Command("JOB", "queue a durable job again, or resume an undo", job_commands.retry),
+    "cancel-all": Command(
+        "STATUS [POOL]", "cancel each job in this status", job_commands.cancel_all),
+    "retry-all": Command(
+        "STATUS [POOL]", "retry durable jobs in this status", job_commands.retry_all),
+    "reload": Command("", "apply the edited config file", actions.reload, needs_node=True),
+    "help": Command("[COMMAND]", "list the commands", _help),
+    "quit": Command("", "leave the REPL", lambda *_: {"done": "goodbye"}),
 }
 # fmt: on
 COMPLETE = "(complete line)"
 """Asked by the REPL for the paths that could end a line. With its space, nobody can type it."""
 
 
-def answer(source: Source, request: AdminRequest) -> Generator[Reply | None, None, None]:
+def answer(source: Source, request: AdminRequest) -> Replies:
     return replies_of(request.command, lambda: perform(source, request))
 
 
-def replies_of(
-    command: str, work: Callable[[], Reply | Iterator[Reply | None]]
-) -> Generator[Reply | None, None, None]:
+def replies_of(command: str, work: Callable[[], Reply | Iterator[Reply | None]]) -> Replies:
     """It never raises: a failure is a reply whose `ok` is false."""
     head = {"ok": True, "command": command[:100]}
     try:
@@ -133,33 +128,34 @@ def perform(source: Source, request: AdminRequest) -> Reply | Iterator[Reply | N
     is_optional = re.fullmatch(r"(\[[^]]+\] ?)*", command.argument)
     if (argument and not command.argument) or not (argument or is_optional):
         raise TascError(f"write it as: {name} {command.argument}".strip())
-    if isinstance(source, Engine):
-        try:
-            return command.on_node(source, argument)
-        except TascError:
-            if command.on_store is None or not is_only_stored(source, argument):
-                raise
-        return command.on_store(source.stored(), argument)
-    if command.on_store is None:
+    if command.needs_node and not isinstance(source, Engine):
         raise TascError(f"{name} needs a live node; run `tasc repl` on its host, without --store")
-    return command.on_store(source, argument)
+    try:
+        return command.function(source, argument)
+    except TascError:
+        if command.needs_node or not (
+            isinstance(source, Engine) and is_only_stored(source, argument)
+        ):
+            raise
+    return command.function(source.stored(), argument)
 
 
 def _complete(source: Source, line: str) -> Reply:
     name, _, start = line.lstrip().partition(" ")
     usage, start = _command(name.lower()).argument, start.lstrip()
     if "COUNT" in usage:
-        start = tail.split_count(start)[1]
-    if isinstance(source, Stored):
-        is_path = "PATH" in usage or "SCHEDULER" in usage
-        return {"start": start, "paths": store.complete(source, start) if is_path else []}
+        start, _ = read_count(start)
+    paths: list[str] = []
     if "PATH" in usage:
-        return {"start": start, "paths": complete(source, start)}
-    names = source.schedulers if "SCHEDULER" in usage else source.pools if "POOL" in usage else ()
-    return {"start": start, "paths": [name for name in list(names) if name.startswith(start)]}
+        paths = complete(source, start)
+    elif "SCHEDULER" in usage:
+        paths = list(source.schedulers) if isinstance(source, Engine) else complete(source, start)
+    elif "POOL" in usage and isinstance(source, Engine):
+        paths = list(source.pools)
+    return {"start": start, "paths": [path for path in paths if path.startswith(start)]}
 
 
-def _command(name: str) -> AdminCommand:
+def _command(name: str) -> Command:
     if name not in COMMANDS:
         remedy = suggest(name, COMMANDS, "commands")
         raise TascError(f"there is no command {safe_repr(name)}; {remedy}")

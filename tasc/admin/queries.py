@@ -1,80 +1,61 @@
-"""The commands that change nothing. Each returns plain JSON values."""
+"""The commands that look at tasks and the tree, and change nothing."""
 
+import contextlib
 import dataclasses
+import functools
+import heapq
+import itertools
 import math
-from typing import Any, cast
+import operator
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from datetime import datetime
+from types import CoroutineType, FrameType
+from typing import Any, NamedTuple, cast
 
-from supervisors import Node
-from supervisors.lowlevel import (
-    format_traceback,
-    last_crash_of,
-    one_line,
-    safe_repr,
-    snapshot_of,
-    summary,
-)
-from tasc.admin.census import live_row, tasks_reply
-from tasc.admin.sources import Source, Target, above_tasks, now_of, path_of, resolve, store_of
-from tasc.admin.words import (
-    ROOT,
-    Reply,
-    as_arguments,
-    iso_time,
-    read_id,
-    read_runs,
-    read_scheduler,
-    runs_reply,
-    spell,
-    spell_scheduler,
-    split_path,
-    task_path,
-    unquoted,
-    value_fields,
-)
+import msgspec
+
+from supervisors.lowlevel import format_traceback, last_crash_of, lifetime_of, summary
+from tasc.admin import sources, words
+from tasc.admin.sources import LiveTarget, Source, find, find_live, now_of, path_of, store_of
+from tasc.admin.words import Reply, iso_time, spell, task_path
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
-from tasc.engine.tree import evicted_node
-from tasc.errors import TascError, shortened
+from tasc.engine.stored import Stored
+from tasc.errors import TascError, TaskEnded, TaskEvicted, shortened
+from tasc.execution.call import Call, fairly
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.options import format_duration
-from tasc.subscriptions import ALL
+from tasc.schedules import CronTimes, Own, Terms, changed, checked
+from tasc.subscriptions import ALL, Emitted, Event, Lagged, Subscription, TaskFailed
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.views import BROKEN, measure, task_node
+from tasc.tasks.task import Task
+from tasc.tasks.views import LAST_RANK, measure, rank_of, status_of, trouble_of
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
-MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES = 1000, 50, 10
+MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES, MAX_CALLS = 1000, 50, 10, 20
+SHOWN_TIMES = 5
+TAIL_BUFFER = 1000
+PROBE_TIMEOUT = 2.0
+_OUR_MODULES = ("tasc.", "supervisors.", "threading", "asyncio.")
 
 
-def tree(engine: Engine, path: str) -> Reply:
-    target = resolve(engine, path)
-    return {
-        "tree": node_row(_snapshot(target, CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW))
-    }
+def tree(source: Source, path: str) -> Reply:
+    limit = CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW
+    return {"tree": words.node_row(find(source, path).snapshot(limit))}
 
 
-def tasks(engine: Engine, name: str) -> Reply:
-    return tasks_reply(engine, [each.name for each in _schedulers(engine, name)], MAX_TASKS)
-
-
-def metrics(engine: Engine, name: str) -> Reply:
-    rows = []
-    for scheduler in _schedulers(engine, name):
-        row = dataclasses.asdict(measured := measure(scheduler))
-        for key, timing in {"lateness": measured.lateness, "run_time": measured.run_time}.items():
-            row[key] = {"mean": timing.mean, "longest": timing.longest}
-        rows.append({"scheduler": scheduler.name, **row})
-    return {"metrics": rows}
-
-
-def inspect(engine: Engine, path: str) -> Reply:
-    target = resolve(engine, path)
-    if target.scheduler is not None and (task := target.task) is not None:
-        keys = [each.key for each in task.subscribers.all() if each.is_open]
-        names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
-        function = getattr(target.scheduler.behaviour, "function", None)  # Its state is its args.
-        state = value_fields("state", as_arguments(task.state.value, function))
-        return live_row(target.scheduler.env, task) | state | {"subscriber_names": names}
-    node = node_row(_snapshot(target, 0))
-    facts = {key: node[key] for key in node if key not in ("name", "children")}
+def inspect(source: Source, path: str) -> Reply:
+    target = find(source, path)
+    if target.kind == "task":
+        return target.task_facts()
+    if not isinstance(target, LiveTarget):
+        raise TascError(f"in a store it is for one task, and {target.path} is a {target.kind}")
+    facts = words.node_row(target.snapshot(0))
+    del facts["name"], facts["children"]
     if target.scheduler is not None:
         settings = target.scheduler.settings
         values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
@@ -82,51 +63,41 @@ def inspect(engine: Engine, path: str) -> Reply:
     return {"path": target.path, **facts}
 
 
-def crashes(engine: Engine, path: str) -> Reply:
-    target, found = resolve(engine, path), []
-    for each in [target] if target.task else filter(target.contains, above_tasks(engine)):
-        found += _crashes_of(each)
-    # Repeats are folded, or one task that keeps crashing would crowd out the rest.
-    latest: dict[tuple[str, str], tuple[float | None, object, int]] = {}
-    for at, where, error in sorted(found, key=lambda crash: crash[0] or 0.0):
-        times = latest.pop(key := (where, summary(error)), (None, None, 0))[2]
-        latest[key] = at, error, times + 1
-    rows = [
-        {
-            "path": where,
-            "at": iso_time(at),
-            "times": times,
-            "error": text,
-            "traceback": _trace(error),
-        }
-        for (where, text), (at, error, times) in list(latest.items())[-MAX_CRASHES:]
-    ]
-    return {"total": len(latest), "crashes": rows}
+def _setting(value: object) -> object:
+    """As it would be written in a config file."""
+    if isinstance(value, float):
+        return "never" if value == math.inf else format_duration(value)
+    if type(value) is tuple:
+        return [each.__name__ for each in value]
+    return value if isinstance(value, int) else str(value)
 
 
-def runs(engine: Engine, text: str) -> Reply:
-    path, failed, limit = read_runs(text)
-    schedulers, task_id = list(engine.schedulers.values()), ALL
-    if path:
-        schedulers, task_id = _history_of(engine, path)
-    found = [
-        (each.name, run) for each in schedulers for run in each.history(task_id, limit, failed)
-    ]
-    return runs_reply(found, failed, limit)
+def runs(source: Source, text: str) -> Reply:
+    path, failed, limit = words.read_runs(text)
+    found = []
+    for target in (
+        [sources.find_with_history(source, path)] if path else sources.all_schedulers(source)
+    ):
+        if target.kind not in ("task", "scheduler"):
+            raise sources.wrong_target("runs", target)
+        for name, run in target.history(limit, failed):
+            found.append((run.started or run.due, name, run))
+    newest = heapq.nlargest(limit, found, key=operator.itemgetter(0))
+    return {
+        "runs": [words.run_row(name, run) for _, name, run in reversed(newest)],
+        "failed": failed,
+    }
 
 
-def _history_of(engine: Engine, path: str) -> tuple[list[Scheduler], Any]:
-    try:
-        target = resolve(engine, path)
-    except TascError:  # A task that has stopped is no longer in the tree.
-        name, id_text = split_path(unquoted(path))
-        scheduler = engine.schedulers.get(name)
-        if scheduler is None or not scheduler.history(read_id(id_text), 1, False):
-            raise
-        return [scheduler], read_id(id_text)
-    if target.scheduler is None:
-        raise TascError(f"runs is for a task or a scheduler, and {target.path} is neither")
-    return [target.scheduler], ALL if target.task is None else target.id
+def metrics(engine: Engine, text: str) -> Reply:
+    rows = []
+    for name in sources.scheduler_names(engine, text):
+        measured = measure(engine.scheduler(name))
+        row = {"scheduler": name, **dataclasses.asdict(measured)}
+        for key, timing in {"lateness": measured.lateness, "run_time": measured.run_time}.items():
+            row[key] = {"mean": timing.mean, "longest": timing.longest}
+        rows.append(row)
+    return {"metrics": rows}
 
 
 def activity(source: Source) -> list[Sample]:
@@ -139,75 +110,385 @@ def activity(source: Source) -> list[Sample]:
     return [each for each in samples if last - SLOTS < each.slot <= last]
 
 
-def _setting(value: object) -> object:
-    """As it would be written in a config file."""
-    if isinstance(value, float):
-        return "never" if value == math.inf else format_duration(value)
-    if type(value) is tuple:
-        return [each.__name__ for each in value]
-    return value if isinstance(value, int) else str(value)
+# Tasks and nodes, from a census
 
 
-def _schedulers(engine: Engine, name: str) -> list[Scheduler]:
-    if not name:
-        return list(engine.schedulers.values())
-    name = name if name in engine.schedulers else read_scheduler(unquoted(name))
-    return [engine.scheduler(name)]
+def tasks(source: Source, text: str) -> Reply:
+    census = Census(source, sources.scheduler_names(source, text))
+    rows = rows_of(source, census.entries[:MAX_TASKS])
+    reply = {"tasks": rows, "counts": dict(census.statuses.most_common())}
+    return reply | {"is_stored": True} if isinstance(source, Stored) else reply
 
 
-def _snapshot(target: Target, limit: int) -> Node:
-    if target.eviction is not None:
-        return evicted_node(target.id, target.eviction)
-    if target.scheduler is not None and target.task is not None:
-        return task_node(target.scheduler.env, target.task)
-    node = snapshot_of(target.ref, limit)
-    return dataclasses.replace(node, id=ROOT) if target.parent is None else node
+def nodes(source: Source, _: str) -> Reply:
+    return {"nodes": node_rows(source, take_census(source))}
 
 
-def node_row(node: Node) -> Reply:
-    children = [node_row(child) for child in node.children]
-    if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
-        children.sort(key=_calm)
-    return {
-        "name": spell_scheduler(str(node.id)) if node.kind == "scheduler" else spell(node.id),
-        "kind": node.kind,
-        "status": node.status,
-        "strategy": node.strategy,
-        "detail": node.detail,
-        "restarts": node.restarts,
-        "mailbox": node.mailbox,
-        "last_error": node.last_error,
-        "counts": dict(node.counts),
-        "children": children,
-    }
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    """The collector does not track it, or 100,000 new ones would set off a long collection."""
+
+    scheduler: str
+    id: Hashable
+    path: str
+    status: str
+    trouble: str | None
+    rank: int
+    key: str | None = None
+    """In the store, if it was read from there."""
+    unreadable: Task | None = None
+    """It is kept, since it may not be found by its id."""
 
 
-def _calm(task: Reply) -> tuple[bool, bool]:
-    return task["status"] not in BROKEN, task["last_error"] is None
+class Census:
+    """One pass over all tasks, from which they are counted, searched and listed."""
+
+    def __init__(self, source: Source, schedulers: Iterable[str]) -> None:
+        self.schedulers = list(schedulers)
+        self.entries: list[Entry] = []
+        """The troubled ones first."""
+        self.statuses, self.troubles = Counter[str](), Counter[str]()
+        self.owns, self.stands_by = Counter[tuple[str, str]](), Counter[str]()
+        by_rank: list[list[Entry]] = [[] for _ in range(LAST_RANK + 1)]
+        for name in self.schedulers:
+            for entry, nodes in fairly(_entries(source, name)):
+                by_rank[entry.rank].append(entry)
+                self.statuses[entry.status] += 1
+                if entry.trouble is not None:
+                    self.troubles[entry.trouble] += 1
+                if nodes:
+                    self.owns[nodes[0], name] += 1
+                for node in nodes[1:]:
+                    self.stands_by[node] += 1
+        for entries in by_rank:
+            self.entries += entries
+
+    def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
+        """What is empty matches all."""
+        if not (scheduler or status_or_trouble or text):
+            return self.entries
+        text = text.casefold()
+        return [
+            each
+            for each in fairly(self.entries, 3000)
+            if text in each.path.casefold()
+            and scheduler in ("", each.scheduler)
+            and status_or_trouble in ("", each.status, each.trouble)
+        ]
 
 
-def _crashes_of(target: Target) -> list[tuple[float | None, str, object]]:
-    found: list[tuple[float | None, str, object]] = []
+def take_census(source: Source) -> Census:
+    if isinstance(source, Stored):
+        return Census(source, source.tasks.schedulers())
+    is_readable = source.cluster is not None and not source.cluster.state()["problem"]
+    stored = source.cluster.schedulers() if source.cluster and is_readable else []
+    return Census(source, dict.fromkeys([*source.schedulers.copy(), *stored]))
+
+
+def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:
+    """As the tasks are now. Those that have ended since the census are left out."""
+    keys = [each.key for each in entries if each.key is not None]
+    store = store_of(source)
+    stored = dict(zip(keys, store.tasks.some_tasks(keys), strict=True)) if store and keys else {}
+    rows = []
+    for entry in entries:
+        if entry.key is not None and (task := stored[entry.key]) is not None:
+            rows.append(words.task_row(task) | {"trouble": entry.trouble})
+        elif entry.key is None and isinstance(source, Engine):
+            with contextlib.suppress(TascError):
+                scheduler = source.scheduler(entry.scheduler)
+                live = entry.unreadable or scheduler.table.find(entry.id)
+                rows.append(sources.live_row(scheduler.env, live))
+    return rows
+
+
+def node_rows(source: Source, census: Census) -> list[Reply]:
+    names = source.nodes() if isinstance(source, Engine) else source.tasks.nodes()
+    rows = []
+    for name in dict.fromkeys(names):
+        owned = {each: count for (node, each), count in census.owns.items() if node == name}
+        row = {"name": name, "owns": sum(owned.values()), "stands_by": census.stands_by[name]}
+        is_this = isinstance(source, Engine) and name == source.env.node
+        rows.append(row | {"is_this": is_this, "schedulers": owned})
+    return rows
+
+
+def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]:
+    """Each with the nodes that would run it, its owner first."""
+    if isinstance(source, Engine) and (scheduler := source.schedulers.get(name)) is not None:
+        yield from _live_entries(scheduler)
+    elif (store := store_of(source)) is not None:
+        for key, task, trouble in store.tasks.troubles(name):
+            path = task_path(name, task.task_id)
+            rank = rank_of(trouble or task.status, task.last_error)
+            yield Entry(name, task.task_id, path, task.status, trouble, rank, key), task.nodes
+
+
+def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
+    name, env = scheduler.name, scheduler.env
+    stem = words.spell_scheduler(name)
+    now = env.system.clock.time()
+    for task in scheduler.table.each_listed():
+        status = status_of(env, task)
+        trouble = trouble_of(env, task, status, now)
+        rank = rank_of(trouble or status, task.stats.last_error)
+        kept = task if status == "unreadable" else None
+        entry = Entry(name, task.id, f"{stem}/{spell(task.id)}", status, trouble, rank, None, kept)
+        yield entry, () if task.end_reason is not None else env.backend.priority_list(task)
+
+
+# Due times
+
+
+def preview_schedule(source: Source, task: Reply, changes: Own | None = None) -> Reply:
+    """When a task would run next, by its schedule or with changes that a person is typing.
+
+    `task` is the reply to `inspect`. Raises `InvalidSetting` if the changes do not fit.
+    """
+    base, own = sources.find_task(source, task["path"]).schedules()
+    wanted = own if changes is None else checked(changed(own, changes))
+    terms, first = base.with_own(wanted), None
+    if wanted == own and task["next_due"] is not None:
+        first = datetime.fromisoformat(task["next_due"]).timestamp()
+        if task["interval"] is not None:  # The task may have chosen its own.
+            terms = terms._replace(interval=task["interval"] / 1000)
+    times = itertools.takewhile(terms.end.__ge__, _due_times(terms, first, now_of(source)))
+    shown = [iso_time(each) for each in itertools.islice(times, SHOWN_TIMES)]
+    return {"words": terms.in_words(), "times": shown, "own": _as_typed(own or {})}
+
+
+def _due_times(terms: Terms, first: float | None, now: float) -> Iterator[float]:
+    if first is None and terms.interval is not None:
+        first = terms.start if terms.start >= now else now + terms.interval
+    if first is not None:
+        yield first
+    if terms.cron is not None:
+        after = max(now, terms.start - 0.001, -math.inf if first is None else first)
+        yield from CronTimes(terms.cron, terms.zone).times_after(after)
+    elif first is not None and terms.interval:
+        yield from itertools.count(max(first, now) + terms.interval, terms.interval)
+
+
+def _as_typed(own: Own) -> dict[str, str | None]:
+    formats: dict[str, Any] = {"start": iso_time, "end": iso_time, "interval": format_duration}
+    return {name: formats[name](value) if name in formats else value for name, value in own.items()}
+
+
+# Crashes
+
+
+class _Crash(NamedTuple):
+    at: float | None
+    path: str
+    error: object
+
+
+def crashes(engine: Engine, path: str) -> Reply:
+    within = _within(engine, find_live(engine, path))
+    found = [crash for target in within for crash in _crashes_of(target)]
+    # Repeats are folded, or one task that keeps crashing would crowd out the rest.
+    repeats: dict[tuple[str, str], list[_Crash]] = {}
+    for crash in sorted(found, key=lambda crash: crash.at or 0.0):
+        key = crash.path, summary(crash.error)
+        repeats[key] = repeats.pop(key, [])  # Now it is the last.
+        repeats[key].append(crash)
+    rows = [_crash_row(alike[-1], len(alike)) for alike in list(repeats.values())[-MAX_CRASHES:]]
+    return {"total": len(repeats), "crashes": rows}
+
+
+def _within(engine: Engine, target: LiveTarget) -> list[LiveTarget]:
+    return [target] if target.task else list(filter(target.contains, sources.above_tasks(engine)))
+
+
+def _crashes_of(target: LiveTarget) -> Iterator[_Crash]:
     if (scheduler := target.scheduler) is not None:
+        seen = set()
         for failure in list(scheduler.stats.failures):
             if target.task is None or failure.task_id == target.task.id:
                 path = task_path(scheduler.name, failure.task_id)
-                found.append((failure.at, path, failure.error))
+                seen.add(path)
+                yield _Crash(failure.at, path, failure.error)
         # A failure that is too old for that list, or happened on another node.
-        seen = {path for _, path, _ in found}
         for task in [target.task] if target.task else list(scheduler.table.evicted.values()):
             if task.stats.last_error is not None and path_of(task) not in seen:
-                found.append((None, path_of(task), task.stats.last_error))
+                yield _Crash(None, path_of(task), task.stats.last_error)
     if target.pool is not None:
-        for record in target.pool.summaries(MAX_FAILED_JOBS):
-            if record.status in (ERROR, UNDO_FAILED):
-                found.append((record.at, f"{target.path} job {record.id}", record.error))
-    if (reason := target.eviction if target.ref is None else last_crash_of(target.ref)) is not None:
-        found.append((None, target.path, reason))
-    return found
+        for job in target.pool.summaries(MAX_FAILED_JOBS):
+            if job.status in (ERROR, UNDO_FAILED):
+                yield _Crash(job.at, f"{target.path} job {job.id}", job.error)
+    reason = target.eviction if target.ref is None else last_crash_of(target.ref)
+    if reason is not None:
+        yield _Crash(None, target.path, reason)
 
 
-def _trace(error: object) -> str:
-    if not isinstance(error, BaseException):
-        return ""
-    return shortened(format_traceback(error))
+def _crash_row(crash: _Crash, times: int) -> Reply:
+    error = crash.error
+    return {
+        "path": crash.path,
+        "at": iso_time(crash.at),
+        "times": times,
+        "error": summary(error),
+        "traceback": shortened(format_traceback(error)) if isinstance(error, BaseException) else "",
+    }
+
+
+# Where calls are at this moment
+
+
+def stack(engine: Engine, path: str) -> Reply:
+    target = find_live(engine, path)
+    now = engine.env.system.clock.monotonic()
+    paths = {call: each.path for each in _within(engine, target) for call in _calls(each)}
+    oldest = sorted(paths, key=lambda call: call.started or 0.0)[:MAX_CALLS]
+    rows = [
+        {
+            "path": paths[call],
+            "call": str(call),
+            "abandoned": call.abandoned,
+            "seconds": round(now - (call.started or 0.0), 3),
+            "stack": _stack_of(call.place),
+        }
+        for call in oldest
+    ]
+    if target.ref is not None and (thread := getattr(lifetime_of(target.ref), "thread", None)):
+        row = {"path": target.path, "call": "a handler", "abandoned": False, "seconds": None}
+        rows.append(row | {"stack": _stack_of(thread)})
+    return {"path": target.path, "calls": rows, "total": max(len(paths), len(rows))}
+
+
+def _calls(target: LiveTarget) -> list[Call]:
+    owner = target.scheduler if target.pool is None else target.pool
+    if owner is None:
+        return []
+    calls: list[Any] = [*owner.executor.abandoned.copy(), *owner.executor.running.copy()]
+    # By id, since an abandoned call may belong to an earlier life of the task.
+    return [call for call in calls if target.task is None or call.task.id == target.task.id]
+
+
+def _stack_of(place: object) -> str:
+    """`place` is an asyncio task, a coroutine, the id of a thread, or words for somewhere else."""
+    if hasattr(place, "get_coro"):
+        place = place.get_coro()
+    if isinstance(place, CoroutineType):
+        frames = list(_awaiting(place))
+        if frames and place.cr_running:  # It blocks the loop, and only that stack shows where.
+            first = frames[0]
+            stacks = map(_frames_of, sys._current_frames().values())
+            frames = next((each[each.index(first) :] for each in stacks if first in each), frames)
+    elif isinstance(place, int):
+        frames = _frames_of(sys._current_frames().get(place))
+    else:
+        return "" if place is None else f"  It runs in {place}, whose stack is out of sight.\n"
+    while frames and frames[0].f_globals.get("__name__", "").startswith(_OUR_MODULES):
+        del frames[0]
+    return "".join(traceback.StackSummary.extract((f, f.f_lineno) for f in frames[-100:]).format())
+
+
+def _frames_of(top: FrameType | None) -> list[FrameType]:
+    return [] if top is None else [frame for frame, _ in traceback.walk_stack(top)][::-1]
+
+
+def _awaiting(awaited: Any) -> Iterator[FrameType]:
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        yield frame
+        awaited = awaited.cr_await
+
+
+# Messages and events as they come
+
+
+def tail(engine: Engine, text: str) -> Iterator[Reply | None]:
+    path, left = words.read_count(text)
+    path, events = listen(engine, path)
+    with events:
+        yield None
+        yield from _follow(events, path, left)
+
+
+def _follow(events: Subscription[Event], path: str, left: float) -> Iterator[Reply | None]:
+    """A function of its own: on 3.13, a Ctrl-C at the condition would skip a `with`."""
+    while left > 0:
+        try:
+            yield event_row(events.get(0.25), path)
+            left -= 1
+        except TimeoutError:
+            yield None
+        except (TaskEnded, TaskEvicted):
+            return
+
+
+def listen(engine: Engine, path: str, replay: bool = False) -> tuple[str, Subscription[Event]]:
+    """The path as it is shown, and the subscription, which the caller must close."""
+    target = find_live(engine, path)
+    if target.scheduler is None:
+        raise sources.wrong_target("tail", target)
+    task_id = ALL if target.task is None else target.id
+    delivery = {"events": True, "buffer": TAIL_BUFFER, "replay": replay}
+    return target.path, engine.subscribe(target.scheduler.name, task_id, None, delivery)
+
+
+def event_row(event: Event, tailed: str) -> Reply:
+    if isinstance(event, Lagged):
+        return {"event": "lagged", "path": tailed, "missed": event.missed}
+    path = task_path(event.scheduler, event.task_id)
+    match event:
+        case Emitted(seq=seq, message=message):
+            return {"event": "emitted", "path": path, "seq": seq} | words.value_fields(
+                "message", message
+            )
+        case TaskFailed(phase=phase, reason=reason, evicted=evicted):
+            kind = "evicted" if evicted else "init_failed" if phase == "init" else "crashed"
+            return {"event": kind, "path": path, "error": summary(reason)}
+    return {"event": "stopped", "path": path}
+
+
+# Whether a runtime makes progress
+
+
+def health(engine: Engine, _: str) -> Reply:
+    problems = ["it is stopping"]
+    if not engine.is_stopping:
+        problems = [*stalls(engine), *_task_problems(engine), *store_problems(engine)]
+    return {
+        "ok": not problems,
+        "healthy": not problems,
+        "problems": problems,
+        "node": engine.env.node,
+        "schedulers": len(engine.schedulers),
+        "tasks": sum(len(each.table.live) for each in list(engine.schedulers.values())),
+        "store": engine.store_state(),
+    }
+
+
+def stalls(engine: Engine) -> Iterator[str]:
+    system = engine.env.system
+    probes: dict[str, Callable[[Callable[[], object]], object]] = {
+        "no worker takes work": system.workers.submit,
+        "the event loop is blocked": engine.env.loop.ping,
+    }
+    if not system.timers.driven:
+        probes["the timers do not fire"] = functools.partial(system.timers.after, 0, operator.call)
+    answers = {problem: threading.Event() for problem in probes}
+    for problem, probe in probes.items():
+        probe(answers[problem].set)
+    deadline = time.monotonic() + PROBE_TIMEOUT
+    for problem, answer in answers.items():
+        if not answer.wait(deadline - time.monotonic()):
+            yield problem
+
+
+def _task_problems(engine: Engine) -> Iterator[str]:
+    for scheduler in list(engine.schedulers.values()):
+        abandoned = map(scheduler.table.live.get, list(scheduler.executor.abandoned_by_subject))
+        stuck = [task for task in abandoned if task and status_of(scheduler.env, task) == "stuck"]
+        for tasks, status, remedy in (
+            (stuck, "stuck", "`stack` shows where"),
+            (scheduler.backend.unreadable(), "unreadable", "`inspect` shows why"),
+        ):
+            if paths := sorted(map(path_of, tasks)):
+                others = f", and so are {len(paths) - 1:,} more" if len(paths) > 1 else ""
+                yield f"{paths[0]} is {status}{others}; {remedy}"
+
+
+def store_problems(engine: Engine) -> Iterator[str]:
+    if (store := engine.store_state()) is not None and store["problem"]:
+        yield f"the store {store['url']} fails: {store['problem']}"

@@ -1,37 +1,55 @@
-"""What a command is put to, a live node or a store alone, and what a path stands for there."""
+"""What a command is put to, a live node or a store alone, and what a path or an id means there.
+
+Each command is written once. It finds its target here, and the two kinds of target, `LiveTarget`
+and `StoredTarget`, are read and steered by methods of the same names.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import heapq
 import itertools
+import uuid
 from collections.abc import Container, Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from supervisors.lowlevel import Reason, children_of, safe_repr
+from supervisors import Node
+from supervisors.lowlevel import Reason, children_of, one_line, safe_repr, snapshot_of, summary
+from tasc.admin import words
 from tasc.admin.words import (
     ROOT,
+    Reply,
     read_id,
     spell,
-    spell_child,
     spell_scheduler,
     split_path,
-    split_word,
     task_path,
     unquoted,
 )
+from tasc.durable.job_store import JobStore
+from tasc.durable.rows import JobRow, read_job_id
 from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
-from tasc.engine.tree import BRANCHES
-from tasc.errors import TascError, suggest
-from tasc.jobs.memory_pool import RunningPool
-from tasc.tasks.scheduler import Scheduler
+from tasc.engine.tree import BRANCHES, evicted_node
+from tasc.errors import TascError, UnknownJob, suggest
+from tasc.jobs.job import Job
+from tasc.jobs.lifecycle import JobStatus
+from tasc.jobs.memory_pool import MemoryPoolRun, RunningPool
+from tasc.jobs.views import JobSummary
+from tasc.schedules import Own, Terms
+from tasc.subscriptions import ALL
+from tasc.tasks.backend import TaskCommand
+from tasc.tasks.scheduler import Scheduler, TaskEnv
+from tasc.tasks.stats import Run
 from tasc.tasks.task import Task
-from tasc.tasks.views import status_of
-
-# What a command is put to: a live node, or a store alone.
+from tasc.tasks.views import TaskInfo, describe_task, status_of, task_node, trouble_of
+from tasc.values.showing import key_part
 
 Source = Engine | Stored
+Kind = Literal["task", "scheduler", "pool", "subscriber", "other"]
+
+_MAX_SUGGESTED_FROM, _MAX_COMPLETED_FROM, _MAX_COMPLETIONS = 2000, 1000, 50
 
 
 def store_of(source: Source) -> Stored | None:
@@ -52,7 +70,7 @@ def source_for(source: Source, path: str) -> Source:
 def is_only_stored(engine: Engine, argument: str) -> bool:
     """Does it start with a scheduler that has stored tasks, and is not started on this node?"""
     stored = [] if engine.cluster is None else engine.cluster.schedulers()
-    word = unquoted(split_word(argument)[0])
+    word = unquoted(words.split_word(argument)[0])
     names = split_path(word)[0], word
     return any(name in stored and name not in engine.schedulers for name in names)
 
@@ -61,16 +79,15 @@ def now_of(source: Source) -> float:
     return source.tasks.now() if isinstance(source, Stored) else source.env.system.clock.time()
 
 
-# Finding what a path stands for: `counter`, `counter/a`, or any path that `tree` shows.
-
-_MAX_SUGGESTED_FROM = 2000
+# Targets
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
-    """A node of the tree. A task has no `ref`, since it may be between actors."""
+@dataclasses.dataclass(frozen=True, slots=True)
+class LiveTarget:
+    """A node of a live tree. A task has no `ref`, since it may be between actors."""
 
     path: str
+    kind: Kind
     ref: Any = None
     parent: Any = None
     id: Hashable = ROOT
@@ -80,42 +97,255 @@ class Target:
     eviction: Reason | None = None
     """Why this subscriber was evicted. It has no `ref` either."""
 
+    def snapshot(self, limit: int) -> Node:
+        if self.eviction is not None:
+            return evicted_node(self.id, self.eviction)
+        if self.scheduler is not None and self.task is not None:
+            return task_node(self.scheduler.env, self.task)
+        node = snapshot_of(self.ref, limit)
+        return dataclasses.replace(node, id=ROOT) if self.parent is None else node
+
+    def tasks(self) -> Iterator[LiveTarget]:
+        assert self.scheduler is not None
+        return map(self.below, self.scheduler.table.listed())
+
+    def history(self, limit: int, failed: bool) -> list[tuple[str, Run]]:
+        """The newest first, each with the name of its scheduler."""
+        assert self.scheduler is not None
+        runs = self.scheduler.history(self.id if self.kind == "task" else ALL, limit, failed)
+        return [(self.scheduler.name, run) for run in runs]
+
+    def task_facts(self) -> Reply:
+        scheduler, task = self._scheduler_and_task()
+        keys = [each.key for each in task.subscribers.all() if each.is_open]
+        names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
+        function = getattr(scheduler.behaviour, "function", None)  # Its state is its args.
+        state = words.value_fields("state", words.as_arguments(task.state.value, function))
+        return live_row(scheduler.env, task) | state | {"subscriber_names": names}
+
+    def schedules(self) -> tuple[Terms, Own | None]:
+        """Its scheduler's schedule, and the task's own."""
+        scheduler, task = self._scheduler_and_task()
+        return scheduler.rules.default.terms, task.state.own_schedule
+
+    def steer(self, command: TaskCommand, due: float | None = None) -> None:
+        if self.scheduler is not None:
+            self.scheduler.command(self.id, command, due)
+        elif self.pool is not None:
+            getattr(self.pool.pool, command)()
+        else:
+            self.parent.terminate_child(self.id)
+
+    def reschedule(self, changes: Own) -> None:
+        assert self.scheduler is not None
+        self.scheduler.reschedule(self.id, changes)
+
+    # A stored target has none of the rest.
+
     @property
     def task_status(self) -> str:
-        assert self.scheduler is not None
-        assert self.task is not None
-        return status_of(self.scheduler.env, self.task)
+        scheduler, task = self._scheduler_and_task()
+        return status_of(scheduler.env, task)
 
-    def contains(self, other: Target) -> bool:
-        is_branch_of = self.path == "schedulers" and other.scheduler is not None
-        is_branch_of |= self.path == "pools" and other.pool is not None
+    def below(self, task: Task) -> LiveTarget:
+        return LiveTarget(path_of(task), "task", None, self.ref, task.id, self.scheduler, task)
+
+    def contains(self, other: LiveTarget) -> bool:
+        is_branch_of = (self.path, other.kind) in (("schedulers", "scheduler"), ("pools", "pool"))
         return self.parent is None or is_branch_of or f"{other.path}/".startswith(f"{self.path}/")
 
+    def _scheduler_and_task(self) -> tuple[Scheduler, Task]:
+        assert self.scheduler is not None
+        assert self.task is not None
+        return self.scheduler, self.task
 
-def resolve(engine: Engine, text: str) -> Target:
-    """Raises `TascError`, with the nearest path."""
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class StoredTarget:
+    """A task, a scheduler or a pool in a store, or the whole store."""
+
+    path: str
+    kind: Kind
+    stored: Stored
+    name: str = ""
+    """Of the scheduler or the pool."""
+    key: str = ""
+    """Of the task or the scheduler."""
+
+    def snapshot(self, limit: int) -> Node:
+        """The store is always its root, and a task is shown among those of its scheduler."""
+        tasks, jobs = self.stored.tasks, self.stored.jobs
+        if self.kind == "other":
+            schedulers, pools = tasks.schedulers(), jobs.pools()
+        elif self.kind == "pool":
+            schedulers, pools = [], [self.name]
+        else:
+            schedulers, pools = [self.name], []
+        children = (
+            *(_stored_scheduler_node(self.stored, name, limit) for name in schedulers),
+            *(Node(id=f"pools/{name}", kind="pool", status="stored") for name in pools),
+        )
+        detail = f"{tasks.url}, {words.counted(len(tasks.nodes()), 'node')} up"
+        return Node(id="store", kind="store", status="running", detail=detail, children=children)
+
+    def tasks(self) -> Iterator[StoredTarget]:
+        for key, task in self.stored.tasks.tasks(self.name):
+            yield self.below(task.task_id, key)
+
+    def history(self, limit: int, failed: bool) -> list[tuple[str, Run]]:
+        return [(name, run) for _, name, run in self.stored.tasks.runs(self.key, limit, failed)]
+
+    def task_facts(self) -> Reply:
+        task, trouble = self.stored.tasks.task_and_trouble(self.key)
+        return words.task_row(task) | {"trouble": trouble} | words.value_fields("state", task.state)
+
+    def schedules(self) -> tuple[Terms, Own | None]:
+        return self.stored.tasks.schedules(self.key)
+
+    def steer(self, command: TaskCommand, due: float | None = None) -> None:
+        if self.kind == "pool":
+            self.stored.jobs.set_paused(self.name, command == "pause")
+        else:
+            self.stored.tasks.command(self.key, command, due)
+
+    def reschedule(self, changes: Own) -> None:
+        self.stored.tasks.reschedule(self.key, changes)
+
+    def below(self, id: Hashable, key: str) -> StoredTarget:
+        return StoredTarget(task_path(self.name, id), "task", self.stored, self.name, key)
+
+
+Target = LiveTarget | StoredTarget
+
+
+def live_row(env: TaskEnv, task: Task) -> Reply:
+    info = describe_task(env, task)
+    trouble = trouble_of(env, task, info.status, env.system.clock.time())
+    return words.task_row(info) | {"mailbox": task_node(env, task).mailbox, "trouble": trouble}
+
+
+def _stored_scheduler_node(stored: Stored, name: str, limit: int) -> Node:
+    found = [task for _, task in itertools.islice(stored.tasks.tasks(name), limit + 1)]
+    detail = f"the first {limit} of its tasks" if len(found) > limit else ""
+    children = tuple(map(_stored_task_node, found[:limit]))
+    return Node(id=name, kind="scheduler", status="stored", detail=detail, children=children)
+
+
+def _stored_task_node(task: TaskInfo) -> Node:
+    due = "" if task.next_due is None else f"next at {task.next_due.isoformat(timespec='seconds')}"
+    detail = ", ".join(filter(None, [task.owner and f"on {task.owner}", due]))
+    error = None if task.last_error is None else summary(task.last_error)
+    return Node(id=task.task_id, kind="task", status=task.status, detail=detail, last_error=error)
+
+
+# Finding a target in either source
+
+
+def find(source: Source, path: str) -> Target:
+    """An empty path is the root. Raises `TascError`, with the nearest path."""
+    return find_live(source, path) if isinstance(source, Engine) else find_stored(source, path)
+
+
+def find_task(source: Source, path: str) -> Target:
+    target = find(source, path)
+    if target.kind != "task":
+        raise TascError(f"it is for one task, and {target.path} is none")
+    return target
+
+
+def find_with_history(source: Source, path: str) -> Target:
+    """Also finds a task that has stopped, and so is no longer in a live tree."""
+    try:
+        return find(source, path)
+    except TascError:
+        name, id_text = split_path(unquoted(path))
+        scheduler = source.schedulers.get(name) if isinstance(source, Engine) else None
+        id = read_id(id_text)
+        if scheduler is None or not scheduler.history(id, 1, False):
+            raise
+        return LiveTarget(task_path(name, id), "task", id=id, scheduler=scheduler)
+
+
+def wrong_target(command: str, target: Target) -> TascError:
+    return TascError(f"{command} is for a task or a scheduler, and {target.path} is neither")
+
+
+def all_schedulers(source: Source) -> list[Target]:
+    if isinstance(source, Stored):
+        return [_stored_scheduler(source, name) for name in source.tasks.schedulers()]
+    return [
+        LiveTarget(spell_scheduler(name), "scheduler", scheduler=scheduler)
+        for name, scheduler in source.schedulers.copy().items()
+    ]
+
+
+def scheduler_names(source: Source, text: str) -> list[str]:
+    """The one that the text names, or all if it is empty."""
+    names = list(source.schedulers) if isinstance(source, Engine) else source.tasks.schedulers()
+    if not text:
+        return names
+    if text in names:
+        return [text]
+    name = words.read_scheduler(unquoted(text))
+    if name in names:
+        return [name]
+    if isinstance(source, Engine):
+        return [source.scheduler(name).name]
+    target = find_stored(source, text)
+    if target.kind == "pool":
+        raise _no_stored_scheduler(text, names)
+    return [target.name]
+
+
+def start_task(source: Source, name: str, id: Hashable, args: Any, patience: float) -> bool:
+    """Returns false if a live node's `init` is still at work after `patience` seconds."""
+    if isinstance(source, Stored):
+        source.tasks.schedule(name, id, args, None)
+        return True
+    with source.schedule(name, id, args) as subscription:
+        try:
+            subscription.ready(patience)
+        except TimeoutError:
+            return False
+    return True
+
+
+def complete(source: Source, start: str) -> list[str]:
+    """Paths that begin with `start`. Tasks are offered once their scheduler is spelt out."""
+    matching = (path for path in _paths_near(source, start) if path.startswith(start))
+    return list(itertools.islice(matching, _MAX_COMPLETIONS))
+
+
+def _paths_near(source: Source, start: str) -> Iterator[str]:
+    is_live = isinstance(source, Engine)
+    for target in above_tasks(source) if isinstance(source, Engine) else all_schedulers(source):
+        yield target.path
+        if target.kind == "scheduler" and f"{start}/".startswith(f"{target.path}/"):
+            paths = (task.path for task in target.tasks())
+            yield from itertools.islice(paths, None if is_live else _MAX_COMPLETED_FROM)
+
+
+# In a live tree: `counter`, `counter/a`, or any path that `tree` shows
+
+
+def find_live(engine: Engine, path: str) -> LiveTarget:
     targets = list(above_tasks(engine))
-    for written in dict.fromkeys((text, unquoted(text))):
-        found = _find(targets, written) or _find(targets, written.strip("/"))
+    for written in dict.fromkeys((path, unquoted(path))):
+        found = _find_among(targets, written) or _find_among(targets, written.strip("/"))
         if found is not None:
             return found
     nearby = [target.path for target in targets]
     for target in targets:
-        if target.scheduler is not None:
-            nearby += itertools.islice(task_paths(target), _MAX_SUGGESTED_FROM)
-    raise TascError(f"there is no path {safe_repr(text)}; {suggest(text, nearby, 'paths')}")
+        if target.kind == "scheduler":
+            nearby += (task.path for task in itertools.islice(target.tasks(), _MAX_SUGGESTED_FROM))
+    raise TascError(f"there is no path {safe_repr(path)}; {suggest(path, nearby, 'paths')}")
 
 
-def above_tasks(engine: Engine) -> Iterator[Target]:
+def above_tasks(engine: Engine) -> Iterator[LiveTarget]:
     """Every node but the tasks, parents first."""
-    root = Target(ROOT, engine.tree.root)
+    root = LiveTarget(ROOT, "other", engine.tree.root)
     yield root
-    yield from _below(engine, root)
-
-
-def task_paths(target: Target) -> Iterator[str]:
-    assert target.scheduler is not None
-    return (path_of(task) for task in target.scheduler.table.listed())
+    yield from _descendants(engine, root)
 
 
 def path_of(task: Task) -> str:
@@ -128,59 +358,48 @@ def path_below_root(name: str, schedulers: Container[str]) -> str:
     return f"{ROOT}/{name}" if is_taken else name
 
 
-def complete(engine: Engine, start: str, limit: int = 50) -> list[str]:
-    """Paths that begin with `start`. Tasks are offered once their scheduler is spelt out."""
-    paths: list[str] = []
-    for target in above_tasks(engine):
-        if target.path.startswith(start):
-            paths.append(target.path)
-        if target.scheduler is not None and f"{start}/".startswith(f"{target.path}/"):
-            matching = (path for path in task_paths(target) if path.startswith(start))
-            paths += itertools.islice(matching, limit)
-    return paths[:limit]
-
-
-def _below(engine: Engine, parent: Target) -> Iterator[Target]:
-    is_branch = parent.parent is engine.tree.root
-    if is_branch and parent.id == "subscribers":
+def _descendants(engine: Engine, parent: LiveTarget) -> Iterator[LiveTarget]:
+    branch = parent.id if parent.parent is engine.tree.root else None
+    if branch == "subscribers":
         for id, reason in engine.tree.evicted_subscribers.copy().items():
-            path = f"{parent.path}/{spell_child(spell(id))}"
-            yield Target(path, None, parent.ref, id, eviction=reason)
+            path = f"{parent.path}/{words.spell_child(spell(id))}"
+            yield LiveTarget(path, "subscriber", None, parent.ref, id, eviction=reason)
     for id, ref in children_of(parent.ref).items():
-        if is_branch and parent.id == "schedulers":
+        if branch == "schedulers":
             if (scheduler := engine.schedulers.get(str(id))) is not None:
-                yield Target(spell_scheduler(scheduler.name), ref, parent.ref, id, scheduler)
+                path = spell_scheduler(scheduler.name)
+                yield LiveTarget(path, "scheduler", ref, parent.ref, id, scheduler)
             continue
-        pool = engine.pools.get(str(id)) if is_branch and parent.id == "pools" else None
+        pool = engine.pools.get(str(id)) if branch == "pools" else None
+        kind: Kind
         if parent.parent is None:
-            path = path_below_root(spell(id), engine.schedulers)
+            kind, path = "other", path_below_root(spell(id), engine.schedulers)
+        elif pool is not None:
+            kind, path = "pool", f"{parent.path}/{spell(id)}"
         else:
-            path = f"{parent.path}/{spell(id) if pool else spell_child(spell(id))}"
-        target = Target(path, ref, parent.ref, id, pool=pool)
+            path = f"{parent.path}/{words.spell_child(spell(id))}"
+            kind = "subscriber" if path.startswith("subscribers/") else "other"
+        target = LiveTarget(path, kind, ref, parent.ref, id, pool=pool)
         yield target
-        yield from _below(engine, target)
+        yield from _descendants(engine, target)
 
 
-def _find(targets: list[Target], text: str) -> Target | None:
-    for spelling in (text, *_other_spellings(text)):
+def _find_among(targets: list[LiveTarget], text: str) -> LiveTarget | None:
+    short = text.removeprefix(f"{ROOT}/") or ROOT
+    in_branches = [f"{branch}/{short}" for branch in BRANCHES[1:]]
+    for spelling in (text, short, short.removeprefix("schedulers/"), *in_branches):
         exact = [target for target in targets if target.path == spelling]
         if exact:
             return exact[-1]
         for target in targets:
             if target.scheduler is not None and spelling.startswith(f"{target.path}/"):
-                task = _find_task(target.scheduler, spelling[len(target.path) + 1 :])
+                task = _task_written(target.scheduler, spelling[len(target.path) + 1 :])
                 if task is not None:
-                    return Target(path_of(task), None, target.ref, task.id, target.scheduler, task)
+                    return target.below(task)
     return None
 
 
-def _other_spellings(text: str) -> Iterator[str]:
-    yield (text := text.removeprefix(f"{ROOT}/") or ROOT)
-    yield text.removeprefix("schedulers/")
-    yield from (f"{branch}/{text}" for branch in BRANCHES[1:])
-
-
-def _find_task(scheduler: Scheduler, text: str) -> Task | None:
+def _task_written(scheduler: Scheduler, text: str) -> Task | None:
     for id in (read_id(text), text):
         with contextlib.suppress(TascError):
             return scheduler.table.find(id)
@@ -193,3 +412,95 @@ def _is_written(id: Hashable, text: str) -> bool:
     with contextlib.suppress(Exception):  # One id whose `str` raises must not hide the others.
         return text == spell(id) or text == str(id)
     return False
+
+
+# In a store
+
+
+def find_stored(stored: Stored, path: str) -> StoredTarget:
+    """A task is found while it is stored or has a history."""
+    if not path:
+        return StoredTarget("store", "other", stored)
+    tasks, names = stored.tasks, stored.tasks.schedulers()
+    for written in dict.fromkeys((path, unquoted(path))):
+        name, id_text = split_path(written)
+        if name not in names:
+            continue
+        scheduler = _stored_scheduler(stored, name)
+        if not id_text:
+            return scheduler
+        ids = [read_id(id_text), id_text]
+        with contextlib.suppress(ValueError):
+            ids.append(uuid.UUID(id_text))
+        for id in ids:
+            key = tasks.key_of(name, id)
+            if tasks.has_task(key) or tasks.runs(key, 1, False):
+                return scheduler.below(id, key)
+    if name not in names:
+        pool = unquoted(path).removeprefix("pools/")
+        if pool not in stored.jobs.pools():
+            raise _no_stored_scheduler(name or path, names)
+        return StoredTarget(f"pools/{pool}", "pool", stored, pool)
+    _, as_typed = split_path(path)
+    for key, task in tasks.tasks(name):  # An id such as a date has no literal.
+        if _is_written(task.task_id, id_text) or _is_written(task.task_id, as_typed):
+            return scheduler.below(task.task_id, key)
+    raise TascError(f"there is no path {safe_repr(path)}; `tasks {name}` lists them")
+
+
+def _stored_scheduler(stored: Stored, name: str) -> StoredTarget:
+    return StoredTarget(spell_scheduler(name), "scheduler", stored, name, key_part(name))
+
+
+def _no_stored_scheduler(wanted: str, names: list[str]) -> TascError:
+    remedy = suggest(wanted, map(spell_scheduler, names), "schedulers")
+    return TascError(f"there is no scheduler {safe_repr(wanted)}; {remedy}")
+
+
+# Jobs
+
+
+class StoredJob(NamedTuple):
+    store: JobStore
+    row: JobRow
+
+
+class MemoryJob(NamedTuple):
+    pool: str
+    handle: Job[Any]
+
+
+def find_job(source: Source, text: str) -> StoredJob | MemoryJob | None:
+    """`text` is an id, which may follow a path. Raises `UnknownJob` if a store should have it."""
+    id_text, stored = text.rpartition("/")[2], store_of(source)
+    if stored is not None and (stored is source or read_job_id(id_text) is not None):
+        return StoredJob(stored.jobs, find_row(stored.jobs, id_text))
+    if type(id := read_id(id_text)) is int:
+        for name, pool in memory_pools(source).items():
+            with contextlib.suppress(UnknownJob):
+                return MemoryJob(name, pool.pool.job(id))
+    return None
+
+
+def find_row(store: JobStore, id: str) -> JobRow:
+    if (row := store.find(id)) is None:
+        raise UnknownJob(f"{store.url} has no job {safe_repr(id)}; `jobs` lists their ids")
+    return row
+
+
+def memory_pools(source: Source, only: str | None = None) -> dict[str, MemoryPoolRun]:
+    pools = source.pools.copy() if isinstance(source, Engine) else {}
+    return {
+        name: pool
+        for name, pool in pools.items()
+        if isinstance(pool, MemoryPoolRun) and only in (None, name)
+    }
+
+
+def newest_in_memory(
+    source: Source, pool: str | None, status: JobStatus | None, before: float
+) -> Iterator[tuple[JobSummary, str]]:
+    """Each with the name of its pool."""
+    pools = memory_pools(source, pool).items()
+    of_each = (zip(each.newest(status, before), itertools.repeat(name)) for name, each in pools)
+    return heapq.merge(*of_each, reverse=True)

@@ -1,9 +1,13 @@
-"""How ids and arguments are spelt at the prompt, and the parts of replies as plain JSON values."""
+"""The words of commands: how ids and arguments are spelt, and the rows that replies are made of.
+
+Nothing that is typed is ever evaluated, and a reply holds only plain JSON values.
+"""
 
 import ast
 import contextlib
 import inspect
 import json
+import math
 import re
 import reprlib
 import shlex
@@ -12,6 +16,7 @@ from datetime import UTC, datetime
 from threading import current_thread, main_thread
 from typing import Any
 
+from supervisors import Node
 from supervisors.lowlevel import one_line, safe_repr, summary
 from tasc import names, options
 from tasc.engine.tree import BRANCHES
@@ -20,13 +25,13 @@ from tasc.jobs.settings import sure_signature_of
 from tasc.jobs.views import JobSummary
 from tasc.schedules import Own, read_changes
 from tasc.tasks.stats import Run
-from tasc.tasks.views import TaskInfo
+from tasc.tasks.views import BROKEN, TaskInfo
 from tasc.values.hiding import hide_positional, without_secrets
 from tasc.values.showing import plain
 
-# How ids and arguments are spelt at the prompt. Nothing that is typed is ever evaluated.
+Reply = dict[str, Any]
 
-MAX_ID = 4000
+MAX_ID, MAX_VALUE = 4000, 2000
 ROOT = "runtime"
 
 _LITERAL = re.compile(r"""-?\d+(\.\d+)?(e[-+]?\d+)?|[(\['"].*|b['"].*|True|False|None""")
@@ -35,6 +40,10 @@ _RUNS_OPTION = r"(?:--failed|-n\s*([1-9]\d{0,5}))"
 _LEADING_OPTION = re.compile(rf"{_RUNS_OPTION}(?=\s|$)")
 _TRAILING_OPTION = re.compile(rf"\s{_RUNS_OPTION}$")
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|.""", re.DOTALL)
+_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
+
+
+# Ids and paths
 
 
 def spell(id: Hashable) -> str:
@@ -61,6 +70,17 @@ def task_path(scheduler: str, task_id: Hashable) -> str:
     return f"{spell_scheduler(scheduler)}/{spell(task_id)}"
 
 
+def split_path(path: str) -> tuple[str, str]:
+    """The scheduler's name, which is empty if the path has none, and the id as it is written."""
+    path = path.removeprefix("schedulers/")
+    if bracketed := _BRACKETED.match(path):
+        written, name = bracketed[0], bracketed[1].replace("]]", "]")
+    else:
+        written = name = path.partition("/")[0]
+    id_text = path[len(written) + 1 :]
+    return name if spell_scheduler(name) == written else "", id_text
+
+
 def read_scheduler(text: str) -> str:
     """Where only a scheduler can be meant, its name may be bare, or as a path has it."""
     name, id_text = split_path(text)
@@ -75,6 +95,13 @@ def read_id(text: str) -> Hashable:
             hash(value)
             return value
     return text
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+# Arguments
 
 
 def unquoted(text: str) -> str:
@@ -95,15 +122,6 @@ def split_word(text: str) -> tuple[str, str]:
     return text, ""
 
 
-def split_path(path: str) -> tuple[str, str]:
-    """The scheduler's name, which is empty if the path has none, and the id as it is written."""
-    path = path.removeprefix("schedulers/")
-    bracketed = _BRACKETED.match(path)
-    written = bracketed[0] if bracketed else path.partition("/")[0]
-    name = bracketed[1].replace("]]", "]") if bracketed else written
-    return name if spell_scheduler(name) == written else "", path[len(written) + 1 :]
-
-
 def read_json(text: str) -> Any:
     try:
         return json.loads(unquoted(text) if text.startswith("'") else text)
@@ -115,9 +133,18 @@ def read_runs(text: str) -> tuple[str, bool, int]:
     """The path of `[PATH] [--failed] [-n COUNT]`, whether only failures count, and how many."""
     failed, limit = False, 20
     while option := _LEADING_OPTION.match(text) or _TRAILING_OPTION.search(text):
-        failed, limit = failed or option[1] is None, int(option[1] or limit)
+        if option[1] is None:
+            failed = True
+        else:
+            limit = int(option[1])
         text = (text[: option.start()] + text[option.end() :]).strip()
     return text, failed, limit
+
+
+def read_count(text: str) -> tuple[str, float]:
+    """The path of `[-n COUNT] PATH`, and the count, which is endless if it is left out."""
+    option = re.match(r"-n\s*(\d{1,9})\s+", text)
+    return (text[option.end() :], int(option[1])) if option else (text, math.inf)
 
 
 def read_rerun(text: str) -> tuple[str, float]:
@@ -131,7 +158,9 @@ def read_rerun(text: str) -> tuple[str, float]:
 def read_rescheduling(text: str) -> tuple[str, Own]:
     """The path of `PATH [JSON-SCHEDULE]`, and the changes."""
     path, brace, rest = text.rpartition(" {")
-    return (path.strip(), read_schedule(read_json(brace + rest))) if brace else (text.strip(), {})
+    if not brace:
+        return text.strip(), {}
+    return path.strip(), read_schedule(read_json(brace + rest))
 
 
 def read_schedule(values: Mapping[str, object]) -> Own:
@@ -157,20 +186,7 @@ def _read_time(name: str, text: object) -> datetime:
     return moment
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-# Parts of replies, as plain JSON values.
-
-Reply = dict[str, Any]
-
-MAX_VALUE = 2000
-_GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
+# Replies
 
 
 class _Abridger(reprlib.Repr):
@@ -215,15 +231,12 @@ def as_arguments(args: Any, function: Callable[..., Any] | None) -> Any:
 
 def task_row(task: TaskInfo) -> Reply:
     counts = ("runs", "crashes", "timeouts", "abandoned", "subscribers", "detached", "interval")
-    next_due, last_success = (
-        each and each.isoformat(timespec="seconds") for each in (task.next_due, task.last_success)
-    )
     return {
         "path": task_path(task.scheduler, task.task_id),
         "status": task.status,
         "schedule": task.schedule,
-        "next_due": next_due,
-        "last_success": last_success,
+        "next_due": task.next_due and task.next_due.isoformat(timespec="seconds"),
+        "last_success": task.last_success and task.last_success.isoformat(timespec="seconds"),
         "owner": task.owner,
         "nodes": list(task.nodes),
         **{name: getattr(task, name) for name in counts},
@@ -240,14 +253,34 @@ def run_row(scheduler: str, run: Run) -> Reply:
     }
 
 
-def runs_reply(runs: list[tuple[str, Run]], failed: bool, limit: int) -> Reply:
-    """`runs` are those of several schedulers, each one's newest first."""
-    newest = sorted(runs, key=lambda pair: pair[1].started or pair[1].due, reverse=True)
-    return {"runs": [run_row(*pair) for pair in reversed(newest[:limit])], "failed": failed}
+def node_row(node: Node) -> Reply:
+    children = [node_row(child) for child in node.children]
+    if node.kind == "scheduler":  # Elsewhere the order is that of starting, which matters.
+        children.sort(key=_calm)
+    return {
+        "name": spell_scheduler(str(node.id)) if node.kind == "scheduler" else spell(node.id),
+        "kind": node.kind,
+        "status": node.status,
+        "strategy": node.strategy,
+        "detail": node.detail,
+        "restarts": node.restarts,
+        "mailbox": node.mailbox,
+        "last_error": node.last_error,
+        "counts": dict(node.counts),
+        "children": children,
+    }
+
+
+def _calm(task: Reply) -> tuple[bool, bool]:
+    return task["status"] not in BROKEN, task["last_error"] is None
 
 
 def job_row(pool: str, job: JobSummary) -> Reply:
     return {"pool": pool, **job._asdict(), "at": iso_time(job.at)}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def iso_time(time: float | None) -> str | None:

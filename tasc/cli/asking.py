@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
@@ -13,10 +13,8 @@ import typer
 
 from supervisors.lowlevel import one_line
 from tasc import options
-from tasc.admin import stored_jobs
+from tasc.admin import job_commands
 from tasc.admin.commands import AdminRequest, answer, replies_of
-from tasc.admin.pools import read_status
-from tasc.admin.words import Reply
 from tasc.cli.serving import log_to_stderr, open_runtime, open_working_store
 from tasc.config.declarations import Config, DeclaredScheduler
 from tasc.console.control import Replies, Transport, over_socket
@@ -64,20 +62,17 @@ def show_health(control: Path | None, as_json: bool) -> bool:
 def list_jobs(
     stored: Stored, pool: str | None, status: str | None, limit: int, before: str | None, json: bool
 ) -> bool:
-    chosen = None if status is None else read_status("--status", status, list(JobStatus))
-    pool = pool and options.read_one("--pool", pool, options.plain_name)
-    return _show_reply(
-        "jobs", lambda: stored_jobs.listing(stored.jobs, pool, chosen, limit, before), json
+    chosen = (
+        None if status is None else job_commands.read_status("--status", status, list(JobStatus))
     )
+    pool = pool and options.read_one("--pool", pool, options.plain_name)
+    read = functools.partial(job_commands.stored_page, stored.jobs, pool, chosen, limit, before)
+    return show(lambda _: replies_of("jobs", read), "jobs", "", json)
 
 
 def on_job(stored: Stored, action: str, id: str, as_json: bool) -> bool:
-    perform = functools.partial(getattr(stored_jobs, action), stored.jobs, id)
-    return _show_reply("job" if action == "show" else action, perform, as_json)
-
-
-def _show_reply(command: str, perform: Callable[[], Reply], as_json: bool) -> bool:
-    return show(lambda _: replies_of(command, perform), command, "", as_json)
+    command = "job" if action == "show" else action
+    return show(functools.partial(answer, stored), command, id, as_json)
 
 
 # What `tasc check` says of a config file, and `tasc next` of a cron line.

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import guarded
-from tasc.admin import tail
+from tasc.admin import queries
 from tasc.admin.words import Reply
 from tasc.engine.engine import Engine
 from tasc.errors import TaskEnded, TaskEvicted
@@ -112,7 +112,7 @@ IDLE_SECONDS = 15.0
 
 class _Followed:
     def __init__(self, engine: Engine, path: str) -> None:
-        self._path, self.subscription = tail.listen(engine, path, replay=True)
+        self._path, self.subscription = queries.listen(engine, path, replay=True)
         self._rows: deque[Reply] = deque(maxlen=KEPT_MESSAGES)
         self._numbers, self.read_at = itertools.count(), time.monotonic()
         self.has_ended = False
@@ -121,12 +121,12 @@ class _Followed:
         self.read_at, events = time.monotonic(), deque[Event](maxlen=KEPT_MESSAGES)
         try:
             with contextlib.suppress(TimeoutError):
-                for _ in range(tail.BUFFER):
+                for _ in range(queries.TAIL_BUFFER):
                     events.append(self.subscription.get(0))
         except (TaskEnded, TaskEvicted):
             self.has_ended = True
         for event in events:
-            self._rows.appendleft(tail.describe(event, self._path) | {"n": next(self._numbers)})
+            self._rows.appendleft(queries.event_row(event, self._path) | {"n": next(self._numbers)})
         return list(self._rows)
 
 

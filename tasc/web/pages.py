@@ -17,18 +17,18 @@ from markupsafe import Markup
 
 from supervisors.lowlevel import printable, safe_repr, summary
 from tasc import options
-from tasc.admin import census, health, pools, previews, queries, stored_jobs, words
+from tasc.admin import job_commands, queries, words
 from tasc.admin.commands import AdminRequest, perform
 from tasc.admin.sources import (
     Source,
     above_tasks,
+    find_live,
+    find_stored,
     now_of,
     path_below_root,
-    resolve,
     source_for,
     store_of,
 )
-from tasc.admin.store_commands import key_of_task
 from tasc.admin.words import Reply, counted, read_schedule, value_fields
 from tasc.durable.rows import read_job_id
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
@@ -256,7 +256,7 @@ def act(source: Source, action: Action) -> str:
     if command in _ON_A_TASK:
         source = source_for(source, action.target)
     if command in ("pause", "resume") and action.fields.get("of") == "pool":
-        pools.check_pool(source, action.target.removeprefix("pools/"))
+        job_commands.check_pool(source, action.target.removeprefix("pools/"))
     elif command in (*_ON_A_TASK, "kill", "restart"):
         inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
     return str(ask(source, command, " ".join(words))["done"])
@@ -276,11 +276,11 @@ class Visit:
     slow: Reading
     following: Following
 
-    def census(self) -> census.Census | None:
-        return self.slow.get("census", lambda: census.of_all(self.source))
+    def census(self) -> queries.Census | None:
+        return self.slow.get("census", lambda: queries.take_census(self.source))
 
     def pools(self) -> list[Reply] | None:
-        return self.slow.get("pools", lambda: pools.pool_rows(self.source))
+        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
 
     def required(self, name: str) -> str:
         if not (value := self.query.get(name)):
@@ -304,16 +304,16 @@ def overview(visit: Visit) -> dict[str, Any]:
 
     problems = slow("problems", lambda: list(_problems(source))) or []
     if (stored := store_of(source)) is not None:
-        problems = problems + (slow("jobs", lambda: list(stored_jobs.problems(stored.jobs))) or [])
+        problems = problems + (slow("jobs", lambda: list(job_commands.problems(stored.jobs))) or [])
     pool_rows = part(visit.pools)
     charts = slow("charts", lambda: draw_charts(queries.activity(source), now_of(source)))
     failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
     values: dict[str, Any] = {"census": (counted := part(visit.census))}
     if counted is not None:
         troubled = [each for each in counted.entries[:SHOWN_TROUBLED] if each.trouble]
-        values["troubled"] = slow("troubled", lambda: census.rows_of(source, troubled))
-        values["nodes"] = slow("nodes", lambda: census.node_rows(source, counted))
-    failing_store = list(health.of_store(source)) if isinstance(source, Engine) else []
+        values["troubled"] = slow("troubled", lambda: queries.rows_of(source, troubled))
+        values["nodes"] = slow("nodes", lambda: queries.node_rows(source, counted))
+    failing_store = list(queries.store_problems(source)) if isinstance(source, Engine) else []
     return values | {
         "problems": [*(failing_store or store_errors[:1]), *problems],
         "pools": pool_rows,
@@ -327,7 +327,7 @@ def _problems(source: Source) -> Iterator[str]:
         if not source.tasks.nodes():
             yield "no node is up, so nothing runs; start one with `tasc run`"
         return
-    yield from health.stalls(source)
+    yield from queries.stalls(source)
     for each in above_tasks(source):
         if each.eviction is not None:
             yield f"{each.path} is evicted: {summary(each.eviction)}"
@@ -344,7 +344,7 @@ def tree(visit: Visit) -> dict[str, Any]:
         root = ask(source, "tree", quoted(path))["tree"]
         if not isinstance(source, Engine):
             return {"root": _with_paths(root, "", ()), "is_live": False}
-        root = _with_paths(root, resolve(source, path).path, source.schedulers)
+        root = _with_paths(root, find_live(source, path).path, source.schedulers)
         return {"root": root, "is_live": True, **ask(source, "crashes", quoted(path))}
 
     return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
@@ -383,7 +383,7 @@ def tasks(visit: Visit) -> dict[str, Any]:
     return {
         "filters": filters,
         "census": counted,
-        "rows": census.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
+        "rows": queries.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
         "total": len(found),
         "page": min(page, last_page),
         "last_page": last_page,
@@ -404,11 +404,11 @@ def task(visit: Visit) -> dict[str, Any]:
     values = {"path": facts["path"], "task": facts, "runs": runs}
     values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
     if facts["status"] not in ("evicted", "unreadable"):
-        values["schedule"] = previews.schedule(source, facts)
+        values["schedule"] = queries.preview_schedule(source, facts)
         if "preview" in visit.query:
             try:
                 changes = words.read_schedule(schedule_in(visit.query))
-                values["preview"] = previews.schedule(source, facts, changes)
+                values["preview"] = queries.preview_schedule(source, facts, changes)
             except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
                 values["preview"] = {"error": str(error)}
     return values
@@ -417,34 +417,38 @@ def task(visit: Visit) -> dict[str, Any]:
 def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
     if isinstance(source, Engine):
         return visit.following.messages(source, path)
-    seq, message = source.tasks.last_message(key_of_task(source, path))
+    seq, message = source.tasks.last_message(find_stored(source, path).key)
     row = {"event": "emitted", "n": seq, "seq": seq}
     return [row | value_fields("message", message)] if seq else []
 
 
 def jobs(visit: Visit) -> dict[str, Any]:
     source, pool, before = visit.source, visit.query.get("pool") or None, visit.query.get("before")
-    status = pools.read_status("status", text) if (text := visit.query.get("status")) else None
+    status = (
+        job_commands.read_status("status", text) if (text := visit.query.get("status")) else None
+    )
     if pool is not None:
-        pools.check_pool(source, pool)
+        job_commands.check_pool(source, pool)
     is_stored_id = before is not None and read_job_id(before) is not None
     lists: list[tuple[str, Reply | None]] = []
     may_retry = False
     if not is_stored_id:
         start = _whole_number("before", before) if before else float("inf")
-        read = functools.partial(pools.in_memory, source, pool, status, ROWS_IN_A_PAGE, start)
+        read = functools.partial(
+            job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
+        )
         lists.append(("In memory", visit.slow.get((pool, status, start), read)))
     if (stored := store_of(source)) is not None and (is_stored_id or not before):
-        found = stored_jobs.listing(stored.jobs, pool, status, ROWS_IN_A_PAGE, before or None)
+        found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before or None)
         lists.append(("In the store", found))
-        may_retry = status in pools.TO_RETRY and bool(found["jobs"])
+        may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
     return {
         "filters": {"pool": pool or "", "status": status or ""},
         "pools": visit.pools(),
         "lists": [(title, found) for title, found in lists if found and found["jobs"]],
-        "statuses": pools.STATUSES,
+        "statuses": job_commands.STATUSES,
         "may_retry": may_retry,
-        "may_cancel": status in pools.TO_CANCEL,
+        "may_cancel": status in job_commands.TO_CANCEL,
     }
 
 
@@ -454,8 +458,10 @@ def job(visit: Visit) -> dict[str, Any]:
     return {
         "job": found,
         "graph": draw_graph(found["members"], found["edges"]) if is_group else None,
-        "may_retry": is_durable and found["status"] in pools.TO_RETRY and not found.get("group"),
-        "may_cancel": found["status"] in pools.TO_CANCEL,
+        "may_retry": is_durable
+        and found["status"] in job_commands.TO_RETRY
+        and not found.get("group"),
+        "may_cancel": found["status"] in job_commands.TO_CANCEL,
     }
 
 

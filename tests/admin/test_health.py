@@ -3,7 +3,7 @@ import sqlite3
 import threading
 
 import tasc
-from tasc.admin import health
+from tasc.admin import queries
 from tasc.console.render import draw
 from tests.console.stage import Operator, fail, start
 from tests.waiting import PATIENCE, eventually
@@ -41,7 +41,7 @@ def test_a_blocked_event_loop_is_ill_health(rt, operator, gate, monkeypatch):
         gate.wait()
 
     is_blocking = threading.Event()
-    monkeypatch.setattr(health, "REPLY_TIMEOUT", 0.1)
+    monkeypatch.setattr(queries, "PROBE_TIMEOUT", 0.1)
     start(rt, "feed", block)
     rt.trigger("feed", "x")
     assert is_blocking.wait(PATIENCE)
@@ -51,7 +51,7 @@ def test_a_blocked_event_loop_is_ill_health(rt, operator, gate, monkeypatch):
 
 
 def test_timers_that_do_not_fire_are_ill_health(folder, gate, monkeypatch):
-    monkeypatch.setattr(health, "REPLY_TIMEOUT", 0.1)
+    monkeypatch.setattr(queries, "PROBE_TIMEOUT", 0.1)
     with tasc.Runtime(control=folder / "real") as rt:
         rt._started_engine.env.system.timers.after(0, gate.wait, PATIENCE)
         eventually(lambda: "the timers do not fire" in problems(Operator(folder / "real")))

@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 import tasc
-from tasc.admin import health
+from tasc.admin import queries
 from tasc.errors import StoreError
 from tests.postgres import free_port
 from tests.store.stage import Nodes, link_of
@@ -94,7 +94,7 @@ def test_a_store_that_turns_a_node_away_is_reported_without_the_password(form, p
     with tasc.Runtime(form.format(SECRET, live=postgres.port, dead=free_port())) as rt:
         [failure] = named(logs, "store_failed")
         shown = [logs, rt, rt._engine.settings, rt.tree(), str(rt.tree()), rt._engine.store_state()]
-        shown.append(health.health(rt._engine, ""))
+        shown.append(queries.health(rt._engine, ""))
     assert "***" in failure["store"]
     assert "connection" in failure["error"]
     assert SECRET not in repr(shown)

@@ -3,7 +3,7 @@ import pytest
 import supervisors
 import tasc
 from tasc import Emitted, Stopped, TaskFailed
-from tasc.admin import actions, census
+from tasc.admin import actions, queries
 from tests.store.stage import count_and_sign, link_of
 from tests.tasks.kit import Spy, at, fail, ids, last_words, play, slow, start, unread
 
@@ -267,7 +267,7 @@ def test_nodes_lists_who_is_up_and_what_each_holds(nodes):
     nodes.schedule([a, b], "x")
     nodes.schedule([a], "y")
     nodes.stop(c)
-    assert census.nodes(b._engine, "")["nodes"] == [
+    assert queries.nodes(b._engine, "")["nodes"] == [
         {"name": "a", "owns": 2, "stands_by": 0, "is_this": False, "schedulers": {"job": 2}},
         {"name": "b", "owns": 0, "stands_by": 1, "is_this": True, "schedulers": {}},
     ]
