@@ -16,8 +16,7 @@ from tasc.config.declarations import Config, Declarations, DeclaredPool, Declare
 from tasc.engine import applying
 from tasc.engine.engine import Engine, Service
 from tasc.errors import InvalidSetting, NotRunning, TascError
-from tasc.execution import hooks
-from tasc.execution.env import ExecutionEnv, default_node_name
+from tasc.execution.env import ExecutionEnv, default_node_name, set_up
 from tasc.jobs.settings import NO_TRANSACTIONS, Transactions
 from tasc.options import (
     RuntimeSettings,
@@ -181,7 +180,7 @@ class Launcher:
 
     def check(self) -> Config:
         """All that is declared, after `setup` and those checks that had to wait for it."""
-        hooks.set_up(self.settings.setup)
+        set_up(self.settings.setup)
         self.declarations.check_decorators()
         whole = self.declarations.whole()
         for declared in whole.schedulers.values():

@@ -9,9 +9,9 @@ from typing import cast
 
 from supervisors.lowlevel import formattable, one_line, safe_repr, summary
 from tasc.errors import TimedOut
-from tasc.execution import hooks, process
+from tasc.execution import process
 from tasc.execution.call import Call, CallInfo, running_call
-from tasc.execution.env import surround_all
+from tasc.execution.env import surround_all, tracing
 from tasc.execution.executor import Executor
 from tasc.jobs.lifecycle import Reschedule
 from tasc.options import format_duration, missing_extra
@@ -35,7 +35,7 @@ def instrument(tracer_provider: trace.TracerProvider | None = None) -> None:
     tracer = trace.get_tracer("tasc", None, tracer_provider)
     surround_all([functools.partial(_span, tracer)])
     process.death_watchers["tracing"] = functools.partial(_report_death, tracer)
-    hooks.carry_traces(_headers)
+    tracing.read_headers = _headers
     process.preparations["tracing"] = instrument
 
 

@@ -24,8 +24,7 @@ from tasc.decorators import JobDecorator, JobFunction
 from tasc.engine.applying import tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
-from tasc.execution.env import twin
-from tasc.execution.hooks import Hook
+from tasc.execution.env import Hook, twin
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
 from tasc.launcher import Launcher, wait_for_stop

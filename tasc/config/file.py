@@ -24,7 +24,7 @@ from supervisors.lowlevel import one_line, printable, safe_repr, signature_of, s
 from tasc import options
 from tasc.config.declarations import Config, DeclaredPool, DeclaredScheduler, DeclaredSubscriber
 from tasc.errors import ConfigError, InvalidSetting, suggest
-from tasc.execution import hooks
+from tasc.execution.env import set_up
 from tasc.jobs.settings import DURABLE_SETTINGS, JOB_DEFAULTS, JobSettings, PoolSettings, pool_spec
 from tasc.options import RuntimeSettings, from_environment, read_url
 from tasc.schedules import SCHEDULE_KEYS, read_own
@@ -345,7 +345,7 @@ def _read_runtime(table: Table, store: Any, is_reload: bool) -> RuntimeSettings:
 
 def _set_up(table: Table, setup: object, reference: object) -> None:
     try:
-        hooks.set_up(setup if callable(setup) else None)
+        set_up(setup if callable(setup) else None)
     except Exception as error:
         table.fail("setup", reference, f"it raised {summary(error)}", error)
 

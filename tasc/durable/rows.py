@@ -26,7 +26,7 @@ from tasc.errors import (
     TimedOut,
     WorkerDied,
 )
-from tasc.execution import hooks
+from tasc.execution.env import tracing
 from tasc.jobs.attempt import running_job_id
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import (
@@ -143,7 +143,7 @@ def _read(text: str, kind: Any) -> Any:
 def write_options(settings: JobSettings, given: Sequence[str], names: dict[str, str]) -> str | None:
     """`names` are those of the handlers among the options."""
     stored: dict[str, object] = {**names}
-    if hooks.read_trace is not None and (trace := hooks.read_trace()):
+    if tracing.read_headers is not None and (trace := tracing.read_headers()):
         stored["trace"] = trace
     for option in set(given).intersection(StoredOptions.__struct_fields__):
         value = getattr(settings, option)
@@ -559,7 +559,7 @@ def _pack(pool: PoolTerms, function: object, args: Any, kwargs: Any) -> str | No
 
 def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, str | None, int]:
     """The checked options, those to store as text, and the kind of undo."""
-    if not given and hooks.read_trace is None:
+    if not given and tracing.read_headers is None:
         return _NO_OPTIONS, None, NO_UNDO
     plain = {name: each for name, each in given.items() if name not in FUNCTION_OPTIONS}
     names = {

@@ -36,8 +36,7 @@ from tasc.errors import (
     UnknownScheduler,
     suggest,
 )
-from tasc.execution.env import ExecutionEnv
-from tasc.execution.hooks import call_at_exit, cancel_at_exit
+from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
 from tasc.jobs.lifecycle import ERROR, SUCCESS, UNDO_FAILED, WAITING
 from tasc.jobs.memory_pool import MemoryPoolRun, RunningPool
 from tasc.jobs.pool import NO_STORE

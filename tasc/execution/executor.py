@@ -19,7 +19,6 @@ from typing import Protocol
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, Waiters, block, guarded, is_coroutine, wake_all
 from tasc.errors import BadResult, Stuck, TimedOut
-from tasc.execution import hooks
 from tasc.execution.call import (
     UNFINISHED,
     Call,
@@ -28,7 +27,7 @@ from tasc.execution.call import (
     running_call,
     tidied,
 )
-from tasc.execution.env import ExecutionEnv
+from tasc.execution.env import ExecutionEnv, surround
 from tasc.log import log
 from tasc.options import format_duration
 
@@ -363,7 +362,7 @@ class Executor:
                 context.run(_set_running_call, call)
                 try:
                     if around and call.is_users_code:
-                        value = context.run(hooks.surround, around, call.function, call.args)
+                        value = context.run(surround, around, call.function, call.args)
                     else:
                         value = context.run(call.function, *call.args)
                     if type(value) is not tuple and may_be_deferred(value):

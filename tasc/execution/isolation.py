@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from supervisors.lowlevel import NOT_UNDER_GEVENT, is_coroutine, is_patched_by_gevent
 from tasc.errors import InvalidSetting, TascError
-from tasc.execution import hooks
 from tasc.execution.call import Call, running_call
+from tasc.execution.env import surround
 
 if TYPE_CHECKING:
     import asyncio
@@ -49,7 +49,7 @@ class PrivateLoop:
     def run(self, call: Call, context: Context, function: Any, args: Any) -> Any:
         call.runs_in(threading.get_ident())
         if around := call.executor.env.around:
-            function, args = hooks.surround, (around, function, args)
+            function, args = surround, (around, function, args)
         return self.settle(call, context, context.run(function, *args))
 
     def settle(self, call: Call, context: Context, value: Any) -> Any:

@@ -18,9 +18,8 @@ from typing import Any, NoReturn
 from supervisors import ActorSystem
 from supervisors.lowlevel import format_traceback, guarded, safe_repr, summary
 from tasc.errors import RemoteError, TascError
-from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo, running_call, tidied
-from tasc.execution.env import ExecutionEnv
+from tasc.execution.env import ExecutionEnv, set_up
 from tasc.execution.executor import Executor
 from tasc.execution.isolation import PrivateLoop
 
@@ -75,7 +74,7 @@ class _Worker:
         self._pipe, self._failure = pipe, None
         try:
             for setup in pickle.loads(setups):
-                hooks.set_up(setup)
+                set_up(setup)
             own_hooks = pickle.loads(around)
         except Exception as error:  # Each call reports it, which a death here could not.
             self._failure, own_hooks = error, ()

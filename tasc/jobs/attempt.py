@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
 from supervisors.lowlevel import is_coroutine
-from tasc.execution import hooks
 from tasc.execution.call import Call, CallInfo, running_call
+from tasc.execution.env import surround
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.settings import JobSettings
 
@@ -75,7 +75,7 @@ class JobCall(Call):
         if owner.processes is not None:
             return owner.processes.invoke(functools.partial(function, *args, **kwargs))
         if around := owner.executor.env.around:
-            return hooks.surround(around, functools.partial(function, *args, **kwargs), ())
+            return surround(around, functools.partial(function, *args, **kwargs), ())
         return function(*args, **kwargs)
 
     def _hung_before(self) -> int:

@@ -28,9 +28,8 @@ from supervisors.lowlevel import block, log_queue, run_or_repair, run_shielded, 
 from tasc import names, options
 from tasc import options as schema
 from tasc.errors import InvalidSetting, TascError, UnknownJob
-from tasc.execution import hooks
 from tasc.execution.call import check_not_generator, running_call
-from tasc.execution.env import ExecutionEnv, is_on_a_loop
+from tasc.execution.env import ExecutionEnv, is_on_a_loop, tracing
 from tasc.jobs import shutdown
 from tasc.jobs.dispatcher import Dispatcher, calling_back, end_for_caller
 from tasc.jobs.group_run import NOT_QUEUED, GroupRun
@@ -201,8 +200,8 @@ def make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
     settings = options.read(JobSettings, spec.job_defaults | values) if values else spec.plain_job
     if settings.once is not None and settings.retention is None:
         settings = dataclasses.replace(settings, retention=KEEP_SECONDS)
-    if hooks.read_trace is not None:
-        settings = traced(settings, hooks.read_trace())
+    if tracing.read_headers is not None:
+        settings = traced(settings, tracing.read_headers())
     passed = _jobs("args", [each for each in (*args, *keywords.values()) if isinstance(each, Job)])
     needs = dict.fromkeys([*passed, *_jobs("after", after)], True)
     for dependency in _jobs("after_done", after_done):
@@ -405,8 +404,8 @@ class Pool(JobQueue, concurrent.futures.Executor):
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
         dispatcher = self._usable()
         settings = dispatcher.spec.plain_job
-        if hooks.read_trace is not None:
-            settings = traced(settings, hooks.read_trace())
+        if tracing.read_headers is not None:
+            settings = traced(settings, tracing.read_headers())
         record = JobRecord(dispatcher, (fn, args, kwargs), settings, Job)
         job: Job[Any] = record.handle
         dispatcher.admit([record], is_plain=dispatcher.spec.settings.max_backlog is None)

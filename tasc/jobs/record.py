@@ -20,9 +20,8 @@ from supervisors import ActorSystem
 from supervisors.lowlevel import Throttle, Timer, guarded
 from tasc import names
 from tasc.execution.call import Call, fairly
-from tasc.execution.env import ExecutionEnv
+from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
 from tasc.execution.executor import Executor
-from tasc.execution.hooks import call_at_exit, cancel_at_exit
 from tasc.jobs import lifecycle as to
 from tasc.jobs.job import Job, JobFuture
 from tasc.jobs.lifecycle import CANCELLED, ENDS, UNDER_WAY, WAITING, JobState, JobStatus

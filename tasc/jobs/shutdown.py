@@ -8,7 +8,7 @@ from typing import Any
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Waiters, block, wake_all
-from tasc.execution.hooks import call_at_exit, cancel_at_exit
+from tasc.execution.env import call_at_exit, cancel_at_exit
 from tasc.jobs.attempt import Attempt
 from tasc.jobs.dispatcher import Dispatcher, dispatchers, follow_up
 from tasc.jobs.job import Job
