@@ -71,7 +71,7 @@ class Client:
         from tasc.durable.durable_pool import StoredPool
 
         name = options.read_one("name", name, options.plain_name)
-        return StoredPool(lambda: self._stored.watcher, name)
+        return StoredPool(lambda: self._stored.watcher, name).new_pool()
 
     def schedule(
         self,

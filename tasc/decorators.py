@@ -13,8 +13,8 @@ from tasc.errors import InvalidSetting
 from tasc.execution.call import CallInfo, check_not_generator, running_call
 from tasc.execution.env import is_on_a_loop
 from tasc.jobs.job import Job
-from tasc.jobs.pool import KEY_OPTIONS, Jobs, Pool, destination, is_durable
-from tasc.jobs.settings import FUNCTION_OPTIONS, JobOptions, JobSettings, misfit
+from tasc.jobs.pool import Jobs, Pool, backend_of, destination
+from tasc.jobs.settings import FUNCTION_OPTIONS, KEY_OPTIONS, JobOptions, JobSettings, misfit
 from tasc.tasks.behaviour import (
     TascBehaviour,
     accepts,
@@ -62,7 +62,7 @@ class Queuer(Generic[P, T]):
         """Its job is due when the run was, and a run that is repeated queues no second one."""
         declared = names.noted(self._function, "tasc_options")
         given: dict[str, Any] = {} if "delay" in declared else {"at": run.due}
-        if is_durable(self._pool()) and declared.keys().isdisjoint(KEY_OPTIONS):
+        if backend_of(self._pool()).is_durable and declared.keys().isdisjoint(KEY_OPTIONS):
             given["once"] = run.key
         return self.using(**given)
 
@@ -138,8 +138,9 @@ def declare_scheduler(
     )
     if names.noted(subject, "tasc_scheduler") is None:
         names.note(subject, "tasc_scheduler", spec.name)
-    needs_arguments = is_class or not accepts(inspect.unwrap(subject, stop=_has_own_signature), ())
-    return DeclaredScheduler(spec, {} if needs_arguments else {"default": []})
+    if is_class or not accepts(inspect.unwrap(subject, stop=_has_own_signature), ()):
+        return DeclaredScheduler(spec, {})  # Each of its tasks has to be given arguments.
+    return DeclaredScheduler(spec, {"default": []})
 
 
 def _has_own_signature(wrapper: Callable[..., Any]) -> bool:
@@ -152,14 +153,13 @@ def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -
     _check_is_function(function)
     options.read_one("function", function, check_not_generator)
     for option in given.keys() & _FOR_ONE_JOB:
-        raise InvalidSetting(
-            option, ..., f"it is for one job; pass it to {function.__name__}.using"
-        )
+        remedy = f"it is for one job; pass it to {function.__name__}.using"
+        raise InvalidSetting(option, ..., remedy)
     by_name = {key for key in FUNCTION_OPTIONS if isinstance(given.get(key), str)}
     options.read(JobSettings, {key: given[key] for key in given if key not in by_name})
     name = names.dotted_path(function) if name is None else name
     options.read_one("name", name, options.plain_name)
-    others = (each for each in map(given.get, FUNCTION_OPTIONS) if inspect.isfunction(each))
+    others = filter(inspect.isfunction, map(given.get, FUNCTION_OPTIONS))
     named = {names.of_job(each): names.innermost(each) for each in others}
     return {name: function} | {key: each for key, each in named.items() if "<lambda>" not in key}
 

@@ -12,7 +12,7 @@ from supervisors.lowlevel import Described, printable
 from tasc.engine.engine import Engine
 from tasc.errors import StoreError, TascError
 from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
-from tasc.jobs.views import PoolRun
+from tasc.jobs.pool import PoolRun
 from tasc.log import log
 from tasc.options import Address
 from tasc.tasks.scheduler import Scheduler

@@ -35,7 +35,7 @@ from tasc.errors import (
     shortened,
     suggest,
 )
-from tasc.jobs.job import record_of
+from tasc.jobs.job import JobSummary, record_of
 from tasc.jobs.lifecycle import (
     CANCELLABLE,
     CANCELLED,
@@ -49,7 +49,6 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.record import JobRecord, summary_of
 from tasc.jobs.settings import Handlers
-from tasc.jobs.views import JobSummary
 from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import ShowingCodec
 

@@ -33,10 +33,10 @@ from tasc.engine.engine import Engine
 from tasc.engine.stored import Stored
 from tasc.engine.tree import BRANCHES, evicted_node
 from tasc.errors import TascError, UnknownJob, suggest
-from tasc.jobs.job import Job
+from tasc.jobs.job import Job, JobSummary
 from tasc.jobs.lifecycle import JobStatus
-from tasc.jobs.memory_pool import MemoryPoolRun, RunningPool
-from tasc.jobs.views import JobSummary
+from tasc.jobs.memory_pool import MemoryPoolRun
+from tasc.jobs.pool import PoolRun
 from tasc.schedules import Own, Terms
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
@@ -93,7 +93,7 @@ class LiveTarget:
     id: Hashable = ROOT
     scheduler: Scheduler | None = None
     task: Task | None = None
-    pool: RunningPool | None = None
+    pool: PoolRun | None = None
     eviction: Reason | None = None
     """Why this subscriber was evicted. It has no `ref` either."""
 

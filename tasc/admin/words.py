@@ -21,8 +21,8 @@ from supervisors.lowlevel import one_line, safe_repr, summary
 from tasc import names, options
 from tasc.engine.tree import BRANCHES
 from tasc.errors import InvalidSetting, TascError
+from tasc.jobs.job import JobSummary
 from tasc.jobs.settings import sure_signature_of
-from tasc.jobs.views import JobSummary
 from tasc.schedules import Own, read_changes
 from tasc.tasks.stats import Run
 from tasc.tasks.views import BROKEN, TaskInfo

@@ -1,5 +1,7 @@
 """Calls the jobs that the runner has claimed for one pool, and reports what became of them."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import logging
@@ -8,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from supervisors.lowlevel import Throttle, Waiters, block, wake_all
 from tasc import names
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import (
@@ -26,31 +27,213 @@ from tasc.errors import BadResult
 from tasc.execution.call import UNFINISHED, Call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor
-from tasc.jobs.attempt import Attempt
+from tasc.jobs.attempt import Attempt, JobOwner
 from tasc.jobs.lifecycle import (
     ENDS,
-    ERROR,
     RESCHEDULE,
     RETRYING,
     SUCCESS,
-    UNDO_FAILED,
     UNDONE,
     JobStatus,
-    after_failed_undo,
+    Verdict,
     after_failure,
     leaves_doubt,
 )
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, JobSettings, PoolSpec, check_fit
 from tasc.log import log
 
-# A job that this node has claimed, and what the store is told of its attempt.
-#
-# Nothing here reads a clock or takes a lock. The rows are those of `tasc.durable.node_sql`.
-
+KEPT_SETTINGS = 256
 MAX_UNREADABLE_WAIT = 60.0
 MIN_RESCHEDULE = 0.001
 """With no wait at all, a manual clock would never get past a job that always reschedules."""
 NO_GROUP = -1
+
+
+class Consumer(JobOwner):
+    """`held` and `ended` are written by the runner's thread alone."""
+
+    def __init__(
+        self,
+        spec: PoolSpec,
+        env: ExecutionEnv,
+        store: JobStore,
+        report: Callable[[Outcome | Effect], object],
+    ) -> None:
+        super().__init__(spec, Executor(env, spec.settings.size), key_prefix=spec.name)
+        self.held: dict[str, Claim] = {}
+        """The claims whose outcome the store does not have yet."""
+        self.ended = Counter[JobStatus]()
+        self.is_paused = self._is_claiming = False
+        self.is_cut_off = False
+        """Once a stop has run out of time, whatever is claimed is given back."""
+        self._tellings: set[Callable[[], object]] = set()
+        settings, terms = spec.settings, store.terms(spec.name)
+        keep = KEEP_SECONDS if settings.keep is None else settings.keep
+        self.keep = max(keep, spec.plain_job.retention or 0)
+        self.max_lost = MAX_LOST if settings.max_lost is None else settings.max_lost
+        self._report, self._codec, self._handlers = report, terms.codec, terms.handlers
+        self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
+            functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
+        )
+
+    # For the runner
+
+    def begin_claiming(self, ending: int) -> int:
+        """How many jobs it can take once `ending` are reported. `end_claiming` must follow."""
+        self._is_claiming = True  # Before reading `is_closed`: a stop must wait for this claim.
+        room = self.spec.settings.size + self.executor.slots.lent - len(self.held) + ending
+        if self.is_closed:  # But an attempt that waits for another job could never end.
+            waiting = 0 if self.is_cut_off else self.executor.slots.lent
+            room = min(room, waiting - (len(self.held) - ending - waiting))
+        return max(room, 0)
+
+    def end_claiming(self) -> None:
+        self._is_claiming = False
+        self.check_idle()
+
+    def start(self, claim: Claim, results: dict[str, str | None]) -> None:
+        if (deposed := self.held.get(claim.id)) is not None:
+            self.cut_off(deposed)
+        claim.owner, claim.results = self, results
+        claim.attempts -= 1  # The store counts the attempt that is about to be made.
+        self.held[claim.id] = claim
+        if self.is_cut_off:
+            self._report(release_of(claim, has_begun=False, is_over=True))
+            return
+        try:
+            claim.settings = self._settings_of(claim.options)
+        except ValueError as error:
+            self._put_back(claim, Unreadable(str(error)))
+        else:
+            is_undo = claim.own_outcome is not None
+            claim.call = call = Attempt(claim, not is_undo, is_undo)
+            self.executor.submit(call)
+
+    def forget(self, claim: Claim, status: JobStatus | None) -> None:
+        """The store has its outcome, or with no status has taken the claim away."""
+        if status in ENDS:  # First, so that a stop sees either the claim or its telling.
+            self.note_end(claim.id, claim.name, status, claim.error)
+        if self.held.get(claim.id) is claim:
+            del self.held[claim.id]
+
+    def note_end(self, id: str, name: str, status: JobStatus, error: BaseException | None) -> None:
+        """The store has the job's end. A handler may have asked to hear of that."""
+        self.ended[status] += 1
+        on_end = names.noted(self._handlers.get(name), "tasc_on_end")
+        if on_end is not None:
+            tell = functools.partial(on_end, id, error)
+            self._tellings.add(tell)
+            self.env.system.workers.submit(functools.partial(self._tell, tell))
+
+    def _tell(self, tell: Callable[[], object]) -> None:
+        try:
+            tell()
+        except Exception as error:
+            log.error("job_callback_failed", pool=self.name, exc_info=error)
+        finally:
+            self._tellings.remove(tell)
+            self.check_idle()
+
+    def keep_only(self, in_store: Mapping[str, int]) -> list[Outcome]:
+        """Square `held` with the claims that the store has for it. Returns those to give back."""
+        for claim in [each for each in self.held.values() if in_store.get(each.id) != each.token]:
+            self.cut_off(claim)
+            self.forget(claim, None)
+        return [never_received(id, token) for id, token in in_store.items() if id not in self.held]
+
+    # For a stop
+
+    def is_idle(self) -> bool:
+        return not self._is_claiming and not self.held and not self._tellings
+
+    def cut_off(self, claim: Claim) -> None:
+        """End its attempt as at a timeout."""
+        claim.is_cut_off = True
+        if claim.call is not None:
+            self.executor.cancel(claim.call)
+
+    # For the calls, on their workers
+
+    def begin(self, call: Attempt) -> Any:
+        claim: Claim = call.job
+        try:
+            work = self._undo_of(claim) if call.is_undo else self._work_of(claim)
+        except ValueError as error:
+            raise Unreadable(str(error)) from None
+        # Set before the check: a timeout either sees it, or is seen and the call is not made.
+        call.has_begun = True
+        if call.abandoned or claim.is_cut_off:
+            call.has_begun = False
+            return None
+        return work
+
+    def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
+        claim: Claim = call.job
+        if error is None and call.has_begun and not call.abandoned:
+            self._report(success_of(claim, self._result_of(call), self.keep))
+        elif isinstance(error, Unreadable) and not call.has_begun:
+            self._put_back(claim, error)
+        elif error is not None and error is not UNFINISHED:
+            self._fail(call, error)
+        elif claim.is_cut_off:
+            self._report(release_of(claim, call.has_begun, not call.abandoned))
+        elif call.value:  # `reschedule_if` said yes.
+            self._report(rescheduling_of(claim, claim.settings.first_wait))
+        else:  # An async `reschedule_if` said no on the event loop, and the job needs a worker.
+            claim.call = call = Attempt(claim, asks=False)
+            self.executor.submit(call)
+
+    def on_late_return(self, call: Attempt) -> None:
+        claim: Claim = call.job
+        if claim.may_need_undo:
+            result = self._result_of(call) if call.has_begun and call.error is None else None
+            doubt = call.has_begun and leaves_doubt(claim.settings, call.error)
+            self._report(Effect(claim.id, claim.token, result, int(doubt)))
+
+    def _work_of(self, claim: Claim, function: Any = None) -> Any:
+        function = function or self._handlers.find(claim.name)
+        args, kwargs = read_args(self._codec, claim.args)
+        check_fit(function, len(args), kwargs)  # Newer or older code may have queued it.
+        for slot, id in read_slots(claim.takes) if claim.takes else ():
+            if (result := (claim.results or {}).get(id)) is None:
+                raise BadResult(f"it takes the result of job {id}, which has been purged")
+            arguments: Any = kwargs if isinstance(slot, str) else args
+            arguments[slot] = read_result(self._codec, result)
+        return function, args, kwargs
+
+    def _undo_of(self, claim: Claim) -> Any:
+        undo, undo_unknown = claim.settings.undo, claim.settings.undo_unknown
+        result = claim.own_result
+        if result and undo and not (undo_unknown and unstorable_because(result)):
+            return undo, [read_result(self._codec, result)], {}
+        if undo_unknown is None:
+            raise ValueError("it is damaged (it has no undo)")
+        return self._work_of(claim, undo_unknown)
+
+    def _result_of(self, call: Attempt) -> str:
+        if call.value is None or call.is_undo:
+            return "null"
+        result = write_result(self._codec, call.value)
+        if (why := unstorable_because(result)) is not None:
+            self.log(logging.ERROR, "job_result_not_stored", call.job.id, call.job.name, error=why)
+        return result
+
+    def _put_back(self, claim: Claim, error: Unreadable) -> None:
+        self.log(logging.WARNING, "job_unreadable", claim.id, claim.name, error=str(error))
+        self._report(putting_back(claim, error))
+
+    def _fail(self, call: Attempt, error: BaseException) -> None:
+        claim: Claim = call.job
+        claim.error = error
+        verdict = after_failure(claim.settings, error, call.number, call.is_undo)
+        if verdict.status is RESCHEDULE:
+            self._report(rescheduling_of(claim, verdict.delay))
+        else:
+            self.log(verdict.level, verdict.event, claim.id, claim.name, **verdict.fields)
+            self._report(failure_of(call, error, verdict))
+
+
+# A job that this node has claimed, and what the store is told of its attempt
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +255,7 @@ class Claim:
     args: str | None
     takes: str | None
     own_outcome: str | None
+    """How the job itself ended. If it has, this claim is for its undo."""
     own_result: str | None
     owner: Any = None
     """Its `Consumer`."""
@@ -83,26 +267,8 @@ class Claim:
     is_cut_off: bool = False
 
     @property
-    def is_undo(self) -> bool:
-        return self.own_outcome is not None
-
-    @property
     def may_need_undo(self) -> bool:
         return self.undo > 0 and self.own_outcome is None
-
-    def begin(self, owner: object, results: dict[str, str | None]) -> None:
-        self.owner, self.results = owner, results
-        self.attempts -= 1  # The store counts the attempt that is about to be made.
-
-    def use(self, settings: JobSettings) -> None:
-        self.settings = settings
-
-    def make(self, call: Call) -> Call:
-        self.call = call
-        return call
-
-    def cut_off(self) -> None:
-        self.is_cut_off = True
 
 
 class Effect(NamedTuple):
@@ -144,16 +310,18 @@ def success_of(claim: Claim, result: str, keep: float) -> Outcome:
     return Outcome(claim, SUCCESS, (claim.id, claim.token, result, kept), effect, len(result))
 
 
-def failure_of(claim: Claim, error: BaseException, has_begun: bool, is_abandoned: bool) -> Outcome:
-    settings = claim.settings
-    decide = after_failed_undo if claim.is_undo else after_failure
-    status, delay = decide(settings, error, claim.attempts + 1)
-    if status is RESCHEDULE:
-        return rescheduling_of(claim, delay)
-    matters = has_begun and claim.may_need_undo
-    doubt = matters and not is_abandoned and leaves_doubt(settings, error)
-    wait = settings.late_return_timeout if matters and is_abandoned else None
-    return _other(claim, status, delay, False, write_error(error), doubt, wait, not is_abandoned)
+def failure_of(call: Attempt, error: BaseException, verdict: Verdict) -> Outcome:
+    claim: Claim = call.job
+    is_over, matters = not call.abandoned, call.has_begun and claim.may_need_undo
+    return _other(
+        claim,
+        verdict.status,
+        verdict.delay,
+        error=write_error(error),
+        doubt=matters and is_over and leaves_doubt(claim.settings, error),
+        late_return_wait=claim.settings.late_return_timeout if matters and not is_over else None,
+        is_over=is_over,
+    )
 
 
 def rescheduling_of(claim: Claim, delay: float) -> Outcome:
@@ -162,14 +330,17 @@ def rescheduling_of(claim: Claim, delay: float) -> Outcome:
 
 def putting_back(claim: Claim, error: Unreadable) -> Outcome:
     wait = min(2.0 ** min(claim.token // 2, 10), MAX_UNREADABLE_WAIT)  # A try adds 2 to the token.
-    return _other(claim, RESCHEDULE, wait, True, write_error(error.with_traceback(None)))
+    text = write_error(error.with_traceback(None))
+    return _other(claim, RESCHEDULE, wait, is_refunded=True, error=text)
 
 
 def release_of(claim: Claim, has_begun: bool, is_over: bool) -> Outcome:
     """The node is stopping or has lost the claim, which is no fault of the job's."""
     may_still_act = has_begun and not is_over and claim.may_need_undo
     wait = claim.settings.late_return_timeout if may_still_act else None
-    return _other(claim, RETRYING, 0.0, True, None, has_begun, wait, is_over)
+    return _other(
+        claim, RETRYING, is_refunded=True, doubt=has_begun, late_return_wait=wait, is_over=is_over
+    )
 
 
 def never_received(id: str, token: int) -> Outcome:
@@ -181,6 +352,7 @@ def _other(
     claim: Claim,
     status: JobStatus,
     delay: float = 0.0,
+    *,
     is_refunded: bool = False,
     error: str | None = None,
     doubt: bool = False,
@@ -193,225 +365,12 @@ def _other(
     return Outcome(claim, status, row, effect, len(error or ""))
 
 
-# Calls the jobs that the runner has claimed for one pool, and reports what became of them.
-
-KEPT_SETTINGS = 256
-
-
-class Consumer:
-    """`held` and `ended` are written by the runner's thread alone."""
-
-    def __init__(
-        self,
-        spec: PoolSpec,
-        env: ExecutionEnv,
-        store: JobStore,
-        report: Callable[[Outcome | Effect], object],
-    ) -> None:
-        self.spec, self.name, self.key_prefix = spec, spec.name, spec.name
-        self.executor = Executor(env, spec.settings.size)
-        self.processes = spec.settings.new_processes()
-        self.throttle = Throttle(log, env.system.timers, pool=spec.name)
-        self.held: dict[str, Claim] = {}
-        """The claims whose outcome the store does not have yet."""
-        self.ended = Counter[JobStatus]()
-        self.is_closed = self.is_paused = self._is_claiming = self._is_cut_off = False
-        self.idlers: Waiters = []
-        self._tellings: set[Callable[[], object]] = set()
-        settings, terms = spec.settings, store.terms(spec.name)
-        keep = KEEP_SECONDS if settings.keep is None else settings.keep
-        self.keep = max(keep, spec.plain_job.retention or 0)
-        self.max_lost = MAX_LOST if settings.max_lost is None else settings.max_lost
-        self._report, self._codec, self._handlers = report, terms.codec, terms.handlers
-        self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
-            functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
-        )
-
-    def log(self, level: int, event: str, id: str, name: str, **fields: object) -> None:
-        self.throttle.emit(level, event, job=id, function=name, **fields)
-
-    def resize(self, spec: PoolSpec) -> None:
-        self.spec = spec
-        self.executor.resize(spec.settings.size)
-
-    # For the runner
-
-    def begin_claiming(self, ending: int) -> int:
-        """How many jobs it can take once `ending` are reported. `end_claiming` must follow."""
-        self._is_claiming = True  # Before reading `is_closed`: a stop must wait for this claim.
-        room = self.spec.settings.size + self.executor.slots.lent - len(self.held) + ending
-        if self.is_closed:  # But an attempt that waits for another job could never end.
-            waiting = 0 if self._is_cut_off else self.executor.slots.lent
-            room = min(room, waiting - (len(self.held) - ending - waiting))
-        return max(room, 0)
-
-    def end_claiming(self) -> None:
-        self._is_claiming = False
-        self._wake_idlers()
-
-    def _wake_idlers(self) -> None:
-        if self.idlers and self.is_idle():
-            wake_all(self.idlers)
-
-    def start(self, claim: Claim, results: dict[str, str | None]) -> None:
-        if (deposed := self.held.get(claim.id)) is not None:
-            self.cut_off(deposed)
-        claim.begin(self, results)
-        self.held[claim.id] = claim
-        if self._is_cut_off:
-            self._report(release_of(claim, has_begun=False, is_over=True))
-            return
-        try:
-            claim.use(self._settings_of(claim.options))
-        except ValueError as error:
-            self._put_back(claim, Unreadable(str(error)))
-        else:
-            is_undo = claim.own_outcome is not None
-            self.executor.submit(claim.make(Attempt(claim, not is_undo, is_undo)))
-
-    def forget(self, claim: Claim, status: JobStatus | None) -> None:
-        """The store has its outcome, or with no status has taken the claim away."""
-        if status in ENDS:  # First, so that a stop sees either the claim or its telling.
-            self.note_end(claim.id, claim.name, status, claim.error)
-        if self.held.get(claim.id) is claim:
-            del self.held[claim.id]
-
-    def note_paused(self, is_paused: bool) -> None:
-        self.is_paused = is_paused
-
-    def note_end(self, id: str, name: str, status: JobStatus, error: BaseException | None) -> None:
-        """The store has the job's end. A handler may have asked to hear of that."""
-        self.ended[status] += 1
-        on_end = names.noted(self._handlers.get(name), "tasc_on_end")
-        if on_end is not None:
-            tell = functools.partial(on_end, id, error)
-            self._tellings.add(tell)
-            self.executor.env.system.workers.submit(functools.partial(self._tell, tell))
-
-    def _tell(self, tell: Callable[[], object]) -> None:
-        try:
-            tell()
-        except Exception as error:
-            log.error("job_callback_failed", pool=self.name, exc_info=error)
-        finally:
-            self._tellings.remove(tell)
-            self._wake_idlers()
-
-    def keep_only(self, in_store: Mapping[str, int]) -> list[Outcome]:
-        """Square `held` with the claims that the store has for it. Returns those to give back."""
-        for claim in [each for each in self.held.values() if in_store.get(each.id) != each.token]:
-            self.cut_off(claim)
-            self.forget(claim, None)
-        extra = ((id, token) for id, token in in_store.items() if id not in self.held)
-        return [never_received(*each) for each in extra]
-
-    # For a stop
-
-    def close(self) -> None:
-        self.is_closed = True
-
-    def start_no_more(self) -> None:
-        self._is_cut_off = True
-
-    def is_idle(self) -> bool:
-        return not self._is_claiming and not self.held and not self._tellings
-
-    def wait_until_idle(self, seconds: float) -> bool:
-        return block(self.idlers, self.is_idle, seconds)
-
-    def cut_off(self, claim: Claim) -> None:
-        """End its attempt as at a timeout."""
-        claim.cut_off()
-        if claim.call is not None:
-            self.executor.cancel(claim.call)
-
-    # For the calls, on their workers
-
-    def begin(self, call: Attempt) -> Any:
-        claim: Claim = call.job
-        try:
-            work = self._undo_of(claim) if call.is_undo else self._work_of(claim)
-        except ValueError as error:
-            raise Unreadable(str(error)) from None
-        # Set before the check: a timeout either sees it, or is seen and the call is not made.
-        call.begin()
-        if call.abandoned or claim.is_cut_off:
-            call.begin(False)
-            return None
-        return work
-
-    def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
-        claim: Claim = call.job
-        if error is None and call.has_begun and not call.abandoned:
-            self._report(success_of(claim, self._result_of(call), self.keep))
-        elif isinstance(error, Unreadable) and not call.has_begun:
-            self._put_back(claim, error)
-        elif error is not None and error is not UNFINISHED:
-            self._fail(call, error)
-        elif claim.is_cut_off:
-            self._report(release_of(claim, call.has_begun, not call.abandoned))
-        elif call.value:  # `reschedule_if` said yes.
-            self._report(rescheduling_of(claim, claim.settings.first_wait))
-        else:  # An async `reschedule_if` said no on the event loop, and the job needs a worker.
-            self.executor.submit(claim.make(Attempt(claim, asks=False)))
-
-    def on_late_return(self, call: Attempt) -> None:
-        if (claim := call.job).may_need_undo:
-            result = self._result_of(call) if call.has_begun and call.error is None else None
-            doubt = call.has_begun and leaves_doubt(claim.settings, call.error)
-            self._report(Effect(claim.id, claim.token, result, int(doubt)))
-
-    def _work_of(self, claim: Claim, function: Any = None) -> Any:
-        function = function or self._handlers.find(claim.name)
-        args, kwargs = read_args(self._codec, claim.args)
-        check_fit(function, len(args), kwargs)  # Newer or older code may have queued it.
-        for slot, id in read_slots(claim.takes) if claim.takes else ():
-            if (result := (claim.results or {}).get(id)) is None:
-                raise BadResult(f"it takes the result of job {id}, which has been purged")
-            arguments: Any = kwargs if isinstance(slot, str) else args
-            arguments[slot] = read_result(self._codec, result)
-        return function, args, kwargs
-
-    def _undo_of(self, claim: Claim) -> Any:
-        undo, undo_unknown = claim.settings.undo, claim.settings.undo_unknown
-        result = claim.own_result
-        if result and undo and not (undo_unknown and unstorable_because(result)):
-            return undo, [read_result(self._codec, result)], {}
-        if undo_unknown is None:
-            raise ValueError("it is damaged (it has no undo)")
-        return self._work_of(claim, undo_unknown)
-
-    def _result_of(self, call: Attempt) -> str:
-        if call.value is None or call.is_undo:
-            return "null"
-        result = write_result(self._codec, call.value)
-        if (why := unstorable_because(result)) is not None:
-            self.log(logging.ERROR, "job_result_not_stored", call.job.id, call.job.name, error=why)
-        return result
-
-    def _put_back(self, claim: Claim, error: Unreadable) -> None:
-        self.log(logging.WARNING, "job_unreadable", claim.id, claim.name, error=str(error))
-        self._report(putting_back(claim, error))
-
-    def _fail(self, call: Attempt, error: BaseException) -> None:
-        claim: Claim = call.job
-        claim.error = error
-        outcome = failure_of(claim, error, call.has_begun, call.abandoned)
-        if outcome.status is RETRYING:
-            event = "undo_attempt_failed" if call.is_undo else "job_attempt_failed"
-            self.log(logging.WARNING, event, claim.id, claim.name, attempt=call.number, error=error)
-        elif outcome.status in (ERROR, UNDO_FAILED):
-            fields = {"attempts": call.number, "error": error, "exc_info": error}
-            event = "undo_failed" if call.is_undo else "job_failed"
-            self.log(logging.ERROR, event, claim.id, claim.name, **fields)
-        self._report(outcome)
-
-
 def results_needed(claims: Iterable[Claim]) -> list[list[str]]:
     """The ids of the jobs whose results these take as arguments, as rows."""
     needed = set[str]()
     for claim in claims:
         if claim.takes is not None:
             with contextlib.suppress(ValueError):  # Its attempt will find it unreadable.
-                needed.update(filter(None, (read_job_id(id) for _, id in read_slots(claim.takes))))
+                ids = (read_job_id(id) for _, id in read_slots(claim.takes))
+                needed.update(filter(None, ids))
     return [[id] for id in needed]

@@ -1,4 +1,6 @@
-"""A stored job as its caller holds it: a copy of its row, which one shared read keeps fresh."""
+"""Stored jobs and groups as a caller holds them: copies of rows, which one read keeps fresh."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -8,160 +10,68 @@ import time
 import weakref
 from _thread import RLock
 from collections.abc import Callable, Container
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, after_fork, guarded
 from tasc.durable import client_sql
 from tasc.durable.job_store import JobStore
-from tasc.durable.rows import JobRow, read_args, read_error, read_result
+from tasc.durable.rows import GROUP_NAME, JobRow, read_args, read_error, read_result
 from tasc.errors import BadResult, StoreError, TascError, UnknownJob
-from tasc.execution.env import forbid_blocking, is_on_a_loop, off_the_loop
-from tasc.jobs.job import Job, JobFuture
-from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, JobState, JobStatus
+from tasc.execution.env import forbid_blocking, is_on_a_loop
+from tasc.jobs.job import NOT_QUEUED, Job, JobFuture, group_failed
+from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, UNDO_FAILED, JobState, JobStatus
 from tasc.log import log
 from tasc.store.connections import BUSY_POLL_SECONDS, listen_for_news, poll_pause
 from tasc.values.codec import to_text
 
-# Keeps the handles that someone has looked at fresh, with one read for them all.
+T = TypeVar("T")
 
 REST_FACTOR = 3
-"""After a read it rests this many times as long, so that many handles cannot swamp the store."""
-
-_watchers: weakref.WeakSet["Watcher"] = weakref.WeakSet()
-
-
-class Watched(Protocol):
-    id: str
-    version: str
-    is_awaited: bool
-
-    def needs_watching(self) -> bool: ...
-    def update(self, row: JobRow | None, replaces: str | None = None) -> bool: ...
-
-
-class Watcher:
-    """It has no thread: it runs on the default system's workers, which a manual clock waits for."""
-
-    def __init__(self, store: JobStore) -> None:
-        self.store = store
-        self._system = ActorSystem.default()
-        self._watched: dict[Watched, None] = {}
-        self._is_closed = self._has_complained = False
-        self._rests_until = self._news_at = -math.inf
-        self.start_afresh()
-        listen_for_news(store.topic, self)
-        _watchers.add(self)
-
-    def start_afresh(self) -> None:
-        self._timer: Timer | None = None
-        self._is_woken = False
-        # Two polls at once would each drop handles from `_watched`, and each set a timer.
-        self._polling = guarded(threading.Lock())
-        self._watched.clear()
-
-    def close(self) -> None:
-        """From now on it watches only for those who wait."""
-        self._is_closed = True
-        self.store.close()
-
-    def watch(self, future: Watched) -> bool:
-        """Says whether it was being watched already."""
-        was_watched = future in self._watched and not self._is_closed
-        self._watched[future] = None
-        if self._timer is None:
-            self._news_at = time.monotonic()
-            self._poll_after(BUSY_POLL_SECONDS)
-        return was_watched
-
-    def catch_up(self, future: Watched) -> None:
-        """Watch it. A manual clock waits for its first read, which else comes with a poll."""
-        if not self.watch(future) and self.store.clock:
-            self.wake()
-
-    def wake(self) -> None:
-        if self._watched and (self.store.clock or time.monotonic() >= self._rests_until):
-            self._poll_soon()
-
-    def refresh(self, futures: list[Watched]) -> bool:
-        """Says whether any had changed."""
-        has_news = False
-        while futures:
-            versions = {each: each.version for each in futures}
-            asked = {(each.id, version) for each, version in versions.items()}
-            rows = self.store.read(client_sql.CHANGED, rows=to_text(asked))
-            changed = {id: None if row[0] is None else JobRow(*row) for id, *row in rows}
-            has_news |= bool(changed)
-            # A poll and a user's look may read together, and either may have the older row.
-            # So whichever finds that the other has applied its row reads again.
-            futures = [
-                each
-                for each, version in versions.items()
-                if each.id in changed and not each.update(changed[each.id], version)
-            ]
-        return has_news
-
-    def _poll_after(self, seconds: float) -> None:
-        self._timer = self._system.timers.after(seconds, Watcher._poll_soon, self)
-
-    def _poll_soon(self) -> None:
-        if not self._is_woken:
-            self._is_woken = True
-            self._system.workers.submit(self._poll)
-
-    def _poll(self) -> None:
-        with self._polling:
-            self._is_woken, began = False, time.monotonic()
-            try:
-                self._read_changes()
-            finally:
-                now = time.monotonic()
-                self._rests_until = now + min(REST_FACTOR * (now - began), 1)
-                pause = poll_pause(now - self._news_at)
-                if (timer := self._timer) is not None:
-                    timer.cancel()
-                self._timer = None  # First: `watch` adds its future, and then looks here.
-                if self._watched:
-                    self._poll_after(max(pause, self._rests_until - now))
-
-    def _read_changes(self) -> None:
-        for future in list(self._watched):
-            if not self._wants(future):
-                del self._watched[future]
-                if self._wants(future):  # Someone began to wait just now, and saw it watched.
-                    self._watched[future] = None
-        try:
-            if self.refresh(list(self._watched)):
-                self._news_at = time.monotonic()
-            self._has_complained = False
-        except StoreError as error:
-            if not self._has_complained:
-                log.error("store_failed", store=str(self.store.url), error=str(error))
-            self._has_complained = True
-
-    def _wants(self, future: Watched) -> bool:
-        return future.needs_watching() and (future.is_awaited or not self._is_closed)
-
-
-def _reset_in_forked_child() -> None:
-    for watcher in _watchers:
-        watcher.start_afresh()
-
-
-after_fork(_reset_in_forked_child)
-
-
-# A stored job as its caller holds it: a copy of its row, which is read when someone looks.
-
-T = TypeVar("T")
-R = TypeVar("R")
-
+"""After a read a watcher rests this many times as long, so that handles cannot swamp the store."""
 NOT_STORED = "it is not stored until its `with` block ends"
 _UNREAD, _MAYBE_UNCOMMITTED = "unread", ""
 """The versions of a job that is surely in the store, and of one that may not be there yet."""
 
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+class StoredJob(Job[T]):
+    """Two handles of one job are equal."""
+
+    _record: StoredFuture
+    _hashed_id = ""
+
+    def __init__(self, watcher: Watcher, id: str, name: str, pool: str) -> None:
+        self._record = StoredFuture(watcher, id, name, pool, self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StoredJob) and other._identity() == self._identity()
+
+    def __hash__(self) -> int:
+        self._hashed_id = self._identity()
+        return hash(self._hashed_id)
+
+    def _identity(self) -> str:
+        # At the end of a batch a repeat takes another's id, but a set may hold it by then.
+        return self._hashed_id or str(self.id)
+
+
+def future_of(job: StoredJob[Any]) -> StoredFuture:
+    return job._record
+
+
+def job_from(watcher: Watcher, row: JobRow) -> StoredJob[Any]:
+    job = StoredJob[Any](watcher, row.id, row.name, row.pool)
+    future_of(job).load(row)
+    return job
+
 
 class StoredFuture(JobFuture):
+    """A copy of a job's row, which is read when someone looks."""
+
+    is_durable = True
+
     __slots__ = (
         "_is_seen",
         "handle",
@@ -174,7 +84,9 @@ class StoredFuture(JobFuture):
         "watcher",
     )
 
-    def __init__(self, watcher: Watcher, id: str, name: str, pool: str, handle: object) -> None:
+    def __init__(
+        self, watcher: Watcher, id: str | None, name: str, pool: str, handle: object
+    ) -> None:
         JobState.__init__(self)
         self.id, self.name, self.pool, self.lock = id, name, pool, guarded(RLock())
         self.watcher, self.handle = watcher, weakref.ref(handle)
@@ -200,11 +112,6 @@ class StoredFuture(JobFuture):
             if self.version == _MAYBE_UNCOMMITTED:
                 self.version = _UNREAD
 
-    @property
-    def was_committed(self) -> bool:
-        """If so, and its row is missing, it has been purged."""
-        return self.is_stored and self.version != _MAYBE_UNCOMMITTED
-
     def on_never_stored(self, why: str) -> None:
         with self.lock:
             self.status, self.cancel_reason = CANCELLED, why
@@ -219,7 +126,8 @@ class StoredFuture(JobFuture):
             self.watcher.catch_up(self)
             return self
         # A callback has it watched, which does not mean that it has been read.
-        is_unread, self._is_seen = self.row is None and not self._is_seen, True
+        is_unread = self.row is None and not self._is_seen
+        self._is_seen = True
         if not self.watcher.watch(self) or is_unread:
             with contextlib.suppress(StoreError):  # The watcher logs it, and tries again.
                 self.watcher.refresh([self])
@@ -268,9 +176,10 @@ class StoredFuture(JobFuture):
         return tuple(args), kwargs
 
     def _outcome_of(self, row: JobRow) -> tuple[Any, BaseException | None]:
+        if row.ended_as is None:
+            return None, None
         if row.ended_as is not SUCCESS or row.result is None:
-            is_failure = row.ended_as is not None and row.error is not None
-            return None, read_error(row.error or "") if is_failure else None
+            return None, None if row.error is None else read_error(row.error)
         try:
             return read_result(self.watcher.store.terms(row.pool).codec, row.result), None
         except BadResult as error:
@@ -330,10 +239,28 @@ class StoredFuture(JobFuture):
                 store.abort(row, reason)
             self.watcher.refresh([self])
 
+    def retry(self, handle: Job[Any]) -> StoredFuture:
+        self.check_may_steer("retry()")
+        was_retried = self.watcher.store.steer(client_sql.RETRY, id=self.id)
+        row = self.watcher.store.find(self.id)
+        if row is None:
+            raise UnknownJob(f"{self} has been purged; queue it anew")
+        if not was_retried and row.group is not None:
+            raise TascError(f"{self} is a member of a group, and cannot run alone; queue it anew")
+        if not was_retried:
+            raise TascError(f"{self} is {row.status}; only an error or a cancelled job is retried")
+        future = self
+        if self.ended_as is not None:  # A future ends only once.
+            future = StoredFuture(self.watcher, self.id, self.name, self.pool, handle)
+        future.load(row)
+        return future
+
     def check_may_steer(self, name: str) -> None:
         forbid_blocking(name, f"await a{name}")
         if not self.is_stored:
             raise TascError(f"{name} cannot reach {self}, since {NOT_STORED}")
+
+    # As the dependency of another job
 
     def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
         if topic != self.watcher.store.topic:
@@ -343,59 +270,197 @@ class StoredFuture(JobFuture):
         id: str = self.id
         return id
 
-
-class StoredJob(Job[T]):
-    """Two handles of one job are equal."""
-
-    _record: StoredFuture
-    _hashed_id = ""
-
-    def __init__(self, watcher: Watcher, id: str, name: str, pool: str) -> None:
-        self._record = StoredFuture(watcher, id, name, pool, self)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, StoredJob) and other._identity() == self._identity()
-
-    def __hash__(self) -> int:
-        self._hashed_id = self._identity()
-        return hash(self._hashed_id)
-
-    def _identity(self) -> str:
-        # At the end of a batch a repeat takes another's id, but a set may hold it by then.
-        return self._hashed_id or str(self.id)
-
-    def retry(self) -> None:
-        old = self._record
-        old.check_may_steer("retry()")
-        was_retried = old.watcher.store.steer(client_sql.RETRY, id=old.id)
-        if (row := old.watcher.store.find(old.id)) is None:
-            raise UnknownJob(f"{self} has been purged; queue it anew")
-        if not was_retried and row.group is not None:
-            raise TascError(f"{self} is a member of a group, and cannot run alone; queue it anew")
-        if not was_retried:
-            raise TascError(f"{self} is {row.status}; only an error or a cancelled job is retried")
-        if old.ended_as is not None:  # A future ends only once.
-            self._record = StoredFuture(old.watcher, old.id, old.name, old.pool, self)
-        self._record.load(row)
-
-    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
-        return self._record.id_as_dependency(topic, unstored)
-
     def is_known_success(self) -> bool:
-        return self._record.ended_as is SUCCESS
+        return self.ended_as is SUCCESS
 
     def was_committed(self) -> bool:
-        return self._record.was_committed
-
-    async def _without_blocking(self, call: Callable[[], R]) -> R:
-        return await off_the_loop(call)
+        """If so, and its row is missing, it has been purged."""
+        return self.is_stored and self.version != _MAYBE_UNCOMMITTED
 
 
-def future_of(job: StoredJob[Any]) -> StoredFuture:
-    return job._record
+class GroupFuture(StoredFuture):
+    __slots__ = ("members",)
+
+    def __init__(self, watcher: Watcher, id: str | None, pool: str, handle: object) -> None:
+        """It has no id until its block begins."""
+        super().__init__(watcher, id, GROUP_NAME, pool, handle)
+        self.members: list[StoredJob[Any]] = []
+
+    def __str__(self) -> str:
+        return f"group {self.id}"
+
+    def __repr__(self) -> str:
+        return f"<Group {self.id} of {len(self.members)} jobs: {self.status}>"
+
+    def on_stored(self, id: str, is_committed: bool) -> None:
+        if id != self.id:
+            self.members = []
+        super().on_stored(id, is_committed)
+
+    def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
+        # The members first, so that whoever sees the group's end sees theirs too.
+        if row is not None and (row.ended_as is not None or not self.members):
+            self._read_members()
+        return super().update(row, replaces)
+
+    def _read_members(self) -> None:
+        known = {job.id: job for job in self.members}
+        versions = {id: future_of(job).version for id, job in known.items()}
+        rows = self.watcher.store.rows(client_sql.MEMBERS, id=self.id)
+        for row in rows:
+            if row.id not in known:
+                known[row.id] = job_from(self.watcher, row)
+                continue
+            member = future_of(known[row.id])
+            if not member.update(row, versions[row.id]):
+                self.watcher.refresh([member])
+        with self.lock:  # A poll and a look may both have made handles. The first ones stay.
+            known |= {job.id: job for job in self.members}
+            self.members = [known[row.id] for row in rows]
+
+    # What its `Group` reads
+
+    def has_ended(self) -> bool:
+        return self.ended_as is not None
+
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        if not self.is_stored:
+            raise TascError(NOT_QUEUED)
+        return super().prepare_wait(timeout, blocking_call)
+
+    def jobs(self) -> tuple[Job[Any], ...]:
+        return tuple(self.members or self.look().members)
+
+    def failure(self) -> BaseException:
+        if self.status is PURGED and self.error is not None:
+            return self.error
+        errors: dict[Any, Any] = {}
+        undo_errors: dict[Any, Any] = {}
+        unknown, first = [], None
+        for job in self.members:
+            member = future_of(job)
+            row = member.row
+            if member.id == self.cancel_reason:  # A group's reason is the id of its first failure.
+                first = member
+            if member.ended_as is ERROR:
+                errors[job] = member.error
+            if row is not None and row.status is UNDO_FAILED:
+                undo_errors[job] = read_error(row.undo_error or "")
+            if row is not None and row.is_unknown:
+                unknown.append(job)
+        return group_failed(self.status, errors, undo_errors, tuple(unknown), first)
 
 
-def job_from(watcher: Watcher, row: JobRow) -> StoredJob[Any]:
-    job = StoredJob[Any](watcher, row.id, row.name, row.pool)
-    future_of(job).load(row)
-    return job
+class Watcher:
+    """Keeps the futures that someone has looked at fresh, with one read for them all.
+
+    It has no thread: it runs on the default system's workers, which a manual clock waits for.
+    """
+
+    def __init__(self, store: JobStore) -> None:
+        self.store = store
+        self._system = ActorSystem.default()
+        self._watched: dict[StoredFuture, None] = {}
+        self._is_closed = self._has_complained = False
+        self._rests_until = self._news_at = -math.inf
+        self.start_afresh()
+        listen_for_news(store.topic, self)
+        _watchers.add(self)
+
+    def start_afresh(self) -> None:
+        self._timer: Timer | None = None
+        self._is_woken = False
+        # Two polls at once would each drop handles from `_watched`, and each set a timer.
+        self._polling = guarded(threading.Lock())
+        self._watched.clear()
+
+    def close(self) -> None:
+        """From now on it watches only for those who wait."""
+        self._is_closed = True
+        self.store.close()
+
+    def watch(self, future: StoredFuture) -> bool:
+        """Says whether it was being watched already."""
+        was_watched = future in self._watched and not self._is_closed
+        self._watched[future] = None
+        if self._timer is None:
+            self._news_at = time.monotonic()
+            self._poll_after(BUSY_POLL_SECONDS)
+        return was_watched
+
+    def catch_up(self, future: StoredFuture) -> None:
+        """Watch it. A manual clock waits for its first read, which else comes with a poll."""
+        if not self.watch(future) and self.store.clock:
+            self.wake()
+
+    def wake(self) -> None:
+        if self._watched and (self.store.clock or time.monotonic() >= self._rests_until):
+            self._poll_soon()
+
+    def refresh(self, futures: list[StoredFuture]) -> bool:
+        """Says whether any had changed."""
+        has_news = False
+        while futures:
+            versions = {each: each.version for each in futures}
+            asked = {(each.id, version) for each, version in versions.items()}
+            rows = self.store.read(client_sql.CHANGED, rows=to_text(asked))
+            changed = {id: None if row[0] is None else JobRow(*row) for id, *row in rows}
+            has_news |= bool(changed)
+            # A poll and a user's look may read together, and either may have the older row.
+            # So whichever finds that the other has applied its row reads again.
+            futures = [
+                each
+                for each, version in versions.items()
+                if each.id in changed and not each.update(changed[each.id], version)
+            ]
+        return has_news
+
+    def _poll_after(self, seconds: float) -> None:
+        self._timer = self._system.timers.after(seconds, Watcher._poll_soon, self)
+
+    def _poll_soon(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
+            self._system.workers.submit(self._poll)
+
+    def _poll(self) -> None:
+        with self._polling:
+            self._is_woken = False
+            began = time.monotonic()
+            try:
+                self._read_changes()
+            finally:
+                now = time.monotonic()
+                self._rests_until = now + min(REST_FACTOR * (now - began), 1)
+                pause = poll_pause(now - self._news_at)
+                if (timer := self._timer) is not None:
+                    timer.cancel()
+                self._timer = None  # First: `watch` adds its future, and then looks here.
+                if self._watched:
+                    self._poll_after(max(pause, self._rests_until - now))
+
+    def _read_changes(self) -> None:
+        for future in list(self._watched):
+            if not self._wants(future):
+                del self._watched[future]
+                if self._wants(future):  # Someone began to wait just now, and saw it watched.
+                    self._watched[future] = None
+        try:
+            if self.refresh(list(self._watched)):
+                self._news_at = time.monotonic()
+            self._has_complained = False
+        except StoreError as error:
+            if not self._has_complained:
+                log.error("store_failed", store=str(self.store.url), error=str(error))
+            self._has_complained = True
+
+    def _wants(self, future: StoredFuture) -> bool:
+        return future.needs_watching() and (future.is_awaited or not self._is_closed)
+
+
+def _reset_in_forked_child() -> None:
+    for watcher in _watchers:
+        watcher.start_afresh()
+
+
+after_fork(_reset_in_forked_child)

@@ -28,7 +28,7 @@ from tasc.errors import (
 )
 from tasc.execution.env import tracing
 from tasc.jobs.attempt import running_job_id
-from tasc.jobs.job import Job
+from tasc.jobs.job import Job, JobSummary
 from tasc.jobs.lifecycle import (
     CANCELLED,
     KEPT_STEPS,
@@ -39,7 +39,7 @@ from tasc.jobs.lifecycle import (
     JobStatus,
     NoRetry,
 )
-from tasc.jobs.pool import JobRequest, check_arguments, listed
+from tasc.jobs.pool import JobRequest, check_arguments, listed, record_behind
 from tasc.jobs.settings import (
     FUNCTION_OPTIONS,
     LATE_RETURN_TIMEOUT,
@@ -51,7 +51,6 @@ from tasc.jobs.settings import (
     misfit,
     values_of,
 )
-from tasc.jobs.views import JobSummary
 from tasc.names import dotted_path
 from tasc.options import to_seconds
 from tasc.values.codec import Codec, to_text
@@ -530,7 +529,8 @@ class Draft:
     def _needs(self, option: str, value: object) -> dict[str, int]:
         """What each of these jobs and groups must do, by its id."""
 
-        def read(dependency: object) -> str:
+        def read(handle: object) -> str:
+            dependency = record_behind(handle)
             if not isinstance(dependency, Dependency):
                 raise ValueError("a durable job can wait only for durable jobs and groups")
             return dependency.id_as_dependency(self.topic, self.nameable)
@@ -538,8 +538,9 @@ class Draft:
         needs = {}
         for each in listed(value):
             id = options.read_one(option, each, read)
-            if option == "args" or not each.is_known_success():
-                needs[id] = MUST_HAVE_SUCCEEDED if each.was_committed() else MUST_SUCCEED
+            future = record_behind(each)
+            if option == "args" or not future.is_known_success():
+                needs[id] = MUST_HAVE_SUCCEEDED if future.was_committed() else MUST_SUCCEED
         return needs
 
 

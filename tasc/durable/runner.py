@@ -207,7 +207,7 @@ class Turns:
             counts = {each.session: each.running for each in rows}
             agenda = PoolAgenda(*(found[0] if found else ()))._replace(running=sum(counts.values()))
             work.take_look(agenda, [*dead.intersection(counts)])
-            consumer.note_paused(bool(agenda.is_paused))
+            consumer.is_paused = bool(agenda.is_paused)
             if session is not None:
                 given_back += self._audit(consumer, session, counts.get(session, 0))
         self._take_agenda(Agenda(*row))

@@ -38,10 +38,9 @@ from tasc.errors import (
 )
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
 from tasc.jobs.lifecycle import ERROR, SUCCESS, UNDO_FAILED, WAITING
-from tasc.jobs.memory_pool import MemoryPoolRun, RunningPool
-from tasc.jobs.pool import NO_STORE
+from tasc.jobs.memory_pool import MemoryPoolRun
+from tasc.jobs.pool import NO_STORE, PoolNode, PoolRun
 from tasc.jobs.settings import PoolSpec
-from tasc.jobs.views import PoolNode, PoolRun
 from tasc.log import log
 from tasc.options import RuntimeSettings
 from tasc.schedules import SCHEDULE_KEYS, read_own
@@ -170,7 +169,7 @@ class Engine:
         """A start and each reload must see what the others have started."""
         self._runner: Runner | None = None
         self.schedulers: dict[str, Scheduler] = {}
-        self.pools: dict[str, RunningPool] = {}
+        self.pools: dict[str, PoolRun] = {}
         self.is_stopping = self.has_stopped = False
         self.stop_waiters: Waiters = []
         self.cluster: Cluster | None = None
@@ -185,7 +184,7 @@ class Engine:
         self._by_key: dict[Hashable, dict[str, Scheduler]] = {}
         """By the classes and functions that stand for them."""
         self._removals = weakref.WeakKeyDictionary[Scheduler, Lifetime]()
-        self._ended_pools: deque[RunningPool] = deque()
+        self._ended_pools: deque[PoolRun] = deque()
         self._deadline, self._wound_down = Deadline(), Lifetime()
         # Two schedulers or pools must not take one name, or miss a stop. Their branch is asked
         # under it too, so that it hears of a name's starts and stops in the same order.
@@ -378,13 +377,13 @@ class Engine:
 
     # Pools
 
-    def pool(self, name: str) -> RunningPool:
+    def pool(self, name: str) -> PoolRun:
         if (pool := self.pools.get(name)) is None:
             remedy = suggest(name, self.pools, "pools") if self.pools else "call start_pool first"
             raise UnknownPool(f"there is no pool {safe_repr(name)}; {remedy}")
         return pool
 
-    def start_pool(self, spec: PoolSpec) -> RunningPool:
+    def start_pool(self, spec: PoolSpec) -> PoolRun:
         if spec.settings.durable and self.cluster is None:
             raise InvalidSetting("durable", True, NO_STORE)
         with self._naming:
@@ -396,7 +395,7 @@ class Engine:
                     )
                     raise InvalidSetting("name", spec.name, remedy)
                 self._forget_pool(earlier)
-            pool: RunningPool = self._new_pool(spec, lambda: self._on_pool_ended(pool))
+            pool: PoolRun = self._new_pool(spec, lambda: self._on_pool_ended(pool))
             self.pools[spec.name] = pool
             added = self.tree.add("pools", Child(spec.name, PoolNode, (pool,)))
             await_start = pool.start()
@@ -409,7 +408,7 @@ class Engine:
         log.info("pool_started", pool=spec.name)
         return pool
 
-    def _new_pool(self, spec: PoolSpec, on_ended: Callable[[], object]) -> RunningPool:
+    def _new_pool(self, spec: PoolSpec, on_ended: Callable[[], object]) -> PoolRun:
         if self.cluster is None or not spec.settings.durable:
             return MemoryPoolRun(spec, self.env, on_ended)
         from tasc.durable import durable_pool, runner
@@ -420,14 +419,14 @@ class Engine:
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
         return durable_pool.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
 
-    def _on_pool_ended(self, pool: RunningPool) -> None:
+    def _on_pool_ended(self, pool: PoolRun) -> None:
         with self._naming:
             if pool not in self._ended_pools and not self.is_stopping:
                 self._ended_pools.append(pool)
                 if len(self._ended_pools) > KEPT_ENDED_POOLS:
                     self._forget_pool(self._ended_pools.popleft())
 
-    def _forget_pool(self, pool: RunningPool) -> None:
+    def _forget_pool(self, pool: PoolRun) -> None:
         if self.pools.get(name := pool.spec.name) is pool:
             del self.pools[name]
             self.tree.remove("pools", name)

@@ -25,7 +25,7 @@ from supervisors import (
 )
 from supervisors.lowlevel import ChildExit, Reason, children_of, lifetime_of, snapshot_of, summary
 from tasc.jobs.memory_pool import MemoryPoolRun
-from tasc.jobs.views import PoolRun
+from tasc.jobs.pool import PoolRun
 from tasc.log import log
 from tasc.tasks.scheduler import Scheduler, await_terminates, name_unfinished, start_no_more
 

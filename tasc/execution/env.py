@@ -221,11 +221,16 @@ async def off_the_loop(call: Callable[[], T]) -> T:
 
 
 def twin(
-    method: Callable[Concatenate[S, P], T],
+    method: Callable[Concatenate[S, P], T], uses_store: Callable[[S], bool] | None = None
 ) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
-    """The method as a coroutine, during which the event loop goes on."""
+    """The method as a coroutine, during which the event loop goes on.
+
+    It stays on the loop if `uses_store(self)` is false, since then it has nothing to wait for.
+    """
 
     async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if uses_store is not None and not uses_store(self):
+            return method(self, *args, **kwargs)
         return await off_the_loop(functools.partial(method, self, *args, **kwargs))
 
     call.__doc__ = f"Like `{method.__name__}`, while the event loop goes on."

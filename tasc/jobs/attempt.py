@@ -1,17 +1,19 @@
-"""The calls that are made on behalf of a job, be it in memory or stored."""
+"""One try of a job, be it in memory or stored, and the owner that hears how it went."""
 
 import functools
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
-from supervisors.lowlevel import is_coroutine
+from supervisors.lowlevel import Throttle, Waiters, is_coroutine, wake_all
 from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround
-from tasc.execution.executor import MAX_ABANDONED
-from tasc.jobs.settings import JobSettings
+from tasc.execution.executor import MAX_ABANDONED, Executor
+from tasc.jobs.settings import JobSettings, PoolSpec
+from tasc.log import log
 
 _order = itertools.count()
 
@@ -24,14 +26,16 @@ class Runnable(Protocol):
     settings: JobSettings
     attempts: int
     call: Call | None
-    owner: Any
-    """Has `name`, `key_prefix`, `executor` and `processes`, and hears of each `Attempt`."""
 
+    @property
+    def owner(self) -> "JobOwner": ...
     @property
     def first_due(self) -> float: ...
 
 
 class JobCall(Call):
+    """A call of a job's function, or of its undo."""
+
     __slots__ = ("is_undo", "job", "number", "order", "priority")
     lends_slot = True
 
@@ -60,7 +64,7 @@ class JobCall(Call):
             datetime.fromtimestamp(job.first_due, UTC),
             self.number,
             f"{owner.key_prefix}:{job.id}{':undo' * self.is_undo}",
-            owner.executor.env.node,
+            owner.env.node,
             {"pool": owner.name, "job": job.id},
             job.name,
             "undo" if self.is_undo else "job",
@@ -70,11 +74,13 @@ class JobCall(Call):
     def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """On this call's worker: call the user's function where the pool runs them."""
         owner = self.job.owner
-        if owner.executor.abandoned and (refusal := owner.executor.refusal(self._hung_before())):
-            raise refusal
+        if owner.executor.abandoned:
+            refusal = owner.executor.refusal(self._hung_before())
+            if refusal is not None:
+                raise refusal
         if owner.processes is not None:
             return owner.processes.invoke(functools.partial(function, *args, **kwargs))
-        if around := owner.executor.env.around:
+        if around := owner.env.around:
             return surround(around, functools.partial(function, *args, **kwargs), ())
         return function(*args, **kwargs)
 
@@ -98,9 +104,6 @@ class Attempt(JobCall):
         self.question = job.settings.reschedule_if if asks else None
         self.has_begun = self.has_returned = False
 
-    def begin(self, has_begun: bool = True) -> None:
-        self.has_begun = has_begun
-
     def on_end(self) -> None:
         self.job.owner.on_outcome(self, self.error)
 
@@ -121,6 +124,45 @@ class Attempt(JobCall):
                 return True
         work = job.owner.begin(self)
         return None if work is None else self.invoke(*work)
+
+
+class JobOwner(ABC):
+    """What runs one pool's jobs in this process: a `Dispatcher`, or for a store a `Consumer`."""
+
+    def __init__(self, spec: PoolSpec, executor: Executor, key_prefix: str) -> None:
+        self.spec, self.name, self.key_prefix = spec, spec.name, key_prefix
+        self.executor, self.env = executor, executor.env
+        self.processes = spec.settings.new_processes()
+        self.throttle = Throttle(log, self.env.system.timers, pool=spec.name)
+        self.is_closed = False
+        self.idlers: Waiters = []
+
+    @abstractmethod
+    def begin(self, call: Attempt) -> Any:
+        """On the call's worker: its function and arguments, unless it was cancelled meanwhile."""
+
+    @abstractmethod
+    def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
+        """The call has ended, or was abandoned."""
+
+    @abstractmethod
+    def on_late_return(self, call: Attempt) -> None: ...
+    @abstractmethod
+    def is_idle(self) -> bool: ...
+
+    def check_idle(self) -> None:
+        if self.idlers and self.is_idle():
+            wake_all(self.idlers)
+
+    def log(self, level: int, event: str, id: object, name: str, **fields: object) -> None:
+        self.throttle.emit(level, event, job=id, function=name, **fields)
+
+    def release(self) -> None:
+        """End what an idle pool still holds."""
+        self.executor.close()
+        if self.processes is not None:
+            self.processes.close()
+        self.throttle.flush()
 
 
 def running_job_id() -> Any:

@@ -1,4 +1,4 @@
-"""Moves a pool's jobs through their lifecycle.
+"""Moves the jobs of a pool in memory through their lifecycle.
 
 A job's lock guards its status, and no two are held at once. So a method that ends a job returns it,
 and its caller passes it to `follow_up` once no lock is held.
@@ -17,19 +17,24 @@ from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
-from supervisors.lowlevel import Throttle, Waiters, run_or_repair, run_shielded, summary, wake_all
+from supervisors.lowlevel import run_or_repair, run_shielded, summary
 from tasc.errors import BacklogFull, NotRunning
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, Gate
-from tasc.jobs import lifecycle as to
-from tasc.jobs.attempt import Attempt, JobCall, running_job_id
+from tasc.jobs.attempt import Attempt, JobCall, JobOwner, running_job_id
 from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import (
+    BLOCKED,
     CANCELLABLE,
+    CANCELLED,
+    DELAYED,
     DOING,
     ENDS,
+    ERROR,
     QUEUED,
+    RESCHEDULE,
+    RETRYING,
     SUCCESS,
     WAITING,
     JobStatus,
@@ -38,190 +43,33 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.record import JobRecord, JobTable, Unread
 from tasc.jobs.settings import PoolSpec
-from tasc.log import log
 
-# The order in which the calls of a pool in memory wait.
-
-
-class JobBacklog:
-    """Higher priority first, and otherwise first in, first out.
-
-    It holds one ticket for each call, and whoever takes a ticket may take a call. A cancelled
-    job's call stays until a worker reaches it, since removing one would need a lock.
-    """
-
-    def __init__(self) -> None:
-        self.gate: Gate | None = None
-        self._tickets: deque[None] = deque()
-        self._plain: deque[JobCall] = deque()
-        self._ranked: list[tuple[float, int, int, JobCall]] = []  # A heap: too slow for all.
-
-    def __len__(self) -> int:
-        return 0 if self.gate is not None and self.gate.is_shut else len(self._tickets)
-
-    def put_behind(self, gate: Gate) -> None:
-        self.gate = gate
-
-    def append(self, call: Any) -> None:
-        # A call that has asked `reschedule_if` may come back, and takes its old place.
-        is_ranked = call.priority or call.job.settings.reschedule_if is not None
-        entry = (-call.priority, call.order, id(call), call) if is_ranked else None
-        try:
-            if entry is None:
-                self._plain.append(call)
-            else:
-                heappush(self._ranked, entry)
-        finally:  # One ticket lost to an interrupt would strand the last call for ever after.
-            self._tickets.append(None)
-
-    def popleft(self) -> JobCall:
-        self._tickets.popleft()
-        plain, ranked, gate = self._plain, self._ranked, self.gate
-        if gate is not None and not gate.admit():
-            self._tickets.append(None)
-            raise IndexError
-        while True:
-            try:
-                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
-                    call = heappop(ranked)[-1]
-                else:
-                    call = plain.popleft()
-            except IndexError:  # Another worker took that one, so this one's is in the other line.
-                continue
-            if gate is not None and call.job.call is not call and not call.is_undo:
-                gate.refund()  # Its job was cancelled.
-            return call
-
-
-# What follows from the end of jobs: their groups, dependants and callbacks hear of it.
-#
-# No job's lock is held here. One end brings about others from a list, and not by recursion.
-
+dispatchers: list[weakref.ref[Dispatcher]] = []
 calling_back: dict[int, list[JobRecord]] = {}
 """By thread: the jobs whose callbacks it is running, or will run next."""
 
 
-def follow_up(jobs: Iterable[JobRecord], calls_back_here: bool = False) -> None:
-    """Unless told otherwise, it leaves the callbacks to a worker, since one may block."""
-    if with_callbacks := _tell_groups_and_dependants(jobs):
-        (_call_back if calls_back_here else _post)(with_callbacks)
-
-
-def end_for_caller(env: ExecutionEnv, end: Callable[[], Iterable[JobRecord]]) -> None:
-    """Follow up the jobs that `end()` returns. As with any future, the caller runs callbacks.
-
-    A worker runs them instead if the caller is the event loop, or is interrupted.
-    """
-    with_callbacks: list[JobRecord] = []
-    is_left_to_worker = env.loop.is_current()
-
-    def change() -> None:
-        with_callbacks.extend(_tell_groups_and_dependants(end()))
-        if is_left_to_worker:  # Read last: the caller may have been interrupted meanwhile.
-            _post(with_callbacks)
-
-    def change_and_call_back() -> None:
-        run_shielded(change)
-        if not is_left_to_worker:
-            _call_back(with_callbacks, Exception)
-
-    def leave_to_worker() -> None:
-        nonlocal is_left_to_worker
-        is_left_to_worker = True
-        _post(with_callbacks)
-
-    run_or_repair(leave_to_worker, change_and_call_back)
-
-
-def _tell_groups_and_dependants(jobs: Iterable[JobRecord]) -> list[JobRecord]:
-    """Returns the jobs that have callbacks. Those come last, since one may wait for any job."""
-    ended, with_callbacks = [*jobs], []
-    for job in ended:  # It grows as one end brings about others.
-        if job.group is not None:  # First, so that a group that stops starts no dependant.
-            ended += job.group.member_ended(job)
-        dependencies, dependants = job.take_links()
-        for dependency in dependencies:
-            dependency.remove_dependant(job)
-        for dependant in dependants:
-            ended += dependant.owner.on_dependency_done(dependant, job)
-        if job.callbacks:
-            with_callbacks.append(job)
-        else:
-            job.owner.remove_finished(job)
-    return with_callbacks
-
-
-def _post(jobs: list[JobRecord]) -> None:
-    if jobs:
-        jobs[0].owner.executor.env.system.workers.submit(functools.partial(_call_back, jobs))
-
-
-def _call_back(jobs: list[JobRecord], caught: type[BaseException] = BaseException) -> None:
-    thread = threading.get_ident()
-    outer = calling_back.get(thread, [])
-    try:
-        calling_back[thread] = outer + jobs
-        for job in jobs:
-            job.run_callbacks(caught)
-            job.owner.remove_finished(job)
-    finally:
-        calling_back[thread] = outer
-        if not outer:
-            del calling_back[thread]
-
-
-# Moves a pool's jobs through their lifecycle.
-
-dispatchers: list[weakref.ref[Dispatcher]] = []
-
-
-def with_results(work: Any) -> Any:
-    """A function and its arguments, with each job among them replaced by its result."""
-    function, args, kwargs = work
-    return function, [*map(_result_of, args)], {key: _result_of(kwargs[key]) for key in kwargs}
-
-
-def _result_of(argument: object) -> object:
-    return argument.result() if isinstance(argument, Job) else argument
-
-
-class Dispatcher:
+class Dispatcher(JobOwner):
     def __init__(self, spec: PoolSpec, env: ExecutionEnv) -> None:
-        self.spec, self.name, self.env = spec, spec.name, env
-        self.timers = env.system.timers
-        self.key_prefix = f"{spec.name}:{os.urandom(7).hex()}"
         self._backlog = JobBacklog()
-        self.executor = Executor(env, spec.settings.size, self._backlog)
-        self.gate = Gate(env.system, *spec.settings.bucket, self.executor.recheck_backlog)
+        executor = Executor(env, spec.settings.size, self._backlog)
+        super().__init__(spec, executor, key_prefix=f"{spec.name}:{os.urandom(7).hex()}")
+        self.timers = env.system.timers
+        self.gate = Gate(env.system, *spec.settings.bucket, executor.recheck_backlog)
         if spec.settings.rate is not None:
-            self._backlog.put_behind(self.gate)
+            self._backlog.gate = self.gate
         self.table = JobTable(env.system)
-        self.throttle = Throttle(log, self.timers, pool=spec.name)
         self.unread = Unread(env, self.throttle)
-        self.processes = spec.settings.new_processes()
-        self.is_closed = False
-        self.idlers: Waiters = []
         dispatchers.append(weakref.ref(self, dispatchers.remove))
 
-    def close(self) -> None:
-        """Take no more jobs."""
-        self.is_closed = True
-
-    def resize(self, spec: PoolSpec) -> None:
-        self.spec = spec
-        self.executor.resize(spec.settings.size)
-
     def set_paused(self, is_paused: bool) -> None:
-        self._backlog.put_behind(self.gate)
+        self._backlog.gate = self.gate
         self.gate.set_paused(is_paused)
 
     def check_open(self) -> None:
         self.env.forbid_inherited()
         if self.is_closed:
             raise NotRunning(f"cannot queue a job after the shutdown of pool {self.name!r}")
-
-    def log(self, level: int, event: str, job: JobRecord, **fields: object) -> None:
-        self.throttle.emit(level, event, job=job.id, function=job.name, **fields)
 
     # Admitting
 
@@ -234,7 +82,8 @@ class Dispatcher:
         return run_or_repair(lambda: self._take_back(jobs), admit, jobs)
 
     def _admit_plain(self, jobs: Sequence[JobRecord]) -> None:
-        self.table.add(job := jobs[0])
+        job = jobs[0]
+        self.table.add(job)
         if self.is_closed:  # Read after adding, so that a shutdown either sees it or is seen.
             self.check_open()
         with job.lock:
@@ -296,11 +145,11 @@ class Dispatcher:
                 return
             if settings.deadline is not None:
                 job.deadline = timers.after(settings.deadline, self._expire, job)
-            job.set_due(due := settings.due_from(now))
+            job.due = due = settings.due_from(now)
             if due <= now:
                 self._offer_when_unblocked(job)
                 return
-            self.table.move(job, to.DELAYED)
+            self.table.move(job, DELAYED)
             if settings.delay:
                 job.timer = timers.after(settings.delay, self._wake, job)
             else:
@@ -314,7 +163,7 @@ class Dispatcher:
             if job.unblock(dependency) and dependency.ended_as is not SUCCESS:
                 why = f"since {dependency} did not succeed"
                 return self.withdraw(job, why, dependency.error)
-            if not job.blockers and job.status is to.BLOCKED:
+            if not job.blockers and job.status is BLOCKED:
                 self._offer(job)
         return []
 
@@ -324,9 +173,12 @@ class Dispatcher:
         Otherwise every job ahead of them might start and wait too, each on a thread of its own.
         """
         waiter = running_call.get(None)
-        for job in jobs if waiter is not None and waiter.executor is self.executor else ():
+        if waiter is None or waiter.executor is not self.executor:
+            return
+        for job in jobs:
             with job.lock:
-                if isinstance(call := job.call, Attempt) and call.started is None:
+                call = job.call
+                if isinstance(call, Attempt) and call.started is None:
                     self._submit(Attempt(job).placed_at(math.inf, call.order))
 
     def _wake(self, job: JobRecord) -> None:
@@ -336,7 +188,7 @@ class Dispatcher:
 
     def _offer_when_unblocked(self, job: JobRecord) -> None:
         if job.blockers:
-            self.table.move(job, to.BLOCKED)
+            self.table.move(job, BLOCKED)
         else:
             self._offer(job)
 
@@ -351,7 +203,7 @@ class Dispatcher:
 
     def _back_off(self, job: JobRecord, status: JobStatus, delay: float) -> None:
         self.table.move(job, status)
-        if delay == 0 and status is to.RESCHEDULE and self.timers.driven:
+        if delay == 0 and status is RESCHEDULE and self.timers.driven:
             job.timer = self.timers.next_step(self._wake, job)
         else:
             job.timer = self.timers.after(delay, self._wake, job)
@@ -359,7 +211,6 @@ class Dispatcher:
     # Running
 
     def begin(self, call: Attempt) -> Any:
-        """On the call's worker: its function and arguments, unless it was cancelled meanwhile."""
         job = call.job
         with job.lock:
             if job.call is not call or call.abandoned:
@@ -368,29 +219,28 @@ class Dispatcher:
                 job.call = None  # Its cancellation is on the way, from the member that failed.
                 return None
             self.table.move(job, DOING)
-            call.begin()
+            call.has_begun = True
             work = job.work
         return with_results(work) if job.takes_results else work
 
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
-        """The call has ended or was abandoned. Only the first word of it counts."""
         job = call.job
         text = "" if error is None else summary(error)  # Before the lock: `__str__` may block.
         with job.lock:
-            if job.call is not call:
+            if job.call is not call:  # Only the first word of it counts.
                 return
             if call.abandoned and call.has_begun and job.group is not None:
                 call.abandoned_at = self.env.system.clock.monotonic()
-                job.keep_abandoned(call)
+                job.abandoned += (call,)
             if error is not None:
                 self._fail(call, error, text)
             elif call.abandoned:
-                self._end(job, to.CANCELLED)
+                self._end(job, CANCELLED)
             elif call.has_begun:
                 self._end(job, SUCCESS, call.value)
             elif call.value:  # `reschedule_if` said yes.
                 job.call = None
-                self._back_off(job, to.RESCHEDULE, job.settings.first_wait)
+                self._back_off(job, RESCHEDULE, job.settings.first_wait)
             else:
                 # An async `reschedule_if` returned false on the event loop. Queue the job again
                 # at its old position, to run on a worker.
@@ -404,7 +254,7 @@ class Dispatcher:
 
     def on_late_return(self, call: Attempt) -> None:
         if (group := call.job.group) is not None:
-            group.late_return()
+            group.undo_when_known()
 
     def _fail(self, call: Attempt, error: BaseException, text: str) -> None:
         job = call.job
@@ -412,22 +262,22 @@ class Dispatcher:
         if not call.has_begun:  # `reschedule_if` itself failed.
             self.table.move(job, DOING)
         elif not call.abandoned and leaves_doubt(job.settings, error):
-            job.doubt()
-        status, delay = after_failure(job.settings, error, job.attempts)
-        if status is to.RESCHEDULE:
-            job.refund_attempt()
+            job.is_in_doubt = True
+        verdict = after_failure(job.settings, error, job.attempts, is_undo=False)
+        if verdict.status is RESCHEDULE:
+            job.attempts -= 1
         else:
-            job.note_failure(text)
-            job.error = error
-        if status is to.ERROR:
-            self.unread.add(job, error)
-            self._end(job, status)
+            job.error, job.error_text = error, text
+        if verdict.status is ERROR:
+            self.unread.add(job, verdict)  # It is logged only if nobody reads it.
+            self._end(job, ERROR)
             return
-        if status is to.RETRYING:
-            self.log(logging.WARNING, "job_attempt_failed", job, attempt=call.number, error=text)
-        self._back_off(job, status, delay)
+        if verdict.status is RETRYING:
+            fields = verdict.fields | {"error": text}
+            self.log(verdict.level, verdict.event, job.id, job.name, **fields)
+        self._back_off(job, verdict.status, verdict.delay)
         if job.cancel_reason is not None:
-            self._end(job, to.CANCELLED)
+            self._end(job, CANCELLED)
 
     # Ending
 
@@ -457,12 +307,12 @@ class Dispatcher:
         with job.lock:
             if job.ended_as is not None:
                 return []
-            job.ask_to_cancel(why)
+            job.cancel_reason = why
             if job.status is DOING:
                 return []
             if cause is not None:
                 job.error = cause
-            self._end(job, to.CANCELLED)
+            self._end(job, CANCELLED)
         return [job]
 
     def withdraw_all(self, jobs: Sequence[JobRecord], why: str) -> list[JobRecord]:
@@ -470,7 +320,7 @@ class Dispatcher:
 
     def _expire(self, job: JobRecord) -> None:
         if ended := self.withdraw(job, "at its deadline"):
-            self.log(logging.WARNING, "job_missed_deadline", job)
+            self.log(logging.WARNING, "job_missed_deadline", job.id, job.name)
             # It may have any number of dependants, which must not hold up the timer thread.
             self.env.system.workers.submit(functools.partial(follow_up, ended))
 
@@ -487,18 +337,154 @@ class Dispatcher:
             job.group.member_ending(job)
         self.table.close_entry(job)
         if job.group is None or job.settings.undo_unknown is None:
-            job.forget_work()
+            job.work = None
         job.settle(status, result, handle)
-
-    def mark_read(self, job: JobRecord) -> None:
-        self.unread.forget(job.id)
 
     def remove_finished(self, job: JobRecord) -> None:
         """This is what a shutdown waits for."""
-        self.table.remove(job)
+        self.table.unfinished.pop(job.id, None)
         if self.idlers:
             self.check_idle()
 
-    def check_idle(self) -> None:
-        if self.table.is_empty():
-            wake_all(self.idlers)
+    def is_idle(self) -> bool:
+        return self.table.is_empty()
+
+    def release(self) -> None:
+        self.unread.close()
+        super().release()
+
+
+def with_results(work: Any) -> Any:
+    """A function and its arguments, with each job among them replaced by its result."""
+    function, args, kwargs = work
+    return function, [*map(_result_of, args)], {key: _result_of(kwargs[key]) for key in kwargs}
+
+
+def _result_of(argument: object) -> object:
+    return argument.result() if isinstance(argument, Job) else argument
+
+
+# What follows from the end of jobs: their groups, dependants and callbacks hear of it.
+# No job's lock is held here. One end brings about others from a list, and not by recursion.
+
+
+def follow_up(jobs: Iterable[JobRecord], calls_back_here: bool = False) -> None:
+    """Unless told otherwise, it leaves the callbacks to a worker, since one may block."""
+    with_callbacks = _tell_groups_and_dependants(jobs)
+    if not with_callbacks:
+        return
+    if calls_back_here:
+        _call_back(with_callbacks)
+    else:
+        _post(with_callbacks)
+
+
+def end_for_caller(env: ExecutionEnv, end: Callable[[], Iterable[JobRecord]]) -> None:
+    """Follow up the jobs that `end()` returns. As with any future, the caller runs callbacks.
+
+    A worker runs them instead if the caller is the event loop, or is interrupted.
+    """
+    with_callbacks: list[JobRecord] = []
+    is_left_to_worker = env.loop.is_current()
+
+    def change() -> None:
+        with_callbacks.extend(_tell_groups_and_dependants(end()))
+        if is_left_to_worker:  # Read last: the caller may have been interrupted meanwhile.
+            _post(with_callbacks)
+
+    def change_and_call_back() -> None:
+        run_shielded(change)
+        if not is_left_to_worker:
+            _call_back(with_callbacks, Exception)
+
+    def leave_to_worker() -> None:
+        nonlocal is_left_to_worker
+        is_left_to_worker = True
+        _post(with_callbacks)
+
+    run_or_repair(leave_to_worker, change_and_call_back)
+
+
+def _tell_groups_and_dependants(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    """Returns the jobs that have callbacks. Those come last, since one may wait for any job."""
+    ended, with_callbacks = [*jobs], []
+    for job in ended:  # It grows as one end brings about others.
+        if job.group is not None:  # First, so that a group that stops starts no dependant.
+            ended += job.group.member_ended(job)
+        dependencies, dependants = job.take_links()
+        for dependency in dependencies:
+            dependency.remove_dependant(job)
+        for dependant in dependants:
+            ended += dependant.owner.on_dependency_done(dependant, job)
+        if job.callbacks:
+            with_callbacks.append(job)
+        else:
+            job.owner.remove_finished(job)
+    return with_callbacks
+
+
+def _post(jobs: list[JobRecord]) -> None:
+    if jobs:
+        jobs[0].owner.env.system.workers.submit(functools.partial(_call_back, jobs))
+
+
+def _call_back(jobs: list[JobRecord], caught: type[BaseException] = BaseException) -> None:
+    thread = threading.get_ident()
+    outer = calling_back.get(thread, [])
+    try:
+        calling_back[thread] = outer + jobs
+        for job in jobs:
+            job.run_callbacks(caught)
+            job.owner.remove_finished(job)
+    finally:
+        calling_back[thread] = outer
+        if not outer:
+            del calling_back[thread]
+
+
+class JobBacklog:
+    """The calls that wait for a worker: higher priority first, and otherwise first in, first out.
+
+    It holds one ticket for each call, and whoever takes a ticket may take a call. A cancelled
+    job's call stays until a worker reaches it, since removing one would need a lock.
+    """
+
+    def __init__(self) -> None:
+        self.gate: Gate | None = None
+        """Set only once the pool has a rate or has been paused, so that others need not ask it."""
+        self._tickets: deque[None] = deque()
+        self._plain: deque[JobCall] = deque()
+        self._ranked: list[tuple[float, int, int, JobCall]] = []  # A heap: too slow for all.
+
+    def __len__(self) -> int:
+        return 0 if self.gate is not None and self.gate.is_shut else len(self._tickets)
+
+    def append(self, call: Any) -> None:
+        # A call that has asked `reschedule_if` may come back, and takes its old place.
+        is_ranked = call.priority or call.job.settings.reschedule_if is not None
+        entry = (-call.priority, call.order, id(call), call) if is_ranked else None
+        try:
+            if entry is None:
+                self._plain.append(call)
+            else:
+                heappush(self._ranked, entry)
+        finally:  # One ticket lost to an interrupt would strand the last call for ever after.
+            self._tickets.append(None)
+
+    def popleft(self) -> JobCall:
+        self._tickets.popleft()
+        plain, ranked, gate = self._plain, self._ranked, self.gate
+        if gate is not None and not gate.admit():
+            self._tickets.append(None)
+            raise IndexError
+        while True:
+            try:
+                if ranked and (not plain or ranked[0] < (0, plain[0].order)):
+                    call = heappop(ranked)[-1]
+                else:
+                    call = plain.popleft()
+            except IndexError:  # Another worker took that one, so this one's is in the other line.
+                continue
+            if gate is not None and call.job.call is not call and not call.is_undo:
+                gate.refund()  # Its job was cancelled.
+            return call

@@ -1,4 +1,4 @@
-"""What a group does as its members end: it goes on, stops the rest, or undoes them all."""
+"""A group in memory. As its members end it goes on, stops the rest, or undoes them all."""
 
 from __future__ import annotations
 
@@ -7,30 +7,230 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from supervisors.lowlevel import Timer, Waiters, guarded, wake_all
 from tasc.errors import TascError
-from tasc.jobs import lifecycle as to
 from tasc.jobs.attempt import JobCall
 from tasc.jobs.dispatcher import Dispatcher, follow_up, with_results
-from tasc.jobs.job import GroupFailed, Job, group_failed
+from tasc.jobs.job import NOT_OPEN, NOT_QUEUED, REPEATED, GroupFailed, Job, group_failed
 from tasc.jobs.lifecycle import (
-    ENDS,
+    CANCELLED,
+    DOING,
+    ERROR,
     QUEUED,
+    RESCHEDULE,
     RETRYING,
     SUCCESS,
     UNDO_FAILED,
     UNDOING,
     UNDONE,
     JobStatus,
-    after_failed_undo,
+    after_failure,
     leaves_doubt,
 )
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import GroupSettings
 
-# Undoing a failed group's members, one at a time.
+NEVER_QUEUED = "since its group was never queued"
+
+_ids = itertools.count(1)
+
+
+class GroupRun:
+    def __init__(self, dispatcher: Dispatcher, settings: GroupSettings) -> None:
+        self.id, self.status = next(_ids), QUEUED
+        self.ended_as: JobStatus | None = None
+        self.members: list[JobRecord] = []
+        self.open_on: int | None = None
+        """The thread that is inside the `with` block."""
+        self.is_stopping = False
+        self._handles: dict[JobRecord, Job[Any]] = {}
+        self._waiters: Waiters = []
+        self._dispatcher, self._settings = dispatcher, settings
+        self._end_order: list[JobRecord] = []
+        self._ends_seen = -1  # The `with` block must end too.
+        self._is_closed = self._is_out_of_time = False
+        self._first_failure: JobRecord | None = None
+        self._unknown: list[JobRecord] = []
+        self._rollback: Rollback | None = None
+        self._timer: Timer | None = None
+        # Members end on many threads, and one must be the last.
+        self._lock = guarded(threading.RLock())
+
+    def __repr__(self) -> str:
+        return f"<Group of {len(self.members)} jobs: {self.status}>"
+
+    # What its `Group` reads
+
+    def look(self) -> Self:
+        return self
+
+    def has_ended(self) -> bool:
+        return self.ended_as is not None
+
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        dispatcher = self._dispatcher
+        dispatcher.env.forbid_inherited()
+        if not self._is_closed:
+            raise TascError(NOT_QUEUED)
+        if timeout != 0:
+            dispatcher.hurry(self.members)
+            if blocking_call is not None:
+                dispatcher.env.forbid_blocking(blocking_call, "await group")
+        return dispatcher.executor
+
+    def waiters(self) -> Waiters:
+        return self._waiters
+
+    def jobs(self) -> tuple[Job[Any], ...]:
+        return tuple(self._handles[member] for member in self.members)
+
+    def failure(self) -> GroupFailed:
+        handles = self._handles
+        failed = [handles[job] for job in self._failed_members()]
+        # Through `exception`, which marks each failure as read.
+        errors: dict[Any, Any] = {job: job.exception() for job in failed}
+        failed_undos = {} if self._rollback is None else self._rollback.errors
+        undo_errors = {handles[job]: error for job, error in failed_undos.items()}
+        unknown = tuple(handles[job] for job in self._unknown)
+        return group_failed(self.status, errors, undo_errors, unknown, self._first_failure)
+
+    # What its block and its pool ask
+
+    def add(self, job: JobRecord) -> None:
+        job.group = self
+        with self._lock:
+            if self.open_on is None:
+                raise TascError(NOT_OPEN)
+            self._handles[job] = job.handle
+            self.members.append(job)
+
+    def close(self, admits: bool) -> GroupRun:
+        """Queue the members, or else cancel them. Returns the group that has this one's key."""
+        with self._lock:
+            self.open_on, self._is_closed = None, True
+        table, key, holder = self._dispatcher.table, self._settings.key, self
+        table.groups[self] = None
+        try:
+            if admits and key is not None:
+                holder = table.group_keys.setdefault(key, self)
+            if admits and holder is self:
+                if self._first_failure is not None:  # Cancelled inside the block.
+                    follow_up(self._stop_for(self._first_failure))
+                self._dispatcher.admit(self.members)
+                self.status = DOING
+        finally:
+            if self.status is QUEUED:
+                why = NEVER_QUEUED if holder is self else REPEATED
+                follow_up(self._dispatcher.withdraw_all(self.members, why))
+            self._count_one_end()
+        return holder
+
+    def give_up(self) -> None:
+        """The pool has stopped."""
+        with self._lock:
+            self._is_out_of_time = True
+            rollback = self._rollback
+        if rollback is None:
+            self.undo_when_known()
+        else:
+            rollback.give_up()
+
+    # What the members report
+
+    def forbid_waiting_inside(self) -> None:
+        if self.open_on == threading.get_ident():
+            raise TascError(NOT_QUEUED)
+
+    def member_ending(self, job: JobRecord) -> None:
+        """Under the job's lock. Other members could start between this and `member_ended`."""
+        self._end_order.append(job)
+        if job.status is not SUCCESS:
+            self.is_stopping = self._settings.on_error != "continue"
+
+    def member_ended(self, job: JobRecord) -> list[JobRecord]:
+        """Returns the members that this cancels."""
+        with self._lock:
+            is_first = self._first_failure is None and job.ended_as is not SUCCESS
+            if is_first:
+                self._first_failure = job
+        cancelled = self._stop_for(job) if is_first else []
+        self._count_one_end()
+        return cancelled
+
+    def _stop_for(self, failure: JobRecord) -> list[JobRecord]:
+        why = f"since {failure} of its group did not succeed"
+        return self._dispatcher.withdraw_all(self.members[:], why) if self.is_stopping else []
+
+    def _count_one_end(self) -> None:
+        with self._lock:
+            self._ends_seen += 1
+            if self._ends_seen < len(self.members):
+                return
+            if self.status is QUEUED:
+                self._end(CANCELLED)
+            elif self._first_failure is None:
+                self._end(SUCCESS)
+            elif self._settings.on_error != "undo":
+                self._end(ERROR if self._failed_members() else CANCELLED)
+            else:
+                self.status = UNDOING
+        self.undo_when_known()
+
+    def undo_when_known(self) -> None:
+        """Begin the undo, unless the outcome of an abandoned member may yet become known."""
+        dispatcher, system = self._dispatcher, self._dispatcher.env.system
+        with self._lock:
+            if self.status is not UNDOING or self._rollback is not None:
+                return
+            if self._timer is not None:
+                self._timer.cancel()
+            effects, is_out_of_time = survey(self._end_order), self._is_out_of_time
+            if system.clock.monotonic() < effects.wait_until and not is_out_of_time:
+                again = self.undo_when_known
+                self._timer = system.timers.at(effects.wait_until, system.workers.submit, again)
+                return
+            self._unknown = effects.unknown
+            self._rollback = rollback = Rollback(dispatcher, effects.to_undo, self._end_undo)
+        for job in effects.unknown:
+            dispatcher.log(logging.ERROR, "job_outcome_unknown", job.id, job.name)
+        if is_out_of_time:
+            rollback.give_up()
+        else:
+            rollback.undo_next()
+
+    def _end_undo(self) -> None:
+        assert self._rollback is not None
+        self._end(UNDO_FAILED if self._unknown or self._rollback.errors else UNDONE)
+
+    def _end(self, status: JobStatus) -> None:
+        table = self._dispatcher.table
+        with self._lock:
+            if self.has_ended():
+                return
+            for job in self.members:
+                with job.lock:
+                    table.archive(job)
+                    job.group, job.abandoned, job.work = None, (), None
+            self._free_key()
+            self.status = self.ended_as = status
+        wake_all(self._waiters)
+        table.groups.pop(self, None)
+        self._dispatcher.check_idle()
+
+    def _free_key(self) -> None:
+        holders = self._dispatcher.table.group_keys
+        key, retention = self._settings.key, self._settings.retention
+        if holders.get(key) is not self:
+            return
+        if retention is None or self.status is QUEUED:
+            del holders[key]
+        else:
+            self._dispatcher.timers.after(retention, holders.pop, key)
+
+    def _failed_members(self) -> list[JobRecord]:
+        return [job for job in self.members if job.ended_as is ERROR]
 
 
 class Effects(NamedTuple):
@@ -48,7 +248,8 @@ def survey(members: Iterable[JobRecord]) -> Effects:
     to_undo: list[tuple[JobRecord, Any]] = []
     unknown, wait_until = [], -math.inf
     for job in members:
-        if not (settings := job.settings).can_be_undone:
+        settings = job.settings
+        if not settings.can_be_undone:
             continue
         # One reading of each call: a return between two would be in neither list.
         calls = [(call, call.has_returned) for call in job.abandoned]
@@ -86,7 +287,7 @@ class _UndoCall(JobCall):
 
 
 class Rollback:
-    """Latest first, which puts each member after all that depended on it."""
+    """Undoes members one at a time. Latest first puts each after all that depended on it."""
 
     def __init__(
         self,
@@ -120,7 +321,10 @@ class Rollback:
                 self._timer.cancel()
             # Not `while`: on 3.13, a Ctrl-C at its condition would leave the lock held.
             for _ in range(len(self._remaining)):
-                self._conclude(TascError("the pool stopped before the undo was done"))
+                error = TascError("the pool stopped before the undo was done")
+                job = self._conclude(error)
+                fields = {"error": error, "exc_info": error}
+                self._dispatcher.log(logging.ERROR, "undo_failed", job.id, job.name, **fields)
         if call is not None:
             self._dispatcher.executor.cancel(call)
         self._on_end()
@@ -131,13 +335,14 @@ class Rollback:
                 return
             self._call, job = None, call.job
             if error is not None:
-                status, delay = after_failed_undo(job.settings, error, call.number)
-                if status is RETRYING:
-                    fields = {"attempt": call.number, "error": error}
-                    self._dispatcher.log(logging.WARNING, "undo_attempt_failed", job, **fields)
-                if status is not UNDO_FAILED:
-                    number = call.number + (status is RETRYING)
-                    self._timer = self._dispatcher.timers.after(delay, self._try, number)
+                verdict = after_failure(job.settings, error, call.number, is_undo=True)
+                if verdict.status is not RESCHEDULE:
+                    self._dispatcher.log(
+                        verdict.level, verdict.event, job.id, job.name, **verdict.fields
+                    )
+                if verdict.status is not UNDO_FAILED:
+                    number = call.number + 1 if verdict.status is RETRYING else call.number
+                    self._timer = self._dispatcher.timers.after(verdict.delay, self._try, number)
                     return
             self._conclude(error)
         self.undo_next()
@@ -148,7 +353,7 @@ class Rollback:
                 self._call = call = _UndoCall(self, *self._remaining[-1], number)
                 self._dispatcher.executor.submit(call)
 
-    def _conclude(self, error: BaseException | None) -> None:
+    def _conclude(self, error: BaseException | None) -> JobRecord:
         job, _ = self._remaining.pop()
         with job.lock:
             if job.status is not UNDOING:
@@ -156,179 +361,4 @@ class Rollback:
             self._dispatcher.table.move(job, UNDONE if error is None else UNDO_FAILED)
         if error is not None:
             self.errors[job] = error
-            self._dispatcher.log(logging.ERROR, "undo_failed", job, error=error, exc_info=error)
-
-
-# What a group does as its members end: it goes on, stops the rest, or undoes them all.
-
-NOT_QUEUED = "the group is not queued until its `with` block ends; wait after it"
-NOT_OPEN = "members are added inside `with pool.group() as group:`"
-NEVER_QUEUED = "since its group was never queued"
-REPEATED = "since a group with this key was queued before"
-
-_ids = itertools.count(1)
-
-
-class GroupRun:
-    def __init__(self, dispatcher: Dispatcher, settings: GroupSettings) -> None:
-        self.id, self.status = next(_ids), QUEUED
-        self.members: list[JobRecord] = []
-        self.handles: dict[JobRecord, Job[Any]] = {}
-        self.open_on: int | None = None
-        """The thread that is inside the `with` block."""
-        self.is_stopping = False
-        self.waiters: Waiters = []
-        self._dispatcher, self._settings, self._on_error = dispatcher, settings, settings.on_error
-        self._end_order: list[JobRecord] = []
-        self._ends_seen = -1  # The `with` block must end too.
-        self._is_out_of_time = False
-        self._first_failure: JobRecord | None = None
-        self._unknown: list[JobRecord] = []
-        self._rollback: Rollback | None = None
-        self._timer: Timer | None = None
-        # Members end on many threads, and one must be the last.
-        self._lock = guarded(threading.RLock())
-
-    def has_ended(self) -> bool:
-        return self.status in ENDS
-
-    def open(self) -> None:
-        self.open_on = threading.get_ident()
-
-    def add(self, job: JobRecord) -> None:
-        job.set_group(self)
-        with self._lock:
-            if self.open_on is None:
-                raise TascError(NOT_OPEN)
-            self.handles[job] = job.handle
-            self.members.append(job)
-
-    def close(self, admits: bool) -> GroupRun:
-        """Queue the members, or else cancel them. Returns the group that has this one's key."""
-        with self._lock:
-            self.open_on = None
-        table, holder = self._dispatcher.table, self
-        table.add_group(self)
-        try:
-            if admits and (holder := table.hold_group_key(self._settings.key, self)) is self:
-                if (first := self._first_failure) is not None:  # Cancelled inside the block.
-                    follow_up(self._stop_for(first))
-                self._dispatcher.admit(self.members)
-                self.status = to.DOING
-        finally:
-            if self.status is QUEUED:
-                why = NEVER_QUEUED if holder is self else REPEATED
-                follow_up(self._dispatcher.withdraw_all(self.members, why))
-            self._count_one_end()
-        return holder
-
-    def give_up(self) -> None:
-        """The pool has stopped."""
-        with self._lock:
-            self._is_out_of_time = True
-            rollback = self._rollback
-        if rollback is None:
-            self._undo_when_known()
-        else:
-            rollback.give_up()
-
-    def failure(self) -> GroupFailed:
-        handles = self.handles
-        # Through `exception`, which marks each failure as read.
-        errors: dict[Any, Any] = {
-            handles[j]: handles[j].exception() for j in self._failed_members()
-        }
-        failed_undos = {} if self._rollback is None else self._rollback.errors
-        undo_errors = {handles[job]: error for job, error in failed_undos.items()}
-        unknown = tuple(handles[job] for job in self._unknown)
-        return group_failed(self.status, errors, undo_errors, unknown, self._first_failure)
-
-    # What the members report
-
-    def forbid_waiting_inside(self) -> None:
-        if self.open_on == threading.get_ident():
-            raise TascError(NOT_QUEUED)
-
-    def member_ending(self, job: JobRecord) -> None:
-        """Under the job's lock. Other members could start between this and `member_ended`."""
-        self._end_order.append(job)
-        if job.status is not SUCCESS:
-            self.is_stopping = self._on_error != "continue"
-
-    def member_ended(self, job: JobRecord) -> list[JobRecord]:
-        """Returns the members that this cancels."""
-        with self._lock:
-            if is_first := self._first_failure is None and job.ended_as is not SUCCESS:
-                self._first_failure = job
-        cancelled = self._stop_for(job) if is_first else []
-        self._count_one_end()
-        return cancelled
-
-    def late_return(self) -> None:
-        self._undo_when_known()
-
-    def _stop_for(self, failure: JobRecord) -> list[JobRecord]:
-        why = f"since {failure} of its group did not succeed"
-        return self._dispatcher.withdraw_all(self.members[:], why) if self.is_stopping else []
-
-    def _count_one_end(self) -> None:
-        with self._lock:
-            self._ends_seen += 1
-            if self._ends_seen < len(self.members):
-                return
-            if self.status is QUEUED:
-                self._end(to.CANCELLED)
-            elif self._first_failure is None:
-                self._end(SUCCESS)
-            elif self._on_error != "undo":
-                self._end(to.ERROR if self._failed_members() else to.CANCELLED)
-            else:
-                self.status = UNDOING
-        self._undo_when_known()
-
-    def _undo_when_known(self) -> None:
-        """Begin the undo, unless the outcome of an abandoned member may yet become known."""
-        dispatcher, system = self._dispatcher, self._dispatcher.env.system
-        with self._lock:
-            if self.status is not UNDOING or self._rollback is not None:
-                return
-            if self._timer is not None:
-                self._timer.cancel()
-            effects, is_out_of_time = survey(self._end_order), self._is_out_of_time
-            if system.clock.monotonic() < effects.wait_until and not is_out_of_time:
-                again = self._undo_when_known
-                self._timer = system.timers.at(effects.wait_until, system.workers.submit, again)
-                return
-            self._unknown = effects.unknown
-            self._rollback = rollback = Rollback(dispatcher, effects.to_undo, self._end_undo)
-        for job in effects.unknown:
-            dispatcher.log(logging.ERROR, "job_outcome_unknown", job)
-        if is_out_of_time:
-            rollback.give_up()
-        else:
-            rollback.undo_next()
-
-    def _end_undo(self) -> None:
-        assert self._rollback is not None
-        self._end(to.UNDO_FAILED if self._unknown or self._rollback.errors else to.UNDONE)
-
-    def _end(self, status: JobStatus) -> None:
-        with self._lock:
-            if self.has_ended():
-                return
-            for job in self.members:
-                with job.lock:
-                    self._dispatcher.table.archive(job)
-                    job.set_group(None)
-            table, key = self._dispatcher.table, self._settings.key
-            if table.group_keys.get(key) is self:
-                table.free_group_key(
-                    key, None if self.status is QUEUED else self._settings.retention
-                )
-            self.status = status
-        wake_all(self.waiters)
-        self._dispatcher.table.remove_group(self)
-        self._dispatcher.check_idle()
-
-    def _failed_members(self) -> list[JobRecord]:
-        return [job for job in self.members if job.ended_as is to.ERROR]
+        return job

@@ -1,4 +1,6 @@
-"""A job, as its caller holds it: a future that is a view of its pool's record."""
+"""`Job`, the future that a caller holds, and the records that it and a `Group` are views of."""
+
+from __future__ import annotations
 
 import contextlib
 from _thread import RLock
@@ -6,129 +8,24 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
 from supervisors.lowlevel import Waiters, block, summary, suspend, wake_all
 from tasc.errors import TascError
 from tasc.execution.call import running_call
+from tasc.execution.env import twin
 from tasc.jobs.lifecycle import CANCELLED, DOING, SUCCESS, JobState, JobStatus
 from tasc.log import log
 
-# The part of a job that its callers wait on, wherever the job itself is kept.
-
-
-@dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
-class JobFuture(JobState):
-    """A subclass sets every field. Its `Job` calls the methods up to `mark_read`."""
-
-    id: Any
-    name: str
-    lock: RLock
-    ended_as: JobStatus | None
-    """How the future was settled. The status may move on, through an undo or a purge."""
-    result: Any
-    error: BaseException | None
-    """What its last attempt raised, or what failed a dependency."""
-    callbacks: list[Callable[[], object]] | None
-    _waiters: Waiters | None
-    _future_waiters: list[Any] | None
-
-    def __str__(self) -> str:
-        return f"job {self.id} ({self.name})"
-
-    def look(self) -> Self:
-        """Its status is about to be read."""
-        return self
-
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        raise NotImplementedError
-
-    def cancel(self, aborts: bool) -> None:
-        raise NotImplementedError
-
-    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
-        """Raise if the caller may not wait. Returns the executor that the job needs, if any."""
-        raise NotImplementedError
-
-    def mark_read(self) -> None:
-        """Its failure has reached a caller."""
-
-    def waiters(self) -> Waiters:
-        with self.lock:
-            if self._waiters is None:
-                self._waiters = []
-            return self._waiters
-
-    def future_waiters(self) -> list[Any]:
-        with self.lock:
-            if self._future_waiters is None:
-                self._future_waiters = []
-            return self._future_waiters
-
-    def settle(self, status: JobStatus, result: object, handle: object) -> None:
-        """End the future. The caller holds the lock."""
-        self.result, self.ended_as = result, status
-        for waiter in self._future_waiters or ():
-            if status is CANCELLED:
-                waiter.add_cancelled(handle)
-            else:
-                (waiter.add_result if status is SUCCESS else waiter.add_exception)(handle)
-        if self._waiters:
-            wake_all(self._waiters)
-
-    def add_callback(self, callback: Callable[[], object]) -> None:
-        with self.lock:
-            if self.ended_as is None:
-                self.callbacks = self.callbacks or []
-                self.callbacks.append(callback)
-                return
-        self._call_back(callback, Exception)
-
-    def run_callbacks(self, caught: type[BaseException]) -> None:
-        """If one raises what is not `caught`, calling this again runs the rest."""
-        while self.callbacks:
-            self._call_back(self.callbacks.pop(0), caught)
-
-    def _call_back(self, callback: Callable[[], object], caught: type[BaseException]) -> None:
-        try:
-            callback()
-        except caught as error:
-            log.error("job_callback_failed", job=self.id, exc_info=error)
-
-
-# Waiting for a job or a group. A job that waits gives up its worker meanwhile.
+T = TypeVar("T")
+Failures = Mapping["Job[Any]", BaseException]
 
 MAX_WAITING = 1000
 """How many of a pool's jobs may give way at once, since each keeps a thread."""
 
-
-@contextlib.contextmanager
-def giving_way(needed: object = None) -> Iterator[None]:
-    """Around a wait: if the caller is a job, another may run in its place.
-
-    `needed` is the executor in which the awaited work has yet to start. A job of that executor
-    always gives way, or it might hold the very slot that the work is waiting for.
-    """
-    call = running_call.get(None)
-    if (
-        call is None
-        or not call.lends_slot
-        or (call.executor is not needed and call.executor.slots.lent >= MAX_WAITING)
-    ):
-        yield
-    else:
-        call.executor.lend_slot(call)
-        try:
-            yield
-        finally:
-            call.executor.slots.reclaim(call)
-
-
-# A job, as its caller holds it: a future that is a view of its pool's record.
-
-T = TypeVar("T")
-R = TypeVar("R")
-
+NOT_QUEUED = "the group is not queued until its `with` block ends; wait after it"
+NOT_OPEN = "members are added inside `with pool.group() as group:`"
+REPEATED = "since a group with this key was queued before"
 _NOT_YOURS = "only its pool can start or end a job; use cancel() or abort()"
 
 
@@ -182,7 +79,8 @@ class Job(Future[T]):
     def history(self) -> tuple[Step, ...]:
         """Each `status` with its time `at`: the first, and the last 99."""
         steps = self._record.look().steps
-        return tuple(map(Step, steps[::2], (datetime.fromtimestamp(at, UTC) for at in steps[1::2])))
+        times = (datetime.fromtimestamp(at, UTC) for at in steps[1::2])
+        return tuple(map(Step, steps[::2], times))
 
     def cancel(self) -> bool:
         """Cancel the job unless an attempt is running or it has ended. True if it is cancelled."""
@@ -196,21 +94,14 @@ class Job(Future[T]):
 
     def retry(self) -> None:
         """Queue a durable job that failed or was cancelled again, with all its retries."""
-        raise TascError(
-            f"{self} is in memory, and only a durable job can be retried; queue it anew"
-        )
+        self._record = self._record.retry(self)
 
-    async def acancel(self) -> bool:
-        return await self._without_blocking(self.cancel)
+    def _uses_store(self) -> bool:
+        return self._record.is_durable
 
-    async def aabort(self) -> bool:
-        return await self._without_blocking(self.abort)
-
-    async def aretry(self) -> None:
-        await self._without_blocking(self.retry)
-
-    async def _without_blocking(self, call: Callable[[], R]) -> R:
-        return call()
+    acancel = twin(cancel, _uses_store)
+    aabort = twin(abort, _uses_store)
+    aretry = twin(retry, _uses_store)
 
     def cancelled(self) -> bool:
         return self._record.look().ended_as is CANCELLED
@@ -261,7 +152,8 @@ class Job(Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """Wait for the result. A waiter that gives up does not cancel the job."""
-        if (record := self._record).ended_as is None:
+        record = self._record
+        if record.ended_as is None:
             with giving_way(record.prepare_wait(None, None)):
                 yield from suspend(record.waiters(), lambda: record.ended_as).__await__()
         return self.result()
@@ -283,13 +175,146 @@ class Job(Future[T]):
         return self._record.future_waiters()
 
 
+@dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
+class JobFuture(JobState):
+    """The part of a job that its callers wait on, wherever the job itself is kept.
+
+    A subclass sets every field, and answers its `Job` through the methods up to `mark_read`.
+    """
+
+    is_durable: ClassVar[bool]
+
+    id: Any
+    name: str
+    lock: RLock
+    ended_as: JobStatus | None
+    """How the future was settled. The status may move on, through an undo or a purge."""
+    result: Any
+    error: BaseException | None
+    """What its last attempt raised, or what failed a dependency."""
+    callbacks: list[Callable[[], object]] | None
+    _waiters: Waiters | None
+    _future_waiters: list[Any] | None
+
+    def __str__(self) -> str:
+        return f"job {self.id} ({self.name})"
+
+    def look(self) -> Self:
+        """Its status is about to be read."""
+        return self
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        raise NotImplementedError
+
+    def cancel(self, aborts: bool) -> None:
+        raise NotImplementedError
+
+    def retry(self, handle: Job[Any]) -> JobFuture:
+        """Returns the record that `handle` is a view of from now on."""
+        raise NotImplementedError
+
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
+        """Raise if the caller may not wait. Returns the executor that the job needs, if any."""
+        raise NotImplementedError
+
+    def mark_read(self) -> None:
+        """Its failure has reached a caller."""
+
+    def waiters(self) -> Waiters:
+        with self.lock:
+            if self._waiters is None:
+                self._waiters = []
+            return self._waiters
+
+    def future_waiters(self) -> list[Any]:
+        with self.lock:
+            if self._future_waiters is None:
+                self._future_waiters = []
+            return self._future_waiters
+
+    def settle(self, status: JobStatus, result: object, handle: object) -> None:
+        """End the future. The caller holds the lock."""
+        self.result, self.ended_as = result, status
+        for waiter in self._future_waiters or ():
+            if status is CANCELLED:
+                waiter.add_cancelled(handle)
+            elif status is SUCCESS:
+                waiter.add_result(handle)
+            else:
+                waiter.add_exception(handle)
+        if self._waiters:
+            wake_all(self._waiters)
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        with self.lock:
+            if self.ended_as is None:
+                self.callbacks = self.callbacks or []
+                self.callbacks.append(callback)
+                return
+        self._call_back(callback, Exception)
+
+    def run_callbacks(self, caught: type[BaseException]) -> None:
+        """If one raises what is not `caught`, calling this again runs the rest."""
+        while self.callbacks:
+            self._call_back(self.callbacks.pop(0), caught)
+
+    def _call_back(self, callback: Callable[[], object], caught: type[BaseException]) -> None:
+        try:
+            callback()
+        except caught as error:
+            log.error("job_callback_failed", job=self.id, exc_info=error)
+
+
 def record_of(job: Job[Any]) -> JobFuture:
     return job._record
 
 
-# What a group raises.
+class JobSummary(NamedTuple):
+    """A job without its arguments or its result."""
 
-Failures = Mapping[Job[Any], BaseException]
+    id: Any
+    name: str
+    status: JobStatus
+    attempts: int
+    at: float
+    error: str | None
+
+
+@contextlib.contextmanager
+def giving_way(needed: object = None) -> Iterator[None]:
+    """Around a wait: if the caller is a job, another may run in its place.
+
+    `needed` is the executor in which the awaited work has yet to start. A job of that executor
+    always gives way, or it might hold the very slot that the work is waiting for.
+    """
+    call = running_call.get(None)
+    if (
+        call is None
+        or not call.lends_slot
+        or (call.executor is not needed and call.executor.slots.lent >= MAX_WAITING)
+    ):
+        yield
+    else:
+        call.executor.lend_slot(call)
+        try:
+            yield
+        finally:
+            call.executor.slots.reclaim(call)
+
+
+class GroupRecord(Protocol):
+    """What a `Group` reads and waits on. `look` and `prepare_wait` are as in `JobFuture`."""
+
+    id: Any
+    status: JobStatus
+    ended_as: JobStatus | None
+
+    def look(self) -> Self: ...
+    def has_ended(self) -> bool: ...
+    def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object: ...
+    def waiters(self) -> Waiters: ...
+    def jobs(self) -> tuple[Job[Any], ...]: ...
+    def failure(self) -> BaseException: ...
 
 
 class GroupFailed(TascError):
@@ -313,9 +338,10 @@ def group_failed(
 ) -> GroupFailed:
     """`first` is the first member that did not succeed."""
     reason = f"{first} was cancelled {first.cancel_reason}" if first else "it was never queued"
-    facts = [f"{job} failed with {summary(each)}" for job, each in errors.items()][:5] or [reason]
-    facts += [f"the undo of {j} failed with {summary(e)}" for j, e in undo_errors.items()][:5]
-    facts += [f"the outcome of {job} is unknown" for job in unknown][:5]
+    failed = [f"{job} failed with {summary(each)}" for job, each in errors.items()]
+    stuck = [f"the undo of {job} failed with {summary(each)}" for job, each in undo_errors.items()]
+    in_doubt = [f"the outcome of {job} is unknown" for job in unknown]
+    facts = (failed[:5] or [reason]) + stuck[:5] + in_doubt[:5]
     error = GroupFailed(f"the group ended {status}: {'; '.join(facts)}")
     error.status, error.unknown = status, unknown
     error.errors, error.undo_errors = errors, undo_errors

@@ -1,5 +1,9 @@
-"""The statuses of a job, the moves between them, and what follows a failed attempt."""
+"""The statuses of a job, the moves between them, and what follows a failed attempt.
 
+Nothing here reads a clock, takes a lock or calls a job's functions.
+"""
+
+import logging
 import random
 from dataclasses import dataclass
 from enum import StrEnum
@@ -10,7 +14,9 @@ from tasc.errors import TascError, WorkerDied
 from tasc.jobs.settings import ErrorKinds, JobSettings
 from tasc.options import Duration, format_duration, to_seconds
 
-# The statuses of a job, and the one table of moves between them.
+KEPT_STEPS = 100
+
+_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 
 
 class JobStatus(StrEnum):
@@ -78,17 +84,16 @@ def diagram() -> str:
     """The table as a Mermaid state diagram, for the manual."""
     lines = ["stateDiagram-v2", f"    [*] --> {QUEUED}"]
     for source, moves in MOVES.items():
-        lines += [f"    {source} --> {to}{why and f': {why}'}" for to, why in moves.items()]
+        for to, why in moves.items():
+            arrow = f"    {source} --> {to}"
+            lines.append(f"{arrow}: {why}" if why else arrow)
     return "\n".join(lines)
-
-
-# Where a job is in its lifecycle. Nothing here reads a clock, takes a lock or calls a function.
-
-KEPT_STEPS = 100
 
 
 @dataclass(slots=True, eq=False)
 class JobState:
+    """Where a job is in its lifecycle."""
+
     status: JobStatus = QUEUED
     attempts: int = 0
     due: float = 0.0
@@ -113,21 +118,6 @@ class JobState:
         elif status is SUCCESS and self.error_text is not None:
             self.error_text = None
 
-    def refund_attempt(self) -> None:
-        self.attempts -= 1
-
-    def block_on(self, dependencies: dict[Any, bool]) -> None:
-        self.blockers = dependencies
-
-    def set_due(self, due: float) -> None:
-        self.due = due
-
-    def note_failure(self, text: str) -> None:
-        self.error_text = text
-
-    def ask_to_cancel(self, reason: str) -> None:
-        self.cancel_reason = reason
-
     def unblock(self, dependency: object) -> bool:
         """A dependency has ended. Says whether it had to succeed."""
         return self.blockers is not None and self.blockers.pop(dependency, False)
@@ -135,11 +125,6 @@ class JobState:
     def take_blockers(self) -> dict[Any, bool]:
         blockers, self.blockers = self.blockers, None
         return blockers or {}
-
-
-# What follows an attempt that raised, and what a job raises to have a say in that.
-
-_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 
 
 class Reschedule(TascError):
@@ -157,20 +142,42 @@ class NoRetry(TascError):
     """Raise it in a job to fail it for good, whatever retries remain."""
 
 
-class Next(NamedTuple):
+class Verdict(NamedTuple):
+    """What follows an attempt that failed, and what is logged of it."""
+
     status: JobStatus
-    delay: float = 0.0
+    """With `RESCHEDULE` the attempt is not counted, and nothing is logged."""
+    delay: float
+    level: int
+    event: str
+    fields: dict[str, object]
 
 
-def after_failure(settings: JobSettings, error: BaseException, attempt: int) -> Next:
-    is_retried = attempt <= settings.retries and _is_among(error, settings.retry_on)
-    return _next(settings, error, attempt, is_retried) or Next(ERROR)
+def after_failure(
+    settings: JobSettings, error: BaseException, attempt: int, is_undo: bool
+) -> Verdict:
+    """For a job or its undo, in memory or stored."""
+    if isinstance(error, Reschedule):
+        delay = settings.first_wait if error.seconds is None else error.seconds
+        return Verdict(RESCHEDULE, delay, logging.NOTSET, "", {})
+    if _is_retried(settings, error, attempt, is_undo):
+        delay = settings.retry_backoff().delay(attempt)
+        delay *= 1 - _random.uniform(0, settings.JITTER)
+        event = "undo_attempt_failed" if is_undo else "job_attempt_failed"
+        fields = {"attempt": attempt, "error": error}
+        return Verdict(RETRYING, delay, logging.WARNING, event, fields)
+    status, event = (UNDO_FAILED, "undo_failed") if is_undo else (ERROR, "job_failed")
+    fields = {"attempts": attempt, "error": error, "exc_info": error}
+    return Verdict(status, 0.0, logging.ERROR, event, fields)
 
 
-def after_failed_undo(settings: JobSettings, error: BaseException, attempt: int) -> Next:
-    retries = settings.retries if settings.undo_retries is None else settings.undo_retries
-    is_retried = attempt <= retries and isinstance(error, Exception)
-    return _next(settings, error, attempt, is_retried) or Next(UNDO_FAILED)
+def _is_retried(settings: JobSettings, error: BaseException, attempt: int, is_undo: bool) -> bool:
+    if isinstance(error, NoRetry):
+        return False
+    if is_undo:
+        retries = settings.retries if settings.undo_retries is None else settings.undo_retries
+        return attempt <= retries and isinstance(error, Exception)
+    return attempt <= settings.retries and _is_among(error, settings.retry_on)
 
 
 def leaves_doubt(settings: JobSettings, error: BaseException | None) -> bool:
@@ -183,15 +190,6 @@ def leaves_doubt(settings: JobSettings, error: BaseException | None) -> bool:
     if settings.doubt_on is None:
         return settings.undo_unknown is not None and isinstance(error, TimeoutError)
     return _is_among(error, settings.doubt_on)
-
-
-def _next(settings: JobSettings, error: object, attempt: int, is_retried: bool) -> Next | None:
-    if isinstance(error, Reschedule):
-        return Next(RESCHEDULE, settings.first_wait if error.seconds is None else error.seconds)
-    if is_retried and not isinstance(error, NoRetry):
-        longest = settings.retry_backoff().delay(attempt)
-        return Next(RETRYING, longest * (1 - _random.uniform(0, settings.JITTER)))
-    return None
 
 
 def _is_among(error: BaseException, kinds: ErrorKinds) -> bool:

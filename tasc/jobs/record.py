@@ -6,7 +6,6 @@ import contextlib
 import functools
 import heapq
 import itertools
-import logging
 import threading
 import weakref
 from _thread import RLock  # `threading.RLock` is a slower function around it.
@@ -14,69 +13,66 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Throttle, Timer, guarded
 from tasc import names
+from tasc.errors import TascError
 from tasc.execution.call import Call, fairly
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.execution.executor import Executor
-from tasc.jobs import lifecycle as to
-from tasc.jobs.job import Job, JobFuture
-from tasc.jobs.lifecycle import CANCELLED, ENDS, UNDER_WAY, WAITING, JobState, JobStatus
+from tasc.jobs.job import Job, JobFuture, JobSummary
+from tasc.jobs.lifecycle import (
+    BLOCKED,
+    CANCELLED,
+    DELAYED,
+    DOING,
+    ENDS,
+    PURGED,
+    RESCHEDULE,
+    RETRYING,
+    UNDER_WAY,
+    WAITING,
+    JobState,
+    JobStatus,
+    Verdict,
+)
 from tasc.jobs.settings import JobSettings
-from tasc.jobs.views import JobSummary
 
-# A job as its pool sees it. Its `Dispatcher` moves it along and assigns to it, holding `lock`.
+if TYPE_CHECKING:
+    from tasc.jobs.dispatcher import Dispatcher
+    from tasc.jobs.group_run import GroupRun
+
+KEPT_SUMMARIES = 1000
+GRACE_SECONDS = 2.0
+"""How long a failure may go unread before it is logged."""
+_FIRST_PAGE = 1000
 
 _ids = itertools.count(1)
 
 
-class JobOwner(Protocol):
-    """The `Dispatcher` of a job's pool."""
-
-    name: str
-    key_prefix: str
-    executor: Executor
-    processes: Any
-
-    def cancel(self, job: JobRecord, aborts: bool) -> None: ...
-    def hurry(self, jobs: list[JobRecord]) -> None: ...
-    def mark_read(self, job: JobRecord) -> None: ...
-    def begin(self, call: Any) -> Any: ...
-    def on_outcome(self, call: Any, error: BaseException | None) -> None: ...
-    def on_dependency_done(self, job: JobRecord, dependency: JobRecord) -> list[JobRecord]: ...
-    def on_late_return(self, call: Any) -> None: ...
-    def remove_finished(self, job: JobRecord) -> None: ...
-
-
-class GroupHooks(Protocol):
-    """The group that a job is a member of."""
-
-    is_stopping: bool
-
-    def forbid_waiting_inside(self) -> None: ...
-    def member_ending(self, job: JobRecord) -> None: ...
-    def member_ended(self, job: JobRecord) -> list[JobRecord]: ...
-    def late_return(self) -> None: ...
-
-
 @dataclass(slots=True, eq=False, repr=False, init=False, kw_only=True)
 class JobRecord(JobFuture):
-    owner: JobOwner
+    """A job as its pool sees it. Its owner moves it along and assigns to it, holding `lock`."""
+
+    is_durable = False
+
+    owner: Dispatcher
     settings: JobSettings
     work: Any
     """The function, its args and its kwargs."""
     takes_results: bool
     """True if a job among its arguments stands for that job's result."""
     handle: Any
-    """The caller's `Job`, for as long as the pool may have to hand it out."""
+    """The caller's `Job`, for as long as the pool may have to hand it out.
+
+    After that it is `None`, so that dropping the `Job` frees it at once.
+    """
     call: Call | None
     """The attempt that waits or runs. Any other is ignored."""
     timer: Timer | None
     deadline: Timer | None
-    group: GroupHooks | None
+    group: GroupRun | None
     abandoned: tuple[Any, ...]
     """Attempts that are kept for its group, which may have to undo them."""
     is_in_doubt: bool
@@ -84,11 +80,9 @@ class JobRecord(JobFuture):
     dependants: dict[JobRecord, None] | None
     _code: tuple[object, ...]
 
-    def __init__(
-        self, owner: JobOwner, work: Any, settings: JobSettings, new_handle: Callable[..., Any]
-    ) -> None:
+    def __init__(self, owner: Dispatcher, work: Any, settings: JobSettings) -> None:
         JobState.__init__(self)
-        self.id, self.lock, self.handle = next(_ids), guarded(RLock()), new_handle(self)
+        self.id, self.lock, self.handle = next(_ids), guarded(RLock()), Job(self)
         self.name = names.of_job(work[0])
         self.owner, self.work, self.settings = owner, work, settings
         has_key = settings.key is not None or settings.once is not None
@@ -117,37 +111,21 @@ class JobRecord(JobFuture):
     def cancel(self, aborts: bool) -> None:
         self.owner.cancel(self, aborts)
 
+    def retry(self, handle: Job[Any]) -> NoReturn:
+        raise TascError(
+            f"{self} is in memory, and only a durable job can be retried; queue it anew"
+        )
+
     def mark_read(self) -> None:
-        self.owner.mark_read(self)
-
-    def depend_on(self, needs: dict[JobRecord, bool], takes_results: bool) -> None:
-        self.block_on(needs)
-        self.takes_results = takes_results
-
-    def forget_handle(self) -> None:
-        """So that dropping the `Job` frees it at once."""
-        self.handle = None
-
-    def set_group(self, group: GroupHooks | None) -> None:
-        self.group, self.abandoned = group, ()
-        if group is None:
-            self.forget_work()
-
-    def forget_work(self) -> None:
-        self.work = None
-
-    def doubt(self) -> None:
-        self.is_in_doubt = True
-
-    def keep_abandoned(self, call: Call) -> None:
-        self.abandoned += (call,)
+        self.owner.unread.forget(self.id)
 
     # Those who wait for its end. These methods take the lock themselves.
 
     def prepare_wait(self, timeout: float | None, blocking_call: str | None) -> object:
         executor = self.owner.executor
         executor.env.forbid_inherited()
-        if (group := self.group) is not None and timeout is None:
+        group = self.group
+        if group is not None and timeout is None:
             group.forbid_waiting_inside()
         if timeout != 0:
             if blocking_call is not None:
@@ -186,14 +164,11 @@ def _code_of(function: Any) -> tuple[object, ...]:
     return tuple(each.__code__ for each in layers if isinstance(each, FunctionType))
 
 
-# Which jobs a pool has, and what it remembers of those that have ended.
-
-KEPT_SUMMARIES = 1000
-
-
 def _fields_of(job: JobRecord) -> tuple[Any, ...]:
+    """Those of a `JobSummary`, which is too slow to make at the end of every job."""
     why = f"cancelled {job.cancel_reason}" if job.status is CANCELLED else job.error_text
-    return job.id, job.name, job.status, job.attempts, job.steps[-1] if job.steps else 0.0, why
+    at = job.steps[-1] if job.steps else 0.0
+    return job.id, job.name, job.status, job.attempts, at, why
 
 
 def summary_of(job: JobRecord) -> JobSummary:
@@ -202,18 +177,22 @@ def summary_of(job: JobRecord) -> JobSummary:
 
 def _first(jobs: dict[int, JobRecord], count: int, walk: Callable[[Any], Any]) -> list[JobRecord]:
     """The walk begins inside `list`, or another thread could change the dict after it has begun."""
-    return list(itertools.islice(itertools.chain.from_iterable(map(walk, [jobs.values()])), count))
+    not_yet_begun = itertools.chain.from_iterable(map(walk, [jobs.values()]))
+    return list(itertools.islice(not_yet_begun, count))
 
 
 class JobTable:
-    """`unfinished` is unbounded without `max_backlog`, and `retained` is bounded by time alone."""
+    """Which jobs a pool has, and what it remembers of those that have ended.
+
+    `unfinished` is unbounded without `max_backlog`, and `retained` is bounded by time alone.
+    """
 
     def __init__(self, system: ActorSystem) -> None:
         self.unfinished: dict[int, JobRecord] = {}
         self.retained: dict[int, JobRecord] = {}
-        self.groups: dict[Any, None] = {}
+        self.groups: dict[GroupRun, None] = {}
         self.keys: dict[Hashable, Job[Any]] = {}
-        self.group_keys: dict[Hashable, Any] = {}
+        self.group_keys: dict[Hashable, GroupRun] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
         # Two callers must not take one key or the last place.
@@ -229,39 +208,41 @@ class JobTable:
     def backlog_with(self, size: int, ready: int, unready: int) -> int:
         """How many jobs would be left without a worker, if these were added."""
         counts = self.counts
-        unready += sum(
-            counts[each] for each in (to.DELAYED, to.BLOCKED, to.RESCHEDULE, to.RETRYING)
-        )
-        return unready + max(counts[to.WAITING] + counts[to.DOING] + ready - size, 0)
+        unready += sum(counts[each] for each in (DELAYED, BLOCKED, RESCHEDULE, RETRYING))
+        return unready + max(counts[WAITING] + counts[DOING] + ready - size, 0)
 
     def summaries(self, limit: int) -> list[JobSummary]:
         """Of a million jobs, those that would be next and those that have just ended."""
         unfinished = _first(self.unfinished, limit, iter)
         retained = _first(self.retained, limit, reversed)[::-1]
         members = [job for group in list(self.groups)[:limit] for job in group.members[:limit]]
-        live = map(_fields_of, (*unfinished, *retained, *members))
-        return list({each[0]: JobSummary(*each) for each in (*self._recent.copy(), *live)}.values())
+        live = map(summary_of, (*unfinished, *retained, *members))
+        return list({each.id: each for each in (*self._recent_summaries(), *live)}.values())
 
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         """Those with this status and a lower id than `before`, of all that are remembered."""
         # Read before the ended ones, or a job that ends meanwhile would be among neither.
-        latest = _first(self.unfinished, 1000, reversed)
+        latest = _first(self.unfinished, _FIRST_PAGE, reversed)
         members = [job for group in list(self.groups) for job in group.members]
-        ended = {each[0]: each for each in self._recent.copy()}
-        ended |= {job.id: _fields_of(job) for job in [*self.retained.values(), *members]}
+        ended = {each.id: each for each in self._recent_summaries()}
+        ended |= {job.id: summary_of(job) for job in [*self.retained.values(), *members]}
         has_none = status is not None and (status in ENDS or not self.counts[status])
         unfinished = () if has_none else fairly(self._newest_unfinished(latest))
-        is_wanted = (job for job in unfinished if status in (None, job.status))
-        live = (_fields_of(job) for job in is_wanted if job.id < before and job.id not in ended)
+        wanted = (job for job in unfinished if status in (None, job.status))
+        live = (summary_of(job) for job in wanted if job.id < before and job.id not in ended)
         for each in heapq.merge(sorted(ended.values(), reverse=True), live, reverse=True):
-            if each[0] < before and status in (None, each[2]):
-                yield JobSummary(*each)
+            if each.id < before and status in (None, each.status):
+                yield each
+
+    def _recent_summaries(self) -> Iterator[JobSummary]:
+        return map(JobSummary._make, self._recent.copy())
 
     def _newest_unfinished(self, first: list[JobRecord]) -> Iterator[JobRecord]:
         """Most readers stop early, and a copy of a million would hold the GIL for long."""
         yield from first
-        if len(first) == 1000:
-            yield from (j for j in reversed(list(self.unfinished.values())) if j.id < first[-1].id)
+        if len(first) == _FIRST_PAGE:
+            jobs = list(self.unfinished.values())
+            yield from (job for job in reversed(jobs) if job.id < first[-1].id)
 
     def add(self, job: JobRecord) -> None:
         self.unfinished[job.id] = job
@@ -269,28 +250,9 @@ class JobTable:
             with self._freeing:
                 self.keys[key] = job.handle
 
-    def remove(self, job: JobRecord) -> None:
-        self.unfinished.pop(job.id, None)
-
     def oldest_waiting_since(self) -> float | None:
-        waiting = (job for job in list(self.unfinished.values()) if job.status is to.WAITING)
+        waiting = (job for job in list(self.unfinished.values()) if job.status is WAITING)
         return min((job.steps[-1] for job in waiting), default=None)
-
-    def hold_group_key(self, key: Hashable, group: object) -> Any:
-        """Returns the group that has the key now."""
-        return group if key is None else self.group_keys.setdefault(key, group)
-
-    def free_group_key(self, key: Hashable, after: float | None) -> None:
-        if after is None:
-            del self.group_keys[key]
-        else:
-            self._timers.after(after, self.group_keys.pop, key)
-
-    def add_group(self, group: object) -> None:
-        self.groups[group] = None
-
-    def remove_group(self, group: object) -> None:
-        self.groups.pop(group, None)
 
     # The job's lock is held for the rest.
 
@@ -314,7 +276,7 @@ class JobTable:
         """The job's status is final, but for purging."""
         if job.settings.retention is None:
             self._recent.append(_fields_of(job))
-            job.forget_handle()
+            job.handle = None
         else:
             self._timers.after(job.settings.retention, self._purge, job)
 
@@ -322,8 +284,8 @@ class JobTable:
         with job.lock:
             del self.retained[job.id]
             self._free_key(job)
-            self.move(job, to.PURGED)
-            job.forget_handle()
+            self.move(job, PURGED)
+            job.handle = None
 
     def _free_key(self, job: JobRecord) -> None:
         with self._freeing:
@@ -331,16 +293,10 @@ class JobTable:
                 del self.keys[job.key]
 
 
-# Logs the failures that nobody reads.
-
-GRACE_SECONDS = 2.0
-
-
 class _Failure(NamedTuple):
     job: weakref.ref[Any]
     name: str
-    attempts: int
-    error: BaseException
+    verdict: Verdict
     timer: Timer
 
 
@@ -352,7 +308,7 @@ class Unread:
         self._throttle = throttle
         self._failures: dict[int, _Failure] = {}
 
-    def add(self, job: JobRecord, error: BaseException) -> None:
+    def add(self, job: JobRecord, verdict: Verdict) -> None:
         id, env = job.id, self._env
 
         def report_soon(_: object) -> None:
@@ -362,7 +318,7 @@ class Unread:
 
         timer = env.system.timers.after(GRACE_SECONDS, report_soon, None)
         handle = weakref.ref(job.handle, report_soon)
-        self._failures[id] = _Failure(handle, job.name, job.attempts, error, timer)
+        self._failures[id] = _Failure(handle, job.name, verdict, timer)
 
     def forget(self, id: int) -> _Failure | None:
         failure = self._failures.pop(id, None)
@@ -388,12 +344,7 @@ class Unread:
 
     def _report(self, id: int) -> None:
         if (failure := self.forget(id)) is not None:
+            verdict, name = failure.verdict, failure.name
             self._throttle.emit(
-                logging.ERROR,
-                "job_failed",
-                job=id,
-                function=failure.name,
-                attempts=failure.attempts,
-                error=failure.error,
-                exc_info=failure.error,
+                verdict.level, verdict.event, job=id, function=name, **verdict.fields
             )

@@ -1,4 +1,8 @@
-"""The settings of a pool, the options of a job, and the functions that a durable pool may run."""
+"""The options of a job, the settings of a pool, and the functions that a durable pool may run.
+
+A job's option is declared twice: in a `TypedDict` for type checkers, and in `JobSettings` with its
+reader. A durable job keeps it only if `StoredOptions`, in `tasc.durable.rows`, has it too.
+"""
 
 import functools
 import importlib.util
@@ -32,14 +36,192 @@ from tasc.options import (
     to_seconds,
 )
 
-# The functions that a durable pool may run, and the names by which a store knows them.
+KEEP_SECONDS = 86400.0
+LATE_RETURN_TIMEOUT = 10.0
+MAX_LOST = 3
+SIZE, DURABLE_SIZE = 100, 10
+"""Each durable job may well take a database connection, of which PostgreSQL has 100."""
 
+DURABLE_OPTIONS = ("connection", "pool")
+"""The keywords of `queue` that say where a job is stored, and are no settings of it."""
+DURABLE_SETTINGS = ("handlers", "types", "cluster_size", "keep", "max_lost")
+FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
+ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
+KEY_OPTIONS = ("key", "once")
 _WHOLE_NAME = "."
 """The module of a `name=` with no dot, if it must not meet the keys of a namesake."""
 
+OnError = Literal["continue", "stop", "undo"]
+Exceptions = type[BaseException] | Collection[type[BaseException]]
+ErrorKinds = tuple[type[BaseException] | str, ...]
+"""Exception classes, or for a stored job their dotted paths."""
+
+
+# The keywords, as users write them
+
+
+class JobDefaults(TypedDict, total=False):
+    """The job options that a pool takes too, as defaults."""
+
+    timeout: Duration | None
+    retries: int
+    backoff: Duration
+    max_backoff: Duration | None
+    retention: Duration | None
+    undo_retries: int | None
+
+
+class DeclaredJobOptions(JobDefaults, total=False):
+    """Those that can hold for every job of a function."""
+
+    delay: Duration | None
+    priority: int
+    reschedule_if: Callable[[], object] | str | None
+    retry_on: Exceptions
+    deadline: Duration | None
+    undo: Callable[[Any], object] | str | None
+    undo_unknown: Callable[..., object] | str | None
+    doubt_on: Exceptions | None
+    key: Hashable
+    once: Hashable
+
+
+class JobOptions(DeclaredJobOptions, total=False):
+    """The keywords of `JobSettings`, as users write them."""
+
+    at: datetime | None
+    connection: object
+    pool: object
+
+
+class PoolOptions(JobDefaults, total=False):
+    isolation: Literal["pool", "thread", "process"]
+    max_calls: int | None
+    max_backlog: int | None
+    rate: str | None
+    burst: int | None
+    durable: bool
+    handlers: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] | None
+    types: Sequence[type] | None
+    cluster_size: int | None
+    keep: Duration | None
+    max_lost: int | None
+
+
+class SizedPoolOptions(PoolOptions, total=False):
+    size: int
+
+
+JOB_DEFAULTS = tuple(JobDefaults.__annotations__)
+
+
+# A job's options, once they are read
+
+
+def _exception_types(value: object) -> tuple[type[BaseException], ...]:
+    kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise ValueError("pass an exception class, or a tuple of them")
+    return kinds
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobSettings:
+    """Durations are seconds, and `at` is a wall time."""
+
+    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(0.1, 30)
+    JITTER: ClassVar[float] = 0
+    """A wait for a retry is shortened at random, by up to this part of it."""
+
+    delay: float | None = option(to_seconds)
+    at: float | None = option(options.moment)
+    priority: int = option(count(-(10**9)), 0)
+    reschedule_if: Callable[[], Any] | None = option(function)
+    retries: int = option(count(0), 0)
+    retry_on: ErrorKinds = option(_exception_types, (Exception,))
+    backoff: float | None = option(to_seconds)
+    max_backoff: float | None = option(to_seconds)
+    timeout: float | None = option(or_never(above_zero()))
+    deadline: float | None = option(above_zero())
+    undo: Callable[[Any], Any] | None = option(function)
+    undo_unknown: Callable[..., Any] | None = option(function)
+    undo_retries: int | None = option(count(0))
+    doubt_on: ErrorKinds | None = option(_exception_types)
+    retention: float | None = option(to_seconds)
+    key: Hashable = option(options.hashable)
+    once: Hashable = option(options.hashable)
+
+    def __post_init__(self) -> None:
+        if self.delay is not None and self.at is not None:
+            raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
+        if self.once is not None and self.key is not None:
+            raise InvalidSetting("once", ..., "key is set too; keep one of the two")
+        if self.max_backoff is not None:
+            self.retry_backoff()
+
+    def due_from(self, now: float) -> float:
+        return now + (self.delay or 0) if self.at is None else self.at
+
+    @property
+    def first_wait(self) -> float:
+        if self.backoff is not None:
+            return self.backoff
+        usual = self.USUAL_BACKOFF.seconds
+        return usual if self.max_backoff is None else min(usual, self.max_backoff)
+
+    def retry_backoff(self) -> Backoff:
+        usual_longest = self.USUAL_BACKOFF.max_seconds
+        return options.backoff_between(self.first_wait, self.max_backoff, usual_longest)
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.undo is not None or self.undo_unknown is not None
+
+    @property
+    def late_return_timeout(self) -> float:
+        """How long an undo waits for an abandoned attempt to return."""
+        if self.timeout is None or self.timeout == math.inf:
+            return LATE_RETURN_TIMEOUT
+        return self.timeout
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TracedSettings(JobSettings):
+    """Those of a job that was queued within a trace. No other job pays for the field."""
+
+    trace: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DurableSettings(JobSettings):
+    """Those of a stored job. Its retries should outlast an outage, and not all come at once."""
+
+    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(5, 3600)
+    JITTER: ClassVar[float] = 0.25
+
+    trace: Mapping[str, str] | None = None
+
+
+def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSettings:
+    return TracedSettings(**values_of(settings), trace=trace) if trace else settings
+
+
+def values_of(settings: JobSettings) -> dict[str, Any]:
+    return {field.name: getattr(settings, field.name) for field in fields(JobSettings)}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GroupSettings:
+    on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
+    key: Hashable = option(options.hashable)
+    retention: float | None = option(to_seconds)
+
+
+# The functions that a durable pool may run
+
 
 class Handlers:
-    """Each method raises `ValueError` with the remedy."""
+    """By the names that a store knows them by. Each method raises `ValueError` with the remedy."""
 
     def __init__(self, by_name: Mapping[str, Callable[..., Any]] | None) -> None:
         """With `None`, as in a client, nothing is known of them and any name passes."""
@@ -201,7 +383,8 @@ def sure_signature_of(handler: Callable[..., Any]) -> inspect.Signature | None:
         inner = inner.__func__ if type(inner) is MethodType else inner.func
     try:
         shows_its_own = type(inner) is FunctionType and not hasattr(inner, "__signature__")
-        return signature_of(handler) if shows_its_own or not hasattr(inner, "__wrapped__") else None
+        is_sure = shows_its_own or not hasattr(inner, "__wrapped__")
+        return signature_of(handler) if is_sure else None
     except Exception:  # It is written in C, and does not say.
         return None
 
@@ -216,7 +399,8 @@ def read_handlers(value: object) -> Handlers:
         raise ValueError("pass a list of functions, or a dict of them by name")
     by_name: dict[str, Any] = {}
     for name, handler in pairs:
-        if by_name.setdefault(options.plain_name(name), options.function(handler)) != handler:
+        first = by_name.setdefault(options.plain_name(name), options.function(handler))
+        if first != handler:
             raise ValueError(f"two of them are named {name!r}; give their names in a dict")
         check_not_generator(handler)
     return Handlers(by_name)
@@ -232,182 +416,7 @@ def _own_name(handler: object, remedy: str) -> str:
     return name
 
 
-# The settings of a pool, and the options of a job.
-
-KEEP_SECONDS = 86400.0
-LATE_RETURN_TIMEOUT = 10.0
-MAX_LOST = 3
-SIZE, DURABLE_SIZE = 100, 10
-"""Each durable job may well take a database connection, of which PostgreSQL has 100."""
-
-OnError = Literal["continue", "stop", "undo"]
-Exceptions = type[BaseException] | Collection[type[BaseException]]
-ErrorKinds = tuple[type[BaseException] | str, ...]
-"""Exception classes, or for a stored job their dotted paths."""
-
-
-class JobDefaults(TypedDict, total=False):
-    """The job options that a pool takes too, as defaults."""
-
-    timeout: Duration | None
-    retries: int
-    backoff: Duration
-    max_backoff: Duration | None
-    retention: Duration | None
-    undo_retries: int | None
-
-
-class DeclaredJobOptions(JobDefaults, total=False):
-    """Those that can hold for every job of a function."""
-
-    delay: Duration | None
-    priority: int
-    reschedule_if: Callable[[], object] | str | None
-    retry_on: Exceptions
-    deadline: Duration | None
-    undo: Callable[[Any], object] | str | None
-    undo_unknown: Callable[..., object] | str | None
-    doubt_on: Exceptions | None
-    key: Hashable
-    once: Hashable
-
-
-class JobOptions(DeclaredJobOptions, total=False):
-    """The keywords of `JobSettings`, as users write them."""
-
-    at: datetime | None
-    connection: object
-    pool: object
-
-
-class PoolOptions(JobDefaults, total=False):
-    isolation: Literal["pool", "thread", "process"]
-    max_calls: int | None
-    max_backlog: int | None
-    rate: str | None
-    burst: int | None
-    durable: bool
-    handlers: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] | None
-    types: Sequence[type] | None
-    cluster_size: int | None
-    keep: Duration | None
-    max_lost: int | None
-
-
-class SizedPoolOptions(PoolOptions, total=False):
-    size: int
-
-
-JOB_DEFAULTS = tuple(JobDefaults.__annotations__)
-DURABLE_OPTIONS = ("connection", "pool")
-"""The keywords of `queue` that say where a job is stored, and are no settings of it."""
-DURABLE_SETTINGS = ("handlers", "types", "cluster_size", "keep", "max_lost")
-FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
-ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
-
-
-def _exception_types(value: object) -> tuple[type[BaseException], ...]:
-    kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        raise ValueError("pass an exception class, or a tuple of them")
-    return kinds
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class JobSettings:
-    """Durations are seconds, and `at` is a wall time."""
-
-    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(0.1, 30)
-    JITTER: ClassVar[float] = 0
-    """A wait for a retry is shortened at random, by up to this part of it."""
-
-    delay: float | None = option(to_seconds)
-    at: float | None = option(options.moment)
-    priority: int = option(count(-(10**9)), 0)
-    reschedule_if: Callable[[], Any] | None = option(function)
-    retries: int = option(count(0), 0)
-    retry_on: ErrorKinds = option(_exception_types, (Exception,))
-    backoff: float | None = option(to_seconds)
-    max_backoff: float | None = option(to_seconds)
-    timeout: float | None = option(or_never(above_zero()))
-    deadline: float | None = option(above_zero())
-    undo: Callable[[Any], Any] | None = option(function)
-    undo_unknown: Callable[..., Any] | None = option(function)
-    undo_retries: int | None = option(count(0))
-    doubt_on: ErrorKinds | None = option(_exception_types)
-    retention: float | None = option(to_seconds)
-    key: Hashable = option(options.hashable)
-    once: Hashable = option(options.hashable)
-
-    def __post_init__(self) -> None:
-        if self.delay is not None and self.at is not None:
-            raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
-        if self.once is not None and self.key is not None:
-            raise InvalidSetting("once", ..., "key is set too; keep one of the two")
-        if self.max_backoff is not None:
-            self.retry_backoff()
-
-    def due_from(self, now: float) -> float:
-        return now + (self.delay or 0) if self.at is None else self.at
-
-    @property
-    def first_wait(self) -> float:
-        if self.backoff is not None:
-            return self.backoff
-        usual = self.USUAL_BACKOFF.seconds
-        return usual if self.max_backoff is None else min(usual, self.max_backoff)
-
-    def retry_backoff(self) -> Backoff:
-        usual_longest = self.USUAL_BACKOFF.max_seconds
-        return options.backoff_between(self.first_wait, self.max_backoff, usual_longest)
-
-    @property
-    def can_be_undone(self) -> bool:
-        return self.undo is not None or self.undo_unknown is not None
-
-    @property
-    def late_return_timeout(self) -> float:
-        """How long an undo waits for an abandoned attempt to return."""
-        return LATE_RETURN_TIMEOUT if self.timeout in (None, math.inf) else self.timeout or 0.0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TracedSettings(JobSettings):
-    """Those of a job that was queued within a trace. No other job pays for the field."""
-
-    trace: Mapping[str, str]
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DurableSettings(JobSettings):
-    """Those of a stored job. Its retries should outlast an outage, and not all come at once."""
-
-    USUAL_BACKOFF: ClassVar[Backoff] = Backoff(5, 3600)
-    JITTER: ClassVar[float] = 0.25
-
-    trace: Mapping[str, str] | None = None
-
-
-def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSettings:
-    return TracedSettings(**values_of(settings), trace=trace) if trace else settings
-
-
-def values_of(settings: JobSettings) -> dict[str, Any]:
-    return {field.name: getattr(settings, field.name) for field in fields(JobSettings)}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class GroupSettings:
-    on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
-    key: Hashable = option(options.hashable)
-    retention: float | None = option(to_seconds)
-
-
-def group_settings(
-    on_error: object, key: object, retention: object, defaults: Mapping[str, object]
-) -> GroupSettings:
-    retention = defaults.get("retention") if retention is None else retention
-    return options.read(GroupSettings, {"on_error": on_error, "key": key, "retention": retention})
+# A pool's settings
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -480,7 +489,7 @@ def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
     )
 
 
-# The transactions that a web framework holds open while a job is queued.
+# The transactions that a web framework holds open while a job is queued
 
 
 class Parcel(NamedTuple):

@@ -120,7 +120,7 @@ def test_all_works_with_no_prepared_statement_as_behind_a_pooler(node, clock, ur
         group.queue("fail", after=group.queue(echo, undo=echo))
     clock.advance("1s")
     assert group.status == "undone"
-    assert pool._store.read("SELECT count(*) FROM pg_prepared_statements") == [(0,)]
+    assert pool._backend.store.read("SELECT count(*) FROM pg_prepared_statements") == [(0,)]
 
 
 @on_sqlite

@@ -221,7 +221,7 @@ def test_the_members_of_a_group_that_is_over_are_no_longer_read(node, clock):
         member = group.queue(work, (1,), undo=note)
     assert not member.done()
     clock.advance("1s")
-    assert eventually(lambda: not pool._watcher._watched)
+    assert eventually(lambda: not pool._backend.watcher()._watched)
 
 
 def test_a_runtime_that_stops_keeps_its_jobs_until_they_end(node, client):
@@ -341,7 +341,7 @@ def test_the_first_look_at_a_job_reads_it_though_it_has_a_callback(node, client,
 
 def test_a_slow_read_of_a_job_does_not_undo_a_newer_one(node, clock, monkeypatch):
     pool = node()
-    job, store = pool.queue(work, (60,), delay="1s"), pool._watcher.store
+    job, store = pool.queue(work, (60,), delay="1s"), pool._backend.watcher().store
 
     read, own_thread = store.read, threading.current_thread()
 

@@ -158,5 +158,5 @@ def test_only_so_many_jobs_give_way_while_they_wait_for_a_running_one(monkeypatc
         eventually(slow.running)
         jobs = [pool.submit(slow.result) for _ in range(20)]
         eventually(lambda: sum(job.running() for job in jobs) == 6)
-        assert pool._dispatcher.executor.slots.lent == 5
+        assert pool._backend.dispatcher.executor.slots.lent == 5
         gate.set()

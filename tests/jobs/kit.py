@@ -81,7 +81,7 @@ def announce_and_wait(path):
 
 def lists_what_it_is_given(pool):
     """Adds each function to a durable pool's handlers as it is queued, lambdas too."""
-    handlers = pool._store.terms(pool.name).handlers
+    handlers = pool._backend.store.terms(pool.name).handlers
     name_of = handlers.name_of
 
     def add_and_name(function):

@@ -43,7 +43,7 @@ def test_a_bad_option_raises_at_the_call_and_queues_nothing(pool, options, remed
             with pytest.raises(tasc.InvalidSetting, match=remedy):
                 queue(**{"function": echo, **options})
     assert group.jobs == ()
-    assert not any(pool._dispatcher.table.counts.values())
+    assert not any(pool._backend.dispatcher.table.counts.values())
 
 
 @pytest.mark.parametrize(

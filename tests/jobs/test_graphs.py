@@ -116,7 +116,7 @@ class Play:
             self.clock.advance("1d")
             assert self.faults == []
             assert all(job.done() for job in self.jobs)
-            assert self.is_durable or self.pool._dispatcher.table.is_empty()
+            assert self.is_durable or self.pool._backend.dispatcher.table.is_empty()
         finally:
             self.runtime.stop(0)
         for job, spec in zip(self.jobs, self.specs, strict=True):

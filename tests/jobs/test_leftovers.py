@@ -104,7 +104,7 @@ def test_ten_thousand_jobs_leave_no_timer_and_no_entry(pool, clock):
         with pool.group() as group:
             group.queue(echo, after=group.queue(echo, deadline="1d"))
     clock.advance("1m")
-    dispatcher = pool._dispatcher
+    dispatcher = pool._backend.dispatcher
     table = dispatcher.table
     assert table.counts["success"] + table.counts["cancelled"] == 10_000
     assert not any([table.unfinished, table.retained, table.keys, table.groups])

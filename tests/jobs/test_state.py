@@ -43,7 +43,7 @@ def test_a_long_history_keeps_its_first_step_and_the_latest(retries):
 @given(st.dictionaries(st.integers(0, 9), st.booleans()), st.lists(st.integers(0, 9)))
 def test_each_dependency_counts_once(needs, ends):
     state = JobState()
-    state.block_on(dict(needs))
+    state.blockers = dict(needs)
     for index, ended in enumerate(ends):
         assert state.unblock(ended) == (needs.get(ended, False) and ended not in ends[:index])
     assert set(state.take_blockers()) == set(needs) - set(ends)

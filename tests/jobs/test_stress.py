@@ -37,7 +37,7 @@ def together(*functions):
 
 def assert_settled(pool, jobs):
     assert futures.wait(jobs, PATIENCE).not_done == set()
-    table = pool._dispatcher.table
+    table = pool._backend.dispatcher.table
     eventually(table.is_empty)
     assert not any(table.counts[status] for status in UNDER_WAY)
     for job in jobs:
