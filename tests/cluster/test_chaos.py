@@ -12,6 +12,8 @@ from tests.cluster.history import violations
 from tests.cluster.proxy import Proxy
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 HELD = [f"held-{number}" for number in range(16)]
 DETACHED = [f"detached-{number}" for number in range(8)]
 # With no heir to overwrite it, whatever a deposed owner wrongly remembers will show.

@@ -2,8 +2,12 @@
 
 from datetime import datetime, timedelta
 
+import pytest
+
 import tasc
 from tests.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 ROUNDING = timedelta(milliseconds=100)  # An interval passes through the monotonic clock.
 

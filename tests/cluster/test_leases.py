@@ -4,6 +4,8 @@ from tests.cluster.history import violations
 from tests.cluster.nodes import on_postgres
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def stands_by_and_then_leads(cluster, node, heir):
     eventually(lambda: node.task("t").nodes == [heir.name, node.name])

@@ -12,6 +12,8 @@ from tests.cluster.sabotage import OPERATIONS
 from tests.postgres import Postgres
 from tests.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def complaint(node):
     """What `tasc health` prints, if it fails."""

@@ -8,6 +8,8 @@ import pytest
 from tests.cli.programs import is_running
 from tests.cluster.history import violations
 
+pytestmark = pytest.mark.slow
+
 
 def test_four_workers_of_one_name_forked_at_different_moments_run_each_due_time_once(cluster):
     schedule = {"interval": "100ms", "mode": "rate", "misfire": "all"}

@@ -15,6 +15,8 @@ from tests.cluster.proxy import Proxy
 from tests.durable import audit
 from tests.waiting import PATIENCE
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {"cluster_size": 8, "burst": 10}
 RATE = 80
 

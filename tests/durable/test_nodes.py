@@ -1,10 +1,14 @@
 """Nodes that are processes, and die."""
 
+import pytest
+
 import tasc
 from tests.durable import audit
 from tests.durable.stage import on_postgres
 from tests.jobs.kit import path_of
 from tests.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_jobs_of_a_dead_node_run_again_and_spend_no_retry(workers, client, tmp_path):

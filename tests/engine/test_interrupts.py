@@ -10,6 +10,8 @@ import tasc
 from tests.engine.interrupted import CALLS
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 STORED = ["schedule", "schedule and close", "subscribe", "stop_task", "start and stop a scheduler"]
 
 

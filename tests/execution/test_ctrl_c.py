@@ -11,6 +11,8 @@ import tasc
 from tests.tasks.kit import Spy, start
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 TASK_CALLS = {
     "schedule": lambda rt: rt.schedule("job", "new"),
     "schedule detached": lambda rt: rt.schedule("job", "new", detached=True),

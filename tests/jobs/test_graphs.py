@@ -13,7 +13,7 @@ from tasc.testing import ManualClock
 from tests.jobs.kit import START, fail, lists_what_it_is_given
 from tests.waiting import PATIENCE
 
-pytestmark = pytest.mark.every_store
+pytestmark = [pytest.mark.every_store, pytest.mark.slow]
 
 TIMEOUT = 4
 SECONDS = {"ok": 0, "slow": 2, "fail": 1, "late": TIMEOUT + 1, "hang": 1000}

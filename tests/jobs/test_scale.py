@@ -10,6 +10,8 @@ import pytest
 from tasc.jobs.dispatcher import Dispatcher
 from tests.jobs.kit import echo, fail, work
 
+pytestmark = pytest.mark.slow
+
 MANY = 100_000
 
 

@@ -19,6 +19,8 @@ from tasc.testing import ManualClock
 from tests.cli.programs import TASC, Program, run
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 FIRST, SECOND = "6836fa7", "1180675"
 LATEST = migrations.latest_format()
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,6 +17,8 @@ import tasc
 from supervisors import Child
 from tasc.testing import ManualClock
 from tests.tasks.kit import Inbox, start
+
+pytestmark = pytest.mark.slow
 
 INTERVAL, TIMEOUT, BACKOFF, EVICT_AFTER = 1000, 1500, 600, 3
 IDS = st.sampled_from("ab")

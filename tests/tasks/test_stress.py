@@ -12,6 +12,8 @@ from supervisors import SupervisorError, kill
 from tests.tasks.kit import Inbox
 from tests.waiting import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = 150
 
 

@@ -14,6 +14,8 @@ from tests.conftest import report_missing
 from tests.waiting import PATIENCE, eventually
 from tests.web.serving import TOKEN, serving
 
+pytestmark = pytest.mark.slow
+
 expect.set_options(timeout=PATIENCE * 1000)
 
 
