@@ -31,6 +31,14 @@ def pytest_configure(config):
             compileall.compile_dir(config.rootpath / package, quiet=1)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_django = item.path.parent.name == "django"  # Each starts a project's commands.
+        if "postgres" in item.fixturenames or "postgres" in item.name or is_django:
+            item.add_marker(pytest.mark.slow)
+
+
 def report_missing(reason):
     (pytest.fail if os.environ.get("TASC_REQUIRE_POSTGRES") else pytest.skip)(reason)
 

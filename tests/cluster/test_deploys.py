@@ -270,6 +270,7 @@ class Years(contextlib.ExitStack):
         clock.advance("3h")  # It is past any step back.
 
 
+@pytest.mark.slow
 def test_through_years_of_mishaps_each_due_time_is_run_or_skipped_exactly_once(url):
     @settings(max_examples=12)
     @given(

@@ -3,9 +3,12 @@ import os
 import re
 import sys
 
+import pytest
+
 from tests.cli.programs import EXAMPLES, run
 
 
+@pytest.mark.slow
 def test_the_example_counts_on_through_two_kills_and_leaves_nothing_behind(tmp_path):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     result = run(sys.executable, EXAMPLES / "three_nodes.py", cwd=tmp_path, env=environment)

@@ -68,6 +68,7 @@ def test_a_config_file_stands_for_its_store(sqlite_url, tmp_path):
     assert id in CliRunner().invoke(app, ["jobs", "--store", str(config)]).stdout
 
 
+@pytest.mark.slow
 def test_a_repl_on_the_store_steers_a_task_of_any_node(nodes, clock, command):
     dues = []
     [a] = nodes.start(

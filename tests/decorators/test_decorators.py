@@ -191,6 +191,7 @@ def test_a_bad_argument_raises_at_import(rt, decorate, problem):
 
 @pytest.mark.parametrize("command", [(sys.executable, "app.py"), (*TASC, "run", "app:rt")])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_module_runs_until_a_signal_with_its_functions_in_processes(tmp_path, command, number):
     (tmp_path / "app.py").write_text(APP)
     with Program(*command, cwd=tmp_path) as program:

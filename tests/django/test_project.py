@@ -12,7 +12,7 @@ from tests.examples.serving import post, url_of
 from tests.postgres import free_port
 from tests.waiting import eventually
 
-pytestmark = [needs_django_6, pytest.mark.slow]
+pytestmark = needs_django_6
 
 MORE_TASKS = """
 import os, tasc

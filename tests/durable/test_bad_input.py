@@ -267,6 +267,7 @@ def test_while_the_store_is_down_queue_raises_and_outcomes_wait(
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_file_that_another_process_holds_makes_queue_raise(client, url, monkeypatch):
     monkeypatch.setattr("tasc.durable.job_store.TIMEOUT", 0.1)
     client.pool("p").submit(echo)

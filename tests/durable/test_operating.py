@@ -75,6 +75,7 @@ def test_the_repl_lists_shows_retries_and_cancels(rt, clock):
     assert "has already ended" in ask.error(f"cancel {running.id}")
 
 
+@pytest.mark.slow
 def test_the_command_line_needs_no_node(rt, clock, url):
     pool = rt.pool("p")
     failed, delayed = pool.submit(fail, Order(1), "\x1b[2J"), pool.queue(echo, delay="1h")
@@ -181,6 +182,7 @@ def test_a_config_file_declares_a_durable_pool(tmp_path, client, handlers):
         assert run(sys.executable, "-c", queue, cwd=tmp_path).stdout == "ops\n"
 
 
+@pytest.mark.slow
 def test_the_example_finishes_each_order_through_a_kill(tmp_path):
     done = run(sys.executable, EXAMPLES / "shop/demo.py", cwd=tmp_path, patience=3 * PATIENCE)
     lines = [line.split(": ")[-1] for line in done.stdout.splitlines()]

@@ -60,6 +60,7 @@ def test_a_log_handler_delays_no_timer_and_no_stop(block, caplog):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_an_exceptions_str_delays_no_timer_loop_or_stop(new_runtime, block, is_async):
     def fail(*_):
         raise type("Slow", (Exception,), {"__str__": block})

@@ -36,6 +36,7 @@ def test_fastapi_runs_the_work_in_its_own_process(start):
 
 
 @pytest.mark.parametrize("workers", ["sync", "gevent"])
+@pytest.mark.slow
 def test_flask_queues_and_another_process_runs(start, workers):
     with start(*GUNICORN, "-k", workers, "web:app") as web:
         post(f"{url_of(web)}/users", email="a@example.com")

@@ -96,6 +96,7 @@ def test_the_pool_holds_no_argument_or_result_of_an_ended_job(pool, clock):
     assert len(held) == 0
 
 
+@pytest.mark.slow
 def test_ten_thousand_jobs_leave_no_timer_and_no_entry(pool, clock):
     for n in range(2000):
         pool.queue(echo, timeout="1d", deadline="1d", key=n)

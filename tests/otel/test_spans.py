@@ -4,6 +4,8 @@ import json
 import signal
 import sys
 
+import pytest
+
 from tests.cli.programs import TASC, Program, run
 from tests.waiting import eventually
 
@@ -46,6 +48,7 @@ with app.trace.get_tracer("app").start_as_current_span("request"):
 """
 
 
+@pytest.mark.slow
 def test_one_trace_holds_a_request_its_stored_job_and_the_retry_across_processes(tmp_path):
     def spans():
         lines = [line for file in tmp_path.glob("*.spans") for line in file.read_text().split("\n")]

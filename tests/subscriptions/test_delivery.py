@@ -133,6 +133,7 @@ def test_a_full_mailbox_reports_each_gap_in_its_place_and_drops_no_notice(rt, cl
     assert events == [Lagged(2), Lagged(2), *emitted(5), Stopped("job", "a")]
 
 
+@pytest.mark.slow
 def test_an_actor_that_is_behind_loses_messages_and_is_told_how_many(rt, clock, inbox):
     start(rt)
     subscription = rt.schedule("job", "a", subscriber=inbox.ref, events=True, buffer=2)
@@ -145,6 +146,7 @@ def test_an_actor_that_is_behind_loses_messages_and_is_told_how_many(rt, clock, 
     assert subscription.dropped == 3
 
 
+@pytest.mark.slow
 def test_an_actor_that_is_behind_loses_no_notice(rt, clock, inbox):
     start(rt, play(count, count, fail), evict_after=1)
     rt.schedule("job", "a", subscriber=inbox.ref, buffer=1)
