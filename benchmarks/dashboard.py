@@ -19,7 +19,7 @@ from benchmarks.gauges import Figures
 from benchmarks.tasks import NoOp, spread
 from tasc.options import Address
 from tasc.runtime import launcher_of
-from tasc.web.server import WebServer
+from tasc.web.routes import WebServer
 
 TASKS, JOBS, SECONDS = 100_000, 1_000_000, 30
 REST_SECONDS = 1.5  # As in the page's script.

@@ -19,8 +19,6 @@ from tasc.engine.engine import Engine
 from tasc.errors import TaskEnded, TaskEvicted
 from tasc.subscriptions import Event
 
-# Answers that are slow to work out, such as a count of all tasks, shared among all tabs.
-
 T = TypeVar("T")
 
 MAX_ANSWERS = 32
@@ -28,6 +26,8 @@ WAIT_SECONDS = 0.15
 """For all the slow parts of one page together."""
 REST_FACTOR = 9
 """An answer is kept this many times as long as it took, so it costs a tenth of a core at most."""
+MAX_FOLLOWED, KEPT_MESSAGES = 20, 30
+IDLE_SECONDS = 15.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -58,6 +58,8 @@ class Answer:
 
 
 class Cache:
+    """Answers that are slow to work out, such as a count of all tasks."""
+
     def __init__(self) -> None:
         self._answers: dict[Hashable, Answer] = {}
         self._changed_at = -math.inf
@@ -104,21 +106,17 @@ class Reading:
         return value
 
 
-# The messages of the tasks whose pages are open. All tabs on one task share a subscription.
-
-MAX_FOLLOWED, KEPT_MESSAGES = 20, 30
-IDLE_SECONDS = 15.0
-
-
 class _Followed:
     def __init__(self, engine: Engine, path: str) -> None:
         self._path, self.subscription = queries.listen(engine, path, replay=True)
         self._rows: deque[Reply] = deque(maxlen=KEPT_MESSAGES)
-        self._numbers, self.read_at = itertools.count(), time.monotonic()
+        self._numbers = itertools.count()
+        self.read_at = time.monotonic()
         self.has_ended = False
 
     def read(self) -> list[Reply]:
-        self.read_at, events = time.monotonic(), deque[Event](maxlen=KEPT_MESSAGES)
+        self.read_at = time.monotonic()
+        events = deque[Event](maxlen=KEPT_MESSAGES)
         try:
             with contextlib.suppress(TimeoutError):
                 for _ in range(queries.TAIL_BUFFER):
@@ -131,6 +129,8 @@ class _Followed:
 
 
 class Following:
+    """The messages of the tasks whose pages are open. All tabs on one share a subscription."""
+
     def __init__(self) -> None:
         self._followed: dict[tuple[Engine, str], _Followed] = {}
         self._is_sweep_due = False
@@ -155,7 +155,8 @@ class Following:
 
     def _sweep_later(self) -> None:
         if self._followed and not self._is_sweep_due:
-            self._is_sweep_due, system = True, ActorSystem.default()
+            self._is_sweep_due = True
+            system = ActorSystem.default()
             system.timers.after(IDLE_SECONDS, system.workers.submit, self._sweep)
 
     def _sweep(self) -> None:

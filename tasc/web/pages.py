@@ -1,9 +1,13 @@
-"""What each page shows, as the values of its template."""
+"""What each page of the dashboard shows, what its buttons do, and how it is drawn.
+
+A page is a function in `PAGES`. It returns the values for the template of the same name.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import json
+import math
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -17,19 +21,10 @@ from markupsafe import Markup
 
 from supervisors.lowlevel import printable, safe_repr, summary
 from tasc import options
-from tasc.admin import job_commands, queries, words
+from tasc.admin import job_commands, queries, sources, words
 from tasc.admin.commands import AdminRequest, perform
-from tasc.admin.sources import (
-    Source,
-    above_tasks,
-    find_live,
-    find_stored,
-    now_of,
-    path_below_root,
-    source_for,
-    store_of,
-)
-from tasc.admin.words import Reply, counted, read_schedule, value_fields
+from tasc.admin.sources import Source, source_for, store_of
+from tasc.admin.words import Reply
 from tasc.durable.rows import read_job_id
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
 from tasc.errors import (
@@ -40,15 +35,355 @@ from tasc.errors import (
     UnknownTask,
     suggest,
 )
-from tasc.options import format_duration
 from tasc.schedules import SCHEDULE_KEYS
 from tasc.tasks.views import STATUSES, TROUBLES
 from tasc.web.live import Following, Reading
 
-# Where the bars of a chart and the boxes of a group's graph go.
+T = TypeVar("T")
 
+ROWS_IN_A_PAGE, SHOWN_RUNS, SHOWN_TROUBLED, SHOWN_FAILURES = 50, 20, 8, 5
 BARS, BAR_HEIGHT = 60, 60
 BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
+MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+_TONES = {
+    "bad": "evicted stuck unreadable failing crashed timed_out lost error undo_failed init_failed",
+    "warn": "overdue restarting paused retrying undoing skipped lagged dormant",
+    "good": "ok success running doing",
+    "undone": "undone",
+}
+_TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses.split()}
+_ON_A_TASK = ("pause", "resume", "trigger", "stop", "rerun", "reschedule")
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """What a page is given: the source, the query of its address, and what the tabs share."""
+
+    source: Source
+    query: Mapping[str, str]
+    slow: Reading
+    following: Following
+
+    def census(self) -> queries.Census | None:
+        return self.slow.get("census", lambda: queries.take_census(self.source))
+
+    def pools(self) -> list[Reply] | None:
+        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
+
+    def required(self, name: str) -> str:
+        if not (value := self.query.get(name)):
+            raise InvalidSetting(name, ..., "it is missing from the address; follow a link to here")
+        return value
+
+
+def overview(visit: Visit) -> dict[str, Any]:
+    """A store that fails is one of its problems, and leaves the other parts standing."""
+    source, store_errors = visit.source, list[str]()
+
+    def part(read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except StoreError as error:
+            store_errors.append(str(error))
+            return None
+
+    def slow(key: str, read: Callable[[], T]) -> T | None:
+        return part(lambda: visit.slow.get(key, read))
+
+    problems = slow("problems", lambda: list(_problems(source))) or []
+    if (stored := store_of(source)) is not None:
+        of_jobs = slow("jobs", lambda: list(job_commands.problems(stored.jobs)))
+        problems = problems + (of_jobs or [])
+    pool_rows = part(visit.pools)
+    charts = slow("charts", lambda: draw_charts(queries.activity(source), sources.now_of(source)))
+    failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
+    census = part(visit.census)
+    values: dict[str, Any] = {"census": census}
+    if census is not None:
+        troubled = [each for each in census.entries[:SHOWN_TROUBLED] if each.trouble]
+        values["troubled"] = slow("troubled", lambda: queries.rows_of(source, troubled))
+        values["nodes"] = slow("nodes", lambda: queries.node_rows(source, census))
+    failing_store = list(queries.store_problems(source)) if isinstance(source, Engine) else []
+    return values | {
+        "problems": [*(failing_store or store_errors[:1]), *problems],
+        "pools": pool_rows,
+        "charts": charts,
+        "failures": failures and failures["runs"][::-1],
+    }
+
+
+def _problems(source: Source) -> Iterator[str]:
+    if not isinstance(source, Engine):
+        if not source.tasks.nodes():
+            yield "no node is up, so nothing runs; start one with `tasc run`"
+        return
+    yield from queries.stalls(source)
+    for each in sources.above_tasks(source):
+        if each.eviction is not None:
+            yield f"{each.path} is evicted: {summary(each.eviction)}"
+
+
+def tree(visit: Visit) -> dict[str, Any]:
+    path = visit.query.get("path", "")
+    stored = store_of(visit.source)
+    name, id_text = words.split_path(path)
+    is_a_stored_scheduler = name and not id_text and stored and name in stored.tasks.schedulers()
+    source = source_for(visit.source, path) if is_a_stored_scheduler else visit.source
+
+    def read() -> dict[str, Any]:
+        root = ask(source, "tree", quoted(path))["tree"]
+        if not isinstance(source, Engine):
+            return {"root": _with_paths(root, "", ()), "is_live": False}
+        root = _with_paths(root, sources.find_live(source, path).path, source.schedulers)
+        return {"root": root, "is_live": True, **ask(source, "crashes", quoted(path))}
+
+    return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
+
+
+def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
+    """Each node with the path by which a command finds it."""
+    children = []
+    for child in node["children"]:
+        if child["kind"] == "scheduler":
+            own = child["name"]
+        elif node["kind"] != "scheduler" and path in ("", words.ROOT):
+            own = sources.path_below_root(child["name"], schedulers)
+        elif node["kind"] == "scheduler" or child["kind"] == "pool":
+            own = f"{path}/{child['name']}"
+        else:
+            own = f"{path}/{words.spell_child(child['name'])}"
+        children.append(_with_paths(child, own, schedulers))
+    return node | {"path": path, "children": children, "scheduler": words.split_path(path)[0]}
+
+
+def tasks(visit: Visit) -> dict[str, Any]:
+    scheduler, status, text = (visit.query.get(key, "") for key in ("scheduler", "status", "q"))
+    if status:
+        options.read_one("status", status, options.choice(*dict.fromkeys(TROUBLES + STATUSES)))
+    page = _whole_number("page", visit.query.get("page") or "1")
+    filters = {"scheduler": scheduler, "status": status, "q": text}
+    census = visit.census()
+    if census is None:
+        return {"filters": filters, "census": None}
+    if scheduler and scheduler not in census.schedulers:
+        remedy = suggest(scheduler, census.schedulers, "schedulers")
+        raise UnknownScheduler(f"there is no scheduler {safe_repr(scheduler)}; {remedy}")
+    found = census.matching(scheduler, status, text.strip())
+    last_page = math.ceil(len(found) / ROWS_IN_A_PAGE) or 1
+    page = min(page, last_page)
+    start = (page - 1) * ROWS_IN_A_PAGE
+    return {
+        "filters": filters,
+        "census": census,
+        "rows": queries.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
+        "total": len(found),
+        "page": page,
+        "last_page": last_page,
+    }
+
+
+def task(visit: Visit) -> dict[str, Any]:
+    path = visit.required("path")
+    source = source_for(visit.source, path)
+    runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
+    try:
+        facts = inspect_exactly(source, path, must_be_task=True)
+    except TascError as error:
+        runs = [run for run in runs if run["path"] == path]
+        if isinstance(error, StoreError) or not runs:
+            raise
+        return {"path": path, "task": None, "runs": runs}  # It has ended, and left its history.
+    values = {"path": facts["path"], "task": facts, "runs": runs}
+    values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
+    if facts["status"] not in ("evicted", "unreadable"):
+        values["schedule"] = queries.preview_schedule(source, facts)
+        if "preview" in visit.query:
+            try:
+                changes = words.read_schedule(schedule_in(visit.query))
+                values["preview"] = queries.preview_schedule(source, facts, changes)
+            except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
+                values["preview"] = {"error": str(error)}
+    return values
+
+
+def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
+    if isinstance(source, Engine):
+        return visit.following.messages(source, path)
+    seq, message = source.tasks.last_message(sources.find_stored(source, path).key)
+    row = {"event": "emitted", "n": seq, "seq": seq}
+    return [row | words.value_fields("message", message)] if seq else []
+
+
+def jobs(visit: Visit) -> dict[str, Any]:
+    source = visit.source
+    pool, status_text, before = (
+        visit.query.get(key) or None for key in ("pool", "status", "before")
+    )
+    status = job_commands.read_status("status", status_text) if status_text else None
+    if pool is not None:
+        job_commands.check_pool(source, pool)
+    is_stored_id = before is not None and read_job_id(before) is not None
+    lists: list[tuple[str, Reply | None]] = []
+    may_retry = False
+    if not is_stored_id:
+        start = _whole_number("before", before) if before else math.inf
+        read = functools.partial(
+            job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
+        )
+        lists.append(("In memory", visit.slow.get((pool, status, start), read)))
+    if (stored := store_of(source)) is not None and (is_stored_id or not before):
+        found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before)
+        lists.append(("In the store", found))
+        may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
+    return {
+        "filters": {"pool": pool or "", "status": status or ""},
+        "pools": visit.pools(),
+        "lists": [(title, found) for title, found in lists if found and found["jobs"]],
+        "statuses": job_commands.STATUSES,
+        "may_retry": may_retry,
+        "may_cancel": status in job_commands.TO_CANCEL,
+    }
+
+
+def job(visit: Visit) -> dict[str, Any]:
+    found = ask(visit.source, "job", visit.required("id"))
+    is_retried_alone = isinstance(found["id"], str) and not found.get("group")
+    return {
+        "job": found,
+        "graph": draw_graph(found["members"], found["edges"]) if "members" in found else None,
+        "may_retry": is_retried_alone and found["status"] in job_commands.TO_RETRY,
+        "may_cancel": found["status"] in job_commands.TO_CANCEL,
+    }
+
+
+def _whole_number(name: str, text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (number := int(text[:30])) > 0:
+            return number
+    raise InvalidSetting(name, text, "use a whole number from 1 up")
+
+
+PAGES: dict[str, Callable[[Visit], dict[str, Any]]] = {
+    "overview": overview,
+    "tree": tree,
+    "tasks": tasks,
+    "task": task,
+    "jobs": jobs,
+    "job": job,
+}
+
+
+# Pages and buttons use the commands of the REPL
+
+
+def ask(source: Source, command: str, argument: str = "") -> Reply:
+    reply = perform(source, AdminRequest(command, argument))
+    assert isinstance(reply, dict)
+    return reply
+
+
+def quoted(path: str) -> str:
+    return path and shlex.quote(path)
+
+
+def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
+    """The REPL forgives a near miss. Here that would turn a stale button on something else."""
+    found = ask(source, "inspect", quoted(path))
+    if found["path"] != path or (must_be_task and "schedule" not in found):
+        raise UnknownTask(f"{safe_repr(path)} is no task, or has ended")
+    return found
+
+
+class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    command: Literal[
+        "pause", "resume", "trigger", "stop", "rerun", "reschedule",
+        "kill", "restart", "cancel", "retry", "cancel-all", "retry-all",
+    ]  # fmt: skip
+    target: str
+    """A path, a job's id, or for those on all jobs a pool if any."""
+    fields: dict[str, str] = {}
+
+
+def act(source: Source, action: Action) -> str:
+    """Returns what it did, in words."""
+    command, arguments = action.command, [quoted(action.target)]
+    if command == "rerun":
+        arguments.append(action.fields.get("due", ""))
+    elif command == "reschedule":
+        schedule = schedule_in(action.fields)
+        words.read_schedule(schedule)  # So that an error names its field.
+        arguments.append(json.dumps(schedule))
+    elif command.endswith("-all"):
+        arguments.insert(0, quoted(action.fields.get("status", "")))
+    if command in _ON_A_TASK:
+        source = source_for(source, action.target)
+    if command in ("pause", "resume") and action.fields.get("of") == "pool":
+        job_commands.check_pool(source, action.target.removeprefix("pools/"))
+    elif command in (*_ON_A_TASK, "kill", "restart"):
+        inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
+    return str(ask(source, command, " ".join(arguments))["done"])
+
+
+def schedule_in(fields: Mapping[str, str]) -> dict[str, str | None]:
+    """The form has the task's whole own schedule, so an empty field takes that part away."""
+    return {key: fields.get(key, "").strip() or None for key in SCHEDULE_KEYS}
+
+
+# Templates and static files. Whatever a template is given stays text.
+
+
+def render(name: str, root: str, values: dict[str, Any]) -> str:
+    """`root` is the path under which the app is mounted."""
+
+    def url(page: str = "", /, **query: object) -> str:
+        given = {key: value for key, value in query.items() if value}
+        text = urlencode(given, safe="/", errors="backslashreplace")
+        return f"{root}/{page}?{text}".removesuffix("?")
+
+    return _environment().get_template(f"{name}.html").render(values, url=url, view=name)
+
+
+def compile_templates() -> None:
+    """Else each of the first requests would do it, all at once."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
+@functools.cache
+def static_file(name: str) -> bytes:
+    return (resources.files(__package__) / "static" / name).read_bytes()
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    environment.globals.update(counted=words.counted, BARS=BARS, BAR_HEIGHT=BAR_HEIGHT)
+    environment.globals.update(BOX_WIDTH=BOX_WIDTH, BOX_HEIGHT=BOX_HEIGHT)
+    environment.filters.update(
+        tone=lambda status: _TONE_OF.get(status, "plain"),
+        number="{:,}".format,
+        seconds=duration,
+        last_line=lambda text: text.rstrip().rpartition("\n")[2][:400],
+    )
+    return environment
+
+
+def _as_text(value: object) -> object:
+    """Escaping leaves in what reorders the text around it, and what UTF-8 cannot hold."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return "" if value is None else value
+
+
+# Where the bars of a chart and the boxes of a group's graph go
 
 
 class Bar(NamedTuple):
@@ -104,7 +439,12 @@ def _backlog(samples: Sequence[Sample]) -> float:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.1f}ms" if seconds < 1 else format_duration(round(seconds, 1))
+    return f"{seconds * 1000:.1f}ms" if seconds < 1 else options.format_duration(round(seconds, 1))
+
+
+class _Place(NamedTuple):
+    x: int
+    y: int
 
 
 class Graph(NamedTuple):
@@ -117,11 +457,11 @@ class Graph(NamedTuple):
 
 def draw_graph(members: Sequence[Reply], edges: Sequence[Sequence[str]]) -> Graph:
     """Each member stands to the right of all that it waits for, which were queued before it."""
-    rows, places = Counter[int](), dict[str, tuple[int, int]]()
+    rows, places = Counter[int](), dict[str, _Place]()
     for member in members:
-        before = (places[a][0] for a, b in edges if b == member["id"] and a in places)
+        before = (places[a].x for a, b in edges if b == member["id"] and a in places)
         x = max(before, default=-COLUMN) + COLUMN
-        places[member["id"]] = x, rows[x] * ROW
+        places[member["id"]] = _Place(x, rows[x] * ROW)
         rows[x] += 1
     return Graph(
         max(rows, default=0) + BOX_WIDTH,
@@ -131,352 +471,12 @@ def draw_graph(members: Sequence[Reply], edges: Sequence[Sequence[str]]) -> Grap
     )
 
 
-def _arrow(start: tuple[int, int], end: tuple[int, int]) -> str:
-    x, y, to_y = start[0] + BOX_WIDTH, start[1] + BOX_HEIGHT // 2, end[1] + BOX_HEIGHT // 2
-    if end[0] - start[0] > COLUMN:  # It passes below the boxes in between.
-        below, gap = start[1] + (BOX_HEIGHT + ROW) // 2, COLUMN - BOX_WIDTH
-        bend = end[0] - gap // 2
+def _arrow(start: _Place, end: _Place) -> str:
+    x, y, to_y = start.x + BOX_WIDTH, start.y + BOX_HEIGHT // 2, end.y + BOX_HEIGHT // 2
+    if end.x - start.x > COLUMN:  # It passes below the boxes in between.
+        below, gap = start.y + (BOX_HEIGHT + ROW) // 2, COLUMN - BOX_WIDTH
+        bend = end.x - gap // 2
         down = f"M{x} {y}C{x + gap // 2} {y} {x + gap // 4} {below} {x + gap} {below}"
-        return f"{down}H{end[0] - gap}C{bend} {below} {bend} {to_y} {end[0] - 3} {to_y}"
-    bend = (x + end[0]) // 2
-    return f"M{x} {y}C{bend} {y} {bend} {to_y} {end[0] - 3} {to_y}"
-
-
-# Templates and static files. Whatever a template is given stays text.
-
-MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
-
-_TONES = {
-    "bad": "evicted stuck unreadable failing crashed timed_out lost error undo_failed init_failed",
-    "warn": "overdue restarting paused retrying undoing skipped lagged dormant",
-    "good": "ok success running doing",
-    "undone": "undone",
-}
-_TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses.split()}
-
-
-def render(name: str, root: str, values: dict[str, Any]) -> str:
-    """`root` is the path under which the app is mounted."""
-
-    def url(page: str = "", /, **query: object) -> str:
-        given = {key: value for key, value in query.items() if value}
-        text = urlencode(given, safe="/", errors="backslashreplace")
-        return f"{root}/{page}?{text}".removesuffix("?")
-
-    return _environment().get_template(f"{name}.html").render(values, url=url, view=name)
-
-
-def compile_templates() -> None:
-    """Else each of the first requests would do it, all at once."""
-    for name in _environment().list_templates():
-        _environment().get_template(name)
-
-
-@functools.cache
-def static_file(name: str) -> bytes:
-    return (resources.files(__package__) / "static" / name).read_bytes()
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        auto_reload=False,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=_as_text,
-    )
-    environment.globals.update(counted=counted, BARS=BARS, BAR_HEIGHT=BAR_HEIGHT)
-    environment.globals.update(BOX_WIDTH=BOX_WIDTH, BOX_HEIGHT=BOX_HEIGHT)
-    environment.filters.update(
-        tone=lambda status: _TONE_OF.get(status, "plain"),
-        number="{:,}".format,
-        seconds=duration,
-        last_line=lambda text: text.rstrip().rpartition("\n")[2][:400],
-    )
-    return environment
-
-
-def _as_text(value: object) -> object:
-    """Escaping leaves in what reorders the text around it, and what UTF-8 cannot hold."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return printable(value)
-    return "" if value is None else value
-
-
-# What a button asks for, as a command of the REPL's.
-
-_ON_A_TASK = ("pause", "resume", "trigger", "stop", "rerun", "reschedule")
-
-
-class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    command: Literal[
-        "pause", "resume", "trigger", "stop", "rerun", "reschedule",
-        "kill", "restart", "cancel", "retry", "cancel-all", "retry-all",
-    ]  # fmt: skip
-    target: str
-    """A path, a job's id, or for those on all jobs a pool if any."""
-    fields: dict[str, str] = {}
-
-
-def ask(source: Source, command: str, argument: str = "") -> Reply:
-    reply = perform(source, AdminRequest(command, argument))
-    assert isinstance(reply, dict)
-    return reply
-
-
-def quoted(path: str) -> str:
-    return path and shlex.quote(path)
-
-
-def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
-    """The REPL forgives a near miss. Here that would turn a stale button on something else."""
-    found = ask(source, "inspect", quoted(path))
-    if found["path"] != path or (must_be_task and "schedule" not in found):
-        raise UnknownTask(f"{safe_repr(path)} is no task, or has ended")
-    return found
-
-
-def schedule_in(fields: Mapping[str, str]) -> dict[str, str | None]:
-    """The form has the task's whole own schedule, so an empty field takes that part away."""
-    return {key: fields.get(key, "").strip() or None for key in SCHEDULE_KEYS}
-
-
-def act(source: Source, action: Action) -> str:
-    """Returns what it did, in words."""
-    command, words = action.command, [quoted(action.target)]
-    if command == "rerun":
-        words.append(action.fields.get("due", ""))
-    elif command == "reschedule":
-        read_schedule(schedule := schedule_in(action.fields))  # So that an error names its field.
-        words.append(json.dumps(schedule))
-    elif command.endswith("-all"):
-        words.insert(0, quoted(action.fields.get("status", "")))
-    if command in _ON_A_TASK:
-        source = source_for(source, action.target)
-    if command in ("pause", "resume") and action.fields.get("of") == "pool":
-        job_commands.check_pool(source, action.target.removeprefix("pools/"))
-    elif command in (*_ON_A_TASK, "kill", "restart"):
-        inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
-    return str(ask(source, command, " ".join(words))["done"])
-
-
-# What each page shows, as the values of its template.
-
-T = TypeVar("T")
-
-ROWS_IN_A_PAGE, SHOWN_RUNS, SHOWN_TROUBLED, SHOWN_FAILURES = 50, 20, 8, 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Visit:
-    source: Source
-    query: Mapping[str, str]
-    slow: Reading
-    following: Following
-
-    def census(self) -> queries.Census | None:
-        return self.slow.get("census", lambda: queries.take_census(self.source))
-
-    def pools(self) -> list[Reply] | None:
-        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
-
-    def required(self, name: str) -> str:
-        if not (value := self.query.get(name)):
-            raise InvalidSetting(name, ..., "it is missing from the address; follow a link to here")
-        return value
-
-
-def overview(visit: Visit) -> dict[str, Any]:
-    """A store that fails is one of its problems, and leaves the other parts standing."""
-    source, store_errors = visit.source, list[str]()
-
-    def part(read: Callable[[], T]) -> T | None:
-        try:
-            return read()
-        except StoreError as error:
-            store_errors.append(str(error))
-            return None
-
-    def slow(key: str, read: Callable[[], T]) -> T | None:
-        return part(lambda: visit.slow.get(key, read))
-
-    problems = slow("problems", lambda: list(_problems(source))) or []
-    if (stored := store_of(source)) is not None:
-        problems = problems + (slow("jobs", lambda: list(job_commands.problems(stored.jobs))) or [])
-    pool_rows = part(visit.pools)
-    charts = slow("charts", lambda: draw_charts(queries.activity(source), now_of(source)))
-    failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
-    values: dict[str, Any] = {"census": (counted := part(visit.census))}
-    if counted is not None:
-        troubled = [each for each in counted.entries[:SHOWN_TROUBLED] if each.trouble]
-        values["troubled"] = slow("troubled", lambda: queries.rows_of(source, troubled))
-        values["nodes"] = slow("nodes", lambda: queries.node_rows(source, counted))
-    failing_store = list(queries.store_problems(source)) if isinstance(source, Engine) else []
-    return values | {
-        "problems": [*(failing_store or store_errors[:1]), *problems],
-        "pools": pool_rows,
-        "charts": charts,
-        "failures": failures and failures["runs"][::-1],
-    }
-
-
-def _problems(source: Source) -> Iterator[str]:
-    if not isinstance(source, Engine):
-        if not source.tasks.nodes():
-            yield "no node is up, so nothing runs; start one with `tasc run`"
-        return
-    yield from queries.stalls(source)
-    for each in above_tasks(source):
-        if each.eviction is not None:
-            yield f"{each.path} is evicted: {summary(each.eviction)}"
-
-
-def tree(visit: Visit) -> dict[str, Any]:
-    path = visit.query.get("path", "")
-    stored = store_of(visit.source)
-    name, id_text = words.split_path(path)
-    is_a_stored_scheduler = name and not id_text and stored and name in stored.tasks.schedulers()
-    source = source_for(visit.source, path) if is_a_stored_scheduler else visit.source
-
-    def read() -> dict[str, Any]:
-        root = ask(source, "tree", quoted(path))["tree"]
-        if not isinstance(source, Engine):
-            return {"root": _with_paths(root, "", ()), "is_live": False}
-        root = _with_paths(root, find_live(source, path).path, source.schedulers)
-        return {"root": root, "is_live": True, **ask(source, "crashes", quoted(path))}
-
-    return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
-
-
-def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
-    """Each node with the path by which a command finds it."""
-    children = []
-    for child in node["children"]:
-        if child["kind"] == "scheduler":
-            own = child["name"]
-        elif node["kind"] != "scheduler" and path in ("", words.ROOT):
-            own = path_below_root(child["name"], schedulers)
-        elif node["kind"] == "scheduler" or child["kind"] == "pool":
-            own = f"{path}/{child['name']}"
-        else:
-            own = f"{path}/{words.spell_child(child['name'])}"
-        children.append(_with_paths(child, own, schedulers))
-    return node | {"path": path, "children": children, "scheduler": words.split_path(path)[0]}
-
-
-def tasks(visit: Visit) -> dict[str, Any]:
-    scheduler, status, text = (visit.query.get(key, "") for key in ("scheduler", "status", "q"))
-    if status:
-        options.read_one("status", status, options.choice(*dict.fromkeys(TROUBLES + STATUSES)))
-    page = _whole_number("page", visit.query.get("page") or "1")
-    filters = {"scheduler": scheduler, "status": status, "q": text}
-    if (counted := visit.census()) is None:
-        return {"filters": filters, "census": None}
-    if scheduler and scheduler not in counted.schedulers:
-        remedy = suggest(scheduler, counted.schedulers, "schedulers")
-        raise UnknownScheduler(f"there is no scheduler {safe_repr(scheduler)}; {remedy}")
-    found = counted.matching(scheduler, status, text.strip())
-    last_page = max(-(-len(found) // ROWS_IN_A_PAGE), 1)
-    start = (min(page, last_page) - 1) * ROWS_IN_A_PAGE
-    return {
-        "filters": filters,
-        "census": counted,
-        "rows": queries.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
-        "total": len(found),
-        "page": min(page, last_page),
-        "last_page": last_page,
-    }
-
-
-def task(visit: Visit) -> dict[str, Any]:
-    path = visit.required("path")
-    source = source_for(visit.source, path)
-    runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
-    try:
-        facts = inspect_exactly(source, path, must_be_task=True)
-    except TascError as error:
-        runs = [run for run in runs if run["path"] == path]
-        if isinstance(error, StoreError) or not runs:
-            raise
-        return {"path": path, "task": None, "runs": runs}  # It has ended, and left its history.
-    values = {"path": facts["path"], "task": facts, "runs": runs}
-    values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
-    if facts["status"] not in ("evicted", "unreadable"):
-        values["schedule"] = queries.preview_schedule(source, facts)
-        if "preview" in visit.query:
-            try:
-                changes = words.read_schedule(schedule_in(visit.query))
-                values["preview"] = queries.preview_schedule(source, facts, changes)
-            except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
-                values["preview"] = {"error": str(error)}
-    return values
-
-
-def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
-    if isinstance(source, Engine):
-        return visit.following.messages(source, path)
-    seq, message = source.tasks.last_message(find_stored(source, path).key)
-    row = {"event": "emitted", "n": seq, "seq": seq}
-    return [row | value_fields("message", message)] if seq else []
-
-
-def jobs(visit: Visit) -> dict[str, Any]:
-    source, pool, before = visit.source, visit.query.get("pool") or None, visit.query.get("before")
-    status = (
-        job_commands.read_status("status", text) if (text := visit.query.get("status")) else None
-    )
-    if pool is not None:
-        job_commands.check_pool(source, pool)
-    is_stored_id = before is not None and read_job_id(before) is not None
-    lists: list[tuple[str, Reply | None]] = []
-    may_retry = False
-    if not is_stored_id:
-        start = _whole_number("before", before) if before else float("inf")
-        read = functools.partial(
-            job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
-        )
-        lists.append(("In memory", visit.slow.get((pool, status, start), read)))
-    if (stored := store_of(source)) is not None and (is_stored_id or not before):
-        found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before or None)
-        lists.append(("In the store", found))
-        may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
-    return {
-        "filters": {"pool": pool or "", "status": status or ""},
-        "pools": visit.pools(),
-        "lists": [(title, found) for title, found in lists if found and found["jobs"]],
-        "statuses": job_commands.STATUSES,
-        "may_retry": may_retry,
-        "may_cancel": status in job_commands.TO_CANCEL,
-    }
-
-
-def job(visit: Visit) -> dict[str, Any]:
-    found = ask(visit.source, "job", visit.required("id"))
-    is_durable, is_group = isinstance(found["id"], str), "members" in found
-    return {
-        "job": found,
-        "graph": draw_graph(found["members"], found["edges"]) if is_group else None,
-        "may_retry": is_durable
-        and found["status"] in job_commands.TO_RETRY
-        and not found.get("group"),
-        "may_cancel": found["status"] in job_commands.TO_CANCEL,
-    }
-
-
-def _whole_number(name: str, text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if (number := int(text[:30])) > 0:
-            return number
-    raise InvalidSetting(name, text, "use a whole number from 1 up")
-
-
-PAGES: dict[str, Callable[[Visit], dict[str, Any]]] = {
-    "overview": overview,
-    "tree": tree,
-    "tasks": tasks,
-    "task": task,
-    "jobs": jobs,
-    "job": job,
-}
+        return f"{down}H{end.x - gap}C{bend} {below} {bend} {to_y} {end.x - 3} {to_y}"
+    bend = (x + end.x) // 2
+    return f"M{x} {y}C{bend} {y} {bend} {to_y} {end.x - 3} {to_y}"

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import os
 import socket
+import sys
 import uuid
 from urllib.parse import quote, urlsplit
 
@@ -234,3 +235,9 @@ def test_the_example_has_something_to_look_at(tmp_path):
         site.shows("/", "the warehouse did not answer")
         site.shows("/tasks", "Asia/Tokyo")
         site.shows("/jobs", "(group)")
+
+
+def test_a_mounted_dashboard_needs_no_uvicorn():
+    program = "import sys; sys.modules['uvicorn'] = None; import tasc.web as web, tasc\n"
+    program += "web.app(tasc.Runtime(), authorize=lambda _: 'read')"
+    assert run(sys.executable, "-c", program).returncode == 0
