@@ -1,11 +1,13 @@
-"""A node's figures for Prometheus, and the port that serves them."""
+"""A node's figures for Prometheus, and the port that serves them.
+
+They are labelled by scheduler or pool, and never by task.
+"""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
 from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described, printable
@@ -18,10 +20,8 @@ from tasc.options import Address
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.views import Metrics, measure, status_of
 
-# The metrics of an engine. They are labelled by scheduler or pool, and never by task.
-
 try:
-    from prometheus_client import core, registry
+    from prometheus_client import ProcessCollector, core, registry, start_http_server
     from prometheus_client.utils import floatToGoString
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -43,11 +43,6 @@ _COUNTERS = {
     "skipped": ("skipped_due_times", "Due times that misfire passed over."),
 }
 _ALWAYS_COUNTED = ("idle", "running", "paused", "evicted", "stuck", "unreadable")
-_OF_POOLS = {
-    "oldest_waiting_job_seconds": "For how long the oldest waiting job has waited.",
-    "pool_paused": "1 while the pool is paused.",
-    "pool_up": "0 if the pool's store cannot be read, and its other figures are missing.",
-}
 _HISTOGRAMS = {
     "lateness": ("lateness_seconds", "How long after its due time a run started."),
     "run_time": ("run_seconds", "How long a run took."),
@@ -69,47 +64,6 @@ class EngineCollector(registry.Collector):
         yield from _of_pools({} if engine is None else engine.pools.copy())
 
 
-def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
-    by_status = core.GaugeMetricFamily(
-        "tasc_tasks_by_status", "Tasks, as this node sees them.", labels=["scheduler", "status"]
-    )
-    last_success = core.GaugeMetricFamily(
-        "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
-    )
-    for scheduler in schedulers:
-        name, tasks = printable(scheduler.name), scheduler.table.listed()
-        counts = Counter(status_of(scheduler.env, task) for task in tasks)
-        for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
-            by_status.add_metric([name, status], counts[status])
-        if times := [each for task in tasks if (each := task.state.succeeded_at) is not None]:
-            last_success.add_metric([name], max(times))
-    yield from (by_status, last_success)
-
-
-def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
-    labels = ["pool", "status"]
-    unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
-    ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
-    oldest, paused, up = (
-        core.GaugeMetricFamily(f"tasc_{name}", meaning, labels=["pool"])
-        for name, meaning in _OF_POOLS.items()
-    )
-    for name, pool in pools.items():
-        label = printable(name)
-        try:
-            counts = pool.counts()
-        except StoreError:
-            up.add_metric([label], 0)
-            continue
-        up.add_metric([label], 1)
-        oldest.add_metric([label], counts.oldest_waiting or 0)
-        paused.add_metric([label], counts.is_paused)
-        for status, count in counts.by_status.items():
-            if status not in (QUEUED, PURGED):
-                (ended if status in ENDS else unfinished).add_metric([label, status.value], count)
-    yield from (unfinished, ended, oldest, paused, up)
-
-
 def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
     labels = ["scheduler"]
     for kind, fields in ((core.GaugeMetricFamily, _GAUGES), (core.CounterMetricFamily, _COUNTERS)):
@@ -127,12 +81,59 @@ def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
         yield histogram
 
 
-# The HTTP server of the setting `metrics`.
+def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
+    by_status = core.GaugeMetricFamily(
+        "tasc_tasks_by_status", "Tasks, as this node sees them.", labels=["scheduler", "status"]
+    )
+    last_success = core.GaugeMetricFamily(
+        "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
+    )
+    for scheduler in schedulers:
+        name, tasks = printable(scheduler.name), scheduler.table.listed()
+        counts = Counter(status_of(scheduler.env, task) for task in tasks)
+        for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
+            by_status.add_metric([name, status], counts[status])
+        times = [task.state.succeeded_at for task in tasks if task.state.succeeded_at is not None]
+        if times:
+            last_success.add_metric([name], max(times))
+    yield from (by_status, last_success)
+
+
+def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
+    labels = ["pool", "status"]
+    unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
+    ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
+    gauge = functools.partial(core.GaugeMetricFamily, labels=["pool"])
+    oldest = gauge(
+        "tasc_oldest_waiting_job_seconds", "For how long the oldest waiting job has waited."
+    )
+    paused = gauge("tasc_pool_paused", "1 while the pool is paused.")
+    up = gauge(
+        "tasc_pool_up", "0 if the pool's store cannot be read, and its other figures are missing."
+    )
+    for name, pool in pools.items():
+        label = printable(name)
+        try:
+            counts = pool.counts()
+        except StoreError:
+            up.add_metric([label], 0)
+            continue
+        up.add_metric([label], 1)
+        oldest.add_metric([label], counts.oldest_waiting or 0)
+        paused.add_metric([label], counts.is_paused)
+        for status, count in counts.by_status.items():
+            if status not in (QUEUED, PURGED):
+                family = ended if status in ENDS else unfinished
+                family.add_metric([label, status.value], count)
+    yield from (unfinished, ended, oldest, paused, up)
 
 
 class MetricsServer:
+    """The HTTP server of the setting `metrics`."""
+
     def __init__(self, engine: Engine, address: Address) -> None:
-        self.address, self._registry = address, CollectorRegistry()
+        self.address = address
+        self._registry = registry.CollectorRegistry()
         self._registry.register(EngineCollector(lambda: engine))
         ProcessCollector(registry=self._registry)
         self._server: Any = None

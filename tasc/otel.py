@@ -40,7 +40,8 @@ def instrument(tracer_provider: trace.TracerProvider | None = None) -> None:
 
 
 def _headers() -> dict[str, str]:
-    propagate.inject(headers := dict[str, str]())
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
     return headers
 
 
