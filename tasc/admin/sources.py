@@ -17,16 +17,7 @@ from typing import Any, Literal, NamedTuple
 from supervisors import Node
 from supervisors.lowlevel import Reason, children_of, one_line, safe_repr, snapshot_of, summary
 from tasc.admin import words
-from tasc.admin.words import (
-    ROOT,
-    Reply,
-    read_id,
-    spell,
-    spell_scheduler,
-    split_path,
-    task_path,
-    unquoted,
-)
+from tasc.admin.words import ROOT, Reply, read_id, spell, spell_scheduler, split_path, unquoted
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import JobRow, read_job_id
 from tasc.engine.engine import Engine
@@ -61,7 +52,7 @@ def store_of(source: Source) -> Stored | None:
 def source_for(source: Source, path: str) -> Source:
     """A node's store stands in for it where the node does not run the scheduler or pool."""
     if isinstance(source, Engine):
-        name = split_path(path)[0]
+        name, _ = split_path(path)
         if name in source.schedulers or path.removeprefix("pools/") in source.pools:
             return source
     return store_of(source) or source
@@ -140,15 +131,15 @@ class LiveTarget:
         assert self.scheduler is not None
         self.scheduler.reschedule(self.id, changes)
 
+    def below(self, task: Task) -> LiveTarget:
+        return LiveTarget(path_of(task), "task", None, self.ref, task.id, self.scheduler, task)
+
     # A stored target has none of the rest.
 
     @property
     def task_status(self) -> str:
         scheduler, task = self._scheduler_and_task()
         return status_of(scheduler.env, task)
-
-    def below(self, task: Task) -> LiveTarget:
-        return LiveTarget(path_of(task), "task", None, self.ref, task.id, self.scheduler, task)
 
     def contains(self, other: LiveTarget) -> bool:
         is_branch_of = (self.path, other.kind) in (("schedulers", "scheduler"), ("pools", "pool"))
@@ -212,7 +203,7 @@ class StoredTarget:
         self.stored.tasks.reschedule(self.key, changes)
 
     def below(self, id: Hashable, key: str) -> StoredTarget:
-        return StoredTarget(task_path(self.name, id), "task", self.stored, self.name, key)
+        return StoredTarget(words.task_path(self.name, id), "task", self.stored, self.name, key)
 
 
 Target = LiveTarget | StoredTarget
@@ -263,7 +254,7 @@ def find_with_history(source: Source, path: str) -> Target:
         id = read_id(id_text)
         if scheduler is None or not scheduler.history(id, 1, False):
             raise
-        return LiveTarget(task_path(name, id), "task", id=id, scheduler=scheduler)
+        return LiveTarget(words.task_path(name, id), "task", id=id, scheduler=scheduler)
 
 
 def wrong_target(command: str, target: Target) -> TascError:
@@ -317,12 +308,11 @@ def complete(source: Source, start: str) -> list[str]:
 
 
 def _paths_near(source: Source, start: str) -> Iterator[str]:
-    is_live = isinstance(source, Engine)
+    most_read = _MAX_COMPLETED_FROM if isinstance(source, Stored) else None
     for target in above_tasks(source) if isinstance(source, Engine) else all_schedulers(source):
         yield target.path
         if target.kind == "scheduler" and f"{start}/".startswith(f"{target.path}/"):
-            paths = (task.path for task in target.tasks())
-            yield from itertools.islice(paths, None if is_live else _MAX_COMPLETED_FROM)
+            yield from (task.path for task in itertools.islice(target.tasks(), most_read))
 
 
 # In a live tree: `counter`, `counter/a`, or any path that `tree` shows
@@ -349,7 +339,7 @@ def above_tasks(engine: Engine) -> Iterator[LiveTarget]:
 
 
 def path_of(task: Task) -> str:
-    return task_path(task.path[0], task.id)
+    return words.task_path(task.path[0], task.id)
 
 
 def path_below_root(name: str, schedulers: Container[str]) -> str:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import supervisors
 import tasc
 import tasc.web
+from tasc.admin.commands import COMPLETE
 from tasc.admin.words import read_id, split_path, task_path
 from tasc.client import stored_of
 from tasc.web.pages import Action, act, ask
@@ -83,6 +84,18 @@ def test_where_only_a_scheduler_can_be_meant_it_needs_no_brackets(source, name):
     stem = f"[{name.strip('[]')}]"
     assert row["path"].startswith(f"{stem}/")
     assert ask(source, "schedule", f"{name} new")["done"] == f"scheduled {stem}/new"
+
+
+@pytest.mark.parametrize("command", ["trigger", "stop", "runs"])
+def test_a_node_and_a_store_refuse_a_pool_in_the_same_words(source, command):
+    with pytest.raises(tasc.TascError, match=f"{command} is for a task .* pools/mail is neither"):
+        ask(source, command, "mail")
+
+
+def test_a_node_and_a_store_complete_and_report_the_same_paths(source):
+    offered = ask(source, COMPLETE, "pause feed/e")["paths"]
+    assert sorted(offered) == ["feed/eu", "feed/eu/b"]
+    assert ask(source, "trigger", "schedulers/feed/'eu'")["path"] == "feed/eu"
 
 
 def test_the_root_its_branches_and_a_subscriber_with_a_slash_are_reached(crowded):
