@@ -1,4 +1,4 @@
-"""The commands that answer and exit. Each says whether all went well."""
+"""The commands that answer and exit. Those that ask a node or a store say if all went well."""
 
 import functools
 import itertools
@@ -13,11 +13,11 @@ import typer
 
 from supervisors.lowlevel import one_line
 from tasc import options
-from tasc.admin import job_commands
-from tasc.admin.commands import AdminRequest, answer, replies_of
+from tasc.admin.commands import AdminRequest, Replies, answer, replies_of
+from tasc.admin.job_commands import read_status, stored_page
 from tasc.cli.serving import log_to_stderr, open_runtime, open_working_store
 from tasc.config.declarations import Config, DeclaredScheduler
-from tasc.console.control import Replies, Transport, over_socket
+from tasc.console.control import Transport, over_socket
 from tasc.console.render import Screen
 from tasc.engine.engine import NO_STORE_IN_WORDS
 from tasc.engine.stored import Stored
@@ -27,9 +27,10 @@ from tasc.runtime import launcher_of
 from tasc.schedules import CronTimes, read_line, read_own, read_zone
 from tasc.subscriptions import ALL
 
-# The commands that put a question to a node or a store. Each says whether all went well.
-
 HEALTH_TIMEOUT = 5.0
+NO_TASK = 'it has no task, so nothing will run; add tasks = [{ id = "a" }]'
+NOT_LISTED = "is no task of this file; check its spelling, or schedule it from code"
+_VARIABLE = re.compile(r"\$\{\w+[^}]{0,100}\}")
 
 
 def transport(control: Path | None, store: str | None = None, namespace: str = "") -> Transport:
@@ -62,11 +63,9 @@ def show_health(control: Path | None, as_json: bool) -> bool:
 def list_jobs(
     stored: Stored, pool: str | None, status: str | None, limit: int, before: str | None, json: bool
 ) -> bool:
-    chosen = (
-        None if status is None else job_commands.read_status("--status", status, list(JobStatus))
-    )
+    chosen = None if status is None else read_status("--status", status, list(JobStatus))
     pool = pool and options.read_one("--pool", pool, options.plain_name)
-    read = functools.partial(job_commands.stored_page, stored.jobs, pool, chosen, limit, before)
+    read = functools.partial(stored_page, stored.jobs, pool, chosen, limit, before)
     return show(lambda _: replies_of("jobs", read), "jobs", "", json)
 
 
@@ -75,18 +74,7 @@ def on_job(stored: Stored, action: str, id: str, as_json: bool) -> bool:
     return show(functools.partial(answer, stored), command, id, as_json)
 
 
-# What `tasc check` says of a config file, and `tasc next` of a cron line.
-
-NO_TASK = 'it has no task, so nothing will run; add tasks = [{ id = "a" }]'
-NOT_LISTED = "is no task of this file; check its spelling, or schedule it from code"
-
-
-_VARIABLE = re.compile(r"\$\{\w+[^}]{0,100}\}")
-
-
-def check(target: str) -> None:
-    log_to_stderr()
-    print("\n".join(describe(target, launcher_of(open_runtime(target)).check(), time.time())))
+# `tasc next`
 
 
 def print_next_times(cron: str, timezone: str, after: str | None, count: int) -> None:
@@ -105,33 +93,38 @@ def _read_time(text: str) -> datetime:
     return moment
 
 
-def describe(path: str, config: Config, now: float) -> Iterator[str]:
-    lines = [
-        f"{path} is valid."
-        + ("" if config.schedulers or config.pools else " It declares no scheduler.")
-    ]
-    lines += [f"store: {config.runtime.store or NO_STORE_IN_WORDS}"]
+# `tasc check`
+
+
+def check(target: str) -> None:
+    log_to_stderr()
+    config = launcher_of(open_runtime(target)).check()
+    for line in _describe(target, config, time.time()):
+        print(one_line(line, 1000))
+
+
+def _describe(path: str, config: Config, now: float) -> Iterator[str]:
+    remark = "" if config.schedulers or config.pools else " It declares no scheduler."
+    yield f"{path} is valid.{remark}"
+    yield f"store: {config.runtime.store or NO_STORE_IN_WORDS}"
     for scheduler in config.schedulers.values():
-        lines += ["", *_describe_scheduler(scheduler, now)]
+        yield from ("", *_describe_scheduler(scheduler, now))
     for subscriber in config.subscribers.values():
         child, sources = subscriber.child, config.sources_of(subscriber)
         paths = [name if id is ALL else f"{name}/{id}" for name, id in sources]
-        lines += ["", f"subscriber {child.id} ({child.actor_class.__name__})"]
-        lines += [f"  hears    {', '.join(paths)}"]
-        lines += [
-            f"  warning  {source} {NOT_LISTED}"
-            for source, (name, id) in zip(paths, sources, strict=True)
-            if id is not ALL and id not in config.schedulers[name].tasks
-        ]
-        lines += _variables_in([child.args, child.kwargs])
+        yield from ("", f"subscriber {child.id} ({child.actor_class.__name__})")
+        yield f"  hears    {', '.join(paths)}"
+        for name, id in sources:
+            if id is not ALL and id not in config.schedulers[name].tasks:
+                yield f"  warning  {name}/{id} {NOT_LISTED}"
+        yield from _variables_in([child.args, child.kwargs])
     for pool in (each.spec for each in config.pools.values()):
         workers = "processes" if pool.settings.isolation == "process" else "workers"
-        lines += ["", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}"]
+        yield from ("", f"pool {pool.name}", f"  size     {pool.settings.size} {workers}")
         if (handlers := pool.settings.handlers) is not None:
-            lines += [f"  durable  runs {', '.join(handlers.all_names()) or 'nothing'}"]
+            yield f"  durable  runs {', '.join(handlers.all_names()) or 'nothing'}"
         if pool.settings.rate is not None:
-            lines += [f"  rate     {pool.settings.rate}"]
-    return (one_line(line, 1000) for line in lines)
+            yield f"  rate     {pool.settings.rate}"
 
 
 def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[str]:

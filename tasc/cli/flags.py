@@ -1,4 +1,7 @@
-"""The commands and their flags. Each imports its own work, so that `--help` is quick."""
+"""The commands and their flags. Each imports its own work, so that `--help` is quick.
+
+One that the REPL has too only passes its words to `asking.show`, as `tree` does.
+"""
 
 import enum
 import itertools
@@ -88,9 +91,9 @@ def run(
 ) -> None:
     """Run a config file or a module's runtime. Messages go to stdout, and logs to stderr."""
     from tasc.cli import serving
-    from tasc.cli.serving import log_to_stderr
 
-    log_to_stderr(logs_as_json := log_format is Format.JSON, log_level.name)
+    logs_as_json = log_format is Format.JSON
+    serving.log_to_stderr(logs_as_json, log_level.name)
     how = serving.How(duration, json, repl, control, dashboard, logs_as_json)
     raise typer.Exit(serving.serve(config, how))
 
@@ -146,7 +149,7 @@ def runs(
     """List past runs, from a live runtime or from a store."""
     from tasc.cli import asking
 
-    argument = f"-n {limit} {'--failed ' * failed}{path}"
+    argument = f"-n {limit} --failed {path}" if failed else f"-n {limit} {path}"
     _exit(asking.show(asking.transport(control, store, namespace), "runs", argument, json))
 
 

@@ -1,4 +1,7 @@
-"""The control socket: where it is, the node that serves it, and the commands that ask it."""
+"""The control socket: the node that serves it, the client that asks it, and where it is.
+
+A connection carries one JSON request, and then its replies, one to a line.
+"""
 
 from __future__ import annotations
 
@@ -15,131 +18,31 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described, after_fork
-from tasc.admin.commands import AdminRequest, answer
+from tasc.admin.commands import AdminRequest, Replies, answer
 from tasc.engine.engine import Engine
 from tasc.errors import TascError
 from tasc.log import log
 
-# Where control sockets live, and how one is opened and found.
+Transport = Callable[[AdminRequest], Replies]
+"""A way to ask a runtime or a store, be it in this process or behind a socket."""
 
+SEND_TIMEOUT, REPLY_TIMEOUT = 10.0, 10.0
+MAX_CLIENTS = 64
 MAX_REQUEST_BYTES = 2**20
 END_OF_REPLIES = b"null\n"
 """Tells a command that has finished from a runtime that died in the middle of it."""
 
+_servers: weakref.WeakSet[Server] = weakref.WeakSet()
 _numbers = itertools.count(1)
 _project = ""
 """What the names of this process's default sockets end with, and of those that it looks for."""
-
-
-def keep_to_project(identity: str) -> None:
-    """From now on, another program's runtime is not taken for the only one."""
-    global _project
-    _project = f"-{zlib.crc32(identity.encode(errors='replace')):08x}"
-
-
-def require_unix_sockets() -> None:
-    if not hasattr(socket, "AF_UNIX"):
-        raise TascError(
-            "this platform has no Unix sockets; use `tasc run --repl`, which needs none"
-        )
-
-
-def new_default_path() -> Path:
-    folder = _default_folder()
-    folder.mkdir(mode=0o700, exist_ok=True)
-    _live_sockets(folder)
-    return folder / f"{os.getpid()}-{next(_numbers)}{_project}.sock"
-
-
-def find_the_only_one() -> Path:
-    folder = _default_folder()
-    live = _live_sockets(folder) if folder.exists() else []
-    found = [path for path in live if path.stem.endswith(_project)]
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        whose = "this project" if _project else "yours"
-        raise TascError(
-            f"no runtime of {whose} has a socket in {folder}; start one with `tasc run` or "
-            "Runtime(control=True), or pass --control PATH"
-        )
-    choices = "".join(f"\n  --control {path}" for path in found)
-    raise TascError(f"{len(found)} runtimes are running; choose one by its process id:{choices}")
-
-
-def listen_at(path: Path) -> socket.socket:
-    """Open a socket that only this user can reach, in place of one that a crash has left."""
-    require_unix_sockets()
-    if os.path.lexists(path):
-        if not stat.S_ISSOCK(path.lstat().st_mode):
-            raise TascError(f"{path} exists and is no socket; choose another control path")
-        if _is_served(path):
-            raise TascError(f"another runtime is using {path}; choose another control path")
-        path.unlink(missing_ok=True)
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        listener.bind(str(path))
-        path.chmod(0o600)  # Before `listen`, until which nobody can connect.
-        listener.listen(128)
-    except OSError as error:
-        listener.close()
-        remedy = "choose a path of under 100 bytes, in a folder that you can write to"
-        raise TascError(f"cannot open a control socket at {path} ({error}); {remedy}") from None
-    return listener
-
-
-def _default_folder() -> Path:
-    require_unix_sockets()
-    return Path(tempfile.gettempdir(), f"tasc-{os.getuid()}")
-
-
-def _live_sockets(folder: Path) -> list[Path]:
-    """Also removes those of processes that are gone."""
-    facts = folder.lstat()
-    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
-        raise TascError(f"{folder} is not a private folder of yours; remove it, or give a path")
-    live = []
-    for path in sorted(folder.glob("*-*.sock")):
-        if _is_served(path):
-            live.append(path)
-        elif _has_ended(path.name.partition("-")[0]):  # Else it may be about to listen.
-            path.unlink(missing_ok=True)
-    return live
-
-
-def _is_served(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
-        try:
-            probe.connect(str(path))
-        except OSError as error:
-            return not isinstance(error, ConnectionRefusedError | FileNotFoundError)
-    return True
-
-
-def _has_ended(pid: str) -> bool:
-    with contextlib.suppress(ValueError, PermissionError):
-        try:
-            os.kill(int(pid), 0)
-        except ProcessLookupError:
-            return True
-    return False
-
-
-# The control socket. A connection carries one JSON request, and its replies one to a line.
-
-SEND_TIMEOUT = 10.0
-MAX_CLIENTS = 64
-
-_servers: weakref.WeakSet[Server] = weakref.WeakSet()
 
 
 class Server:
@@ -189,7 +92,8 @@ class Server:
                     if selector.select(0.5):  # Not every platform wakes it at a hang-up.
                         self._admit(listener.accept()[0])
                 except (OSError, RuntimeError):  # Hung up, or out of descriptors or threads.
-                    time.sleep(0.05 * (self._listener is listener))
+                    if self._listener is listener:
+                        time.sleep(0.05)
 
     def _admit(self, client: socket.socket) -> None:
         clients = self._clients.copy()
@@ -264,18 +168,9 @@ def _close_in_forked_child() -> None:
 after_fork(_close_in_forked_child)
 
 
-# Asking a runtime, be it in this process or behind a control socket.
-
-REPLY_TIMEOUT = 10.0
-
-Replies = Generator[dict[str, Any] | None, None, None]
-"""`None` is a sign of life from a command that is still at work."""
-Transport = Callable[[AdminRequest], Replies]
-
-
 def over_socket(path: Path | None, patience: float = REPLY_TIMEOUT) -> Transport:
     """Ask the runtime at `path`, or else the user's only one."""
-    require_unix_sockets()
+    _require_unix_sockets()
     address = path or find_the_only_one()
 
     def ask(request: AdminRequest) -> Replies:
@@ -305,3 +200,101 @@ def over_socket(path: Path | None, patience: float = REPLY_TIMEOUT) -> Transport
         raise TascError(f"the runtime at {address} hung up; check that it is still running")
 
     return ask
+
+
+# Where sockets live, and how one is opened and found
+
+
+def keep_to_project(identity: str) -> None:
+    """From now on, another program's runtime is not taken for the only one."""
+    global _project
+    _project = f"-{zlib.crc32(identity.encode(errors='replace')):08x}"
+
+
+def _require_unix_sockets() -> None:
+    if not hasattr(socket, "AF_UNIX"):
+        raise TascError(
+            "this platform has no Unix sockets; use `tasc run --repl`, which needs none"
+        )
+
+
+def new_default_path() -> Path:
+    folder = _default_folder()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    _live_sockets(folder)  # It checks the folder, and clears it.
+    return folder / f"{os.getpid()}-{next(_numbers)}{_project}.sock"
+
+
+def find_the_only_one() -> Path:
+    folder = _default_folder()
+    live = _live_sockets(folder) if folder.exists() else []
+    found = [path for path in live if path.stem.endswith(_project)]
+    if len(found) == 1:
+        return found[0]
+    if not found:
+        whose = "this project" if _project else "yours"
+        raise TascError(
+            f"no runtime of {whose} has a socket in {folder}; start one with `tasc run` or "
+            "Runtime(control=True), or pass --control PATH"
+        )
+    choices = "".join(f"\n  --control {path}" for path in found)
+    raise TascError(f"{len(found)} runtimes are running; choose one by its process id:{choices}")
+
+
+def listen_at(path: Path) -> socket.socket:
+    """Open a socket that only this user can reach, in place of one that a crash has left."""
+    _require_unix_sockets()
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise TascError(f"{path} exists and is no socket; choose another control path")
+        if _is_served(path):
+            raise TascError(f"another runtime is using {path}; choose another control path")
+        path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(str(path))
+        path.chmod(0o600)  # Before `listen`, until which nobody can connect.
+        listener.listen(128)
+    except OSError as error:
+        listener.close()
+        remedy = "choose a path of under 100 bytes, in a folder that you can write to"
+        raise TascError(f"cannot open a control socket at {path} ({error}); {remedy}") from None
+    return listener
+
+
+def _default_folder() -> Path:
+    _require_unix_sockets()
+    return Path(tempfile.gettempdir(), f"tasc-{os.getuid()}")
+
+
+def _live_sockets(folder: Path) -> list[Path]:
+    """Also removes those of processes that are gone."""
+    facts = folder.lstat()
+    if not stat.S_ISDIR(facts.st_mode) or facts.st_uid != os.getuid() or facts.st_mode & 0o077:
+        raise TascError(f"{folder} is not a private folder of yours; remove it, or give a path")
+    live = []
+    for path in sorted(folder.glob("*-*.sock")):
+        if _is_served(path):
+            live.append(path)
+        elif _has_ended(path.name.partition("-")[0]):  # Else it may be about to listen.
+            path.unlink(missing_ok=True)
+    return live
+
+
+def _is_served(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return not isinstance(error, ConnectionRefusedError | FileNotFoundError)
+    return True
+
+
+def _has_ended(pid: str) -> bool:
+    with contextlib.suppress(ValueError, PermissionError):
+        try:
+            os.kill(int(pid), 0)
+        except ProcessLookupError:
+            return True
+    return False

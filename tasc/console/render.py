@@ -1,4 +1,7 @@
-"""Replies as lines for people. All is built from `Text`, so markup and escapes do nothing."""
+"""Replies as lines for people. All is built from `Text`, so markup and escapes do nothing.
+
+A command is drawn by its function in `_TABLES` or `_PROSE`, and else as a list of its fields.
+"""
 
 import contextlib
 import json
@@ -19,8 +22,7 @@ from tasc.console.control import Transport
 from tasc.errors import TascError
 from tasc.options import format_duration
 
-# Replies as lines for people. All is built from `Text`, so markup and escapes do nothing.
-
+REFRESH_SECONDS = 1.0
 _STATUS_STYLES = {
     status: style
     for style, statuses in {
@@ -31,27 +33,103 @@ _STATUS_STYLES = {
     }.items()
     for status in statuses.split()
 }
-_UUID_WIDTH = 36
+_UUID_WIDTH, _TIME_WIDTH = 36, 25
 _ALWAYS_INSPECTED = ("next_due", "last_error", "mailbox", "subscribers", "runs", "shared")
+
+
+class Screen:
+    """Asks, and shows the replies on stdout, to people or as JSON."""
+
+    def __init__(self, ask: Transport, as_json: bool, file: TextIO | None = None) -> None:
+        self.ask = ask
+        self._as_json = as_json
+        self._console = Console(file=file, soft_wrap=True)
+
+    def perform(
+        self, request: AdminRequest, should_leave: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """Ask, and show each reply. Says whether all went well."""
+        try:
+            with contextlib.closing(self.ask(request)) as replies:
+                return self._show_each(replies, should_leave)
+        except TascError as error:
+            self.show({"ok": False, "command": request.command, "error": str(error)})
+            return False
+
+    def _show_each(self, replies: Iterable[Reply | None], should_leave: Callable[[], bool]) -> bool:
+        went_well = True
+        for reply in replies:
+            if reply is not None:
+                went_well &= reply["ok"]
+                self.show(reply)
+            if should_leave():
+                break
+        return went_well
+
+    def show(self, reply: Reply) -> None:
+        # One write each, or under `tasc run --repl` a task's message could land inside a reply.
+        if self._as_json:
+            self._console.file.write(f"{json.dumps(reply)}\n")
+        elif not reply["ok"] and "error" in reply:
+            sys.stderr.write(printable(f"error: {reply['error']}\n"))
+        else:
+            self._console.print(Text("\n").join(draw(reply, self._width)))
+
+    def watch(self, request: AdminRequest) -> bool:
+        """Show the reply afresh each second, until it fails or Ctrl-C is pressed."""
+        try:
+            if self._console.is_terminal and not self._as_json:
+                self.show(self._redraw_until_it_fails(request))
+            else:
+                self._repeat_until_it_fails(request)
+        except KeyboardInterrupt:
+            return True
+        return False
+
+    def _repeat_until_it_fails(self, request: AdminRequest) -> None:
+        while self.perform(request):
+            time.sleep(REFRESH_SECONDS)
+            if not self._as_json:
+                self._console.line()
+
+    def _redraw_until_it_fails(self, request: AdminRequest) -> Reply:
+        with Live(console=self._console, screen=True, auto_refresh=False) as live:
+            while True:
+                [reply] = filter(None, self.ask(request))
+                if not reply["ok"]:
+                    return reply
+                lines, room = list(draw(reply, self._width)), self._console.height - 1
+                if len(lines) > room + 1:
+                    remedy = "`tasc tree PATH --watch` draws one part"
+                    lines[room:] = [Text(f"… {len(lines) - room:,} more lines; {remedy}", "dim")]
+                live.update(Group(*lines), refresh=True)
+                time.sleep(REFRESH_SECONDS)
+
+    @property
+    def _width(self) -> int | None:
+        """A pipe gets whole lines, unless `COLUMNS` says otherwise."""
+        is_limited = self._console.is_terminal or "COLUMNS" in os.environ
+        return self._console.width if is_limited else None
 
 
 def draw(reply: Reply, width: int | None) -> Iterable[Text]:
     """`width` is the room that tables and trees have, if it is limited."""
+    command = reply["command"]
     if "done" in reply:
         return [_text(reply["done"])]
-    if reply["command"] == "tree":
-        return _fitted(_tree(reply["tree"], width), width)
-    if reply["command"] == "runs":
+    if command == "runs":  # Its table is cut to fit, and its tracebacks are not.
         return _runs(reply, width)
-    if reply["command"] in _TABLES:
-        return _fitted(_TABLES[reply["command"]](reply, width), width)
-    return _PROSE[reply["command"]](reply)
+    if command in _TABLES:
+        return _fitted(_TABLES[command](reply, width), width)
+    return _PROSE.get(command, _facts)(reply)
 
 
 def _text(value: object, style: str = "") -> Text:
-    is_count = isinstance(value, int) and not isinstance(value, bool)
-    text = "-" if value is None else f"{value:,}" if is_count else str(value)
-    return Text(one_line(text, 5000), style)
+    if isinstance(value, Text):
+        return value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return Text(f"{value:,}", style)
+    return Text("-" if value is None else one_line(str(value), 5000), style)
 
 
 def _status(status: str) -> Text:
@@ -71,7 +149,10 @@ def _fitted(lines: Iterable[Text], width: int | None) -> Iterator[Text]:
 
 
 def _columns(rows: Sequence[Sequence[Text]], width: int | None, least: int = 10) -> Iterator[Text]:
-    """Aligned rows. In little room no column but the last takes over two fifths of it."""
+    """Aligned rows. In little room no column but the last takes over two fifths of it.
+
+    Rich's `Table` has no room for a line between two rows, such as an error, and is much slower.
+    """
     widest = 60 if width is None else max(width * 2 // 5, least)
     sizes = [
         min(max(cell.cell_len for cell in column), widest) for column in zip(*rows, strict=True)
@@ -83,24 +164,23 @@ def _columns(rows: Sequence[Sequence[Text]], width: int | None, least: int = 10)
         yield Text("  ").join(row)
 
 
-def _table(
-    headings: str, rows: list[list[Any]], width: int | None, least: int = 10
-) -> Iterator[Text]:
-    cells = [[each if isinstance(each, Text) else _text(each) for each in row] for row in rows]
-    header = [Text(name, "bold") for name in headings.split(",")]
-    return _columns([header, *cells] if cells else [], width, least)
+def _table(rows: list[dict[str, Any]], width: int | None, least: int = 10) -> Iterator[Text]:
+    """Each row has its cells under their headings."""
+    header = [[Text(heading, "bold") for heading in row] for row in rows[:1]]
+    return _columns(header + [[*map(_text, row.values())] for row in rows], width, least)
 
 
 # The tree
 
 
-def _tree(root: Reply, width: int | None) -> Iterator[Text]:
-    entries = list(_branches(root, "", ""))
+def _tree(reply: Reply, width: int | None) -> Iterator[Text]:
+    entries = list(_branches(reply["tree"], "", ""))
     aligned = _columns([entry for entry in entries if isinstance(entry, list)], width)
     return (next(aligned) if isinstance(entry, list) else entry for entry in entries)
 
 
 def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]:
+    """Rows to align, with whole lines between. `first` starts its own, and `rest` those below."""
     facts = [
         _text(f"{key} {node[key]:,}", "yellow") for key in ("restarts", "mailbox") if node[key]
     ]
@@ -114,9 +194,8 @@ def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]
     if total > len(children):
         yield Text.assemble(trunk, f"{total:,} in all: ", _counts(node["counts"]))
     for index, child in enumerate(children, 1):
-        branch, below = (
-            ("└─ ", "   ") if index == total or total < index == len(children) else ("├─ ", "│  ")
-        )
+        is_last = index == len(children) and index >= total
+        branch, below = ("└─ ", "   ") if is_last else ("├─ ", "│  ")
         yield from _branches(child, rest + branch, rest + below)
     if total > len(children):
         yield Text(f"{rest}└─ … {total - len(children):,} more", "dim")
@@ -128,19 +207,26 @@ def _branches(node: Reply, first: str, rest: str) -> Iterator[list[Text] | Text]
 def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
     tasks = reply["tasks"]
     facts = ("owner", "next_due") if reply.get("is_stored") else ("runs", "crashes", "next_due")
-    rows = [[t["path"], _status(t["status"]), *(t[each] for each in facts)] for t in tasks]
-    table = _table(",".join(["task", "status", *facts]).replace("_", " "), rows, width)
-    yield from _with_errors(table, [task["last_error"] for task in tasks])
-    yield _total(reply["counts"], len(rows), "task")
+    rows = [
+        {"task": task["path"], "status": _status(task["status"])}
+        | {fact.replace("_", " "): task[fact] for fact in facts}
+        for task in tasks
+    ]
+    yield from _with_errors(_table(rows, width), [task["last_error"] for task in tasks])
+    total = sum(reply["counts"].values())
+    part = f"{len(rows):,} of " if len(rows) < total else ""
+    start = Text(f"{part}{counted(total, 'task')}: ")
+    yield start + _counts(reply["counts"]) if total else Text("no tasks")
 
 
 def _runs(reply: Reply, width: int | None) -> Iterator[Text]:
     runs = reply["runs"]
     rows = [
-        [r["path"], r["due"], _status(r["outcome"]), r["attempt"], _took(r["seconds"]), r["node"]]
-        for r in runs
+        {"task": run["path"], "due": run["due"], "outcome": _status(run["outcome"])}
+        | {"try": run["attempt"], "took": _took(run["seconds"]), "node": run["node"]}
+        for run in runs
     ]
-    table = _fitted(_table("task,due,outcome,try,took,node", rows, width, least=25), width)
+    table = _fitted(_table(rows, width, least=_TIME_WIDTH), width)
     for line, error in zip(table, [None, *(run["error"] for run in runs)], strict=False):
         yield line
         if error and reply["failed"]:
@@ -169,9 +255,17 @@ def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
 
 
 def _job_table(jobs: list[Reply], width: int | None) -> Iterator[Text]:
-    rows = [[str(j["id"]), j["pool"], j["name"], _status(j["status"]), j["attempts"]] for j in jobs]
-    table = _table("job,pool,function,status,tries", rows, width, least=_UUID_WIDTH)
+    table = _table([_job_cells(**job) for job in jobs], width, least=_UUID_WIDTH)
     return _with_errors(table, [job["error"] for job in jobs])
+
+
+def _job_cells(
+    id: object, pool: str, name: str, status: str, attempts: int, **rest: object
+) -> dict[str, Any]:
+    """A field that is added to `JobSummary` becomes a column, under its own name."""
+    cells = {"job": str(id), "pool": pool, "function": name, "status": _status(status)}
+    more = {key.replace("_", " "): rest[key] for key in rest if key not in ("at", "error")}
+    return {**cells, "tries": attempts, **more}
 
 
 def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Text]:
@@ -182,45 +276,37 @@ def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Te
             yield _text(f"  {error}", "red")
 
 
-def _total(counts: dict[str, int], shown: int, noun: str) -> Text:
-    total = sum(counts.values())
-    part = "" if shown >= total else f"{shown:,} of "
-    start = Text(f"{part}{counted(total, noun)}: ")
-    return start + _counts(counts) if counts else Text(f"no {noun}s")
-
-
 def _metrics(reply: Reply, width: int | None) -> Iterator[Text]:
-    # A column for each scheduler, since there are more figures than would fit across.
+    """A column for each scheduler, since there are more figures than would fit across."""
     room = 4 if width is None else max((width - 20) // 16, 1)
     for start in range(0, len(reply["metrics"]), room):
         if start:
             yield Text()
-        group = reply["metrics"][start : start + room]
-        rows = [[Text(""), *(_text(each["scheduler"], "bold") for each in group)]]
-        for key in list(group[0])[1:]:
-            values = [each[key] for each in group]
-            if isinstance(values[0], dict):
-                for part in values[0]:
-                    rows += [[_text(f"{key} {part}"), *(_text(_time(v[part])) for v in values)]]
-            else:
-                rows += [[_text(key), *map(_text, values)]]
+        columns = [dict(_figures(each)) for each in reply["metrics"][start : start + room]]
+        rows = [[Text(label), *(column[label] for column in columns)] for label in columns[0]]
         yield from _columns(rows, width)
     if not reply["metrics"]:
         yield Text("no schedulers")
 
 
-def _time(seconds: float) -> str:
-    return format_duration(round(seconds, 5))
+def _figures(metrics: Reply) -> Iterator[tuple[str, Text]]:
+    for key, value in metrics.items():
+        if key == "scheduler":
+            yield "", _text(value, "bold")
+        elif isinstance(value, dict):
+            for part, seconds in value.items():
+                yield f"{key} {part}", Text(format_duration(round(seconds, 5)))
+        else:
+            yield key, _text(value)
 
 
 def _nodes(reply: Reply, width: int | None) -> Iterator[Text]:
     rows = [
-        [each["name"], each["owns"], each["stands_by"], "this node" if each["is_this"] else ""]
-        for each in reply["nodes"]
+        {"node": node["name"], "owns": node["owns"], "stands by for": node["stands_by"]}
+        | {"": "this node" if node["is_this"] else ""}
+        for node in reply["nodes"]
     ]
-    return (
-        _table("node,owns,stands by for,", rows, width) if rows else iter([Text("no node is up")])
-    )
+    yield from _table(rows, width) if rows else [Text("no node is up")]
 
 
 def _help(reply: Reply, width: int | None) -> Iterator[Text]:
@@ -230,6 +316,7 @@ def _help(reply: Reply, width: int | None) -> Iterator[Text]:
 
 
 _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
+    "tree": _tree,
     "tasks": _tasks,
     "jobs": _jobs,
     "metrics": _metrics,
@@ -241,7 +328,7 @@ _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
 # What must not be cut short
 
 
-def _inspect(reply: Reply) -> Iterator[Text]:
+def _facts(reply: Reply) -> Iterator[Text]:
     facts = {key: value for key, value in reply.items() if key not in ("ok", "command", "state")}
     facts |= facts.pop("settings", {})
     if isinstance(facts.get("interval"), int):  # A task's own, in milliseconds.
@@ -255,7 +342,7 @@ def _inspect(reply: Reply) -> Iterator[Text]:
 def _job(reply: Reply) -> Iterator[Text]:
     apart = {"at", "args", "kwargs", "result", "history", "traceback"}
     apart |= {"members", "edges", "size", "undos"}
-    yield from _inspect({key: value for key, value in reply.items() if key not in apart})
+    yield from _facts({key: value for key, value in reply.items() if key not in apart})
     for index, (status, at) in enumerate(reply.get("history", ())):
         label = "" if index else "history"
         yield Text.assemble((f"{label:<17}", "bold"), (f"{at}  ", "dim"), _status(status))
@@ -270,7 +357,7 @@ def _fact(key: str, value: Any) -> Text:
         return _counts(value)
     if isinstance(value, bool):
         return Text("yes" if value else "no")
-    return _text(", ".join(value) if isinstance(value, list) else value)
+    return _text(", ".join(map(str, value)) if isinstance(value, list) else value)
 
 
 def _indented(text: str) -> Iterator[Text]:
@@ -281,8 +368,8 @@ def _crashes(reply: Reply) -> Iterator[Text]:
     if (older := reply["total"] - len(reply["crashes"])) > 0:
         yield Text(f"… {older:,} older", "dim")
     for crash in reply["crashes"]:
-        repeats = [f"{crash['times']:,} times"] if crash["times"] > 1 else []
-        when = ", last at ".join(filter(None, [*repeats, crash["at"]]))
+        repeats = f"{crash['times']:,} times" if crash["times"] > 1 else ""
+        when = ", last at ".join(filter(None, [repeats, crash["at"]]))
         yield Text.assemble(_text(crash["path"], "bold red"), (when and f"  {when}", "dim"))
         yield from _indented(crash["traceback"] or crash["error"])
     if not reply["crashes"]:
@@ -319,88 +406,9 @@ def _health(reply: Reply) -> Iterator[Text]:
 
 
 _PROSE: dict[str, Callable[[Reply], Iterator[Text]]] = {
-    "inspect": _inspect,
     "job": _job,
     "crashes": _crashes,
     "stack": _stack,
     "tail": _tail,
     "health": _health,
 }
-
-
-# Showing replies on stdout, to people or to scripts.
-
-REFRESH_SECONDS = 1.0
-
-
-class Screen:
-    def __init__(self, ask: Transport, as_json: bool, file: TextIO | None = None) -> None:
-        self.ask = ask
-        self._as_json = as_json
-        self._console = Console(file=file, soft_wrap=True)
-
-    def perform(self, request: AdminRequest, should_leave: Callable[[], bool] = bool) -> bool:
-        """Ask, and show each reply. Says whether all went well."""
-        try:
-            with contextlib.closing(self.ask(request)) as replies:
-                return self._show_each(replies, should_leave)
-        except TascError as error:
-            self.show({"ok": False, "command": request.command, "error": str(error)})
-            return False
-
-    def _show_each(
-        self, replies: Iterable[dict[str, Any] | None], should_leave: Callable[[], bool]
-    ) -> bool:
-        went_well = True
-        for reply in replies:
-            if reply is not None:
-                went_well &= reply["ok"]
-                self.show(reply)
-            if should_leave():
-                break
-        return went_well
-
-    def show(self, reply: dict[str, Any]) -> None:
-        # One write each, or under `tasc run --repl` a task's message could land inside a reply.
-        if self._as_json:
-            self._console.file.write(f"{json.dumps(reply)}\n")
-        elif not reply["ok"] and "error" in reply:
-            sys.stderr.write(printable(f"error: {reply['error']}\n"))
-        else:
-            self._console.print(Text("\n").join(draw(reply, self._width)))
-
-    def watch(self, request: AdminRequest) -> bool:
-        """Show the reply afresh each second, until it fails or Ctrl-C is pressed."""
-        try:
-            if self._console.is_terminal and not self._as_json:
-                self.show(self._redraw_until_it_fails(request))
-            else:
-                self._repeat_until_it_fails(request)
-        except KeyboardInterrupt:
-            return True
-        return False
-
-    def _repeat_until_it_fails(self, request: AdminRequest) -> None:
-        while self.perform(request):
-            time.sleep(REFRESH_SECONDS)
-            if not self._as_json:
-                self._console.line()
-
-    def _redraw_until_it_fails(self, request: AdminRequest) -> dict[str, Any]:
-        with Live(console=self._console, screen=True, auto_refresh=False) as live:
-            while True:
-                [reply] = filter(None, self.ask(request))
-                if not reply["ok"]:
-                    return reply
-                lines, room = list(draw(reply, self._width)), self._console.height - 1
-                if len(lines) > room + 1:
-                    remedy = "`tasc tree PATH --watch` draws one part"
-                    lines[room:] = [Text(f"… {len(lines) - room:,} more lines; {remedy}", "dim")]
-                live.update(Group(*lines), refresh=True)
-                time.sleep(REFRESH_SECONDS)
-
-    @property
-    def _width(self) -> int | None:
-        """A pipe gets whole lines, unless `COLUMNS` says otherwise."""
-        is_limited = self._console.is_terminal or "COLUMNS" in os.environ
-        return self._console.width if is_limited else None

@@ -208,6 +208,20 @@ def test_jobs_lists_unfinished_and_recent_jobs(rt, operator):
     assert operator("jobs other")["jobs"] == []
 
 
+def test_a_further_field_of_a_job_is_a_further_column(rt, operator):
+    rt.start_pool("mail").queue(int, delay="1h")
+    reply = operator("jobs")
+    reply["jobs"][0]["queued_by"] = "[red]ops"
+    header, row, _ = (line.plain for line in draw(reply, 80))
+    assert header.endswith("tries  queued by")
+    assert row.endswith("0      [red]ops")
+
+
+def test_a_reply_with_no_drawing_of_its_own_is_shown_as_its_fields():
+    lines = draw({"ok": True, "command": "uptime", "up_since": "noon", "pids": [1, 2]}, 80)
+    assert [line.plain for line in lines] == ["up since         noon", "pids             1, 2"]
+
+
 def test_nodes_lists_this_one(operator):
     assert operator.sees("nodes")[1].split() == ["here", "1", "0", "this", "node"]
 

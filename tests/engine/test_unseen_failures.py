@@ -143,7 +143,7 @@ def test_no_event_is_lost_to_a_field_that_logging_reserves(caplog):
     assert (record.name_, record.thread_, record.count) == ("task_crashed", 7, 1)
 
 
-@pytest.mark.parametrize("set_up", ["", "from tasc.cli import logs; logs.send_to_stderr()"])
+@pytest.mark.parametrize("set_up", ["", "from tasc.cli import serving; serving.log_to_stderr()"])
 def test_the_name_of_a_log_field_stays_text(set_up):
     done = run_program(f"""
         import tasc
