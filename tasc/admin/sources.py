@@ -312,7 +312,8 @@ def _paths_near(source: Source, start: str) -> Iterator[str]:
     for target in above_tasks(source) if isinstance(source, Engine) else all_schedulers(source):
         yield target.path
         if target.kind == "scheduler" and f"{start}/".startswith(f"{target.path}/"):
-            yield from (task.path for task in itertools.islice(target.tasks(), most_read))
+            paths = (task.path for task in target.tasks())
+            yield from itertools.islice(paths, most_read)
 
 
 # In a live tree: `counter`, `counter/a`, or any path that `tree` shows
