@@ -1,8 +1,24 @@
-"""Surviving Ctrl-C and forks: locks that are never left held, and changes that are never split."""
+"""Surviving Ctrl-C and forks: changes that are never split, and locks that are never left held.
+
+Python runs signal handlers on the main thread alone: as a function starts, after a call, and as a
+loop jumps back. A public method protects its change once, in one of two ways. `run_shielded` makes
+it on another thread. `run_or_repair`, for methods that must be cheap, makes it in place and cleans
+up afterwards. Both rest on the queues of workers, mailboxes and executors, each of which wakes its
+reader even if it is interrupted.
+
+Code that the main thread runs in place keeps three rules:
+
+- Its locks are `guarded`, and whatever else it must give back it takes through a `Taker`.
+- It calls no log handler, since `logging` can leave its own locks held.
+- A loop inside a `with` or a `try` has no `while` condition, and no `if` that ends its body. Python
+  3.13 and 3.14 leave such a jump out of the exception table, so an interrupt there would skip the
+  clean-up. Giving the loop a function of its own does as well.
+"""
 
 import _thread
 import contextvars
 import itertools
+import operator
 import os
 import sys
 import threading
@@ -10,94 +26,36 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-# Locks that a `with` statement releases even if a signal handler raises as it takes them.
-#
-# Python's own are such locks, except on 3.14. That may run a handler after an `__enter__` that is
-# written in C and before the block that calls `__exit__`, so a Ctrl-C can leave a lock held for
-# ever.
-
-L = TypeVar("L")
-
-_NEEDS_GUARD = sys.version_info[:2] == (3, 14)
-
-
-def guarded(lock: L) -> L:
-    """For a `Lock` or an `RLock` that is taken by `with`, and not by an `ExitStack`."""
-    return cast(L, _Guarded(lock)) if _NEEDS_GUARD else lock
-
-
-class _Guarded:
-    """Its `__exit__` is the lock's own, since a handler may run as a Python function starts."""
-
-    __slots__ = ("__exit__", "_acquiring", "_lock")
-
-    def __init__(self, lock: Any) -> None:
-        self._lock, self.__exit__ = lock, lock.__exit__
-        self._acquiring = iter(lock.acquire, None)  # Endless, since it never returns `None`.
-
-    def __enter__(self) -> None:
-        for _ in self._acquiring:  # No handler runs after this step, as one would after a call.
-            return
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lock, name)
-
-
-# What must be put right when a process forks, since the child has only the forking thread.
-
-_CAN_FORK = hasattr(os, "register_at_fork")
-
-
-def after_fork(reset: Callable[[], object]) -> None:
-    """Have it called in each forked child."""
-    if _CAN_FORK:
-        os.register_at_fork(after_in_child=reset)
-
-
-def fork_safe_lock() -> threading.RLock:
-    """A lock that no other thread holds at a fork, where it would stay held for ever."""
-    lock = guarded(threading.RLock())
-    if _CAN_FORK:
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
-    return lock
-
-
-# Keeping an exception from a signal handler, such as Ctrl-C, from splitting a change.
-#
-# Python runs signal handlers on the main thread alone, at any call or loop. A public call protects
-# its change in one of two ways: `run_shielded` makes it on another thread, and `run_or_repair`, for
-# calls that must be cheap, makes it in place and cleans up afterwards. Both rest on the queues of
-# workers, mailboxes and executors, each of which wakes its reader even if it is interrupted.
-#
-# On 3.13 and 3.14, an exception at a loop's conditional jump back skips the `with` and `try` around
-# it in the same function, since the compiler leaves that jump out of the exception table. So where
-# the main thread may run such a loop, it has a function of its own, or no such jump: no `while`
-# condition, and no `if` that ends its body.
-
 T = TypeVar("T")
 
 FINISH_TIMEOUT = 1.0
 """How long an interrupt is held back for a change to finish. A slower one goes on by itself."""
 
+_NEEDS_GUARD = sys.version_info[:2] == (3, 14)
+_CAN_FORK = hasattr(os, "register_at_fork")
+
 shielded_packages = {"supervisors"}
 """The packages whose locks a shielded change may need."""
 
 
+def can_be_interrupted() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
 def run_shielded(change: Callable[..., T], *args: Any) -> T:
     """Return `change(*args)`. An interrupt reaches the caller, and the change is still made."""
-    if threading.get_ident() != threading.main_thread().ident or _is_nested():
+    if not can_be_interrupted() or _is_nested():
         return change(*args)
-    outcome: list[Any] = []
+    results: list[T] = []
+    errors: list[BaseException] = []
     ended = threading.Lock()
     ended.acquire()
 
     def run() -> None:
         try:
-            outcome.extend((change(*args), None))
+            results.append(change(*args))
         except BaseException as error:
-            outcome.extend((None, error))
+            errors.append(error)
         ended.release()
 
     try:
@@ -105,15 +63,14 @@ def run_shielded(change: Callable[..., T], *args: Any) -> T:
         _thread.start_new_thread(contextvars.copy_context().run, (run,))
         ended.acquire()
     except BaseException as error:
-        if _is_refusal(error):
+        if is_thread_refused(error):
             return change(*args)
-        if not outcome:
+        if not results and not errors:
             ended.acquire(timeout=FINISH_TIMEOUT)
         raise
-    if outcome[1] is not None:
-        raise outcome.pop()
-    result: T = outcome[0]
-    return result
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 def run_or_repair(repair: Callable[[], object], change: Callable[..., T], *args: Any) -> T:
@@ -125,7 +82,7 @@ def run_or_repair(repair: Callable[[], object], change: Callable[..., T], *args:
         raise
 
 
-def _is_refusal(error: BaseException) -> bool:
+def is_thread_refused(error: BaseException) -> bool:
     """Did Python refuse to start a thread, as at a process limit or while it exits?"""
     return isinstance(error, RuntimeError) and "new thread" in str(error)
 
@@ -140,3 +97,56 @@ def _is_nested() -> bool:
     inside = (module.partition(".")[0] in shielded_packages for module in modules)
     # Two stretches of our frames have foreign ones between them.
     return sum(is_inside for is_inside, _ in itertools.groupby(inside)) > 1
+
+
+class Taker:
+    """`x = Taker(take).taken` is `x = take()`, but no interrupt can lose what was taken.
+
+    A signal handler may run after a call and before its result is stored. None runs after an
+    attribute is read. `take` must be written in C, or one could still run inside it.
+    """
+
+    __slots__ = ("take",)
+    taken = property(operator.methodcaller("take"))
+
+    def __init__(self, take: Callable[[], object]) -> None:
+        self.take = take
+
+
+def guarded(lock: T) -> T:
+    """The `Lock` or `RLock`, such that `with` never leaves it held. An `ExitStack` still may.
+
+    Only Python 3.14 needs help: it may run a handler between a lock's `__enter__` and the block.
+    """
+    return cast(T, _Guarded(lock)) if _NEEDS_GUARD else lock
+
+
+class _Guarded(Taker):
+    """Its `__exit__` is the lock's own, since a handler may run as a Python function starts."""
+
+    __slots__ = ("__exit__", "_lock")
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self.take, self.__exit__ = lock, lock.acquire, lock.__exit__
+
+    def __enter__(self) -> object:
+        return self.taken
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lock, name)
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have it called in each forked child, which has only the thread that forked."""
+    if _CAN_FORK:
+        os.register_at_fork(after_in_child=reset)
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock that no other thread holds at a fork, where it would stay held for ever."""
+    lock = guarded(threading.RLock())
+    if _CAN_FORK:
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock

@@ -1,4 +1,4 @@
-"""Log events that follow the application's set-up.
+"""Log events that follow the application's set-up, and text that is safe to show.
 
 A log handler may block for any time, and events arise under locks and on the timer thread. So an
 event is queued, and a worker calls the handlers.
@@ -20,140 +20,14 @@ from typing import Any
 
 from supervisors.interrupts import guarded
 
-# Users' values and exceptions as text that is safe to show. Nothing here raises.
-
-_CONTROLS = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-)
-
-
-def printable(text: str) -> str:
-    """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def one_line(text: str, limit: int = 200) -> str:
-    """`text` as one printable line of at most about `limit` characters."""
-    short = text if len(text) <= limit else text[: limit - 1] + "…"
-    return printable(short).replace("\n", "\\n").replace("\t", "\\t")
-
-
-def safe_repr(value: object, limit: int = 200) -> str:
-    """A `repr` that is short and is one line."""
-    try:
-        text = repr(value)
-    except Exception as error:
-        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
-    return one_line(text, limit)
-
-
-def summary(reason: object) -> str:
-    """An exit reason in one line: `ValueError: bad price`, or `killed`."""
-    if not isinstance(reason, BaseException):
-        return one_line(str(reason))
-    try:
-        text = str(reason)
-    except Exception:
-        text = "<its str() raised>"
-    return one_line(f"{type(reason).__name__}: {text}" if text else type(reason).__name__, 400)
-
-
-def formattable(error: BaseException) -> BaseException:
-    """`error`, or a stand-in with its traceback if the `traceback` module would raise on it.
-
-    That happens with a `__getattr__` that raises `KeyError`, as many API clients' errors have.
-    """
-    try:
-        list(traceback.TracebackException.from_exception(error, limit=0).format())
-    except Exception:
-        return Exception(summary(error)).with_traceback(error.__traceback__)
-    return error
-
-
-def format_traceback(error: BaseException) -> str:
-    """The exception with its traceback, as Python prints it."""
-    return "".join(traceback.format_exception(formattable(error)))
-
-
-# What users' functions take.
-
-
-def signature_of(function: Callable[..., Any], follow_wrapped: bool = False) -> inspect.Signature:
-    """Its annotations may name what is defined later, or is imported only for a type checker."""
-    if sys.version_info >= (3, 14):  # It evaluates them here, and by default they must all exist.
-        from annotationlib import Format
-
-        return inspect.signature(
-            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
-        )
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
-
-
-# Log events that follow the application's set-up.
-
 MAX_QUEUED = 100_000
 """Beyond this many waiting events, new ones are only counted. Warnings get twice the room."""
 EXIT_TIMEOUT = 5.0
 
 _RESERVED_BY_LOGGING = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
-
-
-class LogQueue:
-    """The events of all loggers, which one worker at a time writes in order."""
-
-    def __init__(self) -> None:
-        self._submit: Callable[[Callable[[], object]], object] = lambda write: write()
-        self.reset()
-
-    def reset(self) -> None:
-        """Start empty. A forked child must not repeat its parent's events."""
-        self._writes: deque[Callable[[], object]] = deque()
-        self._dropped = 0
-        self._writing = guarded(threading.Lock())  # Two writers at once would reorder the events.
-
-    def write_through(self, submit: Callable[[Callable[[], object]], object]) -> None:
-        self._submit = submit
-
-    def put(self, write: Callable[[], object], level: int) -> None:
-        if len(self._writes) >= MAX_QUEUED * (1 if level < logging.WARNING else 2):
-            self._dropped += 1
-            return
-        self._writes.append(write)
-        if not self._writing.locked():
-            self._submit(self._write_all)
-
-    def flush(self, timeout: float = 0.5) -> None:
-        """Wait until the events so far are written, for at most `timeout` seconds."""
-        if self._writes:
-            written = threading.Lock()
-            written.acquire()
-            self.put(written.release, logging.CRITICAL)
-            written.acquire(timeout=timeout)
-
-    def flush_latest(self) -> None:
-        """Wait briefly for the event just queued. Older ones still waiting show a slow handler."""
-        if len(self._writes) == 1:
-            self.flush(0.05)
-
-    def flush_at_exit(self) -> None:
-        if self._writes and not self._writing.locked():
-            time.sleep(0.05)
-            if not self._writing.locked():  # No worker came: Python 3.12 starts none at exit.
-                self._write_all()
-        self.flush(EXIT_TIMEOUT)
-
-    def _write_all(self) -> None:
-        # Checked again after the release: `put` submits nothing while the lock is held.
-        while self._writes and self._writing.acquire(blocking=False):
-            try:
-                while self._writes:
-                    self._writes[0]()  # It stays queued until written, so that `flush` waits.
-                    self._writes.popleft()
-                if dropped := self._dropped:
-                    self._dropped -= dropped
-                    log.warning("log_events_suppressed", name="*", count=dropped)
-            finally:
-                self._writing.release()
+_CONTROLS = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
 
 
 class Log:
@@ -177,7 +51,10 @@ class Log:
 
     def wants(self, level: int) -> bool:
         """False if an event of this level would surely be thrown away."""
-        return self._logger.isEnabledFor(level) or _structlog_is_configured()
+        logger = self._logger
+        # Not `isEnabledFor`, which takes a lock that an interrupt could leave held.
+        is_enabled = level >= logger.getEffectiveLevel() and level > logger.manager.disable
+        return (is_enabled and not logger.disabled) or _structlog_is_configured()
 
     def emit(self, level: int, event: str, **fields: object) -> None:
         """Queue `event`. It never blocks, and runs no user code."""
@@ -232,6 +109,62 @@ class Log:
         self._logger.handle(record)
 
 
+class LogQueue:
+    """The events of all loggers, which one worker at a time writes in order."""
+
+    def __init__(self) -> None:
+        self.submit: Callable[[Callable[[], object]], object] = lambda write: write()
+        """Hands the writing to a worker, once there is an actor system."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Start empty. A forked child must not repeat its parent's events."""
+        self._writes: deque[Callable[[], object]] = deque()
+        self._dropped = 0
+        self._writing = guarded(threading.Lock())  # Two writers at once would reorder the events.
+
+    def put(self, write: Callable[[], object], level: int) -> None:
+        if len(self._writes) >= MAX_QUEUED * (1 if level < logging.WARNING else 2):
+            self._dropped += 1
+            return
+        self._writes.append(write)
+        if not self._writing.locked():
+            self.submit(self._write_all)
+
+    def flush(self, timeout: float = 0.5) -> None:
+        """Wait until the events so far are written, for at most `timeout` seconds."""
+        if self._writes:
+            written = threading.Lock()
+            written.acquire()
+            self.put(written.release, logging.CRITICAL)
+            written.acquire(timeout=timeout)
+
+    def flush_latest(self) -> None:
+        """Wait briefly for the event just queued. Older ones still waiting show a slow handler."""
+        if len(self._writes) == 1:
+            self.flush(0.05)
+
+    def flush_at_exit(self) -> None:
+        if self._writes and not self._writing.locked():
+            time.sleep(0.05)
+            if not self._writing.locked():  # No worker came: Python 3.12 starts none at exit.
+                self._write_all()
+        self.flush(EXIT_TIMEOUT)
+
+    def _write_all(self) -> None:
+        # Checked again after the release: `put` submits nothing while the lock is held.
+        while self._writes and self._writing.acquire(blocking=False):
+            try:
+                while self._writes:
+                    self._writes[0]()  # It stays queued until written, so that `flush` waits.
+                    self._writes.popleft()
+                if dropped := self._dropped:
+                    self._dropped -= dropped
+                    log.warning("log_events_suppressed", name="*", count=dropped)
+            finally:
+                self._writing.release()
+
+
 def report_broken_handler(event: str, error: BaseException) -> None:
     if logging.lastResort:
         text = printable(f"could not log {event}\n{format_traceback(error)}")
@@ -255,6 +188,71 @@ def render_for_logging(
         # Python's last-resort handler would pass the exception's text to the terminal raw.
         return (printable(f"{line}\n{format_traceback(exc_info)}").rstrip(),), {}
     return (line,), {"exc_info": exc_info}
+
+
+# Users' values and exceptions as text that is safe to show. None of these raises.
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would obey. Tabs and newlines stay."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    """`text` as one printable line of at most about `limit` characters."""
+    short = text if len(text) <= limit else text[: limit - 1] + "…"
+    return printable(short).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def safe_repr(value: object, limit: int = 200) -> str:
+    """A `repr` that is short and is one line."""
+    try:
+        text = repr(value)
+    except Exception as error:
+        text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
+    return one_line(text, limit)
+
+
+def summary(reason: object) -> str:
+    """An exit reason in one line: `ValueError: bad price`, or `killed`."""
+    if not isinstance(reason, BaseException):
+        return one_line(str(reason))
+    try:
+        text = str(reason)
+    except Exception:
+        text = "<its str() raised>"
+    return one_line(f"{type(reason).__name__}: {text}" if text else type(reason).__name__, 400)
+
+
+def formattable(error: BaseException) -> BaseException:
+    """`error`, or a stand-in with its traceback if the `traceback` module would raise on it.
+
+    That happens with a `__getattr__` that raises `KeyError`, as many API clients' errors have.
+    """
+    try:
+        list(traceback.TracebackException.from_exception(error, limit=0).format())
+    except Exception:
+        return Exception(summary(error)).with_traceback(error.__traceback__)
+    return error
+
+
+def format_traceback(error: BaseException) -> str:
+    """The exception with its traceback, as Python prints it."""
+    return "".join(traceback.format_exception(formattable(error)))
+
+
+# What users' functions take
+
+
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = False) -> inspect.Signature:
+    """Its annotations may name what is defined later, or is imported only for a type checker."""
+    if sys.version_info >= (3, 14):  # It evaluates them here, and by default they must all exist.
+        from annotationlib import Format
+
+        return inspect.signature(
+            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
+        )
+    return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
 log = Log("supervisors")

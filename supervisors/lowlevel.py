@@ -25,6 +25,7 @@ from supervisors.actors.lifetime import (
 )
 from supervisors.actors.loop import (
     NOT_UNDER_GEVENT,
+    Awaiter,
     EventLoop,
     cancel_soon,
     is_coroutine,
@@ -33,6 +34,7 @@ from supervisors.actors.loop import (
 from supervisors.actors.mailbox import Action
 from supervisors.actors.timers import Throttle, Timer, Timers
 from supervisors.interrupts import (
+    Taker,
     after_fork,
     fork_safe_lock,
     guarded,
@@ -69,12 +71,14 @@ from supervisors.supervision.supervisor import ChildExit
 __all__ = [
     "NOT_UNDER_GEVENT",
     "Action",
+    "Awaiter",
     "ChildExit",
     "Described",
     "EventLoop",
     "Lifetime",
     "Log",
     "Reason",
+    "Taker",
     "Throttle",
     "Timer",
     "Timers",
@@ -120,15 +124,17 @@ __all__ = [
 def excuse_next_crash(actor: Actor) -> None:
     """Keep the crash that `actor` is about to have from lengthening its streak."""
     if (record := record_of(cell_of(actor))) is not None:
-        record.excuse_next_crash()
+        record.excused = True
 
 
 def lasting(ref: pykka.ActorRef[Any]) -> tuple[pykka.ActorRef[Any], Lifetime]:
     """The ref that follows this actor across restarts, and the lifetime that ends when they do."""
-    if isinstance(ref := resolved(ref), ChildRef):
+    ref = resolved(ref)
+    if isinstance(ref, ChildRef):
         return ref, ref.actor_inbox
     lifetime = lifetime_of(ref)
-    if isinstance(lifetime, ActorCell) and (record := record_of(lifetime)) is not None:
+    record = record_of(lifetime) if isinstance(lifetime, ActorCell) else None
+    if record is not None:
         return child_ref(record), record
     return ref, lifetime
 
@@ -153,8 +159,10 @@ def children_of(ref: pykka.ActorRef[Any]) -> dict[Hashable, ChildRef]:
     """A supervisor's children, read without waiting for its turn. Other actors have none."""
     if isinstance(ref, ChildRef):
         records = ref.actor_inbox.children or {}
+    elif isinstance(ref, SupervisorRef):
+        records = records_under(ref.actor_inbox)
     else:
-        records = records_under(ref.actor_inbox) if isinstance(ref, SupervisorRef) else {}
+        return {}
     return {id: child_ref(record) for id, record in records.copy().items()}
 
 

@@ -1,4 +1,15 @@
-"""State machines, in the manner of OTP's `gen_statem`."""
+"""State machines, in the manner of OTP's `gen_statem`.
+
+`transition` decides what a state's result means, and touches no actor or clock. `StateMachine` is
+the actor that acts on it. A machine has a line of events to handle before its next message. After
+each event:
+
+1. If the state has changed, the postponed events go to the front of the line, oldest first, and
+   the state timeout is cancelled.
+2. Inserted events go before even those, in the order of their actions.
+
+A state timeout of 0 comes once the line is empty, and so before the next message.
+"""
 
 import dataclasses
 import inspect
@@ -12,16 +23,6 @@ from supervisors.actors.timers import Timer
 from supervisors.errors import InvalidSpec, SupervisorError
 from supervisors.log import safe_repr, signature_of
 from supervisors.supervision.refs import Described, Node
-
-# What a state machine does with a result. Nothing here touches an actor or a clock.
-#
-# A machine has a line of events to handle before its next message. After each event:
-#
-# 1. If the state has changed, the postponed events go to the front of the line, oldest first, and
-#    the state timeout is cancelled.
-# 2. Inserted events go before even those, in the order of their actions.
-#
-# A state timeout of 0 comes once the line is empty, and so before the next message.
 
 _FORMS = {
     "ok": '("ok", state, data[, actions])',
@@ -95,24 +96,31 @@ def transition(
         remedy = _nearest(state, {each: repr(each) for each in states})
         rule = "a state is a method (self, event, data) with a name that Actor does not have"
         raise _wrong(method, "the state", state, f"{remedy} ({rule})")
-    _, _, line, postponed, count, timeout = machine
-    if is_postponed := any(name == "postpone" for name, _ in read):
+    line, postponed = machine.line, machine.postponed
+    count, timeout = machine.postponed_count, machine.timeout
+    is_postponed = any(name == "postpone" for name, _ in read)
+    if is_postponed:
         assert event is not None
         postponed, count = (event, postponed), count + 1
     if state != machine.state:
         while postponed is not None:
-            line, postponed = (postponed[0], line), postponed[1]
+            newest, postponed = postponed
+            line = newest, line
         count, timeout = 0, None
-    for inserted in reversed([value for name, value in read if name == "next_event"]):
-        line = Event(inserted), line
-    timeout = [timeout, *(value for name, value in read if name == "state_timeout")][-1]
+    for name, value in reversed(read):
+        if name == "next_event":
+            line = Event(value), line
+    for name, value in read:
+        if name == "state_timeout":
+            timeout = value
     return Transition(Machine(state, data, line, postponed, count, timeout), replies, is_postponed)
 
 
 def next_event(machine: Machine) -> tuple[Machine, Event | None]:
     """The one to handle before any message, if there is one, and the machine without it."""
     if machine.line is not None:
-        return machine._replace(line=machine.line[1]), machine.line[0]
+        first, rest = machine.line
+        return machine._replace(line=rest), first
     if machine.timeout is not None and machine.timeout.seconds == 0:
         return machine._replace(timeout=None), Event(machine.timeout.content)
     return machine, None
@@ -145,9 +153,8 @@ def _read_action(method: str, action: object, known: Sequence[str]) -> tuple[str
             if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
                 raise _wrong(method, "the timeout", seconds, "use seconds, or None to cancel it")
             return "state_timeout", Timeout(seconds, content)
-    raise _wrong(
-        method, "the action", action, _nearest(name, {each: _ACTIONS[each] for each in known})
-    )
+    remedy = _nearest(name, {each: _ACTIONS[each] for each in known})
+    raise _wrong(method, "the action", action, remedy)
 
 
 def _nearest(word: object, forms: dict[str, str]) -> str:
@@ -160,9 +167,6 @@ def _nearest(word: object, forms: dict[str, str]) -> str:
 
 def _wrong(method: str, what: str, value: object, remedy: str) -> InvalidSpec:
     return InvalidSpec(f"{method}() returned {what} {safe_repr(value)}: {remedy}")
-
-
-# The actor that runs a state machine.
 
 
 class StateMachine(Actor, Described):
@@ -222,7 +226,7 @@ class StateMachine(Actor, Described):
 
     def describe(self, node: Node, limit: int | None) -> Node:
         state, postponed = self._machine.state, self._machine.postponed_count
-        detail = f"state {state}" + f", {postponed:,} postponed" * bool(postponed)
+        detail = f"state {state}, {postponed:,} postponed" if postponed else f"state {state}"
         return dataclasses.replace(node, detail=detail) if state else node
 
     def _run(self, work: Coroutine[Any, Any, None]) -> Coroutine[Any, Any, None] | None:
@@ -265,7 +269,8 @@ class StateMachine(Actor, Described):
 
     async def _take(self, event: Event) -> list[DeferredReply]:
         """Returns its caller, if that is owed the reply `None`."""
-        old, self._event, self._is_reply_deferred = self._machine.state, event, False
+        old = self._machine.state
+        self._event, self._is_reply_deferred = event, False
         try:
             step = await self._call(old, event, event.content, self._machine.data)
         finally:
@@ -285,12 +290,13 @@ class StateMachine(Actor, Described):
             self.exit(step.stop_reason)
 
     async def _call(self, method: str, event: Event | None, *args: Any) -> Transition:
-        if inspect.iscoroutine(result := getattr(self, method)(*args)):
+        result = getattr(self, method)(*args)
+        if inspect.iscoroutine(result):
             result = await result
         step = transition(self._machine, method, event, result, self._states)
         earlier, self._machine = self._machine.timeout, step.machine
-        if (timeout := step.machine.timeout) is not earlier:
-            self._set_timer(timeout)
+        if step.machine.timeout is not earlier:
+            self._set_timer(step.machine.timeout)
         return step
 
     def _set_timer(self, timeout: Timeout | None) -> None:

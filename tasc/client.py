@@ -122,8 +122,9 @@ class Client:
             options.read_one("status", status, _STATUSES)
         after = after.task_id if isinstance(after, TaskInfo) else after
         key = None if after is None else self._key(scheduler, after)
-        found = (task for _, task in self._stored.tasks.tasks(self._name_of(scheduler), key))
-        return list(itertools.islice((t for t in found if status in (None, t.status)), limit))
+        found = self._stored.tasks.tasks(self._name_of(scheduler), key)
+        wanted = (task for _, task in found if status in (None, task.status))
+        return list(itertools.islice(wanted, limit))
 
     def history(
         self,
@@ -175,6 +176,8 @@ def stored_of(client: Client) -> Stored:
 
 
 class RuntimeClient(Client):
+    """`rt.client`, which follows its runtime to the store of a test."""
+
     def __init__(
         self, stored: Callable[[], Stored], name_of: Callable[[object], str | None]
     ) -> None:

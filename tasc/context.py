@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tasc.errors import TascError
 from tasc.execution.call import Call, Sleep, running_call
-from tasc.execution.env import ExecutionEnv
 
 if TYPE_CHECKING:
     from tasc.runtime import Runtime
@@ -21,7 +20,7 @@ class Current:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._env: ExecutionEnv = call.executor.env
+        self._env = call.executor.env
 
     @property
     def cancelled(self) -> bool:

@@ -53,6 +53,8 @@ def _prepare_worker(named: StoreUrl | None, used: StoreUrl, is_under_test: bool)
 
 @dataclasses.dataclass(eq=False)
 class Launcher:
+    """A test or a web framework swaps it whole, to give the same runtime another life."""
+
     runtime: object
     declarations: Declarations
     settings: RuntimeSettings
@@ -86,21 +88,31 @@ class Launcher:
         """It exists before it starts, so that a `stop` during the start has something to stop."""
         with self._making:
             if self.engine is None:
-                settings, clock, prepare_worker = self.settings, self.clock, None
-                if settings.store is not None:
-                    store, clock = self._store_in_use()
-                    settings = dataclasses.replace(settings, store=store)
-                    if store.pinned() != self._named_store:
-                        facts = self._named_store, store.pinned(), self.is_under_test
-                        prepare_worker = functools.partial(_prepare_worker, *facts)
-                system = ActorSystem(clock)
-                if callers_loop is not None:
-                    system.loop.borrow(callers_loop)
-                node = settings.node or default_node_name()
-                hooks = settings.setup, settings.around, prepare_worker
-                env = ExecutionEnv(system, system.loop, node, self.runtime, *hooks)
-                self.engine = Engine(settings, env, self.ensure_stored, self.declarations)
+                self.engine = self._new_engine(callers_loop)
             return self.engine
+
+    def _new_engine(self, callers_loop: AbstractEventLoop | None) -> Engine:
+        settings, clock, prepare_worker = self.settings, self.clock, None
+        if settings.store is not None:
+            store, clock = self._store_in_use()
+            settings = dataclasses.replace(settings, store=store)
+            named = self.declarations.named_store and self.declarations.named_store.pinned()
+            used = store.pinned()
+            if used != named:
+                prepare_worker = functools.partial(_prepare_worker, named, used, self.is_under_test)
+        system = ActorSystem(clock)
+        if callers_loop is not None:
+            system.loop.borrow(callers_loop)
+        env = ExecutionEnv(
+            system,
+            system.loop,
+            node=settings.node or default_node_name(),
+            runtime=self.runtime,
+            setup=settings.setup,
+            own_hooks=settings.around,
+            prepare_worker=prepare_worker,
+        )
+        return Engine(settings, env, self.ensure_stored, self.declarations)
 
     def ensure_stored(self) -> Stored:
         url, clock = self._store_in_use()
@@ -121,12 +133,6 @@ class Launcher:
         """Each was that of a test, which is over."""
         own = self.settings.store
         self._stores = {url: stored for url, stored in self._stores.items() if url == own}
-
-    @property
-    def _named_store(self) -> StoreUrl | None:
-        """The one that the application's code or file names."""
-        store = self.declarations.named_store
-        return store and store.pinned()
 
     def _store_in_use(self) -> StandIn:
         if self.settings.store is None:
@@ -159,15 +165,10 @@ class Launcher:
 
     def name_of(self, key: object) -> str | None:
         """That of the declared scheduler for which this class or function stands."""
-        schedulers = self.declarations.whole().schedulers.items()
-        return next(
-            (
-                name
-                for name, each in schedulers
-                if names.innermost(key) in keys_of(each.spec.behaviour)
-            ),
-            None,
-        )
+        for name, declared in self.declarations.whole().schedulers.items():
+            if names.innermost(key) in keys_of(declared.spec.behaviour):
+                return name
+        return None
 
     # Starting
 
@@ -249,7 +250,8 @@ class Launcher:
             self.declarations.check_pool_name(pool)
 
     def _running_engine(self) -> Engine | None:
-        if (engine := self.engine) is None or engine.is_stopping or engine.env.is_inherited:
+        engine = self.engine
+        if engine is None or engine.is_stopping or engine.env.is_inherited:
             return None
         return engine if self._has_started_pools else None
 

@@ -5,14 +5,12 @@ import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import cast
 
 from supervisors.lowlevel import formattable, one_line, safe_repr, summary
 from tasc.errors import TimedOut
 from tasc.execution import process
 from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround_all, tracing
-from tasc.execution.executor import Executor
 from tasc.jobs.lifecycle import Reschedule
 from tasc.options import format_duration, missing_extra
 
@@ -117,7 +115,7 @@ class _CallSpan:
         self.span.end()
 
     def _has_timed_out(self) -> bool:
-        was_cancelled = cast(Executor, self._call.executor).abandoned.get(self._call)
+        was_cancelled = self._call.executor.abandoned.get(self._call)
         return was_cancelled is False
 
 

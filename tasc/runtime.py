@@ -1,4 +1,4 @@
-"""The front door."""
+"""The front door. `Runtime` checks each call, and hands it to its launcher or its engine."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tasc import decorators, options
 from tasc.client import Client, RuntimeClient
 from tasc.config.declarations import Config, Declarations, declare_pool
 from tasc.decorators import JobDecorator, JobFunction
-from tasc.engine.applying import tuned_collector
+from tasc.engine.applying import Signals, tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import Hook, twin
@@ -163,8 +163,6 @@ class Runtime:
 
     def run(self) -> None:
         """Start, block until SIGINT or SIGTERM, and stop in order. SIGHUP reloads a config file."""
-        from tasc.engine.applying import Signals
-
         if threading.current_thread() is not threading.main_thread():
             raise TascError("only the main thread gets signals; use start() and wait() here")
         with Signals() as signals, tuned_collector():
@@ -204,12 +202,13 @@ class Runtime:
 
         check_timeout(timeout)
         engine = self._engine
-        if engine is not None and not engine.env.is_inherited:
-            run_shielded(engine.begin_stop, timeout)
-            if not engine.env.is_inside():
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(engine.overrun_left()):
-                        await suspend(engine.stop_waiters, lambda: engine.has_stopped)
+        if engine is None or engine.env.is_inherited:
+            return
+        run_shielded(engine.begin_stop, timeout)
+        if not engine.env.is_inside():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(engine.overrun_left()):
+                    await suspend(engine.stop_waiters, lambda: engine.has_stopped)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the runtime has stopped, and say whether it has."""
@@ -270,7 +269,8 @@ class Runtime:
 
     def stop_scheduler(self, scheduler: SchedulerKey) -> None:
         """End a scheduler's tasks on this node. No message follows the return."""
-        self._started_engine.stop_scheduler(self._started_engine.scheduler(scheduler))
+        engine = self._started_engine
+        engine.stop_scheduler(engine.scheduler(scheduler))
 
     # fmt: off
     @overload
@@ -334,7 +334,8 @@ class Runtime:
     ) -> None:
         """Close that subscriber's subscription. Harmless if it has none."""
         found = self._started_engine.scheduler(scheduler)
-        if (subscription := found.joins.subscription_of(task_id, key_of(subscriber))) is not None:
+        subscription = found.joins.subscription_of(task_id, key_of(subscriber))
+        if subscription is not None:
             subscription.close()
 
     def reschedule(
@@ -450,9 +451,8 @@ class Runtime:
 
         def declare(subject: F) -> F:
             given = self._with_defaults(settings | {key: value})
-            self._launcher.add_scheduler(
-                decorators.declare_scheduler(subject, name, factory, given)
-            )
+            declared = decorators.declare_scheduler(subject, name, factory, given)
+            self._launcher.add_scheduler(declared)
             return subject
 
         return declare
@@ -475,6 +475,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
+        """A web framework adds what its tests need."""
         self._stand_in = dataclasses.replace(
             self._own, settings=settings, clock=clock, new_services=(), is_under_test=True
         )

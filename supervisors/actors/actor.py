@@ -1,4 +1,4 @@
-"""The pooled actor."""
+"""The pooled actor and its ref, and how an unchanged `pykka.ThreadingActor` joins in."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from supervisors.errors import InvalidSpec
 from supervisors.interrupts import run_or_repair
 from supervisors.log import log
 
-# The ref of one incarnation of an actor.
+_default_system = ActorSystem.default()
 
 
 class Ref(RefBase):
-    """A `pykka.ActorRef` whose `actor_inbox` is the actor's cell."""
+    """The ref of one incarnation of an actor. Its `actor_inbox` is the actor's cell."""
 
     def __init__(self, cell: ActorCell) -> None:
         self._cell = cell
@@ -69,11 +69,6 @@ class Ref(RefBase):
     def _actor(self) -> pykka.Actor | None:
         actor: pykka.Actor | None = self._cell.actor
         return actor
-
-
-# The pooled actor.
-
-_default_system = ActorSystem.default()
 
 
 class Actor(pykka.Actor):
@@ -134,7 +129,7 @@ class Actor(pykka.Actor):
     def report_healthy(self) -> None:
         """End this child's streak of crashes."""
         if (parent := self._actor_cell.parent) is not None:
-            parent.reset_failures()
+            parent.streak = 0
 
     def defer_reply(self) -> DeferredReply:
         """In a handler: its result is not the reply. Under `tell` the reply goes nowhere."""
@@ -150,7 +145,8 @@ class Actor(pykka.Actor):
         cell.signal(as_reason)
 
     def _launch(self, system: ActorSystem) -> None:
-        if system is _default_system and (loop := EventLoop.borrowed_here()) is not None:
+        loop = EventLoop.borrowed_here() if system is _default_system else None
+        if loop is not None:
             self._borrowed_loop = loop
         # An actor that is prepared but never begun would hold the process open for ever.
         run_or_repair(cell_of(self).kill, self._start_in_system, system)

@@ -24,7 +24,6 @@ from supervisors.actors.mailbox import (
     Future,
     Limit,
     Mailbox,
-    Runner,
     answer,
     blocked_on,
     loop_deadlock,
@@ -38,58 +37,9 @@ from supervisors.actors.pykka_compat import (
     reaches_a_handler,
     tell_pykka,
 )
-from supervisors.actors.system import ActorSystem, OwnThread
+from supervisors.actors.system import ActorSystem, OwnThread, Runner
 from supervisors.interrupts import after_fork, guarded, run_shielded
 from supervisors.log import EXIT_TIMEOUT, log, log_queue
-
-# Holds the process open while an actor lives, as a `ThreadingActor`'s thread does.
-
-
-class KeepAlive:
-    """One ordinary thread that lives for as long as anyone holds it."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._holders: set[object] = set()
-        self._running = False
-        self._wakeup = Wakeup()
-        # A holder that arrives as the thread ends must either keep it or start the next.
-        self._lock = guarded(threading.Lock())
-
-    def hold(self, holder: object) -> None:
-        with self._lock:
-            self._holders.add(holder)
-            if not self._running:
-                run_shielded(self._start_thread)
-
-    def release(self, holder: object) -> None:
-        if holder in self._holders:
-            self._holders.discard(holder)
-            if not self._holders:
-                self._wakeup.notify()
-
-    def _start_thread(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
-            threading.Thread(target=self._wait, name="actor-keepalive", daemon=False).start()
-            self._running = True
-
-    def _wait(self) -> None:
-        while True:
-            with self._lock:
-                if not self._holders:
-                    self._running = False
-                    break
-            self._wakeup.wait(threading.TIMEOUT_MAX)
-        log_queue.flush(EXIT_TIMEOUT)  # A child of `multiprocessing` runs no exit handlers.
-
-
-keepalive = KeepAlive()
-after_fork(keepalive.reset)
-
-
-# One incarnation of an actor: how it starts, handles messages and ends.
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
 
@@ -97,8 +47,9 @@ _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
 class ParentLink(Protocol):
     """A supervised actor's line to its supervisor."""
 
+    streak: int
+
     def report_exit(self, cell: ActorCell) -> None: ...
-    def reset_failures(self) -> None: ...
     def take_unkept(self, cell: ActorCell) -> list[Any]:
         """Take from a dead mailbox the messages that are not kept for the next incarnation."""
 
@@ -133,7 +84,7 @@ class ActorCell(Mailbox):
         self.system = system
         self.parent: ParentLink | None = None
         self.thread: int | None = None
-        """The thread that is in the actor's turn."""
+        """The thread that is in the actor's turn, or that deadlock detection is to take for it."""
         self.awaiting: AsyncStep | None = None
         """The `async def` that the turn is in, instead of a thread."""
         self.exit_cause: BaseException | None = None
@@ -177,14 +128,12 @@ class ActorCell(Mailbox):
         self._ref, self._urn, self._stopped = ref, urn, stopped
 
     def runs_on_this_thread(self) -> bool:
-        return self.thread == get_ident() or bool((step := self.awaiting) and step.is_current())
+        step = self.awaiting
+        return self.thread == get_ident() or (step is not None and step.is_current())
 
     def awaits_on_this_thread(self) -> bool:
-        return (step := self.awaiting) is not None and step.loop.is_current()
-
-    def lend_to(self, thread: int) -> None:
-        """Have deadlock detection treat `thread` as the one that is in the actor's turn."""
-        self.thread = thread
+        step = self.awaiting
+        return step is not None and step.loop.is_current()
 
     # Starting
 
@@ -204,11 +153,8 @@ class ActorCell(Mailbox):
                 remedy = "use a whole number from 1, or None"
                 log.warning("max_mailbox_ignored", actor=str(self), value=size, remedy=remedy)
         if getattr(self.actor, "registered", True):
-            if parent is None:
-                pykka.ActorRegistry.register(self.ref)
-            else:
-                pykka_compat.register_last_to_stop(self.ref)
-            pykka_logger.debug("Starting %s", self.actor)
+            pykka_compat.register(self.ref, is_supervised=parent is not None)
+            tell_pykka(logging.DEBUG, "Starting %s", self.actor)
         if parent is None and not self.actor.use_daemon_thread:
             keepalive.hold(self)
 
@@ -217,7 +163,8 @@ class ActorCell(Mailbox):
         self.thread = get_ident()
         actor = self.actor
         try:
-            if not self.closed and self._is_to_await(result := actor.on_start()):
+            result = None if self.closed else actor.on_start()
+            if self._is_to_await(result):
                 begun: Future[Any] = Future()
                 self._await(result, functools.partial(self._take_start, begun, caller_waits))
                 return begun
@@ -274,7 +221,9 @@ class ActorCell(Mailbox):
                     self._open(actor, entry)
                     if self.awaiting is not None:
                         break
-                elif type(result := actor.on_receive(entry)) is CoroutineType and self._is_pooled:
+                    continue
+                result = actor.on_receive(entry)
+                if type(result) is CoroutineType and self._is_pooled:
                     self._await(result, _raise_any)
                     break
         except BaseException as error:
@@ -324,12 +273,14 @@ class ActorCell(Mailbox):
         else:
             tell_pykka(logging.INFO, "Exception returned from %s to caller:", self.actor, error)
             answer(reply, None, error)
-            if type(deferred := self._asked) is DeferredReply:
+            deferred = self._asked
+            if type(deferred) is DeferredReply:
                 deferred.set_exception(error)  # So that it stops watching this actor.
         self._asked = None
 
     def defer_reply(self) -> DeferredReply:
-        if not isinstance(asked := self._asked, DeferredReply):
+        asked = self._asked
+        if not isinstance(asked, DeferredReply):
             asked = self._asked = DeferredReply(None if asked is None else asked.reply_to, self)
         return asked
 
@@ -357,7 +308,8 @@ class ActorCell(Mailbox):
     def _await(self, coroutine: AnyCoroutine, then: Outcome) -> None:
         """The end of this turn starts it. Sooner, `then` could run beside the rest of the turn."""
         loop = getattr(self.actor, "_borrowed_loop", None)
-        loop = self.system.loop if loop is None or loop.is_closed else loop
+        if loop is None or loop.is_closed:
+            loop = self.system.loop
         resume = functools.partial(self._resume, then)
         self.awaiting = AsyncStep(coroutine, loop, self.system.workers, resume)
 
@@ -380,11 +332,6 @@ class ActorCell(Mailbox):
 
     # Ending
 
-    def give_up(self, cause: BaseException) -> None:
-        """Exit with `shutdown`, as a supervisor does that has run out of restarts."""
-        self.exit_cause = cause
-        self.signal("shutdown")
-
     def kill(self) -> None:
         """End the actor now, from any thread, with no clean-up. A running handler is abandoned."""
         if self.reason is not None:
@@ -406,7 +353,7 @@ class ActorCell(Mailbox):
             return
         self._close()
         if getattr(actor, "registered", True):
-            pykka_logger.debug("Stopped %s", actor)
+            tell_pykka(logging.DEBUG, "Stopped %s", actor)
         self._call_hook(actor.on_stop, functools.partial(self._take_stop, actor, reason))
 
     def _call_hook(self, hook: Callable[[], object], then: Outcome) -> None:
@@ -476,7 +423,7 @@ class ActorCell(Mailbox):
 
     def _close(self) -> None:
         if not self.closed and getattr(self.actor, "registered", True):
-            pykka.ActorRegistry.unregister(self.ref)
+            pykka_compat.unregister(self.ref)
         self.closed = True
         if self._stopped is not None:
             self._stopped.set()
@@ -500,9 +447,11 @@ class ActorCell(Mailbox):
         except AttributeError:
             return
         self.actor = None
-        parent, asked, self._asked = self.parent, self._asked, None
+        parent = self.parent
+        asked, self._asked = self._asked, None
         if self.queue:
-            for entry in self.take_all() if parent is None else parent.take_unkept(self):
+            unkept = self.take_all() if parent is None else parent.take_unkept(self)
+            for entry in unkept:
                 refuse(entry, self)
         self.reason = reason
         if (step := self.awaiting) is not None:
@@ -519,3 +468,47 @@ class ActorCell(Mailbox):
 def _raise_any(_value: object, error: BaseException | None) -> None:
     if error is not None:
         raise error
+
+
+class KeepAlive:
+    """Holds the process open while an actor lives, as a `ThreadingActor`'s thread does."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._holders: set[object] = set()
+        self._running = False
+        self._wakeup = Wakeup()
+        # A holder that arrives as the thread ends must either keep it or start the next.
+        self._lock = guarded(threading.Lock())
+
+    def hold(self, holder: object) -> None:
+        with self._lock:
+            self._holders.add(holder)
+            if not self._running:
+                run_shielded(self._start_thread)
+
+    def release(self, holder: object) -> None:
+        if holder in self._holders:
+            self._holders.discard(holder)
+            if not self._holders:
+                self._wakeup.notify()
+
+    def _start_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
+            threading.Thread(target=self._wait, name="actor-keepalive", daemon=False).start()
+            self._running = True
+
+    def _wait(self) -> None:
+        while True:
+            with self._lock:
+                if not self._holders:
+                    self._running = False
+                    break
+            self._wakeup.wait(threading.TIMEOUT_MAX)
+        log_queue.flush(EXIT_TIMEOUT)  # A child of `multiprocessing` runs no exit handlers.
+
+
+keepalive = KeepAlive()
+after_fork(keepalive.reset)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from contextvars import Context, ContextVar
 from types import GeneratorType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from supervisors.interrupts import guarded
 from supervisors.log import log
@@ -20,74 +20,15 @@ if TYPE_CHECKING:
 
     from supervisors.actors.system import Workers
 
-# An actor's `async def` handler or hook, while it is awaited.
-
-Outcome = Callable[[Any, BaseException | None], object]
-
-current_step: ContextVar[AsyncStep | None] = ContextVar("supervisors_step", default=None)
-
-
-class AsyncStep:
-    """The actor's turn lasts until `then(value, error)` has run, but holds no thread meanwhile."""
-
-    def __init__(
-        self, coroutine: AnyCoroutine, loop: EventLoop, workers: Workers, then: Outcome
-    ) -> None:
-        self.loop = loop
-        self._coroutine, self._workers, self._then = coroutine, workers, then
-        self._task: asyncio.Task[Any] | None = None
-        self._is_cancelled = self._is_over = False
-        # A late `mark_busy` must not follow the end, or a manual clock would wait for ever.
-        self._lock = guarded(threading.Lock())
-
-    def start(self) -> None:
-        self.mark_busy()
-        (context := Context()).run(current_step.set, self)
-        self.loop.run(self, self._coroutine, context)
-
-    def cancel(self) -> None:
-        """From any thread, also before the start."""
-        self._is_cancelled = True
-        if (task := self._task) is not None:
-            cancel_soon(task)
-
-    def is_current(self) -> bool:
-        """Is the caller this very coroutine, and not a task that it has started?"""
-        return self.loop.is_current() and sys.modules["asyncio"].current_task() is self._task
-
-    def mark_busy(self) -> None:
-        """For a manual clock."""
-        with self._lock:
-            if not self._is_over:
-                self._workers.hold(self)
-
-    def mark_idle_unless(self, is_answered: Callable[[], bool]) -> None:
-        with self._lock:  # Whoever answers calls `mark_busy` afterwards.
-            if not is_answered():
-                self._workers.release(self)
-
-    def on_awaiting(self, coroutine: AnyCoroutine, task: asyncio.Task[Any]) -> None:
-        self._task = task
-        if self._is_cancelled:  # Read after the task is set, which `cancel` reads last.
-            coroutine.close()
-            raise sys.modules["asyncio"].CancelledError
-
-    def on_awaited(self, value: object, error: BaseException | None) -> None:
-        self._workers.submit(lambda: self._then(value, error))
-        with self._lock:
-            self._is_over, self._task = True, None
-            self._workers.release(self)
-
-
-# The event loop that coroutines run on. asyncio is imported when the first one comes.
-
 AnyCoroutine = Coroutine[Any, Any, Any]
+Outcome = Callable[[Any, BaseException | None], object]
 
 NOT_UNDER_GEVENT = (
     "`async def` does not work under gevent, where its event loop would take the application's "
     "only thread; write a plain function, or run it in a process that gevent has not patched"
 )
 
+current_step: ContextVar[AsyncStep | None] = ContextVar("supervisors_step", default=None)
 _borrowed: weakref.WeakSet[EventLoop] = weakref.WeakSet()
 
 
@@ -105,20 +46,22 @@ def is_coroutine(value: object) -> bool:
     return isinstance(value, Coroutine)
 
 
-class Awaiter(Protocol):
+def cancel_soon(task: asyncio.Task[Any]) -> None:
+    """From any thread."""
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+
+class Awaiter:
     """On whose behalf a coroutine is awaited."""
+
+    __slots__ = ()
 
     def on_awaiting(self, coroutine: AnyCoroutine, task: asyncio.Task[Any]) -> None:
         """On the loop. `cancel_soon(task)` ends the wait."""
 
     def on_awaited(self, value: object, error: BaseException | None) -> None:
         """Called once, most often on the loop."""
-
-
-def cancel_soon(task: asyncio.Task[Any]) -> None:
-    """From any thread."""
-    with contextlib.suppress(RuntimeError):  # The loop has closed.
-        task.get_loop().call_soon_threadsafe(task.cancel)
 
 
 class EventLoop:
@@ -145,8 +88,10 @@ class EventLoop:
     @staticmethod
     def borrowed_here() -> EventLoop | None:
         """One that has borrowed the loop which the caller is on."""
-        each_open = (each for each in list(_borrowed) if not each.is_closed) if _borrowed else ()
-        return next((each for each in each_open if each.is_current()), None)
+        if not _borrowed:
+            return None
+        still_open = (each for each in list(_borrowed) if not each.is_closed)
+        return next((each for each in still_open if each.is_current()), None)
 
     def is_current(self) -> bool:
         loop = self._loop
@@ -159,7 +104,8 @@ class EventLoop:
         if not self._is_notified:
             self._is_notified = True
             try:
-                (self._loop or self._start()).call_soon_threadsafe(self._take_incoming)
+                loop = self._loop or self._start()
+                loop.call_soon_threadsafe(self._take_incoming)
             except RuntimeError as error:
                 self._refuse_incoming(error)
 
@@ -220,7 +166,8 @@ class EventLoop:
 
     async def _drive(self, awaiter: Awaiter, unstarted: dict[Awaiter, AnyCoroutine]) -> None:
         value: Any = unstarted.pop(awaiter)
-        self._started.add(task := sys.modules["asyncio"].current_task())
+        task = sys.modules["asyncio"].current_task()
+        self._started.add(task)
         try:
             awaiter.on_awaiting(value, task)
             while True:
@@ -252,3 +199,59 @@ class EventLoop:
                 awaiter, coroutine, _ = self._incoming.popleft()
                 coroutine.close()
                 awaiter.on_awaited(None, error)
+
+
+class AsyncStep(Awaiter):
+    """An actor's `async def` handler or hook, while it is awaited.
+
+    The actor's turn lasts until `then(value, error)` has run, but holds no thread meanwhile.
+    """
+
+    def __init__(
+        self, coroutine: AnyCoroutine, loop: EventLoop, workers: Workers, then: Outcome
+    ) -> None:
+        self.loop = loop
+        self._coroutine, self._workers, self._then = coroutine, workers, then
+        self._task: asyncio.Task[Any] | None = None
+        self._is_cancelled = self._is_over = False
+        # A late `mark_busy` must not follow the end, or a manual clock would wait for ever.
+        self._lock = guarded(threading.Lock())
+
+    def start(self) -> None:
+        self.mark_busy()
+        context = Context()
+        context.run(current_step.set, self)
+        self.loop.run(self, self._coroutine, context)
+
+    def cancel(self) -> None:
+        """From any thread, also before the start."""
+        self._is_cancelled = True
+        if (task := self._task) is not None:
+            cancel_soon(task)
+
+    def is_current(self) -> bool:
+        """Is the caller this very coroutine, and not a task that it has started?"""
+        return self.loop.is_current() and sys.modules["asyncio"].current_task() is self._task
+
+    def mark_busy(self) -> None:
+        """For a manual clock."""
+        with self._lock:
+            if not self._is_over:
+                self._workers.hold(self)
+
+    def mark_idle_unless(self, is_answered: Callable[[], bool]) -> None:
+        with self._lock:  # Whoever answers calls `mark_busy` afterwards.
+            if not is_answered():
+                self._workers.release(self)
+
+    def on_awaiting(self, coroutine: AnyCoroutine, task: asyncio.Task[Any]) -> None:
+        self._task = task
+        if self._is_cancelled:  # Read after the task is set, which `cancel` reads last.
+            coroutine.close()
+            raise sys.modules["asyncio"].CancelledError
+
+    def on_awaited(self, value: object, error: BaseException | None) -> None:
+        self._workers.submit(lambda: self._then(value, error))
+        with self._lock:
+            self._is_over, self._task = True, None
+            self._workers.release(self)

@@ -1,6 +1,8 @@
-"""Every use of a private name of pykka's. `tests/supervisors/test_internals.py` pins them."""
+"""pykka's registry and log, and every use of its private names, each of which a test pins."""
 
 import contextlib
+import contextvars
+import functools
 import logging
 import queue
 import sys
@@ -13,30 +15,8 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyCall, ProxyGetAttr, ProxySetAttr, _ActorStop
 
-from supervisors.interrupts import guarded
-from supervisors.log import formattable, report_broken_handler
-
-# The log records that pykka would write.
-
-
-def tell_pykka(level: int, message: str, subject: object, error: BaseException) -> None:
-    """A handler that raises must not cut a crash short."""
-    try:
-        if pykka_logger.isEnabledFor(level):
-            pykka_logger.log(level, message, subject, exc_info=formattable(error))
-    except Exception as failure:
-        report_broken_handler(message.partition(" %s")[0], failure)
-
-
-def reaches_a_handler(logger: logging.Logger | None) -> bool:
-    while logger is not None:
-        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers):
-            return True
-        logger = logger.parent if logger.propagate else None
-    return False
-
-
-# Every use of a private name of pykka's. `tests/supervisors/test_internals.py` pins them.
+from supervisors.interrupts import after_fork, can_be_interrupted, guarded
+from supervisors.log import formattable, log_queue, report_broken_handler
 
 __all__ = ["Envelope", "ProxyCall", "ProxyGetAttr", "Stop"]
 
@@ -49,10 +29,6 @@ THREAD_GRACE_SECONDS = 0.5
 """How long a registered actor may have no thread before it is taken for dead."""
 
 pykka_logger = logging.getLogger("pykka")
-
-# The main thread takes this lock as it starts an actor. If a Ctrl-C left it held, no other thread
-# could start or stop one. It is still the same lock, so whoever holds it now is not disturbed.
-pykka.ActorRegistry._actor_refs_lock = guarded(pykka.ActorRegistry._actor_refs_lock)
 
 
 class RefBase(pykka.ActorRef[Any]):
@@ -80,19 +56,9 @@ def actor_behind(ref: pykka.ActorRef[Any]) -> pykka.Actor | None:
     return actor
 
 
-def register_last_to_stop(ref: pykka.ActorRef[Any]) -> None:
-    """Register a supervised actor where `stop_all` reaches it only after its supervisor.
-
-    Stopped first, it would be restarted.
-    """
-    with pykka.ActorRegistry._actor_refs_lock:
-        pykka.ActorRegistry._actor_refs.insert(0, ref)
-    pykka_logger.debug("Registered %s", ref)
-
-
 def start_thread(actor: pykka.Actor) -> None:
     """The second half of `pykka.Actor.start`, for an actor that is already constructed."""
-    pykka.ActorRegistry.register(actor.actor_ref)
+    register(actor.actor_ref)
     actor._start_actor_loop()
 
 
@@ -128,7 +94,8 @@ def observe(
 
     def stop_alone() -> None:
         nonlocal stopped
-        stopped, error = True, sys.exception()
+        stopped = True
+        error = sys.exception()
         if error is None or error.__traceback__ is None:
             return stop()
         # pykka is handling a `sys.exit()`, and its next line would stop every other actor.
@@ -142,7 +109,7 @@ def observe(
     def finish() -> None:
         if not actor.actor_stopped.is_set():  # Only an exit from `on_start` skips this.
             crashed(SystemExit("the actor's thread ended in on_start"))
-            pykka.ActorRegistry.unregister(actor.actor_ref)
+            unregister(actor.actor_ref)
             actor.actor_stopped.set()
         actor._actor_loop_teardown()
         ended(stopped)
@@ -181,3 +148,66 @@ def observe(
         threading.Thread(
             target=join_and_finish, args=(thread,), name="actor-monitor", daemon=True
         ).start()
+
+
+# pykka's registry. Its own `register` and `unregister` call log handlers on any thread.
+
+
+def register(ref: pykka.ActorRef[Any], is_supervised: bool = False) -> None:
+    """`stop_all` must reach a supervised actor after its supervisor, which would restart it."""
+    with pykka.ActorRegistry._actor_refs_lock:
+        refs = pykka.ActorRegistry._actor_refs
+        refs.insert(0 if is_supervised else len(refs), ref)
+    tell_pykka(logging.DEBUG, "Registered %s", ref)
+
+
+def unregister(ref: pykka.ActorRef[Any]) -> None:
+    try:
+        with pykka.ActorRegistry._actor_refs_lock:
+            pykka.ActorRegistry._actor_refs.remove(ref)
+    except ValueError:
+        tell_pykka(logging.DEBUG, "Unregistered %s (not found in registry)", ref)
+    else:
+        tell_pykka(logging.DEBUG, "Unregistered %s", ref)
+
+
+def renew_registry_lock() -> None:
+    """In a forked child, since the thread that holds it may have stayed in the parent."""
+    pykka.ActorRegistry._actor_refs_lock = guarded(threading.RLock())
+
+
+# It is still the same lock, so whoever holds it now is not disturbed.
+pykka.ActorRegistry._actor_refs_lock = guarded(pykka.ActorRegistry._actor_refs_lock)
+after_fork(renew_registry_lock)
+
+
+# pykka's log
+
+
+def tell_pykka(level: int, text: str, subject: object, error: BaseException | None = None) -> None:
+    """Write a record that pykka would write."""
+    if level < pykka_logger.getEffectiveLevel():  # `isEnabledFor` would take a lock.
+        return
+    if can_be_interrupted():
+        # Not shielded: this thread may be inside a handler, whose lock the other would wait for.
+        run = contextvars.copy_context().run
+        log_queue.put(functools.partial(run, write_record, level, text, subject, error), level)
+        log_queue.flush()
+    else:
+        write_record(level, text, subject, error)
+
+
+def write_record(level: int, text: str, subject: object, error: BaseException | None) -> None:
+    try:
+        exc_info = None if error is None else formattable(error)
+        pykka_logger.log(level, text, subject, exc_info=exc_info)
+    except BaseException as failure:  # A broken handler must not cut a start or a crash short.
+        report_broken_handler(text.partition(" %s")[0], failure)
+
+
+def reaches_a_handler(logger: logging.Logger | None) -> bool:
+    while logger is not None:
+        if any(not isinstance(handler, logging.NullHandler) for handler in logger.handlers):
+            return True
+        logger = logger.parent if logger.propagate else None
+    return False

@@ -1,4 +1,10 @@
-"""What actors share: workers, timers, an event loop and a clock."""
+"""What actors share: workers, timers, an event loop and a clock.
+
+The workers keep one promise: while work is queued, one of them has been woken and has not yet taken
+any. That worker needs the GIL, so it steps in the moment the running one blocks, or hogs the CPU.
+Nothing has to detect blocking, and the pool is as large as the number of handlers that are blocked
+at once. It has no upper bound.
+"""
 
 from __future__ import annotations
 
@@ -11,21 +17,88 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import pykka
 
 from supervisors.actors.loop import EventLoop
 from supervisors.actors.timers import Timers
-from supervisors.interrupts import after_fork, run_shielded
+from supervisors.interrupts import after_fork, is_thread_refused, run_shielded
 from supervisors.log import log, log_queue
 
-# Calling an actor's constructor, which may give its ref away and then raise.
+if TYPE_CHECKING:
+    from supervisors.actors.actor import Actor
 
 A = TypeVar("A", bound=pykka.Actor)
+Work = Callable[[], object]
+_Wakeup = SimpleQueue[None]
+
+IDLE_SECONDS = 2.0
+STAND_BY_SECONDS = 0.0001
+RESERVE = 5
+"""Idle workers that are kept. An orderly stop needs one for each level of the tree."""
+# Python 3.12 starts no thread once the main one has ended, so there the reserve is started early.
+_STARTS_RESERVE = sys.version_info[:2] == (3, 12)
+_WAKING = object()
+
+_systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
+
+
+class Clock:
+    """Real time. A subclass that moves time by hand overrides all three methods."""
+
+    if TYPE_CHECKING:
+
+        def monotonic(self) -> float:
+            """Seconds on a clock that never jumps."""
+
+        def time(self) -> float:
+            """Seconds since the epoch on the wall clock."""
+
+    else:  # Bound directly, since every run reads them.
+        monotonic = staticmethod(real.monotonic)
+        time = staticmethod(real.time)
+
+    def drives(self, system: ActorSystem) -> bool:
+        """Asked once by each system. True says that this clock fires its timers."""
+        return False
+
+
+class ActorSystem:
+    """Owns a pool of workers, the timers and the clock. It starts threads when first used."""
+
+    def __init__(self, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
+        self.workers, self.loop = Workers(), EventLoop()
+        self.timers = Timers(self.clock.monotonic, self.clock.time)
+        self.timers.driven = self.clock.drives(self)
+        _systems.add(self)
+
+    @staticmethod
+    def default() -> ActorSystem:
+        """The system of every actor that was given no other."""
+        return _default
+
+    @property
+    def abandoned(self) -> int:
+        """How many killed actors are still inside a handler."""
+        return len(self.workers.abandoned)
+
+    def start(self, actor_class: type[A], /, *args: Any, **kwargs: Any) -> pykka.ActorRef[A]:
+        """Like `actor_class.start(*args, **kwargs)`, in this system."""
+        actor = construct(actor_class, args, kwargs)
+        cast("Actor", actor)._launch(self)
+        return actor.actor_ref
+
+    def close(self) -> None:
+        """Let the threads end. Stop the system's actors first: its timers fire no more."""
+        self.timers.close()
+        self.loop.close()
+        self.workers.close()
 
 
 def construct(actor_class: type[A], args: Sequence[Any], kwargs: Mapping[str, Any]) -> A:
+    """Call the constructor, which may give its ref away and then raise."""
     try:
         return actor_class(*args, **kwargs)
     except BaseException as error:
@@ -38,32 +111,13 @@ def _end_half_built(actor_class: type, error: BaseException) -> None:
     entry = error.__traceback__
     while entry is not None:
         frame, entry = entry.tb_frame, entry.tb_next
-        is_constructor = frame.f_code.co_name == "__init__"
-        if is_constructor and type(actor := frame.f_locals.get("self")) is actor_class:
+        actor = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        if type(actor) is actor_class:
             if (cell := vars(actor).get("_actor_cell")) is not None:
                 cell.kill()
             elif (stopped := vars(actor).get("actor_stopped")) is not None:
                 stopped.set()
             return
-
-
-# The threads that actors run on.
-#
-# The pool keeps one promise: while work is queued, one worker has been woken and has not yet taken
-# any. That worker needs the GIL, so it steps in the moment the running one blocks, or hogs the CPU.
-# Nothing has to detect blocking, and the pool is as large as the number of handlers that are
-# blocked at once. It has no upper bound.
-
-Work = Callable[[], object]
-_Wakeup = SimpleQueue[None]
-
-IDLE_SECONDS = 2.0
-STAND_BY_SECONDS = 0.0001
-RESERVE = 5
-"""Idle workers that are kept. An orderly stop needs one for each level of the tree."""
-# Python 3.12 starts no thread once the main one has ended, so there the reserve is started early.
-_STARTS_RESERVE = sys.version_info[:2] == (3, 12)
-_WAKING = object()
 
 
 class _Thread(threading.Thread):
@@ -151,7 +205,7 @@ class Workers:
         try:
             run_shielded(self._start_thread)
         except RuntimeError as error:
-            if "new thread" not in str(error):  # A signal handler raised it.
+            if not is_thread_refused(error):  # A signal handler raised it.
                 raise
             if not self._starved and threading.main_thread().is_alive():
                 self._starved = True
@@ -264,77 +318,15 @@ class OwnThread:
 
     def _serve(self) -> None:
         while (item := self._queue.get()) is not None:
+            work, token = item
             try:
-                item[0]()
+                work()
             finally:
-                self._workers.release(item[1])
-                del item
+                self._workers.release(token)
+                del item, work  # An idle thread must keep nothing alive.
 
 
-# What actors share: workers, timers, an event loop and a clock.
-
-
-_systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
-
-
-class Clock:
-    """Real time. A subclass that moves time by hand overrides all three methods."""
-
-    if TYPE_CHECKING:
-
-        def monotonic(self) -> float:
-            """Seconds on a clock that never jumps."""
-
-        def time(self) -> float:
-            """Seconds since the epoch on the wall clock."""
-
-    else:  # Bound directly, since every run reads them.
-        monotonic = staticmethod(real.monotonic)
-        time = staticmethod(real.time)
-
-    def drives(self, system: ActorSystem) -> bool:
-        """Asked once by each system. True says that this clock fires its timers."""
-        return False
-
-
-class Launchable(Protocol):
-    """A `supervisors.Actor`. The name is private, since a proxy exposes each public one."""
-
-    def _launch(self, system: ActorSystem) -> None: ...
-
-
-class ActorSystem:
-    """Owns a pool of workers, the timers and the clock. It starts threads when first used."""
-
-    def __init__(self, clock: Clock | None = None) -> None:
-        self.clock = clock or Clock()
-        self.workers, self.loop = Workers(), EventLoop()
-        self.timers = Timers(self.clock.monotonic, self.clock.time)
-        if self.clock.drives(self):
-            self.timers.leave_to_clock()
-        _systems.add(self)
-
-    @staticmethod
-    def default() -> ActorSystem:
-        """The system of every actor that was given no other."""
-        return _default
-
-    @property
-    def abandoned(self) -> int:
-        """How many killed actors are still inside a handler."""
-        return len(self.workers.abandoned)
-
-    def start(self, actor_class: type[A], /, *args: Any, **kwargs: Any) -> pykka.ActorRef[A]:
-        """Like `actor_class.start(*args, **kwargs)`, in this system."""
-        actor = construct(actor_class, args, kwargs)
-        cast(Launchable, actor)._launch(self)
-        return actor.actor_ref
-
-    def close(self) -> None:
-        """Let the threads end. Stop the system's actors first: its timers fire no more."""
-        self.timers.close()
-        self.loop.close()
-        self.workers.close()
+Runner = Workers | OwnThread
 
 
 def _reset_in_forked_child() -> None:
@@ -346,5 +338,5 @@ def _reset_in_forked_child() -> None:
 
 
 _default = ActorSystem()
-log_queue.write_through(_default.workers.submit)
+log_queue.submit = _default.workers.submit
 after_fork(_reset_in_forked_child)

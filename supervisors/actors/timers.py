@@ -17,12 +17,9 @@ from supervisors.actors.lifetime import Wakeup
 from supervisors.interrupts import guarded, run_shielded
 from supervisors.log import Log, log
 
-# One thread that fires every timer of a system.
-
 MAX_SLEEP = 1.0  # Bounds how late a jump of the wall clock, or a suspend, is noticed.
 MIN_SLEEP = 0.001  # Timers this close together share one wake-up.
-
-MIN_STEP_BACK = 60.0
+MIN_STEP_BACK = 60.0  # The wall clock counts as set back only by more than this.
 
 _WHEN, _ORDER, _CALLBACK, _ARGUMENT, _LINE = range(5)
 
@@ -41,7 +38,7 @@ class Timer(list[Any]):
         """Drop the call. One that is being fired at this moment may still happen."""
         if self[_CALLBACK] is not None:
             self[_CALLBACK] = self[_ARGUMENT] = None
-            self[_LINE].count_cancelled()
+            self[_LINE].cancelled += 1
 
 
 class _Timeline:
@@ -53,12 +50,6 @@ class _Timeline:
         self.heap: list[Timer] = []
         self.cancelled = 0
         self.wakes_at = math.inf
-
-    def count_cancelled(self) -> None:
-        self.cancelled += 1
-
-    def sleep_for(self, seconds: float) -> None:
-        self.wakes_at = self.now() + seconds
 
     def tidy(self) -> float:
         """Take in new timers, shed cancelled ones, and return the earliest time."""
@@ -100,9 +91,6 @@ class Timers:
         self.driven = False
         """True when a manual clock fires the timers, and there is no thread."""
         self.reset()
-
-    def leave_to_clock(self) -> None:
-        self.driven = True
 
     def reset(self) -> None:
         """Start empty. A forked child has no timer thread, and none of the actors."""
@@ -192,7 +180,7 @@ class Timers:
             sleep = min(MAX_SLEEP, *(line.tidy() - line.now() for line in lines))
             sleep = max(sleep, MIN_SLEEP) if sleep > 0 else 0
             for line in lines:
-                line.sleep_for(sleep)
+                line.wakes_at = line.now() + sleep
             # A timer added since `tidy` compared itself with the old `wakes_at`.
             if any(line.incoming for line in lines):
                 sleep = min(sleep, MIN_SLEEP)
@@ -200,9 +188,6 @@ class Timers:
         for line in lines:
             line.heap.clear()
             line.incoming.clear()
-
-
-# A limit on how many log events of one kind are written.
 
 
 class Throttle:

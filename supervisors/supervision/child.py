@@ -12,8 +12,6 @@ from supervisors.actors.actor import Actor
 from supervisors.actors.cell import is_supervisor
 from supervisors.errors import InvalidSpec
 
-# What a supervisor decides. Nothing here touches a thread or reads a clock.
-
 T = TypeVar("T")
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
@@ -22,22 +20,7 @@ EvictAfter = int | Literal["never"] | None
 AutoShutdown = Literal["never", "any_significant", "all_significant"]
 Decision = Literal["restart", "leave", "evict", "give_up"]
 
-
-def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InvalidSpec(f"{name} is {value!r}: use one of {', '.join(map(repr, choices))}")
-
-
-def require_count(name: str, value: object, least: int, otherwise: str = "") -> None:
-    if type(value) is not int or value < least:
-        raise InvalidSpec(f"{name} is {value!r}: use a whole number of {least} or more{otherwise}")
-
-
-def require_seconds(name: str, value: object, *, zero: bool, otherwise: str = "") -> None:
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-    if not is_number or not (0 < value < math.inf or (zero and value == 0)):  # type: ignore[operator]
-        bound = "0 or more" if zero else "above 0"
-        raise InvalidSpec(f"{name} is {value!r}: use a number of seconds, {bound}{otherwise}")
+_BY_KIND: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,65 +38,6 @@ class Backoff:
         """The wait after this many failures in a row."""
         doublings = min(max(failures - 1, 0), 64)
         return min(self.seconds * 2.0**doublings, max(self.max_seconds, self.seconds))
-
-
-class RestartIntensity:
-    """At most `max_restarts` in any window of `max_seconds`, both ends included."""
-
-    def __init__(self, max_restarts: int, max_seconds: float) -> None:
-        require_count("max_restarts", max_restarts, 0)
-        require_seconds("max_seconds", max_seconds, zero=False)
-        self.max_restarts = max_restarts
-        self.max_seconds = max_seconds
-        self._times: deque[float] = deque()
-
-    def spend(self, now: float) -> bool:
-        """Take one restart, if one is left."""
-        while self._times and now - self._times[0] > self.max_seconds:
-            self._times.popleft()
-        if len(self._times) >= self.max_restarts:
-            return False
-        self._times.append(now)
-        return True
-
-
-def decide_restart(
-    restart: Restart,
-    evict_after: EvictAfter,
-    crashed: bool,
-    streak: int,
-    intensity: RestartIntensity,
-    now: float,
-) -> Decision:
-    """What to do about a child's exit. `streak` already counts this one."""
-    if restart == "temporary" or (restart == "transient" and not crashed):
-        return "leave"
-    if evict_after is None:
-        return "restart" if intensity.spend(now) else "give_up"
-    if crashed and evict_after != "never" and streak >= evict_after:
-        return "evict"
-    return "restart"
-
-
-def shuts_down(auto_shutdown: AutoShutdown, is_each_significant: Iterable[bool]) -> bool:
-    """Once a significant child has ended for good. The rest are the children that go on."""
-    if auto_shutdown == "all_significant":
-        return not any(is_each_significant)
-    return auto_shutdown == "any_significant"
-
-
-def restart_group(strategy: Strategy, children: Sequence[T], dead: T) -> Sequence[T]:
-    """The children that restart along with `dead`, itself included, in start order."""
-    if strategy == "one_for_all":
-        return children
-    if strategy == "rest_for_one":
-        return children[children.index(dead) :]
-    return [dead]
-
-
-# How a child is declared.
-
-_BY_KIND: Any = object()
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,7 +91,6 @@ class Child:
         start_seconds: float | None = None,
         significant: bool = False,
     ) -> None:
-        self.start_seconds, self.significant = start_seconds, significant
         self.id = id
         self.actor_class = actor_class
         self.args = args
@@ -177,6 +100,8 @@ class Child:
             shutdown_seconds = None if self.is_supervisor else 5
         self.shutdown_seconds = shutdown_seconds
         self.evict_after = evict_after
+        self.start_seconds = start_seconds
+        self.significant = significant
         try:
             self.backoff = backoff if isinstance(backoff, Backoff | None) else Backoff(backoff)
             self._check()
@@ -248,3 +173,77 @@ def check_child(child: object, auto_shutdown: AutoShutdown) -> None:
             actor_class(*child.args, **kwargs)
         except (InvalidSpec, TypeError) as error:
             raise InvalidSpec(f"child {child.id!r}: {error}") from None
+
+
+def require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InvalidSpec(f"{name} is {value!r}: use one of {', '.join(map(repr, choices))}")
+
+
+def require_count(name: str, value: object, least: int, otherwise: str = "") -> None:
+    if type(value) is not int or value < least:
+        raise InvalidSpec(f"{name} is {value!r}: use a whole number of {least} or more{otherwise}")
+
+
+def require_seconds(name: str, value: object, *, zero: bool, otherwise: str = "") -> None:
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    if not is_number or not (0 < value < math.inf or (zero and value == 0)):  # type: ignore[operator]
+        bound = "0 or more" if zero else "above 0"
+        raise InvalidSpec(f"{name} is {value!r}: use a number of seconds, {bound}{otherwise}")
+
+
+# What a supervisor decides
+
+
+class RestartIntensity:
+    """At most `max_restarts` in any window of `max_seconds`, both ends included."""
+
+    def __init__(self, max_restarts: int, max_seconds: float) -> None:
+        require_count("max_restarts", max_restarts, 0)
+        require_seconds("max_seconds", max_seconds, zero=False)
+        self.max_restarts = max_restarts
+        self.max_seconds = max_seconds
+        self._times: deque[float] = deque()
+
+    def spend(self, now: float) -> bool:
+        """Take one restart, if one is left."""
+        while self._times and now - self._times[0] > self.max_seconds:
+            self._times.popleft()
+        if len(self._times) >= self.max_restarts:
+            return False
+        self._times.append(now)
+        return True
+
+
+def decide_restart(
+    restart: Restart,
+    evict_after: EvictAfter,
+    crashed: bool,
+    streak: int,
+    intensity: RestartIntensity,
+    now: float,
+) -> Decision:
+    """What to do about a child's exit. `streak` already counts this one."""
+    if restart == "temporary" or (restart == "transient" and not crashed):
+        return "leave"
+    if evict_after is None:
+        return "restart" if intensity.spend(now) else "give_up"
+    if crashed and evict_after != "never" and streak >= evict_after:
+        return "evict"
+    return "restart"
+
+
+def shuts_down(auto_shutdown: AutoShutdown, is_each_significant: Iterable[bool]) -> bool:
+    """Once a significant child has ended for good. The rest are the children that go on."""
+    if auto_shutdown == "all_significant":
+        return not any(is_each_significant)
+    return auto_shutdown == "any_significant"
+
+
+def restart_group(strategy: Strategy, children: Sequence[T], dead: T) -> Sequence[T]:
+    """The children that restart along with `dead`, itself included, in start order."""
+    if strategy == "one_for_all":
+        return children
+    if strategy == "rest_for_one":
+        return children[children.index(dead) :]
+    return [dead]

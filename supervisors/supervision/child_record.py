@@ -1,4 +1,4 @@
-"""What a supervisor keeps of one child. It outlasts each of the child's incarnations."""
+"""Running one child: the record that outlasts its incarnations, and the waits for their hooks."""
 
 from __future__ import annotations
 
@@ -14,30 +14,32 @@ import pykka
 
 from supervisors.actors.actor import Actor, adopt_threaded, cell_of
 from supervisors.actors.cell import ActorCell
-from supervisors.actors.lifetime import Lifetime, Reason, tell_watcher
+from supervisors.actors.lifetime import Reason, tell_watcher
 from supervisors.actors.mailbox import (
     Action,
     ChildEnvelope,
     Future,
+    Inbox,
     Limit,
     Mailbox,
-    Runner,
     blocked_on,
     is_settled,
     loop_deadlock,
     refuse,
 )
 from supervisors.actors.pykka_compat import Envelope
-from supervisors.actors.system import OwnThread, construct
+from supervisors.actors.system import OwnThread, Runner, construct
 from supervisors.actors.timers import Timer
 from supervisors.errors import Deadlock, StartFailed
 from supervisors.interrupts import fork_safe_lock, guarded, run_shielded
 from supervisors.log import summary
 from supervisors.supervision.child import Child, Sibling
 
-# What a supervisor keeps of one child. It outlasts each of the child's incarnations.
-
 Status = Literal["running", "restarting", "stopped"]
+Resolve = Callable[["ChildRecord", Sibling], object]
+
+POLL_SECONDS = 0.05
+"""How often a supervisor that waits for a child's hook looks for a deadlock."""
 
 # Held while messages move out of a dead mailbox, since two movers at once would reorder them.
 # Also held while a record changes supervisor: a killed one's thread may still be acting on it.
@@ -51,7 +53,7 @@ def record_of(cell: ActorCell) -> ChildRecord | None:
     return cast("ChildRecord | None", cell.parent)
 
 
-class ChildRecord(Lifetime):
+class ChildRecord(Inbox):
     """The supervisor's record of one child, and the inbox of the ref that follows it.
 
     While the child is down, its messages wait in the dead incarnation's mailbox. As a `Lifetime`,
@@ -92,6 +94,7 @@ class ChildRecord(Lifetime):
         """A supervisor's records, kept here so that its next incarnation can take them over."""
         self.last_crash: Reason | None = None
         self.excused = False
+        """True keeps the next crash from lengthening the streak."""
         self.restarts = self.streak = 0
         self.started_at = 0.0
 
@@ -105,13 +108,13 @@ class ChildRecord(Lifetime):
 
     def runs_on_this_thread(self) -> bool:
         # A child that is down can only be brought back by its supervisor's thread.
-        cell = self.mailbox if isinstance(self.mailbox, ActorCell) else None
-        if cell is not None and cell.runs_on_this_thread():
+        mailbox = self.mailbox
+        if mailbox is not None and mailbox.runs_on_this_thread():
             return True
-        return (cell is None or cell.closed) and self.supervisor.runs_on_this_thread()
+        return (mailbox is None or mailbox.closed) and self.supervisor.runs_on_this_thread()
 
     def awaits_on_this_thread(self) -> bool:
-        return isinstance(cell := self.mailbox, ActorCell) and cell.awaits_on_this_thread()
+        return self.mailbox is not None and self.mailbox.awaits_on_this_thread()
 
     def waits_for(self, supervisor: ActorCell) -> bool:
         """Is the child down until `supervisor` restarts it, or one of its ancestors?"""
@@ -122,26 +125,6 @@ class ChildRecord(Lifetime):
         return own is supervisor or bool(own.closed and above and above.waits_for(supervisor))
 
     # Crashes and restarts
-
-    def count_start(self) -> None:
-        self.restarts += isinstance(self.mailbox, ActorCell)
-
-    def count_crash(self, reason: Reason) -> None:
-        self.last_crash = reason
-        self.streak += not self.excused
-
-    def note_unclean_stop(self, reason: Reason) -> None:
-        self.last_crash = reason
-
-    def excuse_next_crash(self) -> None:
-        self.excused = True
-
-    def take_excuse(self) -> bool:
-        excused, self.excused = self.excused, False
-        return excused
-
-    def reset_failures(self) -> None:
-        self.streak = 0
 
     def mark_restarting(
         self, supervisor: ActorCell, pending: Timer | BaseException | None = None
@@ -158,7 +141,8 @@ class ChildRecord(Lifetime):
     def take_failed_start(self, supervisor: ActorCell) -> BaseException | None:
         """What the last start raised, unless `terminate_child` or a group restart came since."""
         with _moving:
-            if supervisor.closed or not isinstance(cause := self.pending, BaseException):
+            cause = self.pending
+            if supervisor.closed or not isinstance(cause, BaseException):
                 return None
             self.pending = None
             return cause
@@ -197,9 +181,8 @@ class ChildRecord(Lifetime):
     def take_unkept(self, cell: ActorCell) -> list[Any]:
         with _moving:
             entries = cell.take_all()
-            cell.queue.extendleft(
-                entry for entry in reversed(entries) if type(entry) is ChildEnvelope
-            )
+            kept = (entry for entry in reversed(entries) if type(entry) is ChildEnvelope)
+            cell.queue.extendleft(kept)
         return [entry for entry in entries if type(entry) is not ChildEnvelope]
 
     # Incarnations
@@ -240,9 +223,9 @@ class ChildRecord(Lifetime):
                 return None
             self.cancel_restart()
             cell = self.mailbox
-            if not isinstance(cell, ActorCell) or (
-                self.status != "running" and cell.reason is not None
-            ):
+            if not isinstance(cell, ActorCell):
+                return None
+            if self.status != "running" and cell.reason is not None:
                 return None
             self.status = "restarting"
             return cell
@@ -333,8 +316,6 @@ class ChildRecord(Lifetime):
 
 # Making one incarnation of a child, and waiting for its `on_start`.
 
-Resolve = Callable[[ChildRecord, Sibling], object]
-
 
 def deadline_of(record: ChildRecord) -> float:
     """For a start that begins now, on the system's clock."""
@@ -358,7 +339,8 @@ def construct_child(record: ChildRecord, resolve: Resolve, deadline: float) -> A
                 cell.kill()
 
     wait.run_on(record.supervisor.system.workers, construct_or_discard)
-    if isinstance(outcome := wait.outcome(), BaseException):
+    outcome = wait.outcome()
+    if isinstance(outcome, BaseException):
         raise outcome
     assert isinstance(outcome, ActorCell)
     return outcome
@@ -380,7 +362,8 @@ def _construct(record: ChildRecord, resolve: Resolve) -> ActorCell:
 def begin_child(cell: ActorCell, deadline: float) -> BaseException | None:
     """Run `on_start`, and return what it raised. If it can, it runs on this thread."""
     is_run_here = deadline == math.inf and type(cell.runner) is not OwnThread
-    if is_run_here and not isinstance(begun := cell.begin(), Future):
+    begun = cell.begin() if is_run_here else None
+    if is_run_here and not isinstance(begun, Future):
         return begun
     record = record_of(cell)
     assert record is not None
@@ -446,7 +429,7 @@ class _Wait:
                 return False
             self._outcome, self.has_timed_out = outcome, is_timeout
             for supervisor in self._waiting:
-                supervisor.lend_to(self._thread)
+                supervisor.thread = self._thread
             self._system.workers.hold(self._thread)
             self._over.set()
             return True
@@ -454,7 +437,8 @@ class _Wait:
     def outcome(self, now_and_then: Callable[[], object] = lambda: None) -> object:
         with contextlib.ExitStack() as stack:
             if self._deadline < math.inf:
-                stack.callback(self._system.timers.at(self._deadline, _Wait._time_out, self).cancel)
+                timer = self._system.timers.at(self._deadline, _Wait._time_out, self)
+                stack.callback(timer.cancel)
             with self._lock:
                 if not self._over.is_set():  # So that a manual clock can move on to the deadline.
                     self._system.workers.release(self._thread)
@@ -465,8 +449,9 @@ class _Wait:
 
     def _lend_to(self, thread: int) -> None:
         with self._lock:
-            for supervisor in () if self._over.is_set() else self._waiting:
-                supervisor.lend_to(thread)
+            if not self._over.is_set():
+                for supervisor in self._waiting:
+                    supervisor.thread = thread
 
     def _time_out(self) -> None:
         seconds = self._record.child.start_seconds
@@ -482,9 +467,9 @@ def start_failed(child: Child, cause: BaseException) -> StartFailed:
 # Waiting for a child to stop, and killing one that takes too long.
 
 
-def await_end(cell: ActorCell, seconds: float | None) -> None:
+def await_end(cell: ActorCell, seconds: float) -> None:
     """Return once `cell` has ended. It is killed after `seconds` of real time."""
-    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
     while not cell.wait(min(deadline - time.monotonic(), POLL_SECONDS)):
         if time.monotonic() >= deadline:
             cell.kill()
@@ -507,12 +492,11 @@ def kill_if_midway(record: ChildRecord, supervisor: ActorCell, starting: bool) -
 # A wait for a reply that only the waiter itself could give is refused at once, in `Future`. The
 # rest is found here, by polling. Only direct waits are seen, and none through a third actor.
 
-POLL_SECONDS = 0.05
-
 
 def check_starting(cell: ActorCell) -> None:
     _fail_call_that_blocks_its_loop(cell)
-    if (reply := _awaited_by(cell)) is not None and _needs_a_waiting_supervisor(reply, cell):
+    reply = _awaited_by(cell)
+    if reply is not None and _needs_a_waiting_supervisor(reply, cell):
         problem = f"{cell} waits in on_start for {reply.asked}, which can answer only afterwards"
         reply.offer(None, Deadlock(f"{problem}. Use tell(), or start that one earlier"))
 
@@ -520,8 +504,9 @@ def check_starting(cell: ActorCell) -> None:
 def check_stopping(cell: ActorCell) -> None:
     _fail_call_that_blocks_its_loop(cell)
     reply = _awaited_by(cell)
-    if reply is None or not isinstance(asked := reply.asked, ChildRecord):
+    if reply is None or not isinstance(reply.asked, ChildRecord):
         return
+    asked = reply.asked
     if any(asked.waits_for(each) for each in _waiting_for(cell)):
         reply.offer(None, pykka.ActorDeadError(f"{asked} is down until {cell} has stopped"))
 
@@ -534,11 +519,13 @@ def _waiting_for(cell: ActorCell) -> Iterator[ActorCell]:
     """Its supervisor, and each one above that is starting or stopping the one below."""
     record = record_of(cell)
     while record is not None:
-        yield (supervisor := record.supervisor)
+        supervisor = record.supervisor
+        yield supervisor
         record = record_of(supervisor)
         if record is not None and record.status == "running":
             is_starting_it = record.supervisor.thread == supervisor.thread
-            record = record if is_starting_it else None
+            if not is_starting_it:
+                return
 
 
 def _needs_a_waiting_supervisor(reply: Future[Any], cell: ActorCell) -> bool:
@@ -551,7 +538,8 @@ def _needs_a_waiting_supervisor(reply: Future[Any], cell: ActorCell) -> bool:
 
 def _fail_call_that_blocks_its_loop(cell: ActorCell) -> None:
     """Its hook needs the loop, on which a coroutine blocks for one of its supervisors."""
-    reply = None if (step := cell.awaiting) is None else blocked_on.get(step.loop.thread)
+    step = cell.awaiting
+    reply = None if step is None else blocked_on.get(step.loop.thread)
     if reply is not None and any(_is_inbox_of(each, reply.asked) for each in _waiting_for(cell)):
         reply.offer(None, loop_deadlock(reply.asked))
 

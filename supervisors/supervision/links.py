@@ -1,4 +1,7 @@
-"""Finding and watching actors: links, monitors, delayed messages, names and groups."""
+"""Finding and watching actors: monitors, links, delayed messages, names and groups.
+
+All of them work with every kind of pykka ref.
+"""
 
 import contextlib
 import logging
@@ -22,9 +25,10 @@ from supervisors.log import log, log_queue
 from supervisors.supervision.child import require_seconds
 from supervisors.supervision.refs import ChildRef, NamedRef
 
-# Monitors, links and kills. They work with every kind of pykka ref.
-
 AnyRef = pykka.ActorRef[Any]
+
+_NAMES: Any = object()
+"""The names are kept like the members of a group, under this key."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,52 +47,19 @@ class Exit:
     reason: Reason
 
 
-def resolved(ref: AnyRef) -> AnyRef:
-    """For the ref of a name that is held, the ref of its holder."""
-    if type(ref) is NamedRef:
-        with contextlib.suppress(pykka.ActorDeadError):
-            return ref.holder()
-    return ref
-
-
-def lifetime_of(ref: AnyRef) -> Lifetime:
-    """The incarnation that `ref` stands for at this moment."""
-    ref = resolved(ref)
-    if isinstance(ref, NamedRef):
-        return Lifetime("noproc")
-    if isinstance(ref, Ref):
-        cell = ref.actor_inbox.mailbox if isinstance(ref, ChildRef) else ref.actor_inbox
-        return cell if isinstance(cell, ActorCell) else Lifetime("noproc")
-    if not isinstance(ref, pykka.ActorRef):
-        raise TypeError(f"expected a pykka.ActorRef, got {ref!r}: pass what start() returned")
-    return ForeignLifetime.of(ref)
-
-
-def lasting_lifetime_of(ref: AnyRef) -> Lifetime:
-    return ref.actor_inbox if isinstance(ref, ChildRef) else lifetime_of(ref)
-
-
-def tell_past_limit(ref: AnyRef, message: object) -> None:
-    """It gets into a full mailbox. For a dead actor it is dropped."""
-    with contextlib.suppress(pykka.ActorDeadError):
-        try:
-            ref.tell(message)
-        except MailboxFull:
-            ref.actor_inbox.put(Envelope(message))
-
-
 class Monitor:
     """One actor's watch on another. See `monitor`."""
 
     def __init__(self, watcher: AnyRef, target: AnyRef) -> None:
         self._watcher, self._target = resolved(watcher), target
-        self._lifetimes = (lasting_lifetime_of(self._watcher), lifetime_of(target))
+        self._watcher_life = lasting_lifetime_of(self._watcher)
+        self._target_life = lifetime_of(target)
         self._sent: Envelope[Any] | None = None
         self._active = True
         # No `Down` may be queued after `cancel` has returned.
         self._lock = guarded(threading.Lock())
-        self._lifetimes[0].watch(self, lambda _reason: self.cancel())
-        self._lifetimes[1].watch((self, "target"), self._send_down)
+        self._watcher_life.watch(self, lambda _reason: self.cancel())
+        self._target_life.watch((self, "target"), self._send_down)
         if not self._active:  # The watcher ended before the target was watched.
             self.cancel()
 
@@ -98,8 +69,8 @@ class Monitor:
             self._active = False
             if flush and self._sent is not None:
                 self._sent.message = pykka_compat.NO_OP
-        self._lifetimes[0].unwatch(self)
-        self._lifetimes[1].unwatch((self, "target"))
+        self._watcher_life.unwatch(self)
+        self._target_life.unwatch((self, "target"))
 
     def _send_down(self, reason: Reason) -> None:
         with self._lock:
@@ -171,7 +142,7 @@ def start_link(
             cell.watch(parent, lambda _reason: parent_lifetime.unwatch((cell, "parent")))
         actor._launch(system_of(parent))
     else:
-        pykka_compat.start_thread(actor)
+        run_shielded(pykka_compat.start_thread, actor)
     return actor.actor_ref
 
 
@@ -191,13 +162,6 @@ def _kill(ref: AnyRef) -> None:
         lifetime.kill()
     elif lifetime.reason is None:
         lifetime.signal("killed")
-
-
-def system_of(ref: AnyRef) -> ActorSystem:
-    ref = resolved(ref)
-    if isinstance(ref, ChildRef):
-        return ref.actor_inbox.supervisor.system
-    return ref.actor_inbox.system if isinstance(ref, Ref) else ActorSystem.default()
 
 
 # Messages that are sent later, on the clock of their actor's system.
@@ -239,7 +203,8 @@ class Delayed:
         with self._lock:
             if self._letter is None:
                 return
-            (ref, message), due = self._letter, self._timer.when
+            ref, message = self._letter
+            due = self._timer.when
             missed = max(self._system.clock.monotonic() - due, 0) // self._seconds
             when = due + (missed + 1) * self._seconds
             self._timer = self._system.timers.at(when, Delayed._send_and_repeat, self)
@@ -263,9 +228,6 @@ def send_interval(seconds: float, ref: AnyRef, message: object) -> Delayed:
 
 
 # Names and groups of actors.
-
-_NAMES: Any = object()
-"""The names are kept like the members of a group, under this key."""
 
 
 @dataclass(slots=True, eq=False)
@@ -328,7 +290,8 @@ class Registry:
     def leave(self, group: Hashable, ref: AnyRef) -> None:
         """Harmless if it is no member."""
         with contextlib.suppress(pykka.ActorDeadError):
-            self._remove(group, _entry_for(ref)[1])
+            _, lifetime = _entry_for(ref)
+            self._remove(group, lifetime)
 
     def members(self, group: Hashable) -> list[AnyRef]:
         """In the order in which they joined."""
@@ -362,7 +325,8 @@ class Registry:
 
     def _drop(self, entry: _Entry) -> None:
         with self._lock:
-            if (entries := self._tables.get(entry.table, {})).get(entry.key) is entry:
+            entries = self._tables.get(entry.table, {})
+            if entries.get(entry.key) is entry:
                 del entries[entry.key]
                 if not entries:
                     del self._tables[entry.table]
@@ -376,3 +340,47 @@ def _entry_for(ref: AnyRef) -> tuple[AnyRef, Lifetime]:
     if not ref.is_alive():
         raise pykka.ActorDeadError(f"{ref} has stopped")
     return ref, lifetime
+
+
+# What a ref stands for
+
+
+def resolved(ref: AnyRef) -> AnyRef:
+    """For the ref of a name that is held, the ref of its holder."""
+    if type(ref) is NamedRef:
+        with contextlib.suppress(pykka.ActorDeadError):
+            return ref.holder()
+    return ref
+
+
+def lifetime_of(ref: AnyRef) -> Lifetime:
+    """The incarnation that `ref` stands for at this moment."""
+    ref = resolved(ref)
+    if isinstance(ref, NamedRef):
+        return Lifetime("noproc")
+    if isinstance(ref, Ref):
+        cell = ref.actor_inbox.mailbox if isinstance(ref, ChildRef) else ref.actor_inbox
+        return cell if isinstance(cell, ActorCell) else Lifetime("noproc")
+    if not isinstance(ref, pykka.ActorRef):
+        raise TypeError(f"expected a pykka.ActorRef, got {ref!r}: pass what start() returned")
+    return ForeignLifetime.of(ref)
+
+
+def lasting_lifetime_of(ref: AnyRef) -> Lifetime:
+    return ref.actor_inbox if isinstance(ref, ChildRef) else lifetime_of(ref)
+
+
+def tell_past_limit(ref: AnyRef, message: object) -> None:
+    """It gets into a full mailbox. For a dead actor it is dropped."""
+    with contextlib.suppress(pykka.ActorDeadError):
+        try:
+            ref.tell(message)
+        except MailboxFull:
+            ref.actor_inbox.put(Envelope(message))
+
+
+def system_of(ref: AnyRef) -> ActorSystem:
+    ref = resolved(ref)
+    if isinstance(ref, ChildRef):
+        return ref.actor_inbox.supervisor.system
+    return ref.actor_inbox.system if isinstance(ref, Ref) else ActorSystem.default()

@@ -21,11 +21,11 @@ from supervisors.log import one_line, safe_repr, summary
 from supervisors.supervision.child import Child
 from supervisors.supervision.child_record import ChildRecord, Status, record_of
 
-# The ref that follows a child across restarts.
+DRAWN_CHILDREN = 20
 
 
 class ChildRef(Ref):
-    """Its `actor_inbox` is the child's record, which holds messages while the child is down."""
+    """Follows a child across restarts. Its inbox is the record, which holds messages meanwhile."""
 
     def __init__(self, record: ChildRecord) -> None:
         self._record = record
@@ -87,9 +87,6 @@ class ChildRef(Ref):
 class _SeeminglyAlive(ChildRef):
     def is_alive(self) -> bool:
         return True
-
-
-# The ref of a supervisor, through which its children are managed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,11 +196,8 @@ def not_found(id: Hashable, records: dict[Hashable, ChildRecord]) -> ChildNotFou
     return ChildNotFound(f"there is no child {id!r}; the children are: {known}", id)
 
 
-# The ref of whichever actor has a name.
-
-
 class NamedRef(pykka_compat.RefBase):
-    """It looks the name up at each use."""
+    """The ref of whichever actor has a name. It looks the name up at each use."""
 
     def __init__(
         self, name: Hashable, whereis: Callable[[Hashable], pykka.ActorRef[Any] | None]
@@ -260,8 +254,6 @@ class NamedRef(pykka_compat.RefBase):
 
 # A frozen snapshot of a supervision tree.
 
-DRAWN_CHILDREN = 20
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Node:
@@ -289,7 +281,7 @@ class Node:
         return iter(self.children)
 
     def __str__(self) -> str:
-        return "\n".join(prefix + text for prefix, text in self._lines("", ""))
+        return "\n".join(self._lines("", ""))
 
     @property
     def name(self) -> str:
@@ -302,11 +294,12 @@ class Node:
         for child in self.children:
             yield from child.walk()
 
-    def _lines(self, first: str, rest: str) -> Iterator[tuple[str, str]]:
+    def _lines(self, first: str, rest: str) -> Iterator[str]:
+        restarts = f"restarts={self.restarts}" if self.restarts else None
+        mailbox = f"mailbox={self.mailbox}" if self.mailbox else None
         facts = [self.name, self.status, self.strategy, self.detail]
-        facts += [self.restarts and f"restarts={self.restarts}"]  # type: ignore[list-item]
-        facts += [self.mailbox and f"mailbox={self.mailbox}", self.last_error]  # type: ignore[list-item]
-        yield first, "  ".join(fact for fact in facts if fact)
+        facts += [restarts, mailbox, self.last_error]
+        yield first + "  ".join(fact for fact in facts if fact)
         shown = self.children
         if len(shown) > DRAWN_CHILDREN:
             shown = tuple(heapq.nsmallest(DRAWN_CHILDREN, shown, key=lambda n: not n.last_error))
@@ -317,7 +310,7 @@ class Node:
             yield from child._lines(rest + branch, rest + trunk)
         if hidden > 0:
             counts = ", ".join(f"{count:,} {status}" for status, count in self.counts)
-            yield rest + "└── ", f"… {hidden:,} more ({counts} in all)"
+            yield f"{rest}└── … {hidden:,} more ({counts} in all)"
 
 
 class Described:

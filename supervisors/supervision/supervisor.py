@@ -62,8 +62,6 @@ from supervisors.supervision.refs import (
     snapshot_children,
 )
 
-# What static and dynamic supervisors share: starting, restarting and stopping children.
-
 P = ParamSpec("P")
 
 # `max_restarts` does not end the retries of a child with `evict_after`, so they must not spin.
@@ -205,7 +203,8 @@ class BaseSupervisor(Actor, Described):
         cell.prepare(system, system.workers)
         begun: Future[Any] = Future(cell)
         system.workers.submit(lambda: begun.offer(cell.begin(caller_waits=True), None))
-        if isinstance(error := begun.get(), BaseException):
+        error = begun.get()
+        if isinstance(error, BaseException):
             raise error
 
     def on_start(self) -> None:
@@ -233,7 +232,8 @@ class BaseSupervisor(Actor, Described):
         """Construct the child and run its `on_start`. Returns what either raised."""
         own = self._actor_cell
         self._check_not_superseded()
-        record.count_start()
+        if isinstance(record.mailbox, ActorCell):
+            record.restarts += 1
         deadline = deadline_of(record)
         try:
             cell = construct_child(record, self._resolve, deadline)
@@ -289,9 +289,11 @@ class BaseSupervisor(Actor, Described):
         crashed = not is_clean(reason)
         if not failed_start:
             self._forgive_if_long_lived(record)
+        excused, record.excused = record.excused, False
         if crashed:
-            record.count_crash(reason)
-        limit, excused = self.eviction_limit(child), record.take_excuse()
+            record.last_crash = reason
+            record.streak += 0 if excused else 1
+        limit = self.eviction_limit(child)
         decision = decide_restart(
             child.restart, limit, crashed, record.streak, self._intensity, now
         )
@@ -309,19 +311,23 @@ class BaseSupervisor(Actor, Described):
         elif decision == "give_up":
             self._give_up(record, reason)
         else:
-            (self._remove if decision == "evict" else self._leave_stopped)(record, reason)
-            others = (each for each in self._child_records.values() if each.status != "stopped")
-            significance = (each.child.significant for each in others)
-            if child.significant and shuts_down(self._auto_shutdown, significance):
-                self._actor_cell.signal("shutdown")
-            else:
-                self._start_waiting(record)
+            end = self._remove if decision == "evict" else self._leave_stopped
+            end(record, reason)
+            self._go_on_without(record)
+
+    def _go_on_without(self, record: ChildRecord) -> None:
+        others = (each for each in self._child_records.values() if each.status != "stopped")
+        significance = (each.child.significant for each in others)
+        if record.child.significant and shuts_down(self._auto_shutdown, significance):
+            self._actor_cell.signal("shutdown")
+        else:
+            self._start_waiting(record)
 
     def _forgive_if_long_lived(self, record: ChildRecord) -> None:
         if record.streak and not getattr(record.child.actor_class, "reports_health", False):
             age = self._actor_cell.system.clock.monotonic() - record.started_at
             if age >= self._intensity.max_seconds:
-                record.reset_failures()
+                record.streak = 0
 
     def _restart(self, record: ChildRecord, delay: float | None) -> None:
         self._stop_group_of(record)
@@ -357,7 +363,9 @@ class BaseSupervisor(Actor, Described):
         return cause is None
 
     def _give_up(self, record: ChildRecord, reason: Reason) -> None:
-        intensity, cause = self._intensity, self._cause_of(record, reason)
+        intensity, cell = self._intensity, record.mailbox
+        # A supervisor that gave up exits with plain `shutdown`, which would hide the first cause.
+        cause = (isinstance(cell, ActorCell) and cell.exit_cause) or reason
         error = GaveUp(
             f"{self._name} gave up: child {record.child.id!r} ended with {summary(cause)} after "
             f"{intensity.max_restarts} restarts within {intensity.max_seconds:g} s",
@@ -366,18 +374,13 @@ class BaseSupervisor(Actor, Described):
         error.__cause__ = cause if isinstance(cause, BaseException) else None
         log.error("supervisor_gave_up", supervisor=self._name, child=record.child.id, cause=cause)
         log_queue.flush_latest()
-        self._actor_cell.give_up(error)
-
-    @staticmethod
-    def _cause_of(record: ChildRecord, reason: Reason) -> Reason:
-        # A supervisor that gave up exits with plain `shutdown`, which would hide the first cause.
-        cell = record.mailbox
-        return (isinstance(cell, ActorCell) and cell.exit_cause) or reason
+        self._actor_cell.exit_cause = error
+        self._actor_cell.signal("shutdown")
 
     # Stopping
 
     def _stop_one(self, record: ChildRecord) -> None:
-        self._await_stop(record, self._ask_to_stop(record), record.child.shutdown_seconds)
+        self._await_stop(record, self._ask_to_stop(record), _limit(record))
 
     def _ask_to_stop(self, record: ChildRecord) -> ActorCell | None:
         cell = record.release(self._actor_cell)
@@ -390,15 +393,13 @@ class BaseSupervisor(Actor, Described):
             cell.signal("shutdown")
         return cell
 
-    def _await_stop(
-        self, record: ChildRecord, cell: ActorCell | None, seconds: float | None
-    ) -> None:
+    def _await_stop(self, record: ChildRecord, cell: ActorCell | None, seconds: float) -> None:
         if cell is None:
             return
         await_end(cell, seconds)
         reason = cell.reason
         if reason is not None and not is_clean(reason) and record.child.shutdown_seconds != 0:
-            record.note_unclean_stop(reason)
+            record.last_crash = reason
             self.on_unclean_stop(record.child, reason)
 
     def _stop_all(self, records: Sequence[ChildRecord]) -> None:
@@ -447,9 +448,6 @@ class BaseSupervisor(Actor, Described):
         log_queue.flush_latest()
 
 
-# The supervisor of a fixed, ordered list of children.
-
-
 class Supervisor(BaseSupervisor):
     """Starts its children in order, restarts them by a strategy, and stops them in reverse."""
 
@@ -464,7 +462,7 @@ class Supervisor(BaseSupervisor):
         max_seconds: float = 5,
         auto_shutdown: AutoShutdown = "never",
     ) -> None:
-        require_choice("strategy", strategy, ("one_for_one", "one_for_all", "rest_for_one"))
+        require_choice("strategy", strategy, get_args(Strategy))
         if not isinstance(children, Iterable):
             raise InvalidSpec(f"children is {children!r}: pass a list of Child")
         self._children = list(children)
@@ -494,9 +492,8 @@ class Supervisor(BaseSupervisor):
         return record
 
     def _stop_group_of(self, record: ChildRecord) -> None:
-        for other in reversed(
-            restart_group(self._strategy, list(self._child_records.values()), record)
-        ):
+        group = restart_group(self._strategy, list(self._child_records.values()), record)
+        for other in reversed(group):
             self._stop_one(other)
             self._check_not_superseded()
             if other.child.restart == "temporary":
@@ -509,9 +506,9 @@ class Supervisor(BaseSupervisor):
             super()._start_waiting(record)
             return
         for each in list(self._child_records.values()):
-            if each.status == "restarting" and (
-                each.pending is not None or not self._start_again(each)
-            ):
+            if each.status != "restarting":
+                continue
+            if each.pending is not None or not self._start_again(each):
                 return  # Those after it may depend on it.
 
     def _stop_all(self, records: Sequence[ChildRecord]) -> None:
@@ -533,9 +530,6 @@ def _check_children(children: list[Child], auto_shutdown: AutoShutdown) -> None:
                     f"child {child.id!r}: sibling({argument.id!r}) names no child; "
                     f"the ids are {', '.join(repr(each.id) for each in children)}"
                 )
-
-
-# The supervisor of any number of independent children.
 
 
 class DynamicSupervisor(BaseSupervisor):
@@ -579,9 +573,7 @@ class DynamicSupervisor(BaseSupervisor):
         began = time.monotonic()
         stopping = [(record, self._ask_to_stop(record)) for record in records]
         for record, cell in sorted(stopping, key=lambda pair: _limit(pair[0])):
-            limit = record.child.shutdown_seconds
-            left = None if limit is None else began + limit - time.monotonic()
-            self._await_stop(record, cell, left)
+            self._await_stop(record, cell, began + _limit(record) - time.monotonic())
 
 
 def _limit(record: ChildRecord) -> float:

@@ -1,4 +1,4 @@
-"""One call of user code."""
+"""One call of user code: what became of it, which results it may give, and how it sleeps."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from collections.abc import (
 )
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import (
+    Awaiter,
     Timer,
     Waiters,
     block,
@@ -34,21 +35,19 @@ from supervisors.lowlevel import (
 from tasc.errors import BadResult, TascError
 from tasc.log import log
 
-# One call of user code.
+if TYPE_CHECKING:
+    from tasc.execution.executor import Executor
+
+T = TypeVar("T")
 
 running_call: ContextVar[Call] = ContextVar("tasc_call")
 
-_OURS = ("tasc.", "supervisors.actors.loop")
 UNFINISHED = TascError("the call did not finish")
 
-
-def tidied(error: BaseException) -> BaseException:
-    """`error` without its frames' locals, and with a traceback that starts in the user's code."""
-    release_frames(error)
-    entry = error.__traceback__
-    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
-        entry = entry.tb_next
-    return error.with_traceback(entry)
+_OURS = ("tasc.", "supervisors.actors.loop")
+_DEFERRING = ("__await__", "__next__", "__anext__")
+_PLAIN = (tuple, type(None), int, str, dict, list)
+_PAUSE_SECONDS = 0.0001
 
 
 class CallInfo(NamedTuple):
@@ -66,18 +65,7 @@ class CallInfo(NamedTuple):
     """The headers of the trace in which its job was queued."""
 
 
-class CallOwner(Protocol):
-    """The `Executor`, as those see it who run its calls."""
-
-    env: Any
-    slots: Any
-
-    def lend_slot(self, call: Call) -> None: ...
-    def finish(self, call: Call, value: object, error: BaseException | None) -> None: ...
-    def extend_timeout(self, call: Call, seconds: float) -> None: ...
-
-
-class Call:
+class Call(Awaiter):
     """`function(*args)`, and what became of it, which only its executor writes.
 
     The executor calls either `on_end`, or `on_abandon` and then, if the function ever returns,
@@ -108,7 +96,7 @@ class Call:
     runs_while_draining = lends_slot = False
 
     def __init__(
-        self, executor: CallOwner, function: Callable[..., Any] | None, args: Any, timeout: float
+        self, executor: Executor, function: Callable[..., Any] | None, args: Any, timeout: float
     ) -> None:
         self.executor = executor
         self.function: Any = function
@@ -138,9 +126,6 @@ class Call:
     def logger(self) -> Any:
         return log.bind(**self.info().log_fields)
 
-    def runs_in(self, place: object) -> None:
-        self.place = place
-
     def on_awaiting(self, coroutine: object, task: Any) -> None:
         self.place = task
         if self.abandoned:  # Read after the task is set, which `signal` reads last.
@@ -163,7 +148,8 @@ class Call:
         self.cancelled = True
         for watcher in tuple(self._watchers or ()):
             watcher()
-        if self.abandoned and hasattr(place := self.place, "get_coro"):
+        place: Any = self.place if self.abandoned else None
+        if hasattr(place, "get_coro"):
             cancel_soon(place)
 
     def watch(self, watcher: Callable[[], object]) -> None:
@@ -179,10 +165,16 @@ class Call:
             self._watchers.remove(watcher)
 
 
-# Results that are a function's body still waiting to be run: coroutines and generators.
+def tidied(error: BaseException) -> BaseException:
+    """`error` without its frames' locals, and with a traceback that starts in the user's code."""
+    release_frames(error)
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+        entry = entry.tb_next
+    return error.with_traceback(entry)
 
-_DEFERRING = ("__await__", "__next__", "__anext__")
-_PLAIN = (tuple, type(None), int, str, dict, list)
+
+# Results that are a function's body still waiting to be run: coroutines and generators.
 
 
 def may_be_deferred(value: object) -> bool:
@@ -211,17 +203,14 @@ def _describe_unrun(value: object) -> str | None:
         name = getattr(value, "__qualname__", kind.__qualname__)
         return None if name.endswith("<genexpr>") else f"the generator {name}"
     is_future = hasattr(kind, "result") or hasattr(kind, "get")
-    return (
-        f"the awaitable {kind.__qualname__}"
-        if hasattr(kind, "__await__") and not is_future
-        else None
-    )
-
-
-# A sleep inside a call, on the system's clock. To a manual clock a sleeping call is idle.
+    if hasattr(kind, "__await__") and not is_future:
+        return f"the awaitable {kind.__qualname__}"
+    return None
 
 
 class Sleep:
+    """A sleep inside a call, on the system's clock. To a manual clock a sleeping call is idle."""
+
     def __init__(
         self, call: Call, system: ActorSystem, seconds: float, *, ends_on_signal: bool
     ) -> None:
@@ -275,14 +264,8 @@ class Sleep:
         return self._call.function is not None
 
 
-# Long loops that must not make tasks late.
-
-T = TypeVar("T")
-_PAUSE_SECONDS = 0.0001
-
-
 def fairly(items: Iterable[T], between_pauses: int = 100) -> Iterator[T]:
-    """Let other threads run now and then. Else each of their wake-ups waits 5 ms for the GIL."""
+    """Let other threads run during a long loop. Else each wake-up waits 5 ms for the GIL."""
     remaining = iter(items)
     while chunk := list(itertools.islice(remaining, between_pauses)):
         yield from chunk

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
     from tasc.execution.process import ProcessHost
 
-# What cannot work once gevent has turned threads into greenlets.
+_Outcome = tuple[Any, BaseException | None]
+_Order = tuple[Call, Context, Callable[..., Any], tuple[Any, ...]]
 
 NO_PROCESSES_UNDER_GEVENT = (
     "a worker process does not work under gevent, whose pipes do not block; "
@@ -37,9 +38,6 @@ def has_gevent_sockets() -> bool:
     return is_patched_by_gevent("socket")
 
 
-# An event loop for the calls of one thread or worker process.
-
-
 class PrivateLoop:
     """Runs calls to their end on the present thread, be they coroutines or not."""
 
@@ -47,7 +45,7 @@ class PrivateLoop:
         self._runner: asyncio.Runner | None = None
 
     def run(self, call: Call, context: Context, function: Any, args: Any) -> Any:
-        call.runs_in(threading.get_ident())
+        call.place = threading.get_ident()
         if around := call.executor.env.around:
             function, args = surround, (around, function, args)
         return self.settle(call, context, context.run(function, *args))
@@ -78,14 +76,8 @@ async def _await_for(call: Call, value: Any) -> Any:
     return value
 
 
-# A thread that keeps what is made on it, such as a `sqlite3` connection.
-
-_Outcome = tuple[Any, BaseException | None]
-_Order = tuple[Call, contextvars.Context, Callable[..., Any], tuple[Any, ...]]
-
-
 class ThreadHost:
-    """Makes calls on a thread of its own, one at a time."""
+    """Makes calls one at a time on its own thread, as a `sqlite3` connection needs, for one."""
 
     def __init__(self) -> None:
         self._orders: SimpleQueue[_Order | None] = SimpleQueue()
@@ -119,11 +111,8 @@ class ThreadHost:
         loop.close()
 
 
-# Worker processes that are reused from call to call, by a pool or by a scheduler's tasks.
-
-
 class Processes:
-    """As many as were ever needed at once, which their executor limits."""
+    """Worker processes that are reused: as many as their executor has ever needed at once."""
 
     def __init__(self, max_calls: int | None) -> None:
         from tasc.execution.process import ProcessHost  # It loads `multiprocessing`.
@@ -140,7 +129,8 @@ class Processes:
         try:
             return host.invoke(function, *args)
         finally:
-            if (call := running_call.get()).abandoned:
+            call = running_call.get()
+            if call.abandoned:
                 host.close()  # Its kill may still be on the way, and must not hit the next call.
             elif host.calls == self._max_calls:
                 call.executor.extend_timeout(call, math.inf)  # Its work is done.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing
 import os
 import pickle
@@ -21,37 +22,6 @@ from tasc.execution import worker
 from tasc.execution.call import Call, running_call
 from tasc.execution.isolation import NO_PROCESSES_UNDER_GEVENT, has_gevent_sockets
 
-# multiprocessing's spawned process, less the faults that some releases of Python give it.
-
-if sys.platform == "win32":
-    Process = SpawnProcess
-else:
-    from multiprocessing import popen_spawn_posix, resource_tracker
-
-    class _Popen(popen_spawn_posix.Popen):
-        def _launch(self, process: Any) -> None:
-            try:
-                super()._launch(process)  # type: ignore[misc]
-            except BrokenPipeError:
-                # The child died before it read its start-up data. Python 3.14.8, for one, raises
-                # for that, and its caller could then neither reap the child nor learn its status.
-                if not hasattr(self, "sentinel"):  # There is no child.
-                    raise
-
-    class Process(SpawnProcess):
-        """Its `start` succeeds even if the child has died at once."""
-
-        _Popen = staticmethod(_Popen)
-
-    def _disown_resource_tracker() -> None:
-        # At its exit, a fork on 3.12 would wait for its parent's tracker, and print a traceback.
-        resource_tracker._resource_tracker._pid = None  # type: ignore[attr-defined]
-
-    after_fork(_disown_resource_tracker)
-
-
-# A spawned worker process, as its parent sees it. A call in one can be killed.
-
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
 EXEC_FAILED = 255  # The exit status of a child in which Python could not be started.
@@ -64,15 +34,6 @@ death_watchers: dict[str, Callable[[Call, WorkerDied], object]] = {}
 """By purpose, what hears of each call whose worker died, and so could not report it."""
 
 _pipes: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _close_inherited_pipes() -> None:
-    # Held open by a forked child, they would keep the workers from seeing their parent's death.
-    for pipe in list(_pipes):
-        pipe.close()
-
-
-after_fork(_close_inherited_pipes)
 
 
 class ProcessHost:
@@ -109,7 +70,7 @@ class ProcessHost:
             self._hooks = _pack([env.prepare_worker, env.setup]), _pack(env.own_hooks)
             self._spawn()
         self.calls += 1
-        call.runs_in(self)
+        call.place = self
         call.watch(pass_on_signal)
         try:
             if is_new:
@@ -119,14 +80,16 @@ class ProcessHost:
                 pass_on_signal()
             return self._receive(call)
         except WorkerDied as death:
-            _report_to_watchers(call, death)
+            for watcher in death_watchers.values():
+                watcher(call, death)
             raise
         finally:
             call.unwatch(pass_on_signal)
 
     def check_loadable(self, thing: object, setup: object) -> None:
         """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
-        order, self._hooks = _pack((id, (thing,), None)), (_pack([setup]), _pack(()))
+        order = _pack((id, (thing,), None))
+        self._hooks = _pack([setup]), _pack(())
         self._spawn()
         try:
             self._await_boot(BOOT_SECONDS)
@@ -191,7 +154,7 @@ class ProcessHost:
         _pipes.add(ours)
         self._process, self._pipe = process, ours
 
-    def _await_boot(self, patience: float = float("inf")) -> None:
+    def _await_boot(self, patience: float = math.inf) -> None:
         deadline, respawns = time.monotonic() + patience, 0
         while self._next_reply(deadline) is None:
             self._reap()
@@ -208,7 +171,7 @@ class ProcessHost:
         with self._sending, contextlib.suppress(OSError):
             self._pipe.send_bytes(message)
 
-    def _receive(self, call: Call | None, patience: float = float("inf")) -> Any:
+    def _receive(self, call: Call | None, patience: float = math.inf) -> Any:
         deadline = time.monotonic() + patience
         while True:
             kind, *body = self._next_reply(deadline) or self._report_death()
@@ -236,11 +199,6 @@ class ProcessHost:
     def _report_death(self) -> NoReturn:
         self.close()
         raise WorkerDied(f"the worker process {_how_it_ended(self._process.exitcode)}")
-
-
-def _report_to_watchers(call: Call, death: WorkerDied) -> None:
-    for watcher in death_watchers.values():
-        watcher(call, death)
 
 
 def _pack(order: object) -> bytes:
@@ -274,3 +232,40 @@ def _blocking_stop_signals() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _close_inherited_pipes() -> None:
+    # Held open by a forked child, they would keep the workers from seeing their parent's death.
+    for pipe in list(_pipes):
+        pipe.close()
+
+
+after_fork(_close_inherited_pipes)
+
+
+# multiprocessing's spawned process, less the faults that some releases of Python give it.
+if sys.platform == "win32":
+    Process = SpawnProcess
+else:
+    from multiprocessing import popen_spawn_posix, resource_tracker
+
+    class _Popen(popen_spawn_posix.Popen):
+        def _launch(self, process: Any) -> None:
+            try:
+                super()._launch(process)  # type: ignore[misc]
+            except BrokenPipeError:
+                # The child died before it read its start-up data. Python 3.14.8, for one, raises
+                # for that, and its caller could then neither reap the child nor learn its status.
+                if not hasattr(self, "sentinel"):  # There is no child.
+                    raise
+
+    class Process(SpawnProcess):
+        """Its `start` succeeds even if the child has died at once."""
+
+        _Popen = staticmethod(_Popen)
+
+    def _disown_resource_tracker() -> None:
+        # At its exit, a fork on 3.12 would wait for its parent's tracker, and print a traceback.
+        resource_tracker._resource_tracker._pid = None  # type: ignore[attr-defined]
+
+    after_fork(_disown_resource_tracker)

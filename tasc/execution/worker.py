@@ -27,8 +27,19 @@ SIGNAL = b"signal"
 EXIT = b"exit"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-
 _loop = PrivateLoop()
+
+
+def serve(
+    pipe: Any, preparations: Mapping[str, Callable[[], object]], setups: bytes, around: bytes
+) -> None:
+    """The main function of a worker process."""
+    multiprocessing.current_process().daemon = False  # So that it may start processes too.
+    _leave_stopping_to_the_parent()
+    _die_with_parent()
+    for prepare in preparations.values():
+        prepare()
+    _Worker(pipe, setups, around).serve()
 
 
 def settled(value: Any) -> Any:
@@ -61,7 +72,8 @@ class _Order(Call):
     def _relay(self, _logger: object, method: str, event: MutableMapping[str, Any]) -> NoReturn:
         import structlog
 
-        if event.pop("exc_info", method == "exception") and (error := sys.exception()) is not None:
+        error = sys.exception()
+        if event.pop("exc_info", method == "exception") and error is not None:
             event["traceback"] = format_traceback(error)
         plain = (str, int, float, bool, type(None))
         fields = {k: v if type(v) in plain else safe_repr(v, 2000) for k, v in event.items()}
@@ -120,24 +132,13 @@ class _Worker:
         try:
             while (message := self._pipe.recv_bytes()) != EXIT:
                 if message != SIGNAL:
-                    self._orders.put(call := _Order(self._executor, message, self.reply))
+                    call = _Order(self._executor, message, self.reply)
+                    self._orders.put(call)
                 elif call is not None:
                     call.signal()
         except (EOFError, OSError):
             _die()
         self._orders.put(None)
-
-
-def serve(
-    pipe: Any, preparations: Mapping[str, Callable[[], object]], setups: bytes, around: bytes
-) -> None:
-    """The main function of a worker process."""
-    multiprocessing.current_process().daemon = False  # So that it may start processes too.
-    _leave_stopping_to_the_parent()
-    _die_with_parent()
-    for prepare in preparations.values():
-        prepare()
-    _Worker(pipe, setups, around).serve()
 
 
 def _leave_stopping_to_the_parent() -> None:

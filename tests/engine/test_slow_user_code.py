@@ -173,8 +173,8 @@ def test_the_exit_stops_a_runtime_in_order_though_no_thread_can_start():
         def forbid_threads():
             threading.Thread.start = _thread.start_new_thread = refuse
 
-        from supervisors.actors import workers
-        workers._STARTS_RESERVE = True  # As on Python 3.12, which this plays.
+        from supervisors.actors import system
+        system._STARTS_RESERVE = True  # As on Python 3.12, which this plays.
         rt = tasc.Runtime().start()
         rt.start_scheduler(Closing, interval="1h", immediate=True, timeout="1m")
         rt.schedule(Closing, "a").get(20)

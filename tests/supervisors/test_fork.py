@@ -58,3 +58,26 @@ def test_a_fork_waits_for_a_lock_that_the_child_would_never_get():
         print(os.wait()[1])
     """)
     assert result.stdout == "0\n", result.stderr
+
+
+def test_a_child_starts_actors_though_another_thread_was_in_pykkas_registry():
+    result = run_python("""
+        import os, signal, threading, pykka
+        from supervisors import *
+
+        held, forked = threading.Event(), threading.Event()
+
+        def hold():
+            with pykka.ActorRegistry._actor_refs_lock:
+                held.set()
+                forked.wait()
+
+        threading.Thread(target=hold).start()
+        held.wait()
+        if os.fork() == 0:
+            signal.alarm(15)
+            os._exit(0 if Actor.start().stop() else 1)
+        forked.set()
+        print(os.wait()[1])
+    """)
+    assert result.stdout == "0\n", result.stderr

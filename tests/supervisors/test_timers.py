@@ -71,7 +71,7 @@ def test_timers_that_are_cancelled_during_a_clean_up_are_shed_by_the_next(timers
         for _ in range(100):
             timers.after(3600, boom, None).cancel()
 
-    timers.leave_to_clock()
+    timers.driven = True
     timers.after(1800, boom, None)
     monkeypatch.setattr("supervisors.actors.timers.heappush", push_and_be_overtaken)
     timers.earliest()
