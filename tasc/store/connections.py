@@ -1,43 +1,49 @@
-"""Sharing connections among threads, and how those who keep asking a store pace themselves."""
+"""How threads share a store: they borrow connections, pace their polls, and pass on news."""
+
+from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import queue
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import after_fork, run_shielded, summary
+from supervisors.lowlevel import Taker, after_fork, run_shielded, summary
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
-from tasc.store.database import TooSlow
+from tasc.store.database import Database, TooSlow
 
-# Connections that any thread may borrow, for the calls that a user waits for.
-
-
-class Closable(Protocol):
-    def close(self) -> None: ...
-
+if TYPE_CHECKING:
+    from tasc.store.task_log import Store
 
 T = TypeVar("T")
-C = TypeVar("C", bound=Closable)
+C = TypeVar("C", bound="Database | Store")
 
 TIMEOUT = 5.0
 """For connecting, and again for each answer."""
 MAX_CONNECTIONS = 8
 MAX_WAIT = 1.0
 """A caller that has waited this long for a connection opens one more, and closes it afterwards."""
+BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
+MAX_RETRY_SECONDS = 1.0
+MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
+COMPLAIN_EVERY_SECONDS = 30.0
 
-_everyone: weakref.WeakSet["Connections[Any]"] = weakref.WeakSet()
-_inherited: list[Closable] = []
-"""A forked child must neither use nor close these, and so must not drop them either."""
+_everyone: weakref.WeakSet[Connections[Any]] = weakref.WeakSet()
+_inherited: list[object] = []
+"""A forked child must neither use nor close these connections, and so must not drop them either."""
+_listeners: list[tuple[object, weakref.ref[Listener]]] = []
 
 
 class Connections(Generic[C]):
+    """Any thread may borrow one, for a call that a user waits for."""
+
     def __init__(self, name: str, connect: Callable[[], C], is_local: bool) -> None:
         self._name, self._connect, self._is_local = name, connect, is_local
         self._idle: list[C] = []
@@ -55,7 +61,9 @@ class Connections(Generic[C]):
 
     def use(self, work: Callable[[C], T]) -> T:
         """Return `work(database)`, which may be called twice. Raises `StoreError`."""
-        if self._is_local:  # An interrupt could leave SQLite's locks held.
+        if self._is_local:
+            # No signal handler may run inside a SQLite call. One that used the store would wait
+            # for the call's locks, and SQLite swallows what is raised in a function that it calls.
             return run_shielded(lambda: self._use(work))
         return self._use(work)
 
@@ -68,7 +76,7 @@ class Connections(Generic[C]):
         has_permit, permits = False, self._permits
         try:
             with contextlib.suppress(queue.Empty):
-                has_permit = permits.get(timeout=MAX_WAIT)
+                has_permit = Taker(functools.partial(permits.get, True, MAX_WAIT)).taken
             began = time.monotonic()
             try:
                 return self._try(work, has_permit)
@@ -87,15 +95,15 @@ class Connections(Generic[C]):
                 permits.put(True)
 
     def _try(self, work: Callable[[C], T], keeps: bool) -> T:
+        database: C | None = None
         try:
-            database: C | None = self._idle.pop()
-        except IndexError:
-            database = None
-        database = database or self._connect()
-        try:
+            with contextlib.suppress(IndexError):
+                database = Taker(self._idle.pop).taken
+            database = database or self._connect()
             result = work(database)
         except BaseException:
-            database.close()
+            if database is not None:
+                database.close()
             raise
         if keeps:
             self._idle.append(database)
@@ -120,12 +128,7 @@ def _reset_in_forked_child() -> None:
 after_fork(_reset_in_forked_child)
 
 
-# What the threads that keep asking a store share: that for tasks, and that for jobs.
-
-BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
-MAX_RETRY_SECONDS = 1.0
-MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
-COMPLAIN_EVERY_SECONDS = 30.0
+# For the threads that keep asking a store: that for tasks, and that for jobs
 
 
 def poll_pause(seconds_since_news: float) -> float:
@@ -176,7 +179,8 @@ class BusyTokens:
 
     def add(self) -> None:
         if self._system.timers.driven:
-            self._system.workers.hold(token := object())
+            token = object()
+            self._system.workers.hold(token)
             self._tokens.append(token)
 
     def release(self, count: int) -> None:
@@ -185,16 +189,13 @@ class BusyTokens:
             self._system.workers.release(self._tokens.popleft())
 
 
-# Tells those in this process who wait on a store that its tasks or its jobs have changed.
-#
-# They would find out by themselves a little later, but a manual clock must not move on before then.
-
-
 class Listener(Protocol):
+    """One in this process who waits for a store's tasks or jobs to change.
+
+    It would find out by itself a little later, but a manual clock must not move on before then.
+    """
+
     def wake(self) -> None: ...
-
-
-_listeners: list[tuple[object, weakref.ref[Listener]]] = []
 
 
 def listen_for_news(topic: object, listener: Listener) -> None:
@@ -205,5 +206,6 @@ def listen_for_news(topic: object, listener: Listener) -> None:
 
 def announce(topic: object, sender: object = None) -> None:
     for subject, reference in _listeners.copy():
-        if subject == topic and (listener := reference()) is not None and listener is not sender:
+        listener = reference()
+        if subject == topic and listener is not None and listener is not sender:
             listener.wake()

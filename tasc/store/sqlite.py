@@ -9,12 +9,12 @@ import functools
 import os
 import sqlite3
 import stat
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from supervisors.lowlevel import guarded
+from supervisors.lowlevel import after_fork, fork_safe_lock
 from tasc.errors import StoreError
 from tasc.options import StoreUrl
 from tasc.store import migrations
@@ -34,22 +34,13 @@ try:
 except ImportError:
     raise StoreError("a SQLite store needs flock, which Windows lacks; use PostgreSQL") from None
 
+T = TypeVar("T")
+
 _CACHE_KIB = 8192  # A commit of 500 runs with their histories overflows the default.
 _PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
 _lock_files: set[int] = set()
 # A child forked inside a transaction would think its locks held for ever, or roll it back.
-_no_fork = guarded(threading.RLock())
-
-
-def _after_fork() -> None:
-    while _lock_files:  # Else a lock would outlive the parent.
-        os.close(_lock_files.pop())
-    _no_fork._at_fork_reinit()  # type: ignore[attr-defined]
-
-
-os.register_at_fork(
-    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_after_fork
-)
+_no_fork = fork_safe_lock()
 
 
 class SqliteDatabase(Database):
@@ -67,12 +58,7 @@ class SqliteDatabase(Database):
         self._turnstile: int | None = None
         self._resources = contextlib.ExitStack()
         try:
-            with self._using():
-                _create_if_missing(file)
-                self._db = sqlite3.connect(
-                    file, timeout=timeout, isolation_level=None, check_same_thread=False
-                )
-                self._resources.callback(self._db.close)
+            self._using(self._connect)
             self._prepare()
         except BaseException:
             self.close()
@@ -84,6 +70,15 @@ class SqliteDatabase(Database):
 
     def forget_lock(self, session: str) -> None:
         self._lock_of(session).unlink(missing_ok=True)
+
+    def _connect(self) -> None:
+        # Under `_no_fork`, so no connection here has a lock on it yet for this close to drop.
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(self._file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE_FILE))
+        self._db = sqlite3.connect(
+            self._file, timeout=self._timeout, isolation_level=None, check_same_thread=False
+        )
+        self._resources.callback(self._db.close)
 
     def _prepare(self) -> None:
         # So that damaged text spoils one record, and not the reading of all.
@@ -120,27 +115,48 @@ class SqliteDatabase(Database):
             ) from None
 
     def read(self, statement: str, values: Values) -> Rows:
-        with self._using():
-            return self._db.execute(_in_dialect(statement), values).fetchall()
+        return self._using(self._execute, statement, values)
 
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
-        with self._using(), self._db:
-            self._db.execute("BEGIN IMMEDIATE")
-            return [
-                self._db.execute(_in_dialect(each), values).fetchall()
-                for each, values in statements
-            ]
+        return self._using(self._commit, statements)
 
     def migrate(self) -> None:
-        with self._using(), self._db:
+        self._using(self._migrate)
+
+    def _execute(self, statement: str, values: Values) -> Rows:
+        return self._db.execute(_in_dialect(statement), values).fetchall()
+
+    def _commit(self, statements: Sequence[Statement]) -> list[Rows]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            return [self._execute(statement, values) for statement, values in statements]
+
+    def _migrate(self) -> None:
+        with self._db:
             self._db.execute("BEGIN IMMEDIATE")  # From here on, no node can open a session.
             found_format = 0
             if self._db.execute("SELECT 1 FROM sqlite_schema").fetchall():
                 [(found_format,)] = self._db.execute(READ_FORMAT).fetchall()
-            if found_format and self._db.execute(_in_dialect(LIVE_NAMESPACES)).fetchall():
+            if found_format and self._execute(LIVE_NAMESPACES, {}):
                 return
             for statement in migrations.for_sqlite(found_format):
-                self._db.execute(_in_dialect(statement))
+                self._execute(statement, {})
+
+    def _using(self, work: Callable[..., T], *args: Any) -> T:
+        """`work(*args)`, in this connection's turn. No interrupt can leave the turn taken."""
+        try:
+            # SQLite's own wait is unfair: one busy node would take nearly every turn.
+            if self._turnstile is not None:
+                self._take_turn(self._turnstile)
+            with _no_fork:
+                return work(*args)
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
+                raise StoreError(f"{self.url} is not a tasc store; name a new file") from None
+            raise OSError(str(error)) from None
+        finally:
+            if self._turnstile is not None:
+                fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
     def _take_turn(self, turnstile: int) -> None:
         if self._waits_its_turn:
@@ -153,22 +169,6 @@ class SqliteDatabase(Database):
                 return
             time.sleep(0.0002)
         raise TimeoutError(f"another process has held its lock for {self._timeout:g}s")
-
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
-        # SQLite's own wait is unfair: one busy node would take nearly every turn.
-        if self._turnstile is not None:
-            self._take_turn(self._turnstile)
-        try:
-            with _no_fork:
-                yield
-        except sqlite3.Error as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-                raise StoreError(f"{self.url} is not a tasc store; name a new file") from None
-            raise OSError(str(error)) from None
-        finally:
-            if self._turnstile is not None:
-                fcntl.flock(self._turnstile, fcntl.LOCK_UN)
 
     def take_liveness_lock(self, session: str) -> None:
         fcntl.flock(self._open_lock(self._lock_of(session)), fcntl.LOCK_EX)
@@ -214,12 +214,6 @@ class SqliteDatabase(Database):
                 path.chmod(mode)
 
 
-def _create_if_missing(file: Path) -> None:
-    """Under `_no_fork`, so that no connection here has a lock on it yet for the close to drop."""
-    with contextlib.suppress(FileExistsError):
-        os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PRIVATE_FILE))
-
-
 def is_wal_safe(version: tuple[int, ...]) -> bool:
     mended = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
     return version >= mended.get((version[0], version[1]), (3, 51, 3))
@@ -228,3 +222,11 @@ def is_wal_safe(version: tuple[int, ...]) -> bool:
 @functools.cache
 def _in_dialect(statement: str) -> str:
     return statement.format_map(SQLITE)
+
+
+def _close_inherited_locks() -> None:
+    while _lock_files:  # Else a lock would outlive the parent.
+        os.close(_lock_files.pop())
+
+
+after_fork(_close_inherited_locks)

@@ -48,6 +48,7 @@ class Stage:
         self.pool, self.echo = rt.start_pool("p", 2), Echo.start()
         self.supervisor = supervisors.DynamicSupervisor.start()
         self.child = rt.start_child(supervisors.Child("echo", Echo))
+        self.client = store and tasc.Client(store)
         self.clock = ManualClock()
         self.timed = tasc.Runtime(clock=self.clock).start()
         self.timed.start_scheduler(tasc.periodic(int), interval="1s", timeout="1s")
@@ -177,6 +178,11 @@ CALLS = {
     "children": children,
 }
 
+CLIENT_CALLS = {
+    "a client's tasks": lambda s: (s.client.schedule("far", next(numbers)), s.client.nodes()),
+    "a client's jobs": lambda s: (s.client.pool("far").queue("job").cancel(), s.client.pools()),
+}
+
 
 def exceptions_that_pass(frame):
     """In a done-callback, an `Exception` counts as its own and is logged, as with any future."""
@@ -194,6 +200,7 @@ def repeat_until(raised, call, stage):
 def main(name, store=None):
     logging.disable(logging.CRITICAL)
     stage, chance, raised = Stage(store), random.Random(name), []
+    call = (CALLS | CLIENT_CALLS)[name]
 
     def interrupt(_number, frame):
         raised.append(1)
@@ -208,12 +215,12 @@ def main(name, store=None):
         swallowed.clear()
         try:
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.00002, 0.002))
-            repeat_until(raised, CALLS[name], stage)
+            repeat_until(raised, call, stage)
         except (KeyboardInterrupt, Interrupt):
             pass
         else:
             assert swallowed, "the caller never saw the exception"
-        CALLS[name](stage)
+        call(stage)
         stage.check()
     stage.finish()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tasc
-from tests.engine.interrupted import CALLS
+from tests.engine.interrupted import CALLS, CLIENT_CALLS
 from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
@@ -30,6 +30,12 @@ def test_a_signal_at_any_moment_reaches_the_caller_and_disturbs_nothing(call):
 @pytest.mark.parametrize("call", STORED)
 def test_the_same_holds_with_a_store(call, sqlite_url):
     interrupt(call, sqlite_url)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+@pytest.mark.parametrize("call", CLIENT_CALLS)
+def test_the_same_holds_for_a_client(call, store, request):
+    interrupt(call, request.getfixturevalue(f"{store}_url"))
 
 
 def wait_for_file(folder):
