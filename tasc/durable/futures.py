@@ -279,6 +279,8 @@ class StoredFuture(JobFuture):
 
 
 class GroupFuture(StoredFuture):
+    """A copy of a group's row, with the handles of its members."""
+
     __slots__ = ("members",)
 
     def __init__(self, watcher: Watcher, id: str | None, pool: str, handle: object) -> None:
