@@ -90,7 +90,7 @@ def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
     )
     for scheduler in schedulers:
         name, tasks = printable(scheduler.name), scheduler.table.listed()
-        counts = Counter(status_of(scheduler.env, task) for task in tasks)
+        counts = Counter(status_of(task) for task in tasks)
         for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
             by_status.add_metric([name, status], counts[status])
         times = [task.state.succeeded_at for task in tasks if task.state.succeeded_at is not None]

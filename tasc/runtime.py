@@ -393,12 +393,12 @@ class Runtime:
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
         found = self._started_engine.scheduler(scheduler)
-        return describe_task(found.env, found.table.find(task_id))
+        return describe_task(found.table.find(task_id))
 
     def tasks(self, scheduler: SchedulerKey) -> list[TaskInfo]:
         """The scheduler's tasks, and its last 100 evicted ones."""
         found = self._started_engine.scheduler(scheduler)
-        return [describe_task(found.env, task) for task in found.table.listed()]
+        return [describe_task(task) for task in found.table.listed()]
 
     def history(
         self,

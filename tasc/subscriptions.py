@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import (
     TYPE_CHECKING,
@@ -217,7 +217,6 @@ class Receiver(Subscription[Any]):
     """The scheduler calls the methods that `Subscription` lacks, under the task's lock."""
 
     __slots__ = (
-        "_source",
         "_waiters",
         "delivery",
         "end_reason",
@@ -226,6 +225,7 @@ class Receiver(Subscription[Any]):
         "join",
         "key",
         "owed",
+        "source",
         "task",
         "task_id",
     )
@@ -243,7 +243,7 @@ class Receiver(Subscription[Any]):
         self.end_reason: Reason | None = None
         self.owed: set[Hashable] | None = None
         """The tasks whose last message a new listener has yet to get."""
-        self._source = source
+        self.source = source
         self._waiters: Waiters | None = None
 
     def __repr__(self) -> str:
@@ -251,7 +251,7 @@ class Receiver(Subscription[Any]):
 
     @property
     def subject(self) -> str:
-        return f"task {safe_repr(self.task_id)} of scheduler {self._source.name!r}"
+        return f"task {safe_repr(self.task_id)} of scheduler {self.source.name!r}"
 
     def ready(self, timeout: float | None = None) -> bool:
         self._block(self._is_settled, timeout, "ready")
@@ -262,16 +262,10 @@ class Receiver(Subscription[Any]):
         return self._raise_unless_admitted()
 
     def close(self) -> None:
-        if self.end_reason is None and not self._source.execution.is_inherited:
-            run_shielded(self._source.unsubscribe, self)
+        if self.end_reason is None and not self.source.execution.is_inherited:
+            run_shielded(self.source.unsubscribe, self)
 
     # The scheduler's side
-
-    def attach(self, task: object, join: object) -> None:
-        self.task, self.join = task, join
-
-    def move_to(self, source: Source) -> None:
-        self._source = source
 
     def follow_subscriber(self) -> None:
         """The scheduler has accepted it. No lock is held."""
@@ -279,9 +273,6 @@ class Receiver(Subscription[Any]):
     def continues(self, earlier: Receiver) -> bool:
         """Is this a restarted actor asking again, in `on_start` say, for what it still has?"""
         return False
-
-    def expect_replays(self, task_ids: Iterable[Hashable] | None) -> None:
-        self.owed = None if task_ids is None else set(task_ids)
 
     def open(self) -> None:
         self.is_open = self.end_reason is None
@@ -300,13 +291,6 @@ class Receiver(Subscription[Any]):
             self.is_open, self.is_admitted = receives, True
             wake_all(self._waiters)
 
-    def withdraw(self) -> None:
-        """Take no more messages, and give up a waiting join. `end` follows."""
-        self.is_open, self.join = False, None
-
-    def forget_subscriber(self) -> None:
-        self.key = self
-
     def deliver(self, task_id: Hashable, seq: int, message: object) -> None:
         raise NotImplementedError
 
@@ -317,7 +301,7 @@ class Receiver(Subscription[Any]):
     def note_gap(self, missed: int) -> None:
         """Record that messages were lost before they reached the subscriber."""
         self.dropped += missed
-        self._source.count_lost(self.task_id, missed)
+        self.source.count_lost(self.task_id, missed)
 
     def end(self, reason: Reason) -> None:
         # Set the reason before closing. A reader that sees "closed, no reason" takes this for a
@@ -350,7 +334,7 @@ class Receiver(Subscription[Any]):
         return error
 
     def _check_may_block(self, timeout: float | None, name: str) -> None:
-        env = self._source.execution
+        env = self.source.execution
         env.forbid_inherited()
         if timeout is not None:
             check_timeout(timeout)
@@ -369,7 +353,7 @@ class Receiver(Subscription[Any]):
     async def _suspend(self, ready: Callable[[], object], timeout: float | None) -> None:
         import asyncio
 
-        self._source.execution.forbid_inherited()
+        self.source.execution.forbid_inherited()
         check_timeout(timeout)
         async with asyncio.timeout(timeout):
             while True:  # On 3.13, a Ctrl-C at a loop's condition would leave the timeout armed.
@@ -460,7 +444,7 @@ class ActorSubscription(Receiver):
             self.note_gap(1)
             return
         if delivery.events:
-            message = Emitted(self._source.name, task_id, seq, message)
+            message = Emitted(self.source.name, task_id, seq, message)
         try:
             if self._missed:
                 self._tell_of_gap(self.key.tell)
@@ -491,7 +475,7 @@ class ActorSubscription(Receiver):
 
     def __call__(self, _reason: Reason) -> None:
         """The subscriber has ended. It is its own watcher, which saves each task an object."""
-        self._source.unsubscribe(self)
+        self.source.unsubscribe(self)
 
     def _tell_of_gap(self, tell: Callable[[object], object]) -> None:
         missed = self._missed
@@ -541,7 +525,7 @@ class MailboxSubscription(Receiver):
     def deliver(self, task_id: Hashable, seq: int, message: object) -> None:
         if self.is_open:
             is_event = self.delivery.events
-            self._put(Emitted(self._source.name, task_id, seq, message) if is_event else message)
+            self._put(Emitted(self.source.name, task_id, seq, message) if is_event else message)
 
     def notify(self, notice: TaskFailed | Stopped) -> None:
         if self.delivery.events and (self.is_open or not self.is_admitted):
@@ -556,7 +540,7 @@ class MailboxSubscription(Receiver):
         # A task forgets a detached subscription, so a reader must ask to hear of the task's end.
         # Checked at each wake-up, since the reader may have begun to wait before `init` returned.
         if self.is_admitted and not self.is_open and self.end_reason is None:
-            self._source.await_end(self)
+            self.source.await_end(self)
         return bool(self._queue or self._spared or self.end_reason is not None)
 
     def _take(self) -> Any:

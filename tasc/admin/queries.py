@@ -197,7 +197,7 @@ def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:
             with contextlib.suppress(TascError):
                 scheduler = source.scheduler(entry.scheduler)
                 live = entry.unreadable or scheduler.table.find(entry.id)
-                rows.append(sources.live_row(scheduler.env, live))
+                rows.append(sources.live_row(live))
     return rows
 
 
@@ -224,16 +224,16 @@ def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]
 
 
 def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
-    name, env = scheduler.name, scheduler.env
+    name = scheduler.name
     stem = words.spell_scheduler(name)
-    now = env.system.clock.time()
+    now = scheduler.wall_time()
     for task in scheduler.table.each_listed():
-        status = status_of(env, task)
-        trouble = trouble_of(env, task, status, now)
+        status = status_of(task)
+        trouble = trouble_of(task, status, now)
         rank = rank_of(trouble or status, task.stats.last_error)
         kept = task if status == "unreadable" else None
         entry = Entry(name, task.id, f"{stem}/{spell(task.id)}", status, trouble, rank, None, kept)
-        yield entry, () if task.end_reason is not None else env.backend.priority_list(task)
+        yield entry, () if task.end_reason is not None else scheduler.backend.priority_list(task)
 
 
 # Due times
@@ -479,7 +479,7 @@ def stalls(engine: Engine) -> Iterator[str]:
 def _task_problems(engine: Engine) -> Iterator[str]:
     for scheduler in list(engine.schedulers.values()):
         abandoned = map(scheduler.table.live.get, list(scheduler.executor.abandoned_by_subject))
-        stuck = [task for task in abandoned if task and status_of(scheduler.env, task) == "stuck"]
+        stuck = [task for task in abandoned if task and status_of(task) == "stuck"]
         for tasks, status, remedy in (
             (stuck, "stuck", "`stack` shows where"),
             (scheduler.backend.unreadable(), "unreadable", "`inspect` shows why"),

@@ -31,7 +31,7 @@ from tasc.jobs.pool import PoolRun
 from tasc.schedules import Own, Terms
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
-from tasc.tasks.scheduler import Scheduler, TaskEnv
+from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import Run
 from tasc.tasks.task import Task
 from tasc.tasks.views import TaskInfo, describe_task, status_of, task_node, trouble_of
@@ -92,7 +92,7 @@ class LiveTarget:
         if self.eviction is not None:
             return evicted_node(self.id, self.eviction)
         if self.scheduler is not None and self.task is not None:
-            return task_node(self.scheduler.env, self.task)
+            return task_node(self.task)
         node = snapshot_of(self.ref, limit)
         return dataclasses.replace(node, id=ROOT) if self.parent is None else node
 
@@ -110,9 +110,10 @@ class LiveTarget:
         scheduler, task = self._scheduler_and_task()
         keys = [each.key for each in task.subscribers.all() if each.is_open]
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
-        function = getattr(scheduler.behaviour, "function", None)  # Its state is its args.
+        # A function's state is its args.
+        function = getattr(scheduler.spec.behaviour, "function", None)
         state = words.value_fields("state", words.as_arguments(task.state.value, function))
-        return live_row(scheduler.env, task) | state | {"subscriber_names": names}
+        return live_row(task) | state | {"subscriber_names": names}
 
     def schedules(self) -> tuple[Terms, Own | None]:
         """Its scheduler's schedule, and the task's own."""
@@ -138,8 +139,8 @@ class LiveTarget:
 
     @property
     def task_status(self) -> str:
-        scheduler, task = self._scheduler_and_task()
-        return status_of(scheduler.env, task)
+        _, task = self._scheduler_and_task()
+        return status_of(task)
 
     def contains(self, other: LiveTarget) -> bool:
         is_branch_of = (self.path, other.kind) in (("schedulers", "scheduler"), ("pools", "pool"))
@@ -209,10 +210,10 @@ class StoredTarget:
 Target = LiveTarget | StoredTarget
 
 
-def live_row(env: TaskEnv, task: Task) -> Reply:
-    info = describe_task(env, task)
-    trouble = trouble_of(env, task, info.status, env.system.clock.time())
-    return words.task_row(info) | {"mailbox": task_node(env, task).mailbox, "trouble": trouble}
+def live_row(task: Task) -> Reply:
+    info = describe_task(task)
+    trouble = trouble_of(task, info.status, task.scheduler.wall_time())
+    return words.task_row(info) | {"mailbox": task_node(task).mailbox, "trouble": trouble}
 
 
 def _stored_scheduler_node(stored: Stored, name: str, limit: int) -> Node:

@@ -27,7 +27,7 @@ from tasc.schedules import Own, changed, checked
 from tasc.store import Write
 from tasc.store.task_log import new_token
 from tasc.subscriptions import Receiver
-from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand, Tokens, replay_from
+from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand, replay_from
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import FREQUENT_SECONDS, Run, RunRecord
@@ -82,9 +82,9 @@ class StoreBackend(TaskBackend):
         interval = task.state.interval
         return interval is None or interval >= FREQUENT_SECONDS or self._claims[task].is_untried
 
-    def tokens(self, rate: Rate, starter: Starter) -> Tokens:
+    def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
         system = self._scheduler.execution.system
-        return SharedTokens(self._connection, self._serializer.name, rate, starter, system)
+        return SharedTokens(self._connection, self._serializer.name, rate, starter, system).admit
 
     def unreadable(self) -> list[Task]:
         mirror = self._replica.mirror
@@ -145,7 +145,7 @@ class StoreBackend(TaskBackend):
         else:
             edit = partial(edits.pause, command == "pause")
         if command == "pause":  # At once, so that no run starts here while the write is under way.
-            task.state.set_paused(True)
+            task.state.paused = True
         self._connection.post(Intent(claim.key, edit))
 
     def prepare_error(self, task: Task, error: BaseException) -> None:
@@ -159,7 +159,7 @@ class StoreBackend(TaskBackend):
         self._connection.post(self._sparing_clients(intent) if kind == "stopped" else intent)
 
     def expire(self, task: Task) -> None:
-        own = self._scheduler.env.rule_of(task).own
+        own = self._scheduler.rule_of(task).own
         stop = self._sparing_clients(self._commit(task, "stopped", NOTHING, None))
 
         def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
@@ -229,7 +229,7 @@ class StoreBackend(TaskBackend):
             latest = self._claims[task].latest
             self._serializer.unpack(task, latest)
             if latest is None:
-                task.state.forget_detached()
+                task.state.detached = False
 
     def forget(self, task: Task) -> None:
         self._claims.pop(task, None)

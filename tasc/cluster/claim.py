@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from tasc.cluster.records import Progress, StoredRequest
 from tasc.errors import RemoteError, shortened
 from tasc.store.task_log import NewRun
-from tasc.tasks.task import Join, Spawner, Task, TaskState
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import Join, Task, TaskState
 
 
 @dataclass(slots=True, eq=False)
@@ -75,13 +76,13 @@ class Claim:
     def begin_commit(self, progress: Progress | None) -> None:
         self.latest = progress
         self._unconfirmed += 1
-        self.task.set_commit_pending(True)
+        self.task.commit_pending = True
 
     def end_commit(self) -> None:
         with (task := self.task).lock:
             self._unconfirmed -= 1
             if not self._unconfirmed:
-                task.set_commit_pending(False)
+                task.commit_pending = False
                 if task.actor is not None or task.requests:  # Else it is waiting out a backoff.
                     task.wake()
 
@@ -103,8 +104,8 @@ class TaskCopy(Task):
 
     __slots__ = ("key",)
 
-    def __init__(self, spawner: Spawner, id: Hashable, state: TaskState, key: str) -> None:
-        super().__init__(spawner, id, state)
+    def __init__(self, scheduler: Scheduler, id: Hashable, state: TaskState, key: str) -> None:
+        super().__init__(scheduler, id, state)
         self.key = key
 
     @property

@@ -191,7 +191,7 @@ class Follower:
                 and self._scheduler.table.evicted
                 and stored.versions
             ):
-                self._scheduler.table.forget_evicted(self._serializer.snapshot(stored).id)
+                self._scheduler.table.evicted.pop(self._serializer.snapshot(stored).id, None)
 
     def _apply(self, claim: Claim, change: StoredChange, intent: Intent | None) -> bool:
         """Says whether the listeners have been told too."""
@@ -206,7 +206,7 @@ class Follower:
             if is_new and not self._load(claim, stored, progress):
                 return False
         elif note is not None and note.emitted and progress is not None:
-            task.state.replace_message(self._serializer.message_of(progress))
+            task.state.message = self._serializer.message_of(progress)
         if note is not None:
             self._announce(claim, note, intent)
             if note.change == "ran":
@@ -233,7 +233,7 @@ class Follower:
                 self._backend.withdraw(claim, detail, _LEAVE)
             join = join or Join((), False)
             if note.during_run:
-                join.mark_during_run()
+                join.during_run = True
         self._scheduler.joins.committed(task, note.change, detail, join)
 
     def _tell_listeners(
@@ -285,15 +285,15 @@ class Follower:
                 self._backend.withdraw(claim, "normal", _LEAVE)
 
     def _take_over(self, claim: Claim, progress: Progress) -> None:
-        env, task = self._scheduler.env, claim.task
+        task = claim.task
         if progress.started == claim.unstarted:
-            task.state.forget_start()
+            task.state.started = None
         self._serializer.restore_backoff(task, progress)
-        take_over(env, task)
-        env.stats.note("task_taken_over", task.id)
+        take_over(task)
+        self._scheduler.stats.note("task_taken_over", task.id)
         if self._serializer.step_back_since(progress):
-            env.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
-            env.backend.commit(task, "moved", None, None)
+            self._scheduler.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
+            self._scheduler.backend.commit(task, "moved", None, None)
 
     def _balance_soon(self) -> None:
         if self._spreads and not self._will_balance:
@@ -336,7 +336,7 @@ class Follower:
                 task.add_request(Join(args, request.detached, None, ticket))
             except ValueError as cause:
                 error = TascError(f"the owner cannot read the args: {cause}")
-                refuse_request(self._scheduler.env, task, Join((), False, None, ticket), error)
+                refuse_request(task, Join((), False, None, ticket), error)
         task.wake()
 
     def _load(self, claim: Claim, stored: StoredTask, progress: Any = None) -> bool:

@@ -28,7 +28,7 @@ class TaskSerializer:
     def __init__(self, scheduler: Scheduler) -> None:
         settings = scheduler.settings
         self.name = key_part(scheduler.name)
-        annotated = partial(classes_in, scheduler.behaviour)
+        annotated = partial(classes_in, scheduler.spec.behaviour)
         self.codec = Codec(settings.types or (), more=annotated, carries=True)
         self._scheduler, self._rules = scheduler, scheduler.rules
         self._clock = scheduler.execution.system.clock
@@ -86,11 +86,11 @@ class TaskSerializer:
         return self._clock.time() + left if left > 0 else None
 
     def restore_backoff(self, task: Task, progress: Progress) -> None:
-        task.end_backoff()
+        task.backoff_ends = NO_BACKOFF
         if progress.backoff_ends is not None:
             longest = self._scheduler.settings.restart_backoff().max_seconds
             left = min(progress.backoff_ends - self._clock.time(), longest)
-            task.back_off(self._clock.monotonic() + left)
+            task.backoff_ends = self._clock.monotonic() + left
 
     def follow(self, task: Task, membership: Membership | None) -> bool:
         """Take the pause and the schedule. Says whether either is new. Raises `ValueError`."""
@@ -101,7 +101,7 @@ class TaskSerializer:
             if rule is not state.wanted or since > state.wanted_since:
                 interim = tuple((self._rules.of(own), at) for own, at in membership.interim)
                 state.want(rule, since, (rule or self._rules.default).terms.interval, interim)
-            state.set_paused(membership.paused)
+            state.paused = membership.paused
         return before != (state.paused, state.wanted)
 
     def unpack(self, task: Task, progress: Progress | None) -> None:
@@ -161,7 +161,7 @@ class TaskSerializer:
         except (ValueError, TypeError) as error:
             problem = error
         task = TaskCopy(self._scheduler, task_id, self._scheduler.table.new_state(), stored.key)
-        task.state.set_paused(membership is not None and membership.paused)
+        task.state.paused = membership is not None and membership.paused
         try:
             if problem is None:
                 self.follow(task, membership)

@@ -27,7 +27,7 @@ from tasc.engine.engine import Engine
 from tasc.errors import ConfigError, InvalidSetting, TascError
 from tasc.log import log
 from tasc.subscriptions import Receiver, key_of
-from tasc.tasks.scheduler import Handover, Scheduler, name_unfinished, start_no_more
+from tasc.tasks.scheduler import Handover, Scheduler
 
 # Making a running tree match what is declared, at the start and at each later change.
 #
@@ -89,11 +89,11 @@ def _start_schedulers(
         and (name not in new.schedulers or new.schedulers[name].written != was.written)
     }
     for scheduler in replaced.values():
-        start_no_more(scheduler)
+        scheduler.start_no_more()
     deadline = time.monotonic() + engine.settings.stop_timeout
     for name, scheduler in replaced.items():
         scheduler.executor.wait_until_idle(deadline)
-        name_unfinished(scheduler)
+        scheduler.name_unfinished()
         if (declared := new.schedulers.get(name)) is None:
             engine.stop_scheduler(scheduler)
             yield f"stopped scheduler {name}"
@@ -152,7 +152,7 @@ def _start_tasks(
     new: DeclaredScheduler,
     finished: Container[Hashable],
 ) -> list[str]:
-    scheduler.declare(new.tasks)
+    scheduler.declared = new.tasks
     changed = tasks_to_schedule(old, new)
     has_just_started = old is None or old.written != new.written
     unfinished = [id for id in new.tasks if id not in finished] if has_just_started else []

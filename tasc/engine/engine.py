@@ -47,7 +47,7 @@ from tasc.schedules import SCHEDULE_KEYS, read_own
 from tasc.subscriptions import ALL, ActorSubscription, Delivery, MailboxSubscription, Receiver
 from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.behaviour import SchedulerSpec, keys_of
-from tasc.tasks.scheduler import Scheduler, await_terminates, end_tasks, start_no_more
+from tasc.tasks.scheduler import Scheduler, await_terminates
 from tasc.tasks.task_actor import TaskSupervisor
 from tasc.tasks.views import measure
 
@@ -304,7 +304,7 @@ class Engine:
             has_closed.announce("normal")
 
         def stop() -> None:
-            start_no_more(scheduler)
+            scheduler.start_no_more()
             self._remove_scheduler(scheduler, max(deadline, after_grace()))
             env.system.workers.submit(close_instances)
 
@@ -320,7 +320,7 @@ class Engine:
         with self._naming:  # `start_scheduler` may still hold it, and its add must come first.
             tree = self.tree
         tree.remove_scheduler(scheduler.name, deadline)
-        end_tasks(scheduler, deadline)
+        scheduler.end_tasks(deadline)
         with self._naming:
             if not self.is_stopping:
                 self._free_names(scheduler)
@@ -328,7 +328,7 @@ class Engine:
 
     def _free_names(self, scheduler: Scheduler) -> None:
         del self.schedulers[scheduler.name]
-        for key in keys_of(scheduler.behaviour):
+        for key in keys_of(scheduler.spec.behaviour):
             del self._by_key[key][scheduler.name]
             if not self._by_key[key]:
                 del self._by_key[key]

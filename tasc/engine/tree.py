@@ -27,7 +27,7 @@ from supervisors.lowlevel import ChildExit, Reason, children_of, lifetime_of, sn
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import PoolRun
 from tasc.log import log
-from tasc.tasks.scheduler import Scheduler, await_terminates, name_unfinished, start_no_more
+from tasc.tasks.scheduler import Scheduler, await_terminates
 
 if TYPE_CHECKING:
     from tasc.cluster.connection import StoreConnection
@@ -220,14 +220,14 @@ def wind_down(
     deadline: Deadline,
 ) -> None:
     for scheduler in schedulers:
-        start_no_more(scheduler)
+        scheduler.start_no_more()
     for scheduler in schedulers:
         deadline.wait(scheduler.executor.wait_until_idle)
     if store is not None:
         store.begin_leaving()
     latest = deadline.or_grace() + MAX_OVERRUN_SECONDS / 2  # Else the graces would add up.
     for scheduler in schedulers:
-        name_unfinished(scheduler)
+        scheduler.name_unfinished()
         remove_scheduler(scheduler, min(deadline.or_grace(), latest))
     if store is not None and all(pool.has_ended for pool in pools if pool.spec.settings.durable):
         store.close(deadline.or_grace())

@@ -1,127 +1,37 @@
-"""Where it is decided who runs a task, and where its progress is kept.
+"""Where it is decided who runs a task and when a run may start, and where progress is kept.
 
 A task's requests and commits go out through a `TaskBackend`. The answers come back through
-`TaskEvents`, and as calls of `Task.grant` and `Task.revoke`. The task's lock is held both ways.
+`Joins.committed`, `Joins.end`, `Task.grant` and `Task.revoke`. The task's lock is held both ways.
 """
+
+from __future__ import annotations
 
 import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from supervisors.lowlevel import Reason, Timer, guarded
-from tasc.execution.call import Call
-from tasc.execution.env import ExecutionEnv
+from supervisors.lowlevel import Timer, guarded
 from tasc.execution.executor import Executor, Gate
 from tasc.options import Rate
-from tasc.schedules import MAX_INTERIM, Own, Rules, changed, checked
+from tasc.schedules import MAX_INTERIM, Own, changed, checked
 from tasc.subscriptions import Receiver
-from tasc.tasks.behaviour import NOTHING, Settings
+from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.stats import History, Run, RunRecord
 from tasc.tasks.task import Join, Task, TaskRequest, Trigger
 
-# Holds runs back from the executor for their scheduler's rate, or until a store has noted them.
-#
-# A store that has noted a run takes it for lost if this node dies. So no more are noted than can
-# start, or a death would count against every run that was only waiting.
-
-_Waiting = tuple[Any, Callable[[Any], object] | None]
-"""A run's `Callback`, and what notes it."""
-
-
-class Tokens(Protocol):
-    def admit(self) -> bool:
-        """Spend one, or else see that `Starter.start_some` is called when there may be one."""
-
-
-class Starter:
-    """Its queues hold at most one live call for each task."""
-
-    def __init__(self, executor: Executor, limit: int) -> None:
-        self.admitted: dict[Call, bool] = {}
-        """The calls that it has let through and that have not ended, and if each is a suspect."""
-        self._executor, self._limit = executor, limit
-        self._tokens: Tokens | None = None
-        self._plain: deque[_Waiting] = deque()
-        self._suspects: deque[_Waiting] = deque()
-        self._has_suspect = False
-        self._lock = guarded(threading.Lock())  # Two threads must not both take the last place.
-
-    def __len__(self) -> int:
-        return len(self._plain) + len(self._suspects)
-
-    def limit_by(self, tokens: Tokens) -> None:
-        self._tokens = tokens
-
-    def submit(self, call: Call, note: Callable[[Any], object] | None, is_suspect: bool) -> None:
-        """`note(call)` is called on a worker, and must see that the executor gets the call.
-
-        A suspect has been lost before. They run one at a time, so that one which kills this node
-        takes no other along.
-        """
-        (self._suspects if is_suspect else self._plain).append((call, note))
-        self.start_some()
-
-    def on_ended(self, call: Call) -> None:
-        with self._lock:
-            if self.admitted.pop(call, False):
-                self._has_suspect = False
-        self.start_some()
-
-    def start_some(self) -> None:
-        with self._lock:
-            ready = list(iter(self._next, None))
-        for call, note in ready:
-            if note is None:
-                self._executor.submit(call)
-            else:
-                self._executor.env.system.workers.submit(functools.partial(note, call))
-
-    def _next(self) -> _Waiting | None:
-        while len(self.admitted) < self._limit and not self._executor.draining:
-            line = self._suspects if self._suspects and not self._has_suspect else self._plain
-            if not line:
-                break
-            if line[0][0].cancelled:
-                line.popleft()
-            elif (run := line[0][0]).is_paused:
-                line.popleft()
-                self._executor.env.system.workers.submit(run.put_off)
-            elif self._tokens is None or self._tokens.admit():
-                self.admitted[line[0][0]] = line is self._suspects
-                self._has_suspect |= line is self._suspects
-                return line.popleft()
-            else:
-                break
-        return None
-
-
-# Where it is decided who runs a task, and where its progress is kept.
+if TYPE_CHECKING:
+    from tasc.tasks.callbacks import Callback
+    from tasc.tasks.scheduler import Scheduler
 
 TaskCommand = Literal["pause", "resume", "trigger", "stop"]
 CommitKind = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
 """What a commit is for. The first two carry a message, and the next three an error, if any."""
 
 
-class TaskEvents(Protocol):
-    """What a backend reports to."""
-
-    def committed(
-        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
-    ) -> None: ...
-    def end(self, task: Task, reason: Reason) -> None: ...
-
-
-class BackendOwner(Protocol):
-    """The scheduler."""
-
-    settings: Settings
-    execution: ExecutionEnv
-    rules: Rules
-
-    @property
-    def joins(self) -> TaskEvents: ...
+_Note = Callable[["Callback"], object]
+_Line = deque[tuple["Callback", _Note | None]]
 
 
 class TaskBackend(Protocol):
@@ -136,7 +46,9 @@ class TaskBackend(Protocol):
         """Add to the task's history, with its next commit."""
 
     def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]: ...
-    def tokens(self, rate: Rate, starter: Starter) -> Tokens: ...
+    def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
+        """What spends a token, or else has `starter.start_some` called when there may be one."""
+
     def leave(self, task: Task) -> None:
         """The task has lost its last subscriber on this node."""
 
@@ -233,13 +145,13 @@ def replay_from(task: Task, listener: Receiver) -> None:
 class MemoryBackend(TaskBackend):
     """Keeps tasks in this process, and answers at once."""
 
-    def __init__(self, scheduler: BackendOwner) -> None:
-        self._scheduler, self._events = scheduler, scheduler.joins
-        self._system = scheduler.execution.system
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._joins = scheduler, scheduler.joins
+        self._system = scheduler.system
         self._lingering: dict[Task, Timer] = {}
         self._history = History(scheduler.settings.kept_runs)
         # A commit is confirmed at once. Bound directly, since every run makes one.
-        self.commit = self._events.committed  # type: ignore[method-assign]
+        self.commit = self._joins.committed  # type: ignore[method-assign]
 
     def join(self, task: Task, join: Join) -> None:
         if join.schedule is not None:
@@ -256,23 +168,22 @@ class MemoryBackend(TaskBackend):
         if task.state.detached:
             return
         if not linger or task.state.due is None:
-            self._events.end(task, "normal")
+            self._joins.end(task, "normal")
             return
         task.revoke()
         deadline = self._system.clock.monotonic() + linger
         expire = functools.partial(self._end_lingering, task, deadline)
-        self._lingering[task] = self._system.timers.at(
-            deadline, self._system.workers.submit, expire
-        )
+        timer = self._system.timers.at(deadline, self._system.workers.submit, expire)
+        self._lingering[task] = timer
 
     def command(self, task: Task, command: TaskCommand, due: float) -> None:
         if command == "stop":
-            self._events.end(task, "normal")
+            self._joins.end(task, "normal")
             return
         if command == "trigger":
             task.add_request(Trigger(due))
         else:
-            task.state.set_paused(command == "pause")
+            task.state.paused = command == "pause"
         task.wake()
 
     def reschedule(self, task: Task, changes: Own) -> None:
@@ -286,19 +197,15 @@ class MemoryBackend(TaskBackend):
     def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
         return self._history.read(task_id, limit, failed)
 
-    def tokens(self, rate: Rate, starter: Starter) -> Tokens:
-        return Gate(self._system, rate.per_second, rate.burst, starter.start_some)
+    def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
+        return Gate(self._system, rate.per_second, rate.burst, starter.start_some).admit
 
     def give_up(self, task: Task) -> None:
-        self._events.end(task, "normal")
+        self._joins.end(task, "normal")
 
-    def kept_runs(self) -> list[tuple[Hashable, RunRecord]]:
-        return self._history.records()
-
-    def keep_history_of(self, earlier: "MemoryBackend") -> None:
-        for task_id, run in earlier.kept_runs() if self._scheduler.settings.kept_runs else ():
-            self._history.add(task_id, run)
-            self._history.note_end(task_id)  # Until it runs again, if it does.
+    def keep_history_of(self, earlier: MemoryBackend) -> None:
+        if self._scheduler.settings.kept_runs:
+            self._history.take_over(earlier._history)
 
     def forget(self, task: Task) -> None:
         if task.end_reason is not None:
@@ -329,4 +236,72 @@ class MemoryBackend(TaskBackend):
         with task.lock:
             timer = self._lingering.get(task)
             if timer is not None and timer.when == deadline:  # Else a join came as it fired.
-                self._events.end(task, "normal")
+                self._joins.end(task, "normal")
+
+
+class Starter:
+    """Holds runs back from the executor for their scheduler's rate, or until a store notes them.
+
+    A store that has noted a run takes it for lost if this node dies. So no more are noted than can
+    start, or a death would count against every run that was only waiting. The lines hold at most
+    one live call for each task.
+    """
+
+    def __init__(self, executor: Executor, limit: int) -> None:
+        self.admitted: dict[Callback, bool] = {}
+        """The calls that it has let through and that have not ended, and if each is a suspect."""
+        self._executor, self._limit = executor, limit
+        self._workers = executor.env.system.workers
+        self.spend_token: Callable[[], bool] | None = None
+        """What `TaskBackend.tokens` gave, if there is a rate."""
+        self._plain: _Line = deque()
+        self._suspects: _Line = deque()
+        self._has_suspect = False
+        self._lock = guarded(threading.Lock())  # Two threads must not both take the last place.
+
+    def __len__(self) -> int:
+        return len(self._plain) + len(self._suspects)
+
+    def submit(self, call: Callback, note: _Note | None, is_suspect: bool) -> None:
+        """`note(call)` is called on a worker, and must see that the executor gets the call.
+
+        A suspect has been lost before. They run one at a time, so that one which kills this node
+        takes no other along.
+        """
+        (self._suspects if is_suspect else self._plain).append((call, note))
+        self.start_some()
+
+    def on_ended(self, call: Callback) -> None:
+        with self._lock:
+            if self.admitted.pop(call, False):
+                self._has_suspect = False
+        self.start_some()
+
+    def start_some(self) -> None:
+        with self._lock:
+            ready = list(iter(self._next, None))
+        for call, note in ready:
+            if note is None:
+                self._executor.submit(call)
+            else:
+                self._workers.submit(functools.partial(note, call))
+
+    def _next(self) -> tuple[Callback, _Note | None] | None:
+        while len(self.admitted) < self._limit and not self._executor.draining:
+            line = self._suspects if self._suspects and not self._has_suspect else self._plain
+            if not line:
+                break
+            call, _ = line[0]
+            if call.cancelled:
+                line.popleft()
+            elif call.is_paused:
+                line.popleft()
+                self._workers.submit(functools.partial(call.actor.put_off, call))
+            elif self.spend_token is None or self.spend_token():
+                is_suspect = line is self._suspects
+                self.admitted[call] = is_suspect
+                self._has_suspect |= is_suspect
+                return line.popleft()
+            else:
+                break
+        return None

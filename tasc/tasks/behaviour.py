@@ -46,8 +46,6 @@ from tasc.schedules import Misfire, Terms, read_line, read_zone
 from tasc.subscriptions import Message
 from tasc.tasks.stats import DEFAULT_HISTORY
 
-# What users write: a behaviour, or a plain function.
-
 if TYPE_CHECKING or sys.version_info < (3, 13):
     from typing_extensions import TypeVar
 else:
@@ -179,15 +177,12 @@ def periodic_through(
         "__qualname__": getattr(named, "__qualname__", name),
         "__doc__": named.__doc__,
     }
-    return type(
-        name, (_AsyncPeriodic if inspect.iscoroutinefunction(function) else _Periodic,), body
-    )
+    base = _AsyncPeriodic if inspect.iscoroutinefunction(function) else _Periodic
+    return type(name, (base,), body)
 
 
 BUILTIN_INITS = (TascBehaviour.init, _Periodic.init)
 """Given a plain list, tuple or dict, these run no user code and cannot fail."""
-
-
 BUILTIN_CONSTRUCTORS = (object.__init__, _Periodic.__init__)
 
 
@@ -293,7 +288,10 @@ _CALLBACKS = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
-    """A scheduler's settings. Durations are seconds."""
+    """A scheduler's settings. Durations are seconds.
+
+    A field here, and its twin in `SchedulerOptions`, is all that code, decorators and TOML need.
+    """
 
     interval: float | None = option(milliseconds_to_seconds)
     cron: str | None = option(read_line)
@@ -406,11 +404,9 @@ class SchedulerSpec:
             return True  # This process makes only a stand-in.
         if self.settings.isolation != "pool" or kind is not self.behaviour:
             return False
-        has_no_constructor = (
-            kind.__init__ in BUILTIN_CONSTRUCTORS and kind.__new__ is object.__new__
-        )
-        is_plain = type(kind).__call__ is type.__call__ and not inspect.isabstract(kind)
-        return has_no_constructor and is_plain
+        if kind.__init__ not in BUILTIN_CONSTRUCTORS or kind.__new__ is not object.__new__:
+            return False
+        return type(kind).__call__ is type.__call__ and not inspect.isabstract(kind)
 
     @property
     def max_concurrency(self) -> int:
@@ -428,7 +424,8 @@ def scheduler_spec(
     _check_behaviour(behaviour)
     name = options.read_one("name", behaviour.__name__ if name is None else name, options.text)
     settings = options.read(Settings, values)
-    if has_own_factory := factory is not None:
+    has_own_factory = factory is not None
+    if has_own_factory:
         options.read_one("factory", factory, options.function)
         if not accepts(factory, ()):
             remedy = "it is called with no arguments; bind them with functools.partial"
@@ -487,14 +484,9 @@ def check_loadable(spec: SchedulerSpec, setup: object) -> None:
     try:
         ProcessHost().check_loadable(spec.factory, setup)
     except Exception as error:
-        remedy = (
-            'start the runtime under `if __name__ == "__main__":`, in a file'
-            if isinstance(error, WorkerDied)
-            else "define it, and any factory, at the top level of an importable module"
-        )
-        problem = (
-            f"another process cannot import the behaviour ({summary(error.__cause__ or error)})"
-        )
-        raise InvalidSetting(
-            "isolation", spec.settings.isolation, f"{problem}; {remedy}"
-        ) from error
+        remedy = "define it, and any factory, at the top level of an importable module"
+        if isinstance(error, WorkerDied):
+            remedy = 'start the runtime under `if __name__ == "__main__":`, in a file'
+        cause = summary(error.__cause__ or error)
+        problem = f"another process cannot import the behaviour ({cause}); {remedy}"
+        raise InvalidSetting("isolation", spec.settings.isolation, problem) from error

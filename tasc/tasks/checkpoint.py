@@ -74,10 +74,11 @@ class Checkpoint:
         return self._value
 
     def _undo_changes(self) -> None:
-        changed = [note for note in self._notes.values() if not _still_has(*note)]
+        changed = [each for each, parts in self._notes.values() if not _still_has(each, parts)]
         # Records come first. One may be a key, which must be whole before it is hashed.
-        changed.sort(key=lambda note: not _noted_shape(note[0]).is_record)
-        for each, parts in changed:
+        changed.sort(key=lambda each: not _noted_shape(each).is_record)
+        for each in changed:
+            _, parts = self._notes[id(each)]
             _refill(each, list(parts))
 
 

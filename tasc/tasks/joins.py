@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from supervisors.lowlevel import Reason, guarded, run_or_repair, safe_repr
 from tasc import options
@@ -20,36 +20,30 @@ from tasc.errors import (
     UnknownTask,
     suggest,
 )
-from tasc.execution.env import ExecutionEnv
 from tasc.schedules import Own
 from tasc.subscriptions import ALL, Receiver, Stopped, TaskFailed
-from tasc.tasks.backend import CommitKind, TaskBackend
-from tasc.tasks.behaviour import NOTHING, SchedulerSpec, Settings
+from tasc.tasks.backend import CommitKind
+from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.callbacks import builtin_result, take_join
-from tasc.tasks.stats import KEPT_FAILURES, SchedulerStats
-from tasc.tasks.task import Join, Listeners, Spawner, Task, TaskRequest, TaskState
+from tasc.tasks.stats import KEPT_FAILURES
+from tasc.tasks.task import Join, Listeners, Task, TaskRequest, TaskState
 
 if TYPE_CHECKING:
-    from tasc.tasks.scheduler import TaskEnv
+    from tasc.tasks.scheduler import Scheduler
 
-# A scheduler's tasks by their ids: the live ones, those of other nodes, and the last evicted.
 
 T = TypeVar("T")
 
 MAX_ID = 1000
 
 
-class TableOwner(Spawner, Protocol):
-    """The scheduler."""
-
-    settings: Settings
-    backend: TaskBackend
-
-
 class TaskTable:
-    """An entry is added, replaced or removed under the lock of its task."""
+    """The live tasks, those of other nodes, and the last evicted.
 
-    def __init__(self, scheduler: TableOwner) -> None:
+    An entry is added, replaced or removed under the lock of its task.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
         self.live: dict[Hashable, Task] = {}
         self.evicted: dict[Hashable, Task] = {}
         self.has_had_a_task = False
@@ -73,7 +67,8 @@ class TaskTable:
         self.check_id(task_id)
         task = self.live.get(task_id) or self._scheduler.backend.elsewhere(task_id)
         # The table is read again, since an evicted task may have been scheduled anew meanwhile.
-        if (task := task or self.evicted.get(task_id) or self.live.get(task_id)) is None:
+        task = task or self.evicted.get(task_id) or self.live.get(task_id)
+        if task is None:
             known = [id for id in itertools.islice(list(self.live), 1000) if isinstance(id, str)]
             remedy = suggest(task_id, known, "tasks") if known else "schedule it first"
             problem = f"scheduler {self._scheduler.name!r} has no task {safe_repr(task_id)}"
@@ -112,15 +107,6 @@ class TaskTable:
                     return function(task)
         return None
 
-    def replace(self, successor: Task) -> None:
-        self.live[successor.id] = successor
-
-    def remove(self, task: Task) -> None:
-        del self.live[task.id]
-
-    def forget_evicted(self, task_id: Hashable) -> None:
-        self.evicted.pop(task_id, None)
-
     def wake(self, task_id: Hashable) -> None:
         task = self.live.get(task_id)
         if task is not None and (actor := task.actor) is not None:
@@ -131,7 +117,7 @@ class TaskTable:
         with self._evicting:
             self.evicted[task.id] = task
             for task_id in list(self.evicted)[:-KEPT_FAILURES]:
-                self.forget_evicted(task_id)
+                self.evicted.pop(task_id, None)
 
 
 def check_task_id(task_id: Hashable) -> None:
@@ -144,27 +130,14 @@ def check_task_id(task_id: Hashable) -> None:
     options.read_one("task_id", task_id, options.hashable)
 
 
-# Who receives from a scheduler's tasks: how they join and leave, and what they are told.
-
-
-class JoinsOwner(Protocol):
-    """The scheduler."""
-
-    is_closed: bool
-    table: TaskTable
-    stats: SchedulerStats
-    backend: TaskBackend
-    env: TaskEnv
-
-
 class Joins:
     """A join starts a task and the last leave ends it, so tasks are made and ended here."""
 
-    def __init__(self, scheduler: JoinsOwner, spec: SchedulerSpec, execution: ExecutionEnv) -> None:
-        self.name, self.execution = spec.name, execution  # The scheduler's, for its receivers.
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.name, self.execution = scheduler.name, scheduler.execution  # For its receivers.
         self.listeners = Listeners()
         self._scheduler, self._table = scheduler, scheduler.table
-        self._starts_without_user_code = spec.starts_without_user_code
+        self._starts_without_user_code = scheduler.spec.starts_without_user_code
         self._joined_during_run: set[Task] = set()
 
     # What users ask for
@@ -194,7 +167,7 @@ class Joins:
         if listener.delivery.replay:
             with contextlib.suppress(UnknownTask):
                 past = self._table.listed() if task_id is ALL else [self._table.find(task_id)]
-            listener.expect_replays(task.id for task in past)
+            listener.owed = {task.id for task in past}
         listener.admit()
         earlier = self.listeners.add(listener)
         if earlier is not listener:
@@ -204,7 +177,7 @@ class Joins:
             self._check_open()
         for task in past:
             self._scheduler.backend.replay(task, listener)
-        listener.expect_replays(None)
+        listener.owed = None
         listener.follow_subscriber()
         return listener
 
@@ -219,7 +192,7 @@ class Joins:
                         # the same actor can subscribe again.
                         receiver.end("normal")
                         task.subscribers.remove(receiver)
-                        receiver.forget_subscriber()
+                        receiver.key = receiver
                         task.subscribers.add(receiver)
                     return
         self.listeners.remove(receiver)
@@ -233,7 +206,8 @@ class Joins:
 
     def await_end(self, receiver: Receiver) -> None:
         """Have a detached subscription, which its task has forgotten, told of the task's end."""
-        with (task := receiver.task).lock:
+        task = receiver.task
+        with task.lock:
             if task.end_reason is not None:
                 receiver.end(task.end_reason)
             elif receiver.end_reason is None:
@@ -252,18 +226,18 @@ class Joins:
         earlier = task.subscribers.add(receiver)
         if earlier is not receiver:
             return _second_time(receiver, earlier)
-        receiver.attach(task, join)
+        receiver.task, receiver.join = task, join
         self._check_open()  # After the task is in the table, or a stop could miss it.
         self._scheduler.backend.join(task, join)
         if self._table.evicted:  # Under the lock, or this could hide an eviction of the new task.
-            self._table.forget_evicted(task.id)
+            self._table.evicted.pop(task.id, None)
         # With nothing to wait for, the task has its due time when `schedule` returns.
         is_first = task.state.due is None and task.requests == [join]
-        env = self._scheduler.env
-        if is_first and self._starts_without_user_code and task.id not in env.held_ids.holders:
-            result = builtin_result(env.spec.behaviour.init, task, join, False)
+        is_held = task.id in self._scheduler.held_ids.holders
+        if is_first and self._starts_without_user_code and not is_held:
+            result = builtin_result(self._scheduler.spec.behaviour.init, task, join, False)
             if result is not None:
-                take_join(env, task, join, result)
+                take_join(task, join, result)
         return receiver
 
     def _call_off(self, receiver: Receiver) -> None:
@@ -292,7 +266,8 @@ class Joins:
             self._settle_joins(task)
         if kind == "ran" or kind == "stopped":
             if detail is not NOTHING:
-                id, state, audience = task.id, task.state, task.subscribers.all()
+                id, state = task.id, task.state
+                audience = task.subscribers.all()
                 if self.listeners.by_task:
                     audience = self.listeners.with_subscribers(id, task.subscribers, True)
                 for each in audience:
@@ -321,17 +296,27 @@ class Joins:
         task.end(reason)
         self._scheduler.backend.forget(task)
         self._joined_during_run.discard(task)
-        # A successor must not run yet, or its messages could overtake the notices below.
-        self._scheduler.env.held_ids.hold(task.id, task)
+        # A successor must not run yet, or its messages could overtake the notices of this end.
+        self._scheduler.held_ids.hold(task.id, task)
+        if not goes_on_elsewhere:
+            if isinstance(reason, BaseException):
+                self._table.list_as_evicted(task, reason)
+            elif reason == "normal" and task.state.due is not None:
+                self._scheduler.stats.note("task_stopped", task.id)
+        if self._table.live.get(task.id) is task:
+            self._remove_from_table(task, carry_over)
+        self._announce_end(task, reason, goes_on_elsewhere)
+        if (actor := task.actor) is not None:
+            actor.release(reason)  # Here, since an actor that is killed now would never do it.
+            actor.wake()
+        elif reason != "shutdown":
+            task.wake()
+        self._scheduler.held_ids.release(task.id, task)
+
+    def _announce_end(self, task: Task, reason: Reason, goes_on_elsewhere: bool) -> None:
         notice: TaskFailed | Stopped = Stopped(self.name, task.id)
         if isinstance(reason, BaseException):
             notice = TaskFailed(self.name, task.id, "run", reason, True)
-            if not goes_on_elsewhere:
-                self._table.list_as_evicted(task, reason)
-        elif reason == "normal" and task.state.due is not None and not goes_on_elsewhere:
-            self._scheduler.stats.note("task_stopped", task.id)
-        if self._table.live.get(task.id) is task:
-            self._remove_from_table(task, carry_over)
         still_listening = self.listeners.of(task.id) if goes_on_elsewhere else ()
         for each in self.listeners.with_subscribers(task.id, task.subscribers):
             if each.end_reason is None and each.key not in still_listening:
@@ -343,12 +328,6 @@ class Joins:
         for each in task.subscribers.all():
             each.end(reason)
         task.subscribers.clear()
-        if (actor := task.actor) is not None:
-            actor.release(reason)  # Here, since an actor that is killed now would never do it.
-            actor.wake()
-        elif reason != "shutdown":
-            task.wake()
-        self._scheduler.env.held_ids.release(task.id, task)
 
     def _open_audience(self, task: Task) -> list[Receiver]:
         audience = self.listeners.with_subscribers(task.id, task.subscribers)
@@ -389,7 +368,7 @@ class Joins:
                     self._admit(task, each)
 
     def _release(self, task: Task, receiver: Receiver, reason: Reason) -> None:
-        receiver.withdraw()
+        receiver.is_open, receiver.join = False, None  # Before the task ends, which would tell it.
         if task.subscribers.remove(receiver) and not task.subscribers and task.end_reason is None:
             self._scheduler.backend.leave(task)
         receiver.end(reason)
@@ -397,11 +376,12 @@ class Joins:
     def _remove_from_table(self, task: Task, carry_over: bool) -> None:
         waiting = [each for each in task.subscribers.all() if each.join and carry_over]
         if not waiting:
-            self._table.remove(task)
+            del self._table.live[task.id]
             return
-        # Replaced in one step, or an `unschedule` in between would find nothing to close.
-        with (successor := self._table.new_task(task.id)).lock:
-            self._table.replace(successor)
+        successor = self._table.new_task(task.id)
+        with successor.lock:
+            # Replaced in one step, or an `unschedule` in between would find nothing to close.
+            self._table.live[task.id] = successor
             for receiver in waiting:
                 task.subscribers.remove(receiver)
                 old = receiver.join

@@ -20,12 +20,15 @@ from tasc.log import log
 from tasc.options import format_duration
 from tasc.subscriptions import ALL
 
-# What a scheduler counts, logs and remembers of its tasks.
-
 KEPT_FAILURES = 100
 BATCHED_TIMES = 1000
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 300.0)
 """The upper ends of the buckets that times are counted in, in seconds."""
+DEFAULT_HISTORY = 20
+FREQUENT_SECONDS = 10.0
+"""A task with a shorter interval runs too often to pay for more than its one commit."""
+KEPT_ENDED_TASKS = 1000
+MAX_ERROR = 10_000
 _CRASH_EVENTS: dict[type, str] = {TimedOut: "task_timed_out", Stuck: "task_stuck"}
 
 
@@ -178,12 +181,6 @@ class SchedulerStats:
 
 # The records of runs, and where they are kept when there is no store.
 
-DEFAULT_HISTORY = 20
-FREQUENT_SECONDS = 10.0
-"""A task with a shorter interval runs too often to pay for more than its one commit."""
-KEPT_ENDED_TASKS = 1000
-MAX_ERROR = 10_000
-
 RunOutcome = Literal["ok", "crashed", "timed_out", "lost", "skipped"]
 
 
@@ -222,6 +219,8 @@ class RunRecord(NamedTuple):
 
     def as_run(self, task_id: Hashable) -> Run:
         error = self.error
+        if isinstance(error, BaseException):
+            error = shortened(format_traceback(error), MAX_ERROR)
         return Run(
             task_id=task_id,
             due=datetime.fromtimestamp(self.due, UTC),
@@ -230,7 +229,7 @@ class RunRecord(NamedTuple):
             attempt=self.attempt,
             node=self.node,
             outcome=self.outcome,
-            error=error if error is None or isinstance(error, str) else _text_of(error),
+            error=error,
         )
 
 
@@ -239,8 +238,8 @@ def check_reading(limit: object, failed: object) -> None:
     options.read_one("failed", failed, options.flag)
 
 
-def _text_of(error: BaseException) -> str:
-    return shortened(format_traceback(error), MAX_ERROR)
+_Entry = tuple[int, Hashable, RunRecord]
+"""Its place in the order of all runs, its task's id, and the record."""
 
 
 class History:
@@ -248,40 +247,42 @@ class History:
 
     def __init__(self, keep: int) -> None:
         self._keep, self._order = keep, itertools.count()
-        self._by_task: tuple[dict[Hashable, list[tuple[int, RunRecord]]], ...] = ({}, {})
-        """The other runs and the failures. In each, the task that ran last comes last."""
+        # By task id. In each of the two, the task that ran last comes last.
+        self._failures: dict[Hashable, list[_Entry]] = {}
+        self._others: dict[Hashable, list[_Entry]] = {}
         self._ended: dict[Hashable, None] = {}
         # A reader walks the dicts while workers add to them.
         self._lock = guarded(threading.Lock())
 
     def add(self, task_id: Hashable, record: RunRecord) -> None:
         with self._lock:
-            by_task = self._by_task[record.is_failure]
-            by_task[task_id] = records = by_task.pop(task_id, [])
-            records.append((next(self._order), record))
-            del records[: -self._keep]
+            by_task = self._failures if record.is_failure else self._others
+            by_task[task_id] = entries = by_task.pop(task_id, [])
+            entries.append((next(self._order), task_id, record))
+            del entries[: -self._keep]
             self._ended.pop(task_id, None)
 
-    def records(self) -> list[tuple[Hashable, RunRecord]]:
-        """The oldest first."""
-        with self._lock:
-            every = [(*e, id) for by in self._by_task for id, each in by.items() for e in each]
-        return [(id, record) for _, record, id in sorted(every, key=lambda each: each[0])]
+    def take_over(self, earlier: "History") -> None:
+        with earlier._lock:
+            entries = [*itertools.chain(*earlier._others.values(), *earlier._failures.values())]
+        for _, task_id, record in sorted(entries):
+            self.add(task_id, record)
+            self.note_end(task_id)  # Until it runs again, if it does.
 
     def note_end(self, task_id: Hashable) -> None:
         with self._lock:
-            if task_id in self._by_task[False] or task_id in self._by_task[True]:
+            if task_id in self._others or task_id in self._failures:
                 self._ended[task_id] = None
             if len(self._ended) > KEPT_ENDED_TASKS:
-                del self._ended[oldest := next(iter(self._ended))]
-                for by_task in self._by_task:
+                oldest = next(iter(self._ended))
+                for by_task in self._ended, self._others, self._failures:
                     by_task.pop(oldest, None)
 
     def read(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
         found = []
         with self._lock:
-            for by_task in self._by_task[failed:]:
+            for by_task in [self._failures] if failed else [self._others, self._failures]:
                 ids = itertools.islice(reversed(by_task), limit) if task_id is ALL else [task_id]
-                found += [(*each, id) for id in ids for each in by_task.get(id, ())[-limit:]]
-        found.sort(key=lambda each: -each[0])
-        return [record.as_run(id) for _, record, id in found[:limit]]
+                found += [entry for id in ids for entry in by_task.get(id, ())[-limit:]]
+        found.sort(reverse=True)
+        return [record.as_run(id) for _, id, record in found[:limit]]

@@ -1,4 +1,7 @@
-"""The plain record of a task on this node. It outlasts the task's actors, and runs no user code."""
+"""The plain record of a task on this node: its state, its requests and who hears from it.
+
+It outlasts the task's actors, and runs no user code.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import threading
 from _thread import RLock  # `threading.RLock` is a slower function around it.
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from supervisors.lowlevel import Reason, guarded, safe_repr
 from tasc.schedules import MAX_CAUGHT_UP, Own, Rule, Schedule
@@ -16,13 +19,138 @@ from tasc.subscriptions import ALL, Receiver
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.stats import TaskStats
 
-# The part of a task that a store keeps, and how each event changes it.
-#
-# Nothing here reads a clock or touches a thread. Times are on the schedule's clock.
+if TYPE_CHECKING:
+    from tasc.tasks.scheduler import Scheduler
+    from tasc.tasks.task_actor import TaskActor
+
+NO_BACKOFF = -math.inf
+FROM_CLIENT = "client."
+"""What the ticket of a client's request starts with."""
 
 _NEVER = -math.inf  # One object for all tasks.
-MAX_STEP_BACK = 3 * 3600.0
-"""As in Debian's cron, a longer step back of the wall clock is taken for a correction."""
+_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
+
+
+class Task:
+    """`lock` guards all that changes, so that no message can overtake a join, a leave or an end."""
+
+    __slots__ = (
+        "actor",
+        "backoff_ends",
+        "commit_pending",
+        "end_reason",
+        "id",
+        "jitter",
+        "lock",
+        "owner_token",
+        "requests",
+        "scheduler",
+        "state",
+        "stats",
+        "subscribers",
+    )
+
+    def __init__(self, scheduler: Scheduler, id: Hashable, state: TaskState) -> None:
+        self.scheduler, self.id = scheduler, id
+        self.lock = guarded(RLock())
+        self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
+        self.requests = _NO_REQUESTS
+        self.actor: TaskActor | None = None
+        self.owner_token: object = None
+        """While set, this node may run the task. What began under another token is discarded."""
+        self.commit_pending = False
+        """True while a commit is on its way to the store. No callback starts meanwhile."""
+        self.end_reason: Reason | None = None
+        self.jitter = 0.0
+        """How long after its due time the next run starts."""
+        self.backoff_ends = NO_BACKOFF
+        """On the monotonic clock."""
+
+    def __repr__(self) -> str:
+        return f"<task {safe_repr(self.id)} of scheduler {self.scheduler.name!r}>"
+
+    @property
+    def path(self) -> tuple[str, Hashable]:
+        return self.scheduler.name, self.id
+
+    @property
+    def is_evicted(self) -> bool:
+        return isinstance(self.end_reason, BaseException)
+
+    def wake(self) -> None:
+        """Have the task's actor, started if need be, look at this record again on a worker."""
+        actor = self.actor
+        if actor is not None:
+            actor.wake()
+        elif (supervisor := self.scheduler.supervisor) is not None:
+            supervisor.ensure_actor(self)
+
+    def grant(self) -> None:
+        """Let this node run the task, with a new instance."""
+        self.owner_token = object()
+        self.wake()
+
+    def revoke(self) -> None:
+        self.owner_token, self.requests = None, _NO_REQUESTS
+        self.wake()
+
+    def restart(self) -> None:
+        self.backoff_ends = NO_BACKOFF
+        self.grant()
+
+    def end(self, reason: Reason) -> None:
+        self.end_reason, self.owner_token = reason, None
+        self.requests = _NO_REQUESTS
+
+    def add_request(self, request: TaskRequest) -> None:
+        if self.requests:
+            self.requests.append(request)
+        else:
+            self.requests = [request]
+
+    def remove_request(self, request: TaskRequest | None) -> None:
+        if request in self.requests:
+            self.requests.remove(request)
+            self.requests = self.requests or _NO_REQUESTS
+
+    def on_new_due_time(self) -> None:
+        self.backoff_ends = NO_BACKOFF
+        self.draw_jitter()
+
+    def draw_jitter(self) -> None:
+        if max_jitter := self.scheduler.settings.jitter:
+            self.jitter = _random.uniform(0, max_jitter)
+
+
+@dataclass(slots=True, eq=False)
+class Join:
+    """A `schedule` that waits for its `init`."""
+
+    args: Any
+    detached: bool
+    receiver: Receiver | None = None
+    """`None` if it came through a store."""
+    ticket: str = ""
+    """Names it in the store."""
+    during_run: bool = False
+    """It was answered during a run. If that run ends the task, the join starts it anew."""
+    schedule: Own | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Trigger:
+    """A request to run now, as if due at this wall time."""
+
+    due: float
+    ticket: str = ""
+
+
+TaskRequest = Join | Trigger
+_NO_REQUESTS: list[TaskRequest] = []
+"""It stays empty. Most tasks have none, and so share it."""
+
+
+# The part of a task that a store keeps.
 
 
 class Retry(NamedTuple):
@@ -59,6 +187,8 @@ class Snapshot(NamedTuple):
 
 
 class TaskState:
+    """How each event changes it. Times come in as arguments, on the schedule's clock."""
+
     __slots__ = (*Snapshot._fields, "paused", "wanted", "wanted_since", "interim")
 
     def __init__(self, epoch: int, interval: float | None) -> None:
@@ -106,11 +236,13 @@ class TaskState:
         """A pause holds back due runs, but not the retries of a triggered one."""
         return not self.paused or (self.retry is not None and not self.retry.was_due)
 
-    def load(self, snapshot: Snapshot) -> None:
-        self.epoch, self.interval, self.args, self.value, self.due = snapshot[:5]
-        self.retry, self.number, self.seq, self.message, self.detached = snapshot[5:10]
-        self.rule, self.planned_after, self.owed = snapshot[10:13]
-        self.started, self.lost, self.succeeded_at = snapshot[13:]
+    def load(self, stored: Snapshot) -> None:
+        self.epoch, self.interval, self.detached = stored.epoch, stored.interval, stored.detached
+        self.args, self.value, self.message = stored.args, stored.value, stored.message
+        self.number, self.seq, self.succeeded_at = stored.number, stored.seq, stored.succeeded_at
+        self.rule, self.due, self.planned_after = stored.rule, stored.due, stored.planned_after
+        self.retry, self.started = stored.retry, stored.started
+        self.owed, self.lost = stored.owed, stored.lost
 
     def inherit(self, evicted: TaskState) -> None:
         self.value, self.interval = evicted.value, evicted.interval
@@ -137,24 +269,10 @@ class TaskState:
         if self.due is None and rule is not self.rule:
             self.rule, self.interval = rule, interval
 
-    def move_to_rules(self, rule: Rule | None, wanted: Rule | None, now: float) -> None:
-        """Those of another scheduler, which stand for this state's own."""
-        self.rule, self.wanted, self.wanted_since, self.interim = rule, wanted, now, ()
-
-    def set_paused(self, paused: bool) -> None:
-        self.paused = paused
-
-    def forget_detached(self) -> None:
-        self.detached = False
-
     def restore_value(self, value: object) -> None:
         if self.args is self.value:  # As for a plain function, which a revival gives them again.
             self.args = value
         self.value = value
-
-    def replace_message(self, stored: object) -> None:
-        """Deliver the copy that came back from the store, as every other node does."""
-        self.message = stored
 
     def joined(
         self,
@@ -166,7 +284,8 @@ class TaskState:
         immediate: bool,
     ) -> None:
         """Take the new state and interval that `init` returned."""
-        (value, interval), is_new = result, self.due is None
+        value, interval = result
+        is_new = self.due is None
         if value is not NOTHING:
             self.value = value
         if interval is not None and not schedule.on_wall_clock:
@@ -186,12 +305,6 @@ class TaskState:
     def keep_within(self, rule: Rule, now: float | None = None) -> None:
         assert self.due is not None
         self.due = rule.not_before_start(self.due, now)
-
-    def begin(self, run: Retry, node: str, wall_time: float) -> None:
-        self.retry, self.started = run, (node, wall_time)
-
-    def forget_start(self) -> None:
-        self.started = None
 
     def lose_run(self) -> None:
         assert self.retry is not None
@@ -248,14 +361,15 @@ class TaskState:
 
     def plan_afresh(self, rule: Rule, now: float) -> None:
         self.due = rule.first(now)
-        self.planned_after = now if rule.schedule.on_wall_clock else -math.inf
+        self.planned_after = now if rule.schedule.on_wall_clock else _NEVER
 
     def change_rule(self, rule: Rule | None, default: Rule, since: float) -> None:
         """`rule` governs the due times after the wall time `since`. Those before stay owed."""
         assert self.due is not None
-        old, new, self.rule = self.rule or default, rule or default, rule
+        old, new = self.rule or default, rule or default
+        self.rule = rule
         before, after = old.schedule, new.schedule
-        due, is_same = before.to_wall(self.due), old.text == new.text
+        due = before.to_wall(self.due)
         own, was_own = new.own or {}, old.own or {}
         is_overruled = any(own.get(key) != was_own.get(key) for key in ("cron", "interval"))
         # The task itself may have asked for its interval, or for one run at a time of its choice.
@@ -263,11 +377,12 @@ class TaskState:
         has_chosen &= not is_overruled
         keeps_interval = has_chosen and self.interval is not None and not after.on_wall_clock
         has_moved_its_start = since < old.terms.start and old.terms.start != new.terms.start
-        keeps_due = has_chosen or (is_same and not is_overruled)
+        keeps_due = has_chosen or (old.text == new.text and not is_overruled)
         if keeps_due and not has_moved_its_start:
             self.due = new.not_before_start(after.from_wall(due))
         else:
-            if self.due <= (end := min(before.from_wall(since), old.end)):
+            end = min(before.from_wall(since), old.end)
+            if self.due <= end:
                 missed = before.last_times(self.due, end, self.interval, MAX_CAUGHT_UP)
                 self.owed = (*self.owed, *map(before.to_wall, missed))[-MAX_CAUGHT_UP:]
             self.plan_afresh(new, after.from_wall(since))
@@ -377,175 +492,3 @@ class Listeners:
             if each.is_open or each.key not in audience:
                 audience[each.key] = each
         return tuple(audience.values())
-
-
-# The plain record of a task on this node. It outlasts the task's actors, and runs no user code.
-
-NO_BACKOFF = -math.inf
-FROM_CLIENT = "client."
-"""What the ticket of a client's request starts with."""
-
-_random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
-
-
-@dataclass(slots=True, eq=False)
-class Join:
-    """A `schedule` that waits for its `init`."""
-
-    args: Any
-    detached: bool
-    receiver: Receiver | None = None
-    """`None` if it came through a store."""
-    ticket: str = ""
-    """Names it in the store."""
-    during_run: bool = False
-    """It was answered during a run. If that run ends the task, the join starts it anew."""
-    schedule: Own | None = None
-
-    def mark_during_run(self) -> None:
-        self.during_run = True
-
-
-@dataclass(slots=True, eq=False)
-class Trigger:
-    """A request to run now, as if due at this wall time."""
-
-    due: float
-    ticket: str = ""
-
-
-TaskRequest = Join | Trigger
-_NO_REQUESTS: list[TaskRequest] = []
-"""It stays empty. Most tasks have none, and so share it."""
-
-
-class TaskRunner(Protocol):
-    """A task's actor."""
-
-    cell: Any
-
-    @property
-    def run_status(self) -> str | None: ...
-    @property
-    def has_instance_to_close(self) -> bool: ...
-    def wake(self) -> None: ...
-    def put_off(self, call: Any) -> None: ...
-    def on_outcome(self, call: Any) -> None: ...
-    def release(self, reason: Reason) -> None: ...
-
-
-class Spawner(Protocol):
-    """A task's scheduler."""
-
-    name: str
-
-    def ensure_actor(self, task: Task) -> None: ...
-
-
-class Task:
-    """`lock` guards all that changes, so that no message can overtake a join, a leave or an end."""
-
-    __slots__ = (
-        "_spawner",
-        "actor",
-        "backoff_ends",
-        "commit_pending",
-        "end_reason",
-        "id",
-        "jitter",
-        "lock",
-        "owner_token",
-        "requests",
-        "state",
-        "stats",
-        "subscribers",
-    )
-
-    def __init__(self, spawner: Spawner, id: Hashable, state: TaskState) -> None:
-        self.id = id
-        self.lock = guarded(RLock())
-        self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
-        self.requests = _NO_REQUESTS
-        self.actor: TaskRunner | None = None
-        self.owner_token: object = None
-        """While set, this node may run the task. What began under another token is discarded."""
-        self.commit_pending = False
-        """True while a commit is on its way to the store. No callback starts meanwhile."""
-        self.end_reason: Reason | None = None
-        self.jitter = 0.0
-        """How long after its due time the next run starts."""
-        self.backoff_ends = NO_BACKOFF
-        """On the monotonic clock."""
-        self._spawner = spawner
-
-    def __repr__(self) -> str:
-        return f"<task {safe_repr(self.id)} of scheduler {self._spawner.name!r}>"
-
-    @property
-    def path(self) -> tuple[str, Hashable]:
-        return self._spawner.name, self.id
-
-    @property
-    def is_evicted(self) -> bool:
-        return isinstance(self.end_reason, BaseException)
-
-    def wake(self) -> None:
-        """Have the task's actor, started if need be, look at this record again on a worker."""
-        actor = self.actor
-        if actor is not None:
-            actor.wake()
-        else:
-            self._spawner.ensure_actor(self)
-
-    def set_actor(self, actor: TaskRunner | None) -> None:
-        self.actor = actor
-
-    def grant(self) -> None:
-        """Let this node run the task, with a new instance."""
-        self.owner_token = object()
-        self.wake()
-
-    def go_on_from(self, earlier: Task) -> None:
-        self.state, self.stats = earlier.state, earlier.stats
-        self.backoff_ends = earlier.backoff_ends
-        self.grant()
-
-    def revoke(self) -> None:
-        self.owner_token, self.requests = None, _NO_REQUESTS
-        self.wake()
-
-    def restart(self) -> None:
-        self.end_backoff()
-        self.grant()
-
-    def end(self, reason: Reason) -> None:
-        self.end_reason, self.owner_token = reason, None
-        self.requests = _NO_REQUESTS
-
-    def add_request(self, request: TaskRequest) -> None:
-        if self.requests:
-            self.requests.append(request)
-        else:
-            self.requests = [request]
-
-    def remove_request(self, request: TaskRequest | None) -> None:
-        if request in self.requests:
-            self.requests.remove(request)
-            self.requests = self.requests or _NO_REQUESTS
-
-    def set_commit_pending(self, is_pending: bool) -> None:
-        self.commit_pending = is_pending
-
-    def back_off(self, until: float) -> None:
-        self.backoff_ends = until
-
-    def end_backoff(self) -> None:
-        self.backoff_ends = NO_BACKOFF
-
-    def on_new_due_time(self, max_jitter: float | None) -> None:
-        self.backoff_ends = NO_BACKOFF
-        self.draw_jitter(max_jitter)
-
-    def draw_jitter(self, max_jitter: float | None) -> None:
-        if max_jitter:
-            self.jitter = _random.uniform(0, max_jitter)

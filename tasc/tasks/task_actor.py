@@ -5,6 +5,7 @@ the next thing that the record calls for.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
@@ -32,7 +33,6 @@ from tasc.tasks.callbacks import (
     checked,
     close_instance,
     follow_corrected_clock,
-    note_start,
     overrides,
     record_failure,
     refuse_request,
@@ -42,11 +42,11 @@ from tasc.tasks.callbacks import (
     take_run,
 )
 from tasc.tasks.checkpoint import SCALARS, Checkpoint, Checkpoints
-from tasc.tasks.scheduler import Scheduler, TaskEnv
-from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Task, TaskRequest
+from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Retry, Task, TaskRequest
 from tasc.tasks.views import task_nodes
 
-# The actor of one task. It runs no user code itself, so it answers while a run is in progress.
+DEFAULT_EVICT_AFTER = 10
 
 _READERS: dict[Phase, Callable[[Any, float | None], Any]] = {
     "factory": lambda instance, _interval: checked(instance),
@@ -55,7 +55,7 @@ _READERS: dict[Phase, Callable[[Any, float | None], Any]] = {
 }
 
 
-def killed() -> TascError:
+def _killed() -> TascError:
     return TascError("its actor was killed from outside, as the REPL's kill command does")
 
 
@@ -63,10 +63,10 @@ class TaskActor(Actor):
     registered = False
     reports_health = True
 
-    def __init__(self, env: TaskEnv, task: Task) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
         self.cell = cell_of(self)
-        self._env, self._task = env, task
+        self._scheduler, self._task = task.scheduler, task
         self._instance: TascBehaviour | None = None
         self._is_open = False
         """True once the instance's `setup` has returned."""
@@ -90,7 +90,7 @@ class TaskActor(Actor):
 
     def wake(self) -> None:
         # Not a message, since a mailbox's queue would add a third to the memory of each task.
-        self._env.system.workers.submit(self._take_turn)
+        self._scheduler.system.workers.submit(self._take_turn)
 
     def on_start(self) -> None:
         task = self._task
@@ -98,8 +98,8 @@ class TaskActor(Actor):
             if self.cell.closed:  # Killed as it started, and its successor may be here already.
                 return
             if task.actor is not None:  # The last actor was killed, and so ran no hook.
-                task.actor.release(killed())
-            task.set_actor(self)
+                task.actor.release(_killed())
+            task.actor = self
             self._owner_token = task.owner_token
             self._do_next(task, False)
 
@@ -117,7 +117,7 @@ class TaskActor(Actor):
         task = self._task
         with task.lock:
             if task.actor is self:
-                task.set_actor(None)
+                task.actor = None
                 self._close(reason)
 
     # Deciding what comes next
@@ -134,7 +134,7 @@ class TaskActor(Actor):
             self._do_next(self._task, is_clock_step)
 
     def _do_next(self, task: Task, is_clock_step: bool) -> None:
-        env = self._env
+        scheduler = self._scheduler
         if task.end_reason is not None:
             self.cell.signal("normal")
             return
@@ -144,14 +144,14 @@ class TaskActor(Actor):
         if self._owner_token is None or task.commit_pending or self.cell.leaving is not None:
             return
         if self._call is not None:
-            if self._call.phase == "run" and not env.executor.draining:
+            if self._call.phase == "run" and not scheduler.executor.draining:
                 self._serve_builtin_joins()
-        elif env.executor.draining:
+        elif scheduler.executor.draining:
             self._close("shutdown")
-        elif env.is_local or env.backend.may_start(task):
+        elif scheduler.is_local or scheduler.backend.may_start(task):
             state = task.state
             if state.wanted is not state.rule and state.retry is None and not state.paused:
-                change_rule(env, task)
+                change_rule(task)
             if self._is_open or not self._wait_for_instance():
                 if task.requests:
                     self._serve(task.requests[0])
@@ -160,23 +160,25 @@ class TaskActor(Actor):
 
     def _wait_for_instance(self) -> bool:
         """Take the next step toward an open instance. True if the actor must wait for it."""
-        env, task = self._env, self._task
-        if env.executor.abandoned and env.refusal(task):
+        scheduler, task = self._scheduler, self._task
+        if scheduler.executor.abandoned and scheduler.refusal(task):
             return False
-        if task.id in env.held_ids.holders or (not task.requests and self._await_backoff()):
+        if task.id in scheduler.held_ids.holders:
             return True
-        if self._instance is None and env.trivial_factory is not None:
-            self._take_instance(env.trivial_factory())
+        if not task.requests and self._await_backoff():
+            return True
+        if self._instance is None and scheduler.trivial_factory is not None:
+            self._take_instance(scheduler.trivial_factory())
             if self._is_open:
                 return False
         if self._instance is not None:
             self._submit(self._new_call("setup", (task.id,)))
             return True
-        function, args = env.spec.factory, ()
-        if env.settings.isolation != "pool":
-            self._instance = hosted = Hosted(env.settings.isolation)
-            function, args = hosted.build, (env.spec.factory,)  # type: ignore[assignment]
-        self._submit(Callback(env, task, self, self._instance, "factory", function, args))
+        function, args = scheduler.spec.factory, ()
+        if scheduler.settings.isolation != "pool":
+            self._instance = hosted = Hosted(scheduler.settings.isolation)
+            function, args = hosted.build, (scheduler.spec.factory,)  # type: ignore[assignment]
+        self._submit(Callback(task, self, self._instance, "factory", function, args))
         return True
 
     def _serve(self, request: TaskRequest) -> None:
@@ -188,7 +190,7 @@ class TaskActor(Actor):
                 args = (task.id, request.args, state.value, state.interval_ms)
                 self._submit(self._new_call("init", args, request))
         elif state.due is None:  # The `init` ahead of it failed, so there is nothing to run.
-            refuse_request(self._env, task, request, TascError("the task did not start"))
+            refuse_request(task, request, TascError("the task did not start"))
             self.wake()
         elif state.retry is not None:  # A run's tries come together.
             self._run_now(*state.retry)
@@ -197,13 +199,13 @@ class TaskActor(Actor):
 
     def _serve_builtin_joins(self) -> bool:
         """Answer the first joins, if `init` runs no user code. Says whether there were any."""
-        env, task, call = self._env, self._task, self._call
+        scheduler, task, call = self._scheduler, self._task, self._call
         kind: Any = type(self._instance)
         # Between runs, a task's own host checks that the args can be sent. In shared processes
         # that check would wait behind other tasks' runs.
         is_stand_in = kind is Pooled or (kind is Hosted and call is not None)
-        if is_stand_in and not env.spec.has_own_factory:
-            kind = env.spec.behaviour
+        if is_stand_in and not scheduler.spec.has_own_factory:
+            kind = scheduler.spec.behaviour
         if not self._is_open or kind.init not in BUILTIN_INITS:
             return False
         served = False
@@ -220,17 +222,17 @@ class TaskActor(Actor):
             if result is None:
                 break
             if call is not None:
-                request.mark_during_run()
+                request.during_run = True
             try:
-                take_join(env, task, request, result)
+                take_join(task, request, result)
             except TascError as refusal:  # It cannot be stored.
-                env.backend.rollback(task)
-                refuse_request(env, task, request, tidied(refusal))
+                scheduler.backend.rollback(task)
+                refuse_request(task, request, tidied(refusal))
             served = True
         return served
 
     def _run_when_due(self, task: Task, is_clock_step: bool) -> None:
-        env, state = self._env, task.state
+        scheduler, state = self._scheduler, task.state
         if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
             return
         if state.retry is not None:
@@ -238,20 +240,21 @@ class TaskActor(Actor):
             return
         if state.owed:
             run = state.take_owed()
-            env.backend.commit(task, "moved", None, None)
+            scheduler.backend.commit(task, "moved", None, None)
             self._run_now(*run)
             return
-        timers, due = env.timers, state.due
+        timers, due = scheduler.timers, state.due
         assert due is not None
-        if env.has_plain_delay and state.rule is None:
-            now, on_wall_clock, start_at = env.now(), False, due
+        if scheduler.has_plain_delay and state.rule is None:
+            now, on_wall_clock = scheduler.now(), False
+            start_at = due
         else:
-            schedule = env.schedule_of(task)
+            schedule = scheduler.schedule_of(task)
             now, on_wall_clock = schedule.now(), schedule.on_wall_clock
             if due > now:
-                follow_corrected_clock(env, task, now)
-            elif schedule.can_miss and due + task.jitter <= now and catch_up(env, task, now):
-                env.backend.commit(task, "moved", None, None)
+                follow_corrected_clock(task, now)
+            elif schedule.can_miss and due + task.jitter <= now and catch_up(task, now):
+                scheduler.backend.commit(task, "moved", None, None)
             due = state.due
             assert due is not None
             if state.rule is not None and due > state.rule.end:
@@ -264,61 +267,54 @@ class TaskActor(Actor):
             self._set_timer(timers.next_step(TaskActor._take_clock_step, self))
         else:
             if on_wall_clock:
-                start_at += env.now() - now
+                start_at += scheduler.now() - now
             instance, value = self._instance, state.value
             function = None if instance is None else instance.run
             args = (task.id, value)
             kept = None if type(value) in SCALARS else self._checkpoint(value)
-            call = Callback(
-                env, task, self, instance, "run", function, args, None, start_at, due, kept
-            )
-            if env.executor.abandoned or not self._is_open or env.may_hold_runs:
+            call = Callback(task, self, instance, "run", function, args, None, start_at, due, kept)
+            if scheduler.executor.abandoned or not self._is_open or scheduler.may_hold_runs:
                 self._submit(call)
             else:  # All that `_submit` would do, without its cost on every run.
                 self._call = call
-                env.executor.submit(call)
+                scheduler.executor.submit(call)
 
     def _stop_at(self, end: float) -> None:
-        env = self._env
-        if end <= env.wall_time():
-            env.backend.expire(self._task)
+        scheduler = self._scheduler
+        if end <= scheduler.wall_time():
+            scheduler.backend.expire(self._task)
         else:
-            self._set_timer(env.timers.at(end, TaskActor._take_turn, self, True))
+            self._set_timer(scheduler.timers.at(end, TaskActor._take_turn, self, True))
 
     def _run_now(
         self, wall_due: float, attempt: int, was_due: bool, request: TaskRequest | None = None
     ) -> None:
         call = self._new_call("run", (self._task.id, self._task.state.value), request)
         call.stand_for(wall_due, attempt, was_due)
-        if (lost := self._task.state.lost) > self._env.settings.max_lost:
+        if (lost := self._task.state.lost) > self._scheduler.settings.max_lost:
             self._fail(call, WorkerDied(f"the run was lost with its node {lost} times"))
         else:
             self._submit(call)
 
     def _new_call(self, phase: Phase, args: Any, request: TaskRequest | None = None) -> Callback:
         """A stuck task has no instance. Its call has no function, and `_submit` refuses it."""
-        env, instance = self._env, self._instance
-        function, now = getattr(instance, phase, None), env.now()
-        task = self._task
+        task, instance = self._task, self._instance
+        function, now = getattr(instance, phase, None), self._scheduler.now()
         kept = None if phase == "setup" else self._checkpoint(task.state.value)
-        return Callback(env, task, self, instance, phase, function, args, request, now, None, kept)
+        return Callback(task, self, instance, phase, function, args, request, now, None, kept)
 
     def _checkpoint(self, value: object) -> Checkpoint | None:
         checkpoints = self._checkpoints
         if checkpoints is None:  # Most tasks never need one, and there may be a million.
-            env = self._env
-            if not env.shares_states or type(value) in SCALARS:
+            scheduler = self._scheduler
+            if not scheduler.shares_states or type(value) in SCALARS:
                 return None
-            checkpoints = self._checkpoints = Checkpoints(env.now, env.spec.calls_a_function)
+            checkpoints = Checkpoints(scheduler.now, scheduler.spec.calls_a_function)
+            self._checkpoints = checkpoints
         return None if value is checkpoints.constant else checkpoints.take(value)
 
-    def _restore_state(self, call: Callback) -> None:
-        """Undo what a call whose result does not count has done to the state."""
-        if call.checkpoint is not None:
-            self._task.state.restore_value(call.checkpoint.restored(call.abandoned))
-
     def _submit(self, call: Callback) -> None:
-        if (refusal := self._env.refusal(self._task)) is not None:
+        if (refusal := self._scheduler.refusal(self._task)) is not None:
             self._fail(call, refusal)
             self.wake()  # In a later turn, or many waiting joins would overflow the stack.
         elif self._is_open or call.phase in ("factory", "setup"):
@@ -328,34 +324,42 @@ class TaskActor(Actor):
             self._do_next(self._task, False)
 
     def _start(self, call: Callback) -> None:
-        env, task = self._env, self._task
-        is_noted = call.phase == "run" and env.backend.notes_start(task)
-        if is_noted or (call.phase == "run" and env.settings.rate is not None):
+        scheduler, task, is_run = self._scheduler, self._task, call.phase == "run"
+        is_noted = is_run and scheduler.backend.notes_start(task)
+        if is_noted or (is_run and scheduler.settings.rate is not None):
             lost = task.state.lost
-            is_suspect = lost >= 2 or 0 < lost == env.settings.max_lost  # Or on its last try.
-            env.starter.submit(call, self._note_start if is_noted else None, is_suspect)
+            is_suspect = lost >= 2 or 0 < lost == scheduler.settings.max_lost  # Or on its last try.
+            scheduler.starter.submit(call, self._note_start if is_noted else None, is_suspect)
         else:
-            env.executor.submit(call)
+            scheduler.executor.submit(call)
 
     def _note_start(self, call: Callback) -> None:
-        with (task := self._task).lock:
+        """Have the store note the run, and then start it."""
+        scheduler, task = self._scheduler, self._task
+        with task.lock:
             if call is self._call and self._owner_token is task.owner_token:
-                note_start(self._env, task, call)
+                task.state.retry = Retry(call.wall_due(), call.attempt, call.was_due)
+                task.state.started = scheduler.execution.node, scheduler.wall_time()
+                request, call.request = call.request, None
+                task.remove_request(request)
+                start = functools.partial(scheduler.executor.submit, call)
+                scheduler.backend.commit_start(task, request, start)
                 return
-        self._env.starter.on_ended(call)
+        scheduler.starter.on_ended(call)
 
     def put_off(self, call: Callback) -> None:
+        """In place of starting the call, which is made again when the task may run."""
         with self._task.lock:
             if call is self._call:
                 self._call = None
                 self.wake()
 
     def _await_backoff(self) -> bool:
-        task, system = self._task, self._env.system
-        if system.clock.monotonic() >= task.backoff_ends:
-            task.end_backoff()
+        scheduler, task = self._scheduler, self._task
+        if scheduler.now() >= task.backoff_ends:
+            task.backoff_ends = NO_BACKOFF
             return False
-        self._set_timer(system.timers.at(task.backoff_ends, TaskActor._take_turn, self))
+        self._set_timer(scheduler.timers.at(task.backoff_ends, TaskActor._take_turn, self))
         return True
 
     def _set_timer(self, timer: Timer | None) -> None:
@@ -369,7 +373,7 @@ class TaskActor(Actor):
         """On the call's own thread, outside the actor's turns. The task's lock orders the two."""
         if self.cell.leaving is not None and not is_last:
             return
-        env, task, is_run = self._env, self._task, call.phase == "run"
+        scheduler, task, is_run = self._scheduler, self._task, call.phase == "run"
         error: Any = call.reason if call.abandoned else call.error
         try:
             # Before the lock, since both of these may call a `__repr__` or `__str__` of the user's.
@@ -380,7 +384,7 @@ class TaskActor(Actor):
                 except BadResult as refusal:
                     error = tidied(refusal)
             elif isinstance(error, BaseException) and error is not UNFINISHED:
-                env.backend.prepare_error(task, error)
+                scheduler.backend.prepare_error(task, error)
             with task.lock:
                 if call is not self._call:
                     return
@@ -388,7 +392,7 @@ class TaskActor(Actor):
                     self._call, may_retry = None, True
                     try:
                         if error is None and is_run:
-                            take_run(env, task, call, result)
+                            take_run(task, call, result)
                             if task.stats.crashes:
                                 self.report_healthy()
                         elif error is None:
@@ -406,7 +410,7 @@ class TaskActor(Actor):
     def _take_preparation(self, call: Callback, result: Any) -> None:
         if isinstance(call.request, Join):
             self._checkpoints = None  # What it knew of the state may no longer hold.
-            take_join(self._env, self._task, call.request, result)
+            take_join(self._task, call.request, result)
         elif call.phase == "factory":
             self._take_instance(result)
         else:
@@ -416,19 +420,19 @@ class TaskActor(Actor):
         self._instance, self._is_open = instance, not overrides(instance, "setup")
 
     def _fail(self, call: Callback, error: BaseException, may_retry: bool = True) -> None:
-        env, task, instance = self._env, self._task, self._instance
-        self._restore_state(call)
+        scheduler, task, instance = self._scheduler, self._task, self._instance
+        call.restore_state()
         if call.abandoned:
             self._instance, self._is_open = None, False
         elif not self._is_open or (isinstance(instance, Hosted) and not instance.is_alive):
             self._close(error)
-        env.backend.rollback(task)
+        scheduler.backend.rollback(task)
         if call.phase != "init" and task.state.due is not None:
-            record_failure(env, task, call, error)
+            record_failure(task, call, error)
         if call.phase == "run":
-            if take_crash(env, task, call, may_retry):
+            if take_crash(task, call, may_retry):
                 excuse_next_crash(self)
-            if not env.settings.backoff:
+            if not scheduler.settings.backoff:
                 # A manual clock holds a restart with no delay until its next step, and the runs
                 # that fall due before then would be late. A wake-up brings the restart forward.
                 self.cell.watch(self, lambda _reason: task.wake())
@@ -436,14 +440,14 @@ class TaskActor(Actor):
             # If `factory` or `setup` failed, the first request must not wait for them for ever.
             request = call.request or next(iter(task.requests), None)
             if request is not None:
-                refuse_request(env, task, request, error)
+                refuse_request(task, request, error)
             if call.phase == "init" or task.state.due is None:
                 return
         self.cell.signal(error)
         # If a stop was signalled first, the actor exits with that reason, and the supervisor never
         # sees this error.
         if self.cell.leaving is not error:
-            report_crash_at_stop(env, task, error)
+            report_crash_at_stop(task, error)
 
     def _close(self, reason: Reason) -> None:
         """Cancel the call in progress, and close the instance."""
@@ -452,26 +456,23 @@ class TaskActor(Actor):
         self._set_timer(None)
         if call is not None:
             call.cancel(reason)
-            self._restore_state(call)
+            call.restore_state()
             if call.abandoned:
                 return
             is_open = call.leaves_instance_open
         if instance is not None:
-            close_instance(self._env, self._task, instance, is_open, reason)
-
-
-# The supervisor of one scheduler's tasks. A child's id is its task's record.
-
-DEFAULT_EVICT_AFTER = 10
+            close_instance(self._task, instance, is_open, reason)
 
 
 class TaskSupervisor(DynamicSupervisor):
+    """The supervisor of one scheduler's tasks. A child's id is its task's record."""
+
     registered = False
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self.cell = cell_of(self)
-        self._scheduler, self._env = scheduler, scheduler.env
+        self._scheduler = scheduler
         self._recipe = Child(
             None,
             TaskActor,
@@ -493,31 +494,31 @@ class TaskSupervisor(DynamicSupervisor):
 
     def eviction_limit(self, child: Child) -> int | Literal["never"]:
         default: Any = "never" if cast(Task, child.id).state.detached else DEFAULT_EVICT_AFTER
-        return self._env.settings.evict_after or default
+        return self._scheduler.settings.evict_after or default
 
     def on_child_exit(self, exit: ChildExit) -> None:
         if is_clean(exit.reason):
             return
-        task, env = cast(Task, exit.child.id), self._env
-        error = exit.reason if isinstance(exit.reason, BaseException) else killed()
+        task, scheduler = cast(Task, exit.child.id), self._scheduler
+        error = exit.reason if isinstance(exit.reason, BaseException) else _killed()
         is_evicted = exit.decision == "evict"
         with task.lock:
             # If this supervisor has just been killed, a live actor is its successor's child. It may
             # be in a run, which a rollback or a commit would spoil, so only report the crash.
             if task.actor is not None and not task.actor.cell.closed:
-                env.stats.crashed(task.stats, error, exit.streak, None)
+                scheduler.stats.crashed(task.stats, error, exit.streak, None)
                 return
             delay = None if is_evicted else exit.delay_seconds
-            env.stats.crashed(task.stats, error, exit.streak, delay)
+            scheduler.stats.crashed(task.stats, error, exit.streak, delay)
             if task.actor is not None:
                 task.actor.release(error)
-            task.back_off(env.system.clock.monotonic() + exit.delay_seconds)
+            task.backoff_ends = scheduler.now() + exit.delay_seconds
             if task.owner_token is not None:
                 if is_evicted:
-                    env.stats.evicted(task.id, error, exit.streak)
-                env.backend.rollback(task)
-                task.state.forget_start()
-                env.backend.commit(task, "evicted" if is_evicted else "crashed", error, None)
+                    scheduler.stats.evicted(task.id, error, exit.streak)
+                scheduler.backend.rollback(task)
+                task.state.started = None
+                scheduler.backend.commit(task, "evicted" if is_evicted else "crashed", error, None)
             # A wake-up sent while the actor was exiting is lost, so send it again.
             if task.requests or task.end_reason is not None:
                 self.ensure_actor(task)
@@ -526,8 +527,9 @@ class TaskSupervisor(DynamicSupervisor):
         if not isinstance(reason, BaseException):
             super().on_unclean_stop(child, reason)
             return
-        with (task := cast(Task, child.id)).lock:  # It had crashed just before it was stopped.
-            report_crash_at_stop(self._env, task, reason)
+        task = cast(Task, child.id)
+        with task.lock:  # It had crashed just before it was stopped.
+            report_crash_at_stop(task, reason)
 
     def describe(self, node: Node, limit: int | None) -> Node:
         children, counts = task_nodes(self._scheduler, limit)
@@ -535,7 +537,7 @@ class TaskSupervisor(DynamicSupervisor):
             node,
             kind="scheduler",
             strategy="one_for_one",
-            detail=self._scheduler.schedule_in_words,
+            detail=self._scheduler.settings.terms.in_words(),
             children=children,
             counts=counts,
         )
@@ -547,4 +549,4 @@ class TaskSupervisor(DynamicSupervisor):
             self._start_unchecked(self._child_for(task))
 
     def _child_for(self, task: Task) -> Child:
-        return self._recipe.like(task, (self._env, task))
+        return self._recipe.like(task, (task,))

@@ -2,6 +2,7 @@
 
 import copy
 import heapq
+import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable
@@ -14,7 +15,7 @@ from supervisors.lowlevel import format_traceback, summary
 from tasc.execution.call import fairly
 from tasc.options import format_duration
 from tasc.schedules import Rule
-from tasc.tasks.scheduler import Scheduler, TaskEnv
+from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import BOUNDS, Histogram
 from tasc.tasks.task import Task
 
@@ -99,34 +100,34 @@ class Metrics:
     run_time: Timing
 
 
-def status_of(env: TaskEnv, task: Task) -> str:
-    actor = task.actor
+def status_of(task: Task) -> str:
+    scheduler, actor = task.scheduler, task.actor
     if task.end_reason is not None:
         return "evicted" if task.is_evicted else "stopped"
     if task.state.paused:
         return "paused"
     if task.owner_token is None:
-        return env.backend.status_when_not_owned(task)
+        return scheduler.backend.status_when_not_owned(task)
     if actor is not None and (status := actor.run_status) is not None:
         return status
-    if not env.is_local and env.backend.is_cut_off(task):
+    if not scheduler.is_local and scheduler.backend.is_cut_off(task):
         return "standby"
-    if env.refusal(task):
+    if scheduler.refusal(task):
         return "stuck"
     if task.state.due is None:
         return "starting"
     return "restarting" if actor is None and task.stats.crashes else "idle"
 
 
-def describe_task(env: TaskEnv, task: Task) -> TaskInfo:
-    state, stats = task.state, task.stats
+def describe_task(task: Task) -> TaskInfo:
+    scheduler, state, stats = task.scheduler, task.state, task.stats
     with task.lock:
-        nodes, due = env.backend.priority_list(task), _next_due(env, task)
-        rule, succeeded_at = env.wanted_rule_of(task), state.succeeded_at
+        nodes, due = scheduler.backend.priority_list(task), _next_due(task)
+        rule, succeeded_at = scheduler.wanted_rule_of(task), state.succeeded_at
         return TaskInfo(
-            scheduler=env.spec.name,
+            scheduler=scheduler.name,
             task_id=task.id,
-            status=status_of(env, task),
+            status=status_of(task),
             state=state.value,
             interval=state.interval_ms,
             next_due=None if due is None else rule.schedule.to_datetime(due),
@@ -140,7 +141,7 @@ def describe_task(env: TaskEnv, task: Task) -> TaskInfo:
             runs=stats.runs,
             crashes=stats.crashes,
             timeouts=stats.timeouts,
-            abandoned=env.abandoned_calls(task),
+            abandoned=scheduler.abandoned_calls(task),
         )
 
 
@@ -152,11 +153,10 @@ def _in_words(rule: Rule, interval: float | None) -> str:
 def measure(scheduler: Scheduler) -> Metrics:
     stats, executor, supervisor = scheduler.stats, scheduler.executor, scheduler.supervisor
     stats.update_histograms()
+    unread = supervisor.cell.qsize() if supervisor else 0
     return Metrics(
         count=len(scheduler.table.live),
-        message_queue_len=len(executor.backlog)
-        + len(scheduler.env.starter)
-        + (supervisor.cell.qsize() if supervisor else 0),
+        message_queue_len=len(executor.backlog) + len(scheduler.starter) + unread,
         running=len(executor.running),
         abandoned=len(executor.abandoned),
         runs=stats.runs,
@@ -181,10 +181,10 @@ def trouble_by(status: str, is_failing: bool, due: float | None, now: float) -> 
     return "overdue" if due is not None and due < now - OVERDUE_SECONDS else None
 
 
-def trouble_of(env: TaskEnv, task: Task, status: str, now: float) -> str | None:
+def trouble_of(task: Task, status: str, now: float) -> str | None:
     is_running = status == "running" or task.state.started is not None
-    due = None if is_running else _next_due(env, task)
-    return trouble_by(status, env.backend.is_failing(task), due, now)
+    due = None if is_running else _next_due(task)
+    return trouble_by(status, task.scheduler.backend.is_failing(task), due, now)
 
 
 def rank_of(status_or_trouble: str, last_error: object) -> int:
@@ -196,10 +196,11 @@ def task_nodes(
     scheduler: Scheduler, limit: int | None
 ) -> tuple[tuple[Node, ...], tuple[tuple[str, int], ...]]:
     """At most `limit` tasks, the troubled ones first, and how many of all have each status."""
-    env, counts = scheduler.env, Counter[str]()
+    counts = Counter[str]()
 
     def count_and_rank(task: Task) -> int:
-        counts[status := status_of(env, task)] += 1
+        status = status_of(task)
+        counts[status] += 1
         return rank_of(status, task.stats.last_error)
 
     tasks = scheduler.table.listed()
@@ -207,14 +208,15 @@ def task_nodes(
     if limit is not None and len(tasks) > limit:
         chosen = heapq.nsmallest(limit, fairly(range(len(tasks))), key=ranks.__getitem__)
         tasks = [tasks[index] for index in chosen]
-    return tuple(task_node(env, task) for task in tasks), tuple(counts.most_common())
+    return tuple(task_node(task) for task in tasks), tuple(counts.most_common())
 
 
-def task_node(env: TaskEnv, task: Task) -> Node:
-    status, actor, due, stats = status_of(env, task), task.actor, _next_due(env, task), task.stats
+def task_node(task: Task) -> Node:
+    status, due = status_of(task), _next_due(task)
+    actor, stats = task.actor, task.stats
     detail = ""
     if due is not None and status not in ("running", "lingering"):
-        left = due - env.system.clock.time()
+        left = due - task.scheduler.wall_time()
         rounded = round(left, 1 if left < 60 else 0)
         detail = f"next in {format_duration(rounded)}" if left >= 0.05 else "due"
     return Node(
@@ -228,21 +230,22 @@ def task_node(env: TaskEnv, task: Task) -> Node:
     )
 
 
-def _next_due(env: TaskEnv, task: Task) -> float | None:
+def _next_due(task: Task) -> float | None:
     """The wall time of the next run, jitter and backoff included."""
-    state, clock = task.state, env.system.clock
+    scheduler, state = task.scheduler, task.state
     due, retry = state.due, state.retry
     if due is None or task.end_reason is not None or not state.may_run:
         return None
-    backoff_ends = task.backoff_ends - clock.monotonic() + clock.time()
+    backoff_ends = task.backoff_ends - scheduler.now() + scheduler.wall_time()
     if retry is not None:
         return max(backoff_ends, retry.due)
-    rule = env.rule_of(task)
+    rule = scheduler.rule_of(task)
     if state.wanted is not state.rule:  # Its actor has yet to see to it.
         preview = copy.copy(state)
-        preview.change_rule(preview.wanted, env.rules.default, clock.time())
-        rule = env.wanted_rule_of(task)
-        state, due = preview, math.inf if preview.due is None else preview.due
+        preview.change_rule(preview.wanted, scheduler.rules.default, scheduler.wall_time())
+        rule = scheduler.wanted_rule_of(task)
+        state = preview
+        due = math.inf if preview.due is None else preview.due
     if state.owed:
         return max(backoff_ends, state.owed[0])
     if due == math.inf or (state.rule is not None and due > rule.end):
@@ -251,8 +254,6 @@ def _next_due(env: TaskEnv, task: Task) -> float | None:
 
 
 def _timing(times: Histogram) -> Timing:
-    so_far, buckets = 0, []
-    for bound, count in zip((*BOUNDS, math.inf), times.buckets, strict=True):
-        so_far += count
-        buckets.append((bound, so_far))
-    return Timing(count=so_far, total=times.total, longest=times.longest, buckets=tuple(buckets))
+    so_far = list(itertools.accumulate(times.buckets))
+    buckets = tuple(zip((*BOUNDS, math.inf), so_far, strict=True))
+    return Timing(count=so_far[-1], total=times.total, longest=times.longest, buckets=buckets)

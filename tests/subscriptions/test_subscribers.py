@@ -298,11 +298,11 @@ def test_ten_thousand_rounds_leave_no_timer_or_subscriber_entry(rt, clock):
         for subscription in held:
             subscription.close()
     clock.advance()
-    assert len(scheduler.env.system.timers) <= 1  # The scheduler's one alarm for timeouts.
+    assert len(scheduler.system.timers) <= 1  # The scheduler's one alarm for timeouts.
     assert (
         scheduler.table.live
         == scheduler.joins.listeners.by_task
-        == scheduler.env.held_ids.holders
+        == scheduler.held_ids.holders
         == {}
     )
     assert not ref.actor_inbox._watchers

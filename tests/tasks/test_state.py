@@ -70,6 +70,6 @@ def test_later_joins_move_no_due_time_and_one_detached_join_is_enough(schedule, 
 @given(st.builds(Snapshot, *[st.integers()] * len(Snapshot._fields)), st.booleans())
 def test_loading_sets_every_stored_field_and_leaves_the_pause(snapshot, paused):
     state = TaskState(0, None)
-    state.set_paused(paused)
+    state.paused = paused
     state.load(snapshot)
     assert (as_snapshot(state), state.paused) == (snapshot, paused)

@@ -109,7 +109,7 @@ def test_joins_leaves_stops_and_crashes_from_many_threads(logs, new_runtime, kil
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda seed: meddle(rt, seed, kills), range(4)))
         eventually(lambda: rt.metrics(Erratic).count == 0 and not opened)
-        eventually(lambda: not rt._started_engine.scheduler(Erratic).env.held_ids.holders)
+        eventually(lambda: not rt._started_engine.scheduler(Erratic).held_ids.holders)
         assert rt.metrics(Erratic).runs > 0
     assert faults == []
     expected = ValueError | tasc.TascError | (SupervisorError if kills else None) | None
