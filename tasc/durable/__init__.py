@@ -1,6 +1,6 @@
 """Pools whose jobs are rows in a store, so that any process may queue them and any node run them.
 
-`sql` holds the tables and every move of a job between statuses. `JobStore` is what any process
-uses to queue, read and steer, and `pool`, `job` and `group` are its public faces. On a node, the
-`Runner` claims jobs for each pool's `Consumer`, which calls them and reports their outcomes.
+`durable_pool` turns calls into `rows`, and the `JobStore` writes, reads and steers those with
+`client_sql`. On a node the `Runner` claims them with `node_sql`, for each pool's `Consumer`, which
+calls them and reports their outcomes. `futures` keeps the callers' handles fresh.
 """

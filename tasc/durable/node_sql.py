@@ -1,30 +1,200 @@
-"""The statements of a node's turns: report outcomes, rescue, claim, and settle what follows."""
+"""The statements of a node: it looks for work, reports outcomes, claims, settles and purges.
 
-from tasc.durable.rows import MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
-from tasc.durable.schema import (
-    CANCELLABLE,
-    HAS_DEADLINE,
-    HAS_DEPENDANTS,
-    IS_UNKNOWN,
+They are written as those in `client_sql` are, which explains the columns and the lock.
+"""
+
+from tasc.durable.client_sql import (
+    END_AS_CANCELLED,
+    FAILURE_KEEP_SECONDS,
     MARK_IF_LINKED,
-    NAMESPACE,
-    OWES_UNDO,
     PENDING,
-    POOL,
-    STATUS,
-    THE_JOB,
+    POOL_KEEP,
     TIMED,
-    cancel,
-    has_edge,
-    move_to,
-    purge_time,
 )
+from tasc.durable.rows import MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
 from tasc.execution.executor import TOKEN_TOLERANCE
-from tasc.store.database import NOW, among, each, real, text, uuid, whole
-
-# What a node does in its turns: report outcomes, rescue the jobs of dead nodes, and claim.
+from tasc.store.database import NOW
 
 BATCH = 500
+PURGE_BATCH = 1000
+UNDO_PRIORITY = 2_000_000_000
+RECHECK_SECONDS = 3600
+"""How much longer a job is kept when it is found to be needed still."""
+UNSUCCESSFUL_SECONDS = 365 * 86400
+"""How long the id of a purged job that did not succeed is kept, for a handle that is still held."""
+
+# The conditions of partial indexes. A statement can use an index only if it has the same words.
+
+_HAS_DEADLINE = "deadline IS NOT NULL AND outcome IS NULL AND status <> 'doing'"
+_OWES_UNDO = """undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoing')
+    AND (result IS NOT NULL OR (undo = 2 AND (doubt = 1 OR abandoned <> '')))"""
+
+# Shared rules
+
+_DOING = "namespace = :namespace AND pool = :pool AND status = 'doing'"
+_WAITING = "namespace = :namespace AND pool = :pool AND status = 'waiting'"
+_TOKENS = f"least(burst, tokens + greatest(0, {NOW} - filled) * rate)"
+_IS_BLOCKED = """
+    (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1"""
+
+
+# Looking for work. These only read.
+
+AGENDA = f"""
+    SELECT {NOW},
+        (SELECT due FROM tasc_job WHERE namespace = :namespace AND {TIMED} ORDER BY 1 LIMIT 1),
+        (SELECT deadline FROM tasc_job
+            WHERE namespace = :namespace AND {_HAS_DEADLINE} ORDER BY 1 LIMIT 1),
+        (SELECT purge_at FROM tasc_job
+            WHERE namespace = :namespace AND purge_at IS NOT NULL ORDER BY 1 LIMIT 1),
+        (SELECT to_settle FROM tasc_job
+            WHERE namespace = :namespace AND to_settle > 0 ORDER BY 1 LIMIT 1)"""
+
+# Any row would do. The order is there to keep a planner on the index of waiting jobs.
+POOL_AGENDA = f"""
+    SELECT (SELECT 1 FROM tasc_job WHERE {_WAITING} AND suspect = 0
+            ORDER BY priority DESC, due, id LIMIT 1),
+        (SELECT 1 FROM tasc_job WHERE {_WAITING} AND suspect = 1
+            ORDER BY priority DESC, due, id LIMIT 1),
+        paused, cluster_size, rate, {_TOKENS}
+    FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool"""
+
+OWNERS = f"""
+    SELECT owner, count(*),
+        EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = owner)
+    FROM tasc_job WHERE {_DOING} GROUP BY owner"""
+
+HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner = :session"
+
+# How long the next job has waited, if nothing runs and nothing holds it back.
+UNSERVED_FOR = f"""
+    SELECT (SELECT {NOW} - due FROM tasc_job WHERE {_WAITING} AND suspect = 0
+        ORDER BY priority DESC, due, id LIMIT 1)
+    WHERE NOT EXISTS (SELECT 1 FROM tasc_job WHERE {_DOING})
+    AND NOT EXISTS (SELECT 1 FROM tasc_job_pool
+        WHERE namespace = :namespace AND pool = :pool AND (paused = 1 OR rate > 0))"""
+
+
+# Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
+
+_MAY_START = f"""suspect = :suspect AND (deadline IS NULL OR deadline > {NOW})
+    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = :session)
+"""
+
+CLAIM = f"""
+    UPDATE tasc_job SET status = 'doing', history = history || ' doing@' || {NOW},
+        owner = :session, claim = claim + 1, attempts = attempts + 1
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE {_WAITING} AND {_MAY_START}
+        AND EXISTS (SELECT 1 FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool
+            AND paused = 0 AND cluster_size IS NULL AND rate IS NULL)
+        ORDER BY priority DESC, due, id LIMIT :free FOR UPDATE SKIP LOCKED))
+    RETURNING CAST(id AS TEXT), claim"""
+
+# `REFILL_TOKENS` adds the running jobs to the tokens and `SPEND_TOKENS` takes them off again,
+# which leaves one token less for each job that was claimed in between.
+REFILL_TOKENS = f"""
+    UPDATE tasc_job_pool SET tokens = {_TOKENS} + (SELECT count(*) FROM tasc_job WHERE {_DOING}),
+        filled = greatest(filled, {NOW})
+    WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
+
+CLAIM_WITHIN_LIMITS = f"""
+    UPDATE tasc_job SET status = 'doing', history = history || ' doing@' || {NOW},
+        owner = :session, claim = claim + 1, attempts = attempts + 1
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE {_WAITING} AND {_MAY_START}
+        AND EXISTS (SELECT 1 FROM tasc_job_pool
+            WHERE namespace = :namespace AND pool = :pool AND paused = 0)
+        ORDER BY priority DESC, due, id
+        LIMIT coalesce((
+            SELECT greatest(0, least(
+                :free,
+                coalesce(cluster_size - (SELECT count(*) FROM tasc_job WHERE {_DOING}), :free),
+                CASE WHEN rate IS NULL THEN :free
+                    ELSE CAST(floor(tokens + {TOKEN_TOLERANCE}) AS BIGINT)
+                        - (SELECT count(*) FROM tasc_job WHERE {_DOING}) END))
+            FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool), 0)
+        FOR UPDATE SKIP LOCKED))
+    RETURNING CAST(id AS TEXT), claim"""
+
+SPEND_TOKENS = f"""
+    UPDATE tasc_job_pool SET tokens = tokens - (SELECT count(*) FROM tasc_job WHERE {_DOING})
+    WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
+
+# The first fields of `Claim`.
+READ_CLAIMED = """
+    SELECT CAST(tasc_job.id AS TEXT), claim, pool, handler, attempts, first_due, suspect,
+        CASE WHEN grp IS NULL THEN -1 ELSE undo END, retention, options, args, takes,
+        outcome, CASE WHEN outcome IS NOT NULL THEN result END
+    FROM (
+        SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given, tasc_job
+    WHERE tasc_job.id = given.job AND claim = given.token
+    ORDER BY priority DESC, due, tasc_job.id"""
+
+READ_RESULTS = """
+    SELECT CAST(tasc_job.id AS TEXT), result FROM (
+        SELECT CAST(w.value ->> 0 AS UUID) AS job
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given, tasc_job
+    WHERE tasc_job.id = given.job"""
+
+
+# Reporting. An outcome is taken only under its own claim, and those that were come back.
+
+REPORT_SUCCESS = f"""
+    UPDATE tasc_job SET status = 'success', history = history || ' success@' || {NOW},
+        claim = claim + 1, owner = NULL, {MARK_IF_LINKED}, outcome = 'success',
+        result = given.result, error = NULL, ended = {NOW}, purge_at = {NOW} + given.keep
+    FROM (
+        SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token,
+            w.value ->> 2 AS result, CAST(w.value ->> 3 AS DOUBLE PRECISION) AS keep
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given
+    WHERE tasc_job.id = given.job AND claim = given.token
+    RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
+
+# A step has at most 30 characters, so this keeps the first two whole, and the last 133. The steps
+# that it cuts in half are never read, since a reader takes only those two and the last 99.
+_SHORT_HISTORY = """CASE WHEN length(history) > 6000
+    THEN substr(history, 1, 70) || ' ' || substr(history, 2000) ELSE history END"""
+_NOTE = f'["{UNREADABLE}"'
+"""A job keeps its last failure while it is put off, but not a note that a node cannot read it."""
+
+# Each row is a `Report`.
+REPORT_OTHER = f"""
+    UPDATE tasc_job SET status = given.status,
+        history = {_SHORT_HISTORY} || ' ' || given.status || '@' || {NOW},
+        claim = claim + 1, owner = NULL, {MARK_IF_LINKED},
+        outcome = coalesce(outcome,
+            CASE WHEN given.status IN ('error', 'undone', 'undo_failed') THEN given.status END),
+        ended = CASE WHEN given.status = 'error' THEN {NOW} ELSE ended END,
+        purge_at = CASE WHEN given.status = 'error' AND grp IS NULL
+            THEN {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0), {FAILURE_KEEP_SECONDS}) END,
+        due = {NOW} + given.delay,
+        attempts = attempts - given.refunded_attempts,
+        error = coalesce(given.new_error,
+            CASE WHEN substr(error, 1, {len(_NOTE)}) <> '{_NOTE}' THEN error END),
+        doubt = greatest(doubt, given.new_doubt),
+        abandoned = abandoned
+            || CASE WHEN given.late_return_wait IS NULL THEN '' ELSE ' ' || claim || ';' END,
+        abandoned_until = coalesce({NOW} + given.late_return_wait, abandoned_until)
+    FROM (
+        SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token,
+            w.value ->> 2 AS status, CAST(w.value ->> 3 AS DOUBLE PRECISION) AS delay,
+            CAST(w.value ->> 4 AS INTEGER) AS refunded_attempts,
+            w.value ->> 5 AS new_error, CAST(w.value ->> 6 AS INTEGER) AS new_doubt,
+            CAST(w.value ->> 7 AS DOUBLE PRECISION) AS late_return_wait
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given
+    WHERE tasc_job.id = given.job AND claim = given.token
+    RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
+
+# This needs no claim: an attempt that has lost its own has had its effect all the same.
+REPORT_EFFECT = """
+    UPDATE tasc_job SET result = coalesce(result, :result), to_settle = 1,
+        doubt = greatest(doubt, :doubt), abandoned = replace(abandoned, ' ' || :claim || ';', '')
+    WHERE id = CAST(:id AS UUID) AND namespace = :namespace AND own_attempts IS NULL RETURNING 1"""
+
+
+# Nodes that come and go
 
 REGISTER = f"""
     INSERT INTO tasc_job_pool (
@@ -34,247 +204,253 @@ REGISTER = f"""
         burst = :burst, tokens = coalesce(tasc_job_pool.tokens, :burst),
         filled = coalesce(tasc_job_pool.filled, {NOW}), keep = :keep, retention = :retention"""
 
-# Looking for work. These only read.
-
-_TOKENS = f"{{least}}(burst, tokens + {{greatest}}(0, {NOW} - filled) * rate)"
-_DOING = f"FROM tasc_job WHERE {POOL} AND status = 'doing'"
-
-
-def _earliest(column: str, condition: str) -> str:
-    return f"(SELECT {column} FROM tasc_job WHERE {NAMESPACE} AND {condition} ORDER BY 1 LIMIT 1)"
-
-
-def _waiting(suspect: str, condition: str = "TRUE") -> str:
-    return f"""FROM tasc_job WHERE {POOL} AND status = 'waiting' AND suspect = {suspect}
-    AND {condition} ORDER BY priority DESC, due, id"""
-
-
-AGENDA = f"""SELECT {NOW}, {_earliest("due", TIMED)}, {_earliest("deadline", HAS_DEADLINE)},
-    {_earliest("purge_at", "purge_at IS NOT NULL")}, {_earliest("to_settle", "to_settle > 0")}"""
-POOL_AGENDA = f"""SELECT (SELECT 1 {_waiting("0")} LIMIT 1), (SELECT 1 {_waiting("1")} LIMIT 1),
-    paused, cluster_size, rate, {_TOKENS} FROM tasc_job_pool WHERE {POOL}"""
-OWNERS = f"""SELECT owner, count(*),
-    EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.{NAMESPACE} AND s.id = owner)
-    {_DOING} GROUP BY owner"""
-UNSERVED_FOR = f"""SELECT (SELECT {NOW} - due {_waiting("0")} LIMIT 1)
-    WHERE NOT EXISTS (SELECT 1 {_DOING})
-    AND NOT EXISTS (SELECT 1 FROM tasc_job_pool WHERE {POOL} AND (paused = 1 OR rate > 0))"""
-"""How long the next job has waited, if nothing runs and nothing holds it back."""
-HELD = f"SELECT CAST(id AS TEXT), claim {_DOING} AND owner = :session"
-
-# Reporting. The rows are those of `tasc.durable.consumer`.
-
-_CLAIMED = f"tasc_job.id = {uuid(0)} AND claim = {whole(1)}"
-_FENCED = f"""FROM {each("rows")} WHERE {_CLAIMED}
-    RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
-_RELEASED = f"claim = claim + 1, owner = NULL, {MARK_IF_LINKED}"
-# A step has at most 30 characters, so this keeps the first two whole, and the last 133. The steps
-# that it cuts in half are never read, since a reader takes only those two and the last 99.
-_SHORTENED = """CASE WHEN length(history) > 6000
-    THEN substr(history, 1, 70) || ' ' || substr(history, 2000) ELSE history END"""
-
-
-def _leave_doing(status: str) -> str:
-    end = f"CASE WHEN {status} IN ('error', 'undone', 'undo_failed') THEN {status} END"
-    return f"""{move_to(status, _SHORTENED)}, {_RELEASED}, outcome = coalesce(outcome, {end}),
-    ended = CASE WHEN {status} = 'error' THEN {NOW} ELSE ended END,
-    purge_at = CASE WHEN {status} = 'error' AND grp IS NULL THEN {purge_time("'error'")} END"""
-
-
-REPORT_SUCCESS = f"""UPDATE tasc_job SET {move_to("'success'")}, {_RELEASED}, outcome = 'success',
-    result = {text(2)}, error = NULL, ended = {NOW}, purge_at = {NOW} + {real(3)} {_FENCED}"""
-_NOTE = f'["{UNREADABLE}"'
-# A job keeps its last failure while it is put off, but not the note that a node could not read it.
-_LAST_FAILURE = f"CASE WHEN substr(error, 1, {len(_NOTE)}) <> '{_NOTE}' THEN error END"
-REPORT_OTHER = f"""UPDATE tasc_job SET {_leave_doing(text(2))}, due = {NOW} + {real(3)},
-    attempts = attempts - {whole(4)}, error = coalesce({text(5)}, {_LAST_FAILURE}),
-    doubt = {{greatest}}(doubt, {whole(6)}),
-    abandoned = abandoned || CASE WHEN {text(7)} IS NULL THEN '' ELSE ' ' || claim || ';' END,
-    abandoned_until = coalesce({NOW} + {real(7)}, abandoned_until) {_FENCED}"""
-# It has no fence: an attempt that has lost its claim has had its effect all the same.
-REPORT_EFFECT = f"""UPDATE tasc_job SET result = coalesce(result, :result), to_settle = 1,
-    doubt = {{greatest}}(doubt, :doubt), abandoned = replace(abandoned, ' ' || :claim || ';', '')
-    WHERE {THE_JOB} AND own_attempts IS NULL RETURNING 1"""
-
-# Nodes that come and go
-
-ADOPT = f"""UPDATE tasc_job SET owner = :session
-    WHERE {POOL} AND status = 'doing' AND owner = :former"""
+ADOPT = f"UPDATE tasc_job SET owner = :session WHERE {_DOING} AND owner = :former"
 
 _AFTER_LOSS = """CASE WHEN lost < :max_lost THEN 'retrying'
     WHEN outcome IS NULL THEN 'error' ELSE 'undo_failed' END"""
-RESCUE = f"""UPDATE tasc_job SET {_leave_doing(_AFTER_LOSS)}, lost = lost + 1, doubt = 1,
-    attempts = attempts - CASE WHEN lost < :max_lost THEN 1 ELSE 0 END, error = :error,
-    suspect = CASE WHEN lost + 1 >= {{least}}(2, :max_lost) THEN 1 ELSE 0 END
-    WHERE {POOL} AND status = 'doing' AND owner = :owner
-    AND NOT EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.{NAMESPACE} AND s.id = :owner)
+RESCUE = f"""
+    UPDATE tasc_job SET status = {_AFTER_LOSS},
+        history = {_SHORT_HISTORY} || ' ' || {_AFTER_LOSS} || '@' || {NOW},
+        claim = claim + 1, owner = NULL, {MARK_IF_LINKED},
+        outcome = coalesce(outcome,
+            CASE WHEN {_AFTER_LOSS} IN ('error', 'undone', 'undo_failed') THEN {_AFTER_LOSS} END),
+        ended = CASE WHEN {_AFTER_LOSS} = 'error' THEN {NOW} ELSE ended END,
+        purge_at = CASE WHEN {_AFTER_LOSS} = 'error' AND grp IS NULL
+            THEN {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0), {FAILURE_KEEP_SECONDS}) END,
+        lost = lost + 1, doubt = 1,
+        attempts = attempts - CASE WHEN lost < :max_lost THEN 1 ELSE 0 END, error = :error,
+        suspect = CASE WHEN lost + 1 >= least(2, :max_lost) THEN 1 ELSE 0 END
+    WHERE {_DOING} AND owner = :owner AND NOT EXISTS (
+        SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = :owner)
     RETURNING CAST(id AS TEXT), handler, status, lost"""
+
 
 # Times that have come
 
-_OVERDUE = among(f"""SELECT id FROM tasc_job WHERE {NAMESPACE} AND {HAS_DEADLINE}
-    AND deadline <= {NOW} ORDER BY deadline LIMIT {BATCH}""")
-END_WAITS = f"UPDATE tasc_job SET to_settle = 1 WHERE id {_OVERDUE} AND handler IS NULL"
-EXPIRE = f"""UPDATE tasc_job SET {cancel("'at its deadline'")}, {MARK_IF_LINKED}
-    WHERE id {_OVERDUE} AND handler IS NOT NULL RETURNING CAST(id AS TEXT), handler, pool"""
+_OVERDUE = f"""
+    SELECT id FROM tasc_job WHERE namespace = :namespace AND {_HAS_DEADLINE} AND deadline <= {NOW}
+    ORDER BY deadline LIMIT {BATCH}"""
 
-_DUE = f"""SELECT id FROM tasc_job WHERE {NAMESPACE} AND {TIMED} AND due <= {NOW}
-    ORDER BY due LIMIT {BATCH} {{skip_locked}}"""
-_WHEN_DUE = f"CASE WHEN {has_edge('open')} THEN 'blocked' ELSE 'waiting' END"
-PROMOTE = f"UPDATE tasc_job SET {move_to(_WHEN_DUE)} WHERE id {among(_DUE)} RETURNING 1"
+END_WAITS = f"""
+    UPDATE tasc_job SET to_settle = 1 WHERE id = ANY (ARRAY({_OVERDUE})) AND handler IS NULL"""
 
-# Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
+EXPIRE = f"""
+    UPDATE tasc_job SET {END_AS_CANCELLED}, reason = 'at its deadline', {MARK_IF_LINKED}
+    WHERE id = ANY (ARRAY({_OVERDUE})) AND handler IS NOT NULL
+    RETURNING CAST(id AS TEXT), handler, pool"""
 
-
-def _claim(pool_allows: str, limit: str) -> str:
-    may_start = f"""(deadline IS NULL OR deadline > {NOW})
-    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.{NAMESPACE} AND s.id = :session)
-    AND EXISTS (SELECT 1 FROM tasc_job_pool WHERE {POOL} AND paused = 0 AND {pool_allows})"""
-    next_ones = f"SELECT id {_waiting(':suspect', may_start)} LIMIT {limit} {{skip_locked}}"
-    return f"""UPDATE tasc_job SET {move_to("'doing'")}, owner = :session, claim = claim + 1,
-    attempts = attempts + 1 WHERE id {among(next_ones)} RETURNING CAST(id AS TEXT), claim"""
-
-
-# `REFILL` adds the running jobs to the tokens and `SPEND` takes them off again, which leaves one
-# token less for each job that was claimed in between.
-_RUNNING = f"(SELECT count(*) {_DOING})"
-_WHOLE_TOKENS = f"CAST({{floor}}(tokens + {TOKEN_TOLERANCE}) AS BIGINT)"
-_ROOM = f"""coalesce((SELECT {{greatest}}(0, {{least}}(:free,
-    coalesce(cluster_size - {_RUNNING}, :free),
-    CASE WHEN rate IS NULL THEN :free ELSE {_WHOLE_TOKENS} - {_RUNNING} END))
-    FROM tasc_job_pool WHERE {POOL}), 0)"""
-
-CLAIM = _claim("cluster_size IS NULL AND rate IS NULL", ":free")
-REFILL = f"""UPDATE tasc_job_pool SET tokens = {_TOKENS} + {_RUNNING},
-    filled = {{greatest}}(filled, {NOW}) WHERE {POOL} AND rate IS NOT NULL"""
-CLAIM_WITHIN_LIMITS = _claim("TRUE", _ROOM)
-SPEND = f"UPDATE tasc_job_pool SET tokens = tokens - {_RUNNING} WHERE {POOL} AND rate IS NOT NULL"
-
-READ_CLAIMED = f"""SELECT CAST(tasc_job.id AS TEXT), claim, pool, handler, attempts, first_due,
-    suspect, CASE WHEN grp IS NULL THEN -1 ELSE undo END, retention, options, args, takes,
-    outcome, CASE WHEN outcome IS NOT NULL THEN result END
-    FROM {each("rows")}, tasc_job WHERE {_CLAIMED} ORDER BY priority DESC, due, tasc_job.id"""
-READ_RESULTS = f"""SELECT CAST(tasc_job.id AS TEXT), result FROM {each("rows")}, tasc_job
-    WHERE tasc_job.id = {uuid(0)}"""
+PROMOTE = f"""
+    UPDATE tasc_job SET status = CASE WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END,
+        history = history || ' ' || CASE WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END
+            || '@' || {NOW}
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
+        ORDER BY due LIMIT {BATCH} FOR UPDATE SKIP LOCKED))
+    RETURNING 1"""
 
 
-# What follows from the end of jobs: their dependants and their groups hear of it.
+# Settling: the dependants and the group of a job hear what became of it.
 #
 # Whoever changes such a job sets `to_settle` to 1. `SETTLE` takes a batch of them, which it marks
 # 2, and clears each mark in the commit that holds its effects. What it changes itself it marks 3:
 # that joins the batch for the remaining steps, and is in the next batch too. So no node owns a
 # group, and after any crash the work that is left is a waiting job, a lost attempt or a mark.
 
-UNDO_PRIORITY = 2_000_000_000
+_IN_BATCH = "namespace = :namespace AND to_settle >= 2"
+_BATCH_AND_DEPENDANTS = """
+    SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle >= 2
+    UNION ALL SELECT child FROM tasc_job_edge WHERE parent = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle >= 2))"""
+_IS_UNKNOWN = "undo = 1 AND (abandoned <> '' OR (result IS NULL AND doubt = 1))"
 
-_BATCH = f"FROM tasc_job WHERE {NAMESPACE} AND to_settle >= 2"
-_IN_BATCH = among(f"SELECT id {_BATCH}")
-_IN_BATCH_OR_DEPENDANT = among(
-    f"SELECT id {_BATCH} UNION ALL SELECT child FROM tasc_job_edge WHERE parent {_IN_BATCH}"
-)
-_OF_BATCH = among(f"SELECT grp {_BATCH}")
-
-
-def _member(condition: str, columns: str = "1", order: str = "", group: str = "tasc_job") -> str:
-    members = f"tasc_job AS m WHERE grp = {group}.id AND {condition}"
-    return f"(SELECT {columns} FROM {members} {order} LIMIT 1)"
-
-
-def _is_quiet(group: str) -> str:
-    return _member(f"status IN ({PENDING}, 'doing')", group=group) + " IS NULL"
-
-
-_MARKED = f"SELECT id FROM tasc_job WHERE {NAMESPACE} AND to_settle = 1 LIMIT 500"
-_TAKE_BATCH = f"UPDATE tasc_job SET to_settle = 2 WHERE id {among(_MARKED)}"
+_TAKE_BATCH = f"""
+    UPDATE tasc_job SET to_settle = 2 WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle = 1 LIMIT {BATCH}))"""
 
 # A missing parent that was surely stored has been purged, which notes those that did not succeed.
 _EDGE_STATE = f"""CASE coalesce(
-    (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent),
-    (SELECT 'error' FROM tasc_job_unsuccessful WHERE id = parent),
-    CASE WHEN must_succeed = {MUST_HAVE_SUCCEEDED} THEN 'success' ELSE 'never stored' END)
-    WHEN 'none yet' THEN 'open' WHEN 'success' THEN 'met'
+        (SELECT coalesce(outcome, 'none yet') FROM tasc_job WHERE id = parent),
+        (SELECT 'error' FROM tasc_job_unsuccessful WHERE id = parent),
+        CASE WHEN must_succeed = {MUST_HAVE_SUCCEEDED} THEN 'success' ELSE 'never stored' END)
+    WHEN 'none yet' THEN 'open'
+    WHEN 'success' THEN 'met'
     ELSE CASE WHEN must_succeed = {MUST_END} THEN 'met' ELSE 'broken' END END"""
-# As with `STATUS`, the `|| ''` keeps a planner on the index that has the id.
-_CLOSE_EDGES = [
-    f"""UPDATE tasc_job_edge SET state = {_EDGE_STATE}
-    WHERE {end} {_IN_BATCH} AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
-    for end in ("parent", "child")
-]
 
-_OF_FAILED_PARENT = """FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id = e.parent
-    WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1"""
-_WHY_BROKEN = f"""(SELECT 'since job ' || CAST(e.parent AS TEXT) || CASE WHEN d.id IS NULL
-    THEN ' is not in the store, and did not succeed'
-    ELSE ' (' || coalesce(d.handler, 'a group') || ') did not succeed'
-    END {_OF_FAILED_PARENT})"""
-_CANCEL_DEPENDANTS = f"""UPDATE tasc_job SET {cancel(_WHY_BROKEN)}, to_settle = 3,
-    error = (SELECT CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END
-        {_OF_FAILED_PARENT})
-    WHERE id {_IN_BATCH_OR_DEPENDANT} AND {CANCELLABLE} AND {has_edge("broken")}"""
+# The `|| ''` keeps a planner on the index that has the id.
+_CLOSE_EDGES_OF_PARENTS = f"""
+    UPDATE tasc_job_edge SET state = {_EDGE_STATE}
+    WHERE parent = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))
+    AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
 
-_FAILED = "status IN ('error', 'cancelled')"
-_NOTE_FAILURES = f"""UPDATE tasc_job
-    SET reason = {_member(_FAILED, "CAST(id AS TEXT)", "ORDER BY ended, status DESC, id")}
-    WHERE id {_OF_BATCH} AND status = 'open' AND reason IS NULL AND {_member(_FAILED)} = 1"""
+_CLOSE_EDGES_OF_CHILDREN = f"""
+    UPDATE tasc_job_edge SET state = {_EDGE_STATE}
+    WHERE child = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))
+    AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
 
-_STOPPING = f"""SELECT id FROM tasc_job WHERE id {_OF_BATCH}
-    AND status = 'open' AND reason IS NOT NULL AND on_error <> 'continue'"""
-_WHY_STOPPED = """(SELECT 'since job ' || g.reason || ' of its group did not succeed'
-    FROM tasc_job AS g WHERE g.id = tasc_job.grp)"""
+_CANCEL_DEPENDANTS = f"""
+    UPDATE tasc_job SET {END_AS_CANCELLED},
+        reason = (
+            SELECT 'since job ' || CAST(e.parent AS TEXT) || CASE WHEN d.id IS NULL
+                THEN ' is not in the store, and did not succeed'
+                ELSE ' (' || coalesce(d.handler, 'a group') || ') did not succeed' END
+            FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id = e.parent
+            WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1),
+        to_settle = 3,
+        error = (
+            SELECT CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END
+            FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id = e.parent
+            WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1)
+    WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS}))
+    AND status || '' IN ({PENDING}) AND outcome IS NULL
+    AND (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'broken' LIMIT 1) = 1"""
+
+_NOTE_FIRST_FAILURES = f"""
+    UPDATE tasc_job SET reason = (
+        SELECT CAST(id AS TEXT) FROM tasc_job AS m
+        WHERE grp = tasc_job.id AND status IN ('error', 'cancelled')
+        ORDER BY ended, status DESC, id LIMIT 1)
+    WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+    AND status = 'open' AND reason IS NULL
+    AND (SELECT 1 FROM tasc_job AS m
+        WHERE grp = tasc_job.id AND status IN ('error', 'cancelled') LIMIT 1) = 1"""
+
 # Their marks bring the group into the next batch, which goes on with the rest.
-_TO_STOP = f"""SELECT id FROM tasc_job
-    WHERE grp {among(_STOPPING)} AND status IN ({PENDING}) AND outcome IS NULL LIMIT 5000"""
-_STOP_MEMBERS = (
-    f"UPDATE tasc_job SET {cancel(_WHY_STOPPED)}, to_settle = 3 WHERE id {among(_TO_STOP)}"
-)
+_STOP_MEMBERS = f"""
+    UPDATE tasc_job SET {END_AS_CANCELLED},
+        reason = (SELECT 'since job ' || g.reason || ' of its group did not succeed'
+            FROM tasc_job AS g WHERE g.id = tasc_job.grp),
+        to_settle = 3
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE grp = ANY (ARRAY(
+            SELECT id FROM tasc_job
+            WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+            AND status = 'open' AND reason IS NOT NULL AND on_error <> 'continue'))
+        AND status IN ({PENDING}) AND outcome IS NULL LIMIT 5000))"""
 
 _ADMITTED = f"""CASE WHEN due > {NOW} AND status = 'queued' THEN 'delayed'
-    WHEN {has_edge("open")} THEN 'blocked' ELSE 'waiting' END"""
-_ADMIT = f"""UPDATE tasc_job SET {move_to(_ADMITTED)}, due = {{greatest}}(due, {NOW})
-    WHERE id {_IN_BATCH_OR_DEPENDANT} AND {STATUS} IN ('queued', 'blocked')
-    AND status <> {_ADMITTED}"""
+    WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END"""
+_ADMIT = f"""
+    UPDATE tasc_job SET status = {_ADMITTED},
+        history = history || ' ' || {_ADMITTED} || '@' || {NOW}, due = greatest(due, {NOW})
+    WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS}))
+    AND status || '' IN ('queued', 'blocked') AND status <> {_ADMITTED}"""
 
-_MAY_YET_RETURN = f"abandoned <> '' AND abandoned_until > {NOW}"
-_BEGIN_UNDOING = f"""UPDATE tasc_job SET {move_to("'undoing'")},
-    deadline = {_member(_MAY_YET_RETURN, "max(abandoned_until)")}
-    WHERE id {_OF_BATCH} AND on_error = 'undo' AND reason IS NOT NULL
-    AND (status = 'open' OR deadline IS NOT NULL) AND {_is_quiet("tasc_job")}"""
+# A group's deadline has it wait for the abandoned attempts that may yet return.
+_BEGIN_UNDOING = f"""
+    UPDATE tasc_job SET status = 'undoing', history = history || ' undoing@' || {NOW},
+        deadline = (SELECT max(abandoned_until) FROM tasc_job AS m
+            WHERE grp = tasc_job.id AND abandoned <> '' AND abandoned_until > {NOW} LIMIT 1)
+    WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+    AND on_error = 'undo' AND reason IS NOT NULL AND (status = 'open' OR deadline IS NOT NULL)
+    AND (SELECT 1 FROM tasc_job AS m
+        WHERE grp = tasc_job.id AND status IN ({PENDING}, 'doing') LIMIT 1) IS NULL"""
 
-_READY_GROUPS = f"""FROM tasc_job AS g WHERE id {_OF_BATCH} AND status IN ('open', 'undoing')
-    AND deadline IS NULL AND {_is_quiet("g")}"""
+_WAITS_FOR_NOTHING = f"""status IN ('open', 'undoing') AND deadline IS NULL AND (
+    SELECT 1 FROM tasc_job AS m WHERE grp = g.id AND status IN ({PENDING}, 'doing') LIMIT 1) IS NULL
+"""
 # Last added first, which needs no clock and still puts each member after its dependants.
-_NEXT_TO_UNDO = _member(OWES_UNDO, "id", "ORDER BY grp DESC, id DESC", "g")
-_UNDO_NEXT = f"""UPDATE tasc_job SET status = 'waiting', history = history || ' undoing@' || {NOW},
-    own_error = CASE WHEN own_attempts IS NULL THEN error ELSE own_error END,
-    own_attempts = coalesce(own_attempts, attempts), attempts = 0, error = NULL,
-    lost = 0, suspect = 0, deadline = NULL, due = {NOW}, priority = {UNDO_PRIORITY}
-    WHERE id {among(f"SELECT {_NEXT_TO_UNDO} {_READY_GROUPS} AND status = 'undoing'")}"""
+_UNDO_NEXT = f"""
+    UPDATE tasc_job SET status = 'waiting', history = history || ' undoing@' || {NOW},
+        own_error = CASE WHEN own_attempts IS NULL THEN error ELSE own_error END,
+        own_attempts = coalesce(own_attempts, attempts), attempts = 0, error = NULL,
+        lost = 0, suspect = 0, deadline = NULL, due = {NOW}, priority = {UNDO_PRIORITY}
+    WHERE id = ANY (ARRAY(
+        SELECT (SELECT id FROM tasc_job AS m WHERE grp = g.id AND {_OWES_UNDO}
+            ORDER BY grp DESC, id DESC LIMIT 1)
+        FROM tasc_job AS g WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+        AND {_WAITS_FOR_NOTHING} AND status = 'undoing'))"""
 
-_GROUP_END = f"""CASE WHEN reason IS NULL THEN 'success' WHEN status = 'open'
-    THEN CASE WHEN {_member("status = 'error'")} = 1 THEN 'error' ELSE 'cancelled' END
-    WHEN {_member(f"(status = 'undo_failed' OR {IS_UNKNOWN})")} = 1 THEN 'undo_failed'
-    ELSE 'undone' END"""
-_END_GROUPS = f"""UPDATE tasc_job SET outcome = {_GROUP_END}, to_settle = 3
-    WHERE id {among(f"SELECT id {_READY_GROUPS}")}"""
-_JUST_ENDED = f"""{NAMESPACE} AND to_settle = 3 AND status IN ('open', 'undoing')
+_END_GROUPS = f"""
+    UPDATE tasc_job SET outcome = CASE
+            WHEN reason IS NULL THEN 'success'
+            WHEN status = 'open' THEN CASE WHEN (
+                SELECT 1 FROM tasc_job AS m WHERE grp = tasc_job.id AND status = 'error' LIMIT 1
+            ) = 1 THEN 'error' ELSE 'cancelled' END
+            WHEN (SELECT 1 FROM tasc_job AS m WHERE grp = tasc_job.id
+                AND (status = 'undo_failed' OR {_IS_UNKNOWN}) LIMIT 1) = 1 THEN 'undo_failed'
+            ELSE 'undone' END,
+        to_settle = 3
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job AS g
+        WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+        AND {_WAITS_FOR_NOTHING}))"""
+
+_JUST_ENDED = """namespace = :namespace AND to_settle = 3 AND status IN ('open', 'undoing')
     AND handler IS NULL AND outcome IS NOT NULL"""
-_FIND_UNKNOWN = f"""UPDATE tasc_job SET unknown = 1
-    WHERE grp {among(f"SELECT id FROM tasc_job WHERE {_JUST_ENDED} AND outcome = 'undo_failed'")}
-    AND {IS_UNKNOWN} RETURNING CAST(id AS TEXT), handler, pool"""
-_LONGEST_RETENTION = _member("TRUE", "max(retention)")
-_CLOSE_GROUPS = f"""UPDATE tasc_job SET {move_to("outcome")}, ended = {NOW},
-    purge_at = CASE WHEN outcome <> 'undo_failed'
-        THEN {purge_time("outcome", _LONGEST_RETENTION)} END,
-    to_settle = CASE WHEN {HAS_DEPENDANTS} THEN 3 END WHERE {_JUST_ENDED}"""
+FIND_UNKNOWN = f"""
+    UPDATE tasc_job SET unknown = 1
+    WHERE grp = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_JUST_ENDED} AND outcome = 'undo_failed'))
+    AND {_IS_UNKNOWN} RETURNING CAST(id AS TEXT), handler, pool"""
 
-_CLEAR_MARKS = f"""UPDATE tasc_job SET to_settle = CASE WHEN to_settle = 3 THEN 1 END
-    WHERE {NAMESPACE} AND to_settle >= 2"""
-_ANY_MARK = f"SELECT 1 FROM tasc_job WHERE {NAMESPACE} AND to_settle = 1 LIMIT 1"
+_CLOSE_GROUPS = f"""
+    UPDATE tasc_job SET status = outcome, history = history || ' ' || outcome || '@' || {NOW},
+        ended = {NOW},
+        purge_at = CASE WHEN outcome <> 'undo_failed' THEN {NOW} + greatest(
+            {POOL_KEEP},
+            coalesce((SELECT max(retention) FROM tasc_job AS m WHERE grp = tasc_job.id LIMIT 1), 0),
+            CASE WHEN outcome IN ('error', 'undone') THEN {FAILURE_KEEP_SECONDS} ELSE 0 END) END,
+        to_settle = CASE
+            WHEN (SELECT 1 FROM tasc_job_edge WHERE parent = tasc_job.id LIMIT 1) = 1 THEN 3 END
+    WHERE {_JUST_ENDED}"""
+
+_CLEAR_MARKS = f"""
+    UPDATE tasc_job SET to_settle = CASE WHEN to_settle = 3 THEN 1 END WHERE {_IN_BATCH}"""
+
+ANY_MARK = "SELECT 1 FROM tasc_job WHERE namespace = :namespace AND to_settle = 1 LIMIT 1"
 
 SETTLE = (
-    *(_TAKE_BATCH, *_CLOSE_EDGES, _CANCEL_DEPENDANTS, _NOTE_FAILURES, _STOP_MEMBERS, _ADMIT),
-    *(_BEGIN_UNDOING, _UNDO_NEXT, _END_GROUPS, _FIND_UNKNOWN, _CLOSE_GROUPS, _CLEAR_MARKS),
-    _ANY_MARK,
+    _TAKE_BATCH,
+    _CLOSE_EDGES_OF_PARENTS,
+    _CLOSE_EDGES_OF_CHILDREN,
+    _CANCEL_DEPENDANTS,
+    _NOTE_FIRST_FAILURES,
+    _STOP_MEMBERS,
+    _ADMIT,
+    _BEGIN_UNDOING,
+    _UNDO_NEXT,
+    _END_GROUPS,
+    FIND_UNKNOWN,
+    _CLOSE_GROUPS,
+    _CLEAR_MARKS,
+    ANY_MARK,
 )
-UNKNOWN_MEMBERS, MARKS_LEFT = SETTLE.index(_FIND_UNKNOWN), SETTLE.index(_ANY_MARK)
-"""Where these are among the results of `SETTLE`."""
+
+
+# Purging. A group goes whole.
+
+FIND_EXPIRED = f"""
+    SELECT CAST(id AS TEXT) FROM tasc_job WHERE namespace = :namespace AND purge_at <= {NOW}
+    ORDER BY purge_at LIMIT {PURGE_BATCH}"""
+
+# Those of them that still are. The `+ 0` keeps a planner on the index that has the id.
+_EXPIRED = f"""
+    SELECT id FROM tasc_job WHERE id = ANY (ARRAY(
+        SELECT CAST(w.value ->> 0 AS UUID)
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w))
+    AND purge_at + 0 <= {NOW}"""
+_WITH_MEMBERS = f"{_EXPIRED} UNION ALL SELECT id FROM tasc_job WHERE grp = ANY (ARRAY({_EXPIRED}))"
+
+PURGE = (
+    # A job outlasts the dependants that may yet run, be it after a retry.
+    f"""UPDATE tasc_job SET purge_at = {NOW} + {RECHECK_SECONDS} WHERE id = ANY (ARRAY(
+        SELECT (SELECT coalesce(grp, id) FROM tasc_job WHERE id = parent) FROM tasc_job_edge
+        WHERE parent = ANY (ARRAY({_WITH_MEMBERS}))
+        AND (SELECT 1 FROM tasc_job
+            WHERE id = (SELECT coalesce(grp, id) FROM tasc_job WHERE id = child)
+            AND (purge_at IS NULL OR (outcome IN ('error', 'cancelled') AND purge_at > {NOW}))
+        ) = 1))""",
+    f"""INSERT INTO tasc_job_unsuccessful (id, namespace, purged)
+    SELECT id, namespace, {NOW} FROM tasc_job
+    WHERE id = ANY (ARRAY({_WITH_MEMBERS})) AND outcome <> 'success' ON CONFLICT DO NOTHING""",
+    f"""DELETE FROM tasc_job_unsuccessful WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job_unsuccessful
+        WHERE namespace = :namespace AND purged < {NOW} - {UNSUCCESSFUL_SECONDS}
+        ORDER BY purged LIMIT 10000))""",
+    f"DELETE FROM tasc_job_edge WHERE parent = ANY (ARRAY({_WITH_MEMBERS}))",
+    f"DELETE FROM tasc_job_edge WHERE child = ANY (ARRAY({_WITH_MEMBERS}))",
+    # A key that is locked is being taken over in a caller's transaction, which may be long.
+    f"""DELETE FROM tasc_job_key WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM tasc_job_key WHERE job = ANY (ARRAY({_EXPIRED})) FOR UPDATE SKIP LOCKED))
+    """,
+    f"DELETE FROM tasc_job WHERE id = ANY (ARRAY({_WITH_MEMBERS}))",
+)

@@ -1,6 +1,5 @@
 """Jobs as rows: their ids, their values as text, and the rows that are written and read."""
 
-import contextlib
 import itertools
 import math
 import re
@@ -8,9 +7,9 @@ import secrets
 import time
 import uuid
 from collections import ChainMap
-from collections.abc import Container, Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -56,7 +55,7 @@ from tasc.options import to_seconds
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part
 
-# The ids of stored jobs: UUIDs of version 7, which rise with time and within each process.
+# Ids: UUIDs of version 7, which rise with time and within each process.
 
 LOWEST_ID, HIGHEST_ID = str(uuid.UUID(int=0)), str(uuid.UUID(int=2**128 - 1))
 
@@ -72,7 +71,8 @@ class _Ids:
         self._latest = 0, ""
 
     def new(self) -> str:
-        now, (then, start) = time.time_ns() // 1_000_000, self._latest
+        now = time.time_ns() // 1_000_000
+        then, start = self._latest
         if now > then:
             start = f"{now >> 16:08x}-{now & 0xFFFF:04x}-{self._process}"
             self._latest = now, start
@@ -97,8 +97,7 @@ new_id = _ids.new
 after_fork(_ids.reset)
 
 
-# A job's options, arguments, result and errors as text. This is part of the store's format.
-#
+# Values: a job's options, arguments, result and errors as text. This is part of the store's format.
 # Each reader raises `ValueError` with the cause, and the remedy if there is one.
 
 MAX_ERROR_TEXT = 20_000
@@ -128,6 +127,13 @@ class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
     reschedule_if: str | UnsetType = UNSET
     trace: dict[str, str] | UnsetType = UNSET
 
+
+class Unreadable(StoreError):
+    """This node's handlers or types do not fit the job. Another node's may."""
+
+
+UNREADABLE = Unreadable.__name__
+"""The class name in the stored error of a job that a node has put back."""
 
 _decode = msgspec.json.Decoder().decode
 
@@ -168,14 +174,18 @@ def read_options(text: str | None, defaults: JobSettings, handlers: Handlers) ->
 
 
 def write_args(codec: Codec, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str | None:
-    if not kwargs:
-        packed = [codec.pack(args[0])] if len(args) == 1 else codec.pack([*args])
-        return to_text([packed]) if args else None
-    return to_text(codec.pack([[*args], {**kwargs}]))
+    if kwargs:
+        return to_text(codec.pack([[*args], {**kwargs}]))
+    if not args:
+        return None
+    packed = [codec.pack(args[0])] if len(args) == 1 else codec.pack([*args])
+    return to_text([packed])
 
 
 def read_args(codec: Codec, text: str | None) -> tuple[list[Any], dict[str, Any]]:
-    match [[]] if text is None else codec.unpack(_read(text, Any)):
+    if text is None:
+        return [], {}
+    match codec.unpack(_read(text, Any)):
         case [list() as args]:
             return args, {}
         case [list() as args, dict() as kwargs]:
@@ -228,7 +238,7 @@ def read_error(text: str) -> BaseException:
     return own
 
 
-# A job or a group, as it was read from the store.
+# Reading: a job or a group, as it was in the store.
 
 GROUP_NAME = "(group)"
 
@@ -237,6 +247,8 @@ _STEP = re.compile(r"([a-z_]+)@(\d+(?:\.\d+)?)(?!\S)")
 
 
 class JobRow(NamedTuple):
+    """An overview does without the fields that have defaults."""
+
     id: str
     version: str
     """It changes at each move."""
@@ -286,22 +298,26 @@ class JobRow(NamedTuple):
 
     def late_return_timeout(self, defaults: Mapping[str, object]) -> float:
         """As in `JobSettings`. `defaults` are its pool's, if they are known here."""
-        with contextlib.suppress(ValueError):
-            given = given_options(self.options)
-            timeout = (
-                given["timeout"] if "timeout" in given else to_seconds(defaults.get("timeout"))
-            )
-            return float(timeout or LATE_RETURN_TIMEOUT)
-        return LATE_RETURN_TIMEOUT
+        try:
+            timeout = given_options(self.options).get("timeout", UNSET)
+            if timeout is UNSET:
+                timeout = to_seconds(defaults.get("timeout"))
+        except ValueError:
+            timeout = None
+        return float(timeout or LATE_RETURN_TIMEOUT)
 
     def steps(self) -> tuple[Any, ...]:
         """As in `JobState`. The attempts of an undo are no steps of its job."""
-        found, steps = _STEP.findall(self.history), list[Any]()
-        found = found[1:] if self.history.startswith("queued@") else found
+        found = _STEP.findall(self.history)
+        if self.history.startswith("queued@"):
+            found = found[1:]
+        steps: list[Any] = []
+        latest = None
         for name, at in found[:1] + found[1:][1 - KEPT_STEPS :]:
             status = _STATUSES.get(name, QUEUED)
-            if steps[-2:-1] != [UNDOING] or status in (UNDONE, UNDO_FAILED):
+            if latest is not UNDOING or status in (UNDONE, UNDO_FAILED):
                 steps += status, float(at)
+                latest = status
         return tuple(steps)
 
     def summary(self) -> JobSummary:
@@ -311,7 +327,7 @@ class JobRow(NamedTuple):
             why = f"job {self.reason} did not succeed"
         elif self.status is CANCELLED:
             why = f"cancelled {self.reason}"
-        at = (self.steps() or [self.due])[-1]
+        *_, at = self.steps() or [self.due]
         return JobSummary(self.id, self.name, self.status, self.attempts, at, why)
 
 
@@ -319,7 +335,7 @@ def error_in_words(stored: str) -> str:
     return summary(read_error(stored)).removeprefix("RemoteError: ")
 
 
-# Turning the arguments of `queue` into rows, which are stored together or not at all.
+# Writing: the arguments of `queue` as rows, which are stored together or not at all.
 
 NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
 """The values of the column `undo`."""
@@ -327,6 +343,9 @@ MUST_END, MUST_SUCCEED, MUST_HAVE_SUCCEEDED = range(3)
 """Of an edge's parent. The last was surely stored, so if it is missing it has been purged."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
 _NO_OPTIONS = JobSettings()
+
+_Edge = tuple[str | None, str, str, int]
+"""The holder of the key, the parent, the child, and what the parent must do."""
 
 
 class PoolTerms(NamedTuple):
@@ -338,19 +357,8 @@ class PoolTerms(NamedTuple):
     defaults: dict[str, object]
 
 
-@runtime_checkable
-class Dependency(Protocol):
-    """A stored job or group."""
-
-    def id_as_dependency(self, topic: object, unstored: Container[str]) -> str:
-        """Raises `ValueError` unless it is in this store, or among those about to be."""
-
-    def is_known_success(self) -> bool: ...
-    def was_committed(self) -> bool: ...
-
-
 class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The order of the fields is that of `tasc.durable.client_sql`."""
+    """It is sent, and kept in outboxes, as an array. So a new field goes last."""
 
     key_holder: str | None
     id: str
@@ -372,7 +380,7 @@ class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class WantedKey(NamedTuple):
-    """The order of the fields is that of `tasc.durable.client_sql`."""
+    """It is sent, and kept in outboxes, as an array."""
 
     pool: str
     key: str
@@ -389,7 +397,7 @@ class _Posted(msgspec.Struct, forbid_unknown_fields=True):
     """A draft in an outbox. This is part of the store's format."""
 
     jobs: list[NewJob]
-    edges: list[tuple[str | None, str, str, int]]
+    edges: list[_Edge]
     keys: list[WantedKey]
 
 
@@ -398,8 +406,7 @@ class Draft:
     topic: object
     """Which store and namespace it is for."""
     jobs: list[NewJob] = field(default_factory=list)
-    edges: list[tuple[str | None, str, str, int]] = field(default_factory=list)
-    """The holder of the key, the parent, the child, and what the parent must do."""
+    edges: list[_Edge] = field(default_factory=list)
     keys: list[WantedKey] = field(default_factory=list)
     nameable: MutableMapping[str, None] = field(default_factory=dict)
     """The jobs that a later one may depend on, since they are sure to be stored if it is."""
@@ -410,10 +417,7 @@ class Draft:
     @classmethod
     def from_text(cls, topic: object, text: str) -> "Draft":
         """Raises `ValueError`."""
-        try:
-            posted = msgspec.json.decode(text, type=_Posted)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"it is damaged, or from a later tasc ({error})") from None
+        posted = _read(text, _Posted)
         return cls(topic, posted.jobs, posted.edges, posted.keys)
 
     def inside(self, outer: "Draft") -> None:
@@ -426,19 +430,15 @@ class Draft:
         if settings.key is not None:
             key = stored_key(pool, "group", settings.key)
             holder = self._want(WantedKey(pool.name, key, "", "", id))
-        group = NewJob(
-            *(holder, id, pool.name, None, None, "open"),
-            retention=settings.retention,
-            group=id,
-            on_error=settings.on_error,
-        )
+        group = NewJob(holder, id, pool.name, handler=None, status="open", group=id)
+        group.retention, group.on_error = settings.retention, settings.on_error
         self.jobs.append(group)
         return group
 
     def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
         """A job with no options, whose arguments are passed untouched."""
         handler = options.read_one("function", function, pool.handlers.name_of)
-        stored = _read_options(pool, {})[1]
+        _, stored, _ = _read_options(pool, {})
         packed = _pack(pool, function, args, kwargs)
         job = NewJob(None, new_id(), pool.name, handler, packed, options=stored)
         self.jobs.append(job)
@@ -461,16 +461,23 @@ class Draft:
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
             kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
-        if callable(unknown := given.get("undo_unknown")) and (
-            problem := misfit(unknown, len(args), kwargs or ())
-        ):
+        unknown = given.get("undo_unknown")
+        if callable(unknown) and (problem := misfit(unknown, len(args), kwargs or ())):
             remedy = f"have it take the job's own arguments ({problem})"
             raise InvalidSetting("undo_unknown", unknown, remedy)
         packed, id = _pack(pool, function, args, kwargs), new_id()
         holder = self._want_key(pool, handler, settings, id) if group is None else group.key_holder
         job = NewJob(
-            *(holder, id, pool.name, handler, packed, "queued" if needs else None),
-            *(settings.delay, settings.at, settings.priority, settings.deadline),
+            key_holder=holder,
+            id=id,
+            pool=pool.name,
+            handler=handler,
+            args=packed,
+            status="queued" if needs else None,
+            delay=settings.delay,
+            at=settings.at,
+            priority=settings.priority,
+            deadline=settings.deadline,
             retention=settings.retention,
             options=stored_options,
             takes=to_text(slots) if slots else None,
@@ -495,7 +502,9 @@ class Draft:
         first_modules: dict[tuple[str, str, str], str] = {}
         # Sorted, or two batches could each hold a key that the other waits for.
         for wanted in sorted(self.keys, key=lambda each: (each.pool, each.key, each.function)):
-            first = first_modules.setdefault(wanted[:3], wanted.module)
+            first = first_modules.setdefault(
+                (wanted.pool, wanted.key, wanted.function), wanted.module
+            )
             has_rival = bool(first) and wanted.module not in ("", first)
             rows.append((*wanted, int(has_rival)))
         return rows
@@ -529,11 +538,11 @@ class Draft:
     def _needs(self, option: str, value: object) -> dict[str, int]:
         """What each of these jobs and groups must do, by its id."""
 
-        def read(handle: object) -> str:
-            dependency = record_behind(handle)
-            if not isinstance(dependency, Dependency):
+        def read(handle: object) -> Any:
+            future = record_behind(handle)
+            if not hasattr(future, "id_as_dependency"):
                 raise ValueError("a durable job can wait only for durable jobs and groups")
-            return dependency.id_as_dependency(self.topic, self.nameable)
+            return future.id_as_dependency(self.topic, self.nameable)
 
         needs = {}
         for each in listed(value):
@@ -570,15 +579,7 @@ def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, 
     }
     defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}
     settings = options.read(JobSettings, defaults | plain)
-    undo = (
-        UNDO_ALWAYS if "undo_unknown" in names else UNDO_BY_RESULT if "undo" in names else NO_UNDO
-    )
+    undo = UNDO_BY_RESULT if "undo" in names else NO_UNDO
+    if "undo_unknown" in names:
+        undo = UNDO_ALWAYS
     return settings, write_options(settings, [*plain], names), undo
-
-
-class Unreadable(StoreError):
-    """This node's handlers or types do not fit the job. Another node's may."""
-
-
-UNREADABLE = Unreadable.__name__
-"""The class name in the stored error of a job that a node has put back."""

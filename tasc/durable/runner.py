@@ -2,6 +2,10 @@
 
 It has a connection of its own, so that jobs never delay the node's lease, and it runs no user code.
 Its own times are real, whatever the runtime's clock is.
+
+A *look* only reads, and finds out what there is to do. A *turn* does all of that in one commit: it
+reports outcomes, rescues, settles, promotes the jobs that are due, and claims for free workers.
+`Runner` is the thread, which decides when to do each, and `_Turns` does them.
 """
 
 import contextlib
@@ -13,15 +17,13 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer
-from tasc.durable import client_sql, node_sql
+from tasc.durable import node_sql
 from tasc.durable.consumer import NO_GROUP, Claim, Consumer, Effect, Outcome, results_needed
-from tasc.durable.job_store import CHANNEL, JobStore, log_unknown
-from tasc.durable.node_sql import BATCH
+from tasc.durable.job_store import CHANNEL, JobStore, Transaction
 from tasc.durable.rows import write_error
 from tasc.errors import StoreError, WorkerDied
 from tasc.execution.executor import TOKEN_TOLERANCE
@@ -38,384 +40,14 @@ from tasc.store.connections import (
     longer_pause,
     poll_pause,
 )
-from tasc.store.database import Database, Rows, Statement, TooSlow
+from tasc.store.database import Database, Rows, TooSlow
 from tasc.values.codec import to_text
-
-# What a look at the store says there is to do. Nothing here reads a clock or the store.
-
-
-class Agenda(NamedTuple):
-    """A row of `AGENDA`. The times are the store's."""
-
-    now: float
-    next_due: float | None
-    next_deadline: float | None
-    next_purge: float | None
-    mark: int | None
-
-    def has_come(self, time: float | None) -> bool:
-        return time is not None and time <= self.now
-
-
-class Owner(NamedTuple):
-    """A row of `OWNERS`."""
-
-    session: str
-    running: int
-    is_alive: bool
-
-
-class PoolAgenda(NamedTuple):
-    """A row of `POOL_AGENDA`, and then how many of the pool's jobs run on all nodes."""
-
-    has_waiting: int | None = None
-    has_suspect: int | None = None
-    is_paused: int = 0
-    cluster_size: int | None = None
-    rate: float | None = None
-    tokens: float | None = None
-    running: int = 0
-
-    @property
-    def has_limits(self) -> bool:
-        return self.cluster_size is not None or self.rate is not None
-
-    def seconds_until_claim(self) -> float:
-        """It is endless if nothing waits, or if the wait is for something other than time."""
-        is_full = self.cluster_size is not None and self.running >= self.cluster_size
-        if not (self.has_waiting or self.has_suspect) or self.is_paused or is_full:
-            return math.inf
-        if self.rate is None or self.tokens is None or self.tokens >= 1 - TOKEN_TOLERANCE:
-            return 0
-        return (1 - self.tokens) / self.rate
-
-
-class Absences:
-    """How long each session that owns running jobs has been seen to be gone, without a break."""
-
-    def __init__(self) -> None:
-        self._since: dict[str, float] = {}
-
-    def longer_than(self, seconds: float, absent: set[str], now: float) -> set[str]:
-        self._since = {session: self._since.get(session, now) for session in absent}
-        return {session for session, since in self._since.items() if now - since >= seconds}
-
-
-# A node's talk with the store about jobs, on one connection. Any method may raise `OSError`.
-#
-# A *look* only reads, and finds out what there is to do. A *turn* does all of that in one commit:
-# it reports outcomes, rescues, settles, promotes the jobs that are due, and claims for free
-# workers.
-
-PURGE_EVERY_SECONDS = 1.0
-
-_LOST = write_error(WorkerDied("the node that ran it died, or was cut off from the store"))
-
-
-@dataclass(slots=True)
-class _PoolWork:
-    """What the last look or turn says that the next turn should do for a pool."""
-
-    agenda: PoolAgenda = field(default_factory=PoolAgenda)
-    may_have_jobs: bool = False
-    may_have_suspects: bool = False
-    dead_owners: Sequence[str] = ()
-
-    def take_look(self, agenda: PoolAgenda, dead_owners: Sequence[str]) -> None:
-        self.agenda, self.dead_owners = agenda, dead_owners
-        may_claim = agenda.seconds_until_claim() == 0
-        self.may_have_jobs = may_claim and bool(agenda.has_waiting)
-        self.may_have_suspects = may_claim and bool(agenda.has_suspect)
-
-    def take_claim(self, is_suspect: bool, was_full: bool) -> None:
-        if is_suspect:
-            self.may_have_suspects = was_full
-        else:
-            self.may_have_jobs = was_full
-
-    def take_dead_owners(self) -> Sequence[str]:
-        dead, self.dead_owners = self.dead_owners, ()
-        return dead
-
-
-class _Transaction:
-    def __init__(self, store: JobStore) -> None:
-        self.statements: list[Statement] = []
-        self._values = store.values()
-
-    def add(self, statement: str, **values: object) -> int:
-        """Returns where its rows will be among the results."""
-        self.statements.append((statement, self._values | values))
-        return len(self.statements) - 1
-
-
-class Turns:
-    def __init__(self, database: Database, store: JobStore, lease: float) -> None:
-        self.next_time = math.inf
-        """When the next thing falls due, by the store's clock."""
-        self.seconds_to_next = math.inf
-        self.has_just_claimed = False
-        self._db, self._store, self._lease = database, store, lease
-        self._pools: dict[Consumer, _PoolWork] = {}
-        self._absences = Absences()
-        self._unaudited: set[Consumer] = set()
-        self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
-        self._purged_at = -math.inf
-
-    def serve(self, consumers: Sequence[Consumer], unregistered: Sequence[Consumer]) -> None:
-        """Work for these from now on. Those that have just started set their pool's limits."""
-        transaction = _Transaction(self._store)
-        for consumer in unregistered:
-            settings, retention = consumer.spec.settings, consumer.spec.plain_job.retention
-            rate, burst = settings.bucket
-            limits = {"cluster_size": settings.cluster_size, "rate": rate, "burst": burst}
-            keeping = {"keep": consumer.keep, "retention": retention}
-            transaction.add(node_sql.REGISTER, pool=consumer.name, **limits, **keeping)
-        if unregistered:
-            self._db.write(transaction.statements, self._store.lock())
-        self._unaudited = {*consumers} - self._pools.keys() | self._unaudited & {*consumers}
-        self._pools = {each: self._pools.get(each) or _PoolWork() for each in consumers}
-
-    def adopt(self, former: Sequence[str], session: str) -> None:
-        """Take over this node's own attempts from its earlier sessions."""
-        transaction = _Transaction(self._store)
-        for consumer in self._pools:
-            for each in former:
-                transaction.add(node_sql.ADOPT, pool=consumer.name, former=each, session=session)
-        if transaction.statements:
-            self._db.write(transaction.statements, self._store.lock())
-        self._absences = Absences()  # After an outage, the others get one lease to come back.
-
-    # Looking
-
-    def look(self, session: str | None) -> list[Outcome]:
-        """Returns the outcomes of claims that the store has for this node, and the node has not."""
-        transaction = _Transaction(self._store)
-        transaction.add(node_sql.AGENDA)
-        for consumer in self._pools:
-            transaction.add(node_sql.POOL_AGENDA, pool=consumer.name)
-            transaction.add(node_sql.OWNERS, pool=consumer.name)
-        [row], *rest = self._db.write(transaction.statements, None)
-        owners = [[Owner(*each) for each in rows] for rows in rest[1::2]]
-        absent = {each.session for rows in owners for each in rows if not each.is_alive}
-        absent = set() if session is None else absent - {session}
-        dead = self._absences.longer_than(self._lease, absent, time.monotonic())
-        given_back = []
-        for (consumer, work), found, rows in zip(
-            self._pools.items(), rest[::2], owners, strict=True
-        ):
-            counts = {each.session: each.running for each in rows}
-            agenda = PoolAgenda(*(found[0] if found else ()))._replace(running=sum(counts.values()))
-            work.take_look(agenda, [*dead.intersection(counts)])
-            consumer.is_paused = bool(agenda.is_paused)
-            if session is not None:
-                given_back += self._audit(consumer, session, counts.get(session, 0))
-        self._take_agenda(Agenda(*row))
-        return given_back
-
-    def _take_agenda(self, agenda: Agenda) -> None:
-        self._must_settle = agenda.mark is not None
-        self._must_promote = agenda.has_come(agenda.next_due)
-        self._must_expire = agenda.has_come(agenda.next_deadline)
-        has_rested = self._store.clock or time.monotonic() > self._purged_at + PURGE_EVERY_SECONDS
-        self._must_purge |= agenda.has_come(agenda.next_purge) and bool(has_rested)
-        times = [agenda.next_due, agenda.next_deadline]
-        times += [agenda.next_purge] if self._store.clock else []
-        times += [agenda.now + work.agenda.seconds_until_claim() for work in self._pools.values()]
-        later = (each for each in times if each is not None and each > agenda.now)
-        self.next_time = min(later, default=math.inf)
-        self.seconds_to_next = self.next_time - agenda.now
-
-    def _audit(self, consumer: Consumer, session: str, in_store: int) -> list[Outcome]:
-        if in_store == len(consumer.held) and consumer not in self._unaudited:
-            return []
-        values = self._store.values(pool=consumer.name, session=session)
-        given_back = consumer.keep_only(dict(self._db.read(node_sql.HELD, values)))
-        self._unaudited.discard(consumer)
-        return given_back
-
-    # Taking a turn
-
-    def purge_if_due(self) -> bool:
-        if not self._must_purge:
-            return False
-        expired = self._db.read(client_sql.FIND_EXPIRED, self._store.values())
-        values = self._store.values(rows=to_text(expired))
-        self._db.write([(each, values) for each in client_sql.PURGE], self._store.lock())
-        self._must_purge, self._purged_at = len(expired) == client_sql.PURGE_BATCH, time.monotonic()
-        return True
-
-    def take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> "Turn | None":
-        """Returns `None` if there was nothing to do."""
-        try:
-            return self._take(session, reports)
-        finally:
-            for consumer in self._pools:
-                consumer.end_claiming()
-
-    def _take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> "Turn | None":
-        transaction = _Transaction(self._store)
-        ended = [each for each in reports if isinstance(each, Outcome)]
-        reported = _add_outcomes(transaction, ended)
-        # After the outcomes, since an effect may be the late return of one of them.
-        late = [
-            (each, transaction.add(node_sql.REPORT_EFFECT, **each._asdict()))
-            for each in reports
-            if isinstance(each, Effect)
-        ]
-        rescues = [
-            (each, transaction.add(node_sql.RESCUE, **_rescue(each, owner)))
-            for each, work in self._pools.items()
-            for owner in work.take_dead_owners()
-        ]
-        expired = settled = promoted = None
-        if self._must_expire:
-            transaction.add(node_sql.END_WAITS)
-            expired = transaction.add(node_sql.EXPIRE)
-        # A member's end is settled in its own commit, so that no member starts after a failure.
-        has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
-        if self._must_settle or self._must_expire or rescues or has_member or late:
-            settled = min(transaction.add(each) for each in node_sql.SETTLE)
-            transaction.add(client_sql.NOTIFY)
-        if self._must_promote or rescues:
-            promoted = transaction.add(node_sql.PROMOTE)
-        has_news = settled is not None or promoted is not None
-        claims = [] if session is None else self._add_claims(transaction, session, ended, has_news)
-        if not transaction.statements:
-            return None
-        is_shared = settled is None and not any(
-            self._pools[c].agenda.has_limits for c, *_ in claims
-        )
-        results = self._db.write(transaction.statements, self._store.lock(is_shared))
-
-        taken = {(id, token): mark for index in reported for id, token, mark in results[index]}
-        effects = _take_reported(ended, taken)
-        for effect, index in late:
-            if effect.result is not None and not results[index]:
-                log.error("job_returned_after_its_undo", job=effect.id)
-        for consumer, index in rescues:
-            _log_rescued(consumer, results[index])
-        self._must_expire = expired is not None and self._log_expired(results[expired])
-        self._must_promote = promoted is not None and len(results[promoted]) == node_sql.BATCH
-        self._must_settle = any(taken.values())
-        if settled is not None:
-            log_unknown(results[settled + node_sql.UNKNOWN_MEMBERS])
-            self._must_settle = bool(results[settled + node_sql.MARKS_LEFT])
-        claimed: Rows = []
-        for consumer, is_suspect, asked, index in claims:
-            self._pools[consumer].take_claim(is_suspect, len(results[index]) == asked)
-            claimed += results[index]
-        self.has_just_claimed = bool(claimed)
-        if claimed:
-            self._start(claimed)
-        return Turn(effects, bool(reports or claimed or has_news))
-
-    def _add_claims(
-        self, transaction: _Transaction, session: str, ended: list[Outcome], has_news: bool
-    ) -> list[tuple[Consumer, bool, int, int]]:
-        """Returns for each claim its pool, if it is for a suspect, its size and its place."""
-        ending = Counter(
-            claim.owner
-            for claim, *_ in ended
-            if claim is not None and claim.owner.held.get(claim.id) is claim
-        )
-        claims: list[tuple[Consumer, bool, int, int]] = []
-        # One at a time on a node, so that a job which kills it takes no other suspect along.
-        has_suspect = any(c.is_suspect for each in self._pools for c in each.held.values())
-        for consumer, work in self._pools.items():
-            wants_suspect = work.may_have_suspects and not has_suspect
-            wants_jobs = work.may_have_jobs or has_news or consumer in ending
-            if work.agenda.is_paused or not (wants_jobs or wants_suspect):
-                continue
-            if not (free := min(consumer.begin_claiming(ending[consumer]), node_sql.BATCH)):
-                continue
-            has_suspect |= wants_suspect
-            sizes = [(True, 1)] if wants_suspect else []
-            if wants_jobs and free > len(sizes):
-                sizes.append((False, free - len(sizes)))
-            values, has_limits = {"pool": consumer.name, "session": session}, work.agenda.has_limits
-            if has_limits:
-                transaction.add(node_sql.REFILL, **values)
-            for is_suspect, size in sizes:
-                statement = node_sql.CLAIM_WITHIN_LIMITS if has_limits else node_sql.CLAIM
-                index = transaction.add(statement, suspect=int(is_suspect), free=size, **values)
-                claims.append((consumer, is_suspect, size, index))
-            if has_limits:
-                transaction.add(node_sql.SPEND, **values)
-        return claims
-
-    def _start(self, claimed: Rows) -> None:
-        rows = self._db.read(node_sql.READ_CLAIMED, {"rows": to_text(claimed)})
-        claims, results = [Claim(*row) for row in rows], dict[str, str | None]()
-        if needed := results_needed(claims):
-            results = dict(self._db.read(node_sql.READ_RESULTS, {"rows": to_text(needed)}))
-        consumers = {each.name: each for each in self._pools}
-        for claim in claims:
-            consumers[claim.pool].start(claim, results)
-
-    def _log_expired(self, jobs: Rows) -> bool:
-        """Says whether there may be more."""
-        throttles = {each.name: each.throttle for each in self._pools}
-        for id, handler, pool in jobs:
-            if pool in throttles:
-                throttles[pool].emit(
-                    logging.WARNING, "job_missed_deadline", job=id, function=handler
-                )
-            else:
-                log.warning("job_missed_deadline", pool=pool, job=id, function=handler)
-        return len(jobs) == node_sql.BATCH
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    effects: list[Effect]
-    """Of attempts whose outcome was refused. They are for the next turn."""
-    has_changed_jobs: bool
-
-
-def _add_outcomes(transaction: _Transaction, ended: list[Outcome]) -> list[int]:
-    successes = [each.row for each in ended if each.status is SUCCESS]
-    others = [each.row for each in ended if each.status is not SUCCESS]
-    return [
-        transaction.add(statement, rows=to_text(rows))
-        for statement, rows in (
-            (node_sql.REPORT_SUCCESS, successes),
-            (node_sql.REPORT_OTHER, others),
-        )
-        if rows
-    ]
-
-
-def _take_reported(ended: list[Outcome], taken: Container[tuple[object, ...]]) -> list[Effect]:
-    effects = []
-    for claim, status, row, effect, _ in ended:
-        is_taken = row[:2] in taken
-        if claim is not None:
-            claim.owner.forget(claim, status if is_taken else None)
-        if effect is not None and not is_taken:
-            effects.append(effect)
-    return effects
-
-
-def _rescue(consumer: Consumer, owner: str) -> dict[str, object]:
-    return {"pool": consumer.name, "owner": owner, "max_lost": consumer.max_lost, "error": _LOST}
-
-
-def _log_rescued(consumer: Consumer, jobs: Rows) -> None:
-    for id, handler, status, lost in jobs:
-        if status == RETRYING:
-            consumer.log(logging.WARNING, "job_rescued", id, handler, lost=lost)
-        else:
-            consumer.note_end(id, handler, JobStatus(status), None)
-            event = "job_failed" if status == "error" else "undo_failed"
-            error = f"WorkerDied: it was lost with its node {lost} times"
-            consumer.log(logging.ERROR, event, id, handler, error=error)
-
-
-# The one thread of a node that talks to the store about jobs.
 
 MIN_IO_TIMEOUT = 5.0
 MAX_TURN_BYTES = 8 * 2**20
+PURGE_EVERY_SECONDS = 1.0
+
+_LOST = write_error(WorkerDied("the node that ran it died, or was cut off from the store"))
 
 
 class Runner:
@@ -499,7 +131,7 @@ class Runner:
         self._ear.close()
 
     def _work(self, database: Database) -> None:
-        turns = Turns(database, self._store, self._lease)
+        turns = _Turns(database, self._store, self._lease)
         looked_at = worked_at = -math.inf
         with selectors.DefaultSelector() as selector:
             selector.register(self._ear, selectors.EVENT_READ)
@@ -509,7 +141,8 @@ class Runner:
                 tokens, now = self._take_wakeups(), time.monotonic()
                 self._update_pools(turns)
                 session = self._adopted_session(turns)
-                if has_looked := not self._reports or now - looked_at >= IDLE_POLL_SECONDS:
+                has_looked = not self._reports or now - looked_at >= IDLE_POLL_SECONDS
+                if has_looked:
                     database.take_notices()
                     self._reports.extend(turns.look(session))
                     looked_at = now
@@ -525,15 +158,15 @@ class Runner:
                     poll = poll_pause(now - worked_at)
                     self._sleep(selector, database, min(poll, turns.seconds_to_next))
 
-    def _take_turn(self, turns: Turns, session: str | None) -> bool:
+    def _take_turn(self, turns: "_Turns", session: str | None) -> bool:
         reports, size = [], 0
-        for index in range(min(len(self._reports), BATCH)):
-            reports.append(report := self._reports[index])
+        for index in range(min(len(self._reports), node_sql.BATCH)):
+            report = self._reports[index]
+            reports.append(report)
             size += report.size if isinstance(report, Outcome) else len(report.result or "")
             if size > MAX_TURN_BYTES:
                 break
-        if (turn := turns.take(session, reports)) is None:
-            return False
+        turn = turns.take(session, reports)
         for _ in reports:  # Only now, so that a turn that fails loses none.
             self._reports.popleft()
         self._reports.extend(turn.effects)
@@ -541,7 +174,7 @@ class Runner:
             announce(self._store.topic, sender=self)
         return turn.has_changed_jobs
 
-    def _update_pools(self, turns: Turns) -> None:
+    def _update_pools(self, turns: "_Turns") -> None:
         for consumer in self._consumers.copy():
             if consumer.is_closed and consumer.is_idle():
                 self._consumers.remove(consumer)
@@ -551,7 +184,7 @@ class Runner:
         for consumer in unregistered:
             self._unregistered.pop(consumer).set()
 
-    def _adopted_session(self, turns: Turns) -> str | None:
+    def _adopted_session(self, turns: "_Turns") -> str | None:
         """The node's session, once all its claims are under it."""
         if (session := self._session()) is None:
             return None
@@ -573,7 +206,7 @@ class Runner:
     def _sleep(self, selector: selectors.BaseSelector, database: Database, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         # Notices that came in beside an answer have left the socket already.
-        while self._store.topic[1] not in database.take_notices() and not self._is_woken:
+        while self._store.namespace not in database.take_notices() and not self._is_woken:
             ready = selector.select(max(deadline - time.monotonic(), 0))
             if any(key.fileobj is self._ear for key, _ in ready):
                 self._ear.recv(4096)
@@ -604,3 +237,336 @@ class Runner:
         self._complaints.add(error)
         for has_tried in list(self._unregistered.values()):
             has_tried.set()
+
+
+class _Agenda(NamedTuple):
+    """A row of `AGENDA`. The times are the store's."""
+
+    now: float
+    next_due: float | None
+    next_deadline: float | None
+    next_purge: float | None
+    mark: int | None
+
+    def has_come(self, time: float | None) -> bool:
+        return time is not None and time <= self.now
+
+
+class _PoolAgenda(NamedTuple):
+    """A row of `POOL_AGENDA`, and then how many of the pool's jobs run on all nodes."""
+
+    has_waiting: int | None = None
+    has_suspect: int | None = None
+    is_paused: int = 0
+    cluster_size: int | None = None
+    rate: float | None = None
+    tokens: float | None = None
+    running: int = 0
+
+    @property
+    def has_limits(self) -> bool:
+        return self.cluster_size is not None or self.rate is not None
+
+    def seconds_until_claim(self) -> float:
+        """It is endless if nothing waits, or if the wait is for something other than time."""
+        is_full = self.cluster_size is not None and self.running >= self.cluster_size
+        if not (self.has_waiting or self.has_suspect) or self.is_paused or is_full:
+            return math.inf
+        if self.rate is None or self.tokens is None or self.tokens >= 1 - TOKEN_TOLERANCE:
+            return 0
+        return (1 - self.tokens) / self.rate
+
+
+class _PoolWork:
+    """What the last look or turn says that the next turn should do for a pool."""
+
+    def __init__(self, agenda: _PoolAgenda, dead_owners: Sequence[str] = ()) -> None:
+        self.agenda, self.dead_owners = agenda, dead_owners
+        may_claim = agenda.seconds_until_claim() == 0
+        self.may_have_jobs = may_claim and bool(agenda.has_waiting)
+        self.may_have_suspects = may_claim and bool(agenda.has_suspect)
+
+
+class _Claiming(NamedTuple):
+    """One claim statement of a turn."""
+
+    work: _PoolWork
+    is_for_suspect: bool
+    asked: int
+    claimed: Rows
+
+
+class _Turn(NamedTuple):
+    effects: list[Effect]
+    """Of attempts whose outcome was refused. They are for the next turn."""
+    has_changed_jobs: bool
+
+
+class _Turns:
+    """A node's talk with the store, on one connection. Any method may raise `OSError`."""
+
+    def __init__(self, database: Database, store: JobStore, lease: float) -> None:
+        self.next_time = math.inf
+        """When the next thing falls due, by the store's clock."""
+        self.seconds_to_next = math.inf
+        self.has_just_claimed = False
+        self._db, self._store, self._lease = database, store, lease
+        self._pools: dict[Consumer, _PoolWork] = {}
+        self._absent_since: dict[str, float] = {}
+        """The sessions that own running jobs, and have been seen to be gone without a break."""
+        self._unaudited: set[Consumer] = set()
+        self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
+        self._purged_at = -math.inf
+
+    def serve(self, consumers: Sequence[Consumer], unregistered: Sequence[Consumer]) -> None:
+        """Work for these from now on. Those that have just started set their pool's limits."""
+        if unregistered:
+            transaction = Transaction(self._store)
+            for consumer in unregistered:
+                settings, retention = consumer.spec.settings, consumer.spec.plain_job.retention
+                rate, burst = settings.bucket
+                limits = {"cluster_size": settings.cluster_size, "rate": rate, "burst": burst}
+                keeping = {"keep": consumer.keep, "retention": retention}
+                transaction.add(node_sql.REGISTER, pool=consumer.name, **limits, **keeping)
+            transaction.commit(self._db, self._store.lock())
+        audited = self._pools.keys() - self._unaudited
+        self._unaudited = set(consumers) - audited
+        self._pools = {
+            each: self._pools.get(each) or _PoolWork(_PoolAgenda()) for each in consumers
+        }
+
+    def adopt(self, former: Sequence[str], session: str) -> None:
+        """Take over this node's own attempts from its earlier sessions."""
+        transaction = Transaction(self._store)
+        for consumer in self._pools:
+            for each in former:
+                transaction.add(node_sql.ADOPT, pool=consumer.name, former=each, session=session)
+        transaction.commit(self._db, self._store.lock())
+        self._absent_since = {}  # After an outage, the others get one lease to come back.
+
+    # Looking
+
+    def look(self, session: str | None) -> list[Outcome]:
+        """Returns the outcomes of claims that the store has for this node, and the node has not."""
+        transaction = Transaction(self._store)
+        overall = transaction.add(node_sql.AGENDA)
+        agendas, owners = {}, {}
+        for consumer in self._pools:
+            agendas[consumer] = transaction.add(node_sql.POOL_AGENDA, pool=consumer.name)
+            owners[consumer] = transaction.add(node_sql.OWNERS, pool=consumer.name)
+        transaction.commit(self._db, None)
+
+        absent = {owner for rows in owners.values() for owner, _, is_alive in rows if not is_alive}
+        dead = self._absent_for_a_lease(set() if session is None else absent - {session})
+        given_back = []
+        for consumer, found in agendas.items():
+            running = {owner: count for owner, count, _ in owners[consumer]}
+            [row] = found or [()]
+            agenda = _PoolAgenda(*row)._replace(running=sum(running.values()))
+            self._pools[consumer] = _PoolWork(agenda, [*dead.intersection(running)])
+            consumer.is_paused = bool(agenda.is_paused)
+            if session is not None:
+                given_back += self._audit(consumer, session, running.get(session, 0))
+        [row] = overall
+        self._take_agenda(_Agenda(*row))
+        return given_back
+
+    def _absent_for_a_lease(self, absent: set[str]) -> set[str]:
+        now = time.monotonic()
+        self._absent_since = {each: self._absent_since.get(each, now) for each in absent}
+        return {each for each, since in self._absent_since.items() if now - since >= self._lease}
+
+    def _take_agenda(self, agenda: _Agenda) -> None:
+        self._must_settle = agenda.mark is not None
+        self._must_promote = agenda.has_come(agenda.next_due)
+        self._must_expire = agenda.has_come(agenda.next_deadline)
+        has_rested = self._store.clock or time.monotonic() > self._purged_at + PURGE_EVERY_SECONDS
+        self._must_purge |= agenda.has_come(agenda.next_purge) and bool(has_rested)
+        times = [agenda.next_due, agenda.next_deadline]
+        if self._store.clock:
+            times.append(agenda.next_purge)
+        times += [agenda.now + work.agenda.seconds_until_claim() for work in self._pools.values()]
+        later = (each for each in times if each is not None and each > agenda.now)
+        self.next_time = min(later, default=math.inf)
+        self.seconds_to_next = self.next_time - agenda.now
+
+    def _audit(self, consumer: Consumer, session: str, in_store: int) -> list[Outcome]:
+        if in_store == len(consumer.held) and consumer not in self._unaudited:
+            return []
+        values = self._store.values(pool=consumer.name, session=session)
+        given_back = consumer.keep_only(dict(self._db.read(node_sql.HELD, values)))
+        self._unaudited.discard(consumer)
+        return given_back
+
+    # Taking a turn
+
+    def purge_if_due(self) -> bool:
+        if not self._must_purge:
+            return False
+        expired = self._db.read(node_sql.FIND_EXPIRED, self._store.values())
+        values = self._store.values(rows=to_text(expired))
+        self._db.write([(each, values) for each in node_sql.PURGE], self._store.lock())
+        self._must_purge = len(expired) == node_sql.PURGE_BATCH
+        self._purged_at = time.monotonic()
+        return True
+
+    def take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> _Turn:
+        try:
+            return self._take(session, reports)
+        finally:
+            for consumer in self._pools:
+                consumer.end_claiming()
+
+    def _take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> _Turn:
+        transaction = Transaction(self._store)
+        ended = [each for each in reports if isinstance(each, Outcome)]
+        reported = _add_outcomes(transaction, ended)
+        # After the outcomes, since an effect may be the late return of one of them.
+        late = [
+            (each, transaction.add(node_sql.REPORT_EFFECT, **each._asdict()))
+            for each in reports
+            if isinstance(each, Effect)
+        ]
+        rescues = self._add_rescues(transaction)
+        expired: Rows = []
+        if self._must_expire:
+            transaction.add(node_sql.END_WAITS)
+            expired = transaction.add(node_sql.EXPIRE)
+        # A member's end is settled in its own commit, so that no member starts after a failure.
+        has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
+        settles = self._must_settle or self._must_expire or rescues or has_member or late
+        settled = transaction.settle() if settles else None
+        promotes = self._must_promote or rescues
+        promoted = transaction.add(node_sql.PROMOTE) if promotes else []
+        has_news = bool(settles or promotes)
+        claims = [] if session is None else self._add_claims(transaction, session, ended, has_news)
+        if not transaction.statements:
+            return _Turn([], has_changed_jobs=False)
+
+        has_limits = any(each.work.agenda.has_limits for each in claims)
+        transaction.commit(self._db, self._store.lock(is_shared=not (settles or has_limits)))
+
+        marks = {(id, token): mark for rows in reported for id, token, mark in rows}
+        effects = _forget_reported(ended, taken=marks)
+        for effect, was_taken in late:
+            if effect.result is not None and not was_taken:
+                log.error("job_returned_after_its_undo", job=effect.id)
+        for consumer, rescued in rescues:
+            _log_rescued(consumer, rescued)
+        if expired:
+            self._log_expired(expired)
+        self._must_expire = len(expired) == node_sql.BATCH
+        self._must_promote = len(promoted) == node_sql.BATCH
+        self._must_settle = any(marks.values())
+        if settled is not None:
+            settled.log_unknown()
+            self._must_settle = bool(settled.marks_left)
+        self._start(claims)
+        return _Turn(effects, bool(reports) or self.has_just_claimed or has_news)
+
+    def _add_rescues(self, transaction: Transaction) -> list[tuple[Consumer, Rows]]:
+        rescues = []
+        for consumer, work in self._pools.items():
+            for owner in work.dead_owners:
+                values = {"pool": consumer.name, "owner": owner, "max_lost": consumer.max_lost}
+                rescues.append((consumer, transaction.add(node_sql.RESCUE, error=_LOST, **values)))
+            work.dead_owners = ()
+        return rescues
+
+    def _add_claims(
+        self, transaction: Transaction, session: str, ended: list[Outcome], has_news: bool
+    ) -> list[_Claiming]:
+        ending = Counter(
+            claim.owner
+            for each in ended
+            if (claim := each.claim) is not None and claim.owner.held.get(claim.id) is claim
+        )
+        claims = []
+        # One at a time on a node, so that a job which kills it takes no other suspect along.
+        has_suspect = any(claim.is_suspect for each in self._pools for claim in each.held.values())
+        for consumer, work in self._pools.items():
+            wants_suspect = work.may_have_suspects and not has_suspect
+            wants_jobs = work.may_have_jobs or has_news or consumer in ending
+            if work.agenda.is_paused or not (wants_jobs or wants_suspect):
+                continue
+            free = min(consumer.begin_claiming(ending[consumer]), node_sql.BATCH)
+            if not free:
+                continue
+            values, has_limits = {"pool": consumer.name, "session": session}, work.agenda.has_limits
+            statement = node_sql.CLAIM_WITHIN_LIMITS if has_limits else node_sql.CLAIM
+            if has_limits:
+                transaction.add(node_sql.REFILL_TOKENS, **values)
+            if wants_suspect:
+                claimed = transaction.add(statement, suspect=1, free=1, **values)
+                claims.append(_Claiming(work, True, 1, claimed))
+                has_suspect = True
+                free -= 1
+            if wants_jobs and free:
+                claimed = transaction.add(statement, suspect=0, free=free, **values)
+                claims.append(_Claiming(work, False, free, claimed))
+            if has_limits:
+                transaction.add(node_sql.SPEND_TOKENS, **values)
+        return claims
+
+    def _start(self, claimings: list[_Claiming]) -> None:
+        claimed: Rows = []
+        for each in claimings:
+            claimed += each.claimed
+            may_have_more = len(each.claimed) == each.asked
+            if each.is_for_suspect:
+                each.work.may_have_suspects = may_have_more
+            else:
+                each.work.may_have_jobs = may_have_more
+        self.has_just_claimed = bool(claimed)
+        if not claimed:
+            return
+        rows = self._db.read(node_sql.READ_CLAIMED, {"rows": to_text(claimed)})
+        claims = [Claim(*row) for row in rows]
+        results: dict[str, str | None] = {}
+        if needed := results_needed(claims):
+            results = dict(self._db.read(node_sql.READ_RESULTS, {"rows": to_text(needed)}))
+        consumers = {each.name: each for each in self._pools}
+        for claim in claims:
+            consumers[claim.pool].start(claim, results)
+
+    def _log_expired(self, jobs: Rows) -> None:
+        consumers = {each.name: each for each in self._pools}
+        for id, handler, pool in jobs:
+            if pool in consumers:
+                consumers[pool].log(logging.WARNING, "job_missed_deadline", id, handler)
+            else:
+                log.warning("job_missed_deadline", pool=pool, job=id, function=handler)
+
+
+def _add_outcomes(transaction: Transaction, ended: list[Outcome]) -> list[Rows]:
+    reported = []
+    if successes := [each.row for each in ended if each.status is SUCCESS]:
+        reported.append(transaction.add(node_sql.REPORT_SUCCESS, rows=to_text(successes)))
+    if others := [each.row for each in ended if each.status is not SUCCESS]:
+        reported.append(transaction.add(node_sql.REPORT_OTHER, rows=to_text(others)))
+    return reported
+
+
+def _forget_reported(ended: list[Outcome], taken: Container[tuple[str, int]]) -> list[Effect]:
+    """Returns the effects of the attempts whose outcome the store has refused."""
+    effects = []
+    for outcome in ended:
+        claim = outcome.claim
+        if claim is None:
+            continue
+        is_taken = (claim.id, claim.token) in taken
+        claim.owner.forget(claim, outcome.status if is_taken else None)
+        if outcome.effect is not None and not is_taken:
+            effects.append(outcome.effect)
+    return effects
+
+
+def _log_rescued(consumer: Consumer, jobs: Rows) -> None:
+    for id, handler, status, lost in jobs:
+        if status == RETRYING:
+            consumer.log(logging.WARNING, "job_rescued", id, handler, lost=lost)
+        else:
+            consumer.note_end(id, handler, JobStatus(status), None)
+            event = "job_failed" if status == "error" else "undo_failed"
+            error = f"WorkerDied: it was lost with its node {lost} times"
+            consumer.log(logging.ERROR, event, id, handler, error=error)

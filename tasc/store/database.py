@@ -1,113 +1,16 @@
-"""One connection to a store's database. One thread uses it at a time.
+"""One connection to a store's database, and the dialects of the two databases.
 
-In a statement, `:name` is a parameter and `{name}` a phrase of the dialect. Any operation may raise
-`OSError`, and the connection must then be closed.
+A statement is in PostgreSQL's words, which `in_sqlite` translates. `:name` is a parameter, and
+`{name}` a phrase that each dialect spells out, for where the two differ in more than a word.
 """
 
 import abc
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tasc.options import StoreUrl
-
-# The phrases in which the two databases differ. `among` opens two brackets.
-
-SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
-_LOCK_IS_FREE = f"pg_try_advisory_xact_lock_shared({SESSION_LOCK.format('id')})"
-
-POSTGRES = {
-    "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
-    "each": "jsonb_array_elements",
-    "json": "JSONB",
-    "id": "UUID",
-    "bytewise": 'COLLATE "C"',
-    "usual_order": 'COLLATE "default"',
-    "row_id": "ctid",
-    "among": "= ANY (ARRAY(",
-    "now": "extract(epoch FROM clock_timestamp())",
-    "began": "date_part('epoch', statement_timestamp())",
-    "least": "least",
-    "greatest": "greatest",
-    "floor": "floor",
-    "skip_locked": "FOR UPDATE SKIP LOCKED",
-    "has_table": "to_regclass(:table) IS NOT NULL",
-    "lock_may_be_free": _LOCK_IS_FREE,
-    "lock_is_free": _LOCK_IS_FREE,
-    "notify": "pg_notify(:channel, :namespace)",
-    "vacuumed_eagerly": (
-        "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, "
-        "autovacuum_vacuum_cost_delay = 0)"
-    ),
-}
-SQLITE = {
-    "each_write": "json_each(body)",
-    "each": "json_each",
-    "json": "TEXT",
-    "id": "TEXT",
-    "bytewise": "",
-    "usual_order": "",
-    "row_id": "rowid",
-    "among": "IN (SELECT * FROM (",
-    "now": "(julianday('now') - 2440587.5) * 86400",
-    "began": "(julianday('now') - 2440587.5) * 86400",
-    "least": "min",
-    "greatest": "max",
-    "floor": "",  # Its cast to an integer rounds down by itself.
-    "skip_locked": "",
-    "has_table": "EXISTS (SELECT 1 FROM sqlite_schema WHERE name = :table)",
-    "lock_may_be_free": "TRUE",
-    "lock_is_free": "has_lost_its_lock(id)",  # Each connection defines it.
-    "notify": "NULL",
-    "vacuumed_eagerly": "",
-}
-
-
-READ_FORMAT = "SELECT max(version) FROM tasc_format"
-NODE_NAME = """(SELECT value FROM tasc_record AS r
-    WHERE r.namespace = tasc_session.namespace AND key = id || '\tsession')"""
-# A node that holds its lock may still be at work, however late it is with its lease.
-IS_ALIVE = "CASE WHEN holds_lock THEN NOT {lock_is_free} ELSE expires > {now} END"
-LIVE_NAMESPACES = f"SELECT DISTINCT namespace FROM tasc_session WHERE {IS_ALIVE}"
-
-
-def lock_number(name: str) -> int:
-    """PostgreSQL's advisory locks have numbers."""
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
-
-
-# Parts of statements that take their rows as one JSON parameter.
-
-NOW = "coalesce(CAST(:now AS DOUBLE PRECISION), {began})"
-"""The store's clock, unless a manual one stands in."""
-
-
-def each(parameter: str) -> str:
-    """The rows of a JSON array, as the table `w`."""
-    return f"{{each}}(CAST(CAST(:{parameter} AS TEXT) AS {{json}})) AS w"
-
-
-def text(index: int) -> str:
-    return f"(w.value ->> {index})"
-
-
-def whole(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS INTEGER)"
-
-
-def real(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS DOUBLE PRECISION)"
-
-
-def uuid(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS {{id}})"
-
-
-def among(select: str) -> str:
-    return f"{{among}} {select}))"
-
-
-# One connection to a store's database. One thread uses it at a time.
 
 Rows = list[tuple[Any, ...]]
 Values = Mapping[str, object]
@@ -126,6 +29,8 @@ class Lock(NamedTuple):
 
 
 class Database(abc.ABC):
+    """One thread uses it at a time. Any call may raise `OSError`, and it must then be closed."""
+
     def __init__(self, url: StoreUrl) -> None:
         self.url = url
         self.keeps_sessions = not url.lease_only
@@ -171,4 +76,101 @@ class Database(abc.ABC):
         return []
 
     def has_table(self, name: str) -> bool:
-        return bool(self.read("SELECT {has_table}", {"table": name})[0][0])
+        [(is_there,)] = self.read("SELECT {has_table}", {"table": name})
+        return bool(is_there)
+
+
+def lock_number(name: str) -> int:
+    """PostgreSQL's advisory locks have numbers."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+# The dialects. `among` opens two brackets.
+
+SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
+_LOCK_IS_FREE = f"pg_try_advisory_xact_lock_shared({SESSION_LOCK.format('id')})"
+
+POSTGRES = {
+    "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
+    "id": "UUID",
+    "bytewise": 'COLLATE "C"',
+    "usual_order": 'COLLATE "default"',
+    "row_id": "ctid",
+    "among": "= ANY (ARRAY(",
+    "now": "extract(epoch FROM clock_timestamp())",
+    "greatest": "greatest",
+    "has_table": "to_regclass(:table) IS NOT NULL",
+    "lock_may_be_free": _LOCK_IS_FREE,
+    "lock_is_free": _LOCK_IS_FREE,
+    "vacuumed_eagerly": (
+        "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, "
+        "autovacuum_vacuum_cost_delay = 0)"
+    ),
+}
+SQLITE = {
+    "each_write": "json_each(body)",
+    "id": "TEXT",
+    "bytewise": "",
+    "usual_order": "",
+    "row_id": "rowid",
+    "among": "IN (SELECT * FROM (",
+    "now": "(julianday('now') - 2440587.5) * 86400",
+    "greatest": "max",
+    "has_table": "EXISTS (SELECT 1 FROM sqlite_schema WHERE name = :table)",
+    "lock_may_be_free": "TRUE",
+    "lock_is_free": "has_lost_its_lock(id)",  # Each connection defines it.
+    "vacuumed_eagerly": "",
+}
+_SQLITE_WORDS = {
+    "= ANY (ARRAY(": "IN (SELECT * FROM (",
+    "AS JSONB": "AS TEXT",
+    "AS UUID": "AS TEXT",
+    "FOR UPDATE SKIP LOCKED": "",
+    "ctid": "rowid",
+    "date_part('epoch', statement_timestamp())": SQLITE["now"],
+    "floor(": "(",  # Its cast to an integer rounds down by itself.
+    "greatest(": "max(",
+    "jsonb_array_elements(": "json_each(",
+    "least(": "min(",
+    "pg_notify(:channel, :namespace)": "NULL",
+}
+
+
+@functools.cache
+def in_sqlite(statement: str) -> str:
+    statement = statement.format_map(SQLITE)
+    for on_postgres, on_sqlite in _SQLITE_WORDS.items():
+        statement = statement.replace(on_postgres, on_sqlite)
+    return statement
+
+
+# What several users of a store ask it
+
+NOW = "coalesce(CAST(:now AS DOUBLE PRECISION), date_part('epoch', statement_timestamp()))"
+"""The store's clock, unless a manual one stands in."""
+READ_FORMAT = "SELECT max(version) FROM tasc_format"
+NODE_NAME = """(SELECT value FROM tasc_record AS r
+    WHERE r.namespace = tasc_session.namespace AND key = id || '\tsession')"""
+# A node that holds its lock may still be at work, however late it is with its lease.
+IS_ALIVE = "CASE WHEN holds_lock THEN NOT {lock_is_free} ELSE expires > {now} END"
+LIVE_NAMESPACES = f"SELECT DISTINCT namespace FROM tasc_session WHERE {IS_ALIVE}"
+
+
+# Parts of the statements in `task_log` that take their rows as one JSON parameter
+
+
+def each(parameter: str) -> str:
+    """The rows of a JSON array, as the table `w`."""
+    return f"jsonb_array_elements(CAST(CAST(:{parameter} AS TEXT) AS JSONB)) AS w"
+
+
+def text(index: int) -> str:
+    return f"(w.value ->> {index})"
+
+
+def whole(index: int) -> str:
+    return f"CAST(w.value ->> {index} AS INTEGER)"
+
+
+def among(select: str) -> str:
+    return f"= ANY (ARRAY( {select}))"

@@ -95,7 +95,7 @@ _HISTORIES_AND_JOBS = Step(
     keep DOUBLE PRECISION, retention DOUBLE PRECISION,
     PRIMARY KEY (namespace, pool))""",
         # All but `member`, `listed` and `ended` hold no job that is over, and so stay small.
-        # A statement uses one only if it has the same condition: see `tasc.durable.schema`.
+        # A statement uses one only if it has the same condition, word for word.
         """CREATE INDEX IF NOT EXISTS tasc_job_ready
     ON tasc_job (namespace, pool, suspect, priority DESC, due, id) WHERE status = 'waiting'""",
         """CREATE INDEX IF NOT EXISTS tasc_job_timed ON tasc_job (namespace, due)
@@ -175,6 +175,20 @@ STEPS = [_TASKS, _OWN_SCHEDULES, _HISTORIES_AND_JOBS, _KEYS_OF_FUNCTIONS]
 
 def latest_format() -> int:
     return len(STEPS)
+
+
+def read_format(database: Database) -> int:
+    """It is 0 while there are no tables. Raises `StoreError` for that of a later release."""
+    if not database.has_table("tasc_format"):
+        return 0
+    [(found,)] = database.read(READ_FORMAT, {})
+    latest = latest_format()
+    if found not in range(1, latest + 1):
+        raise StoreError(
+            f"{database.url} has format {found}, and this tasc reads up to format {latest}; "
+            "upgrade tasc, or name another store"
+        )
+    return int(found)
 
 
 def for_sqlite(found_format: int) -> list[str]:
@@ -276,17 +290,3 @@ def _for_postgres(number: int, step: Step) -> str:
 
 def _set_format(number: int) -> str:
     return f"UPDATE tasc_format SET version = {number}"
-
-
-def read_format(database: Database) -> int:
-    """It is 0 while there are no tables. Raises `StoreError` for that of a later release."""
-    if not database.has_table("tasc_format"):
-        return 0
-    [(found,)] = database.read(READ_FORMAT, {})
-    latest = latest_format()
-    if found not in range(1, latest + 1):
-        raise StoreError(
-            f"{database.url} has format {found}, and this tasc reads up to format {latest}; "
-            "upgrade tasc, or name another store"
-        )
-    return int(found)

@@ -33,6 +33,8 @@ _POLL_SECONDS = 0.05
 
 
 class _OlderNode(NamedTuple):
+    """A row of `OLDER_SESSIONS`."""
+
     session: str
     name: str
     lease_ends: float
@@ -96,10 +98,7 @@ def _await_end_of_older_nodes(database: Database) -> None:
 
 def _older_nodes(database: Database) -> list[_OlderNode]:
     rows = database.read(OLDER_SESSIONS, {"format": migrations.latest_format()})
-    return [
-        _OlderNode(session, name, ends, float(left), bool(holds_lock))
-        for session, name, ends, left, holds_lock in rows
-    ]
+    return [_OlderNode(*row) for row in rows]
 
 
 def _refusal_beside(node: _OlderNode, url: StoreUrl, is_certain: bool) -> StoreError:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import DiagnosticField, Escaping, ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.sql import quote
@@ -37,24 +37,30 @@ _INDEXES_ONLY = dict.fromkeys(
     ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
 )
 _JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
+
+# The server's error codes
 _TIMEOUTS = (b"57014", b"55P03")
 _NOT_ALLOWED, _NO_SCHEMA, _NOT_READY = b"42501", b"3F000", b"55000"
 _IN_USE, _DEADLOCK = b"55006", b"40P01"
+
 _MIGRATION_SECONDS = 3600
 """A step may rewrite a large table."""
+_SERVER_FIRST_SECONDS = 0.25
+"""The server's own timeout comes this much sooner, since it can say what was wrong."""
+_PLANS_LAST_SECONDS = 1.0
+"""A plan that was made for an empty table may be ruinous once a backlog has come in."""
+_BYTES_A_SECOND = 2**20
+"""A long message gets more time, since the server says nothing until it has done all of it."""
+
 _STORE_SCHEMA = """SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
     WHERE pg_class.oid = to_regclass('tasc_format')"""
 IDENTITY = """SELECT CAST(current_database() AS TEXT),
     to_char(pg_postmaster_start_time() AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS')"""
 """Equal only on one database of one server. A copy has the same rows, but not the same start."""
-_SERVER_FIRST_SECONDS = 0.25
-"""The server's own timeout comes this much sooner, since it can say what was wrong."""
+
 _CAN_BE_PREPARED = re.compile(r"\s*(SELECT|INSERT|UPDATE|DELETE|WITH)")
 _TYPES = {str: "text", int: "bigint", float: "double precision"}
-_PLANS_LAST_SECONDS = 1.0
-"""A plan that was made for an empty table may be ruinous once a backlog has come in."""
-_BYTES_A_SECOND = 2**20
-"""A long message gets more time, since the server says nothing until it has done all of it."""
+
 _sockets: set[int] = set()
 
 
@@ -88,18 +94,7 @@ class PostgresDatabase(Database):
         self._prepared: dict[object, str] | None = None
         """The names of the statements that the server has prepared, if it can keep any."""
         self._planned_at = time.monotonic()
-        seconds = math.ceil(timeout)
-        options: dict[str, Any] = {"connect_timeout": seconds, "keepalives_idle": seconds}
-        options |= {"application_name": "tasc"} | conninfo_to_dict(url.for_libpq())
-        hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
-        if "," in hosts and options.get("target_session_attrs") != "primary":
-            options["target_session_attrs"] = "read-write"
-        try:
-            self._db = psycopg.connect(
-                psycopg.conninfo.make_conninfo("", **options), client_encoding="UTF8"
-            )
-        except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
-            raise OSError(_first_line(str(error))) from None
+        self._db = _connect(url, math.ceil(timeout))
         self.info = self._db.info
         self._reader, self._escaping = Transformer(self._db), Escaping(self._db.pgconn)
         self._socket = self._db.fileno()
@@ -135,7 +130,7 @@ class PostgresDatabase(Database):
             for result in self._exchange(message.encode(), _MIGRATION_SECONDS):
                 self._rows_of(result)
         except psycopg.Error as error:
-            raise OSError(_first_line(str(error))) from None
+            raise _as_os_error(error) from None
         except _ServerError as error:
             self._explain_failed_migration(error)
 
@@ -185,11 +180,12 @@ class PostgresDatabase(Database):
         try:
             wire.consume_input()
         except psycopg.Error as error:
-            raise OSError(_first_line(str(error))) from None
+            raise _as_os_error(error) from None
         return [each.extra.decode(errors="replace") for each in iter(wire.notifies, None)]
 
     def read(self, statement: str, values: Values) -> Rows:
-        return self.write([(statement, values)], None)[0]
+        [rows] = self.write([(statement, values)], None)
+        return rows
 
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
         # One message, so that a node that freezes cannot be holding the lock. The lock has a
@@ -198,13 +194,14 @@ class PostgresDatabase(Database):
         if self._prepared and time.monotonic() > self._planned_at + _PLANS_LAST_SECONDS:
             self._planned_at = time.monotonic()
             message.append("DISCARD PLANS")
-        message += [_taking(lock)] if lock else []
+        if lock:
+            message.append(_taking(lock))
         try:
             spelt = [self._spell(*statement, message) for statement in statements]
             results = self._exchange(";".join(message + spelt).encode(), self._timeout)
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
-            raise OSError(_first_line(str(error))) from None
+            raise _as_os_error(error) from None
 
     def _spell(self, statement: str, values: Values, preamble: list[str]) -> str:
         """The statement with its values. The first time, it adds its PREPARE to `preamble`."""
@@ -224,8 +221,10 @@ class PostgresDatabase(Database):
     def _quote(self, value: object) -> str:
         if type(value) is str and "\0" not in value:
             return self._escaping.escape_literal(value.encode()).decode()
-        if value is None or type(value) is int:
-            return "NULL" if value is None else f" {value}"
+        if value is None:
+            return "NULL"
+        if type(value) is int:
+            return f" {value}"
         return quote(value, self._db)
 
     def _exchange(self, message: bytes, seconds: float) -> list[PGresult]:
@@ -260,11 +259,24 @@ class PostgresDatabase(Database):
         return self._reader.load_rows(0, result.ntuples, tuple)
 
 
+def _connect(url: StoreUrl, seconds: int) -> psycopg.Connection[Any]:
+    options: dict[str, Any] = {"connect_timeout": seconds, "keepalives_idle": seconds}
+    options |= {"application_name": "tasc"} | conninfo_to_dict(url.for_libpq())
+    hosts = options.get("host") or options.get("hostaddr") or os.environ.get("PGHOST", "")
+    if "," in hosts and options.get("target_session_attrs") != "primary":
+        options["target_session_attrs"] = "read-write"
+    try:
+        return psycopg.connect(make_conninfo("", **options), client_encoding="UTF8")
+    except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
+        raise _as_os_error(error) from None
+
+
 @functools.cache
 def in_dialect(statement: str) -> tuple[str, tuple[str, ...]]:
     """The statement with `{name}` for each parameter, and their names."""
     text = statement.format_map(POSTGRES)
-    return re.sub(r":(\w+)", r"{\1}", text), tuple(dict.fromkeys(re.findall(r":(\w+)", text)))
+    names = dict.fromkeys(re.findall(r":(\w+)", text))
+    return re.sub(r":(\w+)", r"{\1}", text), tuple(names)
 
 
 def _opening(settings: Mapping[str, object]) -> str:
@@ -287,6 +299,10 @@ def _in_brackets(items: list[str]) -> str:
 def _taking(lock: Lock) -> str:
     number = lock_number(lock.name)
     return f"SELECT pg_advisory_xact_lock{'_shared' * lock.is_shared}({number})"
+
+
+def _as_os_error(error: Exception) -> OSError:
+    return OSError(_first_line(str(error)))
 
 
 def _first_line(text: str) -> str:

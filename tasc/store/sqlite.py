@@ -21,12 +21,12 @@ from tasc.store import migrations
 from tasc.store.database import (
     LIVE_NAMESPACES,
     READ_FORMAT,
-    SQLITE,
     Database,
     Lock,
     Rows,
     Statement,
     Values,
+    in_sqlite,
 )
 
 try:
@@ -124,7 +124,7 @@ class SqliteDatabase(Database):
         self._using(self._migrate)
 
     def _execute(self, statement: str, values: Values) -> Rows:
-        return self._db.execute(_in_dialect(statement), values).fetchall()
+        return self._db.execute(in_sqlite(statement), values).fetchall()
 
     def _commit(self, statements: Sequence[Statement]) -> list[Rows]:
         with self._db:
@@ -217,11 +217,6 @@ class SqliteDatabase(Database):
 def is_wal_safe(version: tuple[int, ...]) -> bool:
     mended = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
     return version >= mended.get((version[0], version[1]), (3, 51, 3))
-
-
-@functools.cache
-def _in_dialect(statement: str) -> str:
-    return statement.format_map(SQLITE)
 
 
 def _close_inherited_locks() -> None:

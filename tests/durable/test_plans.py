@@ -5,18 +5,15 @@ import contextlib
 import re
 import sqlite3
 
-from tasc.durable import client_sql as queueing
-from tasc.durable import client_sql as steering
-from tasc.durable import node_sql as running
-from tasc.durable import node_sql as settling
-from tasc.store.database import SQLITE
+from tasc.durable import client_sql, node_sql
+from tasc.store.database import in_sqlite
 from tests.durable.stage import on_postgres, on_sqlite
 from tests.jobs.kit import echo, fail
 from tests.waiting import eventually
 
 
 def statements():
-    for module in (queueing, running, settling, steering):
+    for module in (client_sql, node_sql):
         for name, value in vars(module).items():
             for each in value if isinstance(value, tuple) else [value]:
                 is_whole = name[0] != "_" and isinstance(each, str)
@@ -30,9 +27,9 @@ def test_on_sqlite_each_uses_an_index(client, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as db:
 
         def scans(statement):
-            explain = f"EXPLAIN QUERY PLAN {statement.format_map(SQLITE)}"
+            explain = f"EXPLAIN QUERY PLAN {in_sqlite(statement)}"
             steps = db.execute(explain, collections.defaultdict(int)).fetchall()
-            return [step for *_, step in steps if re.match(r"SCAN (tasc_\w+|[dgjmeps])\b", step)]
+            return [step for *_, step in steps if re.match(r"SCAN (tasc_\w+|[dgjkmeps])\b", step)]
 
         assert scans("SELECT * FROM tasc_job AS m WHERE handler = 'x'")
         assert len(every := list(statements())) > 45

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import tasc
-from tasc.durable import node_sql as running
+from tasc.durable import node_sql
 
 OPTIONS = json.loads(sys.argv[1])
 
@@ -49,9 +49,9 @@ def undo(name, *_):
 
 def remove_fence():
     for name in ("REPORT_SUCCESS", "REPORT_OTHER"):
-        statement, fence = getattr(running, name), " AND claim = CAST(w.value ->> 1 AS INTEGER)"
+        statement, fence = getattr(node_sql, name), " AND claim = given.token"
         assert fence in statement
-        setattr(running, name, statement.replace(fence, ""))
+        setattr(node_sql, name, statement.replace(fence, ""))
 
 
 if OPTIONS.get("has_no_fence"):
