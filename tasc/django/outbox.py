@@ -26,8 +26,7 @@ from tasc.jobs.settings import Parcel, Transactions
 from tasc.log import log
 from tasc.options import StoreUrl
 
-# Makes queued jobs part of Django's open transactions.
-
+ROUND_SECONDS = 1.0
 ROLLED_BACK_AFTER_SECONDS = 86400
 """Of transactions on several databases, one that has not committed by then never will."""
 _MOST_IN_A_ROUND = 10_000
@@ -40,6 +39,8 @@ _UNCOMMITTED_JOB = "SELECT pool, handler, args, priority FROM tasc_job WHERE id 
 _migrated: set[object] = set()
 _unreadable: set[str] = set()
 """The rows that have been logged as such."""
+chores: list[Callable[[], object]] = []
+"""What a node does in each round, besides emptying the outboxes."""
 
 
 class DjangoTransactions(Transactions):
@@ -116,7 +117,8 @@ def _is_read_only(alias: str) -> bool:
         return False
     with connections[alias].cursor() as cursor:
         cursor.execute(question)
-        return bool(cursor.fetchone()[0])
+        [answer] = cursor.fetchone()
+        return bool(answer)
 
 
 class _OnlyReading(OperationalError):
@@ -186,10 +188,22 @@ def _remove(id: str, aliases: list[str]) -> None:
         _rows_in(alias).filter(id=id).delete()
 
 
-# What a node does
+def find(id: str, store: JobStore) -> NewJob | None:
+    """A job that the store's own connections cannot see yet, but this thread's can."""
+    for connection in _open_connections():
+        if is_the_store(connection, store.url):
+            with connection.cursor() as cursor:
+                cursor.execute(_UNCOMMITTED_JOB, [id])
+                for pool, handler, args, priority in cursor.fetchall():
+                    return NewJob(None, id, pool, handler, args, priority=priority)
+    for alias in _aliases_with_outbox(store.url):
+        if _has_table(alias):
+            for row in _rows_in(alias).filter(id=id):
+                return Draft.from_text(store.topic, row.body).jobs[0]
+    return None
 
 
-def aliases_with_outbox(store: StoreUrl) -> Iterator[str]:
+def _aliases_with_outbox(store: StoreUrl) -> Iterator[str]:
     """Those in which it may be used, whether or not they have been migrated."""
     every = connections.all()
     for connection in every:
@@ -206,65 +220,9 @@ def _has_table(alias: str) -> bool:
     return place in _migrated
 
 
-def move_jobs(alias: str, namespace: str, store: JobStore, overdue: set[str]) -> set[str]:
-    """Move those that are `overdue`, and return the ids that will be at the next round.
-
-    A new row is left to the process that wrote it, which must learn who holds its keys.
-    Raises `DatabaseError` or `StoreError`.
-    """
-    if not _has_table(alias) or _is_read_only(alias):
-        return set()
-    ids_here = (
-        _rows_in(alias).filter(namespace=namespace).order_by("id").values_list("id", flat=True)
-    )
-    waiting = list(ids_here[:_MOST_IN_A_ROUND])
-    for id in waiting:
-        for row in _rows_in(alias).filter(id=id) if id in overdue else ():
-            _move(row, alias, store)
-    return set(waiting)
-
-
-def _move(row: Any, alias: str, store: JobStore) -> None:
-    aliases = json.loads(row.databases)
-    others = [each for each in aliases if each != alias]
-    if all(_rows_in(each).filter(id=row.id).exists() for each in others):
-        try:
-            draft = Draft.from_text(store.topic, row.body)
-        except ValueError as error:
-            if row.id not in _unreadable:
-                _unreadable.add(row.id)
-                log.error("outbox_unreadable", job=row.id, database=alias, error=str(error))
-            return
-        store.add(draft, may_be_there=True)
-        _remove(row.id, aliases)
-    elif time.time() - made_at(row.id) > ROLLED_BACK_AFTER_SECONDS:
-        _remove(row.id, [alias])
-
-
-def find(id: str, store: JobStore) -> NewJob | None:
-    """A job that the store's own connections cannot see yet, but this thread's can."""
-    for connection in _open_connections():
-        if is_the_store(connection, store.url):
-            with connection.cursor() as cursor:
-                cursor.execute(_UNCOMMITTED_JOB, [id])
-                for pool, handler, args, priority in cursor.fetchall():
-                    return NewJob(None, id, pool, handler, args, priority=priority)
-    for alias in aliases_with_outbox(store.url):
-        if _has_table(alias):
-            for row in _rows_in(alias).filter(id=id):
-                return Draft.from_text(store.topic, row.body).jobs[0]
-    return None
-
-
-# What a node of a Django project sees to each second, on a thread with its own connections.
-
-ROUND_SECONDS = 1.0
-
-chores: list[Callable[[], object]] = []
-"""What it does besides emptying the outboxes."""
-
-
 class Courier:
+    """A node's thread, with connections of its own, that moves what is left in the outboxes."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._is_closed = threading.Event()
@@ -286,15 +244,21 @@ class Courier:
         connections.close_all()
 
     def _make_round(self) -> None:
-        for alias in aliases_with_outbox(self._engine.stored().jobs.url):
+        for alias in _aliases_with_outbox(self._engine.stored().jobs.url):
             self._try(alias, functools.partial(self._move_jobs, alias))
         for chore in chores:
             self._try(chore, chore)
 
     def _move_jobs(self, alias: str) -> None:
-        store, namespace = self._engine.stored().jobs, self._engine.settings.namespace
-        overdue = self._overdue.get(alias, set())
-        self._overdue[alias] = move_jobs(alias, namespace, store, overdue)
+        """A new row is left for a round to the process that wrote it, to learn who has its keys."""
+        if not _has_table(alias) or _is_read_only(alias):
+            return
+        rows = _rows_in(alias).filter(namespace=self._engine.settings.namespace).order_by("id")
+        waiting = set(rows.values_list("id", flat=True)[:_MOST_IN_A_ROUND])
+        for id in sorted(waiting & self._overdue.get(alias, set())):
+            for row in rows.filter(id=id):
+                _move(row, alias, self._engine.stored().jobs)
+        self._overdue[alias] = waiting
 
     def _try(self, subject: object, work: Callable[[], object]) -> None:
         """It logs only the first failure of an outage."""
@@ -312,3 +276,20 @@ class CourierNode(Actor):
     """Its place in the tree."""
 
     registered = False
+
+
+def _move(row: Any, alias: str, store: JobStore) -> None:
+    aliases = json.loads(row.databases)
+    others = [each for each in aliases if each != alias]
+    if all(_rows_in(each).filter(id=row.id).exists() for each in others):
+        try:
+            draft = Draft.from_text(store.topic, row.body)
+        except ValueError as error:
+            if row.id not in _unreadable:
+                _unreadable.add(row.id)
+                log.error("outbox_unreadable", job=row.id, database=alias, error=str(error))
+            return
+        store.add(draft, may_be_there=True)
+        _remove(row.id, aliases)
+    elif time.time() - made_at(row.id) > ROLLED_BACK_AFTER_SECONDS:
+        _remove(row.id, [alias])

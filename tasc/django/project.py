@@ -12,9 +12,13 @@ from django.core.exceptions import ImproperlyConfigured
 from supervisors import Clock
 from tasc.config.declarations import Config
 from tasc.console.control import keep_to_project
-from tasc.django import databases, outbox
-from tasc.django.databases import is_under_test, runtime_arguments, scheduler_defaults
-from tasc.django.outbox import Courier
+from tasc.django.databases import (
+    is_under_test,
+    lending_to_calls,
+    runtime_arguments,
+    scheduler_defaults,
+)
+from tasc.django.outbox import Courier, DjangoTransactions
 from tasc.errors import InvalidSetting
 from tasc.launcher import Launcher
 from tasc.options import RuntimeSettings, read_url
@@ -39,7 +43,7 @@ class ProjectRuntime(Runtime):
         super()._declare(config, clock)
         store, namespace = config.runtime.store, config.runtime.namespace
         keep_to_project(f"{store or django.conf.settings.SETTINGS_MODULE} {namespace}")
-        transactions = outbox.DjangoTransactions(namespace)
+        transactions = DjangoTransactions(namespace)
         services = [Courier] if store else []
         self._own = dataclasses.replace(self._own, transactions=transactions, new_services=services)
 
@@ -48,7 +52,7 @@ class ProjectRuntime(Runtime):
 
     @contextlib.contextmanager
     def _standing_in(self, settings: RuntimeSettings, clock: Clock) -> Iterator[None]:
-        with databases.lending_to_calls(), super()._standing_in(settings, clock):
+        with lending_to_calls(), super()._standing_in(settings, clock):
             yield
 
 

@@ -25,8 +25,8 @@ from supervisors.lowlevel import summary
 from tasc import names
 from tasc.client import stored_of
 from tasc.context import current
-from tasc.django import databases, outbox
-from tasc.django.databases import is_under_test
+from tasc.django import outbox
+from tasc.django.databases import is_under_test, with_fresh_connections
 from tasc.django.project import rt
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import JobRow, made_at, read_args, read_error, read_job_id, read_result
@@ -157,7 +157,8 @@ class _Handler(functools.partial[Any]):
     @property
     def __signature__(self) -> inspect.Signature | None:
         """The task's own, so that a node keeps a job whose arguments do not fit it."""
-        task = _task_at(self.args[0])
+        [path] = self.args
+        task = _task_at(path)
         function = functools.partial(task.func, *[None] * task.takes_context)
         return sure_signature_of(function)
 
@@ -198,7 +199,7 @@ def _begin(path: str, args: Any, kwargs: Any) -> tuple[Callable[..., Any], Any]:
 
 def _send_task_finished(id: str, error: BaseException | None) -> None:
     """Only once the store has the end, since a retry or a timeout may overrule an attempt."""
-    with databases.with_fresh_connections(None):
+    with with_fresh_connections(None):
         result = _read_result(id, None)
         send = functools.partial(
             signals.task_finished.send_robust, _sender_of(result), task_result=result
@@ -227,7 +228,7 @@ def _read_result(result_id: str, backend: str | None) -> Any:
         on_its_way = outbox.find(id, store)
         if on_its_way is not None:
             task = _routed(on_its_way, id, backend)
-            args, kwargs = _arguments(store, on_its_way.pool, on_its_way.args)
+            args, kwargs = read_args(store.terms(on_its_way.pool).codec, on_its_way.args)
             return _result(task, id, TaskResultStatus.READY, args, kwargs)
         row = store.find(id)  # It may have left the outbox just now.
     if row is None:
@@ -246,10 +247,6 @@ def _routed(job: Any, id: str, backend: str | None) -> Any:
     return task.using(run_after=run_after, **route)
 
 
-def _arguments(store: JobStore, pool: str, stored: str | None) -> tuple[Any, Any]:
-    return read_args(store.terms(pool).codec, stored)
-
-
 def _moment(time: float) -> datetime:
     """With a zone or without, as `timezone.now()` is."""
     moment = datetime.fromtimestamp(time, UTC)
@@ -266,15 +263,17 @@ def _result(task: Any, id: str, status: Any, args: Any, kwargs: Any, **facts: An
 
 
 def _result_of_row(task: Any, row: JobRow, store: JobStore) -> Any:
-    steps, arguments = row.steps(), _arguments(store, row.pool, row.args)
-    starts = [at for status, at in zip(steps[::2], steps[1::2], strict=True) if status is DOING]
+    arguments = read_args(store.terms(row.pool).codec, row.args)
+    steps = row.steps()
+    statuses, times = steps[::2], steps[1::2]
+    starts = [at for status, at in zip(statuses, times, strict=True) if status is DOING]
     facts: dict[str, Any] = {"worker_ids": ["tasc"] * row.attempts}
     if starts:
         facts |= {"started_at": _moment(starts[0]), "last_attempted_at": _moment(starts[-1])}
     if row.ended_as is None:
         status = TaskResultStatus.RUNNING if row.status is DOING else TaskResultStatus.READY
         return _result(task, row.id, status, *arguments, **facts)
-    facts["finished_at"] = _moment(steps[-1])
+    facts["finished_at"] = _moment(times[-1])
     value, error = _outcome_of(row, store)
     if error is not None:
         facts["errors"] = [_task_error(error)]
@@ -296,8 +295,9 @@ def _outcome_of(row: JobRow, store: JobStore) -> tuple[Any, BaseException | None
 
 
 def _task_error(error: BaseException) -> TaskError:
-    remote, path = RemoteError.of(error), f"{type(error).__module__}.{type(error).__qualname__}"
+    path = f"{type(error).__module__}.{type(error).__qualname__}"
     if isinstance(error, RemoteError):  # Only its traceback has the module of its class.
         found = re.findall(rf"(?m)^([\w.]+\.)?{re.escape(error.type_name)}(?::|$)", error.traceback)
-        path = f"{(found and found[-1]) or 'builtins.'}{error.type_name}"
-    return TaskError(exception_class_path=path, traceback=remote.traceback)
+        module = found[-1] if found else ""
+        path = f"{module or 'builtins.'}{error.type_name}"
+    return TaskError(exception_class_path=path, traceback=RemoteError.of(error).traceback)

@@ -24,12 +24,13 @@ class Command(BaseCommand):
         djangos = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         djangos.add_argument("--settings")  # Django has read these two already.
         djangos.add_argument("--pythonpath")
-        words = djangos.parse_known_args(options["words"])[1]
+        _, words = djangos.parse_known_args(options["words"])
         defaults = {name: {"config": _RUNTIME} for name in ("run", "check")}
         defaults["next"] = {"timezone": settings.TIME_ZONE or "UTC"}
         if not any(word.startswith("--control") for word in words):
             defaults |= {name: {"store": _RUNTIME} for name in ("jobs", "runs", "web")}
         is_on_a_store = any(word.startswith("--store") for word in words)
-        if isinstance(control := launcher_of(rt).settings.control, Path) and not is_on_a_store:
+        control = launcher_of(rt).settings.control
+        if isinstance(control, Path) and not is_on_a_store:
             defaults |= {name: {"control": str(control)} for name in ("repl", "tree", "health")}
         main(words, "manage.py tasc", defaults)
