@@ -1,8 +1,10 @@
 """What a runtime built on `supervisors` needs, and an application does not.
 
 This module is the seam between `supervisors` and `tasc`, which are released together. It is not
-covered by the promise of compatibility.
+covered by the promise of compatibility. All that it imports from `supervisors` it also exports.
 """
+
+# ruff: noqa: F401
 
 from collections.abc import Hashable, Sized
 from typing import Any
@@ -67,58 +69,6 @@ from supervisors.supervision.refs import (
     snapshot,
 )
 from supervisors.supervision.supervisor import ChildExit
-
-__all__ = [
-    "NOT_UNDER_GEVENT",
-    "Action",
-    "Awaiter",
-    "ChildExit",
-    "Described",
-    "EventLoop",
-    "Lifetime",
-    "Log",
-    "Reason",
-    "Taker",
-    "Throttle",
-    "Timer",
-    "Timers",
-    "Waiters",
-    "Wakeup",
-    "after_fork",
-    "backlog_of",
-    "block",
-    "cancel_soon",
-    "cell_of",
-    "child_of",
-    "children_of",
-    "creation_lock",
-    "excuse_next_crash",
-    "fork_safe_lock",
-    "format_traceback",
-    "formattable",
-    "guarded",
-    "is_clean",
-    "is_coroutine",
-    "is_patched_by_gevent",
-    "last_crash_of",
-    "lasting",
-    "lifetime_of",
-    "log_queue",
-    "one_line",
-    "printable",
-    "release_frames",
-    "render_for_logging",
-    "run_or_repair",
-    "run_shielded",
-    "safe_repr",
-    "shielded_packages",
-    "signature_of",
-    "snapshot_of",
-    "summary",
-    "suspend",
-    "tell_past_limit",
-    "wake_all",
-]
 
 
 def excuse_next_crash(actor: Actor) -> None:

@@ -438,7 +438,7 @@ class Engine:
             self._deadline.limit_to(self.settings.stop_timeout if timeout is None else timeout)
             was_stopping, self.is_stopping = self.is_stopping, True
         for scheduler in list(self.schedulers.values()):
-            scheduler.executor.start_draining()  # Here, so that no run starts after this returns.
+            scheduler.executor.draining = True  # Here, so that no run starts after this returns.
         for pool in list(self.pools.values()):
             if pool.spec.settings.durable:  # At once, since its jobs can wait for another node.
                 pool.begin_stop()

@@ -91,9 +91,6 @@ class Executor:
         for call in list(self.running):
             self.cancel(call)
 
-    def start_draining(self) -> None:
-        self.draining = True
-
     def extend_timeout(self, call: Call, seconds: float) -> None:
         """Start a running call's timeout again."""
         call.deadline = deadline = self._now() + seconds

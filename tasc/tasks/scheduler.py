@@ -172,7 +172,7 @@ class Scheduler:
         """Refuse new tasks and runs, and close the instances that are idle."""
         self.warn_if_never_used()
         self.is_closed = True
-        self.executor.start_draining()
+        self.executor.draining = True
         self.timers.unwatch_steps_back(self._on_clock_step)
         for task in list(self.table.live.values()):
             if (actor := task.actor) is not None and actor.has_instance_to_close:

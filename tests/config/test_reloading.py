@@ -163,7 +163,7 @@ def test_a_task_that_has_finished_is_not_run_again_by_an_edit_of_its_scheduler(s
 
 
 def test_a_trigger_that_waits_outlasts_the_change_of_its_scheduler(site):
-    site.rt._engine.scheduler("count").executor.start_draining()
+    site.rt._engine.scheduler("count").executor.draining = True
     site.rt.trigger("count", "a")
     assert site.hears("0s") == []
     site.edit('timeout = "1m"', 'timeout = "2m"')
