@@ -82,7 +82,7 @@ LATE_NODE = """
 import sys
 from tasc import store
 try:
-    from tasc.options import read_url
+    from tasc.settings.store_url import read_url
 except ImportError:
     from tasc.store_url import read_url
 db = store.connect(read_url(sys.argv[1]), '"tasc"', 20)
