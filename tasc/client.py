@@ -18,7 +18,7 @@ from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
-    from tasc.engine.stored import Stored
+    from tasc.engine.engine import Stored
 
 SchedulerName = str | Callable[..., Any]
 """A scheduler's name, or the class or function that it is named after."""
@@ -49,7 +49,7 @@ class Client:
         return stored
 
     def _open(self, store: StandIn) -> tuple[StandIn, Stored]:
-        from tasc.engine.stored import Stored  # Here, so that `import tasc` stays quick.
+        from tasc.engine.engine import Stored  # Here, so that `import tasc` stays quick.
 
         return store, Stored(store.url, self._namespace, self._types, store.clock)
 

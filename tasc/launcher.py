@@ -14,7 +14,7 @@ from supervisors.lowlevel import block, guarded, run_or_repair, run_shielded
 from tasc import names, options
 from tasc.config.declarations import Config, Declarations, DeclaredPool, DeclaredScheduler
 from tasc.engine import applying
-from tasc.engine.engine import Engine, Service
+from tasc.engine.engine import Engine, Service, Stored
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import ExecutionEnv, default_node_name, set_up
 from tasc.jobs.settings import NO_TRANSACTIONS, Transactions
@@ -30,8 +30,6 @@ from tasc.tasks.behaviour import check_loadable, keys_of
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-    from tasc.engine.stored import Stored
 
 
 _store_of_test: StoreUrl | None = None
@@ -118,8 +116,6 @@ class Launcher:
         url, clock = self._store_in_use()
         with self._making:
             if url not in self._stores:
-                from tasc.engine.stored import Stored
-
                 namespace, whole = self.settings.namespace, self.declarations.whole()
                 self._forget_stand_ins()
                 self._stores[url] = Stored(url, namespace, (), clock, self.transactions)

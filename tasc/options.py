@@ -1,6 +1,9 @@
-"""Reading and checking settings, whether they come from code or from TOML."""
+"""Reading and checking settings, whether they come from code or from TOML.
 
-from __future__ import annotations
+A schema is a dataclass whose fields are made by `option`. A reader turns the user's value into
+the stored one, or raises `ValueError` with the remedy. After the plain readers come those of
+durations, rates and stores, and last the schema of a `Runtime`.
+"""
 
 import contextlib
 import dataclasses
@@ -15,11 +18,177 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import quote, unquote
 
 from supervisors import Backoff, Clock
 from tasc.errors import InvalidSetting, suggest
+
+T = TypeVar("T")
+Reader = Callable[[Any], Any]
+
+
+def option(reader: Reader, default: Any = None) -> Any:
+    """A field that `reader` fills. Where the default is `None`, so may the value be."""
+    return field(default=default, metadata={"reader": reader})
+
+
+def read(schema: type[T], values: Mapping[str, object]) -> T:
+    """Check `values` against a schema. Raises `InvalidSetting` for the first that is wrong."""
+    fields = _fields_of(schema)  # type: ignore[arg-type]
+    if not values.keys() <= fields.keys():
+        check_names(values, fields)
+    checked = {}
+    for name, value in values.items():
+        setting = fields[name]
+        if value is not None or setting.default is not None:
+            checked[name] = read_one(name, value, setting.metadata["reader"])
+    return schema(**checked)
+
+
+def check_names(values: Mapping[str, object], known: Collection[str]) -> None:
+    for name, value in values.items():
+        if name not in known:
+            remedy = suggest(name, known, "settings")
+            raise InvalidSetting(name, value, f"there is no such setting; {remedy}")
+
+
+def read_one(name: str, value: object, reader: Callable[[Any], T]) -> T:
+    try:
+        return reader(value)
+    except InvalidSetting:
+        raise
+    except ValueError as error:
+        raise InvalidSetting(name, value, str(error)) from None
+
+
+@functools.cache
+def _fields_of(schema: type[Any]) -> dict[str, dataclasses.Field[Any]]:
+    return {each.name: each for each in dataclasses.fields(schema)}
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not isinstance(timeout, (int, float)):
+        raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None for no limit")
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        hint = ", without quotes" if isinstance(value, str) else ""
+        raise ValueError(f"use true or false{hint}")
+    return value
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or len(value) > 200:
+        raise ValueError("use text of 1 to 200 characters")
+    return value
+
+
+def iso_time(value: str) -> datetime:
+    try:
+        return datetime.fromisoformat(value.strip())
+    except ValueError:
+        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
+
+
+def moment(value: object) -> float:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise ValueError("pass a datetime with a time zone")
+    return value.timestamp()
+
+
+def function(value: object) -> object:
+    if not callable(value):
+        raise ValueError("pass a function, without calling it")
+    return value
+
+
+def hashable(value: object) -> object:
+    try:
+        hash(value)
+    except TypeError:
+        raise ValueError("it is not hashable; use text, a number or a tuple") from None
+    return value
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def address(value: object) -> Address:
+    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]{1,253})):([0-9]{1,5})", str(value).strip())
+    if parts is None or int(parts[3]) > 65535:
+        raise ValueError('write HOST:PORT, such as "127.0.0.1:9100", or "0.0.0.0:9100" for all')
+    return Address(parts[1] or parts[2], int(parts[3]))
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(missing_extra(extra, module))
+
+
+def missing_extra(extra: str, module: str | None) -> str:
+    return f'it needs {module}, of the extra {extra}; in the clone, run pip install ".[{extra}]"'
+
+
+def storable_types(value: object) -> tuple[type, ...]:
+    def is_storable(kind: object) -> bool:
+        if not isinstance(kind, type):
+            return False
+        has_fields = hasattr(kind, "_fields" if issubclass(kind, tuple) else "model_fields")
+        return has_fields or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
+
+    if not isinstance(value, list | tuple) or not all(map(is_storable, value)):
+        raise ValueError("pass a list of dataclasses and enums, named tuples or pydantic models")
+    if len({(each.__module__, each.__qualname__) for each in value}) < len(set(value)):
+        raise ValueError("two of them have one name in one module; rename one")
+    return tuple(value)
+
+
+def plain_name(value: object) -> str:
+    """A name that a store keeps as it is."""
+    name = text(value)
+    if not name.isprintable():
+        raise ValueError("it holds a character that cannot be printed; take that out")
+    return name
+
+
+def count(least: int, most: int = 10**9) -> Reader:
+    def reader(value: object) -> int:
+        if type(value) is not int or not least <= value <= most:
+            hint = ", without quotes" if isinstance(value, str) else ""
+            raise ValueError(f"use a whole number from {least:,} to {most:,}{hint}")
+        return value
+
+    return reader
+
+
+def choice(*choices: str) -> Reader:
+    def reader(value: object) -> object:
+        if value not in choices:
+            raise ValueError(f"it is not a choice; {suggest(value, choices, 'choices')}")
+        return value
+
+    return reader
+
+
+def or_never(inner: Reader, never: object = math.inf) -> Reader:
+    def reader(value: object) -> object:
+        if isinstance(value, str) and value.strip().lower() == "never":
+            return never
+        try:
+            return inner(value)
+        except ValueError as error:
+            raise ValueError(f'{error}; "never" is allowed too') from None
+
+    return reader
+
 
 # Reading and writing lengths of time. Inside tasc they are seconds.
 
@@ -144,175 +313,6 @@ def _in_range(seconds: float) -> float:
     return seconds
 
 
-# One schema for settings, whether they come from code or from TOML.
-#
-# A schema is a dataclass whose fields are made by `option`. A reader turns the user's value into
-# the stored one, or raises `ValueError` with the remedy.
-
-T = TypeVar("T")
-Reader = Callable[[Any], Any]
-
-
-def option(reader: Reader, default: Any = None) -> Any:
-    """A field that `reader` fills. Where the default is `None`, so may the value be."""
-    return dataclasses.field(default=default, metadata={"reader": reader})
-
-
-def read(schema: type[T], values: Mapping[str, object]) -> T:
-    """Check `values` against a schema. Raises `InvalidSetting` for the first that is wrong."""
-    fields = _fields_of(schema)  # type: ignore[arg-type]
-    if not values.keys() <= fields.keys():
-        check_names(values, fields)
-    checked = {}
-    for name, value in values.items():
-        field = fields[name]
-        if value is not None or field.default is not None:
-            checked[name] = read_one(name, value, field.metadata["reader"])
-    return schema(**checked)
-
-
-def check_names(values: Mapping[str, object], known: Collection[str]) -> None:
-    for name, value in values.items():
-        if name not in known:
-            remedy = suggest(name, known, "settings")
-            raise InvalidSetting(name, value, f"there is no such setting; {remedy}")
-
-
-def read_one(name: str, value: object, reader: Callable[[Any], T]) -> T:
-    try:
-        return reader(value)
-    except InvalidSetting:
-        raise
-    except ValueError as error:
-        raise InvalidSetting(name, value, str(error)) from None
-
-
-@functools.cache
-def _fields_of(schema: type[Any]) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(schema)}
-
-
-def check_timeout(timeout: object) -> None:
-    if timeout is not None and not isinstance(timeout, (int, float)):
-        raise InvalidSetting("timeout", timeout, "pass a number of seconds, or None for no limit")
-
-
-def flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("use true or false" + ", without quotes" * isinstance(value, str))
-    return value
-
-
-def text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or len(value) > 200:
-        raise ValueError("use text of 1 to 200 characters")
-    return value
-
-
-def iso_time(value: str) -> datetime:
-    try:
-        return datetime.fromisoformat(value.strip())
-    except ValueError:
-        raise ValueError("write an ISO 8601 time, such as 2025-03-30T06:00+02:00") from None
-
-
-def moment(value: object) -> float:
-    if not isinstance(value, datetime) or value.utcoffset() is None:
-        raise ValueError("pass a datetime with a time zone")
-    return value.timestamp()
-
-
-def function(value: object) -> object:
-    if not callable(value):
-        raise ValueError("pass a function, without calling it")
-    return value
-
-
-def hashable(value: object) -> object:
-    try:
-        hash(value)
-    except TypeError:
-        raise ValueError("it is not hashable; use text, a number or a tuple") from None
-    return value
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def address(value: object) -> Address:
-    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]{1,253})):([0-9]{1,5})", str(value).strip())
-    if parts is None or int(parts[3]) > 65535:
-        raise ValueError('write HOST:PORT, such as "127.0.0.1:9100", or "0.0.0.0:9100" for all')
-    return Address(parts[1] or parts[2], int(parts[3]))
-
-
-def need_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise ValueError(missing_extra(extra, module))
-
-
-def missing_extra(extra: str, module: str | None) -> str:
-    return f'it needs {module}, of the extra {extra}; in the clone, run pip install ".[{extra}]"'
-
-
-def storable_types(value: object) -> tuple[type, ...]:
-    def is_storable(kind: object) -> bool:
-        if not isinstance(kind, type):
-            return False
-        has_fields = hasattr(kind, "_fields" if issubclass(kind, tuple) else "model_fields")
-        return has_fields or dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum)
-
-    if not isinstance(value, list | tuple) or not all(map(is_storable, value)):
-        raise ValueError("pass a list of dataclasses and enums, named tuples or pydantic models")
-    if len({(each.__module__, each.__qualname__) for each in value}) < len(set(value)):
-        raise ValueError("two of them have one name in one module; rename one")
-    return tuple(value)
-
-
-def plain_name(value: object) -> str:
-    """A name that a store keeps as it is."""
-    if not (name := text(value)).isprintable():
-        raise ValueError("it holds a character that cannot be printed; take that out")
-    return name
-
-
-def count(least: int, most: int = 10**9) -> Reader:
-    def reader(value: object) -> int:
-        if type(value) is not int or not least <= value <= most:
-            hint = ", without quotes" if isinstance(value, str) else ""
-            raise ValueError(f"use a whole number from {least:,} to {most:,}{hint}")
-        return value
-
-    return reader
-
-
-def choice(*choices: str) -> Reader:
-    def reader(value: object) -> object:
-        if value not in choices:
-            raise ValueError(f"it is not a choice; {suggest(value, choices, 'choices')}")
-        return value
-
-    return reader
-
-
-def or_never(inner: Reader, never: object = math.inf) -> Reader:
-    def reader(value: object) -> object:
-        if isinstance(value, str) and value.strip().lower() == "never":
-            return never
-        try:
-            return inner(value)
-        except ValueError as error:
-            raise ValueError(f'{error}; "never" is allowed too') from None
-
-    return reader
-
-
 def above_zero(inner: Reader = to_seconds) -> Reader:
     def reader(value: object) -> float:
         seconds: float = inner(value)
@@ -328,10 +328,9 @@ def backoff_between(first: float, longest: float | None, usual_longest: float = 
     if longest is None:  # However long the first wait is, it doubles three times.
         return Backoff(first, max(usual_longest, 8 * first))
     if longest < first:
-        problem = (
-            f"it is shorter than backoff, which is {format_duration(first)}; raise it or omit it"
-        )
-        raise InvalidSetting("max_backoff", format_duration(longest), problem)
+        problem = f"it is shorter than backoff, which is {format_duration(first)}"
+        remedy = "raise it or omit it"
+        raise InvalidSetting("max_backoff", format_duration(longest), f"{problem}; {remedy}")
     return Backoff(first, longest)
 
 
@@ -376,7 +375,9 @@ def read_rate(value: object) -> Rate:
 
 # Where a store is. Its password and other secrets are kept out of all that is shown.
 
-_FORMS = 'write "sqlite:///tasc.db", "sqlite:////absolute/tasc.db" or "postgresql://user@host/name"'
+_URL_FORMS = (
+    'write "sqlite:///tasc.db", "sqlite:////absolute/tasc.db" or "postgresql://user@host/name"'
+)
 # libpq decodes the names of options, so one with an escape in it may be any of these.
 _SECRET = r"(?:password|secret|_key|token|[?&][^=&]*%[^=&]*)\s*="
 _LEASE_ONLY = re.compile(r"\?liveness=lease$|&liveness=lease\b|(?<=\?)liveness=lease&")
@@ -395,11 +396,8 @@ _TRANSLATED = ("liveness", "pgbouncer", "schema", "sslaccept")
 _FOR_OTHER_CLIENTS = (
     *("connection_limit", "pool_timeout", "socket_timeout", "statement_cache_size"),  # Prisma
     *("max_connection_lifetime", "max_idle_connection_lifetime"),
-    *(
-        "command_timeout",
-        "max_cached_statement_lifetime",
-        "max_cacheable_statement_size",
-    ),  # asyncpg
+    *("command_timeout", "max_cached_statement_lifetime"),  # asyncpg
+    "max_cacheable_statement_size",
     *("prepared_statement_cache_size", "prepare_threshold", "async_fallback"),  # SQLAlchemy
     *("conn_max_age", "conn_health_checks"),  # Django
     *("pool", "encoding", "reconnect", "prepared_statements"),  # Rails
@@ -424,17 +422,17 @@ class StoreUrl:
     def for_libpq(self) -> str:
         return self.secret if self.schema is None else self.secret.rpartition("schema=")[0][:-1]
 
-    def starting_at(self, folder: Path) -> StoreUrl:
+    def starting_at(self, folder: Path) -> Self:
         return self if self.file is None else dataclasses.replace(self, file=folder / self.file)
 
-    def pinned(self) -> StoreUrl:
+    def pinned(self) -> Self:
         """It names the same file after a change of directory."""
         return self if self.file is None else dataclasses.replace(self, file=self.file.absolute())
 
 
 def read_url(value: object) -> StoreUrl:
     if not isinstance(value, str):
-        raise InvalidSetting("store", value if isinstance(value, os.PathLike) else ..., _FORMS)
+        raise InvalidSetting("store", value if isinstance(value, os.PathLike) else ..., _URL_FORMS)
     shown = _without_password(value)
     url, lease_only = _LEASE_ONLY.subn("", value.strip())
     scheme, _, rest = url.partition("://")
@@ -444,7 +442,7 @@ def read_url(value: object) -> StoreUrl:
         if scheme == "sqlite":
             return StoreUrl(shown, _read_file(rest), bool(lease_only), "")
         if not _POSTGRES_SCHEME.fullmatch(scheme):
-            raise ValueError(f"it names no store; {_FORMS}")
+            raise ValueError(f"it names no store; {_URL_FORMS}")
         return _read_postgres(shown, rest, bool(lease_only))
     except ValueError as error:
         raise InvalidSetting("store", shown, str(error)) from None
@@ -459,7 +457,7 @@ def _without_password(url: str) -> str:
 
 def _read_file(rest: str) -> Path:
     if not rest.startswith("/") or rest in ("/", "/:memory:"):
-        raise ValueError(f"it names no file; {_FORMS}")
+        raise ValueError(f"it names no file; {_URL_FORMS}")
     if "?" in rest:
         raise ValueError("its only option is ?liveness=lease")
     return Path(rest[1:])
@@ -500,9 +498,8 @@ def _read_query(query: str) -> dict[str, str]:
         options["sslmode"] = "verify-full"
         is_of_the_server = "sslcert" in options and "sslkey" not in options  # As Prisma has it.
         options.setdefault("sslrootcert", options.pop("sslcert") if is_of_the_server else "system")
-    return options | _hosts_and_ports(
-        [unquote(value) for name, _, value in pairs if name == "host"]
-    )
+    hosts = [unquote(value) for name, _, value in pairs if name == "host"]
+    return options | _hosts_and_ports(hosts)
 
 
 def _hosts_and_ports(hosts: list[str]) -> dict[str, str]:
@@ -623,13 +620,13 @@ def replace_store(url: StoreUrl, stand_in: StandIn) -> None:
 
 @contextlib.contextmanager
 def replacing_store(url: StoreUrl, stand_in: StandIn) -> Iterator[None]:
-    place, before = _place_of(url), store_for(url)
-    was_replaced = place in _stand_ins
+    place = _place_of(url)
+    before = _stand_ins.get(place)
     _stand_ins[place] = stand_in
     try:
         yield
     finally:
-        if was_replaced:
+        if before is not None:
             _stand_ins[place] = before
         else:
             del _stand_ins[place]

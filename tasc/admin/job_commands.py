@@ -25,7 +25,7 @@ from tasc.durable.rows import (
     read_result,
     unstorable_because,
 )
-from tasc.engine.stored import Stored
+from tasc.engine.engine import Stored
 from tasc.errors import (
     BadResult,
     InvalidSetting,

@@ -23,8 +23,7 @@ from supervisors.lowlevel import format_traceback, last_crash_of, lifetime_of, s
 from tasc.admin import sources, words
 from tasc.admin.sources import LiveTarget, Source, find, find_live, now_of, path_of, store_of
 from tasc.admin.words import Reply, iso_time, spell, task_path
-from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
-from tasc.engine.stored import Stored
+from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample, Stored
 from tasc.errors import TascError, TaskEnded, TaskEvicted, shortened
 from tasc.execution.call import Call, fairly
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED

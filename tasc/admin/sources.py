@@ -20,8 +20,7 @@ from tasc.admin import words
 from tasc.admin.words import ROOT, Reply, read_id, spell, spell_scheduler, split_path, unquoted
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import JobRow, read_job_id
-from tasc.engine.engine import Engine
-from tasc.engine.stored import Stored
+from tasc.engine.engine import Engine, Stored
 from tasc.engine.tree import BRANCHES, evicted_node
 from tasc.errors import TascError, UnknownJob, suggest
 from tasc.jobs.job import Job, JobSummary

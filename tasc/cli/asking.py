@@ -19,8 +19,7 @@ from tasc.cli.serving import log_to_stderr, open_runtime, open_working_store
 from tasc.config.declarations import Config, DeclaredScheduler
 from tasc.console.control import Transport, over_socket
 from tasc.console.render import Screen
-from tasc.engine.engine import NO_STORE_IN_WORDS
-from tasc.engine.stored import Stored
+from tasc.engine.engine import NO_STORE_IN_WORDS, Stored
 from tasc.jobs.lifecycle import JobStatus
 from tasc.options import format_duration
 from tasc.runtime import launcher_of

@@ -29,7 +29,7 @@ from tasc.config.file import import_reference
 from tasc.console.control import listen_at, new_default_path
 from tasc.console.render import Screen
 from tasc.engine.applying import Signals, tuned_collector
-from tasc.engine.stored import Stored
+from tasc.engine.engine import Stored
 from tasc.errors import ConfigError, InvalidSetting, TascError
 from tasc.execution import process
 from tasc.launcher import Launcher

@@ -1,4 +1,7 @@
-"""All that is declared for one runtime: by its file, its arguments and its decorators."""
+"""All that is declared for one runtime: by its file, its arguments and its decorators.
+
+Of each checked part, `written` is what a file said of it, to compare at a reload.
+"""
 
 import dataclasses
 import functools
@@ -15,10 +18,10 @@ from tasc.options import RuntimeSettings
 from tasc.subscriptions import ALL
 from tasc.tasks.behaviour import SchedulerSpec, keys_of
 
-# The checked parts of a runtime. `written` is what a file said of one, to compare at a reload.
-
 Source = tuple[str, Hashable]
 """A scheduler's name, and a task id or `ALL`."""
+
+_TAKEN = 'another {} has this name; give one of the two another, as in name="other"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,37 +70,6 @@ class Config:
         return tuple(every) if subscriber.sources is None else subscriber.sources
 
 
-# What differs between two readings of a config file.
-
-
-def keys_that_need_a_restart(old: Config, new: Config) -> Iterator[str]:
-    for setting in dataclasses.fields(old.runtime):
-        if getattr(old.runtime, setting.name) != getattr(new.runtime, setting.name):
-            yield f"runtime.{setting.name}"
-    for name in old.pools.keys() & new.pools:
-        for key in differing(old.pools[name].written, new.pools[name].written):
-            if key != "size":
-                yield f"pools.{name}.{key}"
-
-
-def differing(old: Mapping[Any, Any] | None, new: Mapping[Any, Any] | None) -> list[Any]:
-    old, new = old or {}, new or {}
-    return [key for key in {**old, **new} if old.get(key, ...) != new.get(key, ...)]
-
-
-def tasks_to_schedule(old: DeclaredScheduler | None, new: DeclaredScheduler) -> list[Hashable]:
-    """Those that are new, or have other args or another schedule."""
-    if old is None:
-        return list(new.tasks)
-    changed = {*differing(old.tasks, new.tasks), *differing(old.schedules, new.schedules)}
-    return [id for id in new.tasks if id in changed]
-
-
-# All that is declared for one runtime: by its file, its arguments and its decorators.
-
-_TAKEN = 'another {} has this name; give one of the two another, as in name="other"'
-
-
 class Declarations:
     def __init__(self, base: Config) -> None:
         self.base = base
@@ -127,9 +99,6 @@ class Declarations:
             subscribers={**base.subscribers, **self._subscribers},
             pools={name: self._with_jobs(each) for name, each in pools.items()},
         )
-
-    def rebase(self, base: Config) -> None:
-        self.base = base
 
     def use_runtime_settings(self, settings: RuntimeSettings) -> None:
         """Before the start. A runtime that gains a store gets durable pools, as if born with it."""
@@ -204,8 +173,7 @@ class Declarations:
         return self.base.runtime.store is not None and written.get("durable") is not False
 
     def _with_jobs(self, pool: DeclaredPool) -> DeclaredPool:
-        name = pool.spec.name
-        spec = pool.spec
+        name, spec = pool.spec.name, pool.spec
         if not spec.settings.durable:
             if name not in self._pools or not self.would_be_durable(name):
                 return pool
@@ -218,7 +186,34 @@ def declare_pool(name: str, values: object, has_store: bool) -> DeclaredPool:
     """One of the argument `pools`. It is durable if there is a store, unless it says otherwise."""
     if not isinstance(values, Mapping):
         raise InvalidSetting("pools", {name: values}, 'give each a dict, as in {"size": 5}')
-    if (is_durable := values.get("durable", has_store)) is True and not has_store:
+    is_durable = values.get("durable", has_store) is True
+    if is_durable and not has_store:
         raise InvalidSetting("durable", True, 'it needs a store, as in Runtime("sqlite:///t.db")')
-    defaults = {"durable": True, "handlers": []} if is_durable is True else {}
+    defaults = {"durable": True, "handlers": []} if is_durable else {}
     return DeclaredPool(pool_spec(name, {**defaults, **values}), values)
+
+
+# What differs between two readings of a config file.
+
+
+def keys_that_need_a_restart(old: Config, new: Config) -> Iterator[str]:
+    for setting in dataclasses.fields(old.runtime):
+        if getattr(old.runtime, setting.name) != getattr(new.runtime, setting.name):
+            yield f"runtime.{setting.name}"
+    for name in old.pools.keys() & new.pools:
+        for key in differing(old.pools[name].written, new.pools[name].written):
+            if key != "size":
+                yield f"pools.{name}.{key}"
+
+
+def differing(old: Mapping[Any, Any] | None, new: Mapping[Any, Any] | None) -> list[Any]:
+    old, new = old or {}, new or {}
+    return [key for key in {**old, **new} if old.get(key, ...) != new.get(key, ...)]
+
+
+def tasks_to_schedule(old: DeclaredScheduler | None, new: DeclaredScheduler) -> list[Hashable]:
+    """Those that are new, or have other args or another schedule."""
+    if old is None:
+        return list(new.tasks)
+    changed = {*differing(old.tasks, new.tasks), *differing(old.schedules, new.schedules)}
+    return [id for id in new.tasks if id in changed]

@@ -1,4 +1,7 @@
-"""Making a running tree match what is declared, and what a process that only runs it needs."""
+"""Making a running tree match what is declared, at the start and at each reload.
+
+Last come the signals and the garbage collector of a process that exists to run a runtime.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,6 @@ from tasc.config.declarations import (
     Config,
     DeclaredScheduler,
     DeclaredSubscriber,
-    Source,
     differing,
     keys_that_need_a_restart,
     tasks_to_schedule,
@@ -29,13 +31,14 @@ from tasc.log import log
 from tasc.subscriptions import Receiver, key_of
 from tasc.tasks.scheduler import Handover, Scheduler
 
-# Making a running tree match what is declared, at the start and at each later change.
-#
-# The caller of `apply` holds `engine.applying`.
+THRESHOLDS = 50_000, 20, 100
+"""With Python's own, the collector walks all tasks again and again while many are made or due."""
+_PYTHONS_OWN = [(700, 10, 10)] if sys.version_info < (3, 13) else [(2000, 10, 10), (2000, 10, 0)]
+_UNCHANGED = "nothing was changed"
 
 
 def apply(engine: Engine, old: Config, new: Config) -> list[str]:
-    """Returns what it did, in words."""
+    """The caller holds `engine.applying`. Returns what it did, in words."""
     finished: dict[str, set[Hashable]] = {}
     done = [*_start_pools(engine, old, new), *_start_schedulers(engine, old, new, finished)]
     done += _start_subscribers(engine, old, new)
@@ -61,11 +64,13 @@ def add_scheduler(engine: Engine, config: Config, declared: DeclaredScheduler) -
 
 def subscribe(engine: Engine, config: Config) -> None:
     """Have each subscriber that is running hear all that it lists."""
-    running = children_of(engine.tree.branch("subscribers"))
+    running = children_of(engine.tree.branches["subscribers"])
     for name, subscriber in config.subscribers.items():
-        for source in config.sources_of(subscriber) if name in running else ():
-            if source[0] in engine.schedulers and _listener(engine, source, running[name]) is None:
-                engine.subscribe(*source, running[name], subscriber.delivery)
+        if (ref := running.get(name)) is None:
+            continue
+        for scheduler, task_id in config.sources_of(subscriber):
+            if scheduler in engine.schedulers and not _listener(engine, scheduler, task_id, ref):
+                engine.subscribe(scheduler, task_id, ref, subscriber.delivery)
 
 
 def _start_pools(engine: Engine, old: Config, new: Config) -> Iterator[str]:
@@ -112,7 +117,7 @@ def _start_schedulers(
 
 
 def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str]:
-    running = children_of(engine.tree.branch("subscribers"))
+    running = children_of(engine.tree.branches["subscribers"])
     for name, was in old.subscribers.items():
         is_kept = name in new.subscribers and new.subscribers[name].written == was.written
         if not is_kept and running.pop(name, None) is not None:
@@ -128,7 +133,7 @@ def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str
         elif (earlier.sources, earlier.delivery) != (subscriber.sources, subscriber.delivery):
             kept = sources if earlier.delivery == subscriber.delivery else ()
             for source in set(old.sources_of(earlier)).difference(kept):
-                if (listener := _listener(engine, source, running[name])) is not None:
+                if (listener := _listener(engine, *source, running[name])) is not None:
                     listener.close()
             yield f"changed what subscriber {name} hears"
 
@@ -140,9 +145,9 @@ def _start(engine: Engine, subscriber: DeclaredSubscriber) -> None:
         raise TascError(f"a subscriber of the config file: {error}") from error.__cause__
 
 
-def _listener(engine: Engine, source: Source, ref: object) -> Receiver | None:
-    scheduler = engine.schedulers.get(source[0])
-    return None if scheduler is None else scheduler.joins.listeners.get(source[1], key_of(ref))
+def _listener(engine: Engine, name: str, task_id: Hashable, ref: object) -> Receiver | None:
+    scheduler = engine.schedulers.get(name)
+    return None if scheduler is None else scheduler.joins.listeners.get(task_id, key_of(ref))
 
 
 def _start_tasks(
@@ -169,16 +174,15 @@ def _start_tasks(
                 scheduler.backend.give_up(task)
     if has_just_started:  # Last, so that no stored task runs unheard or with old args.
         scheduler.backend.resume_stored()
-    return [
-        f"{verb} {scheduler.name}/{ids[0]}" + (f" and {len(ids) - 1:,} more" if ids[1:] else "")
-        for verb, ids in (("scheduled", changed), ("removed", removed))
-        if ids and old is not None
-    ]
+    done = []
+    for verb, ids in (("scheduled", changed), ("removed", removed)):
+        if ids and old is not None:
+            more = f" and {len(ids) - 1:,} more" if len(ids) > 1 else ""
+            done.append(f"{verb} {scheduler.name}/{ids[0]}{more}")
+    return done
 
 
 # Reading the config file again, for SIGHUP and for the REPL.
-
-_UNCHANGED = "nothing was changed"
 
 
 def begin_reload(engine: Engine) -> Future[list[str]]:
@@ -209,7 +213,8 @@ def _reload(engine: Engine) -> list[str]:
     if old.path is None:
         raise TascError("the runtime has no config file; a change of its code needs a restart")
     try:
-        new = declarations.whole(base := load(old.path, old.store_override, is_reload=True))
+        base = load(old.path, old.store_override, is_reload=True)
+        new = declarations.whole(base)
     except (ConfigError, InvalidSetting) as error:
         raise ConfigError(f"{error}; {_UNCHANGED}") from error.__cause__
     if keys := [*keys_that_need_a_restart(old, new), *_in_use_by_code(engine, old, new)]:
@@ -224,7 +229,7 @@ def _reload(engine: Engine) -> list[str]:
         apply(engine, halfway, old)
         raise ConfigError(f"{error}; the earlier config is in force") from error.__cause__
     done += apply(engine, halfway, new)
-    declarations.rebase(base)
+    declarations.base = base
     return done
 
 
@@ -243,7 +248,7 @@ def _in_use_by_code(engine: Engine, old: Config, new: Config) -> Iterator[str]:
             yield f"schedulers.{name}.{keys[0]} (the program holds subscriptions to its tasks)"
 
 
-# The signals of a process that exists to run a runtime.
+# For a process that exists to run a runtime.
 
 
 class Signals:
@@ -306,13 +311,6 @@ def _has_lost_its_terminal() -> bool:
     except OSError:
         return True
     return False
-
-
-# The garbage collector of a process that exists to run a runtime.
-
-THRESHOLDS = 50_000, 20, 100
-"""With Python's own, it walks all tasks again and again while more are made or many are due."""
-_PYTHONS_OWN = [(700, 10, 10)] if sys.version_info < (3, 13) else [(2000, 10, 10), (2000, 10, 0)]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A runtime from its start to its stop: its tree, and the schedulers and pools in it."""
+"""A runtime from its start to its stop: its tree, its schedulers and pools, and its store."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import functools
 import threading
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pykka
 
-from supervisors import ActorSystem, Child
+from supervisors import Child, Clock
 from supervisors.lowlevel import (
     Lifetime,
     Waiters,
@@ -40,9 +40,9 @@ from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
 from tasc.jobs.lifecycle import ERROR, SUCCESS, UNDO_FAILED, WAITING
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import NO_STORE, PoolNode, PoolRun
-from tasc.jobs.settings import PoolSpec
+from tasc.jobs.settings import NO_TRANSACTIONS, PoolSpec, Transactions
 from tasc.log import log
-from tasc.options import RuntimeSettings
+from tasc.options import RuntimeSettings, StoreUrl
 from tasc.schedules import SCHEDULE_KEYS, read_own
 from tasc.subscriptions import ALL, ActorSubscription, Delivery, MailboxSubscription, Receiver
 from tasc.tasks.backend import MemoryBackend
@@ -54,91 +54,8 @@ from tasc.tasks.views import measure
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
-    from tasc.engine.stored import Stored
-
-# What a node has done in each 10 seconds of the last hour. With a store, it is kept there.
 
 SLOT_SECONDS, SLOTS = 10, 360
-
-
-class Sample(NamedTuple):
-    slot: int
-    """The wall time at its end, in steps of `SLOT_SECONDS`."""
-    runs: int
-    """Runs and jobs that returned."""
-    failures: int
-    timed: int
-    lateness: float
-    """In seconds, the sum over the `timed` runs."""
-    waiting: int
-    """Runs and jobs in memory that were due, and had not started."""
-    stored_waiting: int
-
-
-class Sampler:
-    def __init__(
-        self,
-        system: ActorSystem,
-        schedulers: Mapping[str, Scheduler],
-        pools: Mapping[str, PoolRun],
-        stored: Callable[[], Stored] | None,
-    ) -> None:
-        self._system, self._schedulers, self._pools = system, schedulers, pools
-        self._stored, self._is_closed = stored, False
-        self._totals: dict[object, tuple[float, ...]] = {}
-        """Of each scheduler and pool, at the last sample."""
-        self.samples: deque[Sample] = deque(maxlen=SLOTS)
-
-    def start(self) -> None:
-        timers, now = self._system.timers, self._system.clock.time()
-        if not timers.driven:  # A manual clock may pass years in one step.
-            delay = (round(now / SLOT_SECONDS) + 1) * SLOT_SECONDS - now
-            timers.after(delay, self._system.workers.submit, self._take_and_go_on)
-
-    def close(self) -> None:
-        self._is_closed = True
-
-    def take(self) -> None:
-        totals: dict[object, tuple[float, ...]] = {}
-        waiting, pools = 0, list(self._pools.values())
-        for scheduler in list(self._schedulers.values()):
-            metrics = measure(scheduler)
-            late, waiting = metrics.lateness, waiting + metrics.message_queue_len
-            totals[scheduler] = metrics.runs, metrics.crashes, late.count, late.total
-        for pool in pools:
-            count = pool.state()[1].get
-            waiting += count(WAITING, 0)
-            totals[pool] = count(SUCCESS, 0), count(ERROR, 0) + count(UNDO_FAILED, 0), 0, 0
-        runs, failures, timed, lateness = (
-            now - then
-            for now, then in zip(_sums(totals, totals), _sums(self._totals, totals), strict=True)
-        )
-        self._totals, slot = totals, round(self._system.clock.time() / SLOT_SECONDS)
-        sample = Sample(slot, int(runs), int(failures), int(timed), lateness, waiting, 0)
-        if self._stored is None:
-            self.samples.append(sample)
-            return
-        stored = self._stored()
-        with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
-            if any(pool.spec.settings.durable for pool in pools):
-                sample = sample._replace(stored_waiting=stored.jobs.count_waiting())
-            stored.tasks.add_activity(sample)
-
-    def _take_and_go_on(self) -> None:
-        if not self._is_closed:
-            try:
-                self.take()
-            finally:
-                self.start()
-
-
-def _sums(totals: Mapping[object, tuple[float, ...]], parts: Iterable[object]) -> list[float]:
-    counted = [totals[part] for part in parts if part in totals]
-    return [sum(each[column] for each in counted) for column in range(4)]
-
-
-# A runtime from its start to its stop: its tree, and the schedulers and pools in it.
-
 KEPT_ENDED_POOLS = 10
 UNUSED_SECONDS = 10.0
 NO_STORE_IN_WORDS = "none, so all is lost when the process ends"
@@ -177,8 +94,7 @@ class Engine:
             from tasc.cluster import service
 
             self.cluster = service.Cluster(settings, env, stored().tasks)
-        store = None if self.cluster is None else stored
-        self.sampler = Sampler(env.system, self.schedulers, self.pools, store)
+        self.sampler = Sampler(self)
         self._tree: Tree | None = None
         self._services: Sequence[Service] = ()
         self._by_key: dict[Hashable, dict[str, Scheduler]] = {}
@@ -258,13 +174,12 @@ class Engine:
             raise UnknownScheduler(f"{key!r} has several schedulers; name one of {list(named)}")
         self.check_running()
         if not isinstance(key, str) and isinstance(name, str) and name in self.schedulers:
-            raise UnknownScheduler(
-                f"scheduler {name!r} runs another {name}; pass that, or the name"
-            )
-        remedy = suggest(name, self.schedulers, "schedulers") if self.schedulers else ""
-        raise UnknownScheduler(
-            f"there is no scheduler {safe_repr(name)}; {remedy or 'call start_scheduler first'}"
-        )
+            problem = f"scheduler {name!r} runs another {name}"
+            raise UnknownScheduler(f"{problem}; pass that, or the name")
+        remedy = "call start_scheduler first"
+        if self.schedulers:
+            remedy = suggest(name, self.schedulers, "schedulers")
+        raise UnknownScheduler(f"there is no scheduler {safe_repr(name)}; {remedy}")
 
     def open_scheduler(self, key: object) -> Scheduler:
         if self.is_stopping:
@@ -313,7 +228,8 @@ class Engine:
             has_closed.wait(deadline + MAX_OVERRUN_SECONDS - time.monotonic())
 
     def _remove_scheduler(self, scheduler: Scheduler, deadline: float) -> None:
-        removal = self._removals.setdefault(scheduler, own := Lifetime())
+        own = Lifetime()
+        removal = self._removals.setdefault(scheduler, own)
         if removal is not own:  # Done twice, it could hit a new scheduler of the same name.
             removal.wait(deadline - time.monotonic())
             return
@@ -345,7 +261,8 @@ class Engine:
         keywords: Mapping[str, object] | None = None,
     ) -> Receiver:
         """`keywords` are those of the delivery, and of the task's own schedule."""
-        scheduler, delivery, own = self.open_scheduler(key), keywords, None
+        scheduler = self.open_scheduler(key)
+        delivery, own = keywords, None
         if keywords and not keywords.keys() <= _DELIVERY_KEYS:
             options.check_names(keywords, [*_DELIVERY_KEYS, *SCHEDULE_KEYS])
             own = read_own({key: keywords[key] for key in SCHEDULE_KEYS if key in keywords})
@@ -388,12 +305,11 @@ class Engine:
             raise InvalidSetting("durable", True, NO_STORE)
         with self._naming:
             self.check_running()
-            if (earlier := self.pools.get(spec.name)) is not None:
-                if not earlier.has_ended:
-                    remedy = (
-                        "a pool of this name is running; pass another name, or shut it down first"
-                    )
-                    raise InvalidSetting("name", spec.name, remedy)
+            earlier = self.pools.get(spec.name)
+            if earlier is not None and not earlier.has_ended:
+                remedy = "a pool of this name is running; pass another name, or shut it down first"
+                raise InvalidSetting("name", spec.name, remedy)
+            if earlier is not None:
                 self._forget_pool(earlier)
             pool: PoolRun = self._new_pool(spec, lambda: self._on_pool_ended(pool))
             self.pools[spec.name] = pool
@@ -427,7 +343,8 @@ class Engine:
                     self._forget_pool(self._ended_pools.popleft())
 
     def _forget_pool(self, pool: PoolRun) -> None:
-        if self.pools.get(name := pool.spec.name) is pool:
+        name = pool.spec.name
+        if self.pools.get(name) is pool:
             del self.pools[name]
             self.tree.remove("pools", name)
 
@@ -468,16 +385,12 @@ class Engine:
         finally:
             self._wound_down.announce("normal")
             if tree is not None:
-                (root := lifetime_of(tree.root)).signal("shutdown")
-                if not self._deadline.wait(
-                    lambda at: root.wait(at - time.monotonic()), after_grace()
-                ):
-                    tree.kill_what_hangs()
+                tree.stop(self._deadline)
             self._finish()
 
     def _wind_down(self, tree: Tree) -> None:
         log.info("runtime_stopping", node=self.env.node)
-        self.sampler.close()
+        self.sampler.is_closed = True
         schedulers, pools = list(self.schedulers.values()), list(self.pools.values())
         store = None if self.cluster is None else self.cluster.connection
         wind_down(tree, schedulers, pools, store, self._remove_scheduler, self._deadline)
@@ -516,3 +429,99 @@ def new_receiver(
     if subscriber is None:
         return MailboxSubscription(scheduler.joins, task_id, delivery, detached)
     return ActorSubscription(scheduler.joins, task_id, delivery, subscriber)
+
+
+class Stored:
+    """A store's tasks and jobs, as a node, a client or a command sees them. It connects lazily."""
+
+    def __init__(
+        self,
+        url: StoreUrl,
+        namespace: str,
+        types: Iterable[type] = (),
+        clock: Clock | None = None,
+        transactions: Transactions = NO_TRANSACTIONS,
+    ) -> None:
+        # Here, so that a runtime with no store loads none of this.
+        from tasc.cluster.store import TaskStore
+        from tasc.durable.futures import Watcher
+        from tasc.durable.job_store import JobStore
+
+        self.tasks = TaskStore(url, namespace, types, clock)
+        self.jobs = JobStore(url, namespace, types, clock, transactions)
+        self.watcher = Watcher(self.jobs)
+
+    def close(self) -> None:
+        self.tasks.close()
+        self.watcher.close()
+
+
+class Sample(NamedTuple):
+    slot: int
+    """The wall time at its end, in steps of `SLOT_SECONDS`."""
+    runs: int
+    """Runs and jobs that returned."""
+    failures: int
+    timed: int
+    lateness: float
+    """In seconds, the sum over the `timed` runs."""
+    waiting: int
+    """Runs and jobs in memory that were due, and had not started."""
+    stored_waiting: int
+
+
+class Sampler:
+    """What a node has done in each 10 seconds of the last hour. With a store, it is kept there."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._system = engine, engine.env.system
+        self._totals: dict[object, dict[str, Any]] = {}
+        """Of each scheduler and pool, at the last sample."""
+        self.is_closed = False
+        self.samples: deque[Sample] = deque(maxlen=SLOTS)
+
+    def start(self) -> None:
+        timers, now = self._system.timers, self._system.clock.time()
+        if not timers.driven:  # A manual clock may pass years in one step.
+            delay = (round(now / SLOT_SECONDS) + 1) * SLOT_SECONDS - now
+            timers.after(delay, self._system.workers.submit, self._take_and_go_on)
+
+    def take(self) -> None:
+        sample = self._measure()
+        if self._engine.cluster is None:
+            self.samples.append(sample)
+            return
+        stored = self._engine.stored()
+        with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
+            if any(pool.spec.settings.durable for pool in list(self._engine.pools.values())):
+                sample = sample._replace(stored_waiting=stored.jobs.count_waiting())
+            stored.tasks.add_activity(sample)
+
+    def _measure(self) -> Sample:
+        totals: dict[object, dict[str, Any]] = {}
+        waiting = 0
+        for scheduler in list(self._engine.schedulers.values()):
+            metrics = measure(scheduler)
+            waiting += metrics.message_queue_len
+            totals[scheduler] = {"runs": metrics.runs, "failures": metrics.crashes}
+            totals[scheduler] |= {"timed": metrics.lateness.count, "late": metrics.lateness.total}
+        for pool in list(self._engine.pools.values()):
+            _, counts = pool.state()
+            waiting += counts.get(WAITING, 0)
+            failures = counts.get(ERROR, 0) + counts.get(UNDO_FAILED, 0)
+            totals[pool] = {"runs": counts.get(SUCCESS, 0), "failures": failures}
+        gained = Counter[str]()
+        for part, total in totals.items():
+            gained.update(total)
+            gained.subtract(self._totals.get(part, {}))
+        self._totals = totals
+        slot = round(self._system.clock.time() / SLOT_SECONDS)
+        runs, failures, timed = gained["runs"], gained["failures"], gained["timed"]
+        return Sample(slot, runs, failures, timed, gained["late"], waiting, 0)
+
+    def _take_and_go_on(self) -> None:
+        if not self.is_closed:
+            try:
+                self.take()
+            finally:
+                self.start()

@@ -1,4 +1,7 @@
-"""The supervisors at the top of a runtime's tree, and the order in which its parts stop."""
+"""The supervisors at the top of a runtime's tree, and the order in which its parts stop.
+
+Deadlines are on `time.monotonic()`.
+"""
 
 from __future__ import annotations
 
@@ -32,10 +35,89 @@ from tasc.tasks.scheduler import Scheduler, await_terminates
 if TYPE_CHECKING:
     from tasc.cluster.connection import StoreConnection
 
-# The supervisors at the top of a runtime's tree. Deadlines are on `time.monotonic()`.
-
 BRANCHES = ("schedulers", "subscribers", "pools")
 KEPT_EVICTIONS = 100
+GRACE_SECONDS = 0.5
+"""What each step of a stop gets once the deadline has passed, for cancelled calls to close."""
+MAX_OVERRUN_SECONDS = 5.0
+"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
+
+
+class Tree:
+    def __init__(
+        self,
+        first: Sequence[Child],
+        last: Sequence[Child],
+        wind_down: Callable[[], object],
+        system: ActorSystem,
+    ) -> None:
+        self.evicted_subscribers: dict[Hashable, Reason] = {}
+        self._workers = system.workers
+        records = {"subscribers": self.evicted_subscribers}
+        branches = [
+            Child(name, Branch, ({}, records.get(name, {})), evict_after="never")
+            for name in BRANCHES
+        ]
+        try:
+            self.root = Root.start([*first, *branches, *last], wind_down, system=system)
+        except StartFailed as error:
+            raise error.__cause__ or error from None
+        self.branches: dict[str, Any] = {name: self.root.child(name) for name in BRANCHES}
+
+    def add(self, branch: str, child: Child) -> pykka.Future[Any]:
+        return self._ask(branch, "start_child", child)
+
+    def remove(self, branch: str, id: str) -> pykka.Future[Any]:
+        return self._ask(branch, "terminate_child", id)
+
+    def remove_scheduler(self, name: str, deadline: float) -> None:
+        reply, branch = self.remove("schedulers", name), self.branches["schedulers"]
+        # A branch that is down has no child to stop, and may never be back to reply.
+        while time.monotonic() < deadline and lifetime_of(branch).reason is None:
+            with contextlib.suppress(pykka.Timeout):
+                with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
+                    reply.get(timeout=0.05)
+                return
+
+    def let_subscribers_catch_up(self, deadline: float) -> None:
+        # A supervisor's shutdown overtakes the backlog. This question waits behind it.
+        question = ProxyGetAttr(("actor_urn",))
+        refs = children_of(self.branches["subscribers"])
+        replies = {id: ref.ask(question, block=False) for id, ref in refs.items()}
+        for id, reply in replies.items():
+            try:
+                reply.get(timeout=deadline - time.monotonic())
+            except pykka.Timeout:
+                unread = refs[id].actor_inbox.qsize() - 1
+                log.warning("subscriber_behind_at_stop", child=id, unread=unread)
+            except pykka.ActorDeadError:
+                continue
+
+    def stop(self, deadline: Deadline) -> None:
+        root = lifetime_of(self.root)
+        root.signal("shutdown")
+        if not deadline.wait(lambda at: root.wait(at - time.monotonic()), after_grace()):
+            self._kill_what_hangs()
+
+    def _kill_what_hangs(self) -> None:
+        """Kill the subscribers, from the leaves up, until the stopping root is free to end."""
+        levels: list[list[Any]] = [[self.root], [self.branches["subscribers"]]]
+        while below := [child for ref in levels[-1] for child in children_of(ref).values()]:
+            levels.append(below)
+        for level in reversed(levels):
+            for ref in level:  # On a worker, since pykka calls log handlers as an actor ends.
+                self._workers.submit(functools.partial(_kill_if_alive, ref))
+            if lifetime_of(self.root).wait(0.1):
+                return
+
+    def _ask(self, branch: str, method: str, argument: object) -> pykka.Future[Any]:
+        ref: pykka.ActorRef[Any] = self.branches[branch]
+        return ref.ask(ProxyCall((method,), (argument,), {}), block=False)
+
+
+def _kill_if_alive(ref: pykka.ActorRef[Any]) -> None:
+    with contextlib.suppress(pykka.ActorDeadError):
+        kill(ref)
 
 
 class Root(Supervisor):
@@ -104,93 +186,13 @@ def evicted_node(id: Hashable, reason: Reason) -> Node:
     return Node(id=id, kind="worker", status="evicted", last_error=summary(reason))
 
 
-def _kill_if_alive(ref: pykka.ActorRef[Any]) -> None:
-    with contextlib.suppress(pykka.ActorDeadError):
-        kill(ref)
-
-
-class Tree:
-    def __init__(
-        self,
-        first: Sequence[Child],
-        last: Sequence[Child],
-        wind_down: Callable[[], object],
-        system: ActorSystem,
-    ) -> None:
-        self.evicted_subscribers: dict[Hashable, Reason] = {}
-        self._workers = system.workers
-        records = {"subscribers": self.evicted_subscribers}
-        branches = [
-            Child(name, Branch, ({}, records.get(name, {})), evict_after="never")
-            for name in BRANCHES
-        ]
-        try:
-            self.root = Root.start([*first, *branches, *last], wind_down, system=system)
-        except StartFailed as error:
-            raise error.__cause__ or error from None
-        self._branches = {name: self.root.child(name) for name in BRANCHES}
-
-    def branch(self, name: str) -> Any:
-        return self._branches[name]
-
-    def add(self, branch: str, child: Child) -> pykka.Future[Any]:
-        return self._ask(branch, "start_child", child)
-
-    def remove(self, branch: str, id: str) -> pykka.Future[Any]:
-        return self._ask(branch, "terminate_child", id)
-
-    def remove_scheduler(self, name: str, deadline: float) -> None:
-        reply, branch = self.remove("schedulers", name), self._branches["schedulers"]
-        # A branch that is down has no child to stop, and may never be back to reply.
-        while time.monotonic() < deadline and lifetime_of(branch).reason is None:
-            with contextlib.suppress(pykka.Timeout):
-                with contextlib.suppress(ChildNotFound, pykka.ActorDeadError):
-                    reply.get(timeout=0.05)
-                return
-
-    def let_subscribers_catch_up(self, deadline: float) -> None:
-        # A supervisor's shutdown overtakes the backlog. This question waits behind it.
-        question = ProxyGetAttr(("actor_urn",))
-        refs = children_of(self._branches["subscribers"])
-        replies = {id: ref.ask(question, block=False) for id, ref in refs.items()}
-        for id, reply in replies.items():
-            try:
-                reply.get(timeout=deadline - time.monotonic())
-            except pykka.Timeout:
-                unread = refs[id].actor_inbox.qsize() - 1
-                log.warning("subscriber_behind_at_stop", child=id, unread=unread)
-            except pykka.ActorDeadError:
-                continue
-
-    def kill_what_hangs(self) -> None:
-        """Kill the subscribers, from the leaves up, until the stopping root is free to end."""
-        levels: list[list[Any]] = [[self.root], [self._branches["subscribers"]]]
-        while below := [child for ref in levels[-1] for child in children_of(ref).values()]:
-            levels.append(below)
-        for level in reversed(levels):
-            for ref in level:  # On a worker, since pykka calls log handlers as an actor ends.
-                self._workers.submit(functools.partial(_kill_if_alive, ref))
-            if lifetime_of(self.root).wait(0.1):
-                return
-
-    def _ask(self, branch: str, method: str, argument: object) -> pykka.Future[Any]:
-        ref: pykka.ActorRef[Any] = self._branches[branch]
-        return ref.ask(ProxyCall((method,), (argument,), {}), block=False)
-
-
-# When a stop must be over, on `time.monotonic()`. A second stop may bring that forward.
-
-GRACE_SECONDS = 0.5
-"""What each step of a stop gets once the deadline has passed, for cancelled calls to close."""
-MAX_OVERRUN_SECONDS = 5.0
-"""Whatever happens, nobody waits for a stop for longer than this past its deadline."""
-
-
 def after_grace() -> float:
     return time.monotonic() + GRACE_SECONDS
 
 
 class Deadline:
+    """When a stop must be over. A second stop may bring that forward."""
+
     def __init__(self) -> None:
         self.at = math.inf
 
@@ -208,9 +210,6 @@ class Deadline:
         return True
 
 
-# The order in which a runtime's parts stop, before its tree does.
-
-
 def wind_down(
     tree: Tree,
     schedulers: list[Scheduler],
@@ -219,6 +218,7 @@ def wind_down(
     remove_scheduler: Callable[[Scheduler, float], object],
     deadline: Deadline,
 ) -> None:
+    """The order in which a runtime's parts stop, before its tree does."""
     for scheduler in schedulers:
         scheduler.start_no_more()
     for scheduler in schedulers:
@@ -237,24 +237,6 @@ def wind_down(
     await_terminates(schedulers, deadline.at, grace)
     tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
     _stop_pools(pools, deadline)  # Last, since runs and subscribers hand them work.
-
-
-def _finish_ready_jobs(pools: Sequence[MemoryPoolRun], deadline: Deadline) -> None:
-    """No other node can run them. The pools stay open, since a job may queue its follow-up."""
-    # The rest of the time is for the jobs that are then asked to end, and for undos.
-    share = 0.5 if any(pool.has_groups for pool in pools) else 0.75
-    began = time.monotonic()
-
-    def time_left() -> float:
-        return began + share * (deadline.at - began) - time.monotonic()
-
-    while time_left() > 0:
-        ended = [pool.count_ended() for pool in pools]
-        until = time.monotonic() + min(time_left(), 0.1)  # A second stop may shorten the time.
-        are_idle = all(pool.wait_for_ready_jobs(until) for pool in pools)
-        # A job of one pool may have made work for another, which had been seen idle.
-        if are_idle and ended == [pool.count_ended() for pool in pools]:
-            return
 
 
 def _stop_pools(pools: Sequence[PoolRun], deadline: Deadline) -> None:
@@ -276,3 +258,21 @@ def _stop_pools(pools: Sequence[PoolRun], deadline: Deadline) -> None:
         pool.executor.wait_for_cancelled(grace)
         pool.wait_until_idle(grace)  # For done-callbacks, and for a store to hear of it.
         pool.release()
+
+
+def _finish_ready_jobs(pools: Sequence[MemoryPoolRun], deadline: Deadline) -> None:
+    """No other node can run them. The pools stay open, since a job may queue its follow-up."""
+    # The rest of the time is for the jobs that are then asked to end, and for undos.
+    share = 0.5 if any(pool.has_groups for pool in pools) else 0.75
+    began = time.monotonic()
+
+    def time_left() -> float:
+        return began + share * (deadline.at - began) - time.monotonic()
+
+    while time_left() > 0:
+        ended = [pool.count_ended() for pool in pools]
+        until = time.monotonic() + min(time_left(), 0.1)  # A second stop may shorten the time.
+        are_idle = all(pool.wait_for_ready_jobs(until) for pool in pools)
+        # A job of one pool may have made work for another, which had been seen idle.
+        if are_idle and ended == [pool.count_ended() for pool in pools]:
+            return

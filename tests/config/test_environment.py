@@ -3,6 +3,7 @@ import urllib.request
 import pytest
 
 import tasc
+from tasc.runtime import launcher_of
 from tests.waiting import PATIENCE
 
 SCHEDULER = '[schedulers.s]\nfunction = "builtins:str"\ntimeout = "1m"\n'
@@ -34,6 +35,22 @@ def test_a_variable_is_read_as_what_its_setting_takes_and_args_stay_as_written(l
         assert rt.subscribe("s", replay=True).get(PATIENCE) == "{'env': 'EVERY'}"
         assert (rt.task("s", "a").interval, rt.task("s", "a").owner) == (90_000, "7")
         assert "size 7" in repr(rt.pool("p"))
+
+
+def test_the_control_socket_and_a_subscribers_delivery_may_come_from_variables(load):
+    text = f"""{SCHEDULER}
+        interval = "1h"
+        [runtime]
+        control = {{ env = "OFF" }}
+        [subscribers.log]
+        actor = "supervisors:Actor"
+        to = "s"
+        events = {{ env = "ON" }}
+        buffer = {{ env = "SIZE" }}
+    """
+    config = launcher_of(load(text, OFF="0", ON="true", SIZE="7")).declarations.base
+    assert config.runtime.control is False
+    assert config.subscribers["log"].delivery == {"events": True, "buffer": 7}
 
 
 @pytest.mark.parametrize(
