@@ -128,8 +128,9 @@ def outermost(function: Callable[..., Any]) -> Callable[..., Any]:
 def innermost(function: Any) -> Any:
     """The function that tasc's decorator was given, if this is what was put above it."""
     definition: _Definition | None = noted(function, "tasc_definition")
-    is_its_wrapper = definition is not None and definition.outermost() is function
-    return definition.function if definition is not None and is_its_wrapper else function
+    if definition is not None and definition.outermost() is function:
+        return definition.function
+    return function
 
 
 def _defining_frame(function: object) -> FrameType | None:

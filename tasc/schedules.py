@@ -1,4 +1,8 @@
-"""When a task is due: cron lines, zones, intervals, missed times, and a task's own schedule."""
+"""When a task is due. Nothing here starts a timer: the time comes in as an argument.
+
+It is built up in this order: cron lines, zones, the three kinds of `Schedule`, a task's own
+schedule, and the `Rule` that lays that over its scheduler's.
+"""
 
 import bisect
 import functools
@@ -18,9 +22,27 @@ from tasc import options
 from tasc.errors import InvalidSetting, suggest
 from tasc.options import Duration, format_duration, to_seconds
 
-# Cron lines as other schedulers write them: what can be read, and what to say of the rest.
+Misfire = Literal["once", "skip", "all"]
 
-FIELDS = (
+GRACE_SECONDS = 2.0  # A due time that is noticed later than this was missed.
+MAX_CAUGHT_UP = 1000
+MAX_INTERIM = 20
+"""So many edits are remembered while a task cannot apply them, for the times that they made due."""
+_COUNTED_EXACTLY = 1000
+_MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
+_LAST_YEAR = 9900
+_MAX_TEXT = 1000
+_SOME_TIME = datetime(2000, 1, 1, tzinfo=UTC)
+_MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_FIELDS = (
     "write five fields, minute (0-59) hour (0-23) day (1-31) month (1-12) weekday (0-7), "
     'such as "0 6 * * mon-fri"; a sixth, in front, is the second'
 )
@@ -47,22 +69,91 @@ _HINTS = {
     r"([^#]+?) #.*": 'it has a crontab\'s comment; write only "{0}"',
     r"(?:.*[ ,])?H(?:[ ,/(].*)?": "H is the form of Jenkins; write a number or *, and set jitter",
 }
+_ZONE_FORMS = 'use an IANA name such as "Europe/Berlin"'
+_OFFSET = re.compile(r"UTC([-+])(\d\d):(\d\d)")
+_TYPED_OFFSET = re.compile(r"(?:gmt|utc)?_?([-+])(\d\d?)(?::?(\d\d))?")
+_NEAR_ENOUGH = 0.85  # A slip of one letter is nearer than this, and Mumbai to Dubai is not.
 
 
-def translate(line: str) -> str:
+class Cron:
+    """A cron line in a zone, checked as a scheduler would check it. Raises `InvalidSetting`."""
+
+    def __init__(self, line: str, timezone: str | tzinfo = "UTC") -> None:
+        zone = options.read_one("timezone", timezone, read_zone)
+        self._cron = CronTimes(options.read_one("cron", line, read_line), zone)
+
+    def __repr__(self) -> str:
+        return f"Cron({self._cron.line!r}, {str(self._cron.zone)!r})"
+
+    def next(self, after: datetime | None = None, count: int = 1) -> list[datetime]:
+        """Its first due times after this datetime, which needs a zone, or else after now."""
+        start = time() if after is None else options.read_one("after", after, options.moment)
+        options.read_one("count", count, options.count(0))
+        times = itertools.islice(self._cron.times_after(start), count)
+        return [datetime.fromtimestamp(each, self._cron.zone) for each in times]
+
+    def describe(self) -> str:
+        """In words, such as `at 06:00 on Monday`."""
+        return _in_words(self._cron.line)
+
+
+def read_line(value: object) -> str:
+    """A cron line in its plain form. Raises `ValueError` with the remedy."""
+    line = read_stored_line(value)
+    check_steps(line)
+    return line
+
+
+def read_stored_line(value: object) -> str:
+    """Like `read_line`, but a step may be wider than its field: such a task keeps running."""
+    if not isinstance(value, str):
+        raise ValueError(_FIELDS)
+    if len(value) > _MAX_TEXT:
+        _check_no_command(value[:_MAX_TEXT].split())
+        raise ValueError(_FIELDS)
+    return _read_text(value)
+
+
+@functools.lru_cache(4096)  # A task's own line is read as it is given, stored and planned by.
+def _read_text(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    line = _translate(" ".join(text.split()))
+    if line.startswith("@"):
+        if line.lower() not in _MACROS:
+            raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")
+        return _MACROS[line.lower()]
+    try:
+        CronSim(line, _SOME_TIME)
+    except (CronSimError, ValueError) as error:
+        raise ValueError(f"{str(error).lower()}; {_remedy_for(line)}") from None
+    if not _matches_a_date(*line.split()[-3:]):
+        raise ValueError("no date matches it; check its day, month and weekday")
+    return line
+
+
+@functools.lru_cache(4096)
+def _matches_a_date(day: str, month: str, weekday: str) -> bool:
+    from cronsim import CronSim
+
+    return next(CronSim(f"0 0 {day} {month} {weekday}", _SOME_TIME), None) is not None
+
+
+def _translate(line: str) -> str:
     """The same times in our form. Raises `ValueError` for a form that it cannot be sure of."""
-    _check_no_gap(line.split())
-    check_no_command(line.split())
+    fields = line.split()
+    _check_no_gap(fields)
+    _check_no_command(fields)
     for pattern, hint in _HINTS.items():
         if found := re.fullmatch(pattern, line):
             raise ValueError(hint.format(*found.groups()))
-    fields = line.removeprefix("cron(").removesuffix(")").split()
-    if len(fields) == 6 and (line.startswith("cron(") or "?" in (fields[2], fields[4])):
-        ours = " ".join([*fields[:4], _named_as_in_quartz(fields[4])]).replace("?", "*")
-        year = "" if fields[5] in _ANY_YEAR else ", and give the task a start and an end"
+    aws = line.removeprefix("cron(").removesuffix(")").split()
+    if len(aws) == 6 and (line.startswith("cron(") or "?" in (aws[2], aws[4])):
+        ours = " ".join([*aws[:4], _named_as_in_quartz(aws[4])]).replace("?", "*")
+        year = "" if aws[5] in _ANY_YEAR else ", and give the task a start and an end"
         raise ValueError(f'that is the form of AWS, with a year last; write "{ours}"{year}')
-    fields = line.split()
-    if has_year := len(fields) == 7:
+    has_year = len(fields) == 7
+    if has_year:
         if fields.pop() not in _ANY_YEAR:
             remedy = "leave it out, and give the task a start and an end"
             raise ValueError(f"a seventh field is the year of Quartz; {remedy}")
@@ -80,7 +171,7 @@ def translate(line: str) -> str:
     return " ".join(fields)
 
 
-def check_no_command(words: list[str]) -> None:
+def _check_no_command(words: list[str]) -> None:
     """Raise `ValueError` for a whole line of a crontab."""
     if len(words) <= 5 or not all(map(_FIELD.fullmatch, words[:2])):
         return
@@ -106,7 +197,7 @@ def _check_no_gap(words: list[str]) -> None:
         raise ValueError(f'a space ends a field, so none may stand inside one; write "{closed}"')
 
 
-def remedy_for(line: str) -> str:
+def _remedy_for(line: str) -> str:
     """For a translated line that cannot be read."""
     fields = line.upper().split()
     if len(fields) in (5, 6):
@@ -115,17 +206,20 @@ def remedy_for(line: str) -> str:
         ranges = re.findall(r"(\w+)-(\w+)", line.lower())
         if any(_number(first) > _number(last) >= 0 for first, last in ranges):
             return 'a range runs upward; split it, as in "22-23,0-2" or "fri-sun,mon"'
-    return FIELDS
+    return _FIELDS
 
 
-def without_wide_steps(line: str) -> str:
-    """A step that is wider than its field matches only its first value."""
+@functools.lru_cache(4096)
+def _in_words(line: str) -> str:
+    from cronsim import CronSim
+
     fields = line.split()
     for at in range(-len(fields), 0):
         step = re.fullmatch(r"(\*|\d+)/(\d+)", fields[at])
-        if step and int(step[2]) > _SIZES[at]:
+        if step and int(step[2]) > _SIZES[at]:  # Wider than its field, it matches only once.
             fields[at] = _FIRSTS[at] if step[1] == "*" else step[1]
-    return " ".join(fields)
+    words: str = CronSim(" ".join(fields), _SOME_TIME).explain()
+    return words[:1].lower() + words[1:]
 
 
 def check_steps(line: str) -> None:
@@ -156,71 +250,13 @@ def _named_as_in_quartz(weekdays: str) -> str:
 
 
 def _number(word: str) -> int:
-    return int(word) if word.isdecimal() else _DAYS.index(word) if word in _DAYS else -1
-
-
-# Cron lines, read as Debian's cron reads them. Times are seconds since the epoch.
-
-COUNTED_EXACTLY = 1000
-_MAX_CHANGE = 3 * 3600  # More is no daylight saving, and what it skips is not made up for.
-_LAST_YEAR = 9900
-_MAX_TEXT = 1000
-_SOME_TIME = datetime(2000, 1, 1, tzinfo=UTC)
-_MACROS = {
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-    "@monthly": "0 0 1 * *",
-    "@weekly": "0 0 * * 0",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@hourly": "0 * * * *",
-}
-
-
-def read_line(value: object) -> str:
-    """A cron line in its plain form. Raises `ValueError` with the remedy."""
-    line = read_stored_line(value)
-    check_steps(line)
-    return line
-
-
-def read_stored_line(value: object) -> str:
-    """Like `read_line`, but a step may be wider than its field: such a task keeps running."""
-    if not isinstance(value, str):
-        raise ValueError(FIELDS)
-    if len(value) > _MAX_TEXT:
-        check_no_command(value[:_MAX_TEXT].split())
-        raise ValueError(FIELDS)
-    return _read_text(value)
-
-
-@functools.lru_cache(4096)  # A task's own line is read as it is given, stored and planned by.
-def _read_text(text: str) -> str:
-    from cronsim import CronSim, CronSimError
-
-    line = translate(" ".join(text.split()))
-    if line.startswith("@"):
-        if line.lower() not in _MACROS:
-            raise ValueError(f"there is no such macro; {suggest(line, _MACROS, 'macros')}")
-        return _MACROS[line.lower()]
-    try:
-        CronSim(line, _SOME_TIME)
-    except (CronSimError, ValueError) as error:
-        raise ValueError(f"{str(error).lower()}; {remedy_for(line)}") from None
-    if not _matches_a_date(*line.split()[-3:]):
-        raise ValueError("no date matches it; check its day, month and weekday")
-    return line
-
-
-@functools.lru_cache(4096)
-def _matches_a_date(day: str, month: str, weekday: str) -> bool:
-    from cronsim import CronSim
-
-    return next(CronSim(f"0 0 {day} {month} {weekday}", _SOME_TIME), None) is not None
+    if word in _DAYS:
+        return _DAYS.index(word)
+    return int(word) if word.isdecimal() else -1
 
 
 class CronTimes:
-    """The times that a checked line stands for in one zone.
+    """The times that a checked line stands for in one zone, as Debian's cron reads it.
 
     When the clocks change, a line with a fixed hour and minute runs once: at the end of a gap, or
     the first time round. Any other line follows what the clocks show.
@@ -231,12 +267,6 @@ class CronTimes:
         self._is_fixed = not any(field.startswith("*") for field in line.split()[-5:-3])
         # The last question and answer of `after`, which a scheduler's tasks mostly share.
         self._gap = (math.inf, math.inf)
-
-    def describe(self) -> str:
-        from cronsim import CronSim
-
-        words: str = CronSim(without_wide_steps(self.line), _SOME_TIME).explain()
-        return words[:1].lower() + words[1:]
 
     def after(self, time: float) -> float:
         """The first due time that is strictly later."""
@@ -276,7 +306,7 @@ class CronTimes:
         for counted, moment in enumerate(times):
             if moment >= end:
                 return counted
-            if counted == COUNTED_EXACTLY:
+            if counted == _COUNTED_EXACTLY:
                 return round(counted * (end - start) / (moment - start))
         return 0
 
@@ -315,14 +345,6 @@ class CronTimes:
         return before + bisect.bisect(range(before, after), reading, key=self._reading_at)
 
 
-# Time zones by name, and hints that keep the time that was meant.
-
-_ZONE_FORMS = 'use an IANA name such as "Europe/Berlin"'
-_TYPED_OFFSET = re.compile(r"(?:gmt|utc)?_?([-+])(\d\d?)(?::?(\d\d))?")
-_NEAR_ENOUGH = 0.85
-"""A slip of one letter is nearer than this, and Mumbai to Dubai is not."""
-
-
 def read_zone(value: object) -> tzinfo:
     """A time zone by its IANA name. Raises `ValueError` with the remedy."""
     # A pytz zone gives wrong offsets to `datetime.replace`, so it is looked up by its name.
@@ -334,19 +356,33 @@ def read_zone(value: object) -> tzinfo:
         return zoneinfo.ZoneInfo(str(value).strip())
     except (KeyError, ValueError, OSError):
         name = str(value).strip().lower().replace(" ", "_")[:100]
-        remedy = _remedy(name, sorted(zoneinfo.available_timezones()))
+        remedy = _remedy_for_zone(name, sorted(zoneinfo.available_timezones()))
         raise ValueError(f"there is no such time zone; {remedy}") from None
 
 
-def _remedy(name: str, zones: list[str]) -> str:
+def zone_named(name: str) -> tzinfo:
+    if offset := _OFFSET.fullmatch(name):
+        sign, hours, minutes = offset.groups()
+        return timezone(timedelta(minutes=int(f"{sign}1") * (int(hours) * 60 + int(minutes))))
+    return UTC if name == "UTC" else read_zone(name)
+
+
+def _zone_name(value: object) -> str:
+    zone = read_zone(value)
+    name = str(timezone(zone.utcoffset(None)) if isinstance(zone, timezone) else zone)
+    if not (getattr(zone, "key", None) or name == "UTC" or _OFFSET.fullmatch(name)):
+        raise ValueError('it has no name; use an IANA name such as "Europe/Berlin"')
+    return name
+
+
+def _remedy_for_zone(name: str, zones: list[str]) -> str:
     import difflib
 
     if offset := _TYPED_OFFSET.fullmatch(name):
         zone = f"Etc/GMT{int(offset[1] + offset[2]) * -1:+d}"
         if zone in zones and not int(offset[3] or 0):
-            return (
-                f"did you mean {zone!r}? Its sign is reversed; for daylight saving, {_ZONE_FORMS}"
-            )
+            hint = f"Its sign is reversed; for daylight saving, {_ZONE_FORMS}"
+            return f"did you mean {zone!r}? {hint}"
         return _ZONE_FORMS
     by_name = {zone.lower(): zone for zone in zones} | {"z": "UTC"}
     by_city = {key.rpartition("/")[2]: zone for key, zone in by_name.items() if "gmt" not in key}
@@ -359,51 +395,17 @@ def _remedy(name: str, zones: list[str]) -> str:
     return f"did you mean {by_city[nearest[0]]!r}?" if nearest else _ZONE_FORMS
 
 
-# `tasc.Cron`.
-
-
-class Cron:
-    """A cron line in a zone, checked as a scheduler would check it. Raises `InvalidSetting`."""
-
-    def __init__(self, line: str, timezone: str | tzinfo = "UTC") -> None:
-        zone = options.read_one("timezone", timezone, read_zone)
-        self._cron = CronTimes(options.read_one("cron", line, read_line), zone)
-
-    def __repr__(self) -> str:
-        return f"Cron({self._cron.line!r}, {str(self._cron.zone)!r})"
-
-    def next(self, after: datetime | None = None, count: int = 1) -> list[datetime]:
-        """Its first due times after this datetime, which needs a zone, or else after now."""
-        start = time() if after is None else options.read_one("after", after, options.moment)
-        options.read_one("count", count, options.count(0))
-        times = itertools.islice(self._cron.times_after(start), count)
-        return [datetime.fromtimestamp(each, self._cron.zone) for each in times]
-
-    def describe(self) -> str:
-        """In words, such as `at 06:00 on Monday`."""
-        return self._cron.describe()
-
-
-# When a task is next due. Nothing here starts a timer: the time comes in as an argument.
-#
-# A due time is on the monotonic clock for an interval, and on the wall clock for cron.
-
-Misfire = Literal["once", "skip", "all"]
-
-GRACE_SECONDS = 2.0  # A due time that is noticed later than this was missed.
-MAX_CAUGHT_UP = 1000
-
-
 class Schedule:
-    """The rule for a task's due times, and the clock that they are on."""
+    """How a task's due times follow each other. This one counts from the end of each run."""
 
     on_wall_clock = False
-    can_miss = True
+    """The due times of cron are on the wall clock, and those of intervals on the monotonic one."""
 
     def __init__(self, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
         self.now = clock.time if self.on_wall_clock else clock.monotonic
         self._clock, self._zone, self._misfire = clock, zone, misfire
         self._wall_offset = math.inf
+        self.can_miss = misfire == "skip" or isinstance(self, FixedRate)
 
     def first(self, now: float, interval: float | None) -> float:
         assert interval is not None
@@ -411,13 +413,15 @@ class Schedule:
 
     def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
         """The next due time. A run that was not due was triggered."""
-        raise NotImplementedError
+        return now + interval  # type: ignore[operator]
 
     def catch_up(
         self, due: float, now: float, interval: float | None, overran: bool = False
     ) -> tuple[float, int]:
         """The due time to go on with, now that `due` has passed, and how many that skips."""
-        raise NotImplementedError
+        if interval and now - due > GRACE_SECONDS and self._misfire == "skip":
+            return now + interval, 1
+        return due, 0
 
     def last_times(self, due: float, end: float, interval: float | None, count: int) -> list[float]:
         """The last `count` due times from `due` up to `end`."""
@@ -443,24 +447,6 @@ class Schedule:
         return self._wall_offset
 
 
-class Delay(Schedule):
-    """Counts each interval from the end of a run."""
-
-    def __init__(self, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
-        super().__init__(clock, zone, misfire)
-        self.can_miss = misfire == "skip"
-
-    def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
-        return now + interval  # type: ignore[operator]
-
-    def catch_up(
-        self, due: float, now: float, interval: float | None, overran: bool = False
-    ) -> tuple[float, int]:
-        if interval and now - due > GRACE_SECONDS and self._misfire == "skip":
-            return now + interval, 1
-        return due, 0
-
-
 class FixedRate(Schedule):
     """Counts each interval from the last due time."""
 
@@ -472,10 +458,9 @@ class FixedRate(Schedule):
     def catch_up(
         self, due: float, now: float, interval: float | None, overran: bool = False
     ) -> tuple[float, int]:
-        misfire = self._misfire
         if interval == 0:
             return due, 0
-        chosen = due
+        chosen, misfire = due, self._misfire
         if self._following(due, interval) <= now:
             chosen = self._recent(due, now, interval, MAX_CAUGHT_UP if misfire == "all" else 1)
         if misfire == "skip" and (overran or now - chosen > GRACE_SECONDS):
@@ -486,9 +471,8 @@ class FixedRate(Schedule):
         if not interval:
             return [due]
         first = self._recent(due, end, interval, count)
-        return [
-            first + n * interval for n in range(math.floor((end - first) / interval + 1e-9) + 1)
-        ]
+        later = math.floor((end - first) / interval + 1e-9)
+        return [first + n * interval for n in range(later + 1)]
 
     def _following(self, due: float, interval: float | None) -> float:
         assert interval
@@ -529,7 +513,8 @@ class CronSchedule(FixedRate):
         start, end, earliest = self._window
         if not (start <= due and now < end and earliest <= now):
             times = self._cron.last_before(due, now, count)
-            start, end, earliest = self._window = due, self._cron.after(times[-1]), times[0]
+            earliest = times[0]
+            self._window = due, self._cron.after(times[-1]), earliest
         return max(due, earliest)
 
     def _count(self, start: float, end: float, interval: float | None) -> int:
@@ -541,11 +526,6 @@ class CronSchedule(FixedRate):
 Own = dict[str, Any]
 """`cron`, the name of a `timezone`, seconds of `interval`, and wall times for `start` and `end`."""
 
-MAX_INTERIM = 20
-"""So many edits are remembered while a task cannot apply them, for the times that they made due."""
-
-_OFFSET = re.compile(r"UTC([-+])(\d\d):(\d\d)")
-
 
 class ScheduleOptions(TypedDict, total=False):
     cron: str | None
@@ -555,24 +535,6 @@ class ScheduleOptions(TypedDict, total=False):
     end: datetime | None
 
 
-SCHEDULE_KEYS = tuple(ScheduleOptions.__annotations__)
-
-
-def zone_named(name: str) -> tzinfo:
-    if offset := _OFFSET.fullmatch(name):
-        sign, hours, minutes = offset.groups()
-        return timezone(timedelta(minutes=int(f"{sign}1") * (int(hours) * 60 + int(minutes))))
-    return UTC if name == "UTC" else read_zone(name)
-
-
-def _zone_name(value: object) -> str:
-    zone = read_zone(value)
-    name = str(timezone(zone.utcoffset(None)) if isinstance(zone, timezone) else zone)
-    if not (getattr(zone, "key", None) or name == "UTC" or _OFFSET.fullmatch(name)):
-        raise ValueError('it has no name; use an IANA name such as "Europe/Berlin"')
-    return name
-
-
 _READERS = {
     "cron": read_line,
     "timezone": _zone_name,
@@ -580,6 +542,7 @@ _READERS = {
     "start": options.moment,
     "end": options.moment,
 }
+SCHEDULE_KEYS = tuple(_READERS)
 
 
 def read_changes(values: Mapping[str, object]) -> Own:
@@ -608,18 +571,14 @@ def changed(own: Own | None, changes: Own) -> Own | None:
 
 def checked(own: Own | None) -> Own | None:
     if own and "start" in own and "end" in own and own["end"] < own["start"]:
-        start, end = (
-            datetime.fromtimestamp(own[each], UTC).isoformat() for each in ("start", "end")
-        )
+        start = datetime.fromtimestamp(own["start"], UTC).isoformat()
+        end = datetime.fromtimestamp(own["end"], UTC).isoformat()
         raise InvalidSetting("end", end, f"it is before start, {start}; move one of the two")
     return own
 
 
-# The whole of a task's schedule: its scheduler's, with the task's own parts laid over it.
-
-
 class Terms(NamedTuple):
-    """It has a cron line or an interval, unless it is only known in part."""
+    """A whole schedule. It has a cron line or an interval, unless it is only known in part."""
 
     cron: str | None
     interval: float | None
@@ -665,24 +624,18 @@ class Terms(NamedTuple):
 
     def in_words(self) -> str:
         if self.cron is not None:
-            words = f"{_line_in_words(self.cron)} ({self.zone})"
+            words = f"{_in_words(self.cron)} ({self.zone})"
         elif self.interval is None:
             words = "as its scheduler says"
         elif self.interval:
-            words = f"every {format_duration(self.interval)}" + " at a fixed rate" * (
-                self.mode == "rate"
-            )
+            manner = " at a fixed rate" if self.mode == "rate" else ""
+            words = f"every {format_duration(self.interval)}{manner}"
         else:
             words = "without a pause"
         for word, moment in (("from", self.start), ("until", self.end)):
             if math.isfinite(moment):
                 words += f", {word} {datetime.fromtimestamp(moment, self.zone).isoformat()}"
         return words
-
-
-@functools.lru_cache(4096)
-def _line_in_words(line: str) -> str:
-    return CronTimes(line, zone_named("UTC")).describe()
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -735,4 +688,5 @@ class Rules:
         how = self._clock, terms.zone, terms.misfire
         if terms.cron is not None:
             return Rule(terms, text, own, CronSchedule(terms.cron, *how))
-        return Rule(terms, text, own, (FixedRate if terms.mode == "rate" else Delay)(*how))
+        kind = FixedRate if terms.mode == "rate" else Schedule
+        return Rule(terms, text, own, kind(*how))

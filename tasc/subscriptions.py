@@ -1,4 +1,8 @@
-"""How a task's messages reach a reader or an actor."""
+"""How a task's messages reach a reader or an actor.
+
+Users hold a `Subscription`, and its scheduler sees it as a `Receiver`. There are two kinds: one
+tells an actor, and the other is itself a mailbox.
+"""
 
 from __future__ import annotations
 
@@ -46,14 +50,17 @@ from tasc.errors import BacklogFull, InitFailed, InvalidSetting, TascError, Task
 from tasc.execution.env import ExecutionEnv
 from tasc.options import check_timeout, count, flag, option, or_never
 
-# The records that subscribers are told.
-
 if TYPE_CHECKING or sys.version_info < (3, 13):
     from typing_extensions import TypeVar
 else:
     from typing import TypeVar
 
 Message = TypeVar("Message", default=Any)
+
+DEFAULT_BUFFER = 10_000
+_EMPTY: deque[Any] = deque(maxlen=0)  # A deque is heavy, and many mailboxes never need one.
+_NO_ENTRY = object()
+_DETACHED_LOCK = fork_safe_lock()  # Detached mailboxes get no messages, so they can share one.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +102,6 @@ class Lagged:
 Event: TypeAlias = Emitted[Message] | TaskFailed | Stopped | Lagged
 
 
-# A subscription as its owner sees it, and its options.
-
-
 class _All:
     def __repr__(self) -> str:
         return "tasc.ALL"
@@ -105,8 +109,6 @@ class _All:
 
 ALL: Hashable = _All()
 """Stands for every task of a scheduler, present and future."""
-
-DEFAULT_BUFFER = 10_000
 
 
 def _buffer_size(value: object) -> object:
@@ -199,9 +201,6 @@ class Subscription(Generic[Message]):
         self.close()
 
 
-# A subscription as its scheduler sees it: waiting for `init`, open, and then ended.
-
-
 class Source(Protocol):
     """The part of a scheduler that a subscription receives from."""
 
@@ -214,7 +213,10 @@ class Source(Protocol):
 
 
 class Receiver(Subscription[Any]):
-    """The scheduler calls the methods that `Subscription` lacks, under the task's lock."""
+    """It waits for `init`, is open, and then has ended.
+
+    The scheduler sets its fields, and calls what `Subscription` lacks, under the task's lock.
+    """
 
     __slots__ = (
         "_waiters",
@@ -368,27 +370,12 @@ class Receiver(Subscription[Any]):
             return self._waiters
 
 
-# The two kinds of subscription: one tells an actor, and the other is itself a mailbox.
-
-_EMPTY: deque[Any] = deque(maxlen=0)  # A deque is heavy, and many mailboxes never need one.
-_NO_ENTRY = object()
-_DETACHED_LOCK = fork_safe_lock()  # Detached mailboxes get no messages, so they can share one.
-
-
-class _Gap(NamedTuple):
-    """Marks lost messages in a mailbox. It is no `Lagged`, since a task may emit one of those."""
-
-    missed: int
-    is_readers: bool
-    """True if the reader fell behind, and false if the node could not get them from its store."""
-
-
-_ONE_DROPPED = _Gap(1, is_readers=True)
-
-
 def key_of(subscriber: object) -> object:
     """What identifies a subscriber, across its restarts too."""
-    return subscriber.key if isinstance(subscriber, Receiver) else lasting(_ref(subscriber))[0]
+    if isinstance(subscriber, Receiver):
+        return subscriber.key
+    key, _ = lasting(_ref(subscriber))
+    return key
 
 
 def _ref(subscriber: object) -> pykka.ActorRef[Any]:
@@ -481,6 +468,17 @@ class ActorSubscription(Receiver):
         missed = self._missed
         tell(Lagged(missed))
         self._missed -= missed
+
+
+class _Gap(NamedTuple):
+    """Marks lost messages in a mailbox. It is no `Lagged`, since a task may emit one of those."""
+
+    missed: int
+    is_readers: bool
+    """True if the reader fell behind, and false if the node could not get them from its store."""
+
+
+_ONE_DROPPED = _Gap(1, is_readers=True)
 
 
 class MailboxSubscription(Receiver):

@@ -30,9 +30,10 @@ from tasc.options import (
 )
 from tasc.runtime import Runtime, launcher_of, standing_in
 
-# A clock that tests move by hand.
+__all__ = ["ManualClock", "as_current", "running"]
 
 _TOLERANCE = 5e-7  # Sums of floats miss by less, and no duration is finer than a microsecond.
+_LEASE_SECONDS = 3600.0  # So that it outlasts a breakpoint.
 
 
 class ManualClock(Clock):
@@ -132,16 +133,15 @@ class ManualClock(Clock):
             if env.system.clock is self:
                 env.forbid_blocking("advance()", "await aadvance()")
                 if env.is_inside():
-                    raise TascError(
-                        "a callback would wait for itself; move the clock from the test"
-                    )
+                    remedy = "move the clock from the test"
+                    raise TascError(f"a callback would wait for itself; {remedy}")
 
     def _run_until(self, end: float) -> None:
         while True:
             self._settle()
             times = [system.timers.earliest() for system in list(self._systems)]
-            steady = min((pair[0] for pair in times), default=math.inf)
-            wall = min((pair[1] for pair in times), default=math.inf)
+            steady = min((steady for steady, _ in times), default=math.inf)
+            wall = min((wall for _, wall in times), default=math.inf)
             when = min(steady, wall - self._wall_at_zero)
             if when > end + _TOLERANCE:
                 self._move_to(end)
@@ -176,11 +176,6 @@ class ManualClock(Clock):
             time.sleep(pause)
             pause = min(pause * 2 + 2e-5, 0.005)
         raise InterruptedError
-
-
-# An application's runtime, or one call of it, set apart for a test.
-
-_LEASE_SECONDS = 3600.0  # So that it outlasts a breakpoint.
 
 
 @contextlib.contextmanager
@@ -238,13 +233,11 @@ def as_current(due: datetime | str | None = None, attempt: int = 1) -> Iterator[
     """Let a test call a function that uses `tasc.current()`. `due` is the present by default."""
     if isinstance(due, str):
         due = options.read_one("due", due, options.iso_time)
-    options.read_one("due", due := due or datetime.now(UTC), options.moment)
+    due = due or datetime.now(UTC)
+    options.read_one("due", due, options.moment)
     call = _PretendedCall(due, options.read_one("attempt", attempt, options.count(1)))
     token = running_call.set(call)
     try:
         yield
     finally:
         running_call.reset(token)
-
-
-__all__ = ["ManualClock", "as_current", "running"]

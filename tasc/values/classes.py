@@ -17,12 +17,14 @@ from pathlib import Path
 from types import BuiltinFunctionType, ModuleType
 from typing import Any, NamedTuple, get_args, get_origin
 
-# The kinds of class that a store keeps by name: what fields each has, and how one is rebuilt.
-
 _SCRIPTS = ("__main__", "__mp_main__")
+_CALLBACKS = ("init", "run", "setup", "terminate", "function")
+"""Those of a `TascBehaviour`. The last is what `periodic` was given."""
 
 
 class Shape(NamedTuple):
+    """A class that a store keeps by name."""
+
     tag: str
     """`dataclass`, `model`, `namedtuple` or `enum`."""
     name: str
@@ -191,9 +193,6 @@ def _needs_default(kind: type, name: str) -> ValueError:
 
 # The classes that a program's annotations name, so that nobody has to list them.
 
-_CALLBACKS = ("init", "run", "setup", "terminate", "function")
-"""Those of a `TascBehaviour`. The last is what `periodic` was given."""
-
 
 def classes_in(*subjects: object) -> list[type]:
     """The dataclasses, enums, named tuples and models that these may take or give.
@@ -300,9 +299,8 @@ class _Search:
             for each in hint:
                 self._hint(each, scope)
         elif origin is typing.Literal:
-            self._hint(
-                [type(each) for each in get_args(hint) if isinstance(each, enum.Enum)], scope
-            )
+            enums = [type(each) for each in get_args(hint) if isinstance(each, enum.Enum)]
+            self._hint(enums, scope)
         elif origin is typing.Annotated:
             self._hint(get_args(hint)[0], scope)
         elif origin is not None:

@@ -40,97 +40,6 @@ from tasc.values.foreign import (
     write_pydantic,
 )
 
-# Stored fields that this code's class lacks, kept on the object so that a rollback loses nothing.
-#
-# They must follow the object through `dataclasses.replace`, copies and a worker's pipe, and never
-# reach another object. A model copies its whole `__dict__`, so they go there. `replace` passes on
-# only what the class declares, so a dataclass becomes a subclass that declares one more `InitVar`.
-
-_ATTRIBUTE = "_tasc_carried"
-_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-
-
-class Carried(NamedTuple):
-    fields: dict[str, Any]
-    """As they are stored, since their classes may be unknown here too."""
-    notes: dict[str, list[str]]
-    """Which of them are `hidden`, and which `unset`."""
-
-
-@dataclasses.dataclass
-class _Declaration:
-    _tasc_carried: dataclasses.InitVar[Carried | None] = None
-
-
-def carried_by(instance: object) -> Carried | None:
-    if hasattr(type(instance), "__tasc_base__"):
-        return getattr(instance, _ATTRIBUTE, None)
-    carried: Carried | None = getattr(instance, "__dict__", {}).get(_ATTRIBUTE)
-    return carried
-
-
-def own_class(kind: type) -> type:
-    """The user's class, where `kind` may be the subclass that carries."""
-    own: type = vars(kind).get("__tasc_base__", kind)
-    return own
-
-
-def carrying(instance: Any, carried: Carried | None) -> Any:
-    """`instance` with these fields. A dataclass is copied."""
-    kind: Any = type(instance)
-    if hasattr(kind, "__dataclass_fields__"):
-        instance = _recast(instance, _carrier_of(kind))
-        object.__setattr__(instance, _ATTRIBUTE, carried)
-    else:
-        vars(instance)[_ATTRIBUTE] = carried
-    return instance
-
-
-@functools.cache
-def _carrier_of(kind: Any) -> type:
-    def plain(value: Any) -> Any:
-        return _recast(value, kind) if type(value) is carrier else value
-
-    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        object.__setattr__(self, _ATTRIBUTE, kwargs.pop(_ATTRIBUTE, None))
-        kind.__init__(self, *args, **kwargs)
-
-    def comparison(name: str) -> Any:
-        return lambda self, other: getattr(kind, name)(plain(self), plain(other))
-
-    body = {
-        "__slots__": (_ATTRIBUTE,),
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__tasc_base__": kind,
-        "__dataclass_fields__": kind.__dataclass_fields__ | _Declaration.__dataclass_fields__,
-        "__init__": init,
-        "__hash__": kind.__hash__,
-        "__reduce_ex__": lambda self, _: (carrying, (plain(self), carried_by(self))),
-    }
-    for name in _COMPARISONS:  # Those of a dataclass want both sides to be of one class.
-        if getattr(kind, name) is not getattr(object, name):
-            body[name] = comparison(name)
-    try:
-        carrier: type = type(kind)(kind.__name__, (kind,), body)
-    except Exception as error:  # Its `__init_subclass__` has refused.
-        why = f"{kind.__name__} lacks a stored field, and has no subclass to carry it ({error})"
-        raise ValueError(f"{why}; put the field back") from None
-    return carrier
-
-
-def _recast(instance: Any, kind: type) -> Any:
-    copy: Any = object.__new__(kind)
-    if hasattr(instance, "__dict__"):
-        vars(copy).update(vars(instance))
-    for field in dataclasses.fields(instance):
-        if hasattr(instance, field.name):
-            object.__setattr__(copy, field.name, getattr(instance, field.name))
-    return copy
-
-
-# Users' values as plain JSON, and back again with the same types.
-
 MAX_DEPTH = 100
 _ITEM_BYTES = 4
 _BYTES_OF: dict[type, int] = {float: 8, date: 10, timedelta: 12, time: 16, datetime: 32, UUID: 36}
@@ -201,7 +110,8 @@ class Codec:
         name, stored, notes = parts_of(before[tag])
         if self.class_of(tag, name, notes, {}) is not own_class(type(value)):
             return plain
-        return {tag: _with_carried(body, _lacking(body[1], stored, notes))}
+        _, fields, _ = body
+        return {tag: _with_carried(body, _lacking(fields, stored, notes))}
 
     def identify(self, value: object) -> Any:
         """Like `pack`, but ids that are equal give one result: 1, 1.0 and True, for example."""
@@ -291,26 +201,6 @@ def parts_of(body: list[Any]) -> tuple[str, Any, dict[str, Any]]:
     return body[0], body[1], body[2] if len(body) > 2 else {}
 
 
-def _lacking(
-    fields: Collection[str], stored: dict[str, Any], notes: dict[str, Any]
-) -> Carried | None:
-    lacking = {name: each for name, each in stored.items() if name not in fields}
-    if not lacking:
-        return None
-    # With no notes, nothing says that a field may be shown.
-    hidden, unset = notes.get("hidden", () if notes else lacking), notes.get("unset", ())
-    about = {"hidden": hidden, "unset": unset}
-    return Carried(lacking, {key: [n for n in about[key] if n in lacking] for key in about})
-
-
-def _with_carried(body: list[Any], carried: Carried | None) -> list[Any]:
-    if carried is None:
-        return body
-    name, fields, notes = body
-    added = {key: [*notes.get(key, ()), *names] for key, names in carried.notes.items() if names}
-    return [name, fields | carried.fields, notes | added]
-
-
 class _Packer:
     __slots__ = ("_carries", "_codec", "_has_looked", "_holders", "_size", "_takes_any")
 
@@ -348,7 +238,8 @@ class _Packer:
             pairs = [[self.pack(key, depth), self.pack(each, depth)] for key, each in value.items()]
             return {"pairs": pairs}
         if kind is list or kind is tuple or kind is set:
-            items = self._pack_items(value := list(value), depth) or value
+            value = list(value)
+            items = self._pack_items(value, depth) or value
             return items if kind is list else {kind.__name__: items}
         return self._pack_other(value, kind, depth)
 
@@ -495,6 +386,8 @@ def _beside_fields(model: Any) -> dict[str, dict[str, Any]]:
 
 
 class _IdPacker(_Packer):
+    """Values that are equal give one result."""
+
     __slots__ = ()
 
     def pack(self, value: Any, depth: int) -> Any:
@@ -547,6 +440,9 @@ class _IdPacker(_Packer):
         return [shape.name, self._pack_fields(pairs, depth)]
 
 
+# The types that have a tag of their own.
+
+
 def _to_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
@@ -557,8 +453,9 @@ def _write_moment(moment: datetime | time) -> list[Any]:
 
 
 def _read_moment(kind: type[datetime] | type[time], body: list[Any]) -> datetime | time:
-    moment = kind.fromisoformat(body[0]).replace(fold=body[2])
-    return moment if body[1] is None else moment.replace(tzinfo=ZoneInfo(body[1]))
+    text, zone, fold = body
+    moment = kind.fromisoformat(text).replace(fold=fold)
+    return moment if zone is None else moment.replace(tzinfo=ZoneInfo(zone))
 
 
 _WRITERS: dict[type, Callable[[Any], Any]] = {
@@ -593,3 +490,112 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "PureWindowsPath": PureWindowsPath,
     "pydantic": read_pydantic,
 }
+
+
+# Stored fields that this code's class lacks, kept on the object so that a rollback loses nothing.
+#
+# They must follow the object through `dataclasses.replace`, copies and a worker's pipe, and never
+# reach another object. A model copies its whole `__dict__`, so they go there. `replace` passes on
+# only what the class declares, so a dataclass becomes a subclass that declares one more `InitVar`.
+
+_ATTRIBUTE = "_tasc_carried"
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+
+
+class Carried(NamedTuple):
+    fields: dict[str, Any]
+    """As they are stored, since their classes may be unknown here too."""
+    notes: dict[str, list[str]]
+    """Which of them are `hidden`, and which `unset`."""
+
+
+@dataclasses.dataclass
+class _Declaration:
+    _tasc_carried: dataclasses.InitVar[Carried | None] = None
+
+
+def carried_by(instance: object) -> Carried | None:
+    if hasattr(type(instance), "__tasc_base__"):
+        return getattr(instance, _ATTRIBUTE, None)
+    carried: Carried | None = getattr(instance, "__dict__", {}).get(_ATTRIBUTE)
+    return carried
+
+
+def own_class(kind: type) -> type:
+    """The user's class, where `kind` may be the subclass that carries."""
+    own: type = vars(kind).get("__tasc_base__", kind)
+    return own
+
+
+def carrying(instance: Any, carried: Carried | None) -> Any:
+    """`instance` with these fields. A dataclass is copied."""
+    kind: Any = type(instance)
+    if hasattr(kind, "__dataclass_fields__"):
+        instance = _recast(instance, _carrier_of(kind))
+        object.__setattr__(instance, _ATTRIBUTE, carried)
+    else:
+        vars(instance)[_ATTRIBUTE] = carried
+    return instance
+
+
+@functools.cache
+def _carrier_of(kind: Any) -> type:
+    def plain(value: Any) -> Any:
+        return _recast(value, kind) if type(value) is carrier else value
+
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        object.__setattr__(self, _ATTRIBUTE, kwargs.pop(_ATTRIBUTE, None))
+        kind.__init__(self, *args, **kwargs)
+
+    def comparison(name: str) -> Any:
+        return lambda self, other: getattr(kind, name)(plain(self), plain(other))
+
+    body = {
+        "__slots__": (_ATTRIBUTE,),
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__tasc_base__": kind,
+        "__dataclass_fields__": kind.__dataclass_fields__ | _Declaration.__dataclass_fields__,
+        "__init__": init,
+        "__hash__": kind.__hash__,
+        "__reduce_ex__": lambda self, _: (carrying, (plain(self), carried_by(self))),
+    }
+    for name in _COMPARISONS:  # Those of a dataclass want both sides to be of one class.
+        if getattr(kind, name) is not getattr(object, name):
+            body[name] = comparison(name)
+    try:
+        carrier: type = type(kind)(kind.__name__, (kind,), body)
+    except Exception as error:  # Its `__init_subclass__` has refused.
+        why = f"{kind.__name__} lacks a stored field, and has no subclass to carry it ({error})"
+        raise ValueError(f"{why}; put the field back") from None
+    return carrier
+
+
+def _recast(instance: Any, kind: type) -> Any:
+    copy: Any = object.__new__(kind)
+    if hasattr(instance, "__dict__"):
+        vars(copy).update(vars(instance))
+    for field in dataclasses.fields(instance):
+        if hasattr(instance, field.name):
+            object.__setattr__(copy, field.name, getattr(instance, field.name))
+    return copy
+
+
+def _lacking(
+    fields: Collection[str], stored: dict[str, Any], notes: dict[str, Any]
+) -> Carried | None:
+    lacking = {name: each for name, each in stored.items() if name not in fields}
+    if not lacking:
+        return None
+    # With no notes, nothing says that a field may be shown.
+    hidden, unset = notes.get("hidden", () if notes else lacking), notes.get("unset", ())
+    about = {"hidden": hidden, "unset": unset}
+    return Carried(lacking, {key: [n for n in about[key] if n in lacking] for key in about})
+
+
+def _with_carried(body: list[Any], carried: Carried | None) -> list[Any]:
+    if carried is None:
+        return body
+    name, fields, notes = body
+    added = {key: [*notes.get(key, ()), *names] for key, names in carried.notes.items() if names}
+    return [name, fields | carried.fields, notes | added]

@@ -13,27 +13,22 @@ from supervisors.lowlevel import safe_repr
 from tasc.values.classes import MoreClasses, UnknownClass
 from tasc.values.codec import Codec, Searches, parts_of
 
-# Names and ids as parts of a store's keys. This is part of the store's format.
-
+MAX_REPR = 10_000
 _MAX_PART = 400  # PostgreSQL limits the size of an index entry.
 
 
 def key_part(plain: Any) -> str:
-    """Short ASCII with no tab, whatever the name or id holds."""
+    """Short ASCII with no tab, whatever the name or id holds. It is part of the store's format."""
     text = json.dumps(plain, separators=(",", ":"))
     return text if len(text) <= _MAX_PART else "#" + hashlib.sha256(text.encode()).hexdigest()
 
 
 def shown_part(part: str) -> Any:
     try:
-        return plain if type(plain := json.loads(part)) in (str, int) else part
+        plain = json.loads(part)
     except ValueError:
         return part
-
-
-# Users' values as JSON, for scripts to read. What JSON has no form for becomes its `repr`.
-
-MAX_REPR = 10_000
+    return plain if type(plain) in (str, int) else part
 
 
 class Record:
@@ -54,7 +49,7 @@ def to_json(fields: Mapping[str, object]) -> str:
 
 
 def plain(value: object) -> Any:
-    """`value` in JSON's own types."""
+    """`value` in JSON's own types. What JSON has no form for becomes its `repr`."""
     try:
         return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_encodable))
     except Exception:  # An odd key, a cycle, or a field that raises.
@@ -67,9 +62,6 @@ def _encodable(value: object) -> object:
 
 def _repr(value: object) -> str:
     return safe_repr(value, MAX_REPR)
-
-
-# Stored values for people to look at, in a process that may not have their classes.
 
 
 class StandIn:
@@ -92,6 +84,8 @@ class StandIn:
 
 
 class ShowingCodec(Codec):
+    """Reads values for people to look at, in a process that may not have their classes."""
+
     def __init__(
         self,
         types: Iterable[type] = (),

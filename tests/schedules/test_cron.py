@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tasc.schedules import CronTimes, read_line, read_zone
+from tasc.schedules import Cron, CronTimes, read_line, read_zone
 
 DAY = 86400
 ALL_ZONES = sorted(available_timezones())
@@ -168,4 +168,4 @@ def test_any_line_is_refused_or_has_a_next_time_and_words(length, position, fiel
     except ValueError:
         return
     assert cron.after(0) < seconds("2030-01-01T00:00")
-    assert cron.describe()
+    assert Cron(cron.line).describe()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from supervisors import Clock
-from tasc.schedules import CronSchedule, Delay, FixedRate
+from tasc.schedules import CronSchedule, FixedRate, Schedule
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.task import Retry, Snapshot, TaskState
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("no_threads")
 
 misfires = st.sampled_from(["once", "skip", "all"])
 schedules = st.one_of(
-    st.builds(Delay, st.just(Clock()), st.just(UTC), misfires),
+    st.builds(Schedule, st.just(Clock()), st.just(UTC), misfires),
     st.builds(FixedRate, st.just(Clock()), st.just(UTC), misfires),
     st.builds(CronSchedule, st.just("* * * * *"), st.just(Clock()), st.just(UTC), misfires),
 )
@@ -48,7 +48,7 @@ def test_no_due_time_or_run_number_comes_twice_however_late_the_runs(schedule, i
 
 @given(intervals, st.integers(0, 10**6))
 def test_the_short_way_through_a_run_ends_where_the_long_one_does(interval, now):
-    schedule = Delay(Clock(), UTC, "once")
+    schedule = Schedule(Clock(), UTC, "once")
     short, long = started(schedule, interval), started(schedule, interval)
     for state in short, long:
         state.try_again(Retry(0, 2, True))
