@@ -81,10 +81,10 @@ class JobStore:
             opening.open_database, self.url, self.namespace, clock=clock
         )
         borrowable = functools.partial(self.connect, timeout=TIMEOUT, waits_its_turn=False)
-        self._connections = Connections(str(url), borrowable, is_local=url.file is not None)
+        self.connections = Connections(str(url), borrowable, is_local=url.file is not None)
 
     def close(self) -> None:
-        self._connections.close()
+        self.connections.close()
 
     def learn(self, spec: PoolSpec) -> None:
         """Check what is queued on this pool against its handlers and types."""
@@ -118,7 +118,7 @@ class JobStore:
         self._take_namespace()
         holders = None
         while holders is None:
-            holders = _holders(draft, self._connections.use(write))
+            holders = _holders(draft, self.connections.use(write))
         announce(self.topic)
         return holders
 
@@ -178,7 +178,7 @@ class JobStore:
     def _find_home(self) -> "_Home":
         if self._home is None:
             self._take_namespace()
-            self._home = self._connections.use(_Home)
+            self._home = self.connections.use(_Home)
         return self._home
 
     def _check_leads_home(self, address: object, identity: Rows) -> None:
@@ -197,7 +197,7 @@ class JobStore:
     def _take_namespace(self) -> None:
         if not self._has_taken_namespace:
             namespace, clock = self.namespace, self.clock
-            self._connections.use(lambda db: opening.take_namespace(db, namespace, clock, False))
+            self.connections.use(lambda db: opening.take_namespace(db, namespace, clock, False))
             self._has_taken_namespace = True
 
     def _keys_of(self, draft: Draft) -> dict[str, object]:
@@ -212,7 +212,7 @@ class JobStore:
     # Reading
 
     def read(self, statement: str, **values: object) -> Rows:
-        return self._connections.use(lambda db: db.read(statement, self.values(**values)))
+        return self.connections.use(lambda db: db.read(statement, self.values(**values)))
 
     def rows(self, statement: str, **values: object) -> list[JobRow]:
         return [JobRow(*row) for row in self.read(statement, **values)]
@@ -278,7 +278,7 @@ class JobStore:
     def _steer(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> bool:
         if statements in client_sql.REVIVABLE:
             return self._revive(statements, jobs)
-        return self._connections.use(lambda database: self._write(database, statements, jobs))
+        return self.connections.use(lambda database: self._write(database, statements, jobs))
 
     def _revive(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> bool:
         """Retry or resume them, each only once. Says whether the last one was.
@@ -286,7 +286,7 @@ class JobStore:
         A connection may drop before or after the commit. Only a job's history can tell which.
         """
         checks = [(client_sql.REVIVABLE[statements], self.values(**job)) for job in jobs]
-        histories = self._connections.use(lambda database: database.write(checks, None))
+        histories = self.connections.use(lambda database: database.write(checks, None))
         ended = [(job, history) for job, history in zip(jobs, histories, strict=True) if history]
         was_sent = False
 
@@ -306,7 +306,7 @@ class JobStore:
             was_sent = True
             return self._write(database, statements, left)
 
-        return bool(ended) and self._connections.use(write)
+        return bool(ended) and self.connections.use(write)
 
     def _write(self, database: Database, statements: Sequence[str], jobs: Sequence[Values]) -> bool:
         transaction = Transaction(self)

@@ -11,8 +11,6 @@ reports outcomes, rescues, settles, promotes the jobs that are due, and claims f
 import contextlib
 import logging
 import math
-import selectors
-import socket
 import threading
 import time
 from collections import Counter, deque
@@ -32,8 +30,8 @@ from tasc.log import log
 from tasc.store.connections import (
     IDLE_POLL_SECONDS,
     MAX_IO_TIMEOUT,
-    BusyTokens,
     Complaints,
+    Doorbell,
     announce,
     failure_in_words,
     listen_for_news,
@@ -63,12 +61,10 @@ class Runner:
         """At most two for each attempt that has been started. They wait here through an outage."""
         self._sessions: list[str] = []
         """Those under which the store may have claims of this node, the latest last."""
-        self._busy_tokens = BusyTokens(system)
+        self._doorbell = Doorbell(system)
         self._timer: Timer | None = None
-        self._is_closed = self._is_woken = False
+        self._is_closed = False
         self._complaints = Complaints("job_store_failed", store.url)
-        self._bell, self._ear = socket.socketpair()
-        self._ear.setblocking(False)
         self._thread = threading.Thread(target=self._serve, name="tasc-jobs", daemon=True)
         self._thread.start()
         listen_for_news(store.topic, self)
@@ -94,14 +90,7 @@ class Runner:
         self.wake()
 
     def wake(self) -> None:
-        if not self._is_closed:
-            self._busy_tokens.add()
-        if not self._is_woken:  # The thread clears this before it looks for work.
-            try:
-                self._is_woken = True
-            finally:  # Also after an interrupt, or no later call would ring.
-                with contextlib.suppress(OSError):  # The thread has ended.
-                    self._bell.send(b".")
+        self._doorbell.ring()
 
     def close(self, deadline: float) -> None:
         self._is_closed = True
@@ -126,37 +115,33 @@ class Runner:
                 timeout = min(timeout * 2, MAX_IO_TIMEOUT) if isinstance(error, TooSlow) else usual
                 self._on_failure(error)
                 self._rest(time.monotonic() + pause)
-        self._busy_tokens.release(len(self._busy_tokens))
-        self._bell.close()
-        self._ear.close()
+        self._doorbell.close()
 
     def _work(self, database: Database) -> None:
         turns = _Turns(database, self._store, self._lease)
         looked_at = worked_at = -math.inf
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._ear, selectors.EVENT_READ)
-            if (notices := database.listen(CHANNEL)) is not None:
-                selector.register(notices, selectors.EVENT_READ)
-            while not self._is_closed:
-                tokens, now = self._take_wakeups(), time.monotonic()
-                self._update_pools(turns)
-                session = self._adopted_session(turns)
-                has_looked = not self._reports or now - looked_at >= IDLE_POLL_SECONDS
-                if has_looked:
-                    database.take_notices()
-                    self._reports.extend(turns.look(session))
-                    looked_at = now
-                has_worked = self._take_turn(turns, session) | turns.purge_if_due()
-                self._note_health()
-                if has_worked:
-                    worked_at = now
-                    if turns.has_just_claimed:  # A look would only get in the way of quick jobs.
-                        self._sleep(selector, database, 0.001)
-                elif has_looked:
-                    self._set_timer(turns.next_time)
-                    self._busy_tokens.release(tokens)
-                    poll = poll_pause(now - worked_at)
-                    self._sleep(selector, database, min(poll, turns.seconds_to_next))
+        database.listen(CHANNEL)
+        while not self._is_closed:
+            tokens, now = self._doorbell.reset(), time.monotonic()
+            self._update_pools(turns)
+            session = self._adopted_session(turns)
+            has_looked = not self._reports or now - looked_at >= IDLE_POLL_SECONDS
+            if has_looked:
+                database.take_notices()
+                self._reports.extend(turns.look(session))
+                looked_at = now
+            has_worked = self._take_turn(turns, session) | turns.purge_if_due()
+            self._note_health()
+            if has_worked:
+                worked_at = now
+                if turns.has_just_claimed:  # A look would only get in the way of quick jobs.
+                    self._doorbell.sleep(0.001, database, self._store.namespace)
+            elif has_looked:
+                self._set_timer(turns.next_time)
+                self._doorbell.busy_tokens.release(tokens)
+                poll = poll_pause(now - worked_at)
+                pause = min(poll, turns.seconds_to_next)
+                self._doorbell.sleep(pause, database, self._store.namespace)
 
     def _take_turn(self, turns: "_Turns", session: str | None) -> bool:
         reports, size = [], 0
@@ -195,28 +180,9 @@ class Runner:
             self._sessions = [session]
         return session
 
-    def _take_wakeups(self) -> int:
-        """Returns how many busy tokens stand for the work that is about to be seen."""
-        if self._is_woken:
-            with contextlib.suppress(BlockingIOError):
-                self._ear.recv(4096)
-            self._is_woken = False
-        return len(self._busy_tokens)
-
-    def _sleep(self, selector: selectors.BaseSelector, database: Database, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        # Notices that came in beside an answer have left the socket already.
-        while self._store.namespace not in database.take_notices() and not self._is_woken:
-            ready = selector.select(max(deadline - time.monotonic(), 0))
-            if any(key.fileobj is self._ear for key, _ in ready):
-                self._ear.recv(4096)
-                return
-            if time.monotonic() >= deadline:
-                return
-
     def _rest(self, until: float) -> None:
         while not self._is_closed and time.monotonic() < until:
-            self._busy_tokens.release(len(self._busy_tokens))
+            self._doorbell.busy_tokens.release(self._doorbell.reset())
             time.sleep(0.01)
 
     def _set_timer(self, when: float) -> None:

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import math
 import queue
+import selectors
+import socket
 import time
 import weakref
 from collections import deque
@@ -187,6 +189,56 @@ class BusyTokens:
         """The oldest ones. Any added since they were counted stand for work that is yet to come."""
         for _ in range(count):
             self._system.workers.release(self._tokens.popleft())
+
+
+class Doorbell:
+    """Ends the sleep of a thread that polls a store. So does a notice from the database."""
+
+    def __init__(self, system: ActorSystem) -> None:
+        self.busy_tokens = BusyTokens(system)
+        self._is_rung = self._is_closed = False
+        self._bell, self._ear = socket.socketpair()
+        self._ear.setblocking(False)
+
+    def ring(self) -> None:
+        """From any thread."""
+        if not self._is_closed:
+            self.busy_tokens.add()
+        if not self._is_rung:
+            try:
+                self._is_rung = True
+            finally:  # Also after an interrupt, or no later call would ring.
+                with contextlib.suppress(OSError):  # It has been closed.
+                    self._bell.send(b".")
+
+    def reset(self) -> int:
+        """Before looking for work. Returns how many busy tokens stand for what will be found."""
+        if self._is_rung:
+            with contextlib.suppress(BlockingIOError):
+                self._ear.recv(4096)
+            self._is_rung = False
+        return len(self.busy_tokens)
+
+    def sleep(self, seconds: float, database: Database | None = None, notice: str = "") -> None:
+        deadline = time.monotonic() + seconds
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._ear, selectors.EVENT_READ)
+            if database is not None and database.notices_on is not None:
+                selector.register(database.notices_on, selectors.EVENT_READ)
+            # Notices that came in beside an answer have left the socket already.
+            while not self._is_rung and not (database and notice in database.take_notices()):
+                ready = selector.select(max(deadline - time.monotonic(), 0))
+                if any(key.fileobj is self._ear for key, _ in ready):
+                    self._ear.recv(4096)
+                    return
+                if time.monotonic() >= deadline:
+                    return
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.busy_tokens.release(len(self.busy_tokens))
+        self._bell.close()
+        self._ear.close()
 
 
 class Listener(Protocol):

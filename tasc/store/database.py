@@ -21,6 +21,10 @@ class TooSlow(OSError):
     """The server gave up on a statement, which was slow or was waiting for a lock."""
 
 
+class Refused(OSError):
+    """Another writer came first, so the transaction did nothing. The connection is still good."""
+
+
 class Lock(NamedTuple):
     """What a transaction holds on PostgreSQL. SQLite has only one writer anyway."""
 
@@ -35,16 +39,26 @@ class Database(abc.ABC):
         self.url = url
         self.keeps_sessions = not url.lease_only
         """False if a lock or a prepared statement may not outlast its transaction."""
+        self.notices_on: int | None = None
+        """After `listen`, if it has notices: a descriptor that turns readable as one comes."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def read(self, statement: str, values: Values) -> Rows:
+        [rows] = self.read_all([(statement, values)])
+        return rows
+
     @abc.abstractmethod
-    def read(self, statement: str, values: Values) -> Rows: ...
+    def read_all(self, statements: Sequence[Statement]) -> list[Rows]:
+        """In one round trip. A later statement may see more than an earlier one."""
 
     @abc.abstractmethod
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
-        """Run them as one transaction, and return the rows of each."""
+        """Run them as one transaction, and return the rows of each.
+
+        It raises `Refused` if one with the value `must_change` changes another number of rows.
+        """
 
     @abc.abstractmethod
     def migrate(self) -> None:
@@ -68,9 +82,8 @@ class Database(abc.ABC):
         """Called once, when the tables are up to date."""
         return
 
-    def listen(self, channel: str) -> int | None:
-        """A descriptor that turns readable when there may be notices, if the database has them."""
-        return None
+    def listen(self, channel: str) -> None:
+        return
 
     def take_notices(self) -> list[str]:
         return []
@@ -123,6 +136,7 @@ SQLITE = {
 }
 _SQLITE_WORDS = {
     "= ANY (ARRAY(": "IN (SELECT * FROM (",
+    "= ANY (ARRAY[w.key])": "= w.key",
     "AS JSONB": "AS TEXT",
     "AS UUID": "AS TEXT",
     "FOR UPDATE SKIP LOCKED": "",
@@ -131,6 +145,8 @@ _SQLITE_WORDS = {
     "floor(": "(",  # Its cast to an integer rounds down by itself.
     "greatest(": "max(",
     "jsonb_array_elements(": "json_each(",
+    "json_agg(": "json_group_array(",
+    "json_build_array(": "json_array(",
     "least(": "min(",
     "pg_notify(:channel, :namespace)": "NULL",
 }

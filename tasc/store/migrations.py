@@ -170,7 +170,18 @@ _KEYS_OF_FUNCTIONS = Step(
     ),
 )
 
-STEPS = [_TASKS, _OWN_SCHEDULES, _HISTORIES_AND_JOBS, _KEYS_OF_FUNCTIONS]
+_CATALOG = Step(
+    "What each node declares",
+    on_both=(
+        # `kind` is scheduler, pool or function. A row counts while its session has not ended.
+        """CREATE TABLE tasc_declared (
+    namespace TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, session TEXT NOT NULL,
+    withdrawn INTEGER NOT NULL DEFAULT 0, settings TEXT NOT NULL DEFAULT '',
+    PRIMARY KEY (namespace, kind, name, session))""",
+    ),
+)
+
+STEPS = [_TASKS, _OWN_SCHEDULES, _HISTORIES_AND_JOBS, _KEYS_OF_FUNCTIONS, _CATALOG]
 
 
 def latest_format() -> int:

@@ -25,6 +25,7 @@ from tasc.store.database import (
     SESSION_LOCK,
     Database,
     Lock,
+    Refused,
     Rows,
     Statement,
     TooSlow,
@@ -57,6 +58,13 @@ _STORE_SCHEMA = """SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespac
 IDENTITY = """SELECT CAST(current_database() AS TEXT),
     to_char(pg_postmaster_start_time() AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS')"""
 """Equal only on one database of one server. A copy has the same rows, but not the same start."""
+
+# SQL has no way to raise an error, but for a cast that fails.
+_CAME_FIRST = "another writer came first, and tasc will try again"
+_COUNTING_CHANGES = f"""
+    WITH changed AS ({{}} RETURNING 1)
+    SELECT CAST(CASE WHEN count(*) = :must_change THEN '0' ELSE '{_CAME_FIRST}' END AS INTEGER)
+    FROM changed"""
 
 _CAN_BE_PREPARED = re.compile(r"\s*(SELECT|INSERT|UPDATE|DELETE|WITH)")
 _TYPES = {str: "text", int: "bigint", float: "double precision"}
@@ -169,11 +177,10 @@ class PostgresDatabase(Database):
             self.write([(f"SET {name} = {value}", {}) for name, value in settings.items()], None)
             self._opening, self._prepared = "", {}
 
-    def listen(self, channel: str) -> int | None:
-        if not self.keeps_sessions:
-            return None
-        self.read(f"LISTEN {channel}", {})
-        return self._socket
+    def listen(self, channel: str) -> None:
+        if self.keeps_sessions:
+            self.read(f"LISTEN {channel}", {})
+            self.notices_on = self._socket
 
     def take_notices(self) -> list[str]:
         wire = self._db.pgconn
@@ -183,9 +190,8 @@ class PostgresDatabase(Database):
             raise _as_os_error(error) from None
         return [each.extra.decode(errors="replace") for each in iter(wire.notifies, None)]
 
-    def read(self, statement: str, values: Values) -> Rows:
-        [rows] = self.write([(statement, values)], None)
-        return rows
+    def read_all(self, statements: Sequence[Statement]) -> list[Rows]:
+        return self.write(statements, None)
 
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
         # One message, so that a node that freezes cannot be holding the lock. The lock has a
@@ -205,6 +211,8 @@ class PostgresDatabase(Database):
 
     def _spell(self, statement: str, values: Values, preamble: list[str]) -> str:
         """The statement with its values. The first time, it adds its PREPARE to `preamble`."""
+        if "must_change" in values:
+            statement = _COUNTING_CHANGES.format(statement)
         template, names = in_dialect(statement)
         given = [values[name] for name in names]
         literals = [self._quote(each) for each in given]
@@ -252,6 +260,8 @@ class PostgresDatabase(Database):
         if result.status == ExecStatus.FATAL_ERROR:
             sqlstate = result.error_field(DiagnosticField.SQLSTATE)
             message = _first_line(result.error_message.decode(errors="replace"))
+            if _CAME_FIRST in message:
+                raise Refused(message)
             raise TooSlow(message) if sqlstate in _TIMEOUTS else _ServerError(message, sqlstate)
         if not result.ntuples:
             return []

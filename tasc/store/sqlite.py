@@ -23,6 +23,7 @@ from tasc.store.database import (
     READ_FORMAT,
     Database,
     Lock,
+    Refused,
     Rows,
     Statement,
     Values,
@@ -114,8 +115,8 @@ class SqliteDatabase(Database):
                 "can lose commits; stop that program, or use SQLite 3.51.3 or later"
             ) from None
 
-    def read(self, statement: str, values: Values) -> Rows:
-        return self._using(self._execute, statement, values)
+    def read_all(self, statements: Sequence[Statement]) -> list[Rows]:
+        return self._using(lambda: [self._execute(*each) for each in statements])
 
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
         return self._using(self._commit, statements)
@@ -124,7 +125,10 @@ class SqliteDatabase(Database):
         self._using(self._migrate)
 
     def _execute(self, statement: str, values: Values) -> Rows:
-        return self._db.execute(in_sqlite(statement), values).fetchall()
+        cursor = self._db.execute(in_sqlite(statement), values)
+        if "must_change" in values and cursor.rowcount != values["must_change"]:
+            raise Refused("another writer came first")
+        return cursor.fetchall()
 
     def _commit(self, statements: Sequence[Statement]) -> list[Rows]:
         with self._db:
