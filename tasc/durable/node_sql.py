@@ -33,6 +33,8 @@ _OWES_UNDO = """undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoin
 
 _DOING = "namespace = :namespace AND pool = :pool AND status = 'doing'"
 _WAITING = "namespace = :namespace AND pool = :pool AND status = 'waiting'"
+_IS_OPEN = "s.namespace = :namespace AND s.expires > 0"
+"""Of the session `s`. The row of one that has ended stays for a while."""
 _TOKENS = f"least(burst, tokens + greatest(0, {NOW} - filled) * rate)"
 _IS_BLOCKED = """
     (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1"""
@@ -61,7 +63,7 @@ POOL_AGENDA = f"""
 
 OWNERS = f"""
     SELECT owner, count(*),
-        EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = owner)
+        EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = owner)
     FROM tasc_job WHERE {_DOING} GROUP BY owner"""
 
 HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner = :session"
@@ -78,7 +80,7 @@ UNSERVED_FOR = f"""
 # Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
 
 _MAY_START = f"""suspect = :suspect AND (deadline IS NULL OR deadline > {NOW})
-    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = :session)
+    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :session)
 """
 
 CLAIM = f"""
@@ -221,7 +223,7 @@ RESCUE = f"""
         attempts = attempts - CASE WHEN lost < :max_lost THEN 1 ELSE 0 END, error = :error,
         suspect = CASE WHEN lost + 1 >= least(2, :max_lost) THEN 1 ELSE 0 END
     WHERE {_DOING} AND owner = :owner AND NOT EXISTS (
-        SELECT 1 FROM tasc_session AS s WHERE s.namespace = :namespace AND s.id = :owner)
+        SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :owner)
     RETURNING CAST(id AS TEXT), handler, status, lost"""
 
 
