@@ -10,7 +10,7 @@ from typing import Any, cast
 from supervisors.lowlevel import format_traceback, one_line, safe_repr
 from tasc import options
 from tasc.admin import sources, words
-from tasc.admin.sources import MemoryJob, Source, StoredJob, find_job, memory_pools, store_of
+from tasc.admin.sources import JobInStore, MemoryJob, Source, find_job, memory_pools, store_of
 from tasc.admin.words import MAX_VALUE, Reply, counted, iso_time, job_row, value_fields
 from tasc.durable import client_sql, node_sql
 from tasc.durable.job_store import JobStore
@@ -143,7 +143,7 @@ def problems(store: JobStore) -> Iterator[str]:
 
 def job(source: Source, text: str) -> Reply:
     found = find_job(source, text)
-    if isinstance(found, StoredJob):
+    if isinstance(found, JobInStore):
         return _show_stored(found.store, found.row)
     if found is not None:
         return _show_in_memory(found)
@@ -251,7 +251,7 @@ def _traceback(stored: str | None) -> str:
 
 def retry(source: Source, text: str) -> Reply:
     found = find_job(source, text)
-    if not isinstance(found, StoredJob):
+    if not isinstance(found, JobInStore):
         raise TascError(f"{safe_repr(text)} is no durable job's id, and only those are retried")
     store, row = found
     if row.handler is None:

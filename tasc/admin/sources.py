@@ -451,7 +451,7 @@ def _no_stored_scheduler(wanted: str, names: list[str]) -> TascError:
 # Jobs
 
 
-class StoredJob(NamedTuple):
+class JobInStore(NamedTuple):
     store: JobStore
     row: JobRow
 
@@ -461,11 +461,11 @@ class MemoryJob(NamedTuple):
     handle: Job[Any]
 
 
-def find_job(source: Source, text: str) -> StoredJob | MemoryJob | None:
+def find_job(source: Source, text: str) -> JobInStore | MemoryJob | None:
     """`text` is an id, which may follow a path. Raises `UnknownJob` if a store should have it."""
     id_text, stored = text.rpartition("/")[2], store_of(source)
     if stored is not None and (stored is source or read_job_id(id_text) is not None):
-        return StoredJob(stored.jobs, find_row(stored.jobs, id_text))
+        return JobInStore(stored.jobs, find_row(stored.jobs, id_text))
     if type(id := read_id(id_text)) is int:
         for name, pool in memory_pools(source).items():
             with contextlib.suppress(UnknownJob):

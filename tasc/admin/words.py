@@ -26,8 +26,7 @@ from tasc.jobs.settings import sure_signature_of
 from tasc.schedules import Own, read_changes
 from tasc.tasks.stats import Run
 from tasc.tasks.views import BROKEN, TaskInfo
-from tasc.values.hiding import hide_positional, without_secrets
-from tasc.values.showing import plain
+from tasc.values.showing import hide_positional, plain, without_secrets
 
 Reply = dict[str, Any]
 

@@ -32,7 +32,7 @@ NOT_LISTED = "is no task of this file; check its spelling, or schedule it from c
 _VARIABLE = re.compile(r"\$\{\w+[^}]{0,100}\}")
 
 
-def transport(control: Path | None, store: str | None = None, namespace: str = "") -> Transport:
+def transport(control: Path | None, store: str | None = None, namespace: str = "tasc") -> Transport:
     if store is None:
         return over_socket(control)
     if control is not None:

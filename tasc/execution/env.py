@@ -229,10 +229,14 @@ def twin(
     """
 
     async def call(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        bound: Callable[P, T] = getattr(self, method.__name__)  # A subclass may override it.
         if uses_store is not None and not uses_store(self):
-            return method(self, *args, **kwargs)
-        return await off_the_loop(functools.partial(method, self, *args, **kwargs))
+            return bound(*args, **kwargs)
+        return await off_the_loop(functools.partial(bound, *args, **kwargs))
 
+    functools.update_wrapper(call, method)
+    call.__name__ = f"a{method.__name__}"
+    call.__qualname__ = method.__qualname__.removesuffix(method.__name__) + call.__name__
     call.__doc__ = f"Like `{method.__name__}`, while the event loop goes on."
     return call
 

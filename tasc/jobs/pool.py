@@ -27,7 +27,17 @@ from collections.abc import (
     Sequence,
 )
 from contextvars import ContextVar
-from typing import Any, ClassVar, NamedTuple, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from supervisors import Actor, Clock, Node
 from supervisors.lowlevel import (
@@ -158,9 +168,18 @@ class Pool(JobQueue, concurrent.futures.Executor):
         return self._backend.submit(fn, args, kwargs)
 
     async def asubmit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
+        if not self._backend.is_durable:
+            return self.submit(fn, *args, **kwargs)
         return await self._backend.asubmit(fn, args, kwargs)
 
-    def map(self, fn: Callable[..., T], *iterables: Iterable[Any], **how: Any) -> Iterator[T]:
+    if not TYPE_CHECKING:
+
+        @property
+        def map(self) -> Callable[..., Iterator[Any]]:
+            # Unwrapped in memory: below a frame of ours, `submit` would not be shielded.
+            return self._map_in_a_batch if self._backend.is_durable else super().map
+
+    def _map_in_a_batch(self, fn: Callable[..., T], *iterables: Any, **how: Any) -> Iterator[T]:
         with self.batch():
             return super().map(fn, *iterables, **how)
 

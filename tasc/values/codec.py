@@ -458,6 +458,7 @@ def _read_moment(kind: type[datetime] | type[time], body: list[Any]) -> datetime
     return moment if zone is None else moment.replace(tzinfo=ZoneInfo(zone))
 
 
+# A type whose values can equal those of another also needs a case in `_IdPacker`.
 _WRITERS: dict[type, Callable[[Any], Any]] = {
     float: repr,
     bytes: _to_base64,

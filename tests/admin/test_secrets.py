@@ -14,8 +14,7 @@ import pytest
 import tasc
 from tasc.admin.words import value_fields
 from tasc.values.codec import Codec
-from tasc.values.hiding import is_secret
-from tasc.values.showing import ShowingCodec
+from tasc.values.showing import ShowingCodec, is_secret
 from tests.cli.programs import TASC, run
 from tests.console.stage import Holder, start
 from tests.web.test_access import get

@@ -2,11 +2,14 @@
 
 import asyncio
 import dataclasses
+import inspect
 import logging
+import threading
 
 import pytest
 
 import tasc
+from supervisors.lowlevel import run_shielded
 from tasc.durable.rows import NewJob, StoredOptions
 from tasc.jobs.lifecycle import after_failure
 from tasc.jobs.settings import KEY_OPTIONS, JobSettings
@@ -59,3 +62,29 @@ def test_one_function_says_what_follows_a_failure(error, attempt, is_undo, expec
     settings = JobSettings(retries=1, undo_retries=2, backoff=3, retry_on=(OSError,))
     verdict = after_failure(settings, error, attempt, is_undo)
     assert (verdict.status, verdict.delay, verdict.level, verdict.event) == expected
+
+
+def test_a_twin_has_its_own_name_and_calls_what_a_subclass_overrides():
+    calls = []
+
+    class Noting(tasc.Pool):
+        def pause(self):
+            calls.append("pause")
+
+        def submit(self, fn, /, *args):
+            calls.append(fn)
+
+    with Noting(1) as pool:
+        asyncio.run(pool.apause())
+        asyncio.run(pool.asubmit(print))
+    assert calls == ["pause", print]
+    assert tasc.Pool.ajobs.__qualname__ == "Pool.ajobs"
+    assert inspect.signature(tasc.Pool.ajobs) == inspect.signature(tasc.Pool.jobs)
+
+
+def test_the_calls_inside_a_map_in_memory_are_shielded_from_interrupts():
+    def threads():
+        yield run_shielded(threading.get_ident)
+
+    with tasc.Pool(1) as pool:
+        assert list(pool.map(int, threads())) != [threading.get_ident()]
