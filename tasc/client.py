@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 SchedulerName = str | Callable[..., Any]
 """A scheduler's name, or the class or function that it is named after."""
 
-_STATUSES = options.choice("remote", "dormant", "lingering", "paused", "unreadable")
+_STATUSES = options.choice(
+    "remote", "dormant", "lingering", "paused", "unreadable", "evicted", "expired"
+)
 
 
 class Client:
@@ -122,9 +124,8 @@ class Client:
             options.read_one("status", status, _STATUSES)
         after = after.task_id if isinstance(after, TaskInfo) else after
         key = None if after is None else self._key(scheduler, after)
-        found = self._stored.tasks.tasks(self._name_of(scheduler), key)
-        wanted = (task for _, task in found if status in (None, task.status))
-        return list(itertools.islice(wanted, limit))
+        found = self._stored.tasks.tasks(self._name_of(scheduler), key, status)
+        return [task for _, task in itertools.islice(found, limit)]
 
     def history(
         self,

@@ -224,9 +224,10 @@ class Receiver(Subscription[Any]):
         "end_reason",
         "is_admitted",
         "is_open",
+        "is_replaying",
         "join",
         "key",
-        "owed",
+        "newest",
         "source",
         "task",
         "task_id",
@@ -243,8 +244,9 @@ class Receiver(Subscription[Any]):
         """The scheduler's record of the `schedule`, until its `init` has returned."""
         self.is_admitted = self.is_open = False
         self.end_reason: Reason | None = None
-        self.owed: set[Hashable] | None = None
-        """The tasks whose last message a new listener has yet to get."""
+        self.newest: dict[Hashable, tuple[int, int]] | None = None
+        """For a listener with `replay`: the epoch and number of the last message from each task."""
+        self.is_replaying = True
         self.source = source
         self._waiters: Waiters | None = None
 
@@ -299,6 +301,30 @@ class Receiver(Subscription[Any]):
     def notify(self, notice: TaskFailed | Stopped) -> None:
         """Pass on a notice, if this subscriber is one that is told of it."""
         raise NotImplementedError
+
+    def replay(self, task_id: Hashable, epoch: int, seq: int, message: object) -> None:
+        """Deliver a task's last message, unless it has none, or a newer one has come."""
+        if seq and self.newest is not None and task_id not in self.newest:
+            self.newest[task_id] = epoch, seq
+            self.deliver(task_id, seq, message)
+
+    def end_replay(self, may_be_ahead: bool) -> None:
+        """What a store replays may be ahead of the messages that are on their way."""
+        self.is_replaying = False
+        if not may_be_ahead:
+            self.newest = None
+
+    def has_had(self, task_id: Hashable, epoch: int, seq: int) -> bool:
+        """Asked before a new message is delivered."""
+        newest = self.newest if self.newest is not None else {}
+        last_epoch, last_seq = newest.get(task_id, (None, 0))
+        if last_epoch == epoch and seq <= last_seq:
+            return True
+        if self.is_replaying:
+            newest[task_id] = epoch, seq
+        else:
+            newest.pop(task_id, None)
+        return False
 
     def note_gap(self, missed: int) -> None:
         """Record that messages were lost before they reached the subscriber."""

@@ -1,7 +1,7 @@
 """The outward half of a shared scheduler: what its tasks ask for becomes intents."""
 
-import dataclasses
 import itertools
+import operator
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -12,278 +12,68 @@ from msgspec.structs import replace
 
 from tasc.cluster import edits
 from tasc.cluster.claim import Claim, TaskCopy
-from tasc.cluster.connection import StoreConnection
+from tasc.cluster.connection import LEAVE, StoreConnection
 from tasc.cluster.follower import Follower
-from tasc.cluster.mirror import StoredTask
-from tasc.cluster.outbox import Intent
-from tasc.cluster.records import ChangeEvent, Membership, Progress, StoredRequest
+from tasc.cluster.outbox import Commit, Intent
+from tasc.cluster.records import Event, Row, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
-from tasc.cluster.store import TaskStore
-from tasc.cluster.tokens import SharedTokens
+from tasc.cluster.store import TaskStore, halted_error
+from tasc.cluster.tables import TaskTables, new_token
 from tasc.errors import InvalidSetting
 from tasc.execution.call import fairly
 from tasc.options import Rate
 from tasc.schedules import Own, changed, checked
-from tasc.store import Write
-from tasc.store.task_log import new_token
 from tasc.subscriptions import Receiver
-from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand, replay_from
+from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import FREQUENT_SECONDS, Run, RunRecord
-from tasc.tasks.task import FROM_CLIENT, Join, Task, TaskRequest
+from tasc.tasks.task import Join, Task, TaskRequest
+from tasc.values.codec import to_text
 
-_RAN = {emitted: ChangeEvent("ran", emitted) for emitted in (False, True)}
+MAX_NODES = 100
+MAX_UNREADABLE = 100
 
 
 class StoreBackend(TaskBackend):
     def __init__(self, connection: StoreConnection, tasks: TaskStore, scheduler: Scheduler) -> None:
-        self._tasks = tasks
-        tasks.learn(scheduler.spec)
-        self._connection, self._replica = connection, connection.replica
-        self._scheduler, self._serializer = scheduler, TaskSerializer(scheduler)
-        self._claims: dict[Task, Claim] = {}
-        self._kept_runs = scheduler.settings.kept_runs
-        self._follower = Follower(self, scheduler, self._serializer, connection)
+        self.connection, self.scheduler = connection, scheduler
+        self.serializer = TaskSerializer(scheduler)
+        self.claims: dict[Task, Claim] = {}
+        self._tasks, self._kept_runs = tasks, scheduler.settings.kept_runs
+        self._follower = Follower(self)
         self._ticket_stem, self._tickets = new_token(), itertools.count()
 
+    # The scheduler's life
+
     def open(self) -> None:
-        self._replica.add_listener(self._serializer.name, self._follower)
+        self._tasks.learn(self.scheduler.spec)
+        with self.connection.lock:
+            self.connection.followers[self.serializer.name] = self._follower
 
     def resume_stored(self) -> None:
-        self._connection.post(self._follower.start_resuming)
+        self.connection.post(self._follower.loader.start)
 
     def close(self, deadline: float) -> None:
-        connection = self._connection
-        edit = edits.leave_with_session if connection.is_leaving else partial(edits.leave, None)
-        flushed = threading.Event()  # Set once this and every earlier intent is settled.
-        keys = self._keys_of(list(self._claims))
-        connection.post(partial(self._follower.detach, keys, edit, flushed.set))
+        flushed = threading.Event()
+        self.connection.post(partial(self._follower.detach, flushed.set))
         while not flushed.wait(0.02):
-            if connection.problem is not None or time.monotonic() >= deadline:
+            if self.connection.problem is not None or time.monotonic() >= deadline:
                 return
 
-    def may_start(self, task: Task) -> bool:
-        claim = self._claims[task]
-        if claim.is_cut_off:
-            return False
-        if claim.heir is not None:
-            edit = partial(edits.hand_over, claim.heir)
-            claim.set_heir(None)
-            claim.begin_commit(claim.latest)
-            self._connection.post(Intent(claim.key, edit, claim.end_commit))
-            return False
-        return self._connection.holds_lease() or self._connection.await_lease(task)
-
-    def is_cut_off(self, task: Task) -> bool:
-        return (claim := self._claims.get(task)) is not None and claim.is_cut_off
-
-    def notes_start(self, task: Task) -> bool:
-        interval = task.state.interval
-        return interval is None or interval >= FREQUENT_SECONDS or self._claims[task].is_untried
-
-    def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
-        system = self._scheduler.execution.system
-        return SharedTokens(self._connection, self._serializer.name, rate, starter, system).admit
-
-    def unreadable(self) -> list[Task]:
-        mirror = self._replica.mirror
-        suspects = (mirror.find(key) for key in list(self._follower.unreadable))
-        unheld = (each for each in suspects if each.versions and not mirror.members(each))
-        return [copy for copy in map(self._serializer.snapshot, unheld) if copy.is_unreadable]
-
-    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
-        return self._tasks.history(self._scheduler.name, task_id, limit, failed)
+    # Joining and leaving
 
     def check_id(self, task_id: Hashable) -> None:
         if type(task_id) is not str:
-            self._serializer.key_of(task_id)
+            self.serializer.key_of(task_id)
 
     def join(self, task: Task, join: Join) -> None:
-        request = StoredRequest(self._serializer.pack_args(join.args), join.detached)
-        self._connection.check_room()
-        claim, ticket = self._claim_of(task), self._new_ticket()
+        request = StoredRequest(self.serializer.pack_args(join.args), join.detached)
+        self.connection.check_room()
+        claim, ticket = self.claim_of(task), self._new_ticket()
         claim.joins[ticket] = join
-        declared = task.id in self._scheduler.declared if join.detached else None
-        self._connection.post(self.enrolment(claim, {ticket: request}, declared, join.schedule))
-
-    def reschedule(self, task: Task, changes: Own) -> None:
-        connection = self._connection
-        checked(changed(task.state.own_schedule, changes))
-        connection.check_room()
-
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            try:
-                return edits.reschedule(changes, stored, context)
-            except InvalidSetting as error:  # With an edit that the caller had not seen yet.
-                self._scheduler.stats.failed("reschedule_refused", task.stats, "init", error)
-                return []
-
-        connection.post(Intent(self._claim_of(task).key, edit))
-
-    def record(self, task: Task, run: RunRecord) -> None:
-        if self._kept_runs:
-            claim = self._claims[task]
-            claim.add_run(self._serializer.pack_run(claim, run, self._kept_runs))
-
-    def leave(self, task: Task) -> None:
-        if not task.state.detached:
-            edit = partial(edits.leave, self._scheduler.settings.linger)
-            self.withdraw(self._claim_of(task), "normal", edit)
-
-    def give_up(self, task: Task) -> None:
-        self.withdraw(self._claim_of(task), "normal", partial(edits.leave, None))
-
-    def command(self, task: Task, command: TaskCommand, due: float) -> None:
-        self._connection.check_room()
-        claim = self._claim_of(task)
-        if command == "stop":
-            self.withdraw(claim, "normal", edits.stop)
-            return
-        if command == "trigger":
-            edit = partial(edits.trigger, self._new_ticket(), due)
-        else:
-            edit = partial(edits.pause, command == "pause")
-        if command == "pause":  # At once, so that no run starts here while the write is under way.
-            task.state.paused = True
-        self._connection.post(Intent(claim.key, edit))
-
-    def prepare_error(self, task: Task, error: BaseException) -> None:
-        if (claim := self._claims.get(task)) is not None:
-            claim.pack_error(error)
-
-    def commit(
-        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
-    ) -> None:
-        intent = self._commit(task, kind, detail, request)
-        self._connection.post(self._sparing_clients(intent) if kind == "stopped" else intent)
-
-    def expire(self, task: Task) -> None:
-        own = self._scheduler.rule_of(task).own
-        stop = self._sparing_clients(self._commit(task, "stopped", NOTHING, None))
-
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            is_edited = stored.membership is not None and stored.membership.schedule != own
-            return [] if is_edited else stop.edit(stored, context)  # Its `end` may have moved.
-
-        self._connection.post(dataclasses.replace(stop, edit=edit))
-
-    def _sparing_clients(self, stop: Intent) -> Intent:
-        """A node makes its own waiting joins again after a stop. Nobody would make a client's."""
-        joins: dict[str, StoredRequest] = {}
-        membership: Membership | None = None
-
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            nonlocal joins, membership
-            writes = stop.edit(stored, context)
-            joins, membership = _joins_of_clients(stored) if writes else {}, stored.membership
-            return writes
-
-        def on_settled() -> None:
-            assert stop.on_settled is not None
-            stop.on_settled()
-            if joins and membership is not None:
-                again = partial(edits.enrol_for_client, membership.id, joins, membership.schedule)
-                self._connection.post(Intent(stop.key, again))
-
-        return dataclasses.replace(stop, edit=edit, on_settled=on_settled)
-
-    def commit_start(
-        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
-    ) -> None:
-        intent = self._commit(task, "moved", None, request)
-        claim = self._claims[task]
-
-        def start() -> None:
-            claim.end_commit()
-            then()
-
-        self._connection.post(dataclasses.replace(intent, on_settled=start))
-
-    def _commit(
-        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
-    ) -> Intent:
-        claim, has_run = self._claims[task], kind == "ran" or kind == "stopped"
-        error = None if has_run else detail
-        runs = claim.take_runs()  # First: they must not be stored if the state cannot be.
-        if error is None:
-            progress = self._serializer.pack(task, claim.latest, kind)
-        elif (progress := claim.latest) is not None and kind == "crashed":
-            backoff_ends = self._serializer.backoff_end_of(task)
-            progress = replace(progress, started=None, backoff_ends=backoff_ends, is_failing=True)
-        if claim.is_untried and (has_run or kind == "crashed"):
-            claim.note_tried()
-        if kind == "ran" and request is None:
-            note = _RAN[detail is not NOTHING]
-        else:
-            packed = None if error is None else claim.pack_error(error)
-            emitted, ticket = has_run and detail is not NOTHING, request.ticket if request else ""
-            during_run = isinstance(request, Join) and request.during_run
-            note = ChangeEvent(kind, emitted, ticket, packed, during_run=during_run)
-        claim.begin_commit(progress)
-        edit = partial(_advance, claim, claim.tenure, progress, note)
-        return Intent(claim.key, edit, claim.end_commit, error, runs)
-
-    def rollback(self, task: Task) -> None:
-        if task.owner_token is not None:
-            latest = self._claims[task].latest
-            self._serializer.unpack(task, latest)
-            if latest is None:
-                task.state.detached = False
-
-    def forget(self, task: Task) -> None:
-        self._claims.pop(task, None)
-
-    # These read the mirror, since the task's own record may be ahead of the log.
-
-    def last_message(self, task: Task) -> tuple[int, Any]:
-        progress = self._replica.mirror.find(self._claim_of(task).key).progress
-        return (progress.seq, self._serializer.message_of(progress)) if progress else (0, NOTHING)
-
-    def replay(self, task: Task, listener: Receiver) -> None:
-        with self._replica.lock:
-            if (committed := self.elsewhere(task.id)) is not None:
-                replay_from(committed, listener)
-
-    def elsewhere(self, task_id: Hashable) -> Task | None:
-        stored = self._replica.mirror.find(self._serializer.key_of(task_id))
-        return self._serializer.snapshot(stored) if stored.versions else None
-
-    def all_elsewhere(self, here: Iterable[Task]) -> Iterator[Task]:
-        keys, stored_tasks = self._keys_of(here), self._replica.mirror.of(self._serializer.name)
-        others = (each for each in fairly(stored_tasks) if each.key not in keys)
-        return map(self._serializer.snapshot, others)
-
-    def is_failing(self, task: Task) -> bool:
-        claim = task if isinstance(task, TaskCopy) else self._claims.get(task)
-        progress = None if claim is None else self._replica.mirror.find(claim.key).progress
-        return progress is not None and progress.is_failing
-
-    def priority_list(self, task: Task) -> tuple[str, ...]:
-        claim, mirror = (
-            task if isinstance(task, TaskCopy) else self._claims.get(task),
-            self._replica.mirror,
-        )
-        if claim is None or self._replica.session is None:
-            return ()
-        return tuple(
-            mirror.nodes.get(each, each) for each in mirror.members(mirror.find(claim.key))
-        )
-
-    def status_when_not_owned(self, task: Task) -> str:
-        if not isinstance(task, TaskCopy):
-            return "starting" if task.state.due is None else "standby"
-        if task.is_unreadable:
-            return "unreadable"
-        stored = self._replica.mirror.find(task.key)
-        if self._replica.mirror.members(stored):
-            return "remote"
-        return "lingering" if stored.membership and stored.membership.lingers else "dormant"
-
-    # For the follower too
-
-    def claim_if_new(self, task: Task) -> Claim | None:
-        return None if task in self._claims else self._claim_of(task)
+        declared = task.id in self.scheduler.declared if join.detached else None
+        self.connection.post(self.enrolment(claim, {ticket: request}, declared, join.schedule))
 
     def enrolment(
         self,
@@ -292,51 +82,278 @@ class StoreBackend(TaskBackend):
         declared: bool | None = None,
         own: Own | None = None,
     ) -> Intent:
-        packed_id = self._serializer.codec.pack(claim.task.id)
-
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
+        def edit(row: Row, context: edits.Context) -> None:
             # If the task has ended, its joins were carried over or called off.
             if claim.task.end_reason is not None:
-                return []
-            # With no membership, the task was forgotten while this node was away.
-            schedule = own or (None if stored.membership else claim.task.state.own_schedule)
-            return edits.enrol(packed_id, requests, declared, stored, context, schedule)
+                return
+            if claim.is_cut_off:
+                edits.regain(claim.tenure, row, context)
+            # Without a request it only returns, and must not revive what has ended meanwhile.
+            if requests or row.status not in ("evicted", "expired"):
+                schedule = own or (None if row.exists else claim.task.state.own_schedule)
+                edits.join(claim.packed_id, requests, declared, schedule, row, context)
+                edits.hold(row, context)
 
         return Intent(claim.key, edit, partial(self._follower.bind, claim, requests))
 
-    def withdraw(self, claim: Claim, reason: Any, edit: Any) -> None:
-        """End the task here at once. Listeners hear of it only if the log says that it is over."""
+    def leave(self, task: Task) -> None:
+        if not task.state.detached:
+            edit = partial(edits.leave, self.scheduler.settings.linger)
+            self.withdraw(self.claim_of(task), "normal", edit)
+
+    def give_up(self, task: Task) -> None:
+        self.withdraw(self.claim_of(task), "normal", LEAVE)
+
+    def withdraw(self, claim: Claim, reason: Any, edit: edits.Edit) -> None:
+        """End the task here at once. Listeners hear of it only if the store says it is over."""
+        self._follower.leaving[claim.key] = claim
         # Posted first: once the task has ended, a new one may post its join.
-        self._connection.post(Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim)))
-        self._scheduler.joins.end(claim.task, reason, goes_on_elsewhere=True)
+        self.connection.post(Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim)))
+        self.scheduler.joins.end(claim.task, reason, goes_on_elsewhere=True)
 
-    def _claim_of(self, task: Task) -> Claim:
+    def forget(self, task: Task) -> None:
+        self.claims.pop(task, None)
+
+    # Commands
+
+    def command(self, task: Task, command: TaskCommand, due: float) -> None:
+        self.connection.check_room()
+        claim = self.claim_of(task)
+        is_expired = isinstance(task, TaskCopy) and task.status == "expired"
+        if is_expired and command in ("pause", "trigger"):
+            raise halted_error(claim.key, "expired")
+        if command == "stop" and not isinstance(task, TaskCopy):
+            self.withdraw(claim, "normal", edits.stop)
+        elif command == "trigger":
+            self.connection.post(Intent(claim.key, partial(edits.trigger, self._new_ticket(), due)))
+        else:
+            task.state.paused |= command == "pause"  # So that no run starts during the write.
+            self.connection.post(Intent(claim.key, edits.COMMANDS[command]))
+
+    def reschedule(self, task: Task, changes: Own) -> None:
+        checked(changed(task.state.own_schedule, changes))
+        self.connection.check_room()
+
+        def edit(row: Row, context: edits.Context) -> None:
+            try:
+                edits.reschedule(changes, row, context)
+            except InvalidSetting as error:  # With an edit that the caller had not seen yet.
+                self.scheduler.stats.failed("reschedule_refused", task.stats, "init", error)
+
+        self.connection.post(Intent(self.claim_of(task).key, edit))
+
+    def keeps(self, task: Task) -> bool:
+        return isinstance(task, TaskCopy) and task.status == "evicted"
+
+    # Starting a run
+
+    def may_start(self, task: Task) -> bool:
+        claim = self.claims[task]
+        if claim.is_cut_off:
+            return False
+        if claim.heir is not None:
+            edit = partial(edits.hand_over, claim.heir, claim.is_wanted_here)
+            claim.heir = None
+            claim.begin_commit(claim.latest)
+            self.connection.post(Intent(claim.key, edit, partial(self._end_handover, claim)))
+            return False
+        return self.connection.holds_lease() or self.connection.await_lease(task.wake)
+
+    def _end_handover(self, claim: Claim) -> None:
+        # Not at once, or a run could start before the follower has seen who owns it now.
+        self.connection.post(claim.end_commit)
+
+    def is_cut_off(self, task: Task) -> bool:
+        claim = self.claims.get(task)
+        return claim is not None and claim.is_cut_off
+
+    def notes_start(self, task: Task) -> bool:
+        interval = task.state.interval
+        return interval is None or interval >= FREQUENT_SECONDS or self.claims[task].is_untried
+
+    def earlier_crashes(self, task: Task) -> int:
+        claim = self.claims.get(task)
+        return 0 if claim is None else claim.earlier_crashes
+
+    def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
+        return _SharedTokens(self.connection, self.serializer.name, rate, starter).admit
+
+    # Commits
+
+    def record(self, task: Task, run: RunRecord) -> None:
+        if self._kept_runs:
+            claim = self.claims[task]
+            claim.runs += (self.serializer.pack_run(claim, run, self._kept_runs),)
+
+    def prepare_error(self, task: Task, error: BaseException) -> None:
+        if (claim := self.claims.get(task)) is not None:
+            claim.pack_error(error)
+
+    def commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> None:
+        commit, edit = self._begin_commit(task, kind, detail, request), None
+        if kind == "stopped" or kind == "evicted":
+            edit = partial(edits.end, commit.tenure, commit.progress, commit.event)
+        self.connection.post(Intent(commit.claim.key, edit, commit.claim.end_commit, commit))
+
+    def commit_start(
+        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
+    ) -> None:
+        commit = self._begin_commit(task, "moved", None, request)
+
+        def start() -> None:
+            commit.claim.end_commit()
+            then()
+
+        self.connection.post(Intent(commit.claim.key, None, start, commit))
+
+    def expire(self, task: Task) -> None:
+        commit = self._begin_commit(task, "stopped", NOTHING, None)
+        own, plan = self.scheduler.rule_of(task).own, self._follower.loader.plan
+        edit = partial(edits.expire, commit.tenure, commit.progress, commit.event, own, plan)
+        self.connection.post(Intent(commit.claim.key, edit, commit.claim.end_commit, commit))
+
+    def _begin_commit(
+        self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
+    ) -> Commit:
+        claim, has_run = self.claims[task], kind == "ran" or kind == "stopped"
+        runs, claim.runs = claim.runs, ()  # First: they must not be stored if the state cannot be.
+        error, progress = None if has_run else detail, claim.latest
+        if error is None:
+            progress = self.serializer.pack(task, progress, kind)
+        elif progress is not None and kind != "joined":
+            progress = replace(
+                progress,
+                started=None,
+                backoff_ends=self.serializer.backoff_end_of(task),
+                is_failing=True,
+                streak=progress.streak + (progress.retry is None),
+            )
+        if has_run or kind == "crashed":
+            claim.is_untried = False
+        event = Event(claim.key, claim.packed_id, kind)
+        if has_run and detail is not NOTHING and progress is not None:
+            event.emitted, event.message = True, progress.message
+            event.epoch, event.seq = progress.epoch, progress.seq
+        if error is not None:
+            event.error = claim.pack_error(error)
+        if request is not None:
+            event.ticket = request.ticket
+            event.during_run = isinstance(request, Join) and request.during_run
+        if kind == "evicted" and progress is not None:
+            event.progress = to_text(progress)  # Every node lists it, with its state.
+        claim.begin_commit(progress)
+        return Commit(claim, claim.tenure, progress, event, error, runs)
+
+    def rollback(self, task: Task) -> None:
+        if task.owner_token is not None:
+            latest = self.claims[task].latest
+            self.serializer.unpack(task, latest)
+            if latest is None:
+                task.state.detached = False
+
+    # Looking at a task. Its own record may be ahead of what is committed.
+
+    def last_message(self, task: Task) -> tuple[int, Any]:
+        progress = self.claim_of(task).committed
+        return (progress.seq, self.serializer.message_of(progress)) if progress else (0, NOTHING)
+
+    def replay(self, task: Task, listener: Receiver) -> None:
+        # The row may be ahead of this node's events. The listener then skips those up to it.
+        copy = task if isinstance(task, TaskCopy) else self.elsewhere(task.id)
+        if copy is not None and copy.end_reason is None:
+            with self.connection.lock:
+                listener.replay(copy.id, copy.state.epoch, copy.state.seq, copy.state.message)
+
+    def is_failing(self, task: Task) -> bool:
         if isinstance(task, TaskCopy):
-            return Claim(task, task.key)
-        if task not in self._claims:
-            self._claims[task] = Claim(task, self._serializer.key_of(task.id))
-        return self._claims[task]
+            return task.is_failing
+        claim = self.claims.get(task)
+        return claim is not None and claim.committed is not None and claim.committed.is_failing
 
-    def _keys_of(self, tasks: Iterable[Task]) -> set[str]:
-        return {claim.key for task in fairly(tasks) if (claim := self._claims.get(task))}
+    def priority_list(self, task: Task) -> tuple[str, ...]:
+        if isinstance(task, TaskCopy):
+            return task.nodes
+        claim = self.claims.get(task)
+        if claim is None or claim.roster is None or self.connection.session is None:
+            return ()
+        return self.connection.peers.names_of(claim.roster.sessions)
+
+    def status_when_not_owned(self, task: Task) -> str:
+        if isinstance(task, TaskCopy):
+            return task.status
+        return "starting" if task.state.due is None else "standby"
+
+    # These read the store, and may raise `StoreError`.
+
+    def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
+        return self._tasks.history(self.scheduler.name, task_id, limit, failed)
+
+    def elsewhere(self, task_id: Hashable) -> TaskCopy | None:
+        [row], peers = self._tasks.rows([self.serializer.key_of(task_id)])
+        return self.serializer.copy_of(row, peers) if row.exists else None
+
+    def all_elsewhere(self, here: Iterable[Task], status: str | None = None) -> Iterator[Task]:
+        keys = {claim.key for task in fairly(here) if (claim := self.claims.get(task))}
+        for row, peers in self._tasks.each_row(self.scheduler.name, status):
+            if row.key not in keys and (status or row.status != "expired"):
+                yield self.serializer.copy_of(row, peers)
+
+    def unreadable(self) -> list[Task]:
+        if self.connection.problem is not None:
+            return []
+        return list(itertools.islice(self.all_elsewhere((), "unreadable"), MAX_UNREADABLE))
+
+    def may_have_stored_tasks(self) -> bool:
+        return self.connection.problem is not None or self._tasks.has_tasks(self.scheduler.name)
+
+    def claim_of(self, task: Task) -> Claim:
+        if isinstance(task, TaskCopy):
+            return Claim(task, task.key, None)
+        claim = self.claims.get(task)
+        if claim is None:
+            key, packed_id = self.serializer.key_of(task.id), self.serializer.codec.pack(task.id)
+            claim = self.claims[task] = Claim(task, key, packed_id)
+        return claim
 
     def _new_ticket(self) -> str:
         return f"{self._ticket_stem}.{next(self._tickets)}"
 
 
-def _joins_of_clients(stored: StoredTask) -> dict[str, StoredRequest]:
-    requests = stored.requests.items()
-    return {t: each for t, each in requests if t.startswith(FROM_CLIENT) and each.due is None}
+class _SharedTokens:
+    """A scheduler's rate over all nodes. A node books a stretch of it, and waits for that to begin.
 
+    The starter's lock is held in `admit`. Only one booking is under way at a time.
+    """
 
-def _advance(
-    claim: Claim,
-    tenure: object,
-    progress: Progress | None,
-    note: ChangeEvent,
-    stored: StoredTask,
-    context: edits.EditContext,
-) -> list[Write]:
-    if tenure is not claim.tenure:
-        return []
-    return edits.advance(claim.session, progress, note, stored, context)
+    def __init__(
+        self, connection: StoreConnection, name: str, rate: Rate, starter: Starter
+    ) -> None:
+        self._connection, self._name, self._rate, self._starter = connection, name, rate, starter
+        self._tokens, self._is_booking = 0, False
+
+    def admit(self) -> bool:
+        if self._tokens:
+            self._tokens -= 1
+            return True
+        if not self._is_booking:
+            self._is_booking = True
+            self._connection.ask(self._book)
+        return False
+
+    def _book(self, tables: TaskTables) -> None:
+        rate = self._rate
+        count = max(min(len(self._starter), rate.burst), 1)
+        horizon = MAX_NODES * rate.burst / rate.per_second
+        wait = tables.book(self._name, count / rate.per_second, horizon)
+
+        def grant() -> None:
+            self._tokens = count
+            self._is_booking = False  # Last, or `admit` could book again with tokens on the way.
+            self._starter.start_some()
+
+        if wait > 1e-6:
+            self._connection.system.timers.after(wait, operator.call, grant)
+        else:
+            grant()

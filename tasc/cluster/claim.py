@@ -2,72 +2,70 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
-from tasc.cluster.records import Progress, StoredRequest
+from tasc.cluster.records import NewRun, PackedError, Progress, Roster, StoredRequest
 from tasc.errors import RemoteError, shortened
-from tasc.store.task_log import NewRun
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Join, Task, TaskState
+from tasc.tasks.task import Join, Task
 
 
 @dataclass(slots=True, eq=False)
 class Claim:
     task: Task
     key: str
+    packed_id: Any
     joins: dict[str, Join] = field(default_factory=dict)
     """Made on this node and not yet answered, by ticket."""
     stored: dict[str, StoredRequest] = field(default_factory=dict)
     """Those of them that have reached the store."""
-    session: str = ""
-    """The session under which this node last became the owner."""
+    roster: Roster | None = None
+    """As of the last event. `None` until this node has entered the priority list."""
+    committed: Progress | None = None
+    """As of the last event that had it."""
+    heard: tuple[int, int] = (0, 0)
+    """The epoch and number of the last message that its subscribers got, or were told they lost."""
+    is_enrolling: bool = False
+
+    # While this node owns it
+    tenure: int = 0
+    """The row's claim. It outlasts a session that is cut off and regained."""
     latest: Progress | None = None
     """What was last committed, or sent to be."""
-    tenure: object = None
-    """Marks the commits that still count. It outlasts a session that is cut off and regained."""
+    tickets: dict[str, None] = field(default_factory=dict)
+    """Of the stored requests that the task has been given, until their answers are committed."""
+    earlier_crashes: int = 0
+    """The streak with which it was loaded, until a run returns."""
     unstarted: tuple[str, float] | None = None
     """The stored start of a run that this node called off before it began."""
     is_cut_off: bool = False
     """The session has ended during a run or its commit, and no other node is known to own it."""
-    is_enrolling: bool = False
     is_untried: bool = False
     """No run has ended here since it was taken over."""
     heir: str | None = None
     """The session that is to own it once this node is between runs."""
-    _runs: tuple[NewRun, ...] = ()
+    runs: tuple[NewRun, ...] = ()
+    """For its history, with the next commit."""
     _unconfirmed: int = 0
-    _packed: tuple[BaseException, tuple[str, str, str]] | None = None
+    _packed: tuple[BaseException, PackedError] | None = None
 
-    def own(self, session: str, progress: Progress | None) -> None:
-        self.session, self.latest, self.tenure = session, progress, object()
-        self.is_untried = progress is not None
+    @property
+    def is_shared(self) -> bool:
+        return self.roster is not None and len(self.roster.sessions) > 1
+
+    @property
+    def is_wanted_here(self) -> bool:
+        """Else this node may drop it, and any other run it."""
+        task = self.task
+        return bool(task.subscribers or self.joins) or task.id in task.scheduler.declared
+
+    def own(self, tenure: int) -> None:
+        self.tenure, self.latest = tenure, self.committed
+        self.is_untried = self.committed is not None
 
     def disown(self) -> None:
-        self.tenure, self.is_cut_off, self.heir, self._runs = None, False, None, ()
-
-    def note_unstarted(self, started: tuple[str, float] | None) -> None:
-        self.unstarted = started
-
-    def cut_off(self) -> None:
-        self.is_cut_off = True
-
-    def go_on(self, session: str) -> None:
-        self.session, self.is_cut_off = session, False
-
-    def set_enrolling(self, is_enrolling: bool) -> None:
-        self.is_enrolling = is_enrolling
-
-    def set_heir(self, session: str | None) -> None:
-        self.heir = session
-
-    def note_tried(self) -> None:
-        self.is_untried = False
-
-    def add_run(self, run: NewRun) -> None:
-        self._runs += (run,)
-
-    def take_runs(self) -> tuple[NewRun, ...]:
-        runs, self._runs = self._runs, ()
-        return runs
+        self.tenure, self.is_cut_off, self.heir, self.runs = 0, False, None, ()
+        self.tickets.clear()
 
     def take_join(self, ticket: str) -> Join | None:
         self.stored.pop(ticket, None)
@@ -79,14 +77,15 @@ class Claim:
         self.task.commit_pending = True
 
     def end_commit(self) -> None:
-        with (task := self.task).lock:
+        task = self.task
+        with task.lock:
             self._unconfirmed -= 1
             if not self._unconfirmed:
                 task.commit_pending = False
                 if task.actor is not None or task.requests:  # Else it is waiting out a backoff.
                     task.wake()
 
-    def pack_error(self, error: BaseException) -> tuple[str, str, str]:
+    def pack_error(self, error: BaseException) -> PackedError:
         """The last result is remembered, so that it can be worked out before taking the lock."""
         packed = self._packed
         if packed is None or packed[0] is not error:
@@ -102,12 +101,9 @@ class Claim:
 class TaskCopy(Task):
     """A stored task that is in no table, to look at and to deliver from."""
 
-    __slots__ = ("key",)
+    __slots__ = ("is_failing", "key", "nodes", "status")
 
-    def __init__(self, scheduler: Scheduler, id: Hashable, state: TaskState, key: str) -> None:
-        super().__init__(scheduler, id, state)
-        self.key = key
-
-    @property
-    def is_unreadable(self) -> bool:
-        return self.stats.last_error is not None
+    def __init__(self, scheduler: Scheduler, id: Hashable, key: str) -> None:
+        super().__init__(scheduler, id, scheduler.table.new_state())
+        self.key, self.status, self.is_failing = key, "remote", False
+        self.nodes: tuple[str, ...] = ()

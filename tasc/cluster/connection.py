@@ -1,6 +1,8 @@
-"""The one thread that talks to the store, and the session that it keeps there.
+"""The one thread that talks to the store about tasks, and the session that it keeps there.
 
-It runs no user code. Its times are real, whatever the runtime's clock is.
+It takes a *turn* to write the intents that wait, and then a *look*, which only reads: the sessions,
+the new events, and which tasks need this node. It runs no user code. Its times are real, whatever
+the runtime's clock is.
 """
 
 from __future__ import annotations
@@ -12,91 +14,113 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Wakeup, printable
-from tasc import store
-from tasc.cluster.edits import EditContext
-from tasc.cluster.outbox import Intent
-from tasc.cluster.replica import Replica
+from supervisors.lowlevel import guarded, printable
+from tasc.cluster import edits, peers, sql
+from tasc.cluster.outbox import MAX_BYTES, MAX_TASKS, Intent, Outbox, Step, Turn
+from tasc.cluster.peers import Cursors, Declared, Gap, Peers, Session
+from tasc.cluster.records import scheduler_of
 from tasc.cluster.store import topic_of
+from tasc.cluster.tables import CHANNEL, MAX_TURNS_READ, Entry, Look, TaskTables, new_token
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
 from tasc.store.connections import (
-    IDLE_POLL_SECONDS,
+    BUSY_POLL_SECONDS,
     MAX_IO_TIMEOUT,
     MAX_RETRY_SECONDS,
-    BusyTokens,
     Complaints,
+    Doorbell,
     announce,
     failure_in_words,
     listen_for_news,
     longer_pause,
-    poll_pause,
 )
-from tasc.store.task_log import MAX_ENTRIES_READ, new_token
+from tasc.store.opening import open_database
 from tasc.values.showing import key_part
+
+if TYPE_CHECKING:
+    from tasc.cluster.follower import Follower
 
 T = TypeVar("T")
 
 MAX_CALLS_WHILE_DOWN = 100_000
+IDLE_POLL_SECONDS = 0.12
 PURGE_EVERY_SECONDS = 3600.0
+MAX_GRACE_SECONDS = 5.0
+"""After an outage, the other nodes get a lease to come back, but no more than this."""
+LEAVE = partial(edits.leave, None)
+
+_FEW_TASKS = 16
 _LAPSED = (
     "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
     'CPU may be the cause: give them isolation="process", or lengthen the lease'
 )
+_FOUND_DEAD = "another node found this one dead"
 _SILENT = "it has not answered within the lease"
 _SILENT_FILE = f"{_SILENT}; a process that is paused may be holding its lock"
-
-
-class Sleeper(Protocol):
-    def wake(self) -> None: ...
 
 
 class StoreConnection:
     def __init__(
         self, url: StoreUrl, namespace: str, node: str, lease: float, system: ActorSystem
     ) -> None:
-        self.url, self.replica, self.clock = url.pinned(), Replica(), system.clock
+        self.url, self.lease, self.system = url.pinned(), lease, system
+        self.session: str | None = None
+        self.peers = Peers()
+        self.followers: dict[str, Follower] = {}
+        """One for each shared scheduler of this node."""
+        self.outbox = Outbox()
         self.is_leaving = False
         """True once the session is about to end, which will hand over every task."""
+        # A replay must not fall between an event and its delivery.
+        self.lock = guarded(threading.RLock())
         self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
-        self._lease, self._system = lease, system
-        self._inbox: deque[Intent | Callable[[], object]] = deque()
-        self._questions: deque[Callable[[store.Store], object]] = deque()
-        self._later: list[tuple[float, Callable[[], object]]] = []
-        self._awaiting_lease: set[Sleeper] = set()
-        self._live: tuple[store.Store, str] | None = None
-        """The connection and the session, while there are both."""
-        self._renewed_at = self._purged_at = self._steady_since = -math.inf
-        self._calls_while_down = 0
         self._topic = topic_of(self.url, namespace)
-        self._wakeup = Wakeup()
-        self._busy_tokens = BusyTokens(system)
-        self._first_try_ended = threading.Event()
-        self._has_ended = threading.Event()
+        self._inbox: deque[Intent | Callable[[], object]] = deque()
+        self._questions: deque[Callable[[TaskTables], object]] = deque()
+        self._awaiting_lease: set[Callable[[], object]] = set()
+        self._doorbell = Doorbell(system)
+        self._thread = threading.Thread(target=self._serve, name="tasc-store", daemon=True)
+
+        # What outlasts a session
+        self._unended: list[str] = []
+        """Sessions of this node that the store may still hold, the latest last."""
+        self._cursors: Cursors | None = None
+        self._in_flight: Turn | None = None
+        self._looked_at, self._purged_at = time.time(), -math.inf
+        self._most_edited = _FEW_TASKS
+
+        # Of the present session
+        self._tables: TaskTables | None = None
+        self._renewed_at = self._lease_ends = self._judges_from = -math.inf
+        self._declared: dict[str, str] = {}
+        self._catalog: list[Declared] = []
+        self._catalog_is_of: object = None
+        self._was_refused = False
+
+        # Its health
+        self._first_try_ended, self._has_ended = threading.Event(), threading.Event()
         self._is_closed = self._must_hand_over = False
         self._refusal: StoreError | None = None
         self._problem: str | None = "it has not answered yet"
         self._must_reconnect: str | None = None
-        self._lease_ends = -math.inf
         self._complaints = Complaints("store_failed", self.url)
-        self._odd_refusals = self._silences_logged = self._silences_ended = 0
-        self._unexpired: list[str] = []
-        """Sessions of this node that the store may still hold."""
-        self._thread = threading.Thread(target=self._serve, name="tasc-store", daemon=True)
+        self._calls_while_down = self._silences_logged = self._silences_ended = 0
 
     # For any thread
 
     def start(self) -> None:
         """Raises `StoreError` if only a person can mend it. Else it keeps trying."""
         listen_for_news(self._topic, self)
+        self.system.timers.watch_steps_back(self.wake)
         self._thread.start()
         if self.url.file is not None:
             threading.Thread(target=self._watch, name="tasc-store-watch", daemon=True).start()
-        self._first_try_ended.wait(2 * self._lease)
+        self._first_try_ended.wait(2 * self.lease)
         self._first_try_ended.set()  # From now on a refusal is logged, since nobody would raise it.
         if self._refusal is not None:
             self._thread.join()
@@ -108,34 +132,37 @@ class StoreConnection:
             return
         self._is_closed = True
         self._first_try_ended.set()
+        self.system.timers.unwatch_steps_back(self.wake)
         self.wake()
-        if self._thread.is_alive():
+        if self._thread.ident is None:
+            self._doorbell.close()
+        else:
             self._thread.join(max(deadline - time.monotonic(), 0))
         untaken = sum(isinstance(work, Intent) for work in self._inbox.copy())
-        if unsent := untaken + len(self.replica.outbox):
+        if unsent := untaken + self.outbox.count_awaited():
             log.warning("store_writes_abandoned", store=str(self.url), count=unsent)
-
-    def begin_leaving(self) -> None:
-        self.is_leaving = True
 
     def hand_over(self) -> None:
         """End the session, which frees its tasks, and go on in a new one."""
         self._must_hand_over = True
         self.wake()
 
-    def session(self) -> str | None:
-        """The session, while its lease holds."""
-        return self.replica.session if self.holds_lease() else None
+    def reconnect(self, reason: str) -> None:
+        self._must_reconnect = reason
+        self.wake()
 
     def post(self, work: Intent | Callable[[], object]) -> None:
         """Queue an intent, or a function for the store thread to call."""
         self._inbox.append(work)
         self.wake()
 
-    def ask(self, question: Callable[[store.Store], object]) -> None:
+    def ask(self, question: Callable[[TaskTables], object]) -> None:
         """Have the store thread call it, and again after a failure of the store."""
         self._questions.append(question)
         self.wake()
+
+    def wake(self) -> None:
+        self._doorbell.ring()
 
     def check_room(self) -> None:
         """Before a user's call that will wait in memory. Raises `StoreError`."""
@@ -147,210 +174,302 @@ class StoreConnection:
                 )
             self._calls_while_down += 1
 
-    def reconnect(self, reason: str) -> None:
-        self._must_reconnect = reason
-        self.wake()
+    def leased_session(self) -> str | None:
+        return self.session if self.holds_lease() else None
 
     def holds_lease(self) -> bool:
         return time.monotonic() < self._lease_ends
 
-    def await_lease(self, sleeper: Sleeper) -> bool:
-        """Wake it at the next renewal. True if that has come just now."""
-        self._awaiting_lease.add(sleeper)
+    def await_lease(self, wake: Callable[[], object]) -> bool:
+        """Call it at the next renewal. True if that has come just now."""
+        self._awaiting_lease.add(wake)
         return self.holds_lease()
 
     @property
     def problem(self) -> str | None:
-        is_silent = time.monotonic() >= self._lease_ends
-        return self._problem or (_SILENT if is_silent else None)
+        return self._problem or (None if self.holds_lease() else _SILENT)
 
     def _watch(self) -> None:
         """Log a failure when the store thread is stuck on SQLite's lock, which has no timeout."""
         silent_checks = 0
-        while not self._has_ended.wait(self._lease / 2):
+        while not self._has_ended.wait(self.lease / 2):
             is_unreported = self.problem and not self._complaints.has_logged
             silent_checks = silent_checks + 1 if is_unreported else 0
             if silent_checks == 2:  # Not at the first, or this process's own pause would count.
                 log.error("store_failed", store=str(self.url), error=_SILENT_FILE)
                 self._silences_logged += 1
 
-    def wake(self) -> None:
-        if not self._is_closed:
-            self._busy_tokens.add()
-        self._wakeup.notify()
-
-    # The store thread
-
-    def post_later(self, seconds: float, work: Callable[[], object]) -> None:
-        if self._system.timers.driven:
-            self.post(work)
-        else:
-            self._later.append((time.monotonic() + seconds, work))
-
-    def paced(self, items: Iterable[T]) -> Iterator[T]:
-        """For a walk over all tasks, during which the lease must still be renewed."""
-        for count, item in enumerate(items):
-            if count % 100 == 99 and self._live is not None and self._must_reconnect is None:
-                try:
-                    self._renew_if_due(*self._live)
-                except OSError as error:  # The walk must not be left half done.
-                    self._must_reconnect = str(error)
-            yield item
+    # The store thread: its sessions
 
     def _serve(self) -> None:
-        pause, timeout = 0.0, min(max(self._lease, 2), MAX_IO_TIMEOUT)
-        clock = self.clock if self._system.timers.driven else None
+        pause, timeout = 0.0, min(max(self.lease, 2), MAX_IO_TIMEOUT)
+        clock = self.system.clock if self.system.timers.driven else None
         while not self._is_closed:
             began = time.monotonic()
             try:
-                db = store.connect(self.url, self._namespace, timeout, clock)
-                with contextlib.closing(db):
-                    self._hold_session(db)
+                database = open_database(self.url, self._namespace, timeout, clock, True)
+                with contextlib.closing(database):
+                    self._hold_session(TaskTables(database, self._namespace, clock))
             except Exception as error:
                 self._on_failure(error)
                 is_fresh = time.monotonic() - began > 2 * MAX_RETRY_SECONDS
                 pause = 0 if is_fresh else longer_pause(pause)
                 self._idle_until(time.monotonic() + pause)
-        self._busy_tokens.release(len(self._busy_tokens))
+        self._doorbell.close()
         self._has_ended.set()
 
-    def _hold_session(self, db: store.Store) -> None:
-        replica, session, is_first = self.replica, new_token(), not self._first_try_ended.is_set()
-        self._expire_own(db)  # After this, the log says for good whether the last batch landed.
-        self._catch_up(db)  # Before the lease begins, since there may be much to read.
-        self._unexpired.append(session)
-        news_at = self._steady_since = time.monotonic()
-        # Renewed at once, so that a store that refuses renewals never looks well.
-        self._renewed_at = probed_at = -math.inf
-        db.open(session, self._node, self._lease, replica.position.rev if replica.position else 0)
-        self._must_reconnect, self._lease_ends = None, self._steady_since + self._lease
-        self._live = db, session
-        self._catch_up(db)
-        replica.begin(session)
+    def _hold_session(self, tables: TaskTables) -> None:
+        self._catch_up_without_session(tables)
+        self._begin_session(tables)
+        news_at = time.monotonic()
         while not self._is_closed and not self._must_hand_over:
-            tokens, now = self._take_inbox(), time.monotonic()
+            tokens = self._take_inbox()
             if self._must_reconnect:
                 raise TimeoutError(self._must_reconnect)
-            self._renew_if_due(db, session)
-            if now - probed_at >= IDLE_POLL_SECONDS * 0.9:
-                probed_at = now
-                # After an outage, the others get one lease to come back.
-                self._expire_peers(db, session, is_first or now - self._steady_since > self._lease)
-            self._do_chores(db, now)
-            writes = replica.next_batch(EditContext(replica.mirror, session, self.clock.time()))
-            runs = replica.outbox.runs_in_flight()
-            has_sent = bool(writes) and db.commit(session, replica.token, writes, runs)
-            if self._catch_up(db, session):
-                news_at = now
-            if writes:
-                self._check_refusal([] if has_sent else writes)
-            replica.outbox.take_back()
-            if has_sent:
+            self._renew_if_due(tables)
+            self._do_chores(tables)
+            has_written = self._take_turn(tables)
+            tables.database.take_notices()
+            look = self._catch_up(tables)
+            must_look_again = self._find_work(tables, look)
+            if has_written or must_look_again:
                 self._tell_neighbours()
-            if not replica.outbox and not self._inbox and not self._questions:
+            if look.entries:
+                news_at = time.monotonic()
+            if not self._was_refused:
                 self._note_health()
-                self._busy_tokens.release(tokens)
-                self._wakeup.wait(poll_pause(now - news_at))
-            elif has_sent:
-                self._note_health()
-        self._live = None
+            if not (must_look_again or self.outbox or self._inbox or self._questions):
+                self._doorbell.busy_tokens.release(tokens)
+                is_busy = time.monotonic() - news_at < 1
+                pause = BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
+                self._doorbell.sleep(min(pause, self.lease / 8), tables.database, self._namespace)
+        self._tables = None
         if self._must_hand_over:
             self._must_hand_over = False
-            replica.end()
-        self._expire_own(db)
+            self._lose_session()
+        self._end_own_sessions(tables)
         self._tell_neighbours()
 
-    def _renew_if_due(self, db: store.Store, session: str) -> None:
+    def _catch_up_without_session(self, tables: TaskTables) -> None:
+        """Once its sessions have ended, the events say for good whether its last turn landed."""
+        self._end_own_sessions(tables)
+        try:
+            if self._cursors is not None:
+                self._catch_up(tables)
+        except Gap as gap:
+            log.warning("store_log_gap", cause=gap.cause)
+            self._recover(tables, is_rewound=gap.cause == "restored")
+        self._in_flight = None
+        self._unended.clear()
+        self._cursors = self._cursors or Cursors(tables.sessions())
+
+    def _recover(self, tables: TaskTables, is_rewound: bool) -> None:
+        # The cursors come first. An event that the rows show already is then read, and skipped.
+        cursors = Cursors(tables.sessions())
+        for follower in list(self.followers.values()):
+            follower.on_gap(tables, is_rewound)
+        self._cursors = cursors
+
+    def _begin_session(self, tables: TaskTables) -> None:
+        session, began = peers.NODE + new_token(), time.monotonic()
+        if self._first_try_ended.is_set():
+            self._judges_from = began + min(self.lease, MAX_GRACE_SECONDS)
+        self._unended.append(session)
+        tables.database.listen(CHANNEL)
+        tables.open_session(session, self._node, self.lease)
+        self._tables, self._must_reconnect, self._lease_ends = tables, None, began + self.lease
+        # Renewed at once, so that a store that refuses renewals never looks well.
+        self._renewed_at, self._declared, self.session = -math.inf, {}, session
+        for follower in list(self.followers.values()):
+            follower.on_new_session()
+
+    def _lose_session(self) -> None:
+        if self.session is not None:
+            self.session = None
+            for follower in list(self.followers.values()):
+                follower.on_lost_session()
+
+    def _end_own_sessions(self, tables: TaskTables) -> None:
+        for session in self._unended:
+            tables.end_session(session)
+
+    def _renew_if_due(self, tables: TaskTables) -> None:
         """A lease that has run out is renewed too, unless a peer has ended the session for that."""
-        if (asked_at := time.monotonic()) - self._renewed_at < self._lease / 4:
-            return
-        assert self.replica.position is not None
-        if not db.heartbeat(session, self._lease, self.replica.position.rev):
-            raise TimeoutError(_LAPSED)
+        asked_at = time.monotonic()
+        if self.session is not None and asked_at - self._renewed_at >= self.lease / 4:
+            if not tables.renew():
+                raise TimeoutError(_FOUND_DEAD if self.holds_lease() else _LAPSED)
+            self._note_renewal(asked_at)
+
+    def _note_renewal(self, asked_at: float) -> None:
         if asked_at >= self._lease_ends:
             log.warning("lease_ran_out", store=str(self.url), remark=_LAPSED)
-            self._steady_since = asked_at
-        self._renewed_at, self._lease_ends = asked_at, asked_at + self._lease
+            self._judges_from = asked_at + min(self.lease, MAX_GRACE_SECONDS)
+        self._renewed_at, self._lease_ends = asked_at, asked_at + self.lease
         while self._awaiting_lease:
-            self._awaiting_lease.pop().wake()
+            self._awaiting_lease.pop()()
 
-    def _do_chores(self, db: store.Store, now: float) -> None:
-        for _ in range(len(self._questions)):
-            question = self._questions.popleft()  # First, so that it can be asked anew meanwhile.
-            try:
-                question(db)
-            except OSError:
-                self._questions.appendleft(question)
-                raise
-        for entry in [each for each in self._later if each[0] <= now]:
-            self._later.remove(entry)
-            entry[1]()
-        if (
-            abs(self.clock.time() - self._purged_at) >= PURGE_EVERY_SECONDS
-            and not db.purge_history()
-        ):
-            self._purged_at = self.clock.time()
+    def paced(self, items: Iterable[T]) -> Iterator[T]:
+        """For a walk over all loaded tasks, during which the lease must still be renewed."""
+        for count, item in enumerate(items):
+            if count % 100 == 99 and self._tables is not None and self._must_reconnect is None:
+                try:
+                    self._renew_if_due(self._tables)
+                except OSError as error:  # The walk must not be left half done.
+                    self._must_reconnect = str(error)
+            yield item
 
-    def _expire_peers(self, db: store.Store, session: str, by_lease: bool) -> None:
-        nodes = self.replica.mirror.nodes
-        for peer in db.dead_peers(session, by_lease) if len(nodes) > 1 else ():
-            db.expire(peer)
-            log.warning("node_lost", node=nodes.get(peer, peer))
-
-    def _expire_own(self, db: store.Store) -> None:
-        while self._unexpired:
-            db.expire(self._unexpired[-1])
-            self._unexpired.pop()
-
-    def _check_refusal(self, refused: list[store.Write]) -> None:
-        """Writes that the log gives no reason to refuse would be sent again for ever."""
-        is_odd = bool(refused) and all(map(self.replica.mirror.would_accept, refused))
-        self._odd_refusals = self._odd_refusals + 1 if is_odd else 0
-        if self._odd_refusals >= 3:  # Not at the first: a record may have come and gone.
-            self._odd_refusals = 0
-            self.replica.doubt()
-            raise OSError("its records were changed behind its log")
-
-    def _catch_up(self, db: store.Store, session: str | None = None) -> bool:
-        """Read the log to its end. Says whether there was anything new."""
-        replica, before = self.replica, self.replica.position
-        while True:
-            if replica.position is None or replica.position.rev == 0 or replica.is_in_doubt:
-                replica.reload(*db.read(), is_rewound=True)
-                break
-            try:
-                entries = db.tail(replica.position)
-            except store.Gap as gap:
-                if session is not None:  # Only a new session makes sure of the batch in flight.
-                    raise OSError("its log no longer goes on from where this node was") from None
-                log.warning("store_log_gap", cause="restored" if gap.is_rewound else "trimmed")
-                replica.reload(*db.read(), is_rewound=gap.is_rewound)
-                break
-            for entry in entries:
-                replica.take(entry)
-                if session is not None and session in replica.mirror.nodes:
-                    self._renew_if_due(db, session)
-            if len(entries) < MAX_ENTRIES_READ:
-                break
-        if session is not None and session not in replica.mirror.nodes:
-            raise OSError("another node found this one dead")
-        return replica.position != before
+    # Writing
 
     def _take_inbox(self) -> int:
         """Returns how many busy tokens stand for the work that has now been taken."""
-        self._wakeup.wait(0)  # Reset before the reading, or a post in between would wake nobody.
-        tokens = len(self._busy_tokens)
+        tokens = self._doorbell.reset()
         for _ in self.paced(range(len(self._inbox))):
-            if isinstance(work := self._inbox.popleft(), Intent):
-                self.replica.outbox.add(work)
+            work = self._inbox.popleft()
+            if isinstance(work, Intent):
+                self.outbox.add(work)
             else:
                 work()
         return tokens
 
+    def _do_chores(self, tables: TaskTables) -> None:
+        self._declare(tables)
+        for _ in range(len(self._questions)):
+            self._questions[0](tables)
+            self._questions.popleft()  # Only now, so that it is asked again after a failure.
+        now = self.system.clock.time()
+        if abs(now - self._purged_at) >= PURGE_EVERY_SECONDS and not tables.purge_histories():
+            self._purged_at = now
+
+    def _declare(self, tables: TaskTables) -> None:
+        loaders = [each.loader for each in list(self.followers.values())]
+        wanted = {each.name: each.declaration for each in loaders if each.is_serving}
+        if wanted != self._declared:
+            rows = [(name, 0, text) for name, text in wanted.items() - self._declared.items()]
+            rows += [(name, 1, self._declared[name]) for name in self._declared.keys() - wanted]
+            if not tables.declare(rows):
+                raise OSError(_FOUND_DEAD)
+            self._declared = wanted
+            self._tell_neighbours()
+
+    def _take_turn(self, tables: TaskTables) -> bool:
+        """Says whether one has landed."""
+        lines = self.outbox.front(self._most_edited)
+        if not lines:
+            return False
+        # After a refusal the rows of commits are read too, to find any that is no longer ours.
+        keys = [line[0].key for line in lines if line[0].edit or self._was_refused]
+        rows, live = tables.rows(keys) if keys else ({}, set())
+        if keys:  # Read fewer at a time if they are large.
+            size = sum(len(row.stored.progress) + 1 for row in rows.values())
+            self._most_edited = max(min(4 * MAX_BYTES * len(keys) // size, MAX_TASKS), 1)
+        turn = Turn(edits.Context(tables.session, live, self.system.clock.time()))
+        for line in lines:
+            if not turn.is_full:
+                turn.add(line, rows.get(line[0].key))
+        self._in_flight, asked_at = turn, time.monotonic()
+        self._was_refused = not tables.commit(turn)
+        if self._was_refused:
+            self._in_flight = None
+        else:
+            self._note_renewal(asked_at)
+        return not self._was_refused
+
+    # Reading
+
+    def _catch_up(self, tables: TaskTables) -> Look:
+        """Read the events to their end, and act on them. Raises `Gap`."""
+        cursors, own = self._cursors, self._unended[-1] if self._unended else ""
+        assert cursors is not None
+        while True:
+            followers = list(self.followers.values())
+            wants_messages = any(each.wants_messages for each in followers)
+            shares = [share for each in followers if (share := each.loader.share())]
+            look = tables.look(own, cursors.turns, wants_messages, shares)
+            cursors.check_writers(look.sessions, time.time() - self._looked_at)
+            self._looked_at = time.time()
+            for entry in look.entries:
+                self._take_entry(entry, cursors, is_own=entry.writer == own)
+                self._renew_if_due(tables)
+            if len(look.entries) < MAX_TURNS_READ:
+                cursors.check_caught_up(look.sessions)
+                return look
+
+    def _take_entry(self, entry: Entry, cursors: Cursors, is_own: bool) -> None:
+        cursors.advance(entry.writer, entry.turn)
+        with self.lock:
+            cursors.is_in_doubt = True  # In case this raises halfway.
+            if is_own and self._in_flight is not None:
+                turn, self._in_flight = self._in_flight, None
+                for step in turn.steps:
+                    self._settle(step)
+            elif self.followers:
+                for event in entry.events():
+                    if (follower := self.followers.get(scheduler_of(event.key))) is not None:
+                        follower.on_event(event)
+            cursors.is_in_doubt = False
+
+    def _settle(self, step: Step) -> None:
+        intents, commit, row = step
+        key = intents[0].key
+        follower = self.followers.get(scheduler_of(key))
+        self.outbox.remove(intents)
+        if follower is not None and commit is not None:
+            follower.on_event(commit.event, commit)
+        elif follower is not None and row is not None and row.end is not None:
+            follower.on_event(row.end)
+        for intent in intents:
+            if intent.on_settled is not None:
+                intent.on_settled()
+        if row is not None and follower is not None:
+            follower.on_row(row)
+        elif row is not None and self.session in row.holders:
+            self.outbox.add(Intent(key, LEAVE))
+
+    def _find_work(self, tables: TaskTables, look: Look) -> bool:
+        """Says whether the look is out of date already."""
+        sessions = {each.id: each for each in look.sessions}
+        if not sessions[tables.session].is_open:
+            raise OSError(_FOUND_DEAD)
+        # To itself it is alive, whatever the store's clock says of its lease.
+        sessions[tables.session] = sessions[tables.session]._replace(leases_late=0)
+        catalog_is_of = [(each.id, each.declared) for each in look.sessions if each.is_open]
+        if catalog_is_of != self._catalog_is_of:
+            self._catalog, self._catalog_is_of = tables.catalog(), catalog_is_of
+        health = catalog_is_of, [(each.is_alive, each.is_prompt) for each in sessions.values()]
+        has_changed = health != self.peers.made_from
+        if has_changed:
+            self.peers = Peers(list(sessions.values()), self._catalog, health)
+        has_changed |= self._end_dead_sessions(tables, sessions.values())
+        if self.peers.prompt[0] == self.session:
+            self._clear_up_after(tables, look.sessions)
+        self.outbox.add_edits(look.offered, edits.take)
+        for follower in list(self.followers.values()):
+            has_changed |= follower.after_look(tables, look.next_wakes)
+        return has_changed
+
+    def _end_dead_sessions(self, tables: TaskTables, sessions: Iterable[Session]) -> bool:
+        has_ended_some = False
+        for peer in sessions if time.monotonic() >= self._judges_from else ():
+            if peer.is_open and not peer.is_alive and tables.end_session(peer.id, peer.expires):
+                log.warning("node_lost", node=peer.name)
+                has_ended_some = True
+        return has_ended_some
+
+    def _clear_up_after(self, tables: TaskTables, sessions: Iterable[Session]) -> None:
+        """The oldest node moves on the tasks of ended sessions, and in time purges those."""
+        for each in sessions:
+            if each.has_orphans:
+                self.outbox.add_edits(tables.keys(sql.OWNED, peer=each.id), edits.take)
+            elif each.is_node and (each.ended_ago or 0) > peers.KEPT_SECONDS:
+                tables.write(*sql.PURGE_SESSION, peer=each.id)
+
     def _tell_neighbours(self) -> None:
         """Runtimes that share a manual clock must all have read this before it moves."""
-        if self._system.timers.driven:
+        if self.system.timers.driven:
             announce(self._topic, sender=self)
+
+    # Its health
 
     def _note_health(self) -> None:
         self._calls_while_down = 0
@@ -365,9 +484,9 @@ class StoreConnection:
             self._first_try_ended.set()
 
     def _on_failure(self, error: Exception) -> None:
-        self._lease_ends, self._live = -math.inf, None
+        self._lease_ends, self._tables = -math.inf, None
         self._problem = failure_in_words(error)
-        self.replica.end()
+        self._lose_session()
         if isinstance(error, StoreError) and not self._first_try_ended.is_set():
             self._refusal, self._is_closed = error, True
         else:
@@ -379,5 +498,5 @@ class StoreConnection:
             tokens = self._take_inbox()
             if deadline - time.monotonic() <= 0:
                 return
-            self._busy_tokens.release(tokens)
-            self._wakeup.wait(deadline - time.monotonic())
+            self._doorbell.busy_tokens.release(tokens)
+            self._doorbell.sleep(deadline - time.monotonic())

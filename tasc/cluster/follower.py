@@ -1,333 +1,369 @@
-"""The inward half of a shared scheduler: what the log says is done to its tasks.
+"""The inward half of a shared scheduler: what the store says is done to its tasks.
 
 All of it runs on the store thread.
 """
 
-import time
+from __future__ import annotations
+
+import contextlib
+import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from supervisors.lowlevel import Timer
-from tasc.cluster import edits, spread
+from tasc.cluster import edits
 from tasc.cluster.claim import Claim
-from tasc.cluster.connection import StoreConnection
-from tasc.cluster.describing import unreadable
-from tasc.cluster.mirror import Mirror, StoredChange, StoredTask
-from tasc.cluster.outbox import Intent
-from tasc.cluster.records import ChangeEvent, Progress, StoredRequest
-from tasc.cluster.serializer import TaskSerializer
+from tasc.cluster.connection import LEAVE
+from tasc.cluster.loading import Loader
+from tasc.cluster.outbox import Commit, Intent
+from tasc.cluster.records import Event, Progress, Roster, Row, StoredRequest, read_progress
+from tasc.cluster.store import unreadable
+from tasc.cluster.tables import PAGE, TaskTables
 from tasc.errors import RemoteError, TascError
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.callbacks import CLOCK_WENT_BACK, refuse_request, take_over
-from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Join, Task, Trigger
 
-BALANCING_REST = 5
-"""Between two passes over all tasks it rests this many times as long as one took."""
-
-_LEAVE = partial(edits.leave, None)
-
-
-class IntentSink(Protocol):
-    """The scheduler's `StoreBackend`."""
-
-    def claim_if_new(self, task: Task) -> Claim | None: ...
-    def join(self, task: Task, join: Join) -> None: ...
-    def enrolment(self, claim: Claim, requests: dict[str, StoredRequest]) -> Intent: ...
-    def withdraw(self, claim: Claim, reason: Any, edit: Any) -> None: ...
+if TYPE_CHECKING:
+    from tasc.cluster.backend import StoreBackend
 
 
 class Follower:
-    def __init__(
-        self,
-        backend: IntentSink,
-        scheduler: Scheduler,
-        serializer: TaskSerializer,
-        connection: StoreConnection,
-    ) -> None:
-        self._backend, self._scheduler, self._serializer = backend, scheduler, serializer
-        self._post, self._replica = connection.post, connection.replica
-        self._bound: dict[str, Claim] = {}
-        """The tasks that have entered their priority list, and so follow the log."""
-        self._forget_timers: dict[str, Timer] = {}
-        self._tidying: set[str] = set()
-        self.unreadable: set[str] = set()
-        """The tasks that this node once could not read, for as long as they are stored."""
-        self._paced, self._post_later = connection.paced, connection.post_later
-        self._spreads = scheduler.settings.placement == "spread"
-        self._resumes = self._will_balance = False
-        self._balancing_took = 0.0
+    def __init__(self, backend: StoreBackend) -> None:
+        self.bound: dict[str, Claim] = {}
+        """The tasks that have entered their priority list, and so follow its events."""
+        self.leaving: dict[str, Claim] = {}
+        """Those that have ended here, until the store has heard of it."""
+        self.loader = Loader(backend, self.bound)
+        self._backend, self._connection = backend, backend.connection
+        self._scheduler, self._serializer = backend.scheduler, backend.serializer
+        self._owned: set[Claim] = set()
+        self._on_detached: Callable[[], object] | None = None
 
-    # The scheduler's life
+    @property
+    def wants_messages(self) -> bool:
+        """Could anyone here need to hear of a task that another node holds alone?"""
+        return bool(self._scheduler.joins.listeners) or not self._owns_all()
 
-    def start_resuming(self) -> None:
-        self._resumes = True
-        for stored in self._paced(self._replica.mirror.of(self._serializer.name)):
-            self._resume_or_expire(stored)
+    def _owns_all(self) -> bool:
+        return len(self._owned) == len(self.bound) == len(self._backend.claims)
 
-    def detach(self, keys: set[str], edit: Any, on_done: Callable[[], object]) -> None:
-        keys.update(self._bound)  # One may have been resumed as the scheduler closed.
-        # Tasks that have ended here may still have intents on their way.
-        others = set(self._replica.outbox.keys(self._serializer.name)).difference(keys)
-        self._resumes, left = False, len(keys) + len(others) + 1
-        while self._forget_timers:
-            self._forget_timers.popitem()[1].cancel()
+    def after_look(self, tables: TaskTables, next_wakes: dict[str, int | None]) -> bool:
+        """Says whether it needs another at once."""
+        connection, name = self._connection, self._serializer.name
+        if self._on_detached is not None and not connection.outbox.has_any_of(name):
+            with connection.lock:
+                if connection.followers.get(name) is self:  # Else it has been started anew.
+                    del connection.followers[name]
+            self._on_detached()
+        return self.loader.after_look(tables, next_wakes)
 
-        def count_down() -> None:
-            nonlocal left
-            if not (left := left - 1):
-                self._replica.remove_listener(self._serializer.name, self)
-                on_done()
-
-        for key in keys:
-            self._replica.outbox.add(Intent(key, edit, count_down))
-        for key in others:
-            self._replica.outbox.add(Intent(key, lambda *_: [], count_down))
-        count_down()
+    def detach(self, on_done: Callable[[], object]) -> None:
+        """Leave every task, and call `on_done` once the store has all that was meant for it."""
+        self._on_detached = on_done
+        self.loader.stop()
+        for claim in self._connection.paced(list(self._backend.claims.values())):
+            latest = claim.latest if claim.tenure else claim.committed
+            can_wait = latest is not None and latest.detached and latest.started is None
+            if not (can_wait and self._connection.is_leaving):  # The session's end frees those.
+                self.leaving[claim.key] = claim
+                self._connection.outbox.add(Intent(claim.key, LEAVE))
 
     def bind(self, claim: Claim, requests: dict[str, StoredRequest]) -> None:
         with claim.task.lock:
-            if requests is claim.stored:  # It enrolled for a new session, and not for a join.
-                claim.set_enrolling(False)
+            if requests is claim.stored:  # It enrolled again, and not for a join.
+                claim.is_enrolling = False
             if claim.task.end_reason is None:
                 claim.stored.update(requests)
-                stored = self._replica.mirror.find(claim.key)
-                if self._bound.get(claim.key) is not claim:
-                    self._bound[claim.key] = claim
-                    self._load(claim, stored)
-                self._follow(claim, stored)
+                self.bound[claim.key] = claim
 
     def on_withdrawn(self, claim: Claim) -> None:
         self._unbind(claim)
-        # While the task was in the table, it kept a stored one of its id from being resumed.
-        self._resume_or_expire(self._replica.mirror.find(claim.key))
+        if self.leaving.get(claim.key) is claim:
+            del self.leaving[claim.key]
 
     def _unbind(self, claim: Claim) -> None:
-        if self._bound.get(claim.key) is claim:
-            del self._bound[claim.key]
+        self._owned.discard(claim)
+        if self.bound.get(claim.key) is claim:
+            del self.bound[claim.key]
 
     # Sessions
 
     def on_lost_session(self) -> None:
-        for claim in list(self._bound.values()):
-            with (task := claim.task).lock:
+        self._owned.clear()
+        for claim in list(self.bound.values()):
+            task = claim.task
+            with task.lock:
                 status = None if task.actor is None else task.actor.run_status
                 has_work_to_lose = status == "running" or (status is None and task.commit_pending)
                 if task.owner_token is not None and has_work_to_lose:
-                    claim.cut_off()
+                    claim.is_cut_off = True
                 else:
                     self._revoke(claim)
 
     def on_new_session(self) -> None:
-        outbox = self._replica.outbox
-        for claim in self._paced(list(self._bound.values())):
+        self.loader.note_absence()
+        for claim in self._connection.paced(list(self.bound.values())):
             with claim.task.lock:
-                is_wanted = claim.is_cut_off or not self._scheduler.is_closed
-                if is_wanted and claim.task.end_reason is None and not claim.is_enrolling:
-                    claim.set_enrolling(True)
-                    # With `stored` itself, not a copy: until this lands, a request may yet be
-                    # answered, or be erased with a task that nobody seems to hold.
-                    enrolment = self._backend.enrolment(claim, claim.stored)
-                    # Ahead of the commits that wait, which count only if the task is regained.
-                    (outbox.add_first if claim.is_cut_off else outbox.add)(enrolment)
-        if self._resumes:
-            self.start_resuming()
+                if claim.is_cut_off or not self._scheduler.is_closed:
+                    self._enrol_again(claim)
 
-    def on_peer_gone(self, session: str) -> None:
-        self._balance_soon()
-        for stored in self._paced(self._replica.mirror.of(self._serializer.name)):
-            if stored.membership is not None and session in stored.membership.sessions:
-                if (claim := self._bound.get(stored.key)) is not None:
-                    with claim.task.lock:
-                        self._follow(claim, stored)
-                self._resume_or_expire(stored)
+    def _enrol_again(self, claim: Claim) -> None:
+        if claim.task.end_reason is None and not claim.is_enrolling:
+            claim.is_enrolling = True
+            # With `stored` itself, not a copy: until this lands, a request may yet be answered.
+            enrolment = self._backend.enrolment(claim, claim.stored)
+            # Ahead of the commits that wait, which count only if the task is regained.
+            outbox = self._connection.outbox
+            (outbox.add_first if claim.is_cut_off else outbox.add)(enrolment)
 
-    def on_reload(self, before: Mirror, is_rewound: bool) -> None:
-        """The log was lost between these two mirrors."""
-        mirror, name = self._replica.mirror, self._serializer.name
-        keys = dict.fromkeys(each.key for each in (*before.of(name), *mirror.of(name)))
-        for key in self._paced(keys):
-            old, new, claim = before.find(key), mirror.find(key), self._bound.get(key)
-            was, now = old.progress, new.progress
-            if claim is None and not self._scheduler.joins.listeners:
-                continue
-            task = claim.task if claim else self._serializer.snapshot(old if old.versions else new)
-            with task.lock:
-                goes_on = was is None or (now is not None and now.epoch == was.epoch)
-                missed = (now.seq if now else 0) - (was.seq if was and goes_on else 0)
-                # After a restore, a run may have been repeated under the same number.
-                differs = was != now if is_rewound else was and now and was.message != now.message
-                if missed or not goes_on or (differs and was and now and now.seq):
-                    self._scheduler.joins.report_gap(task, max(missed, 1))
-                if not goes_on and not is_rewound:
-                    self._scheduler.joins.end(task, "normal", carry_over=True)
-                    self._bound.pop(key, None)
-                elif claim is not None:
-                    self._revoke(claim)
-                    self._load(claim, new)
+    def on_gap(self, tables: TaskTables, is_rewound: bool) -> None:
+        """Some events are lost, so the rows must tell what became of the tasks."""
+        for listener in self._scheduler.joins.listeners.everyone():
+            if listener.is_open and listener.task_id not in self._scheduler.table.live:
+                listener.note_gap(1)
+        claims = iter(list(self.bound.values()))
+        while some := list(itertools.islice(claims, PAGE)):
+            rows, _ = tables.rows([claim.key for claim in some])
+            for claim in some:
+                with self._connection.lock, claim.task.lock:
+                    self._recover(claim, rows[claim.key], is_rewound)
 
-    # Changes
+    def _recover(self, claim: Claim, row: Row, is_rewound: bool) -> None:
+        task, was, now = claim.task, claim.committed, row.progress
+        goes_on = was is None or (now is not None and now.epoch == was.epoch)
+        missed = (now.seq if now else 0) - (claim.heard[1] if was and goes_on else 0)
+        # After a restore, a run may have been repeated under the same number.
+        differs = is_rewound and now is not None and now.seq and was and was != now
+        if missed or differs or not goes_on:
+            self._scheduler.joins.report_gap(task, max(missed, 1))
+        if not goes_on and not is_rewound:
+            self._scheduler.joins.end(task, "normal", carry_over=True)
+            self._unbind(claim)
+        elif task.end_reason is None:
+            self._revoke(claim)
+            claim.heard = (0, 0)
+            self._load(claim, now)
 
-    def on_change(self, change: StoredChange, intent: Intent | None) -> None:
-        stored, note = change.stored, change.note
-        claim, is_told = self._bound.get(stored.key), False
+    # Events
+
+    def on_event(self, event: Event, own: Commit | None = None) -> None:
+        """`own` is this node's commit that it tells of."""
+        claim, is_told = self.bound.get(event.key), False
         if claim is not None:
             with claim.task.lock:
                 if claim.task.end_reason is None:
-                    is_told = self._apply(claim, change, intent)
+                    is_told = self._apply(claim, event, own)
                 if claim.task.end_reason is not None:
                     self._unbind(claim)
-        if note is not None and not is_told:
-            self._tell_listeners(change, note, intent)
-        was_detached = change.progress_before is not None and change.progress_before.detached
-        if self._spreads and not was_detached:
-            self._stand_by(stored)
-        if stored.membership is not change.membership_before:
-            self._balance_soon()
-            self._resume_or_expire(stored)
-            if (
-                change.membership_before is None
-                and self._scheduler.table.evicted
-                and stored.versions
-            ):
-                self._scheduler.table.evicted.pop(self._serializer.snapshot(stored).id, None)
+        if not is_told and event.change != "edited":
+            self._tell_listeners(event, own)
 
-    def _apply(self, claim: Claim, change: StoredChange, intent: Intent | None) -> bool:
+    def _apply(self, claim: Claim, event: Event, own: Commit | None) -> bool:
         """Says whether the listeners have been told too."""
-        task, stored, note = claim.task, change.stored, change.note
-        if note is not None and note.change == "forgotten":  # While this node was cut off.
-            self._revoke(claim)
-            self._serializer.unpack(task, None)
+        task = claim.task
+        if event.roster is not None:
+            if self._take_roster(claim, event.roster) and task.owner_token is not None:
+                self._queue_requests(claim, event.requests or {})
+            return True
+        if own is not None and own.tenure == claim.tenure:
+            claim.committed = own.progress
+            if event.change == "ran":
+                claim.earlier_crashes = 0
+        elif not self._follow_another_owner(claim, event, own):
             return False
-        progress = (note.last if note else None) or stored.progress
-        if task.owner_token is None:
-            is_new = progress is not None and progress is not change.progress_before
-            if is_new and not self._load(claim, stored, progress):
+        if event.emitted:
+            claim.heard = event.epoch, event.seq
+            if not self._take_message(task, event):
+                self._give_up(claim, ValueError("its last message holds an unknown class"))
                 return False
-        elif note is not None and note.emitted and progress is not None:
-            task.state.message = self._serializer.message_of(progress)
-        if note is not None:
-            self._announce(claim, note, intent)
-            if note.change == "ran":
-                return True
-        if task.owner_token is not None and change.tickets:
-            self._queue_requests(task, stored, change.tickets)
-        if stored.membership is not change.membership_before or (note is not None and note.error):
-            self._follow(claim, stored)
+        self._announce(claim, event, own)
+        if event.ticket and claim.tenure:
+            claim.tickets.pop(event.ticket, None)
+            self._start_if_empty(claim)
         return True
 
-    def _announce(self, claim: Claim, note: ChangeEvent, intent: Intent | None) -> None:
-        assert note.change != "forgotten"
-        task, join = claim.task, None
-        detail: Any = task.state.message if note.emitted else NOTHING
-        if note.change != "ran" and note.change != "stopped":
-            detail = None
-            if note.error is not None:
-                own = None if intent is None else intent.error
-                detail = RemoteError(*note.error) if own is None else own
-                task.stats.note_error(detail)
-        if note.change == "joined":
-            join = claim.take_join(note.ticket)
-            if join is not None and join.receiver is None and detail is not None:
-                self._backend.withdraw(claim, detail, _LEAVE)
-            join = join or Join((), False)
-            if note.during_run:
-                join.during_run = True
-        self._scheduler.joins.committed(task, note.change, detail, join)
+    def _follow_another_owner(self, claim: Claim, event: Event, own: Commit | None) -> bool:
+        """False if the task's subscribers are not to hear of it."""
+        if event.change != "stopped" or event.emitted:
+            self._revoke(claim)
+        if event.change == "forgotten":  # While this node was cut off.
+            self._load(claim, None)
+            return False
+        epoch, seq = claim.heard
+        if event.emitted and event.epoch == epoch and event.seq <= seq:
+            event.emitted = False  # It was told as lost.
+        progress = own.progress if own else event.progress and read_progress(event.progress)
+        return not progress or self._load(claim, progress)
 
-    def _tell_listeners(
-        self, change: StoredChange, note: ChangeEvent, intent: Intent | None
-    ) -> None:
-        is_end = not change.stored.versions
-        if self._scheduler.joins.listeners or note.change == "evicted" or (is_end and intent):
-            progress = note.last or change.stored.progress or change.progress_before
-            copy = self._serializer.snapshot(change.stored, change.membership_before, progress)
-            with copy.lock:
-                if note.emitted and copy.is_unreadable:
-                    self._scheduler.joins.report_gap(copy, 1)
-                    note = ChangeEvent(note.change)
-                note = ChangeEvent("stopped") if note.change == "forgotten" else note
-                self._announce(Claim(copy, copy.key), note, intent)
+    def _take_message(self, task: Task, event: Event) -> bool:
+        """Every subscriber gets it as it comes back from the store, on the owner too."""
+        try:
+            message = self._serializer.codec.unpack(event.message)
+        except ValueError:
+            return False
+        state = task.state
+        state.epoch, state.seq, state.message = event.epoch, event.seq, message
+        return True
+
+    def _announce(self, claim: Claim, event: Event, own: Commit | None) -> None:
+        task, join = claim.task, None
+        detail: Any = task.state.message if event.emitted else NOTHING
+        if event.change != "ran" and event.change != "stopped":
+            detail = None
+            if event.error is not None:
+                detail = RemoteError(*event.error) if own is None else own.error
+                task.stats.note_error(detail)
+        if event.change == "joined":
+            join = claim.take_join(event.ticket)
+            if join is not None and join.receiver is None and detail is not None:
+                self._backend.withdraw(claim, detail, LEAVE)
+            join = join or Join((), False)
+            join.during_run |= event.during_run
+        self._scheduler.joins.committed(task, event.change, detail, join)
+
+    def _tell_listeners(self, event: Event, own: Commit | None) -> None:
+        scheduler = self._scheduler
+        is_end = event.change in ("stopped", "forgotten", "evicted")
+        if not (scheduler.joins.listeners or is_end or scheduler.table.evicted):
+            return
+        copy = self._serializer.bare_copy(event.key, event.id)
+        scheduler.table.evicted.pop(copy.id, None)
+        with copy.lock:
+            if event.change == "evicted" and event.progress:
+                with contextlib.suppress(ValueError):
+                    self._serializer.unpack(copy, read_progress(event.progress))
+            if event.emitted and not self._take_message(copy, event):
+                scheduler.joins.report_gap(copy, 1)
+                event = Event(event.key, event.id, event.change)
+            if event.change == "forgotten":
+                event = Event(event.key, event.id, "stopped")
+            self._announce(Claim(copy, copy.key, event.id), event, own)
 
     # Ownership
 
-    def _follow(self, claim: Claim, stored: StoredTask) -> None:
-        """Own the task if, and only if, this node is first in its priority list."""
-        task, session, membership = claim.task, self._replica.session, stored.membership
-        if task.end_reason is not None:
+    def on_row(self, row: Row) -> None:
+        """This node's turn has left the row so. It owns the task exactly if the row says so."""
+        session = self._connection.session
+        if row.key in self.leaving or session is None:
             return
-        try:
-            if self._serializer.follow(task, membership) and task.owner_token is not None:
-                task.wake()
-        except ValueError as cause:
-            self._give_up(claim, cause)
-            return
-        owner = next(iter(self._replica.mirror.members(stored)), None)
-        if claim.is_cut_off and owner in (None, claim.session):
-            return
-        if session is None or owner != session:
-            self._revoke(claim)
-            return
-        if claim.is_cut_off:
-            claim.go_on(session)
-            task.wake()
-        elif task.owner_token is None:
-            claim.own(session, stored.progress)
-            if stored.progress is not None:
-                self._take_over(claim, stored.progress)
-            self._queue_requests(task, stored, tuple(stored.requests))
-            task.grant()
-        if claim.latest is None and not stored.requests and not claim.joins:
-            if task.subscribers or task.state.detached:  # It was forgotten, and starts afresh.
-                self._backend.join(task, Join(task.state.args, task.state.detached))
-            else:  # It was resumed for a request whose `init` has failed.
-                self._backend.withdraw(claim, "normal", _LEAVE)
+        claim = self.bound.get(row.key)
+        if claim is not None:
+            with claim.task.lock:
+                self._follow(claim, row, session)
+        elif session in row.holders:
+            self._resume(row, session)
+        elif row.damage:
+            task_id = self._serializer.bare_copy(row.key, row.roster and row.roster.id).id
+            self._scheduler.stats.warn(
+                "task_unreadable", task_id, error=str(unreadable(row.damage))
+            )
 
-    def _take_over(self, claim: Claim, progress: Progress) -> None:
+    def _resume(self, row: Row, session: str) -> None:
+        """Load a task that nobody on this node has asked for."""
+        assert row.roster is not None
+        copy = self._serializer.bare_copy(row.key, row.roster.id)
+        if copy.status == "unreadable":
+            self._connection.outbox.add(Intent(row.key, self._passing_on(copy)))
+        elif row.owner == session and row.is_free and self.loader.is_serving:
+            self._scheduler.table.with_task(copy.id, self._resume_as, row, session)
+        else:
+            self._connection.outbox.add(Intent(row.key, LEAVE))
+
+    def _resume_as(self, task: Task, row: Row, session: str) -> None:
+        assert row.roster is not None
+        claim = self._backend.claims.setdefault(task, Claim(task, row.key, row.roster.id))
+        claim.earlier_crashes = row.progress.streak if row.progress else 0
+        self.bound[row.key] = claim
+        self.loader.note_loaded(claim)
+        self._follow(claim, row, session)
+
+    def _follow(self, claim: Claim, row: Row, session: str) -> None:
         task = claim.task
+        if task.end_reason is not None:
+            self._unbind(claim)
+        elif row.damage:
+            self._give_up(claim, ValueError(row.damage))
+        elif row.roster is None or session not in row.holders:
+            self._drop_or_return(claim, row)
+        elif row.owner != session or row.wake is not None:
+            self._revoke(claim)
+            if self._take_roster(claim, row.roster) and not _is_older(
+                row.progress, claim.committed
+            ):
+                self._load(claim, row.progress)
+        elif self._take_roster(claim, row.roster):
+            self._own(claim, row)
+
+    def _drop_or_return(self, claim: Claim, row: Row) -> None:
+        """This node is not in the task's priority list."""
+        self._revoke(claim)
+        joins = self._scheduler.joins
+        if row.roster is not None and row.status in ("evicted", "expired"):
+            error = row.roster.error
+            joins.end(claim.task, RemoteError(*error) if error else "normal", carry_over=True)
+            self._unbind(claim)
+        elif claim.is_wanted_here or not row.exists:
+            self._enrol_again(claim)
+        else:
+            joins.end(claim.task, "normal", goes_on_elsewhere=True)
+            self._unbind(claim)
+
+    def _own(self, claim: Claim, row: Row) -> None:
+        task, is_new = claim.task, row.claim != claim.tenure
+        if is_new:
+            self._revoke(claim)
+            if not self._load(claim, row.progress):
+                return
+            claim.own(row.claim)
+            if row.progress is not None:
+                self._take_over(claim, row, row.progress)
+        claim.is_cut_off = False
+        self._owned.add(claim)
+        self._queue_requests(claim, row.requests)
+        if is_new:
+            task.grant()
+        else:
+            task.wake()
+        self._start_if_empty(claim)
+
+    def _take_over(self, claim: Claim, row: Row, progress: Progress) -> None:
+        task, scheduler = claim.task, self._scheduler
         if progress.started == claim.unstarted:
             task.state.started = None
         self._serializer.restore_backoff(task, progress)
         take_over(task)
-        self._scheduler.stats.note("task_taken_over", task.id)
+        if not row.stored.plan:  # Else it was only unloaded.
+            scheduler.stats.note("task_taken_over", task.id)
+        self.loader.excuse_lateness(task, row)
         if self._serializer.step_back_since(progress):
-            self._scheduler.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
-            self._scheduler.backend.commit(task, "moved", None, None)
+            scheduler.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
+            self._backend.commit(task, "moved", None, None)
 
-    def _balance_soon(self) -> None:
-        if self._spreads and not self._will_balance:
-            self._will_balance = True
-            self._post_later(BALANCING_REST * self._balancing_took, self._balance)
-
-    def _balance(self) -> None:
-        self._will_balance, began, mirror = False, time.monotonic(), self._replica.mirror
-        members = {
-            stored.key: sessions
-            for stored in self._paced(mirror.of(self._serializer.name))
-            if (sessions := mirror.members(stored))
-        }
-        heirs = spread.plan(members)
-        for key, claim in self._paced(list(self._bound.items())):
-            if (heir := heirs.get(key)) != claim.heir:
-                with claim.task.lock:
-                    if claim.task.owner_token is not None:
-                        claim.set_heir(heir)
-                        claim.task.wake()
-        self._balancing_took = time.monotonic() - began
+    def _start_if_empty(self, claim: Claim) -> None:
+        """See to an owned task that has no progress, and no request that could give it any."""
+        task = claim.task
+        if claim.latest is None and not claim.tickets and not claim.joins and not task.end_reason:
+            if task.subscribers or task.state.detached:  # It was forgotten, and starts afresh.
+                self._backend.join(task, Join(task.state.args, task.state.detached))
+            else:  # It was loaded for a request whose `init` has failed.
+                self._backend.withdraw(claim, "normal", LEAVE)
 
     def _revoke(self, claim: Claim) -> None:
-        if claim.task.owner_token is not None:
-            if (actor := claim.task.actor) is not None and actor.run_status == "waiting":
-                claim.note_unstarted(claim.task.state.started)
+        task = claim.task
+        self._owned.discard(claim)
+        if task.owner_token is not None:
+            if task.actor is not None and task.actor.run_status == "waiting":
+                claim.unstarted = task.state.started
             claim.disown()
-            claim.task.revoke()
-            # The record may be ahead of the log, with a commit that will never land.
-            self._load(claim, self._replica.mirror.find(claim.key))
+            task.revoke()
+            # The record may be ahead of the store, with a commit that will never land.
+            self._load(claim, claim.committed)
 
-    def _queue_requests(self, task: Task, stored: StoredTask, tickets: tuple[str, ...]) -> None:
-        for ticket in tickets:
-            request = stored.requests[ticket]
+    def _queue_requests(self, claim: Claim, requests: dict[str, StoredRequest]) -> None:
+        task, new = claim.task, [ticket for ticket in requests if ticket not in claim.tickets]
+        for ticket in new:
+            claim.tickets[ticket], request = None, requests[ticket]
             if request.due is not None:
                 task.add_request(Trigger(request.due, ticket))
                 continue
@@ -337,74 +373,47 @@ class Follower:
             except ValueError as cause:
                 error = TascError(f"the owner cannot read the args: {cause}")
                 refuse_request(task, Join((), False, None, ticket), error)
-        task.wake()
+        if new and task.owner_token is not None:
+            task.wake()
 
-    def _load(self, claim: Claim, stored: StoredTask, progress: Any = None) -> bool:
-        """A task that this node cannot read ends here, and leaves the way free for the next."""
+    # Reading. A task that this node cannot read ends here, and leaves the way free for the next.
+
+    def _take_roster(self, claim: Claim, roster: Roster) -> bool:
+        claim.roster = roster
         try:
-            if stored.damage:
-                raise ValueError(stored.damage)
-            self._serializer.follow(claim.task, stored.membership)
-            self._serializer.unpack(claim.task, progress or stored.progress)
+            if self._serializer.follow(claim.task, roster) and claim.task.owner_token is not None:
+                claim.task.wake()
+        except ValueError as cause:
+            self._give_up(claim, cause)
+        return claim.task.end_reason is None
+
+    def _load(self, claim: Claim, progress: Progress | None) -> bool:
+        try:
+            self._serializer.unpack(claim.task, progress)
         except ValueError as cause:
             self._give_up(claim, cause)
             return False
+        claim.committed = progress
+        epoch, seq = claim.heard
+        if progress is not None and (progress.epoch != epoch or progress.seq > seq):
+            claim.heard = progress.epoch, progress.seq
         return True
 
     def _give_up(self, claim: Claim, cause: ValueError) -> None:
         error = unreadable(cause)
-        self.unreadable.add(claim.key)
-        self._scheduler.stats.failed("task_unreadable", claim.task.stats, "init", error)
-        self._backend.withdraw(claim, error, _LEAVE)
+        claim.task.stats.note_error(error)
+        self._backend.withdraw(claim, error, self._passing_on(claim.task))
 
-    def _stand_by(self, stored: StoredTask) -> None:
-        """Join the priority list of a detached task that another node runs, to get a share."""
-        scheduler, membership = self._scheduler, stored.membership
-        if not self._resumes or scheduler.is_closed or stored.key in self._bound:
-            return
-        if membership is not None and stored.progress is not None and stored.progress.detached:
-            copy = self._serializer.snapshot(stored)
-            if not copy.is_unreadable and (
-                not membership.declared or copy.id in scheduler.declared
-            ):
-                scheduler.table.with_task(copy.id, self._resume, stored)
+    def _passing_on(self, task: Task) -> edits.Edit:
+        error = task.stats.last_error
+        assert error is not None
+        self._scheduler.stats.failed("task_unreadable", task.stats, "init", error)
+        declarers = self._connection.peers.declarers(self._serializer.name)
+        return partial(edits.pass_on, (type(error).__name__, str(error), ""), declarers)
 
-    def _resume_or_expire(self, stored: StoredTask) -> None:
-        """See to a task that no node holds: resume it, or have it forgotten in time."""
-        scheduler, system = self._scheduler, self._scheduler.execution.system
-        if (timer := self._forget_timers.pop(stored.key, None)) is not None:
-            timer.cancel()
-        if not self._resumes or self._replica.session is None or scheduler.is_closed:
-            return
-        if not stored.versions:
-            self.unreadable.discard(stored.key)
-            return
-        if self._replica.mirror.members(stored):
-            if self._spreads:
-                self._stand_by(stored)
-            return
-        if stored.key in self._bound and stored.is_detached:  # It is enrolling already.
-            return
-        copy, membership = self._serializer.snapshot(stored), stored.membership
-        if membership is None or copy.is_unreadable:
-            self.unreadable.add(stored.key)
-            scheduler.stats.warn("task_unreadable", copy.id, error=str(copy.stats.last_error))
-        elif stored.is_detached:
-            if not membership.declared or copy.id in scheduler.declared:
-                scheduler.table.with_task(copy.id, self._resume, stored)
-        elif (forget_at := membership.forget_at) and forget_at > system.clock.time():
-            tidying = Intent(stored.key, edits.tidy)
-            self._forget_timers[stored.key] = system.timers.at(forget_at, self._post, tidying, True)
-        elif stored.key not in self._tidying:
-            self._tidying.add(stored.key)
-            tidying = Intent(stored.key, edits.tidy, partial(self._tidying.discard, stored.key))
-            # First, so that a waiting join does not find a state that has expired.
-            self._replica.outbox.add_first(tidying)
 
-    def _resume(self, task: Task, stored: StoredTask) -> None:
-        if (claim := self._backend.claim_if_new(task)) is not None:
-            self._bound[claim.key] = claim
-            self._load(claim, stored)
-            claim.set_enrolling(True)
-            # Posted, or it could overtake the leaving of an earlier task of this id.
-            self._post(self._backend.enrolment(claim, claim.stored))
+def _is_older(read: Progress | None, known: Progress | None) -> bool:
+    """An event may have overtaken the row since it was read."""
+    if read is None or known is None:
+        return read is None
+    return read.epoch == known.epoch and read.number < known.number

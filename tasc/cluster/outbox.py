@@ -1,81 +1,195 @@
-"""The intents that wait for the store: in order for each task, and one in flight for each."""
+"""The intents that wait for the store, and the turn that some of them come to. It does no I/O."""
 
+from __future__ import annotations
+
+import itertools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from tasc.cluster.edits import EditContext
-from tasc.cluster.mirror import StoredTask, scheduler_of
-from tasc.store import Write
-from tasc.store.task_log import NewRun
+from msgspec.structs import replace
 
-MAX_WRITES = 500
+from tasc.cluster import edits
+from tasc.cluster.records import Event, NewRun, Progress, Row, scheduler_of
+from tasc.tasks.task import FROM_CLIENT
+from tasc.values.codec import to_text
+
+if TYPE_CHECKING:
+    from tasc.cluster.claim import Claim
+
+MAX_TASKS = 500
 MAX_BYTES = 2**20
 
 
 @dataclass(slots=True, eq=False)
+class Commit:
+    """What an owner has done. It counts only while `tenure` is still its claim's, and the row's."""
+
+    claim: Claim
+    tenure: int
+    progress: Progress | None
+    event: Event
+    error: BaseException | None
+    """This node's subscribers get the exception itself."""
+    runs: Sequence[NewRun]
+
+
+@dataclass(slots=True, eq=False)
 class Intent:
+    """An edit needs its row read first. A commit needs no reading, unless it ends the task."""
+
     key: str
-    edit: Callable[[StoredTask, EditContext], list[Write]]
+    edit: edits.Edit | None
     on_settled: Callable[[], object] | None = None
-    """Called once it is in the log and has been acted on, or has come to nothing."""
-    error: BaseException | None = None
-    """What its note tells of. This node's subscribers get the exception itself."""
-    runs: Sequence[NewRun] = ()
-    """For the task's history, if its writes are committed."""
+    """Called once it is in the store, or has come to nothing."""
+    commit: Commit | None = None
+
+
+class Step(NamedTuple):
+    """What a turn does to one task."""
+
+    intents: Sequence[Intent]
+    commit: Commit | None
+    """One that counts."""
+    row: Row | None
+    """As the turn leaves it, if it was edited or refused a commit."""
 
 
 class Outbox:
     """While the store is down only users' calls add to it, which `check_room` bounds."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, deque[Intent]] = {}
-        self.in_flight: dict[str, Intent] = {}
+        self._lines: dict[str, deque[Intent]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._waiting or self.in_flight)
+        return bool(self._lines)
 
-    def __len__(self) -> int:
-        return len(self.in_flight) + sum(map(len, list(self._waiting.values())))
+    def count_awaited(self) -> int:
+        """All but those that another node would find for itself."""
+        intents = itertools.chain.from_iterable(map(list, list(self._lines.values())))
+        return sum(intent.edit is not edits.take for intent in intents)
 
-    def keys(self, scheduler: str) -> list[str]:
-        return [key for key in (*self._waiting, *self.in_flight) if scheduler_of(key) == scheduler]
+    def has_any_of(self, scheduler: str) -> bool:
+        return any(scheduler_of(key) == scheduler for key in self._lines)
 
     def add(self, intent: Intent) -> None:
-        if (line := self._waiting.get(intent.key)) is None:
-            line = self._waiting[intent.key] = deque()
+        line = self._lines.get(intent.key)
+        if line is None:
+            line = self._lines[intent.key] = deque()
         line.append(intent)
 
     def add_first(self, intent: Intent) -> None:
-        self._waiting.setdefault(intent.key, deque()).appendleft(intent)
+        self._lines.setdefault(intent.key, deque()).appendleft(intent)
 
-    def next_batch(self, context: EditContext) -> tuple[list[Write], list[Intent]]:
-        """The writes to send, and the intents that came to nothing."""
-        batch: list[Write] = []
-        void: list[Intent] = []
-        size, served = 0, []
-        for key, line in self._waiting.items():
-            if len(batch) + len(void) >= MAX_WRITES or size >= MAX_BYTES:
+    def add_edits(self, keys: Iterable[str], edit: edits.Edit) -> None:
+        """For what a look has found. A key that has intents already is left to a later look."""
+        for key in keys:
+            if key not in self._lines:
+                self.add(Intent(key, edit))
+
+    def front(self, most_edited: int) -> list[deque[Intent]]:
+        """The lines for the next turn. They stay here until it is known to have landed."""
+        lines = []
+        for line in itertools.islice(self._lines.values(), MAX_TASKS):
+            most_edited -= line[0].edit is not None
+            if most_edited < 0:
                 break
-            served.append(key)
-            intent = line.popleft()
-            if writes := intent.edit(context.mirror.find(key), context):
-                self.in_flight[key] = intent
-                batch += writes
-                size += sum(len(run.body) for run in intent.runs) if intent.runs else 0
-                size += len(writes[0].value or "") + len(writes[-1].value or writes[0].note or "")
-            else:
-                void.append(intent)
-        for key in served:  # To the back, so that a task with a long line starves no other.
-            if line := self._waiting.pop(key):
-                self._waiting[key] = line
-        return batch, void
+            lines.append(line)
+        return lines
 
-    def runs_in_flight(self) -> list[NewRun]:
-        return [run for intent in self.in_flight.values() for run in intent.runs]
+    def remove(self, intents: Sequence[Intent]) -> None:
+        key = intents[0].key
+        line = self._lines.pop(key)
+        for _ in intents:
+            line.popleft()
+        if line:  # To the back, so that a task with a long line starves no other.
+            self._lines[key] = line
 
-    def take_back(self) -> None:
-        """The batch is not in the log, and never will be."""
-        for intent in self.in_flight.values():
-            self.add_first(intent)
-        self.in_flight = {}
+
+class Turn:
+    """What one transaction writes."""
+
+    def __init__(self, context: edits.Context) -> None:
+        self.context = context
+        self.steps: list[Step] = []
+        self.commits: list[tuple[str, int, int, str | None]] = []
+        self.edited: list[Row] = []
+        self.answered: list[tuple[str, str]] = []
+        """The key and the ticket of each request that a commit answers."""
+        self.runs: list[NewRun] = []
+        self.changes: list[Event] = []
+        """For every node."""
+        self.messages: list[Event] = []
+        """For the nodes that listen."""
+        self._size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= MAX_BYTES
+
+    def add(self, line: Sequence[Intent], row: Row | None) -> None:
+        """Take one commit from the front of the line, or as many edits as there are."""
+        first = line[0]
+        if first.edit is not None:
+            assert row is not None
+            self.add_edits(itertools.islice(line, MAX_TASKS), row)
+            return
+        commit = first.commit
+        assert commit is not None
+        if commit.tenure != commit.claim.tenure:
+            self.steps.append(Step([first], None, None))
+        elif row is not None and (row.owner, row.claim) != (self.context.session, commit.tenure):
+            self.steps.append(Step([first], None, row))
+        else:
+            self._add_commit(commit)
+            self.steps.append(Step([first], commit, None))
+
+    def _add_commit(self, commit: Commit) -> None:
+        event, progress = commit.event, commit.progress
+        text = None if progress is None else to_text(progress)
+        is_failing = progress is not None and progress.is_failing
+        self.commits.append((event.key, commit.tenure, int(is_failing), text))
+        self._size += len(text or "")
+        if commit.runs:
+            self._add_runs(commit.runs)
+        if event.ticket:
+            self.answered.append((event.key, event.ticket))
+        if commit.claim.is_shared or _answers_another_node(commit):
+            self.changes.append(replace(event, progress=text))
+        elif event.emitted or event.error:
+            self.messages.append(event)
+
+    def add_edits(self, line: Iterable[Intent], row: Row) -> None:
+        holders, applied = set(row.holders), []
+        for intent in line:
+            if intent.edit is None or row.end or row.is_erased:
+                break
+            applied.append(intent)
+            if intent.commit is None or intent.commit.tenure == intent.commit.claim.tenure:
+                edits.apply(intent.edit, row, self.context)
+        commit = applied[-1].commit
+        if commit is not None and commit.event is not row.end:
+            commit = None
+        self._add_runs(commit.runs if commit else ())
+        self.steps.append(Step(applied, commit, row))
+        if row.exists or row.stored.edition:
+            self.edited.append(row)
+        added = {t: each for t, each in row.requests.items() if t not in row.stored_tickets}
+        self._size += len(to_text(added)) if added else 0
+        if row.end is not None:
+            self.changes.append(row.end)
+        elif holders.union(row.holders) - {self.context.session} and row.roster is not None:
+            event = Event(row.key, row.roster.id, "edited", roster=row.roster, requests=added)
+            self.changes.append(event)
+
+    def _add_runs(self, runs: Sequence[NewRun]) -> None:
+        self.runs += runs
+        self._size += sum(len(run.body) for run in runs)
+
+
+def _answers_another_node(commit: Commit) -> bool:
+    """That node may be between two sessions, and so in no priority list."""
+    event = commit.event
+    is_from_node = event.change == "joined" and not event.ticket.startswith(FROM_CLIENT)
+    return is_from_node and event.ticket not in commit.claim.joins

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from tasc.cluster.claim import Claim, TaskCopy
-from tasc.cluster.describing import unreadable
-from tasc.cluster.mirror import StoredTask
-from tasc.cluster.records import Membership, Progress, to_raw
+from tasc.cluster.edits import MAX_CLOCK_SKEW
+from tasc.cluster.peers import Peers
+from tasc.cluster.records import NewRun, Progress, Roster, Row, to_raw
+from tasc.cluster.store import error_of_row, status_of_row, unreadable
 from tasc.errors import BadResult, InvalidSetting, shortened
-from tasc.store.task_log import NewRun
 from tasc.tasks.backend import CommitKind
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.scheduler import Scheduler
@@ -19,9 +19,6 @@ from tasc.tasks.task import NO_BACKOFF, Retry, Snapshot, Task
 from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part, shown_part
-
-MAX_CLOCK_SKEW = 60.0
-"""Two hosts' clocks may differ by this much. More is taken for a clock that was set back."""
 
 
 class TaskSerializer:
@@ -71,14 +68,18 @@ class TaskSerializer:
             *(None if as_of == -math.inf else as_of, state.owed, state.started, state.lost),
             state.succeeded_at,
             None if task.backoff_ends is NO_BACKOFF else self.backoff_end_of(task),
-            before is not None and before.is_failing and kind != "ran",
+            *(
+                (False, 0)
+                if before is None or kind == "ran"
+                else (before.is_failing, before.streak)
+            ),
         )
 
     def pack_run(self, claim: Claim, run: RunRecord, keep: int) -> NewRun:
         if run.error is not None:
             name, text, traceback = claim.pack_error(run.error)
             run = run._replace(error=shortened(traceback or f"{name}: {text}", MAX_ERROR))
-        body = to_text((self.codec.pack(claim.task.id), *run))
+        body = to_text((claim.packed_id, *run))
         return NewRun(claim.key, run.error is not None, keep, body)
 
     def backoff_end_of(self, task: Task) -> float | None:
@@ -92,16 +93,15 @@ class TaskSerializer:
             left = min(progress.backoff_ends - self._clock.time(), longest)
             task.backoff_ends = self._clock.monotonic() + left
 
-    def follow(self, task: Task, membership: Membership | None) -> bool:
+    def follow(self, task: Task, roster: Roster) -> bool:
         """Take the pause and the schedule. Says whether either is new. Raises `ValueError`."""
         state = task.state
         before = state.paused, state.wanted
-        if membership is not None:
-            rule, since = self._rules.of(membership.schedule), membership.rescheduled_at
-            if rule is not state.wanted or since > state.wanted_since:
-                interim = tuple((self._rules.of(own), at) for own, at in membership.interim)
-                state.want(rule, since, (rule or self._rules.default).terms.interval, interim)
-            state.paused = membership.paused
+        rule, since = self._rules.of(roster.schedule), roster.rescheduled_at
+        if rule is not state.wanted or since > state.wanted_since:
+            interim = tuple((self._rules.of(own), at) for own, at in roster.interim)
+            state.want(rule, since, (rule or self._rules.default).terms.interval, interim)
+        state.paused = roster.paused
         return before != (state.paused, state.wanted)
 
     def unpack(self, task: Task, progress: Progress | None) -> None:
@@ -145,32 +145,40 @@ class TaskSerializer:
     def message_of(self, progress: Progress) -> Any:
         return self.codec.unpack(progress.message) if progress.seq else NOTHING
 
-    def snapshot(
-        self,
-        stored: StoredTask,
-        membership: Membership | None = None,
-        progress: Progress | None = None,
-    ) -> TaskCopy:
-        membership = membership or stored.membership
-        problem: object = stored.damage or (None if membership else "its list of nodes is missing")
-        task_id = shown_part(stored.key.partition("\t")[2])
+    def bare_copy(self, key: str, packed_id: Any) -> TaskCopy:
+        """A copy that has only its id, or is unreadable for want of one."""
         try:
-            if membership is not None:
-                hash(unpacked := self.codec.unpack(membership.id))
-                task_id = unpacked
+            task_id = self.codec.unpack(packed_id)
+            hash(task_id)
+            if task_id is None and not key.endswith("\tnull"):
+                raise ValueError("its id is missing")
         except (ValueError, TypeError) as error:
-            problem = error
-        task = TaskCopy(self._scheduler, task_id, self._scheduler.table.new_state(), stored.key)
-        task.state.paused = membership is not None and membership.paused
+            copy = TaskCopy(self._scheduler, shown_part(key.partition("\t")[2]), key)
+            copy.status = "unreadable"
+            copy.stats.note_error(unreadable(error))
+            return copy
+        return TaskCopy(self._scheduler, task_id, key)
+
+    def copy_of(self, row: Row, peers: Peers) -> TaskCopy:
+        copy = self.bare_copy(row.key, row.roster and row.roster.id)
+        copy.nodes = peers.names_of(row.holders)
+        copy.is_failing = row.progress is not None and row.progress.is_failing
+        error = error_of_row(row) or copy.stats.last_error
+        if copy.status != "unreadable":
+            copy.status = status_of_row(row, peers)
         try:
-            if problem is None:
-                self.follow(task, membership)
-                self.unpack(task, progress or stored.progress)
-        except (ValueError, TypeError) as error:
-            problem = error
-        if problem is not None:
-            task.stats.note_error(unreadable(problem))
-        return task
+            if row.roster is not None:
+                self.follow(copy, row.roster)
+                self.unpack(copy, row.progress)
+        except (ValueError, TypeError) as cause:
+            copy.status, error = "unreadable", unreadable(cause)
+        if error is not None:
+            copy.stats.note_error(error)
+        if copy.status == "evicted":
+            # The node that evicted it has the exception itself, and the counts.
+            copy.stats = self._scheduler.table.evicted.get(copy.id, copy).stats
+            copy.end_reason = copy.stats.last_error
+        return copy
 
     def _pack(self, name: str, value: object, before: Progress | None = None) -> Any:
         try:

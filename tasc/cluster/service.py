@@ -9,11 +9,12 @@ from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described
 from tasc.cluster.backend import StoreBackend
 from tasc.cluster.connection import StoreConnection
-from tasc.cluster.store import TaskStore
+from tasc.cluster.store import TaskStore, stored_tasks
+from tasc.errors import StoreError
 from tasc.execution.env import ExecutionEnv
 from tasc.options import RuntimeSettings
 from tasc.tasks.scheduler import Scheduler
-from tasc.values.showing import shown_part
+from tasc.values.showing import key_part
 
 
 class Cluster:
@@ -25,7 +26,7 @@ class Cluster:
         )
 
     def child_spec(self) -> Child:
-        return Child("store", StoreNode, (self.connection, itertools.count()), evict_after="never")
+        return Child("store", StoreNode, (self, itertools.count()), evict_after="never")
 
     def backend(self, scheduler: Scheduler) -> StoreBackend:
         return StoreBackend(self.connection, self._tasks, scheduler)
@@ -37,12 +38,22 @@ class Cluster:
         return {"url": str(self.connection.url), "problem": self.connection.problem}
 
     def nodes(self) -> list[str]:
-        return list(self.connection.replica.mirror.nodes.values())
+        return list(self.connection.peers.names.values())
 
     def schedulers(self) -> list[str]:
         """Those that have stored tasks, be they started here or not."""
-        stored = self.connection.replica.mirror.schedulers.copy()
-        return [str(shown_part(name)) for name, tasks in stored.items() if tasks]
+        return [] if self.connection.problem else self._tasks.schedulers(with_histories=False)
+
+    def strangers(self, limit: int | None) -> list[Node]:
+        """The schedulers that have stored tasks, and are not started here."""
+        names = [
+            name for name in self.schedulers() if key_part(name) not in self.connection.followers
+        ]
+        counts = {name: sum(self._tasks.counts(name).values()) for name in names[:limit]}
+        return [
+            Node(id=name, kind="stored", status="not started here", detail=stored_tasks(count))
+            for name, count in counts.items()
+        ]
 
 
 class StoreNode(Actor, Described):
@@ -50,28 +61,23 @@ class StoreNode(Actor, Described):
 
     registered = False
 
-    def __init__(self, connection: StoreConnection, starts: Iterator[int]) -> None:
+    def __init__(self, cluster: Cluster, starts: Iterator[int]) -> None:
         super().__init__()
-        self._connection = connection
+        self._cluster = cluster
         if next(starts) > 0:
-            connection.reconnect("the store's node in the tree was restarted")
+            cluster.connection.reconnect("the store's node in the tree was restarted")
 
     def describe(self, node: Node, limit: int | None) -> Node:
-        replica, problem = self._connection.replica, self._connection.problem
-        strangers = [
-            Node(
-                id=shown_part(name),
-                kind="stored",
-                status="not started here",
-                detail=f"{len(stored_tasks):,} stored task{'s' * (len(stored_tasks) > 1)}",
-            )
-            for name, stored_tasks in replica.mirror.schedulers.copy().items()
-            if stored_tasks and name not in replica.followers
-        ]
+        connection, strangers = self._cluster.connection, []
+        problem = connection.problem
+        try:
+            strangers = self._cluster.strangers(limit)
+        except StoreError as error:
+            problem = str(error)
         return dataclasses.replace(
             node,
             status="down" if problem else node.status,
             last_error=problem or node.last_error,
-            detail=str(self._connection.url),
-            children=tuple(strangers[:limit]),
+            detail=str(connection.url),
+            children=tuple(strangers),
         )

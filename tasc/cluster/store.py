@@ -1,43 +1,49 @@
 """The tasks of one namespace in a store, for any thread of any process.
 
-It holds no session and no mirror, and reads only the records that it is asked about. Each call
-returns after its commit, or raises `StoreError`.
+It holds no session, and reads only the rows that it is asked about. Each call returns after its
+commit, or raises `StoreError`.
 """
 
 import contextlib
+import heapq
+import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from supervisors import Clock
 from supervisors.lowlevel import safe_repr
-from tasc import options, store
-from tasc.cluster import edits
-from tasc.cluster.describing import describe_stored, schedulers_terms, trouble_of_stored
-from tasc.cluster.mirror import Mirror, StoredTask, scheduler_of
-from tasc.cluster.records import StoredRequest
-from tasc.errors import InvalidSetting, StoreError, UnknownTask
+from tasc import options
+from tasc.cluster import edits, sql
+from tasc.cluster.outbox import Intent, Turn
+from tasc.cluster.peers import Peers
+from tasc.cluster.records import Declaration, Row, StoredRequest, scheduler_of
+from tasc.cluster.tables import PAGE, TaskTables, new_token
+from tasc.errors import InvalidSetting, RemoteError, StoreError, UnknownTask
 from tasc.options import StoreUrl
-from tasc.schedules import Own, Terms
-from tasc.store import Store, Write
-from tasc.store.connections import TIMEOUT, Connections, announce
-from tasc.store.task_log import NO_SESSION, new_token
+from tasc.schedules import CronTimes, Own, Terms, zone_named
+from tasc.store import opening
+from tasc.store.connections import Connections, announce
+from tasc.store.database import Database, Statement
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
 from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
-from tasc.tasks.views import TaskInfo
+from tasc.tasks.views import TaskInfo, trouble_by
 from tasc.values.classes import classes_in
 from tasc.values.showing import ShowingCodec, key_part, shown_part
 
-Edit = Callable[[StoredTask, edits.EditContext], list[Write]]
+T = TypeVar("T")
 
-_RECORDS_IN_A_PAGE = 500
-_ALL_RECORDS = 10**9
+KEPT_SLOTS = 360
+_UNKNOWN = Terms(None, None, UTC)
+_ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
+_INDEXED = "active", "dormant", "lingering", "paused", "unreadable", "evicted", "expired"
 
 
 def topic_of(url: StoreUrl, namespace: str) -> object:
@@ -46,18 +52,19 @@ def topic_of(url: StoreUrl, namespace: str) -> object:
 
 class TaskStore:
     def __init__(
-        self, url: StoreUrl, namespace: str, types: Iterable[type] = (), clock: Clock | None = None
+        self,
+        url: StoreUrl,
+        namespace: str,
+        connections: Connections[Database],
+        types: Iterable[type] = (),
+        clock: Clock | None = None,
     ) -> None:
-        self.url, self._now = url.pinned(), time.time if clock is None else clock.time
+        self.url, self.now = url.pinned(), time.time if clock is None else clock.time
+        self._namespace, self._connections, self._clock = key_part(namespace), connections, clock
         self._topic = topic_of(self.url, namespace)
         self._codec = ShowingCodec(types, "the client's types", takes_any=True)
         self._codecs: dict[str, ShowingCodec] = {}
         self._has_taken_namespace = False
-        connect = partial(store.connect, self.url, key_part(namespace), TIMEOUT, clock, False)
-        self._connections = Connections(str(url), connect, is_local=url.file is not None)
-
-    def close(self) -> None:
-        self._connections.close()
 
     def learn(self, spec: SchedulerSpec) -> None:
         annotated = partial(classes_in, spec.behaviour)
@@ -69,121 +76,185 @@ class TaskStore:
 
     # Steering. A task is named by its key.
 
-    def schedule(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> None:
+    def scheduling(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> Intent:
+        """For `write`."""
         codec, key = self._codec_of(scheduler), self.key_of(scheduler, task_id)
         try:
             request = {_new_ticket(): StoredRequest(codec.pack_args(args), detached=True)}
         except ValueError as error:
             raise InvalidSetting("args", ..., str(error)) from None
+        return Intent(key, partial(edits.join, codec.pack(task_id), request, False, own))
 
-        def edit(stored: StoredTask, context: edits.EditContext) -> list[Write]:
-            if stored.damage:
-                raise StoreError(f"{_name(key)} cannot be read: {stored.damage}; stop it first")
-            return edits.enrol_for_client(codec.pack(task_id), request, own, stored, context)
-
-        if not self._has_taken_namespace:
-            self._connections.use(Store.take_namespace)
-            self._has_taken_namespace = True
-        self._edit(key, edit, must_exist=False)
+    def schedule(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> None:
+        self.write([self.scheduling(scheduler, task_id, args, own)])
 
     def reschedule(self, key: str, changes: Own) -> None:
-        self._edit(key, partial(edits.reschedule, changes))
+        self._steer(key, partial(edits.reschedule, changes))
 
     def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
         if command == "trigger":
-            self._edit(
-                key, partial(edits.trigger, _new_ticket(), self._now() if due is None else due)
-            )
+            edit = partial(edits.trigger, _new_ticket(), self.now() if due is None else due)
+            self._steer(key, edit, must_be_active=True)
         else:
-            self._edit(
-                key, edits.stop if command == "stop" else partial(edits.pause, command == "pause")
-            )
+            self._steer(key, edits.COMMANDS[command], must_be_active=command == "pause")
 
-    def _edit(self, key: str, edit: Edit, must_exist: bool = True) -> None:
+    def _steer(self, key: str, edit: edits.Edit, must_be_active: bool = False) -> None:
+        def check(row: Row) -> None:
+            if not row.exists:
+                raise _unknown(key)
+            if must_be_active and row.status in ("evicted", "expired"):
+                raise halted_error(key, row.status)
+
+        self.write([Intent(key, edit)], check=check)
+
+    def write(
+        self,
+        intents: Sequence[Intent],
+        also: Callable[[], Sequence[Statement]] = tuple,
+        check: Callable[[Row], object] = id,
+    ) -> None:
+        """Make these edits in one commit, together with the statements that `also` gives."""
+        lines: dict[str, list[Intent]] = {}
+        for intent in intents:
+            lines.setdefault(intent.key, []).append(intent)
         token, is_unanswered = new_token(), False
 
-        def commit(db: Store) -> bool:
+        def commit(tables: TaskTables) -> bool:
             nonlocal is_unanswered
-            mirror = _mirror_of(db, key)
-            # After the reading: if the first try lands later still, the versions refuse this one.
-            if is_unanswered and db.has_committed(token):
+            rows, live = tables.rows(list(lines))
+            # After the reading: if the first try lands later still, the editions refuse this one.
+            if is_unanswered and tables.read(sql.FIND_TURN, token=token):
                 return True
-            if must_exist and not mirror.find(key).versions:
-                raise _unknown(key)
-            writes = edit(mirror.find(key), edits.EditContext(mirror, NO_SESSION, self._now()))
+            turn = Turn(edits.Context(tables.session, live, self.now()))
+            for key, line in lines.items():
+                row = rows[key]
+                check(row)
+                if row.damage and line[0].edit is not edits.stop:
+                    raise StoreError(f"{_name(key)} cannot be read: {row.damage}; stop it first")
+                turn.add_edits(line, row)
             try:
-                return not writes or db.commit(NO_SESSION, token, writes)
+                return tables.commit(turn, token, also())
             except OSError:
                 is_unanswered = True
                 raise
 
-        while not self._connections.use(commit):  # Another edit of this task came first.
+        if not self._has_taken_namespace and check is id:
+            taking = partial(opening.take_namespace, namespace=self._namespace, is_node=False)
+            self._connections.use(partial(taking, clock=self._clock))
+            self._has_taken_namespace = True
+        while not self._use(commit):  # Another edit of one of them came first.
             pass
         announce(self._topic)
 
-    # Reading
+    # Reading rows
+
+    def rows(self, keys: Sequence[str]) -> tuple[list[Row], Peers]:
+        """One for each key, stored or not."""
+        schedulers = set(map(scheduler_of, keys))
+        scheduler = schedulers.pop() if len(schedulers) == 1 else ""
+        rows, peers = self._use(lambda tables: (tables.rows(keys)[0], tables.peers(scheduler)))
+        return [rows[key] for key in keys], peers
+
+    def each_row(
+        self, scheduler: str, status: str | None = None, after: str | None = None
+    ) -> Iterator[tuple[Row, Peers]]:
+        """In the order of their keys, from the one after this. `failing` counts as a status."""
+        name, most = key_part(scheduler), 100
+        while keys := self._use(partial(_page, name, status, after, most)):
+            rows, peers = self.rows(keys)
+            for row in rows:
+                if row.exists and status in (None, "failing", status_of_row(row, peers)):
+                    yield row, peers
+            if len(keys) < most:
+                return
+            after, most = keys[-1], PAGE
+
+    def has_task(self, key: str) -> bool:
+        return self.rows([key])[0][0].exists
+
+    def has_tasks(self, scheduler: str) -> bool:
+        return bool(self._use(partial(_page, key_part(scheduler), None, None, 1)))
+
+    def counts(self, scheduler: str) -> dict[str, int]:
+        """How many of its tasks have each status, as a client sees them."""
+        name = key_part(scheduler)
+
+        def count(tables: TaskTables) -> dict[str, int]:
+            counts = {s: tables.count(sql.COUNT_WITH_STATUS, name, status=s) for s in _INDEXED}
+            shown = "remote" if tables.peers(name).is_served(name) else "dormant"
+            counts[shown] = counts.pop("active") + counts.get(shown, 0)
+            return {status: count for status, count in counts.items() if count}
+
+        return self._use(count)
+
+    def _existing(self, key: str) -> tuple[Row, Peers]:
+        [row], peers = self.rows([key])
+        if not row.exists:
+            raise _unknown(key)
+        return row, peers
+
+    # Describing tasks
 
     def task(self, key: str) -> TaskInfo:
         return self._describe(*self._existing(key))
 
     def task_and_trouble(self, key: str) -> tuple[TaskInfo, str | None]:
-        task = self._describe(*(found := self._existing(key)))
-        return task, trouble_of_stored(found[1], task, self._now())
+        row, peers = self._existing(key)
+        task = self._describe(row, peers)
+        return task, _trouble(row, task, self.now())
 
     def some_tasks(self, keys: Sequence[str]) -> list[TaskInfo | None]:
         """`None` for each that is gone."""
+        rows, peers = self.rows(keys)
+        return [self._describe(row, peers) if row.exists else None for row in rows]
 
-        def read(db: Store) -> Mirror:
-            ranges = (db.read_range(f"{key}\t", f"{key}\n", _ALL_RECORDS) for key in keys)
-            return _mirror(db, [record for each in ranges for record in each])
+    def tasks(
+        self, scheduler: str, after: str | None = None, status: str | None = None
+    ) -> Iterator[tuple[str, TaskInfo]]:
+        """Each with its key."""
+        for row, peers in self.each_row(scheduler, status, after):
+            yield row.key, self._describe(row, peers)
 
-        mirror = self._connections.use(read)
-        found = map(mirror.find, keys)
-        return [self._describe(mirror, each) if each.versions else None for each in found]
+    def troubles(
+        self, scheduler: str, status: str | None = None
+    ) -> Iterator[tuple[str, TaskInfo, str | None]]:
+        """Like `tasks`, with what is wrong with each."""
+        for row, peers in self.each_row(scheduler, status):
+            task = self._describe(row, peers)
+            yield row.key, task, _trouble(row, task, self.now())
 
     def schedules(self, key: str) -> tuple[Terms, Own | None]:
         """What is known of its scheduler's schedule, and the task's own."""
-        stored = self._existing(key)[1]
-        own = None if stored.membership is None else stored.membership.schedule
-        return schedulers_terms(stored.progress), own
+        row, peers = self._existing(key)
+        return _schedulers_terms(row, peers), row.roster.schedule if row.roster else None
 
     def last_message(self, key: str) -> tuple[int, Any]:
         """With its number, which is 0 if it has none that can be read."""
-        codec = self._codec_of(str(shown_part(scheduler_of(key))))
+        progress = self._existing(key)[0].progress
         with contextlib.suppress(ValueError):
-            if (progress := self._existing(key)[1].progress) is not None:
-                return progress.seq, codec.unpack(progress.message)
+            if progress is not None:
+                return progress.seq, self._codec_of(_scheduler_in(key)).unpack(progress.message)
         return 0, None
 
-    def has_task(self, key: str) -> bool:
-        return bool(self._connections.use(lambda db: db.read_range(f"{key}\t", f"{key}\n", 1)))
+    def _describe(self, row: Row, peers: Peers) -> TaskInfo:
+        """The counts are each node's own, and so are 0."""
+        scheduler, roster, progress = _scheduler_in(row.key), row.roster, row.progress
+        codec, nodes = self._codec_of(scheduler), peers.names_of(row.holders)
+        facts: dict[str, Any] = {"task_id": shown_part(row.key.partition("\t")[2])}
+        facts |= dict.fromkeys(("state", "interval", "next_due"))
+        facts |= {"status": status_of_row(row, peers), "last_error": error_of_row(row)}
+        try:
+            if roster is not None:
+                facts["task_id"] = codec.unpack(roster.id)
+                facts |= _of_schedule(row, peers, self.now())
+                facts["state"] = progress and codec.unpack(progress.read_state())
+        except (ValueError, OverflowError) as error:
+            facts |= {"status": "unreadable", "last_error": unreadable(error)}
+        facts |= dict.fromkeys(("subscribers", "runs", "crashes", "timeouts", "abandoned"), 0)
+        facts |= {"owner": nodes[0] if nodes else None, "nodes": nodes, "detached": row.is_detached}
+        return TaskInfo(scheduler=scheduler, **facts)
 
-    def tasks(self, scheduler: str, after: str | None = None) -> Iterator[tuple[str, TaskInfo]]:
-        """Each with its key, in the order of those, from the one after this key."""
-        for mirror, stored in self._each_stored(scheduler, after):
-            yield stored.key, self._describe(mirror, stored)
-
-    def troubles(self, scheduler: str) -> Iterator[tuple[str, TaskInfo, str | None]]:
-        """Like `tasks`, with what is wrong with each."""
-        for mirror, stored in self._each_stored(scheduler, None):
-            task = self._describe(mirror, stored)
-            yield stored.key, task, trouble_of_stored(stored, task, self._now())
-
-    def _each_stored(
-        self, scheduler: str, after: str | None
-    ) -> Iterator[tuple[Mirror, StoredTask]]:
-        name = key_part(scheduler)
-        first, most = f"{name}\t" if after is None else f"{after}\n", _RECORDS_IN_A_PAGE
-        while True:
-            records, mirror = self._connections.use(
-                partial(_read, first=first, end=f"{name}\n", most=most)
-            )
-            found = sorted(mirror.of(name), key=lambda stored: f"{stored.key}\t")
-            whole = found if len(records) < most else found[:-1]  # The last may go on in the next.
-            yield from ((mirror, stored) for stored in whole)
-            if len(records) < most:
-                return
-            first, most = (f"{whole[-1].key}\n", most) if whole else (first, most * 2)
+    # The rest of the namespace
 
     def history(self, scheduler: str, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
         key = key_part(scheduler) if task_id is ALL else self.key_of(scheduler, task_id)
@@ -191,73 +262,152 @@ class TaskStore:
 
     def runs(self, key: str, limit: int, failed: bool) -> list[tuple[int, str, Run]]:
         """Of a task or a scheduler, the newest first: each one's position and scheduler, and it."""
-        scheduler = str(shown_part(scheduler_of(key)))
-        rows, found = self._connections.use(lambda db: db.runs(key, limit, failed)), []
-        for position, _, body in rows:
+        scheduler, found = _scheduler_in(key), []
+        for position, body in self._use(lambda tables: tables.runs(key, limit, failed)):
             # It may be damaged.
             with contextlib.suppress(ValueError, msgspec.DecodeError, TypeError, OverflowError):
                 id, *fields = msgspec.json.decode(body)
                 record = RunRecord(*fields[: len(RunRecord._fields)])
-                found.append(
-                    (position, scheduler, record.as_run(self._codec_of(scheduler).unpack(id)))
-                )
+                run = record.as_run(self._codec_of(scheduler).unpack(id))
+                found.append((position, scheduler, run))
         return found
 
-    def schedulers(self) -> list[str]:
-        """Those that have tasks, or a history."""
-
-        def read(db: Store) -> list[str]:
-            names, first = db.schedulers_with_runs(), '"'
-            while records := db.read_range(first, "$", 1):  # A name starts with `"` or `#`.
-                names.append(name := scheduler_of(records[0].key))
-                first = f"{name}\n"
-            return names
-
-        return sorted({str(shown_part(name)) for name in self._connections.use(read)})
+    def schedulers(self, with_histories: bool = True) -> list[str]:
+        """Those that have tasks, and perhaps those that only have a history."""
+        names = self._use(lambda tables: tables.schedulers(with_histories))
+        return sorted(map(_scheduler_in, names))
 
     def nodes(self) -> list[str]:
-        return sorted(self._connections.use(Store.live_sessions).values())
+        return sorted(each.name for each in self._use(TaskTables.sessions) if each.is_alive)
+
+    def problems(self) -> list[str]:
+        """What keeps tasks from running, whichever node is asked."""
+        problems, peers = [], self._use(TaskTables.peers)
+        for scheduler in self.schedulers(with_histories=False):
+            name = key_part(scheduler)
+            count = partial(TaskTables.count, text=sql.COUNT_WITH_STATUS, scheduler=name)
+            if not peers.is_served(name) and (idle := self._use(partial(count, status="active"))):
+                problems.append(
+                    f"no live node runs the {stored_tasks(idle)} of the scheduler {scheduler!r}; "
+                    "start one that has it, or stop the tasks"
+                )
+            if unread := self._use(partial(count, status="unreadable")):
+                problems.append(
+                    f"{stored_tasks(unread)} of the scheduler {scheduler!r} cannot be read"
+                )
+        return problems
 
     def add_activity(self, sample: Sequence[float]) -> None:
-        self._connections.use(lambda db: db.add_activity(sample))
+        values = dict(zip(_ACTIVITY, sample, strict=True), kept=KEPT_SLOTS)
+        self._use(lambda tables: tables.write(sql.ADD_ACTIVITY, sql.TRIM_ACTIVITY, **values))
 
     def activity(self) -> list[tuple[Any, ...]]:
-        return self._connections.use(Store.activity)
+        return self._use(lambda tables: tables.read(sql.READ_ACTIVITY))
 
-    def now(self) -> float:
-        return self._now()
-
-    def _existing(self, key: str) -> tuple[Mirror, StoredTask]:
-        mirror = self._connections.use(partial(_mirror_of, key=key))
-        if not mirror.find(key).versions:
-            raise _unknown(key)
-        return mirror, mirror.find(key)
-
-    def _describe(self, mirror: Mirror, stored: StoredTask) -> TaskInfo:
-        scheduler = str(shown_part(scheduler_of(stored.key)))
-        return describe_stored(scheduler, stored, mirror, self._codec_of(scheduler), self._now())
+    def _use(self, work: Callable[[TaskTables], T]) -> T:
+        namespace, clock = self._namespace, self._clock
+        return self._connections.use(lambda database: work(TaskTables(database, namespace, clock)))
 
     def _codec_of(self, scheduler: str) -> ShowingCodec:
         return self._codecs.get(scheduler, self._codec)
 
 
-def _read(db: Store, first: str, end: str, most: int) -> tuple[list[Write], Mirror]:
-    records = db.read_range(first, end, most)
-    return records, _mirror(db, records)
+def _page(
+    scheduler: str, status: str | None, after: str | None, most: int, tables: TaskTables
+) -> list[str]:
+    """The next keys of tasks that may have this status."""
+    if status in (None, "failing"):
+        return tables.page(sql.FAILING if status else sql.LISTED, scheduler, after, most=most)
+    indexed = [status]
+    if status in ("remote", "dormant"):
+        is_served = tables.peers(scheduler).is_served(scheduler)
+        indexed += ["active"] if is_served == (status == "remote") else []
+    pages = [tables.page(sql.WITH_STATUS, scheduler, after, most=most, status=s) for s in indexed]
+    return list(heapq.merge(*pages))[:most]
 
 
-def _mirror(db: Store, records: list[Write]) -> Mirror:
-    mirror = Mirror(sorted(records, key=lambda record: record.version or 0))
-    mirror.nodes.update(db.live_sessions())
-    return mirror
+# What can be said of a row without its scheduler
 
 
-def _mirror_of(db: Store, key: str) -> Mirror:
-    return _read(db, f"{key}\t", f"{key}\n", _ALL_RECORDS)[1]
+def status_of_row(row: Row, peers: Peers) -> str:
+    if row.status != "active":
+        return row.status
+    is_held = any(each in peers.names for each in row.holders)
+    is_served = row.is_free and peers.is_served(scheduler_of(row.key))
+    return "remote" if is_held or is_served else "dormant"
 
 
-def _new_ticket() -> str:
-    return f"{FROM_CLIENT}{new_token()}"
+def error_of_row(row: Row) -> BaseException | None:
+    if row.roster is None or row.damage:
+        return unreadable(row.damage)
+    if row.roster.error is None:
+        return None
+    name, text, traceback = row.roster.error
+    return StoreError(text) if row.status == "unreadable" else RemoteError(name, text, traceback)
+
+
+def _trouble(row: Row, task: TaskInfo, now: float) -> str | None:
+    progress = row.progress
+    is_running = progress is not None and progress.started is not None and task.owner is not None
+    due = None if is_running or task.next_due is None else task.next_due.timestamp()
+    return trouble_by(task.status, progress is not None and progress.is_failing, due, now)
+
+
+def _schedulers_terms(row: Row, peers: Peers) -> Terms:
+    settings = peers.last_settings.get(scheduler_of(row.key))
+    if settings is not None:
+        declared = msgspec.json.decode(settings, type=Declaration)
+        with contextlib.suppress(ValueError):  # This host may lack the zone.
+            return Terms(None, None, zone_named(declared.zone)).with_text(declared.schedule)
+    # No node has declared it since the store was migrated. It may show through the progress.
+    progress = row.progress
+    if progress is None or not {"cron", "interval"}.isdisjoint(progress.own or ()):
+        return _UNKNOWN
+    return _UNKNOWN.with_text(progress.schedule)
+
+
+def _of_schedule(row: Row, peers: Peers, now: float) -> dict[str, Any]:
+    roster, progress = row.roster, row.progress
+    assert roster is not None
+    terms = _schedulers_terms(row, peers).with_own(roster.schedule)
+    if progress is not None and (roster.schedule or None) == (progress.own or None):
+        terms = terms.with_text(progress.schedule)._replace(interval=progress.interval)
+        due = progress.due
+    else:  # No node has planned by this schedule yet.
+        line = None if terms.cron is None else CronTimes(terms.cron, terms.zone)
+        due = None if line is None else line.after(max(now, terms.start - 0.001))
+    if due is not None and (due == math.inf or due > terms.end):
+        due = None
+    if progress is not None and (progress.retry or progress.owed):
+        due = (progress.retry or progress.owed)[0]
+    if progress is not None and due is not None:
+        due = max(due, progress.backoff_ends or due)
+
+    def moment(time: float | None) -> datetime | None:
+        return None if time is None else datetime.fromtimestamp(time, terms.zone)
+
+    return {
+        "schedule": terms.in_words(),
+        "interval": None if terms.interval is None else round(terms.interval * 1000),
+        "next_due": None if roster.paused or roster.halted else moment(due),
+        "last_success": moment(progress.succeeded_at if progress else None),
+    }
+
+
+# Errors
+
+
+def unreadable(cause: object) -> StoreError:
+    return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")
+
+
+def halted_error(key: str, status: str) -> UnknownTask:
+    remedy = "resume it" if status == "evicted" else "give it a later end"
+    return UnknownTask(f"{_name(key)} is {status}; {remedy}, or schedule it anew")
+
+
+def _unknown(key: str) -> UnknownTask:
+    return UnknownTask(f"the store has no {_name(key)}; schedule it first")
 
 
 def _name(key: str) -> str:
@@ -265,5 +415,13 @@ def _name(key: str) -> str:
     return f"task {task} of scheduler {scheduler}"
 
 
-def _unknown(key: str) -> UnknownTask:
-    return UnknownTask(f"the store has no {_name(key)}; schedule it first")
+def stored_tasks(count: int) -> str:
+    return f"{count:,} stored task{'s' * (count > 1)}"
+
+
+def _scheduler_in(key: str) -> str:
+    return str(shown_part(scheduler_of(key)))
+
+
+def _new_ticket() -> str:
+    return f"{FROM_CLIENT}{new_token()}"

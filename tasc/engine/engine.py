@@ -329,7 +329,7 @@ class Engine:
             return MemoryPoolRun(spec, self.env, on_ended)
         from tasc.durable import durable_pool, runner
 
-        watcher, session = self.stored().watcher, self.cluster.connection.session
+        watcher, session = self.stored().watcher, self.cluster.connection.leased_session
         if self._runner is None:
             lease = self.settings.lease
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
@@ -447,12 +447,11 @@ class Stored:
         from tasc.durable.futures import Watcher
         from tasc.durable.job_store import JobStore
 
-        self.tasks = TaskStore(url, namespace, types, clock)
         self.jobs = JobStore(url, namespace, types, clock, transactions)
+        self.tasks = TaskStore(url, namespace, self.jobs.connections, types, clock)
         self.watcher = Watcher(self.jobs)
 
     def close(self) -> None:
-        self.tasks.close()
         self.watcher.close()
 
 

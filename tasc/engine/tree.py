@@ -224,7 +224,7 @@ def wind_down(
     for scheduler in schedulers:
         deadline.wait(scheduler.executor.wait_until_idle)
     if store is not None:
-        store.begin_leaving()
+        store.is_leaving = True
     latest = deadline.or_grace() + MAX_OVERRUN_SECONDS / 2  # Else the graces would add up.
     for scheduler in schedulers:
         scheduler.name_unfinished()

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Taker, after_fork, run_shielded, summary
@@ -21,11 +21,8 @@ from tasc.log import log
 from tasc.options import StoreUrl
 from tasc.store.database import Database, TooSlow
 
-if TYPE_CHECKING:
-    from tasc.store.task_log import Store
-
 T = TypeVar("T")
-C = TypeVar("C", bound="Database | Store")
+C = TypeVar("C", bound=Database)
 
 TIMEOUT = 5.0
 """For connecting, and again for each answer."""

@@ -71,10 +71,6 @@ class Database(abc.ABC):
     def take_liveness_lock(self, session: str) -> None:
         """Hold a lock that ends with this process."""
 
-    def has_lost_its_lock(self, session: str) -> bool:
-        """Asked where the dialect's `lock_may_be_free` is true."""
-        return True
-
     def forget_lock(self, session: str) -> None:
         return
 
@@ -98,48 +94,44 @@ def lock_number(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
 
-# The dialects. `among` opens two brackets.
+# The dialects.
 
 SESSION_LOCK = "hashtextextended('tasc ' || {}, 0)"
 _LOCK_IS_FREE = f"pg_try_advisory_xact_lock_shared({SESSION_LOCK.format('id')})"
 
 POSTGRES = {
-    "each_write": "jsonb_array_elements(CAST(body AS JSONB))",
     "id": "UUID",
     "bytewise": 'COLLATE "C"',
-    "usual_order": 'COLLATE "default"',
-    "row_id": "ctid",
-    "among": "= ANY (ARRAY(",
     "now": "extract(epoch FROM clock_timestamp())",
-    "greatest": "greatest",
     "has_table": "to_regclass(:table) IS NOT NULL",
-    "lock_may_be_free": _LOCK_IS_FREE,
     "lock_is_free": _LOCK_IS_FREE,
+    "updated_in_place": (
+        "WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, "
+        "autovacuum_vacuum_threshold = 50000)"
+    ),
     "vacuumed_eagerly": (
         "WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 10000, "
         "autovacuum_vacuum_cost_delay = 0)"
     ),
 }
 SQLITE = {
-    "each_write": "json_each(body)",
     "id": "TEXT",
     "bytewise": "",
-    "usual_order": "",
-    "row_id": "rowid",
-    "among": "IN (SELECT * FROM (",
     "now": "(julianday('now') - 2440587.5) * 86400",
-    "greatest": "max",
     "has_table": "EXISTS (SELECT 1 FROM sqlite_schema WHERE name = :table)",
-    "lock_may_be_free": "TRUE",
     "lock_is_free": "has_lost_its_lock(id)",  # Each connection defines it.
+    "updated_in_place": "",
     "vacuumed_eagerly": "",
 }
 _SQLITE_WORDS = {
     "= ANY (ARRAY(": "IN (SELECT * FROM (",
     "= ANY (ARRAY[w.key])": "= w.key",
+    "= ANY (ARRAY[s.id])": "= s.id",
     "AS JSONB": "AS TEXT",
     "AS UUID": "AS TEXT",
     "FOR UPDATE SKIP LOCKED": "",
+    " FOR UPDATE)": ")",
+    "chr(": "char(",
     "ctid": "rowid",
     "date_part('epoch', statement_timestamp())": SQLITE["now"],
     "floor(": "(",  # Its cast to an integer rounds down by itself.
@@ -148,6 +140,7 @@ _SQLITE_WORDS = {
     "json_agg(": "json_group_array(",
     "json_build_array(": "json_array(",
     "least(": "min(",
+    "strpos(": "instr(",
     "pg_notify(:channel, :namespace)": "NULL",
 }
 
@@ -165,28 +158,6 @@ def in_sqlite(statement: str) -> str:
 NOW = "coalesce(CAST(:now AS DOUBLE PRECISION), date_part('epoch', statement_timestamp()))"
 """The store's clock, unless a manual one stands in."""
 READ_FORMAT = "SELECT max(version) FROM tasc_format"
-NODE_NAME = """(SELECT value FROM tasc_record AS r
-    WHERE r.namespace = tasc_session.namespace AND key = id || '\tsession')"""
 # A node that holds its lock may still be at work, however late it is with its lease.
 IS_ALIVE = "CASE WHEN holds_lock THEN NOT {lock_is_free} ELSE expires > {now} END"
 LIVE_NAMESPACES = f"SELECT DISTINCT namespace FROM tasc_session WHERE {IS_ALIVE}"
-
-
-# Parts of the statements in `task_log` that take their rows as one JSON parameter
-
-
-def each(parameter: str) -> str:
-    """The rows of a JSON array, as the table `w`."""
-    return f"jsonb_array_elements(CAST(CAST(:{parameter} AS TEXT) AS JSONB)) AS w"
-
-
-def text(index: int) -> str:
-    return f"(w.value ->> {index})"
-
-
-def whole(index: int) -> str:
-    return f"CAST(w.value ->> {index} AS INTEGER)"
-
-
-def among(select: str) -> str:
-    return f"= ANY (ARRAY( {select}))"

@@ -181,7 +181,98 @@ _CATALOG = Step(
     ),
 )
 
-STEPS = [_TASKS, _OWN_SCHEDULES, _HISTORIES_AND_JOBS, _KEYS_OF_FUNCTIONS, _CATALOG]
+# A record's key was `scheduler TAB task TAB kind`, and a request's kind `request TICKET`.
+_RECORDS = """(
+        SELECT namespace || chr(9) || scheduler AS scheduler, version, value,
+            namespace || chr(9) || scheduler || chr(9)
+                || substr(rest, 1, strpos(rest, chr(9)) - 1) AS key,
+            substr(rest, strpos(rest, chr(9)) + 1) AS kind
+        FROM (
+            SELECT namespace, version, value, substr(key, 1, strpos(key, chr(9)) - 1) AS scheduler,
+                substr(key, strpos(key, chr(9)) + 1) AS rest
+            FROM tasc_record) AS split
+        WHERE strpos(rest, chr(9)) > 0) AS records"""
+
+_TASKS_AS_ROWS = Step(
+    "A task is a row, and each writer has its own events",
+    on_both=(
+        """CREATE TABLE tasc_task (
+    key TEXT {bytewise} NOT NULL PRIMARY KEY, scheduler TEXT NOT NULL, edition BIGINT NOT NULL,
+    status TEXT NOT NULL, owner TEXT NOT NULL DEFAULT '', claim BIGINT NOT NULL DEFAULT 0,
+    wake BIGINT, plan TEXT NOT NULL DEFAULT '', planned DOUBLE PRECISION NOT NULL DEFAULT 0,
+    failing INTEGER NOT NULL DEFAULT 0, roster TEXT NOT NULL, progress TEXT NOT NULL
+) {updated_in_place}""",
+        """CREATE TABLE tasc_request (
+    key TEXT {bytewise} NOT NULL, ticket TEXT NOT NULL, place BIGINT NOT NULL, body TEXT NOT NULL,
+    PRIMARY KEY (key, ticket)
+) {vacuumed_eagerly}""",
+        # Each task is due to be looked at, and the first node with its scheduler sets it right.
+        f"""INSERT INTO tasc_task (key, scheduler, edition, status, wake, failing, roster, progress)
+    SELECT key, scheduler, 1125899906842624,
+        CASE WHEN roster LIKE '%,"paused":true%' THEN 'paused'
+            WHEN detached = 1 AND roster NOT LIKE '%,"declared":true%' THEN 'active'
+            WHEN roster LIKE '%,"lingers":true%' THEN 'lingering' ELSE 'dormant' END,
+        0, CASE WHEN progress LIKE '%,"is_failing":true_' THEN 1 ELSE 0 END, roster, progress
+    FROM (
+        SELECT key, scheduler, max(CASE kind WHEN 'roster' THEN value ELSE '' END) AS roster,
+            max(CASE kind WHEN 'progress' THEN value ELSE '' END) AS progress,
+            max(CASE WHEN value LIKE '%"detached":true%' THEN 1 ELSE 0 END) AS detached
+        FROM {_RECORDS} GROUP BY key, scheduler) AS tasks""",
+        f"""INSERT INTO tasc_request (key, ticket, place, body)
+    SELECT key, substr(kind, 9), version, value FROM {_RECORDS} WHERE kind LIKE 'request %'""",
+        """CREATE INDEX tasc_task_wake ON tasc_task (scheduler, wake)
+    WHERE owner = '' AND wake IS NOT NULL""",
+        "CREATE INDEX tasc_task_owned ON tasc_task (owner, wake) WHERE owner <> ''",
+        "CREATE INDEX tasc_task_plan ON tasc_task (scheduler, plan, planned) WHERE plan <> ''",
+        "CREATE INDEX tasc_task_status ON tasc_task (status, (key || ''))",
+        "CREATE INDEX tasc_task_failing ON tasc_task ((key || '')) WHERE failing = 1",
+        # These shut out the nodes and clients of earlier releases that are still connected.
+        "DROP TABLE tasc_record",
+        "DROP TABLE tasc_log",
+        "DELETE FROM tasc_session",
+        "ALTER TABLE tasc_session DROP COLUMN cursor",
+        "ALTER TABLE tasc_session ADD COLUMN name TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE tasc_session ADD COLUMN lease DOUBLE PRECISION NOT NULL DEFAULT 1",
+        "ALTER TABLE tasc_session ADD COLUMN started DOUBLE PRECISION NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN ended DOUBLE PRECISION",
+        "ALTER TABLE tasc_session ADD COLUMN declared INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN caught_up DOUBLE PRECISION NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN turn BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN written BIGINT NOT NULL DEFAULT 0",
+    ),
+    # An event's number gives its runs their position, so the numbers go on from the history's.
+    then_on_postgres=(
+        """CREATE TABLE tasc_event (
+    number BIGINT GENERATED ALWAYS AS IDENTITY, writer TEXT NOT NULL, turn BIGINT NOT NULL,
+    written BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, token TEXT NOT NULL,
+    changes TEXT NOT NULL, messages TEXT NOT NULL, PRIMARY KEY (writer, turn)
+) {vacuumed_eagerly}""",
+        """PERFORM setval(pg_get_serial_sequence('tasc_event', 'number'),
+    (SELECT coalesce(max(position), 0) / 16777216 + 1 FROM tasc_run))""",
+    ),
+    then_on_sqlite=(
+        """CREATE TABLE tasc_event (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, writer TEXT NOT NULL, turn BIGINT NOT NULL,
+    written BIGINT NOT NULL, at DOUBLE PRECISION NOT NULL, token TEXT NOT NULL,
+    changes TEXT NOT NULL, messages TEXT NOT NULL, UNIQUE (writer, turn))""",
+        """INSERT INTO sqlite_sequence (name, seq)
+    SELECT 'tasc_event', coalesce(max(position), 0) / 16777216 + 1 FROM tasc_run""",
+    ),
+)
+
+STEPS = [
+    _TASKS,
+    _OWN_SCHEDULES,
+    _HISTORIES_AND_JOBS,
+    _KEYS_OF_FUNCTIONS,
+    _CATALOG,
+    _TASKS_AS_ROWS,
+]
+ROWS_FORMAT = STEPS.index(_TASKS_AS_ROWS) + 1
+RECORDED_NAME = """coalesce((SELECT value FROM tasc_record AS r
+                WHERE r.namespace = tasc_session.namespace
+                AND key = id || chr(9) || 'session'), id)"""
+"""A node's name, before that format."""
 
 
 def latest_format() -> int:
@@ -251,9 +342,11 @@ BEGIN
 
         -- No node can open a session between this look and the commit.
         LOCK TABLE tasc_session IN EXCLUSIVE MODE;
-        SELECT coalesce(r.value, s.id) INTO live_node FROM tasc_session AS s
-        LEFT JOIN tasc_record AS r ON r.namespace = s.namespace AND r.key = s.id || E'\\tsession'
-        WHERE {is_alive};
+        IF found_format < {rows_format} THEN
+            SELECT {recorded_name} INTO live_node FROM tasc_session WHERE {is_alive};
+        ELSE
+            SELECT name INTO live_node FROM tasc_session WHERE {is_alive};
+        END IF;
         IF FOUND THEN
             RAISE object_in_use USING MESSAGE = format(
                 'node %s of an older tasc is running; stop it, and apply this again', live_node);
@@ -270,7 +363,7 @@ BEGIN
                 ELSE quote_ident(pg_get_userbyid(rights.grantee)) END AS grantee
         FROM pg_class AS model, pg_class AS added,
             aclexplode(coalesce(model.relacl, acldefault('r', model.relowner))) AS rights
-        WHERE model.oid = to_regclass('tasc_record') AND found_format > 0
+        WHERE model.oid = to_regclass('tasc_session') AND found_format > 0
         AND added.relnamespace = model.relnamespace AND added.relkind = 'r'
         AND added.relname ~ '^tasc_' AND added.oid <> ALL (earlier_tables)
     LOOP
@@ -287,6 +380,8 @@ def script_for_postgres() -> str:
     return _SCRIPT.format(
         is_alive=IS_ALIVE.format_map(POSTGRES),
         latest=latest_format(),
+        recorded_name=RECORDED_NAME,
+        rows_format=ROWS_FORMAT,
         lock=lock_number("tasc "),  # Earlier releases made their tables under it too.
         steps=textwrap.indent(steps, "    "),
     )

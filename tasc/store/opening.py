@@ -14,11 +14,11 @@ from supervisors import Clock
 from tasc.errors import StoreError
 from tasc.options import StoreUrl
 from tasc.store import migrations
-from tasc.store.database import IS_ALIVE, LIVE_NAMESPACES, NODE_NAME, READ_FORMAT, Database
+from tasc.store.database import IS_ALIVE, LIVE_NAMESPACES, READ_FORMAT, Database
 
-# It must work on every earlier format. Once the store has been migrated, no node is an older one.
+# Once the store has been migrated, no node is an older one.
 OLDER_SESSIONS = f"""
-    SELECT id, coalesce({NODE_NAME}, id), expires, expires - {{now}}, holds_lock
+    SELECT id, NAME, expires, expires - {{now}}, holds_lock
     FROM tasc_session WHERE {IS_ALIVE} AND ({READ_FORMAT}) < :format ORDER BY 2"""
 
 READ_CLOCK = "SELECT kind FROM tasc_clock WHERE namespace = :namespace"
@@ -97,7 +97,14 @@ def _await_end_of_older_nodes(database: Database) -> None:
 
 
 def _older_nodes(database: Database) -> list[_OlderNode]:
-    rows = database.read(OLDER_SESSIONS, {"format": migrations.latest_format()})
+    has_records = database.has_table("tasc_record")
+    statement = OLDER_SESSIONS.replace("NAME", migrations.RECORDED_NAME if has_records else "name")
+    try:
+        rows = database.read(statement, {"format": migrations.latest_format()})
+    except OSError:
+        if has_records == database.has_table("tasc_record"):
+            raise
+        return []  # Another process has just migrated it.
     return [_OlderNode(*row) for row in rows]
 
 

@@ -131,15 +131,20 @@ class TaskBackend(Protocol):
         """A snapshot of a task that this node has no part in."""
         return None
 
-    def all_elsewhere(self, here: Iterable[Task]) -> Iterator[Task]:
-        """Snapshots of the stored tasks other than these."""
+    def all_elsewhere(self, here: Iterable[Task], status: str | None = None) -> Iterator[Task]:
+        """Snapshots of the stored tasks other than these. `failing` counts as a status."""
         return iter(())
 
+    def may_have_stored_tasks(self) -> bool:
+        return False
 
-def replay_from(task: Task, listener: Receiver) -> None:
-    with task.lock:
-        if task.id in (listener.owed or ()) and task.state.message is not NOTHING:
-            listener.deliver(task.id, task.state.seq, task.state.message)
+    def keeps(self, task: Task) -> bool:
+        """Is this evicted task still stored, so that it can be resumed or stopped?"""
+        return False
+
+    def earlier_crashes(self, task: Task) -> int:
+        """Those of its present streak that came before this node loaded it."""
+        return 0
 
 
 class MemoryBackend(TaskBackend):
@@ -217,7 +222,8 @@ class MemoryBackend(TaskBackend):
         return task.state.seq, task.state.message
 
     def replay(self, task: Task, listener: Receiver) -> None:
-        replay_from(task, listener)
+        with task.lock:
+            listener.replay(task.id, task.state.epoch, task.state.seq, task.state.message)
 
     def priority_list(self, task: Task) -> tuple[str, ...]:
         return () if task.owner_token is None else (self._scheduler.execution.node,)

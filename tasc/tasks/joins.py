@@ -163,11 +163,8 @@ class Joins:
         run_or_repair(call_off, self._table.with_task, evicted.id, join_with_its_state)
 
     def subscribe(self, listener: Receiver) -> Receiver:
-        task_id, past = listener.task_id, []
         if listener.delivery.replay:
-            with contextlib.suppress(UnknownTask):
-                past = self._table.listed() if task_id is ALL else [self._table.find(task_id)]
-            listener.owed = {task.id for task in past}
+            listener.newest = {}
         listener.admit()
         earlier = self.listeners.add(listener)
         if earlier is not listener:
@@ -175,11 +172,19 @@ class Joins:
         if self._scheduler.is_closed:  # Read after adding, or a stop could miss the listener.
             self.unsubscribe(listener)
             self._check_open()
-        for task in past:
-            self._scheduler.backend.replay(task, listener)
-        listener.owed = None
+        if listener.delivery.replay:
+            run_or_repair(functools.partial(self.unsubscribe, listener), self._replay, listener)
         listener.follow_subscriber()
         return listener
+
+    def _replay(self, listener: Receiver) -> None:
+        task_id = listener.task_id
+        with contextlib.suppress(UnknownTask):
+            for task in (
+                self._table.each_listed() if task_id is ALL else [self._table.find(task_id)]
+            ):
+                self._scheduler.backend.replay(task, listener)
+        listener.end_replay(may_be_ahead=not self._scheduler.is_local)
 
     def unsubscribe(self, receiver: Receiver) -> None:
         while (task := receiver.task) is not None:
@@ -269,7 +274,7 @@ class Joins:
                 id, state = task.id, task.state
                 audience = task.subscribers.all()
                 if self.listeners.by_task:
-                    audience = self.listeners.with_subscribers(id, task.subscribers, True)
+                    audience = self.listeners.with_subscribers(id, task.subscribers, state)
                 for each in audience:
                     each.deliver(id, state.seq, state.message)
             if kind == "stopped":

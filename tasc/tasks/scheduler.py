@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import threading
@@ -10,7 +11,7 @@ from collections.abc import Callable, Container, Hashable
 from typing import TYPE_CHECKING
 
 from supervisors.lowlevel import guarded, run_or_repair, run_shielded, safe_repr
-from tasc.errors import Stuck, UnknownTask
+from tasc.errors import StoreError, Stuck, UnknownTask
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, LateRuns
 from tasc.execution.isolation import Processes
@@ -86,8 +87,9 @@ class Scheduler:
         was_checked, self._was_checked_for_use = self._was_checked_for_use, True
         if was_checked or self.table.has_had_a_task:
             return
-        if not self.declared and not any(self.backend.all_elsewhere(())):
-            log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
+        with contextlib.suppress(StoreError):
+            if not self.declared and not self.backend.may_have_stored_tasks():
+                log.warning("scheduler_is_empty", scheduler=self.name, remedy=NO_TASK)
 
     def _on_late_run(self, late: float, took: float) -> None:
         """The run still has its slot."""
@@ -158,12 +160,14 @@ class Scheduler:
     def _command(self, task_id: Hashable, command: TaskCommand, due: float) -> None:
         task = self.table.find(task_id)
         with task.lock:
+            is_kept = self.backend.keeps(task)
             if command != "stop":
-                self._check_live(task)
+                if not (is_kept and command == "resume"):
+                    self._check_live(task)
                 self.stats.note(_LOGGED_AS[command], task_id)
-            if task.end_reason is None:
+            if task.end_reason is None or is_kept:
                 self.backend.command(task, command, due)
-            else:
+            if task.end_reason is not None:
                 self.table.evicted.pop(task_id, None)
 
     # The steps of a stop, in their order. Deadlines are on `time.monotonic()`.

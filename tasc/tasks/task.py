@@ -481,13 +481,16 @@ class Listeners:
         return audience
 
     def with_subscribers(
-        self, task_id: Hashable, subscribers: SubscriberSet, is_message: bool = False
+        self, task_id: Hashable, subscribers: SubscriberSet, emitted: TaskState | None = None
     ) -> tuple[Receiver, ...]:
-        """All who hear from a task. A subscriber that listens too is there once."""
+        """All who hear from a task, or of the message in `emitted`. Each subscriber comes once."""
         audience = self.of(task_id)
-        for listener in audience.values() if is_message else ():
-            if owed := listener.owed:  # This message is newer than the one to be replayed.
-                owed.discard(task_id)
+        if emitted is not None:
+            for key, listener in list(audience.items()):
+                if listener.newest is not None and listener.has_had(
+                    task_id, emitted.epoch, emitted.seq
+                ):
+                    del audience[key]
         for each in subscribers.all():
             if each.is_open or each.key not in audience:
                 audience[each.key] = each

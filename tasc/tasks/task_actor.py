@@ -84,6 +84,10 @@ class TaskActor(Actor):
         return "waiting" if call.started is None else "running"
 
     @property
+    def is_busy(self) -> bool:
+        return self._call is not None
+
+    @property
     def has_instance_to_close(self) -> bool:
         instance = self._instance
         return instance is not None and overrides(instance, "terminate")
@@ -493,8 +497,12 @@ class TaskSupervisor(DynamicSupervisor):
         return [self._child_for(task) for task in list(self._scheduler.table.live.values())]
 
     def eviction_limit(self, child: Child) -> int | Literal["never"]:
-        default: Any = "never" if cast(Task, child.id).state.detached else DEFAULT_EVICT_AFTER
-        return self._scheduler.settings.evict_after or default
+        task = cast(Task, child.id)
+        default: Any = "never" if task.state.detached else DEFAULT_EVICT_AFTER
+        limit = self._scheduler.settings.evict_after or default
+        if isinstance(limit, int):
+            return max(limit - self._scheduler.backend.earlier_crashes(task), 1)
+        return "never"
 
     def on_child_exit(self, exit: ChildExit) -> None:
         if is_clean(exit.reason):

@@ -21,7 +21,7 @@ from tasc.tasks.task import Task
 
 STATUSES = (
     *("starting", "idle", "waiting", "running", "restarting", "paused", "lingering", "stuck"),
-    *("standby", "remote", "dormant", "unreadable", "evicted", "stopped"),
+    *("standby", "remote", "dormant", "unreadable", "evicted", "expired", "stopped"),
 )
 BROKEN = ("evicted", "stuck", "unreadable")
 TROUBLES = (*BROKEN, "failing", "overdue")
@@ -174,7 +174,7 @@ def trouble_by(status: str, is_failing: bool, due: float | None, now: float) -> 
     """One of `TROUBLES`, if any. A task that is running has no `due`."""
     if status in BROKEN:
         return status
-    if status in ("paused", "lingering"):
+    if status in ("paused", "lingering", "expired"):
         return None
     if is_failing:
         return "failing"

@@ -155,7 +155,7 @@ def test_a_relative_path_names_the_same_file_after_a_change_of_directory(
     monkeypatch.chdir(tmp_path)
     with Nodes("sqlite:///tasc.db", clock) as nodes:
         a = nodes.bare("a")
-        session = link_of(a).replica.session
+        session = link_of(a).session
         monkeypatch.chdir(elsewhere)
         link_of(a).reconnect("a test")
         nodes.await_new_session(a, session)

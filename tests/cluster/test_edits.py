@@ -74,7 +74,7 @@ def lose_next_answer(monkeypatch, meanwhile=lambda: None):
 def test_a_run_whose_start_was_stored_unanswered_is_not_lost(nodes, clock, monkeypatch):
     [a] = nodes.start("a", run := noting(clock), max_lost=0, **DAILY)
     nodes.schedule([a])
-    session = link_of(a).replica.session
+    session = link_of(a).session
     lose_next_answer(monkeypatch)
     clock.advance("6h")
     nodes.await_new_session(a, session)

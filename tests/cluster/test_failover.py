@@ -49,7 +49,7 @@ def test_an_owner_that_is_its_own_successor_repeats_the_run_that_was_refused(nod
 def test_a_commit_whose_answer_was_lost_is_delivered_once(nodes, clock, monkeypatch):
     [a] = nodes.start("a", run := Spy(lambda _, n: ("continue", n, (n or 0) + 1)))
     [messages] = nodes.schedule([a])
-    session, commit = link_of(a).replica.session, base.Store.commit
+    session, commit = link_of(a).session, base.Store.commit
 
     def commit_and_hang_up(*args):
         monkeypatch.undo()
@@ -119,7 +119,7 @@ def test_a_task_that_was_forgotten_while_its_subscriber_was_away_starts_afresh(n
 def test_a_first_schedule_outlasts_the_loss_of_its_session_before_init(nodes, clock):
     a, _ = nodes.start("ab", init=play(slow(5, lambda *_: "nochange"), "nochange"))
     [messages] = nodes.schedule([a])
-    session = link_of(a).replica.session
+    session = link_of(a).session
     link_of(a).reconnect("a test")
     nodes.await_new_session(a, session)
     clock.advance("1s")
@@ -158,7 +158,7 @@ def test_after_a_restore_tasks_go_on_from_the_backup_and_subscribers_are_told(no
     backup = {table: nodes.execute(f"SELECT * {rows(table)}") for table in TABLES}
     [newer] = nodes.schedule([a], "newer")
     clock.advance("2s")
-    session = link_of(a).replica.session
+    session = link_of(a).session
     with nodes.deaf(a):
         for table, saved in backup.items():
             nodes.execute(f"DELETE {rows(table)}")
@@ -179,7 +179,7 @@ def test_after_a_restore_tasks_go_on_from_the_backup_and_subscribers_are_told(no
 def test_a_record_deleted_by_hand_holds_up_no_other_task(nodes, clock, logs, kind):
     [a] = nodes.start("a")
     _, [other] = nodes.schedule([a]), nodes.schedule([a], "other")
-    session = link_of(a).replica.session
+    session = link_of(a).session
     nodes.execute(
         "DELETE FROM tasc_record WHERE namespace = :namespace AND key = :key",
         key=f'"job"\t"t"\t{kind}',
@@ -193,7 +193,7 @@ def test_a_record_deleted_by_hand_holds_up_no_other_task(nodes, clock, logs, kin
 
 def test_an_error_halfway_through_a_log_entry_is_logged_and_healed(nodes, clock, logs, monkeypatch):
     [a] = nodes.start("a")
-    session = link_of(a).replica.session
+    session = link_of(a).session
 
     def fail_once(*_):
         monkeypatch.undo()

@@ -241,7 +241,7 @@ def test_killing_the_store_node_hands_the_tasks_over_and_loses_no_message(nodes,
     a, b = nodes.start("ab")
     subscriptions = nodes.schedule([a, b])
     clock.advance("1s")
-    session = link_of(a).replica.session
+    session = link_of(a).session
     assert actions.kill(a._engine, "store")
     clock.advance("1s")
     nodes.await_new_session(a, session)

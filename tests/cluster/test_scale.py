@@ -44,7 +44,7 @@ def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, m
         return sent, [len(entry.writes) for entry in db.tail(position)]
 
     a.stop_scheduler("job")
-    session = link_of(a).replica.session
+    session = link_of(a).session
     with nodes.connect() as db:
         store_tasks(nodes, db, session, range(100))
         with_few = work(db)

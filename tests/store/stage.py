@@ -6,8 +6,9 @@ import enum
 import threading
 
 import tasc
-from tasc import store
+from tasc.cluster.tables import TaskTables
 from tasc.options import read_url
+from tasc.store.opening import open_database
 from tests.tasks import kit
 from tests.waiting import PATIENCE, eventually
 
@@ -46,8 +47,15 @@ def with_types(value):
 
 def leave_to_manual_clock(url):
     """Migrate the store, and forget that real time has used it."""
-    with contextlib.closing(store.connect(read_url(url), "", PATIENCE)) as db:
-        db._write(["UPDATE tasc_clock SET kind = 'manual'"], {})
+    with connect(url, "") as tables:
+        tables.write("UPDATE tasc_clock SET kind = 'manual'")
+
+
+@contextlib.contextmanager
+def connect(url, namespace):
+    database = open_database(read_url(url), f'"{namespace}"', PATIENCE, None, True)
+    with contextlib.closing(database):
+        yield TaskTables(database, f'"{namespace}"', None)
 
 
 def link_of(rt):
@@ -93,23 +101,25 @@ class Nodes(contextlib.ExitStack):
             self.settle()
 
     def settle(self):
-        """Have every node read the log, whoever wrote to it."""
+        """Have every node read the events, whoever wrote them."""
         for rt in self._runtimes:
             link_of(rt).post(lambda: None)
         self.clock.advance()
 
     def connect(self):
-        return contextlib.closing(store.connect(read_url(self.url), f'"{self.namespace}"', 20))
+        return connect(self.url, self.namespace)
 
     def execute(self, statement, **values):
-        """Behind the back of every node. `:namespace` is theirs."""
-        with self.connect() as db:
-            return db._write([statement], db._values(**values))[0]
+        """Behind the back of every node. `:namespace` and `:prefix` are theirs."""
+        with self.connect() as tables:
+            return tables.write(statement, **values)
 
     def records(self):
-        """Those of tasks."""
-        with self.connect() as db:
-            return {w.key: w.value for w in db.read()[1] if not w.key.endswith("\tsession")}
+        """The roster and the progress of each stored task, and each request."""
+        ours = "WHERE substr(key, 1, length(:prefix)) = :prefix"
+        tasks = self.execute(f"SELECT key, roster, progress FROM tasc_task {ours}")
+        requests = self.execute(f"SELECT key || ticket, body FROM tasc_request {ours}")
+        return {key.partition("\t")[2]: tuple(rest) for key, *rest in tasks + requests}
 
     @contextlib.contextmanager
     def deaf(self, rt):
@@ -118,7 +128,7 @@ class Nodes(contextlib.ExitStack):
         self.clock.advance()
         link.wake = lambda: None  # Else the clock would wait for it.
         link.post(lambda: (is_held.set(), go_on.wait(PATIENCE)))
-        link._wakeup.notify()
+        link._doorbell._bell.send(b".")
         assert is_held.wait(PATIENCE)
         try:
             yield
@@ -130,15 +140,15 @@ class Nodes(contextlib.ExitStack):
     def cut_off(self, rt):
         """It is deaf and found dead. Afterwards it has a new session."""
         link = link_of(rt)
-        session = link.replica.session
+        session = link.session
         with self.deaf(rt):
-            with self.connect() as db:
-                db.expire(session)
+            with self.connect() as tables:
+                tables.end_session(session)
             self.settle()
             yield
         self.await_new_session(rt, session)
 
     def await_new_session(self, rt, old):
         link = link_of(rt)
-        eventually(lambda: link.replica.session not in (None, old) and link.problem is None)
+        eventually(lambda: link.session not in (None, old) and link.problem is None)
         self.settle()

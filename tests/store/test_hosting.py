@@ -79,7 +79,7 @@ def test_a_restored_backup_shows_as_a_gap(sqlite_url, tmp_path, clock):
         file.backup(backup)
         clock.advance("2m")
         unread(events)
-        session = link_of(a).replica.session
+        session = link_of(a).session
         with nodes.deaf(a):
             backup.backup(file)
         nodes.await_new_session(a, session)

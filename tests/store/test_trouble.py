@@ -24,7 +24,7 @@ def test_what_waits_for_a_full_store_does_not_grow_with_each_new_session(sqlite_
         rt.pause("job", 0)
 
         def note_size():
-            if (session := link.replica.session) is not None:
+            if (session := link.session) is not None:
                 sizes[session] = len(link.replica.outbox)
 
         real = link.replica.end
