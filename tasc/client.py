@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tasc import names, options
-from tasc.execution.env import twin
-from tasc.jobs.pool import Pool
+from tasc.execution.env import off_the_loop, twin
+from tasc.jobs.pool import Batch, Pool
 from tasc.options import StandIn, read_url, store_for
 from tasc.schedules import ScheduleOptions, read_changes, read_own
 from tasc.subscriptions import ALL
@@ -83,8 +84,44 @@ class Client:
         **schedule: Unpack[ScheduleOptions],
     ) -> None:
         """Start a detached task, or join it. It is `dormant` until a node has the scheduler."""
+        if (write := self._scheduling(scheduler, task_id, args, schedule)) is not None:
+            write()
+
+    async def aschedule(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable,
+        args: Any = (),
+        **schedule: Unpack[ScheduleOptions],
+    ) -> None:
+        """Like `schedule`, while the event loop goes on."""
+        if (write := self._scheduling(scheduler, task_id, args, schedule)) is not None:
+            await off_the_loop(write)
+
+    def _scheduling(
+        self, scheduler: SchedulerName, task_id: Hashable, args: Any, schedule: ScheduleOptions
+    ) -> Callable[[], object] | None:
+        """What stores it, unless the open batch has taken it."""
+        from tasc.durable.durable_pool import open_commit
+
         check_task_id(task_id)
-        self._stored.tasks.schedule(self._name_of(scheduler), task_id, args, read_own(schedule))
+        stored = self._stored
+        edit = stored.tasks.scheduling(self._name_of(scheduler), task_id, args, read_own(schedule))
+        commit = open_commit(stored.jobs)
+        if commit is None or commit.write_edits is None:
+            return functools.partial(stored.tasks.write, [edit])
+        commit.edits.append(edit)
+        return None
+
+    def batch(self) -> Batch:
+        """A `with` block whose calls of `schedule` and `queue` make one commit, or none.
+
+        It takes those of its own thread or asyncio task. In a coroutine, use `async with`.
+        """
+        from tasc.durable.durable_pool import StoredBatch
+
+        stored = self._stored
+        return Batch(StoredBatch(stored.watcher, None, stored.tasks.write))
 
     def reschedule(
         self, scheduler: SchedulerName, task_id: Hashable, **schedule: Unpack[ScheduleOptions]
@@ -151,7 +188,6 @@ class Client:
         """The names of the nodes that are up."""
         return self._stored.tasks.nodes()
 
-    aschedule = twin(schedule)
     areschedule = twin(reschedule)
     apause = twin(pause)
     aresume = twin(resume)

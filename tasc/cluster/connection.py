@@ -368,7 +368,7 @@ class StoreConnection:
             if not turn.is_full:
                 turn.add(line, rows.get(line[0].key))
         self._in_flight, asked_at = turn, time.monotonic()
-        self._was_refused = not tables.commit(turn)
+        self._was_refused = tables.commit(turn) is None
         if self._was_refused:
             self._in_flight = None
         else:

@@ -28,7 +28,7 @@ from tasc.options import StoreUrl
 from tasc.schedules import CronTimes, Own, Terms, zone_named
 from tasc.store import opening
 from tasc.store.connections import Connections, announce
-from tasc.store.database import Database, Statement
+from tasc.store.database import Database, Rows, Statement
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
@@ -40,6 +40,7 @@ from tasc.values.showing import ShowingCodec, key_part, shown_part
 
 T = TypeVar("T")
 
+FIRST_PAGE = 101
 KEPT_SLOTS = 360
 _UNKNOWN = Terms(None, None, UTC)
 _ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
@@ -104,47 +105,54 @@ class TaskStore:
                 raise _unknown(key)
             if must_be_active and row.status in ("evicted", "expired"):
                 raise halted_error(key, row.status)
+            if edit is not edits.stop:
+                _check_readable(row)
 
-        self.write([Intent(key, edit)], check=check)
+        self._edit([Intent(key, edit)], check)
 
-    def write(
+    def write(self, intents: Sequence[Intent], also: Sequence[Statement] = ()) -> Rows | None:
+        """Make these edits and run those statements, in one commit.
+
+        Returns the rows of the last statement, unless the store's answer was lost.
+        """
+        if not self._has_taken_namespace:
+            namespace, clock = self._namespace, self._clock
+            self._connections.use(lambda db: opening.take_namespace(db, namespace, clock, False))
+            self._has_taken_namespace = True
+        return self._edit(intents, _check_readable, also)
+
+    def _edit(
         self,
         intents: Sequence[Intent],
-        also: Callable[[], Sequence[Statement]] = tuple,
-        check: Callable[[Row], object] = id,
-    ) -> None:
-        """Make these edits in one commit, together with the statements that `also` gives."""
+        check: Callable[[Row], None],
+        also: Sequence[Statement] = (),
+    ) -> Rows | None:
         lines: dict[str, list[Intent]] = {}
         for intent in intents:
             lines.setdefault(intent.key, []).append(intent)
         token, is_unanswered = new_token(), False
 
-        def commit(tables: TaskTables) -> bool:
+        def commit(tables: TaskTables) -> list[Rows] | None:
             nonlocal is_unanswered
             rows, live = tables.rows(list(lines))
             # After the reading: if the first try lands later still, the editions refuse this one.
             if is_unanswered and tables.read(sql.FIND_TURN, token=token):
-                return True
+                return []
             turn = Turn(edits.Context(tables.session, live, self.now()))
             for key, line in lines.items():
-                row = rows[key]
-                check(row)
-                if row.damage and line[0].edit is not edits.stop:
-                    raise StoreError(f"{_name(key)} cannot be read: {row.damage}; stop it first")
-                turn.add_edits(line, row)
+                check(rows[key])
+                turn.add_edits(line, rows[key])
             try:
-                return tables.commit(turn, token, also())
+                return tables.commit(turn, token, also)
             except OSError:
                 is_unanswered = True
                 raise
 
-        if not self._has_taken_namespace and check is id:
-            taking = partial(opening.take_namespace, namespace=self._namespace, is_node=False)
-            self._connections.use(partial(taking, clock=self._clock))
-            self._has_taken_namespace = True
-        while not self._use(commit):  # Another edit of one of them came first.
-            pass
+        results = None
+        while results is None:  # Another edit of one of them came first.
+            results = self._use(commit)
         announce(self._topic)
+        return results[-1] if results else None
 
     # Reading rows
 
@@ -159,7 +167,7 @@ class TaskStore:
         self, scheduler: str, status: str | None = None, after: str | None = None
     ) -> Iterator[tuple[Row, Peers]]:
         """In the order of their keys, from the one after this. `failing` counts as a status."""
-        name, most = key_part(scheduler), 100
+        name, most = key_part(scheduler), FIRST_PAGE
         while keys := self._use(partial(_page, name, status, after, most)):
             rows, peers = self.rows(keys)
             for row in rows:
@@ -399,6 +407,11 @@ def _of_schedule(row: Row, peers: Peers, now: float) -> dict[str, Any]:
 
 def unreadable(cause: object) -> StoreError:
     return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")
+
+
+def _check_readable(row: Row) -> None:
+    if row.damage:
+        raise StoreError(f"{_name(row.key)} cannot be read: {row.damage}; stop it first")
 
 
 def halted_error(key: str, status: str) -> UnknownTask:

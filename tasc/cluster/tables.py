@@ -99,13 +99,13 @@ class TaskTables:
 
     def renew(self) -> bool:
         """False if the session has been ended."""
-        return self._try([self._renewing()])
+        return self._try([self._renewing()]) is not None
 
     def declare(self, rows: Sequence[tuple[str, int, str]]) -> bool:
         """Each has a scheduler, whether it is withdrawn, and its settings."""
         texts = sql.FORGET_DECLARATIONS, sql.DECLARE, sql.NOTIFY
         statements = [self.statement(each, rows=to_text(rows)) for each in texts]
-        return self._try([self._renewing(declarations=1), *statements])
+        return self._try([self._renewing(declarations=1), *statements]) is not None
 
     def end_session(self, session: str, expires: float = math.inf) -> bool:
         """Unless it has been renewed beyond `expires`. No write of its own follows this."""
@@ -182,9 +182,14 @@ class TaskTables:
         rows = {key: Row.read(stored.get(key) or Columns(key), bodies.get(key, {})) for key in keys}
         return rows, {session for (session,) in open_before + open_after}
 
-    def commit(self, turn: Turn, token: str = "", also: Sequence[Statement] = ()) -> bool:
-        """All or nothing. False if another writer came first, or the session has been ended."""
-        statements = [*self._changing_tasks(turn), *also]
+    def commit(
+        self, turn: Turn, token: str = "", also: Sequence[Statement] = ()
+    ) -> list[Rows] | None:
+        """All or nothing: `None` if another writer came first, or the session has been ended.
+
+        Else it returns the rows of each statement in `also`.
+        """
+        statements = [*also, *self._changing_tasks(turn)]
         changes, messages = to_text(turn.changes), to_text(turn.messages)
         size = len(changes) + len(messages) + _ROW_BYTES
         if self.session.startswith(CLIENTS):
@@ -199,9 +204,11 @@ class TaskTables:
         ]
         if any(_concerns_others(row, self.session) for row in turn.edited):
             statements.append(self.statement(sql.NOTIFY))
-        has_landed = self._try(statements)
-        self._turn += has_landed
-        return has_landed
+        results = self._try(statements)
+        if results is None:
+            return None
+        self._turn += 1
+        return results[: len(also)]
 
     def _changing_tasks(self, turn: Turn) -> list[Statement]:
         inserted: list[tuple[Any, ...]] = []
@@ -246,12 +253,11 @@ class TaskTables:
         added = {"turns": turns, "size": size, "declarations": declarations}
         return self.statement(sql.RENEW, turn=self._turn, must_change=1, **added)
 
-    def _try(self, statements: Sequence[Statement]) -> bool:
+    def _try(self, statements: Sequence[Statement]) -> list[Rows] | None:
         try:
-            self.database.write(statements, None)
+            return self.database.write(statements, None)
         except Refused:
-            return False
-        return True
+            return None
 
     # Histories
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from tasc import options
@@ -30,8 +30,11 @@ from tasc.jobs.pool import (
 )
 from tasc.jobs.settings import GroupSettings, Parcel, PoolSpec
 from tasc.store.connections import announce
+from tasc.store.database import Rows, Statement
 
 NEVER_STORED = "since its block was never stored"
+
+WriteEdits = Callable[[list[Any], Sequence[Statement]], Rows | None]
 
 
 class StoredPool(PoolBackend):
@@ -175,16 +178,25 @@ class StoredBlock(Block):
             return commit
         outer.draft.absorb(commit.draft)
         outer.futures += commit.futures
+        outer.edits += commit.edits
+        outer.write_edits = outer.write_edits or commit.write_edits
         return None
 
 
 class StoredBatch(StoredBlock):
     """It takes what its own thread or asyncio task queues."""
 
+    def __init__(
+        self, watcher: Watcher, connection: object, write_edits: WriteEdits | None = None
+    ) -> None:
+        super().__init__(watcher, connection)
+        self._write_edits = write_edits
+
     def open(self, is_async: bool) -> None:
         if not is_async and self._connection is None:
-            forbid_blocking("`with pool.batch()`", "`async with`")
+            forbid_blocking("`with` a batch", "`async with`")
         self.commit = new_commit(self._watcher, self._connection, is_async)
+        self.commit.write_edits = self.commit.write_edits or self._write_edits
 
 
 class StoredGroup(StoredBlock, GroupBackend):
@@ -268,12 +280,15 @@ class StoredGroup(StoredBlock, GroupBackend):
 class Commit:
     """Jobs on their way to the store together: one, a group, or all of a batch."""
 
-    __slots__ = ("_watcher", "draft", "driver", "futures")
+    __slots__ = ("_watcher", "draft", "driver", "edits", "futures", "write_edits")
 
     def __init__(self, watcher: Watcher, driver: Driver | None) -> None:
         self.draft, self.driver, self._watcher = Draft(watcher.store.topic), driver, watcher
         self.futures: list[tuple[StoredFuture, str | None]] = []
         """Those that have yet to hear if they were stored, each with the id that wants a key."""
+        self.edits: list[Any] = []
+        """Of tasks. Only a client's batch takes any, and it gives `write_edits`."""
+        self.write_edits: WriteEdits | None = None
 
     def handle_for(self, new: NewJob) -> StoredJob[Any]:
         job: StoredJob[Any] = StoredJob(self._watcher, new.id, new.handler or "", new.pool)
@@ -284,12 +299,15 @@ class Commit:
         """Inside a framework's transaction, the jobs exist only if that commits."""
         if not self._join_transaction():
             self._store()
+        self._store_edits()
 
     async def astore(self) -> None:
         store = self._watcher.store
         if self.driver is None:
             if not await store.transactions.call_inside(self._join_transaction):
                 await off_the_loop(self._store)
+            if self.edits:
+                await off_the_loop(self._store_edits)
         elif self.draft.jobs:
             try:
                 self._tell(await store.aadd_through(self.driver, self.draft))
@@ -307,10 +325,18 @@ class Commit:
         if not draft.jobs:
             return
         try:
-            self._tell(store.add(draft) if driver is None else store.add_through(driver, draft))
+            if driver is not None:
+                self._tell(store.add_through(driver, draft))
+            else:
+                self._tell(store.add(draft, along=self._store_edits if self.edits else None))
         except BaseException:
             self.drop()
             raise
+
+    def _store_edits(self, also: Sequence[Statement] = ()) -> Rows | None:
+        """With the jobs if it can be, since they cannot join a caller's transaction."""
+        edits, self.edits = self.edits, []
+        return self.write_edits(edits, also) if edits and self.write_edits else None
 
     def _tell(self, holders: Holders) -> None:
         is_committed = self.driver is None
@@ -377,6 +403,7 @@ def new_commit(watcher: Watcher, connection: object, is_async: bool) -> Commit:
     commit = Commit(watcher, None)
     if (outer := open_commit(watcher.store)) is not None:
         commit.draft.inside(outer.draft)
+        commit.write_edits = outer.write_edits
     return commit
 
 

@@ -107,7 +107,14 @@ class JobStore:
 
     # Queueing
 
-    def add(self, draft: Draft, may_be_there: bool = False) -> Holders:
+    def add(
+        self,
+        draft: Draft,
+        may_be_there: bool = False,
+        along: Callable[[Sequence[Statement]], Rows | None] | None = None,
+    ) -> Holders:
+        """`along` commits the statements with more, and returns the last one's rows if it can."""
+
         def write(database: Database) -> Rows:
             nonlocal may_be_there
             add_jobs = client_sql.ADD_JOBS if may_be_there else client_sql.ADD_JOBS_FIRST_TIME
@@ -117,6 +124,9 @@ class JobStore:
 
         self._take_namespace()
         holders = None
+        if along is not None:
+            held, may_be_there = along(self._statements(draft, client_sql.ADD_JOBS)), True
+            holders = None if held is None and draft.keys else _holders(draft, held or [])
         while holders is None:
             holders = _holders(draft, self.connections.use(write))
         announce(self.topic)

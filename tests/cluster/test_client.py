@@ -89,7 +89,8 @@ def test_an_init_that_fails_leaves_no_task_and_shows_in_the_history(nodes, clien
 
 
 def test_tasks_come_a_page_at_a_time(nodes, client, monkeypatch):
-    monkeypatch.setattr("tasc.cluster.store._RECORDS_IN_A_PAGE", 3)
+    monkeypatch.setattr("tasc.cluster.store.FIRST_PAGE", 1)
+    monkeypatch.setattr("tasc.cluster.store.PAGE", 3)
     ids = [1, 10, "a", "a b", "A", "a\tb", "é", ("a", 1), "x" * 900]
     for id in ids:
         client.schedule("job", id)
@@ -148,3 +149,57 @@ def test_a_config_file_gives_a_task_its_schedule(nodes, clock, tmp_path):
     )
     rt = nodes.adopt(tasc.Runtime.from_config(tmp_path / "tasc.toml", clock=clock))
     assert rt.task("job", "a").next_due == at(31 * 24 * HOUR)
+
+
+def test_a_batch_stores_its_tasks_and_jobs_in_one_commit(client):
+    pool = client.pool("mail")
+    first = pool.queue("send", key="k")
+    with client.batch():
+        for id in range(3):
+            client.schedule("job", id, cron="@daily")
+        with pool.batch():
+            client.schedule("job", 0, cron="@hourly")
+            new, repeat = pool.queue("send"), pool.queue("send", key="k")
+        assert (client.tasks("job"), len(pool.jobs())) == ([], 1)
+    assert [(task.task_id, task.next_due) for task in client.tasks("job")] == [
+        (0, at(HOUR)),
+        (1, at(24 * HOUR)),
+        (2, at(24 * HOUR)),
+    ]
+    assert ([job.id for job in pool.jobs()], repeat.id) == ([first.id, new.id], first.id)
+
+
+def test_a_batch_that_raises_or_is_refused_stores_nothing(nodes, client):
+    def schedule_and_queue(then):
+        with client.batch():
+            client.schedule("job", "new")
+            client.pool("mail").queue("send")
+            then()
+
+    with pytest.raises(ValueError, match="boom"):
+        schedule_and_queue(fail)
+    client.schedule("job", "damaged")
+    nodes.execute(
+        "UPDATE tasc_task SET roster = '{{' WHERE key = :prefix || :key", key='"job"\t"damaged"'
+    )
+    with pytest.raises(tasc.StoreError, match="'damaged' of scheduler 'job' cannot be read"):
+        schedule_and_queue(lambda: client.schedule("job", "damaged"))
+    assert [task.task_id for task in client.tasks("job")] == ["damaged"]
+    assert client.pool("mail").jobs() == []
+
+
+def test_a_batch_in_a_coroutine_takes_the_calls_of_its_own_asyncio_task(client):
+    async def schedule():
+        async with client.batch():
+            await client.aschedule("job", "inside")
+            await asyncio.create_task(client.aschedule("job", "beside"))
+            return await client.atasks("job")
+
+    assert [task.task_id for task in asyncio.run(schedule())] == ["beside"]
+    assert [task.task_id for task in client.tasks("job")] == ["beside", "inside"]
+
+
+def test_a_pools_batch_takes_no_task(client):
+    with client.pool("mail").batch():
+        client.schedule("job", "t")
+        assert client.task("job", "t").status == "dormant"
