@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import math
 import queue
 import selectors
 import socket
+import threading
 import time
 import weakref
 from collections import deque
@@ -25,10 +27,12 @@ T = TypeVar("T")
 C = TypeVar("C", bound=Database)
 
 TIMEOUT = 5.0
-"""For connecting, and again for each answer."""
+"""For a connection to come free, for connecting, and again for each answer."""
 MAX_CONNECTIONS = 8
 MAX_WAIT = 1.0
-"""A caller that has waited this long for a connection opens one more, and closes it afterwards."""
+"""A call that fails sooner than this is tried once more."""
+SPARE_SECONDS, IDLE_SECONDS = 0.1, 3.0
+"""How long a connection may go unused: one of several, and the last one."""
 BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
 MAX_RETRY_SECONDS = 1.0
 MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
@@ -40,12 +44,20 @@ _inherited: list[object] = []
 _listeners: list[tuple[object, weakref.ref[Listener]]] = []
 
 
+class ServerFull(OSError):
+    """The server has all the connections that it allows."""
+
+
 class Connections(Generic[C]):
-    """Any thread may borrow one, for a call that a user waits for."""
+    """Any thread may borrow one, for a call that a user waits for.
+
+    Only the holder of a permit opens one, and only if none is idle. That bounds their number.
+    """
 
     def __init__(self, name: str, connect: Callable[[], C], is_local: bool) -> None:
         self._name, self._connect, self._is_local = name, connect, is_local
-        self._idle: list[C] = []
+        self._idle: deque[tuple[C, float]] = deque()
+        """Each with the time of its last use, the latest last."""
         self._is_closed = False
         self.start_afresh()
         weakref.finalize(self, _close_all, self._idle)
@@ -54,6 +66,7 @@ class Connections(Generic[C]):
     def start_afresh(self) -> None:
         _inherited.extend(self._idle)
         self._idle.clear()
+        self._first_in_line, self._sweeping = threading.RLock(), threading.Lock()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         for _ in range(MAX_CONNECTIONS):
             self._permits.put(True)
@@ -72,18 +85,24 @@ class Connections(Generic[C]):
         _close_all(self._idle)
 
     def _use(self, work: Callable[[C], T]) -> T:
-        has_permit, permits = False, self._permits
+        line, permits = self._first_in_line, self._permits
+        is_first = has_permit = False
+        deadline = time.monotonic() + TIMEOUT
         try:
-            with contextlib.suppress(queue.Empty):
-                has_permit = Taker(functools.partial(permits.get, True, MAX_WAIT)).taken
-            began = time.monotonic()
-            try:
-                return self._try(work, has_permit)
-            except OSError:
-                _close_all(self._idle)
-                if time.monotonic() - began > MAX_WAIT:
-                    raise
-            return self._try(work, has_permit)  # The server may only have dropped an idle one.
+            try:  # Without the line, a thread that gives a permit back could take it again at once.
+                is_first = Taker(functools.partial(line.acquire, True, TIMEOUT)).taken
+                left = max(deadline - time.monotonic(), 0)
+                has_permit = Taker(functools.partial(permits.get, True, left)).taken
+            except queue.Empty:
+                raise StoreError(
+                    f"the store {self._name} is too slow: all {MAX_CONNECTIONS} connections of "
+                    f"this process were busy for {TIMEOUT:g}s; look for a lock or a long "
+                    "transaction in it, or make fewer calls at once"
+                ) from None
+            finally:
+                if is_first:
+                    line.release()
+            return self._try_twice(work, deadline)
         except TooSlow as error:
             cause = "an open transaction may hold the same key, or a lock"
             raise StoreError(f"the store {self._name} gave up ({error}); {cause}") from None
@@ -93,30 +112,83 @@ class Connections(Generic[C]):
             if has_permit:
                 permits.put(True)
 
-    def _try(self, work: Callable[[C], T], keeps: bool) -> T:
+    def _try_twice(self, work: Callable[[C], T], deadline: float) -> T:
+        began = time.monotonic()
+        try:
+            return self._try(work, deadline)
+        except OSError:
+            _close_all(self._idle)
+            if time.monotonic() - began > MAX_WAIT:
+                raise
+        return self._try(work, deadline)  # The server may only have dropped an idle one.
+
+    def _try(self, work: Callable[[C], T], deadline: float) -> T:
         database: C | None = None
         try:
-            with contextlib.suppress(IndexError):
-                database = Taker(self._idle.pop).taken
-            database = database or self._connect()
+            database = self._idle_or_new(deadline)
             result = work(database)
         except BaseException:
             if database is not None:
                 database.close()
             raise
-        if keeps:
-            self._idle.append(database)
-        else:
-            database.close()
-        if self._is_closed:  # Read after adding, since `close` may have just looked.
-            _close_all(self._idle)
+        self._give_back(database)
         return result
 
+    def _idle_or_new(self, deadline: float) -> C:
+        pause = 0.0
+        while True:
+            try:
+                database: C = Taker(self._idle.pop).taken[0]
+                return database
+            except IndexError:
+                pass
+            try:
+                return self._connect()
+            except ServerFull:  # Other processes will soon close their spare ones.
+                pause = longer_pause(pause)
+                if time.monotonic() + pause > deadline:
+                    raise
+            time.sleep(pause)
 
-def _close_all(idle: list[C]) -> None:
+    def _give_back(self, database: C) -> None:
+        self._idle.append((database, time.monotonic()))
+        if self._is_closed:  # Read after adding, since `close` may have just looked.
+            _close_all(self._idle)
+        elif not self._sweeping.locked():
+            try:  # Not `threading.Thread`: an interrupt inside its `start` can leave a lock held.
+                _thread.start_new_thread(_sweep, (self._idle, self._permits, self._sweeping))
+            except RuntimeError:  # At a process limit, or while Python exits.
+                _close_all(self._idle)
+
+
+def _sweep(
+    idle: deque[tuple[C, float]], permits: queue.SimpleQueue[bool], sweeping: threading.Lock
+) -> None:
+    """A thread that closes unused connections, and ends with the last of them."""
+    while idle and sweeping.acquire(blocking=False):
+        try:
+            time.sleep(SPARE_SECONDS)
+            with contextlib.suppress(IndexError, queue.Empty):
+                _close_unused(idle, permits)
+        finally:
+            sweeping.release()
+
+
+def _close_unused(idle: deque[tuple[C, float]], permits: queue.SimpleQueue[bool]) -> None:
+    while time.monotonic() - idle[0][1] > (SPARE_SECONDS if len(idle) > 1 else IDLE_SECONDS):
+        permits.get_nowait()  # A connection counts until it has closed.
+        try:
+            database, _ = idle.popleft()
+            database.close()
+        finally:
+            permits.put(True)
+
+
+def _close_all(idle: deque[tuple[C, float]]) -> None:
     with contextlib.suppress(IndexError):
         while True:
-            idle.pop().close()
+            database, _ = idle.pop()
+            database.close()
 
 
 def _reset_in_forked_child() -> None:
@@ -222,14 +294,23 @@ class Doorbell:
             selector.register(self._ear, selectors.EVENT_READ)
             if database is not None and database.notices_on is not None:
                 selector.register(database.notices_on, selectors.EVENT_READ)
-            # Notices that came in beside an answer have left the socket already.
-            while not self._is_rung and not (database and notice in database.take_notices()):
-                ready = selector.select(max(deadline - time.monotonic(), 0))
-                if any(key.fileobj is self._ear for key, _ in ready):
-                    self._ear.recv(4096)
-                    return
-                if time.monotonic() >= deadline:
-                    return
+            self._sleep_until(deadline, selector, database, notice)
+
+    def _sleep_until(
+        self,
+        deadline: float,
+        selector: selectors.BaseSelector,
+        database: Database | None,
+        notice: str,
+    ) -> None:
+        # Notices that came in beside an answer have left the socket already.
+        while not self._is_rung and not (database and notice in database.take_notices()):
+            ready = selector.select(max(deadline - time.monotonic(), 0))
+            if any(key.fileobj is self._ear for key, _ in ready):
+                self._ear.recv(4096)
+                return
+            if time.monotonic() >= deadline:
+                return
 
     def close(self) -> None:
         self._is_closed = True

@@ -20,6 +20,7 @@ from supervisors.lowlevel import after_fork
 from tasc.errors import StoreError
 from tasc.options import StoreUrl
 from tasc.store import migrations
+from tasc.store.connections import ServerFull
 from tasc.store.database import (
     POSTGRES,
     SESSION_LOCK,
@@ -43,6 +44,8 @@ _JOINS_AS_WRITTEN = {"join_collapse_limit": "1"}
 _TIMEOUTS = (b"57014", b"55P03")
 _NOT_ALLOWED, _NO_SCHEMA, _NOT_READY = b"42501", b"3F000", b"55000"
 _IN_USE, _DEADLOCK = b"55006", b"40P01"
+# A failure to connect comes without its code.
+_SERVER_FULL = re.compile("too many (clients|connections)|remaining connection slots")
 
 _MIGRATION_SECONDS = 3600
 """A step may rewrite a large table."""
@@ -161,6 +164,16 @@ class PostgresDatabase(Database):
             raise error
 
     def take_liveness_lock(self, session: str) -> None:
+        # The server probes the node's host, which answers however busy the node is.
+        settings = {
+            "tcp_keepalives_idle": math.ceil(self._timeout / 2),
+            "tcp_keepalives_interval": math.ceil(self._timeout / 10),
+            "tcp_keepalives_count": 5,
+            "tcp_user_timeout": math.ceil(self._timeout * 1000),
+        }
+        if self.info.server_version >= 140000:
+            settings["idle_session_timeout"] = 0
+        self._set_for_session(settings)
         statement = f"SELECT pg_advisory_lock({SESSION_LOCK.format(':session')})"
         self.read(statement, {"session": session})
 
@@ -174,8 +187,11 @@ class PostgresDatabase(Database):
         if self.keeps_sessions:
             settings |= {"default_transaction_isolation": "'read committed'"}
             settings |= {"plan_cache_mode": "force_generic_plan"}
-            self.write([(f"SET {name} = {value}", {}) for name, value in settings.items()], None)
+            self._set_for_session(settings)
             self._opening, self._prepared = "", {}
+
+    def _set_for_session(self, settings: Mapping[str, object]) -> None:
+        self.write([(f"SET {name} = {value}", {}) for name, value in settings.items()], None)
 
     def listen(self, channel: str) -> None:
         if self.keeps_sessions:
@@ -208,6 +224,11 @@ class PostgresDatabase(Database):
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise _as_os_error(error) from None
+        except _ServerError as error:
+            expects_rivals = any("must_change" in values for _, values in statements)
+            if error.sqlstate == _DEADLOCK and expects_rivals:
+                raise Refused(str(error)) from None
+            raise
 
     def _spell(self, statement: str, values: Values, preamble: list[str]) -> str:
         """The statement with its values. The first time, it adds its PREPARE to `preamble`."""
@@ -278,6 +299,8 @@ def _connect(url: StoreUrl, seconds: int) -> psycopg.Connection[Any]:
     try:
         return psycopg.connect(make_conninfo("", **options), client_encoding="UTF8")
     except (psycopg.Error, UnicodeError) as error:  # The latter for an impossible host name.
+        if _SERVER_FULL.search(str(error)):
+            raise ServerFull(_first_line(str(error))) from None
         raise _as_os_error(error) from None
 
 
