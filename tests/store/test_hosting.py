@@ -7,7 +7,6 @@ import psycopg
 import pytest
 
 import tasc
-from tasc.store.sqlite import is_wal_safe
 from tests.jobs.kit import echo
 from tests.store.stage import Nodes, link_of
 from tests.tasks.kit import unread
@@ -43,16 +42,18 @@ def test_a_read_that_waits_for_a_lock_ends_on_the_server_too(postgres):
         eventually(lambda: link_of(rt).problem is None)
 
 
-def test_a_file_that_is_held_in_wal_mode_works_or_is_named(sqlite_url, tmp_path):
+def test_litestream_is_refused_only_where_it_could_lose_commits(sqlite_url, tmp_path, monkeypatch):
     with tasc.Client(sqlite_url) as client:
         client.schedule("job", "t")
     with contextlib.closing(sqlite3.connect(tmp_path / "tasc.db")) as other:
-        other.execute("PRAGMA journal_mode = WAL")
-        other.execute("SELECT * FROM tasc_record").fetchall()
-        refusal = pytest.raises(tasc.StoreError, match="holds it in WAL mode")
-        with contextlib.nullcontext() if is_wal_safe(sqlite3.sqlite_version_info) else refusal:
-            assert client.schedulers() == ["job"]
-    assert client.schedulers() == ["job"]
+        other.execute("CREATE TABLE _litestream_seq (id INTEGER PRIMARY KEY, seq INTEGER)")
+        monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 51, 3))
+        assert client.schedulers() == ["job"]
+        monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 51, 2))
+        with pytest.raises(tasc.StoreError, match=r"Litestream .* use SQLite 3\.51\.3"):
+            client.schedulers()
+        other.execute("DROP TABLE _litestream_seq")
+        assert client.schedulers() == ["job"]
 
 
 @pytest.mark.parametrize(
