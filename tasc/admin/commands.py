@@ -72,8 +72,7 @@ COMMANDS = {
     "jobs": Command("[POOL]", "list unfinished and recent jobs", job_commands.jobs),
     "job": Command("JOB", "show a job's arguments, history and error", job_commands.job),
     "nodes": Command("", "list the nodes that share the store", queries.nodes),
-    "health": Command(
-        "", "say whether the runtime makes progress", queries.health, needs_node=True),
+    "health": Command("", "say whether the node, or the cluster, can work", queries.health),
     "pause": Command(
         "PATH", "start no due run or job until resume", partial(actions.steer, "pause")),
     "resume": Command("PATH", "let a paused task or pool go on", partial(actions.steer, "resume")),

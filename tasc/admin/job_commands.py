@@ -53,6 +53,7 @@ from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import ShowingCodec
 
 MAX_JOBS, MAX_MEMBERS, STEERED_IN_A_COMMIT = 50, 100, 200
+MAX_FUNCTIONS = 10
 STATUSES = [each for each in JobStatus if each is not JobStatus.PURGED]
 TO_RETRY = (ERROR, CANCELLED, UNDO_FAILED)
 TO_CANCEL = tuple(each for each in STATUSES if each in CANCELLABLE or each is DOING)
@@ -126,16 +127,24 @@ def pool_rows(source: Source) -> list[Reply]:
 
 def problems(store: JobStore) -> Iterator[str]:
     """Of the jobs that have not failed, and will not run as things are."""
-    for pool in store.pools():
+    for pool, functions in store.unserved().items():
         for row in store.overview(pool, JobStatus.RESCHEDULE, MAX_JOBS):
             why = error_in_words(row.error) if row.error else ""
             if why.startswith(UNREADABLE):
                 yield f"pool {pool} holds jobs that a node cannot run, as {_name(row)}: {why}"
                 break
-        for (seconds,) in store.read(node_sql.UNSERVED_FOR, pool=pool):
+        if functions:
+            named = ", ".join(functions[:MAX_FUNCTIONS])
+            if len(functions) > MAX_FUNCTIONS:
+                named += f" and {len(functions) - MAX_FUNCTIONS:,} more"
+            remedy = "start a node that has the pool and the function, or cancel them"
+            yield f"pool {pool} has ready jobs of {named}, which no live node can run; {remedy}"
+            continue
+        for (seconds,) in store.read(node_sql.STALLED_FOR, pool=pool):
             if seconds is not None and seconds > OVERDUE_SECONDS:
                 waited = options.format_duration(round(seconds))
-                yield f"pool {pool} has had a job waiting for {waited}; start a node that has it"
+                remedy = "run `tasc health` on its nodes"
+                yield f"pool {pool} runs nothing, though a job has waited for {waited}; {remedy}"
 
 
 # Showing one

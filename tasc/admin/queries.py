@@ -20,12 +20,13 @@ from typing import Any, NamedTuple, cast
 import msgspec
 
 from supervisors.lowlevel import format_traceback, last_crash_of, lifetime_of, summary
-from tasc.admin import sources, words
+from tasc.admin import job_commands, sources, words
 from tasc.admin.sources import LiveTarget, Source, find, find_live, now_of, path_of, store_of
 from tasc.admin.words import Reply, iso_time, spell, task_path
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample, Stored
 from tasc.errors import TascError, TaskEnded, TaskEvicted, shortened
 from tasc.execution.call import Call, fairly
+from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.options import format_duration
 from tasc.schedules import CronTimes, Own, Terms, changed, checked
@@ -440,13 +441,29 @@ def event_row(event: Event, tailed: str) -> Reply:
     return {"event": "stopped", "path": path}
 
 
-# Whether a runtime makes progress
+# Whether a runtime makes progress, or a cluster can
 
 
-def health(engine: Engine, _: str) -> Reply:
+def health(source: Source, _: str) -> Reply:
+    return _health_of_node(source) if isinstance(source, Engine) else _health_of_cluster(source)
+
+
+def _health_of_cluster(stored: Stored) -> Reply:
+    problems = [*stored.tasks.problems(), *job_commands.problems(stored.jobs)]
+    return {
+        "ok": not problems,
+        "healthy": not problems,
+        "problems": problems,
+        "nodes": stored.tasks.nodes(),
+        "store": {"url": str(stored.tasks.url), "problem": None},
+    }
+
+
+def _health_of_node(engine: Engine) -> Reply:
     problems = ["it is stopping"]
     if not engine.is_stopping:
-        problems = [*stalls(engine), *_task_problems(engine), *store_problems(engine)]
+        problems = [*stalls(engine), *_task_problems(engine), *_pool_problems(engine)]
+        problems += store_problems(engine)
     return {
         "ok": not problems,
         "healthy": not problems,
@@ -486,6 +503,13 @@ def _task_problems(engine: Engine) -> Iterator[str]:
             if paths := sorted(map(path_of, tasks)):
                 others = f", and so are {len(paths) - 1:,} more" if len(paths) > 1 else ""
                 yield f"{paths[0]} is {status}{others}; {remedy}"
+
+
+def _pool_problems(engine: Engine) -> Iterator[str]:
+    for name, pool in engine.pools.copy().items():
+        if (count := len(pool.executor.abandoned)) >= MAX_ABANDONED:
+            problem = f"has {count} abandoned calls, and starts no more jobs of their functions"
+            yield f"pool {name} {problem}; `stack` shows where"
 
 
 def store_problems(engine: Engine) -> Iterator[str]:

@@ -52,9 +52,11 @@ def show(ask: Transport, command: str, argument: str, as_json: bool, watch: bool
     return (screen.watch if watch else screen.perform)(AdminRequest(command, argument))
 
 
-def show_health(control: Path | None, as_json: bool) -> bool:
-    def ask(request: AdminRequest) -> Replies:  # With --json, finding no runtime is JSON too.
-        return over_socket(control, HEALTH_TIMEOUT)(request)
+def show_health(control: Path | None, store: str | None, namespace: str, as_json: bool) -> bool:
+    def ask(request: AdminRequest) -> Replies:  # With --json, finding nobody to ask is JSON too.
+        if store is None:
+            return over_socket(control, HEALTH_TIMEOUT)(request)
+        return transport(control, store, namespace)(request)
 
     return show(ask, "health", "", as_json)
 

@@ -167,11 +167,16 @@ def tree(
 
 
 @app.command()
-def health(control: ControlPath = None, json: AsJson = False) -> None:
-    """Exit with 0 only while a live runtime makes progress."""
+def health(
+    control: ControlPath = None,
+    store: StoreUrl = None,
+    namespace: Namespace = "tasc",
+    json: AsJson = False,
+) -> None:
+    """Exit with 0 only while a live runtime makes progress, or a store's work has nodes."""
     from tasc.cli import asking
 
-    _exit(asking.show_health(control, json))
+    _exit(asking.show_health(control, store, namespace, json))
 
 
 @app.command()

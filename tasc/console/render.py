@@ -400,8 +400,12 @@ def _tail(reply: Reply) -> Iterator[Text]:
 def _health(reply: Reply) -> Iterator[Text]:
     decision = Text("healthy", "green") if reply["healthy"] else Text("unhealthy", "bold red")
     store = f", store {reply['store']['url']}" if reply["store"] else ""
-    sizes = f"{counted(reply['schedulers'], 'scheduler')}, {counted(reply['tasks'], 'task')}"
-    yield Text.assemble(decision, _text(f": node {reply['node']}, {sizes}{store}"))
+    if "nodes" in reply:
+        subject = f"{counted(len(reply['nodes']), 'node')} up"
+    else:
+        sizes = f"{counted(reply['schedulers'], 'scheduler')}, {counted(reply['tasks'], 'task')}"
+        subject = f"node {reply['node']}, {sizes}"
+    yield Text.assemble(decision, _text(f": {subject}{store}"))
     yield from (_text(f"  {problem}") for problem in reply["problems"])
 
 

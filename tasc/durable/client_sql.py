@@ -9,7 +9,7 @@ reading a whole index for rows that are found by id. `= ANY (ARRAY(SELECT …))`
 
 On PostgreSQL each namespace has one lock for its jobs. A turn that only finishes and claims shares
 it. Whatever reads one job to move another takes it alone: settling, limits, rescue and cancelling.
-Queueing takes no lock and updates no row, so a caller's open transaction never holds up a node.
+Queueing neither takes it nor updates a row, so a caller's open transaction holds up no node.
 
 A row of `tasc_job` with no handler is a group, whose `grp` is its own id and whose status is `open`
 until it undoes or ends. An undo takes its member's row through `waiting` and `doing` again.
@@ -63,6 +63,8 @@ END_AS_CANCELLED = f"""status = 'cancelled', history = history || ' cancelled@' 
         THEN {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0)) END"""
 
 NOTIFY = "SELECT pg_notify(:channel, :namespace)"
+SILENT_QUEUERS = "hashtextextended('tasc queueing ' || :namespace, 0)"
+"""Open transactions whose commit will not notify share this lock. Nodes poll while it is held."""
 
 
 # Queueing. A job or an edge that comes with a key is stored only if that key was won.
@@ -153,6 +155,7 @@ ADD_AT_ONCE = f"""
         WHERE key_holder IS NULL OR (SELECT 1 FROM won WHERE job = key_holder LIMIT 1) = 1
         ON CONFLICT DO NOTHING)
     SELECT CASE WHEN CAST(:notifies AS INTEGER) = 1
+        OR NOT pg_try_advisory_xact_lock_shared({SILENT_QUEUERS})
         THEN CAST(pg_notify(:channel, :namespace) AS TEXT) END"""
 
 

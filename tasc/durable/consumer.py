@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -58,6 +60,7 @@ class Consumer(JobOwner):
         env: ExecutionEnv,
         store: JobStore,
         report: Callable[[Outcome | Effect], object],
+        wake_runner: Callable[[], object],
     ) -> None:
         super().__init__(spec, Executor(env, spec.settings.size), key_prefix=spec.name)
         self.held: dict[str, Claim] = {}
@@ -75,6 +78,44 @@ class Consumer(JobOwner):
         self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
             functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
         )
+        self._wake_runner = wake_runner
+        self._functions: frozenset[str] = frozenset()
+        self._has_new_functions = True
+        self._found: set[str] = set()
+        """Names of waiting jobs that turned out to mean one of its handlers."""
+        self._sought_at: dict[str, float] = {}
+        self._handlers.on_add(self._note_new_function)
+
+    # Which jobs it can run
+
+    def functions(self) -> frozenset[str]:
+        """The names that it declares. It is the same object for as long as they are the same."""
+        if self._has_new_functions:
+            self._has_new_functions = False
+            self._functions = frozenset(self._handlers.usual_spellings() | self._found)
+            self._sought_at = dict.fromkeys(self._sought_at, -math.inf)
+        return self._functions
+
+    def seek(self, name: str, job: str) -> None:
+        """Find out if it can run this waiting job. That may import, so a worker does it."""
+        sought_at = self._sought_at.get(name)
+        if sought_at is None or time.monotonic() > sought_at + MAX_UNREADABLE_WAIT:
+            self._sought_at[name] = time.monotonic()
+            self.env.system.workers.submit(lambda: self._seek(name, job, sought_at is None))
+
+    def _seek(self, name: str, job: str, is_first_time: bool) -> None:
+        try:
+            self._handlers.find(name)
+        except Exception as error:
+            if is_first_time:
+                self.log(logging.WARNING, "job_unreadable", job, name, error=str(error))
+        else:
+            self._found.add(name)
+            self._note_new_function()
+
+    def _note_new_function(self) -> None:
+        self._has_new_functions = True
+        self._wake_runner()
 
     # For the runner
 

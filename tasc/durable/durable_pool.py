@@ -422,7 +422,7 @@ class DurablePoolRun(PoolRun):
     ) -> None:
         self._watcher, self._store, self._runner = watcher, watcher.store, runner
         self._store.learn(spec)
-        self._consumer = Consumer(spec, env, self._store, runner.report)
+        self._consumer = Consumer(spec, env, self._store, runner.report, runner.wake)
         super().__init__(self._consumer, on_ended)
         self.pool = StoredPool(lambda: watcher, spec.name, self).new_pool()
 
@@ -465,8 +465,12 @@ class DurablePoolRun(PoolRun):
     def cancel_futures(self) -> None:
         """The backlog stays in the store, for other nodes."""
 
+    def close(self) -> None:
+        super().close()
+        self._runner.wake()  # To withdraw it.
+
     def begin_stop(self) -> None:
-        self._consumer.is_closed = True
+        self.close()
 
     def end_stop(self) -> list[Job[Any]]:
         consumer, given_back = self._consumer, list[Job[Any]]()

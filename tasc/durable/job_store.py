@@ -3,6 +3,7 @@
 Jobs can also be queued on a caller's own connection to PostgreSQL, and so in its transaction.
 """
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from supervisors import Clock
 from tasc.durable import client_sql, node_sql
 from tasc.durable.rows import HIGHEST_ID, Draft, JobRow, PoolTerms, read_job_id
-from tasc.errors import InvalidSetting
+from tasc.errors import InvalidSetting, StoreError
 from tasc.execution.env import off_the_loop
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
@@ -32,6 +33,8 @@ from tasc.values.showing import key_part
 CHANNEL = "tasc_jobs"
 NOTIFY_EVERY_SECONDS = 0.02
 """A commit that notifies waits for all others that do. A node that was woken polls as often."""
+AWAKE_SECONDS = 1.0
+"""How long a node goes on polling after a notice, for the jobs that come without one."""
 
 Holders = dict[str, str]
 """For each job or group that wanted a key, the one that has it."""
@@ -73,7 +76,7 @@ class JobStore:
         # For the pools of other programs, whose nodes may know any class.
         more = functools.partial(_classes_of_pools, self._pools)
         self._codec = Codec(types, "the client's types", more, takes_any=True)
-        self._notified_at = -math.inf
+        self._notified_at = self._roused_at = -math.inf
         self._has_taken_namespace = False
         self._home: _Home | None = None
         # It must not refer to `self`, or the connections would outlast the last use of that.
@@ -119,26 +122,28 @@ class JobStore:
             nonlocal may_be_there
             add_jobs = client_sql.ADD_JOBS if may_be_there else client_sql.ADD_JOBS_FIRST_TIME
             may_be_there = True  # A try that fails may have been committed all the same.
-            *_, held = database.write(self._statements(draft, add_jobs), None)
+            *_, held = database.write(self._statements(draft, add_jobs, notifies), None)
             return held
 
         self._take_namespace()
-        holders = None
+        holders, notifies = None, self._should_notify()
         if along is not None:
-            held, may_be_there = along(self._statements(draft, client_sql.ADD_JOBS)), True
+            held, may_be_there = along(self._statements(draft, client_sql.ADD_JOBS, notifies)), True
             holders = None if held is None and draft.keys else _holders(draft, held or [])
         while holders is None:
             holders = _holders(draft, self.connections.use(write))
+        if not notifies and self._may_nodes_doze():
+            self._rouse_nodes()
         announce(self.topic)
         return holders
 
-    def _statements(self, draft: Draft, add_jobs: str) -> list[Statement]:
+    def _statements(self, draft: Draft, add_jobs: str, notifies: bool) -> list[Statement]:
         parts: list[Statement] = [
             (add_jobs, self.values(jobs=to_text(jobs))) for jobs in draft.job_batches()
         ]
         if draft.edges:
             parts.append((client_sql.ADD_EDGES, self.values(edges=to_text(draft.edges))))
-        if self._should_notify():
+        if notifies:
             parts.append((client_sql.NOTIFY, self.values()))
         if not draft.keys:
             return parts
@@ -161,10 +166,12 @@ class JobStore:
         home, address = self._find_home(), driver.address()
         if address not in home.addresses:
             self._check_leads_home(address, driver.run(home.identifying, {}))
-        holders = None
+        holders, notifies = None, self._should_notify()
         while holders is None:
-            *_, held = [driver.run(*each) for each in self._for_caller(draft, home)]
+            *_, held = [driver.run(*each) for each in self._for_caller(draft, home, notifies)]
             holders = _holders(draft, held)
+        if not notifies and self._may_nodes_doze():
+            self._rouse_nodes()
         return holders
 
     async def aadd_through(self, driver: "Driver", draft: Draft) -> Holders:
@@ -173,14 +180,16 @@ class JobStore:
         if address not in home.addresses:
             identity = await driver.run(home.identifying, {})
             await off_the_loop(functools.partial(self._check_leads_home, address, identity))
-        holders = None
+        holders, notifies = None, self._should_notify()
         while holders is None:
-            *_, held = [await driver.run(*each) for each in self._for_caller(draft, home)]
+            *_, held = [await driver.run(*each) for each in self._for_caller(draft, home, notifies)]
             holders = _holders(draft, held)
+        if not notifies and self._may_nodes_doze():
+            await off_the_loop(self._rouse_nodes)
         return holders
 
-    def _for_caller(self, draft: Draft, home: "_Home") -> list[Statement]:
-        values = self._keys_of(draft) | {"notifies": int(self._should_notify())}
+    def _for_caller(self, draft: Draft, home: "_Home", notifies: bool) -> list[Statement]:
+        values = self._keys_of(draft) | {"notifies": int(notifies)}
         values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
         statements = _ADD_WITH_KEYS if draft.keys else [client_sql.ADD_AT_ONCE]
         return [(_in_schema(each, home.schema), values) for each in statements]
@@ -218,6 +227,15 @@ class JobStore:
             return False
         self._notified_at = time.monotonic()
         return True
+
+    def _may_nodes_doze(self) -> bool:
+        return self.url.file is None and time.monotonic() > self._roused_at + AWAKE_SECONDS / 2
+
+    def _rouse_nodes(self) -> None:
+        """For jobs that went without a notice. The last notice may be old, or never committed."""
+        self._roused_at = time.monotonic()
+        with contextlib.suppress(StoreError):  # The jobs are stored, and a node still finds them.
+            self.read(client_sql.NOTIFY)
 
     # Reading
 
@@ -265,6 +283,21 @@ class JobStore:
 
     def is_paused(self, pool: str) -> bool:
         return bool(self.read(client_sql.IS_PAUSED, pool=pool))
+
+    def unserved(self) -> dict[str, list[str]]:
+        """For each pool that is not paused, the functions of ready jobs that no live node has."""
+        ready: dict[str, set[str]] = {pool: set() for pool in self.pools()}
+        for pool, function in self.read(node_sql.NEARLY_WAITING_FUNCTIONS):
+            ready.setdefault(pool, set()).add(function)
+        for pool, suspect in itertools.product(ready, (0, 1)):
+            rows = self.read(node_sql.WAITING_FUNCTIONS, pool=pool, suspect=suspect, session="")
+            ready[pool].update(function for function, *_ in rows)
+        served = {name for (name,) in self.read(node_sql.SERVED_FUNCTIONS)}
+        return {
+            pool: sorted(each for each in functions if f"{pool}\t{each}" not in served)
+            for pool, functions in ready.items()
+            if not self.is_paused(pool)
+        }
 
     # Steering
 

@@ -7,13 +7,15 @@ from tasc.durable.client_sql import (
     END_AS_CANCELLED,
     FAILURE_KEEP_SECONDS,
     MARK_IF_LINKED,
+    MOST_COUNTED,
     PENDING,
     POOL_KEEP,
+    SILENT_QUEUERS,
     TIMED,
 )
 from tasc.durable.rows import MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
 from tasc.execution.executor import TOKEN_TOLERANCE
-from tasc.store.database import NOW
+from tasc.store.database import IS_ALIVE, NOW
 
 BATCH = 500
 PURGE_BATCH = 1000
@@ -26,6 +28,8 @@ UNSUCCESSFUL_SECONDS = 365 * 86400
 # The conditions of partial indexes. A statement can use an index only if it has the same words.
 
 _HAS_DEADLINE = "deadline IS NOT NULL AND outcome IS NULL AND status <> 'doing'"
+_BY_FUNCTION = """namespace = :namespace AND pool = :pool AND suspect = :suspect
+    AND status || '' = 'waiting'"""
 _OWES_UNDO = """undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoing')
     AND (result IS NOT NULL OR (undo = 2 AND (doubt = 1 OR abandoned <> '')))"""
 
@@ -35,9 +39,27 @@ _DOING = "namespace = :namespace AND pool = :pool AND status = 'doing'"
 _WAITING = "namespace = :namespace AND pool = :pool AND status = 'waiting'"
 _IS_OPEN = "s.namespace = :namespace AND s.expires > 0"
 """Of the session `s`. The row of one that has ended stays for a while."""
+_OPEN_SESSIONS = f"SELECT id FROM tasc_session AS s WHERE {_IS_OPEN}"
+_LIMITS = f"""(
+    SELECT min(cluster_size) AS cluster_size, min(rate) AS rate, min(burst) AS burst
+    FROM tasc_declared WHERE namespace = :namespace AND kind = 'pool' AND name = :pool
+    AND (cluster_size IS NOT NULL OR rate IS NOT NULL)
+    AND session || '' = ANY (ARRAY({_OPEN_SESSIONS}))) AS strictest"""
+_CAN_RUN = """(SELECT count(*) FROM tasc_declared WHERE namespace = :namespace
+    AND kind = 'function' AND name = :pool || '\t' || job.handler AND session = :session)"""
+"""1 if this node has declared the function of `job`, and else 0."""
 _TOKENS = f"least(burst, tokens + greatest(0, {NOW} - filled) * rate)"
 _IS_BLOCKED = """
     (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1"""
+# The next job of each function. It hops through the index, however many jobs each has.
+_FIRSTS = f"""RECURSIVE firsts AS (
+    SELECT id, handler, priority, due FROM tasc_job WHERE id = (
+        SELECT id FROM tasc_job WHERE {_BY_FUNCTION} AND handler > ''
+        ORDER BY handler, priority DESC, due, id LIMIT 1)
+    UNION ALL
+    SELECT j.id, j.handler, j.priority, j.due FROM firsts CROSS JOIN tasc_job AS j WHERE j.id = (
+        SELECT id FROM tasc_job WHERE {_BY_FUNCTION} AND handler > firsts.handler
+        ORDER BY handler, priority DESC, due, id LIMIT 1))"""
 
 
 # Looking for work. These only read.
@@ -52,14 +74,22 @@ AGENDA = f"""
         (SELECT to_settle FROM tasc_job
             WHERE namespace = :namespace AND to_settle > 0 ORDER BY 1 LIMIT 1)"""
 
-# Any row would do. The order is there to keep a planner on the index of waiting jobs.
+# There is no row if the store lacks this node's declaration of the pool.
 POOL_AGENDA = f"""
-    SELECT (SELECT 1 FROM tasc_job WHERE {_WAITING} AND suspect = 0
-            ORDER BY priority DESC, due, id LIMIT 1),
-        (SELECT 1 FROM tasc_job WHERE {_WAITING} AND suspect = 1
-            ORDER BY priority DESC, due, id LIMIT 1),
+    SELECT (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 0
+            ORDER BY priority DESC, due, id LIMIT 1) AS job),
+        (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 1
+            ORDER BY priority DESC, due, id LIMIT 1) AS job),
         paused, cluster_size, rate, {_TOKENS}
-    FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool"""
+    FROM tasc_job_pool, {_LIMITS} WHERE namespace = :namespace AND pool = :pool
+    AND (:session = '' OR (SELECT 1 FROM tasc_declared WHERE namespace = :namespace
+        AND kind = 'pool' AND name = :pool AND session = :session) = 1)"""
+
+WAITING_FUNCTIONS = f"""
+    WITH {_FIRSTS} SELECT handler, CAST(id AS TEXT), {_CAN_RUN} FROM firsts AS job"""
+
+HAS_SILENT_QUEUER = f"SELECT NOT pg_try_advisory_xact_lock({SILENT_QUEUERS})"
+"""For PostgreSQL alone."""
 
 OWNERS = f"""
     SELECT owner, count(*),
@@ -68,29 +98,73 @@ OWNERS = f"""
 
 HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner = :session"
 
-# How long the next job has waited, if nothing runs and nothing holds it back.
-UNSERVED_FOR = f"""
+
+# Judging the cluster. With every node down, nobody has ended their sessions or moved their jobs.
+
+_LIVE_SESSIONS = f"{_OPEN_SESSIONS} AND {IS_ALIVE}"
+
+SERVED_FUNCTIONS = f"""
+    SELECT DISTINCT name FROM tasc_declared WHERE namespace = :namespace AND kind = 'function'
+    AND withdrawn = 0 AND session || '' = ANY (ARRAY({_LIVE_SESSIONS}))"""
+
+# Of the jobs that any node would make `waiting`: they are due, lost, or have yet to be admitted.
+NEARLY_WAITING_FUNCTIONS = f"""
+    SELECT pool, handler FROM (
+        SELECT pool, handler FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
+        ORDER BY due LIMIT {MOST_COUNTED}) AS due
+    UNION SELECT pool, handler FROM tasc_job WHERE namespace = :namespace AND status = 'doing'
+        AND NOT owner || '' = ANY (ARRAY({_LIVE_SESSIONS}))
+    UNION SELECT pool, handler FROM (
+        SELECT id, pool, handler, status, due FROM tasc_job
+        WHERE namespace = :namespace AND to_settle = 1 LIMIT {MOST_COUNTED}) AS job
+    WHERE status = 'queued' AND due <= {NOW} AND (SELECT 1 FROM tasc_job_edge WHERE child = job.id
+        AND (SELECT outcome IS NULL FROM tasc_job WHERE id = parent) LIMIT 1) IS NULL"""
+
+# How long the next job has waited, if nothing runs and no rate holds it back.
+STALLED_FOR = f"""
     SELECT (SELECT {NOW} - due FROM tasc_job WHERE {_WAITING} AND suspect = 0
         ORDER BY priority DESC, due, id LIMIT 1)
-    WHERE NOT EXISTS (SELECT 1 FROM tasc_job WHERE {_DOING})
-    AND NOT EXISTS (SELECT 1 FROM tasc_job_pool
-        WHERE namespace = :namespace AND pool = :pool AND (paused = 1 OR rate > 0))"""
+    FROM {_LIMITS} WHERE rate IS NULL AND NOT EXISTS (SELECT 1 FROM tasc_job WHERE {_DOING})"""
 
 
 # Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
 
-_MAY_START = f"""suspect = :suspect AND (deadline IS NULL OR deadline > {NOW})
-    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :session)
-"""
+_START = f"""status = 'doing', history = history || ' doing@' || {NOW},
+    owner = :session, claim = claim + 1, attempts = attempts + 1"""
+_IS_IN_TIME = f"(deadline IS NULL OR deadline > {NOW})"
+_NO_LIMIT = 2**31 - 1
+# How many may start. Under limits that is none, unless the turn has the lock to itself.
+_ROOM = f"""coalesce((
+    SELECT CASE WHEN cluster_size IS NULL AND rate IS NULL THEN :free WHEN :has_limits = 1
+        THEN greatest(0, least(:free, least(
+            coalesce(cluster_size, {_NO_LIMIT}),
+            CASE WHEN rate IS NULL THEN {_NO_LIMIT}
+                ELSE CAST(floor(tokens + {TOKEN_TOLERANCE}) AS BIGINT) END
+        ) - (SELECT count(*) FROM tasc_job WHERE {_DOING}))) END
+    FROM tasc_job_pool, {_LIMITS} WHERE namespace = :namespace AND pool = :pool AND paused = 0
+    AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :session)), 0)"""
 
+# Of the pool's next jobs, those that this node can run. It never searches past the others.
 CLAIM = f"""
-    UPDATE tasc_job SET status = 'doing', history = history || ' doing@' || {NOW},
-        owner = :session, claim = claim + 1, attempts = attempts + 1
-    WHERE id = ANY (ARRAY(
-        SELECT id FROM tasc_job WHERE {_WAITING} AND {_MAY_START}
-        AND EXISTS (SELECT 1 FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool
-            AND paused = 0 AND cluster_size IS NULL AND rate IS NULL)
-        ORDER BY priority DESC, due, id LIMIT :free FOR UPDATE SKIP LOCKED))
+    UPDATE tasc_job SET {_START} WHERE id = ANY (ARRAY(
+        SELECT id FROM (
+            SELECT id, handler FROM tasc_job
+            WHERE {_WAITING} AND suspect = :suspect AND {_IS_IN_TIME}
+            ORDER BY priority DESC, due, id LIMIT {_ROOM} FOR UPDATE SKIP LOCKED) AS job
+        WHERE {_CAN_RUN} = 1))
+    RETURNING CAST(id AS TEXT), claim"""
+
+# For when such others are in the way: the next jobs of its own functions, and the best of those.
+CLAIM_BY_FUNCTION = f"""
+    UPDATE tasc_job SET {_START} WHERE id = ANY (ARRAY(
+        WITH {_FIRSTS}
+        SELECT m.id FROM (
+            SELECT handler FROM firsts AS job WHERE {_CAN_RUN} = 1
+            ORDER BY priority DESC, due, id LIMIT :free) AS own
+        CROSS JOIN tasc_job AS m WHERE m.id = ANY (ARRAY(
+            SELECT id FROM tasc_job WHERE {_BY_FUNCTION} AND handler = own.handler AND {_IS_IN_TIME}
+            ORDER BY priority DESC, due, id LIMIT :free FOR UPDATE SKIP LOCKED))
+        ORDER BY m.priority DESC, m.due, m.id LIMIT {_ROOM}))
     RETURNING CAST(id AS TEXT), claim"""
 
 # `REFILL_TOKENS` adds the running jobs to the tokens and `SPEND_TOKENS` takes them off again,
@@ -98,30 +172,11 @@ CLAIM = f"""
 REFILL_TOKENS = f"""
     UPDATE tasc_job_pool SET tokens = {_TOKENS} + (SELECT count(*) FROM tasc_job WHERE {_DOING}),
         filled = greatest(filled, {NOW})
-    WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
-
-CLAIM_WITHIN_LIMITS = f"""
-    UPDATE tasc_job SET status = 'doing', history = history || ' doing@' || {NOW},
-        owner = :session, claim = claim + 1, attempts = attempts + 1
-    WHERE id = ANY (ARRAY(
-        SELECT id FROM tasc_job WHERE {_WAITING} AND {_MAY_START}
-        AND EXISTS (SELECT 1 FROM tasc_job_pool
-            WHERE namespace = :namespace AND pool = :pool AND paused = 0)
-        ORDER BY priority DESC, due, id
-        LIMIT coalesce((
-            SELECT greatest(0, least(
-                :free,
-                coalesce(cluster_size - (SELECT count(*) FROM tasc_job WHERE {_DOING}), :free),
-                CASE WHEN rate IS NULL THEN :free
-                    ELSE CAST(floor(tokens + {TOKEN_TOLERANCE}) AS BIGINT)
-                        - (SELECT count(*) FROM tasc_job WHERE {_DOING}) END))
-            FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool), 0)
-        FOR UPDATE SKIP LOCKED))
-    RETURNING CAST(id AS TEXT), claim"""
+    FROM {_LIMITS} WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
 
 SPEND_TOKENS = f"""
     UPDATE tasc_job_pool SET tokens = tokens - (SELECT count(*) FROM tasc_job WHERE {_DOING})
-    WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
+    FROM {_LIMITS} WHERE namespace = :namespace AND pool = :pool AND rate IS NOT NULL"""
 
 # The first fields of `Claim`.
 READ_CLAIMED = """
@@ -199,12 +254,24 @@ REPORT_EFFECT = """
 # Nodes that come and go
 
 REGISTER = f"""
-    INSERT INTO tasc_job_pool (
-        namespace, pool, cluster_size, rate, burst, tokens, filled, keep, retention)
-    VALUES (:namespace, :pool, :cluster_size, :rate, :burst, :burst, {NOW}, :keep, :retention)
-    ON CONFLICT (namespace, pool) DO UPDATE SET cluster_size = :cluster_size, rate = :rate,
-        burst = :burst, tokens = coalesce(tasc_job_pool.tokens, :burst),
+    INSERT INTO tasc_job_pool (namespace, pool, tokens, filled, keep, retention)
+    VALUES (:namespace, :pool, :burst, {NOW}, :keep, :retention)
+    ON CONFLICT (namespace, pool) DO UPDATE SET tokens = coalesce(tasc_job_pool.tokens, :burst),
         filled = coalesce(tasc_job_pool.filled, {NOW}), keep = :keep, retention = :retention"""
+
+# What this node has declared so far, and what ended sessions have left behind.
+UNDECLARE = f"""
+    DELETE FROM tasc_declared WHERE namespace = :namespace AND kind IN ('pool', 'function')
+    AND (session || '' = :session OR NOT session || '' = ANY (ARRAY({_OPEN_SESSIONS})))"""
+
+DECLARE_POOL = """
+    INSERT INTO tasc_declared (namespace, kind, name, session, withdrawn, cluster_size, rate, burst)
+    VALUES (:namespace, 'pool', :pool, :session, :withdrawn, :cluster_size, :rate, :burst)"""
+
+DECLARE_FUNCTIONS = """
+    INSERT INTO tasc_declared (namespace, kind, name, session, withdrawn)
+    SELECT :namespace, 'function', :pool || '\t' || (w.value ->> 0), :session, :withdrawn
+    FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w"""
 
 ADOPT = f"UPDATE tasc_job SET owner = :session WHERE {_DOING} AND owner = :former"
 
@@ -422,7 +489,7 @@ SETTLE = (
 
 FIND_EXPIRED = f"""
     SELECT CAST(id AS TEXT) FROM tasc_job WHERE namespace = :namespace AND purge_at <= {NOW}
-    ORDER BY purge_at LIMIT {PURGE_BATCH}"""
+    ORDER BY purge_at LIMIT :most"""
 
 # Those of them that still are. The `+ 0` keeps a planner on the index that has the id.
 _EXPIRED = f"""

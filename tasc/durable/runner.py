@@ -6,6 +6,8 @@ Its own times are real, whatever the runtime's clock is.
 A *look* only reads, and finds out what there is to do. A *turn* does all of that in one commit: it
 reports outcomes, rescues, settles, promotes the jobs that are due, and claims for free workers.
 `Runner` is the thread, which decides when to do each, and `_Turns` does them.
+
+A node declares its pools and functions in `tasc_declared`, and claims only jobs of those functions.
 """
 
 import contextlib
@@ -21,7 +23,7 @@ from supervisors import ActorSystem
 from supervisors.lowlevel import Timer
 from tasc.durable import node_sql
 from tasc.durable.consumer import NO_GROUP, Claim, Consumer, Effect, Outcome, results_needed
-from tasc.durable.job_store import CHANNEL, JobStore, Transaction
+from tasc.durable.job_store import AWAKE_SECONDS, CHANNEL, JobStore, Transaction
 from tasc.durable.rows import write_error
 from tasc.errors import StoreError, WorkerDied
 from tasc.execution.executor import TOKEN_TOLERANCE
@@ -44,6 +46,9 @@ from tasc.values.codec import to_text
 MIN_IO_TIMEOUT = 5.0
 MAX_TURN_BYTES = 8 * 2**20
 PURGE_EVERY_SECONDS = 1.0
+SURVEY_EVERY_SECONDS = 1.0
+DOZE_SECONDS = 1.0
+"""Between two looks, while nothing can become ready without a notice or a time that is known."""
 
 _LOST = write_error(WorkerDied("the node that ran it died, or was cut off from the store"))
 
@@ -59,6 +64,8 @@ class Runner:
         self._refusal: StoreError | None = None
         self._reports: deque[Outcome | Effect] = deque()
         """At most two for each attempt that has been started. They wait here through an outage."""
+        self._most_reports = node_sql.BATCH
+        """In a turn. It shrinks after a failure, since a store may have room for only a few."""
         self._sessions: list[str] = []
         """Those under which the store may have claims of this node, the latest last."""
         self._doorbell = Doorbell(system)
@@ -103,49 +110,65 @@ class Runner:
 
     def _serve(self) -> None:
         usual = timeout = min(max(self._lease, MIN_IO_TIMEOUT), MAX_IO_TIMEOUT)
-        pause = 0.0
+        pause, purges_first = 0.0, False
         while not self._is_closed:
             try:
                 database = self._store.connect(timeout=timeout, waits_its_turn=True)
                 with contextlib.closing(database):
-                    self._work(database)
+                    self._work(database, purges_first)
             except Exception as error:
                 pause = 0.0 if self.problem is None else longer_pause(pause)
                 # A huge group may need a long statement, and would else be tried for ever.
                 timeout = min(timeout * 2, MAX_IO_TIMEOUT) if isinstance(error, TooSlow) else usual
+                # The store may be full. Or it is the purge that fails, which must not hold up all.
+                purges_first = self.problem is None or not purges_first
+                self._most_reports = max(self._most_reports // 2, 1)
                 self._on_failure(error)
                 self._rest(time.monotonic() + pause)
         self._doorbell.close()
 
-    def _work(self, database: Database) -> None:
+    def _work(self, database: Database, purges_first: bool) -> None:
         turns = _Turns(database, self._store, self._lease)
         looked_at = worked_at = -math.inf
+        stirred_at = time.monotonic()
         database.listen(CHANNEL)
+        if purges_first:
+            turns.make_room()
         while not self._is_closed:
             tokens, now = self._doorbell.reset(), time.monotonic()
-            self._update_pools(turns)
-            session = self._adopted_session(turns)
+            session = self._session()
+            self._update_pools(turns, session)
+            self._adopt_claims(turns, session)
             has_looked = not self._reports or now - looked_at >= IDLE_POLL_SECONDS
             if has_looked:
-                database.take_notices()
+                has_notice = self._store.namespace in database.take_notices()
                 self._reports.extend(turns.look(session))
                 looked_at = now
+                if has_notice or turns.must_poll:
+                    stirred_at = now
             has_worked = self._take_turn(turns, session) | turns.purge_if_due()
             self._note_health()
             if has_worked:
-                worked_at = now
+                worked_at = stirred_at = now
                 if turns.has_just_claimed:  # A look would only get in the way of quick jobs.
                     self._doorbell.sleep(0.001, database, self._store.namespace)
             elif has_looked:
                 self._set_timer(turns.next_time)
                 self._doorbell.busy_tokens.release(tokens)
-                poll = poll_pause(now - worked_at)
-                pause = min(poll, turns.seconds_to_next)
-                self._doorbell.sleep(pause, database, self._store.namespace)
+                is_awake = now - stirred_at < AWAKE_SECONDS
+                poll = poll_pause(now - worked_at) if is_awake else DOZE_SECONDS
+                if self._sleep(min(poll, turns.seconds_to_next), database):
+                    stirred_at = time.monotonic()
+
+    def _sleep(self, seconds: float, database: Database) -> bool:
+        """Says whether it was woken."""
+        deadline = time.monotonic() + seconds
+        self._doorbell.sleep(seconds, database, self._store.namespace)
+        return time.monotonic() < deadline
 
     def _take_turn(self, turns: "_Turns", session: str | None) -> bool:
         reports, size = [], 0
-        for index in range(min(len(self._reports), node_sql.BATCH)):
+        for index in range(min(len(self._reports), self._most_reports)):
             report = self._reports[index]
             reports.append(report)
             size += report.size if isinstance(report, Outcome) else len(report.result or "")
@@ -155,30 +178,30 @@ class Runner:
         for _ in reports:  # Only now, so that a turn that fails loses none.
             self._reports.popleft()
         self._reports.extend(turn.effects)
+        self._most_reports = min(self._most_reports * 2, node_sql.BATCH)
         if turn.has_changed_jobs:
             announce(self._store.topic, sender=self)
         return turn.has_changed_jobs
 
-    def _update_pools(self, turns: "_Turns") -> None:
+    def _update_pools(self, turns: "_Turns", session: str | None) -> None:
         for consumer in self._consumers.copy():
             if consumer.is_closed and consumer.is_idle():
                 self._consumers.remove(consumer)
-        consumers, unregistered = self._consumers.copy(), self._unregistered.copy()
-        turns.serve(consumers, [*unregistered])
+        consumers = self._consumers.copy()
+        turns.serve(consumers, session)
         self._refusal = None
-        for consumer in unregistered:
+        for consumer in self._unregistered.copy().keys() & consumers:
             self._unregistered.pop(consumer).set()
 
-    def _adopted_session(self, turns: "_Turns") -> str | None:
-        """The node's session, once all its claims are under it."""
-        if (session := self._session()) is None:
-            return None
+    def _adopt_claims(self, turns: "_Turns", session: str | None) -> None:
+        """Bring all the node's claims under its present session."""
+        if session is None:
+            return
         if session not in self._sessions:
             self._sessions.append(session)
         if len(self._sessions) > 1:
             turns.adopt([each for each in self._sessions if each != session], session)
             self._sessions = [session]
-        return session
 
     def _rest(self, until: float) -> None:
         while not self._is_closed and time.monotonic() < until:
@@ -222,6 +245,7 @@ class _PoolAgenda(NamedTuple):
     """A row of `POOL_AGENDA`, and then how many of the pool's jobs run on all nodes."""
 
     has_waiting: int | None = None
+    """1 if this node can run the next job, 0 if it cannot, and `None` if no job waits."""
     has_suspect: int | None = None
     is_paused: int = 0
     cluster_size: int | None = None
@@ -232,6 +256,11 @@ class _PoolAgenda(NamedTuple):
     @property
     def has_limits(self) -> bool:
         return self.cluster_size is not None or self.rate is not None
+
+    @property
+    def is_astir(self) -> bool:
+        """No notice tells of an attempt's end, or of its node's death."""
+        return bool(self.running or ((self.has_waiting or self.has_suspect) and not self.is_paused))
 
     def seconds_until_claim(self) -> float:
         """It is endless if nothing waits, or if the wait is for something other than time."""
@@ -246,8 +275,10 @@ class _PoolAgenda(NamedTuple):
 class _PoolWork:
     """What the last look or turn says that the next turn should do for a pool."""
 
-    def __init__(self, agenda: _PoolAgenda, dead_owners: Sequence[str] = ()) -> None:
-        self.agenda, self.dead_owners = agenda, dead_owners
+    def __init__(
+        self, agenda: _PoolAgenda, dead_owners: Sequence[str] = (), claim: str = node_sql.CLAIM
+    ) -> None:
+        self.agenda, self.dead_owners, self.claim = agenda, dead_owners, claim
         may_claim = agenda.seconds_until_claim() == 0
         self.may_have_jobs = may_claim and bool(agenda.has_waiting)
         self.may_have_suspects = may_claim and bool(agenda.has_suspect)
@@ -276,25 +307,30 @@ class _Turns:
         """When the next thing falls due, by the store's clock."""
         self.seconds_to_next = math.inf
         self.has_just_claimed = False
+        self.must_poll = True
+        """True if work may become ready with no notice."""
         self._db, self._store, self._lease = database, store, lease
         self._pools: dict[Consumer, _PoolWork] = {}
         self._absent_since: dict[str, float] = {}
         """The sessions that own running jobs, and have been seen to be gone without a break."""
         self._unaudited: set[Consumer] = set()
         self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
-        self._purged_at = -math.inf
+        self._purged_at = self._surveyed_at = -math.inf
+        self._declared: object = None
+        """What was last declared on this connection, unless the store has turned out to lack it."""
 
-    def serve(self, consumers: Sequence[Consumer], unregistered: Sequence[Consumer]) -> None:
-        """Work for these from now on. Those that have just started set their pool's limits."""
-        if unregistered:
-            transaction = Transaction(self._store)
-            for consumer in unregistered:
-                settings, retention = consumer.spec.settings, consumer.spec.plain_job.retention
-                rate, burst = settings.bucket
-                limits = {"cluster_size": settings.cluster_size, "rate": rate, "burst": burst}
-                keeping = {"keep": consumer.keep, "retention": retention}
-                transaction.add(node_sql.REGISTER, pool=consumer.name, **limits, **keeping)
-            transaction.commit(self._db, self._store.lock())
+    def serve(self, consumers: Sequence[Consumer], session: str | None) -> None:
+        """Work for these from now on, and declare them."""
+        declaring = session, [(each, each.functions(), each.is_closed) for each in consumers]
+        if declaring == self._declared:
+            return
+        transaction = Transaction(self._store)
+        if session is not None:
+            transaction.add(node_sql.UNDECLARE, session=session)
+        for consumer in {each.name: each for each in consumers}.values():  # The latest of a name.
+            _add_declaration(transaction, consumer, session)
+        transaction.commit(self._db, self._store.lock())
+        self._declared = declaring
         audited = self._pools.keys() - self._unaudited
         self._unaudited = set(consumers) - audited
         self._pools = {
@@ -318,24 +354,57 @@ class _Turns:
         overall = transaction.add(node_sql.AGENDA)
         agendas, owners = {}, {}
         for consumer in self._pools:
-            agendas[consumer] = transaction.add(node_sql.POOL_AGENDA, pool=consumer.name)
-            owners[consumer] = transaction.add(node_sql.OWNERS, pool=consumer.name)
+            values = {"pool": consumer.name, "session": session or ""}
+            agendas[consumer] = transaction.add(node_sql.POOL_AGENDA, **values)
+            owners[consumer] = transaction.add(node_sql.OWNERS, **values)
+        has_notices = self._db.notices_on is not None
+        silent_queuer = transaction.add(node_sql.HAS_SILENT_QUEUER) if has_notices else []
         transaction.commit(self._db, None)
 
         absent = {owner for rows in owners.values() for owner, _, is_alive in rows if not is_alive}
         dead = self._absent_for_a_lease(set() if session is None else absent - {session})
+        is_survey_due = time.monotonic() > self._surveyed_at + SURVEY_EVERY_SECONDS
+        if is_survey_due:
+            self._surveyed_at = time.monotonic()
         given_back = []
         for consumer, found in agendas.items():
             running = {owner: count for owner, count, _ in owners[consumer]}
             [row] = found or [()]
             agenda = _PoolAgenda(*row)._replace(running=sum(running.values()))
-            self._pools[consumer] = _PoolWork(agenda, [*dead.intersection(running)])
-            consumer.is_paused = bool(agenda.is_paused)
+            is_obstructed = 0 in (agenda.has_waiting, agenda.has_suspect)
             if session is not None:
                 given_back += self._audit(consumer, session, running.get(session, 0))
+                if is_obstructed or is_survey_due:
+                    agenda = self._survey(consumer, session, agenda)
+            claim = node_sql.CLAIM_BY_FUNCTION if is_obstructed else node_sql.CLAIM
+            self._pools[consumer] = _PoolWork(agenda, [*dead.intersection(running)], claim)
+            consumer.is_paused = bool(agenda.is_paused)
+        if not all(agendas.values()):  # The store has been restored.
+            self._declared = None
+        is_ready = session is not None and self._declared is not None
+        is_astir = any(work.agenda.is_astir for work in self._pools.values())
+        self.must_poll = is_astir or not (is_ready and has_notices) or silent_queuer == [(True,)]
         [row] = overall
         self._take_agenda(_Agenda(*row))
         return given_back
+
+    def _survey(self, consumer: Consumer, session: str, agenda: _PoolAgenda) -> _PoolAgenda:
+        """Go through the functions that have waiting jobs. Returns the agenda for its own."""
+
+        def can_run_any(suspect: int) -> bool:
+            values = self._store.values(pool=consumer.name, session=session, suspect=suspect)
+            rows = self._db.read(node_sql.WAITING_FUNCTIONS, values)
+            for name, job, is_declared in rows:
+                if name not in consumer.functions():
+                    consumer.seek(name, job)
+                elif not is_declared:
+                    self._declared = None
+            return any(is_declared for *_, is_declared in rows)
+
+        return agenda._replace(
+            has_waiting=agenda.has_waiting is not None and can_run_any(0),
+            has_suspect=agenda.has_suspect is not None and can_run_any(1),
+        )
 
     def _absent_for_a_lease(self, absent: set[str]) -> set[str]:
         now = time.monotonic()
@@ -369,12 +438,22 @@ class _Turns:
     def purge_if_due(self) -> bool:
         if not self._must_purge:
             return False
-        expired = self._db.read(node_sql.FIND_EXPIRED, self._store.values())
-        values = self._store.values(rows=to_text(expired))
-        self._db.write([(each, values) for each in node_sql.PURGE], self._store.lock())
-        self._must_purge = len(expired) == node_sql.PURGE_BATCH
-        self._purged_at = time.monotonic()
+        self._must_purge = self._purge(node_sql.PURGE_BATCH)
         return True
+
+    def make_room(self) -> None:
+        """Purge in commits that begin small, since a commit needs room too."""
+        most = 1
+        while self._purge(most) and most < node_sql.PURGE_BATCH:
+            most *= 10
+
+    def _purge(self, most: int) -> bool:
+        """Says whether there may be more."""
+        if expired := self._db.read(node_sql.FIND_EXPIRED, self._store.values(most=most)):
+            values = self._store.values(rows=to_text(expired))
+            self._db.write([(each, values) for each in node_sql.PURGE], self._store.lock())
+        self._purged_at = time.monotonic()
+        return len(expired) == most
 
     def take(self, session: str | None, reports: Sequence[Outcome | Effect]) -> _Turn:
         try:
@@ -458,17 +537,17 @@ class _Turns:
             free = min(consumer.begin_claiming(ending[consumer]), node_sql.BATCH)
             if not free:
                 continue
-            values, has_limits = {"pool": consumer.name, "session": session}, work.agenda.has_limits
-            statement = node_sql.CLAIM_WITHIN_LIMITS if has_limits else node_sql.CLAIM
+            has_limits = work.agenda.has_limits
+            values = {"pool": consumer.name, "session": session, "has_limits": int(has_limits)}
             if has_limits:
                 transaction.add(node_sql.REFILL_TOKENS, **values)
             if wants_suspect:
-                claimed = transaction.add(statement, suspect=1, free=1, **values)
+                claimed = transaction.add(work.claim, suspect=1, free=1, **values)
                 claims.append(_Claiming(work, True, 1, claimed))
                 has_suspect = True
                 free -= 1
             if wants_jobs and free:
-                claimed = transaction.add(statement, suspect=0, free=free, **values)
+                claimed = transaction.add(work.claim, suspect=0, free=free, **values)
                 claims.append(_Claiming(work, False, free, claimed))
             if has_limits:
                 transaction.add(node_sql.SPEND_TOKENS, **values)
@@ -502,6 +581,21 @@ class _Turns:
                 consumers[pool].log(logging.WARNING, "job_missed_deadline", id, handler)
             else:
                 log.warning("job_missed_deadline", pool=pool, job=id, function=handler)
+
+
+def _add_declaration(transaction: Transaction, consumer: Consumer, session: str | None) -> None:
+    """A pool that is stopping is withdrawn. Its limits hold until its last attempt has ended."""
+    settings, retention = consumer.spec.settings, consumer.spec.plain_job.retention
+    rate, burst = settings.bucket
+    pool = {"pool": consumer.name, "burst": None if rate is None else burst}
+    transaction.add(node_sql.REGISTER, keep=consumer.keep, retention=retention, **pool)
+    if session is not None:
+        values = {**pool, "session": session, "withdrawn": int(consumer.is_closed)}
+        functions = to_text([[name] for name in consumer.functions()])
+        transaction.add(
+            node_sql.DECLARE_POOL, cluster_size=settings.cluster_size, rate=rate, **values
+        )
+        transaction.add(node_sql.DECLARE_FUNCTIONS, rows=functions, **values)
 
 
 def _add_outcomes(transaction: Transaction, ended: list[Outcome]) -> list[Rows]:

@@ -542,8 +542,12 @@ class PoolRun(ABC):
             problem = f"{call} in a job or its callback would wait for itself"
             raise TascError(f"{problem}; use shutdown(wait=False)")
 
-    def shut_down(self, wait: bool, cancel_futures: bool) -> None:
+    def close(self) -> None:
+        """It takes no more jobs."""
         self._owner.is_closed = True
+
+    def shut_down(self, wait: bool, cancel_futures: bool) -> None:
+        self.close()
         if cancel_futures:
             self.cancel_futures()
         if wait:
@@ -575,7 +579,7 @@ class PoolRun(ABC):
         """Close it now, and release it once it is idle."""
         owner = self._owner
         if not self.is_released and not owner.env.is_inherited:
-            owner.is_closed = True
+            self.close()
             owner.idlers.append(self._release_on_a_worker)
             owner.check_idle()
 

@@ -4,6 +4,7 @@ A job's option is declared twice: in a `TypedDict` for type checkers, and in `Jo
 reader. A durable job keeps it only if `StoredOptions`, in `tasc.durable.rows`, has it too.
 """
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -229,6 +230,7 @@ class Handlers:
         self._parts: list[dict[str, Callable[..., Any]]] = [{}]
         self._by_last_word: list[dict[str, set[str]]] = [{}]
         self._look_for: Callable[[str], object] | None = None
+        self._listeners: list[Callable[[], object]] = []
         for name, handler in (by_name or {}).items():
             self.add(name, handler)
 
@@ -236,6 +238,12 @@ class Handlers:
         self._parts[0][name] = function
         for text in name, names.of_job(function), getattr(function, "__name__", name):
             self._by_last_word[0].setdefault(_last_word(text), set()).add(name)
+        for listener in self._listeners:
+            listener()
+
+    def on_add(self, listener: Callable[[], object]) -> None:
+        """It replaces the last one, which was that of an earlier run of the pool."""
+        self._listeners[:] = [listener]
 
     def joined(self, other: Self, look_for: Callable[[str], object] | None) -> "Handlers":
         """A view of both, which follows what is added to them.
@@ -245,7 +253,7 @@ class Handlers:
         both = Handlers({})
         both._parts = self._parts + other._parts
         both._by_last_word = self._by_last_word + other._by_last_word
-        both._look_for = look_for
+        both._look_for, both._listeners = look_for, self._listeners
         return both
 
     def name_of(self, handler: object) -> str:
@@ -284,6 +292,15 @@ class Handlers:
 
     def all_names(self) -> list[str]:
         return [name for part in self._parts for name in list(part)]
+
+    def usual_spellings(self) -> set[str]:
+        """The names, and the bare names and dotted paths that `find` is sure to take."""
+        spellings = set(self.all_names())
+        for handler in self.functions():
+            with contextlib.suppress(AttributeError, ValueError):  # It has no name, or is unfit.
+                texts = handler.__qualname__, names.dotted_path(handler)
+                spellings.update(text for text in texts if len(self._matches(text)) == 1)
+        return spellings
 
     def owner_of_keys(self, name: str) -> tuple[str, str]:
         """The last word of a stored name, and its module. Without one, it may be any module's."""

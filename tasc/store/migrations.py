@@ -177,7 +177,15 @@ _CATALOG = Step(
         """CREATE TABLE tasc_declared (
     namespace TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, session TEXT NOT NULL,
     withdrawn INTEGER NOT NULL DEFAULT 0, settings TEXT NOT NULL DEFAULT '',
+    cluster_size INTEGER, rate DOUBLE PRECISION, burst DOUBLE PRECISION,
     PRIMARY KEY (namespace, kind, name, session))""",
+        "ALTER TABLE tasc_job_pool DROP COLUMN cluster_size",
+        "ALTER TABLE tasc_job_pool DROP COLUMN rate",
+        "ALTER TABLE tasc_job_pool DROP COLUMN burst",
+        # With the `|| ''`, a statement fits either this or `tasc_job_ready`, and never both.
+        """CREATE INDEX tasc_job_by_function
+    ON tasc_job (namespace, pool, suspect, handler, priority DESC, due, id)
+    WHERE status || '' = 'waiting'""",
     ),
 )
 

@@ -35,6 +35,17 @@ def test_a_stuck_task_is_ill_health_until_its_calls_return(folder, gate):
         eventually(lambda: not problems(operator))
 
 
+def test_a_pool_whose_calls_hang_is_ill_health_until_they_return(folder, gate):
+    with tasc.Runtime(control=folder / "real") as rt:
+        operator, pool = Operator(folder / "real"), rt.start_pool("api", 256, timeout="100ms")
+        for _ in range(256):
+            pool.submit(gate.wait)
+        [problem] = eventually(lambda: problems(operator))
+        assert problem.startswith("pool api has 256 abandoned calls, and starts no more jobs")
+        gate.set()
+        eventually(lambda: not problems(operator))
+
+
 def test_a_blocked_event_loop_is_ill_health(rt, operator, gate, monkeypatch):
     async def block():
         is_blocking.set()
@@ -77,7 +88,7 @@ def test_health_follows_the_store(folder):
         assert verdict.endswith(f"store {url}")
         with contextlib.closing(sqlite3.connect(folder / "tasc.db", isolation_level=None)) as db:
             db.execute("UPDATE tasc_format SET version = 99")
-            db.execute("DELETE FROM tasc_log")
+            db.execute("DELETE FROM tasc_session")
             eventually(lambda: "format 99" in shown()[-1])
         verdict, detail = shown()
         assert verdict.startswith("unhealthy")

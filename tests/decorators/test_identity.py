@@ -51,9 +51,9 @@ def test_a_namesake_never_runs_in_a_functions_place(durable, sqlite_url, modules
     with running(durable) as clock, tasc.Client(sqlite_url) as client:
         job = client.pool("default").queue(modules("users").cleanup)
         clock.advance()
-        assert job.status == "reschedule"
-    [put_back] = events(logs, "job_unreadable")
-    assert "moved to billing.cleanup, give that name='users.cleanup'" in put_back["error"]
+        assert job.status == "waiting"
+    [complaint] = events(logs, "job_unreadable")
+    assert "moved to billing.cleanup, give that name='users.cleanup'" in complaint["error"]
 
 
 def test_a_bare_name_means_the_only_function_that_has_it(durable, sqlite_url, modules):
@@ -67,7 +67,7 @@ def test_a_bare_name_means_the_only_function_that_has_it(durable, sqlite_url, mo
             durable.pool("default").queue("cleanup")
         job = client.pool("default").queue("cleanup")
         clock.advance()
-        assert job.status == "reschedule"
+        assert job.status == "waiting"
 
 
 @pytest.mark.parametrize("way", ["name", "import"])

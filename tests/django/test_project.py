@@ -208,6 +208,7 @@ def test_its_commands_find_its_own_node_and_no_other_program(shop):
             with shop.node() as node:
                 node.says("control_socket_opened")
                 assert "db.tasc.sqlite3" in shop.manage("tasc", "health")
+                assert "healthy: 1 node up" in shop.manage("tasc", "health", "--store")
 
 
 @on_sqlite

@@ -172,16 +172,12 @@ def test_an_undo_unknown_that_cannot_take_the_arguments_is_refused_at_once(node)
         group.queue(divmod, (1, 2), undo_unknown=note)
 
 
-def test_a_pool_that_no_node_has_is_a_problem_after_a_minute_unless_it_is_paused(node, clock):
+def test_a_pool_that_no_node_has_is_a_problem_unless_it_is_paused(node):
     runtime = node().runtime
-    (sms := runtime.client.pool("sms")).submit(note)
+    (sms := runtime.client.pool("sms")).submit("note")
     store = runtime._engine.stored().jobs
-    clock.advance("59s")
-    assert list(problems(store)) == []
-    clock.advance("61s")
-    assert list(problems(store)) == [
-        "pool sms has had a job waiting for 2m; start a node that has it"
-    ]
+    [problem] = problems(store)
+    assert problem.startswith("pool sms has ready jobs of note, which no live node can run; start")
     sms.pause()
     assert list(problems(store)) == []
 
@@ -192,9 +188,9 @@ def test_a_job_that_this_node_cannot_read_is_kept_and_runs_on_one_that_can(node,
     jobs = [new.submit(note, 1), new.submit(echo, Order(2)), new.queue(echo, (3,), undo=note)]
     plain = old.submit(echo, 4)
     clock.advance("10m")
-    assert (old.jobs("reschedule"), plain.result()) == (jobs, 4)
+    assert (path_of(jobs[0]), old.jobs("reschedule"), plain.result()) == ("waiting", jobs[1:], 4)
     assert [job.attempts for job in jobs] == [0, 0, 0]
-    assert path_of(jobs[0]).count("doing") == 15  # Its wait doubles, up to a minute.
+    assert path_of(jobs[1]).count("doing") == 15  # Its wait doubles, up to a minute.
     complaints = " ".join(entry["error"] for entry in events(logs, "job_unreadable"))
     assert "no handler 'tests.durable.stage.note'" in complaints
     assert "add that class to the pool's types" in complaints

@@ -65,8 +65,8 @@ def test_cluster_size_and_rate_hold_over_all_nodes(node, clock):
     jobs = [pools[0].submit(work, 10) for _ in range(7)]
     clock.advance("1m")
     assert [times_of(job, "doing")[0] for job in jobs] == [0, 0, 0, 10, 10, 10, 20]
-    node(2, rate="1/5s")  # The node that started last sets the limits.
-    jobs = [pools[0].submit(work, 100) for _ in range(5)]
+    node(2, rate="1/5s")
+    jobs = [pools[0].submit(work, 12) for _ in range(5)]
     clock.advance("1m")
     assert [round(times_of(job, "doing")[0], 3) for job in jobs] == [60, 65, 70, 75, 80]
 

@@ -1,6 +1,7 @@
 """`manage.py tasc`: the commands of `tasc`, pointed at the project's runtime."""
 
 import argparse
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ class Command(BaseCommand):
         djangos.add_argument("--settings")  # Django has read these two already.
         djangos.add_argument("--pythonpath")
         _, words = djangos.parse_known_args(options["words"])
+        words = [  # With no URL, `--store` means the project's.
+            f"--store={_RUNTIME}" if word == "--store" and following.startswith("-") else word
+            for word, following in itertools.pairwise([*words, "-"])
+        ]
         defaults = {name: {"config": _RUNTIME} for name in ("run", "check")}
         defaults["next"] = {"timezone": settings.TIME_ZONE or "UTC"}
         if not any(word.startswith("--control") for word in words):
