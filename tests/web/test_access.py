@@ -141,7 +141,7 @@ def test_no_filter_makes_a_page_fail(site, page, name, value):
 
 def test_the_overview_names_a_job_that_no_node_can_run(site):
     job = site.client.pool("mail").queue("of_a_later_release")
-    site.shows("/", "pool mail holds jobs that a node cannot run")
+    site.shows("/", "pool mail has ready jobs of of_a_later_release, which no live node can run")
     job.abort()
 
 
