@@ -180,7 +180,7 @@ def test_a_batch_that_raises_or_is_refused_stores_nothing(nodes, client):
         schedule_and_queue(fail)
     client.schedule("job", "damaged")
     nodes.execute(
-        "UPDATE tasc_task SET roster = '{{' WHERE key = :prefix || :key", key='"job"\t"damaged"'
+        "UPDATE tasc_task SET roster = 'junk' WHERE key = :prefix || :key", key='"job"\t"damaged"'
     )
     with pytest.raises(tasc.StoreError, match="'damaged' of scheduler 'job' cannot be read"):
         schedule_and_queue(lambda: client.schedule("job", "damaged"))
