@@ -74,6 +74,7 @@ class StoreConnection:
         self.followers: dict[str, Follower] = {}
         """One for each shared scheduler of this node."""
         self.outbox = Outbox()
+        self.on_new_session: Callable[[], object] = lambda: None
         self.is_leaving = False
         """True once the session is about to end, which will hand over every task."""
         # A replay must not fall between an event and its delivery.
@@ -282,6 +283,7 @@ class StoreConnection:
         self._renewed_at, self._declared, self.session = -math.inf, {}, session
         for follower in list(self.followers.values()):
             follower.on_new_session()
+        self.on_new_session()
 
     def _lose_session(self) -> None:
         if self.session is not None:

@@ -333,6 +333,7 @@ class Engine:
         if self._runner is None:
             lease = self.settings.lease
             self._runner = runner.Runner(watcher.store, self.env.system, lease, session)
+            self.cluster.connection.on_new_session = self._runner.wake
         return durable_pool.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
 
     def _on_pool_ended(self, pool: PoolRun) -> None:
