@@ -385,9 +385,11 @@ class StoreConnection:
         assert cursors is not None
         while True:
             followers = list(self.followers.values())
-            wants_messages = any(each.wants_messages for each in followers)
+            wants_messages = self._wants_messages()
             shares = [share for each in followers if (share := each.loader.share())]
             look = tables.look(own, cursors.turns, wants_messages, shares)
+            if not wants_messages and self._wants_messages():
+                continue  # Someone has just subscribed, and these turns may be later than that.
             cursors.check_writers(look.sessions, time.time() - self._looked_at)
             self._looked_at = time.time()
             for entry in look.entries:
@@ -397,13 +399,16 @@ class StoreConnection:
                 cursors.check_caught_up(look.sessions)
                 return look
 
+    def _wants_messages(self) -> bool:
+        return any(each.wants_messages for each in list(self.followers.values()))
+
     def _take_entry(self, entry: Entry, cursors: Cursors, is_own: bool) -> None:
         cursors.advance(entry.writer, entry.turn)
         with self.lock:
             cursors.is_in_doubt = True  # In case this raises halfway.
             if is_own and self._in_flight is not None:
                 turn, self._in_flight = self._in_flight, None
-                for step in turn.steps:
+                for step in self.paced(turn.steps):
                     self._settle(step)
             elif self.followers:
                 for event in entry.events():

@@ -229,7 +229,8 @@ def _next_work(claim: Claim) -> float:
     if task.actor is not None and task.actor.is_busy:
         return -math.inf
     if not state.may_run:
-        return math.inf
+        # A pause that is not stored yet may have a resume behind it.
+        return math.inf if claim.roster is not None and claim.roster.paused else -math.inf
     if state.wanted is not state.rule:
         return -math.inf
     due = math.inf if progress.due is None else progress.due

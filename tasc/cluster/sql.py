@@ -243,9 +243,12 @@ TRIM_EVENTS = """
 
 # One statement, and so one snapshot. If a task went from one writer to another, the earlier event
 # has the lower number and is visible whenever the later is. So each page is in order.
+# A reader whose session has ended gets all messages, since it only thinks that it owns its tasks.
 READ_EVENTS = """
     SELECT e.writer, e.turn, CASE WHEN e.writer <> :session THEN changes END,
-        CASE WHEN e.writer <> :session AND :wants_messages = 1 THEN messages END
+        CASE WHEN e.writer <> :session AND (:wants_messages = 1 OR NOT EXISTS (
+            SELECT 1 FROM tasc_session
+            WHERE namespace = :namespace AND id = :session AND ended IS NULL)) THEN messages END
     FROM (
         SELECT id, turn,
             coalesce(CAST(CAST(CAST(:cursors AS TEXT) AS JSONB) ->> id AS BIGINT), 0) AS seen

@@ -56,7 +56,10 @@ def _on_line(line, count, mark, who):
 
 
 def _in_order(node, said, joins):
-    """`joins` has the count at each try of the node's `init`. A mere listener has none."""
+    """`joins` has the count at each try of the node's `init`.
+
+    A mere listener has none. It is told that it has missed some, but not always how many.
+    """
     last, excused = None, 0
     for each in said:
         if each.kind == "lagged":
@@ -70,6 +73,6 @@ def _in_order(node, said, joins):
                 yield f"missing: {node} joined at {sorted(joins)} and first heard {each.count}"
         elif each.count <= last:
             yield f"repeated or reordered: {node} heard {each.count} after {last}"
-        elif each.count != last + 1 + excused:
+        elif each.count != last + 1 + excused and (joins or not excused):
             yield f"missing: {node} heard {each.count} after {last}, and was told of {excused} lost"
         last, excused = each.count, 0

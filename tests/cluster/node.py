@@ -45,6 +45,10 @@ class Counter(tasc.TascBehaviour):
         report("ran", task=task_id, due=tasc.current().due, key=tasc.current().key, **step)
         return ("continue", step, (step["count"], step["mark"]))
 
+    def terminate(self, task_id, state, reason):
+        if str(task_id).startswith("unwatched") and not is_stopping.is_set():
+            report("unloaded", task=task_id)
+
 
 class OffsetClock(Clock):
     def __init__(self, now):
@@ -131,6 +135,7 @@ class Commands(Sabotage):
 
 def serve(url, identity, tasks=(), detached=(), schedule=None, now=None, **options):
     before_start, forks_first = options.pop("first", ()), options.pop("forks_first", False)
+    unwatched = options.pop("unwatched", ())
     rt = tasc.Runtime(url, clock=now and OffsetClock(now), **options)
     if forks_first and (child := os.fork()):
         os.waitpid(child, 0)
@@ -142,7 +147,11 @@ def serve(url, identity, tasks=(), detached=(), schedule=None, now=None, **optio
         rt.start_scheduler(Counter, timeout="1m", **(schedule or {"interval": "25ms"}))
         heard = {each: rt.schedule(Counter, each, identity, events=True) for each in tasks}
         heard |= {each: rt.subscribe(Counter, each, events=True) for each in detached}
+        heard |= {each: rt.subscribe(Counter, each, events=True) for each in unwatched}
         declared = [rt.schedule(Counter, each, detached=True) for each in detached]
+        declared += [
+            rt.schedule(Counter, each, detached=True, interval="300ms") for each in unwatched
+        ]
         for each in heard.items():
             threading.Thread(target=listen, args=each, daemon=True).start()
         joins = [heard[each] for each in tasks] + declared

@@ -76,7 +76,7 @@ class Node:
 
     def looks_for_the_dead(self):
         """Wait until it has had its chance to find a peer dead, and to act on that."""
-        self.performs("dead_peers", times=3)
+        self.performs("look", times=3)
 
     def ready(self):
         self.says("ready")

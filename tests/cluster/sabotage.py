@@ -5,11 +5,13 @@ import signal
 import threading
 import time
 
-from tasc.store import connections as polling
-from tasc.store import task_log as base
-from tasc.store import task_log as sql
+from tasc.cluster import loading, peers, sql, tables
+from tasc.cluster.tables import TaskTables
+from tasc.store import connections
 
-OPERATIONS = ("open", "heartbeat", "dead_peers", "expire", "commit", "read", "tail")
+OF_A_NEW_SESSION = ("end_session", "open_session", "renew", "declare", "catalog", "rows")
+OPERATIONS = ("sessions", *OF_A_NEW_SESSION, "commit", "look")
+END_LEASE = "UPDATE tasc_session SET expires = 0 WHERE namespace = :namespace AND id = :session"
 
 
 class Sabotage:
@@ -19,7 +21,7 @@ class Sabotage:
         self._next_call = {}
         self._broken = set()
         for name in OPERATIONS:
-            setattr(base.Store, name, self._intercepted(name, getattr(base.Store, name)))
+            setattr(TaskTables, name, self._intercepted(name, getattr(TaskTables, name)))
 
     def calls(self, operation):
         """How many have returned."""
@@ -51,27 +53,36 @@ class Sabotage:
         Its lease ends there and then: a short one could run out too soon on a busy machine.
         """
 
-        def freeze_and_perform(perform, store, session, *_):
-            store.heartbeat(session, 0, 0)
+        def freeze_and_perform(perform, store, *_):
+            store.write(END_LEASE)
             signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)  # This thread first.
             result = perform()
-            self._report("thawed", accepted=result)
+            self._report("thawed", accepted=result not in (None, False))
             return result
 
         self._next_call[operation] = freeze_and_perform
 
     def remove_fence(self):
-        append, condition, _ = sql.APPEND_IF_FENCE_HOLDS.partition("FROM entry WHERE")
-        assert condition
-        sql.APPEND_IF_FENCE_HOLDS = f"{append} FROM entry RETURNING rev"
+        fences = {"COMMIT": " AND t.owner || '' = :session AND t.claim = w.claim"}
+        for name, fence in (fences | {"RENEW": " AND ended IS NULL"}).items():
+            assert fence in getattr(sql, name)
+            setattr(sql, name, getattr(sql, name).replace(fence, ""))
 
-    def keep_little_log(self, size):
-        assert size < base.MIN_LOG_BYTES
-        base.MIN_LOG_BYTES = size
+    def keep_few_events(self, size):
+        assert size < tables.MIN_EVENT_BYTES
+        tables.MIN_EVENT_BYTES = size
+
+    def wait_one_lease(self):
+        """Even for a peer that holds its lock."""
+        assert peers.BUSY_LEASES > 1
+        peers.BUSY_LEASES = 1
+
+    def unload_at_once(self):
+        loading.MAX_LOADED, loading.NEAR_SECONDS, loading.LEAD_SECONDS = 0, 0.1, 0.05
 
     def retry_sooner(self, seconds):
-        assert seconds < polling.MAX_RETRY_SECONDS
-        polling.MAX_RETRY_SECONDS = seconds
+        assert seconds < connections.MAX_RETRY_SECONDS
+        connections.MAX_RETRY_SECONDS = seconds
 
     def _intercepted(self, name, operation):
         def call(store, *args, **kwargs):
@@ -89,4 +100,4 @@ class Sabotage:
 
     def _fail(self, store, operation):
         self._report("failed", operation=operation)
-        store._read(f"SELECT * FROM broken_{operation}", {})  # The error is the database's own.
+        store.read(f"SELECT * FROM broken_{operation}")  # The error is the database's own.

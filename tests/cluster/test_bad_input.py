@@ -184,7 +184,7 @@ def test_a_full_disk_is_logged_retried_and_healed(sqlite_url, clock, logs, monke
 
 def test_names_and_ids_that_are_sql_or_hold_nul_stay_data(url, clock, tmp_path):
     texts = [
-        "'; DROP TABLE tasc_record; --",
+        "'; DROP TABLE tasc_task; --",
         "a\0b",
         "\\'\t{x} :body %s $1 \"",
         "\udc80é",

@@ -16,10 +16,12 @@ pytestmark = pytest.mark.slow
 
 HELD = [f"held-{number}" for number in range(16)]
 DETACHED = [f"detached-{number}" for number in range(8)]
+# These are due so seldom that they are unloaded after each run.
+UNWATCHED = [f"unwatched-{number}" for number in range(8)]
 # With no heir to overwrite it, whatever a deposed owner wrongly remembers will show.
 PRIVATE = {name: [f"{name}-{number}" for number in range(3)] for name in "abc"}
 LEASE_SECONDS = 1
-LOG_BYTES = 100_000  # So that some nodes come back in time to catch up, and some to a gap.
+EVENT_BYTES = 50_000  # So that some nodes come back in time to catch up, and some to a gap.
 
 
 class Chaos:
@@ -104,7 +106,8 @@ class Chaos:
             detached=DETACHED,
             schedule={"interval": "50ms", "placement": self._placement},
             lease=f"{LEASE_SECONDS}s",
-            first=[["keep_little_log", LOG_BYTES]],
+            unwatched=UNWATCHED,
+            first=[["keep_few_events", EVENT_BYTES], ["wait_one_lease"], ["unload_at_once"]],
         )
         if self._placement == "spread":
             node.tell("keep_editing", HELD + DETACHED)
@@ -131,37 +134,40 @@ def test_each_task_keeps_one_history_through_any_mishap_and_goes_on(cluster, cha
         for run in node.said("ran"):
             counts[run.task] = max(counts[run.task], run.count)
     for name, node in chaos.nodes.items():
-        for task in HELD + DETACHED + PRIVATE[name]:
+        for task in HELD + DETACHED + UNWATCHED + PRIVATE[name]:
             node.hears_past(counts[task], task)
     assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
 
     reports, states = cluster.wind_up()
     print(dict(chaos.tally), dict(Counter(each.kind for said in reports.values() for each in said)))
     assert violations(reports, states) == []
+    assert any(node.said("unloaded") for node in cluster.nodes)
     assert {node.process.returncode for node in cluster.nodes} <= {0, -signal.SIGKILL}
     assert [node.identity for node in cluster.nodes if "Traceback" in node.stderr] == []
 
 
-def commit_when_deposed(cluster, **options):
-    """Returns whether the store took the commit, and what the checker makes of it all."""
+def depose_before_a_commit(cluster, **options):
     owner = cluster.start("a", **options).ready()
     heir = cluster.start("b", **options).ready()
     heir.says("heard")
     owner.tell("freeze_before", "commit")
     owner.await_freeze()
     heir.leads()
-    owner.resume()
-    was_accepted = owner.says("thawed").accepted
-    heir.leads()
-    eventually(lambda: heir.task("t").nodes == ["b", "a"])
-    return was_accepted, violations(*cluster.wind_up())
+    return owner, heir
 
 
 def test_the_fence_refuses_the_commit_of_a_deposed_owner(cluster):
-    assert commit_when_deposed(cluster) == (False, [])
+    owner, heir = depose_before_a_commit(cluster)
+    owner.resume()
+    assert owner.says("thawed").accepted is False
+    heir.leads()
+    eventually(lambda: heir.task("t").nodes == ["b", "a"])
+    assert violations(*cluster.wind_up()) == []
 
 
 def test_without_the_fence_the_checker_finds_a_forked_history(cluster):
-    was_accepted, found = commit_when_deposed(cluster, first=[["remove_fence"]])
-    assert was_accepted
-    assert any("forked" in each for each in found)
+    owner, heir = depose_before_a_commit(cluster, first=[["remove_fence"]])
+    heir.kill()  # Or its next commit could cover the damage.
+    owner.resume()
+    assert owner.says("thawed").accepted
+    assert any("forked" in each for each in violations(*cluster.wind_up()))

@@ -179,18 +179,20 @@ def test_a_good_record_runs_while_a_corrupt_one_and_a_stranger_are_kept_and_list
     clock.advance()
     nodes.stop(a)
     nodes.execute(
-        "UPDATE tasc_record SET value = :junk WHERE namespace = :namespace AND key = :key",
+        f"UPDATE tasc_task SET {kind} = :junk WHERE key = :prefix || :key",
         junk=junk,
-        key=f'"job"\t"bad"\t{kind}',
+        key='"job"\t"bad"',
     )
-    kept = {key: value for key, value in nodes.records().items() if "good" not in key}
+    before = nodes.records()
     [b] = nodes.start("b")
     clock.advance("1s")
     seen = {info.task_id: (info.status, info.runs) for info in b.tasks("job")}
     assert seen == {"good": ("idle", 1), "bad": ("unreadable", 0)}
     assert "1 stored task" in next(line for line in str(b.tree()).split("\n") if "retired" in line)
     assert [entry["task_id"] for entry in named(logs, "task_unreadable")] == ["bad"]
-    assert kept.items() <= nodes.records().items()
+    after = nodes.records()
+    assert after['"job"\t"bad"'] == before['"job"\t"bad"']
+    assert after['"retired"\t"x"'][1] == before['"retired"\t"x"'][1]  # Its progress
     b.stop_task("job", "bad")
     clock.advance()
     assert ids(b) == ["good"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tasc.store import Store
+from tasc.cluster.tables import TaskTables
 from tests.cluster.test_deploys import DAILY, HOUR, noting
 from tests.store.stage import link_of
 from tests.tasks.kit import at, named, play, slow
@@ -60,15 +60,15 @@ def test_two_edits_that_only_together_are_wrong_keep_the_first(nodes, clock, log
 
 
 def lose_next_answer(monkeypatch, meanwhile=lambda: None):
-    commit = Store.commit
+    commit = TaskTables.commit
 
     def unanswered(*args):
-        monkeypatch.setattr(Store, "commit", commit)
+        monkeypatch.setattr(TaskTables, "commit", commit)
         commit(*args)
         meanwhile()
         raise OSError("the answer was lost")
 
-    monkeypatch.setattr(Store, "commit", unanswered)
+    monkeypatch.setattr(TaskTables, "commit", unanswered)
 
 
 def test_a_run_whose_start_was_stored_unanswered_is_not_lost(nodes, clock, monkeypatch):

@@ -5,18 +5,19 @@ import pytest
 import tasc
 from tasc import Emitted, Lagged, Stopped
 from tasc.cluster.follower import Follower
-from tasc.store import task_log as base
+from tasc.cluster.tables import TaskTables
 from tests.store.stage import link_of
 from tests.tasks.kit import Spy, last_words, named, play, slow, unread
 
-TABLES = ("tasc_record", "tasc_log", "tasc_session")
+OURS = {
+    "tasc_task": "substr(key, 1, length(:prefix)) = :prefix",
+    "tasc_event": "writer IN (SELECT id FROM tasc_session WHERE namespace = :namespace)",
+    "tasc_session": "namespace = :namespace",
+}
 
 
-def trim_the_log(nodes):
-    nodes.execute(
-        "DELETE FROM tasc_log WHERE namespace = :namespace"
-        " AND rev < (SELECT max(rev) FROM tasc_log WHERE namespace = :namespace)"
-    )
+def trim_the_events(nodes):
+    nodes.execute(f"DELETE FROM tasc_event WHERE {OURS['tasc_event']}")
 
 
 def emitted(*numbers, task_id="t", node="a"):
@@ -49,14 +50,14 @@ def test_an_owner_that_is_its_own_successor_repeats_the_run_that_was_refused(nod
 def test_a_commit_whose_answer_was_lost_is_delivered_once(nodes, clock, monkeypatch):
     [a] = nodes.start("a", run := Spy(lambda _, n: ("continue", n, (n or 0) + 1)))
     [messages] = nodes.schedule([a])
-    session, commit = link_of(a).session, base.Store.commit
+    session, commit = link_of(a).session, TaskTables.commit
 
     def commit_and_hang_up(*args):
         monkeypatch.undo()
-        assert commit(*args)
+        assert commit(*args) is not None
         raise ConnectionResetError
 
-    monkeypatch.setattr(base.Store, "commit", commit_and_hang_up)
+    monkeypatch.setattr(TaskTables, "commit", commit_and_hang_up)
     clock.advance("1s")
     nodes.await_new_session(a, session)
     clock.advance("1s")
@@ -87,19 +88,23 @@ def test_a_join_that_meets_the_leaving_of_the_last_subscriber_is_not_lost(nodes,
     assert unread(new) == ["2b"]
 
 
-def test_a_schedule_that_is_called_off_does_not_keep_a_detached_task_from_resuming(nodes, clock):
+def test_a_schedule_that_is_called_off_does_not_keep_a_detached_task_from_resuming(
+    nodes, clock, monkeypatch
+):
     a, b = nodes.start("ab")
     nodes.schedule([a], detached=True)
-    listener, follower = b.subscribe("job"), b._engine.scheduler("job").backend._follower
+    listener = b.subscribe("job")
     with nodes.deaf(b):
         nodes.stop(a)
-        short_lived, look_after = b.schedule("job", "t"), follower._resume_or_expire
+        short_lived = b.schedule("job", "t")
 
-        def close_once_it_has_looked(dossier):
-            look_after(dossier)
+        def close_once_it_has_looked(*args):
+            monkeypatch.undo()
             short_lived.close()
+            return commit(*args)
 
-        follower._resume_or_expire = close_once_it_has_looked
+        commit = TaskTables.commit
+        monkeypatch.setattr(TaskTables, "commit", close_once_it_has_looked)
     nodes.settle()
     clock.advance("1s")
     assert unread(listener) == ["1b"]
@@ -134,10 +139,10 @@ def test_subscribers_and_listeners_are_told_of_messages_that_were_trimmed_away(n
     with nodes.cut_off(b):
         nodes.schedule([a], "new")
         clock.advance("3s")
-        trim_the_log(nodes)
+        trim_the_events(nodes)
     clock.advance("1s")
     assert unread(events) == [*emitted(1), Lagged(3), *emitted(5)]
-    assert unread(newcomers) == [Lagged(3), *emitted(4, task_id="new")]
+    assert unread(newcomers) == [Lagged(1), *emitted(4, task_id="new")]
 
 
 def test_a_stop_that_was_trimmed_away_still_ends_the_task(nodes, clock):
@@ -146,7 +151,7 @@ def test_a_stop_that_was_trimmed_away_still_ends_the_task(nodes, clock):
     with nodes.cut_off(b):
         a.stop_task("job", "t")
         nodes.schedule([a], "other")
-        trim_the_log(nodes)
+        trim_the_events(nodes)
     assert last_words(events) == [Lagged(1), Stopped("job", "t")]
 
 
@@ -154,17 +159,18 @@ def test_after_a_restore_tasks_go_on_from_the_backup_and_subscribers_are_told(no
     [a] = nodes.start("a")
     [events] = nodes.schedule([a], events=True)
     clock.advance("1s")
-    rows = "FROM {} WHERE namespace = :namespace".format
-    backup = {table: nodes.execute(f"SELECT * {rows(table)}") for table in TABLES}
+    backup = {table: nodes.execute(f"SELECT * FROM {table} WHERE {OURS[table]}") for table in OURS}
     [newer] = nodes.schedule([a], "newer")
     clock.advance("2s")
     session = link_of(a).session
+    as_it_was = "" if nodes.url.startswith("sqlite") else "OVERRIDING SYSTEM VALUE"
     with nodes.deaf(a):
         for table, saved in backup.items():
-            nodes.execute(f"DELETE {rows(table)}")
+            nodes.execute(f"DELETE FROM {table} WHERE {OURS[table]}")
             for row in saved:
                 values = {f"v{n}": value for n, value in enumerate(row)}
-                nodes.execute(f"INSERT INTO {table} VALUES (:{', :'.join(values)})", **values)
+                given = f"{as_it_was} VALUES (:{', :'.join(values)})"
+                nodes.execute(f"INSERT INTO {table} {given}", **values)
     nodes.await_new_session(a, session)
     clock.advance("1s")
     assert unread(events) == [*emitted(1, 2, 3), Lagged(1), *emitted(2, 3)]
@@ -175,23 +181,20 @@ def test_after_a_restore_tasks_go_on_from_the_backup_and_subscribers_are_told(no
     assert [entry["cause"] for entry in named(logs, "store_log_gap")] == ["restored"]
 
 
-@pytest.mark.parametrize("kind", ["progress", "roster"])
-def test_a_record_deleted_by_hand_holds_up_no_other_task(nodes, clock, logs, kind):
+@pytest.mark.parametrize("is_joined", [True, False])
+def test_a_row_deleted_by_hand_holds_up_no_other_task_and_starts_afresh(nodes, clock, is_joined):
     [a] = nodes.start("a")
-    _, [other] = nodes.schedule([a]), nodes.schedule([a], "other")
-    session = link_of(a).session
-    nodes.execute(
-        "DELETE FROM tasc_record WHERE namespace = :namespace AND key = :key",
-        key=f'"job"\t"t"\t{kind}',
-    )
-    joined = a.schedule("job", "t")
-    nodes.await_new_session(a, session)
-    clock.advance("2s")
-    assert unread(other) == unread(joined) == ["1a", "2a"]
-    assert "changed behind its log" in named(logs, "store_failed")[0]["error"]
+    [messages], [other] = nodes.schedule([a]), nodes.schedule([a], "other")
+    nodes.execute("DELETE FROM tasc_task WHERE key = :prefix || :key", key='"job"\t"t"')
+    if is_joined:
+        [messages] = nodes.schedule([a])
+    clock.advance("3s")
+    assert unread(other) == ["1a", "2a", "3a"]
+    # Else the node learns of it only when the first run is refused.
+    assert unread(messages) == ["1a", "2a", "3a"][: 2 + is_joined]
 
 
-def test_an_error_halfway_through_a_log_entry_is_logged_and_healed(nodes, clock, logs, monkeypatch):
+def test_an_error_halfway_through_a_turn_is_logged_and_healed(nodes, clock, logs, monkeypatch):
     [a] = nodes.start("a")
     session = link_of(a).session
 
@@ -201,7 +204,7 @@ def test_an_error_halfway_through_a_log_entry_is_logged_and_healed(nodes, clock,
 
     with nodes.deaf(a):
         subscriptions = [a.schedule("job", n) for n in range(3)]
-        monkeypatch.setattr(Follower, "on_change", fail_once)
+        monkeypatch.setattr(Follower, "on_row", fail_once)
     nodes.await_new_session(a, session)
     clock.advance("1s")
     assert [unread(each) for each in subscriptions] == [["1a"]] * 3

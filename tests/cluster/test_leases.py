@@ -21,9 +21,10 @@ def stands_by_and_then_leads(cluster, node, heir):
 
 
 def test_a_node_paused_past_its_lease_cannot_renew_it_stands_by_and_can_lead_again(cluster):
-    node = cluster.start("a", lease="1s").ready()
-    heir = cluster.start("b").ready()
-    node.tell("freeze_before", "heartbeat")
+    schedule = {"interval": "400ms"}  # With more frequent runs, their commits would renew it.
+    node = cluster.start("a", lease="1s", schedule=schedule).ready()
+    heir = cluster.start("b", schedule=schedule).ready()
+    node.tell("freeze_before", "renew")
     node.await_freeze()
     eventually(lambda: heir.task("t").nodes == ["b"])
     node.resume()
@@ -47,7 +48,7 @@ def test_a_deposed_owner_with_no_heir_goes_on_from_the_committed_state(cluster):
 @pytest.mark.parametrize("cut", ["hang_up", "go_silent"])
 def test_a_node_cut_off_starts_no_run_stands_by_and_can_lead_again(cluster, proxy, cut):
     node = cluster.start("a", url=proxy.url, lease="1s").ready()
-    heir = cluster.start("b").ready()
+    heir = cluster.start("b", first=[["wait_one_lease"]]).ready()
     getattr(proxy, cut)()
     eventually(lambda: heir.task("t").nodes == ["b"])
     runs = len(node.said("ran"))
@@ -60,14 +61,14 @@ def test_a_node_cut_off_starts_no_run_stands_by_and_can_lead_again(cluster, prox
 @on_postgres
 def test_a_blocked_event_loop_and_a_pool_full_of_blocked_calls_cost_no_lease(cluster):
     node = cluster.start("a", lease="2s").ready()
-    peer = cluster.start("b").ready()
+    peer = cluster.start("b", first=[["wait_one_lease"]]).ready()
     node.ask("block_everything", 100)
     node.says("blocked", more_than=100)
 
     def outlasts_a_lease():
-        sessions = node.ask("calls", "open")
-        node.performs("heartbeat", times=6)  # Four gaps span a lease; the first may be under way.
-        return "a" in peer.task("t").nodes and node.ask("calls", "open") == sessions
+        sessions = node.ask("calls", "open_session")
+        node.performs("commit", times=100)  # They are 25 ms apart, and so span a lease.
+        return "a" in peer.task("t").nodes and node.ask("calls", "open_session") == sessions
 
     # A stall of the whole machine may cost one session. The blocking lasts, and would cost each.
     eventually(outlasts_a_lease)

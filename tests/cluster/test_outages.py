@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from tasc.cli.flags import app
 from tests.cluster.history import violations
 from tests.cluster.nodes import on_postgres, on_sqlite
-from tests.cluster.sabotage import OPERATIONS
+from tests.cluster.sabotage import OF_A_NEW_SESSION, OPERATIONS
 from tests.postgres import Postgres
 from tests.waiting import eventually
 
@@ -32,14 +32,15 @@ def heals(cluster, node):
 
 
 def test_each_store_operation_fails_in_turn_and_scheduling_resumes(cluster, control):
-    cluster.start("peer", tasks=[]).ready()  # A node that is alone looks for no dead peers.
-    # Only a node with no place in the log reads the records.
-    node = cluster.start("a", control=control, lease="1s", first=[["break_operation", "read"]])
+    cluster.start("peer", tasks=[]).ready()
+    # Only a node that has read no events yet asks for the sessions alone.
+    first = [["break_operation", "sessions"]]
+    node = cluster.start("a", control=control, lease="1s", first=first)
     node.ask("retry_sooner", 0.2)
-    for operation in sorted(OPERATIONS, key=lambda each: each != "read"):
+    for operation in OPERATIONS:
         node.ask("break_operation", operation)
-        if operation in ("open", "expire"):  # These serve a new session.
-            node.ask("lose_next_reply", "tail")
+        if operation in OF_A_NEW_SESSION:
+            node.ask("lose_next_reply", "look")
         eventually(lambda name=operation: f"broken_{name}" in complaint(node))
         node.ask("mend")
         node.leads()

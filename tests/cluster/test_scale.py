@@ -1,55 +1,71 @@
-"""The work for an edit or a heartbeat is the same with 100 tasks as with 10,000."""
+"""The work for an edit, a commit or a look is the same with 100 tasks as with 10,000."""
 
 import itertools
 import math
-import uuid
+from collections import Counter
 
 import pytest
 
-from tasc.cluster.mirror import Mirror
-from tasc.store import Store, Write
-from tasc.store.task_log import NewRun, new_token
-from tests.store.stage import Nodes, link_of
+from tasc.cluster import edits, sql
+from tasc.cluster.records import NewRun
+from tasc.cluster.tables import TaskTables
+from tests.cluster.test_operations import editing, enrol, put
+from tests.store.stage import Nodes
 
-ROWS_READ = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0)) FROM pg_stat_xact_user_tables"
+JOB = '"job"'
+ROWS_READ = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+    WHERE relnamespace = CAST('public' AS REGNAMESPACE)"""
+NAMES = {text: name for name, text in vars(sql).items() if name.isupper()}
+NUMBERS = """WITH RECURSIVE numbers (n) AS (
+    SELECT CAST(:first AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < :last)"""
+# Half are unloaded until a distant time, and half are loaded on another node.
+FILL = (
+    f"""{NUMBERS} INSERT INTO tasc_task
+        (key, scheduler, edition, status, owner, wake, plan, roster, progress)
+    SELECT :prefix || :job || chr(9) || n, :prefix || :job, n, 'active',
+        CASE n % 2 WHEN 0 THEN 'other' ELSE '' END, CASE n % 2 WHEN 1 THEN 9000000000000 + n END,
+        CASE n % 2 WHEN 1 THEN :plan ELSE '' END, '', '' FROM numbers""",
+    f"""{NUMBERS} INSERT INTO tasc_request
+    SELECT :prefix || :job || chr(9) || n, 'ticket', n, '' FROM numbers""",
+    f"""{NUMBERS} INSERT INTO tasc_run
+    SELECT :namespace, :job || chr(9) || n, 0, 1, :job, n, '[]' FROM numbers""",
+    f"""{NUMBERS} INSERT INTO tasc_run_ended
+    SELECT :namespace, :job || chr(9) || n, 9000000000 FROM numbers""",
+)
+FILL_EVENTS = f"""{NUMBERS} INSERT INTO tasc_event
+    (writer, turn, written, at, token, changes, messages)
+    SELECT :session, -n, 0, 0, '', '', '' FROM numbers"""
 
-RUN = NewRun('"job"\t7', False, 1, "[]")
+
+def fill(tables, first, last, plan="plan"):
+    tables.write(*FILL, FILL_EVENTS, first=first, last=last, job=JOB, plan=plan)
 
 
-def store_tasks(nodes, db, session, numbers):
-    writes = [Write(f'"job"\t{n}\troster', 0, f'{{"id":{n},"forget_at":1e10}}') for n in numbers]
-    runs = [NewRun(f'"job"\t{n}', False, 20, "[]") for n in numbers]
-    assert db.commit(session, new_token(), writes, runs)
-    nodes.settle()
+def test_a_node_sends_as_many_statements_and_reads_as_many_rows(nodes, clock, monkeypatch):
+    [a] = nodes.start("a", interval="1h")
+    nodes.schedule([a])
+    plan = a._engine.scheduler("job").backend._follower.loader.plan
 
+    def work():
+        sent, read, commit, rows = [], [], TaskTables.commit, TaskTables.rows
 
-def test_a_node_sends_as_many_statements_and_writes_as_many_rows(nodes, clock, monkeypatch):
-    a, b = nodes.start("ab", interval="1h")
-    nodes.schedule([a, b])
-
-    def work(db):
-        sent, write, position = [], type(db._db).write, db.read()[0]
-
-        def counted(self, statements, lock):
-            sent.extend([len(statements)] if lock else [])
-            return write(self, statements, lock)
+        def counted_commit(tables, turn):
+            sent.append((len(turn.edited), len(turn.commits)))
+            return commit(tables, turn)
 
         with monkeypatch.context() as patch:
-            patch.setattr(type(db._db), "write", counted)
-            patch.delattr(Store, "read")  # These two are the only ways to walk all the tasks.
-            patch.delattr(Mirror, "of")
-            for command in b.pause, b.resume, b.trigger:
+            patch.setattr(TaskTables, "commit", counted_commit)
+            patch.setattr(TaskTables, "rows", lambda *args: read.extend(args[1]) or rows(*args))
+            for command in a.pause, a.resume, a.trigger:
                 command("job", "t")
-                clock.advance()
-        return sent, [len(entry.writes) for entry in db.tail(position)]
+                clock.advance("1m")
+        return sent, len(read), len(a._engine.scheduler("job").table.live)
 
-    a.stop_scheduler("job")
-    session = link_of(a).session
-    with nodes.connect() as db:
-        store_tasks(nodes, db, session, range(100))
-        with_few = work(db)
-        store_tasks(nodes, db, session, range(100, 10_000))
-        assert work(db) == with_few == ([2, 2, 2, 3, 4], [1, 1, 2, 2, 1])
+    with nodes.connect() as tables:
+        fill(tables, 1, 100, plan)
+        with_few = work()
+        fill(tables, 101, 10_000, plan)
+        assert work() == with_few == ([(1, 0)] * 3 + [(0, 1)] * 2, 3, 1)
 
 
 @pytest.fixture
@@ -61,54 +77,92 @@ def own_nodes(url, clock, request):
         yield nodes
 
 
+def use_every_hot_statement(tables):
+    keys = [f'{JOB}\t"{name}"' for name in "abc"]
+    assert put(tables, enrol, *keys)
+    assert put(tables, lambda *args: edits.trigger("ticket", 0.0, *args), *keys)
+    turn, row = editing(tables, edits.pause, keys[1]), tables.rows(keys)[0][keys[0]]
+    turn.commits.append((row.key, row.claim, 1, None))
+    turn.answered.append((row.key, "ticket"))
+    turn.runs.append(NewRun(row.key, False, 1, "[]"))
+    assert tables.commit(turn, "token") is not None
+    assert tables.renew()
+    tables.look("", {each.id: each.turn - 1 for each in tables.sessions()}, True, [(JOB, 0, 1)])
+    assert tables.read(sql.FIND_TURN, token="token")
+    assert tables.keys(sql.OWNED, peer=tables.session)
+    assert tables.count(sql.COUNT_OWNED, JOB, peer=tables.session) == 3
+    assert tables.count(sql.COUNT_WITH_STATUS, JOB, status="paused") == 1
+    assert tables.keys(sql.DUE, 10, scheduler=JOB, until=2**62, share=0, shares=1)
+    assert not tables.keys(sql.MISPLANNED, scheduler=JOB, plan="plan", latest=1.0)
+    assert tables.page(sql.FAILING, JOB, None) == keys[:1]
+    assert tables.page(sql.WITH_STATUS, JOB, None, status="paused") == keys[1:2]
+    for after in None, f"{JOB}\t5":
+        assert tables.page(sql.LISTED, JOB, after, most=10)
+        assert tables.page(sql.WITH_STATUS, JOB, after, most=10, status="active")
+    assert tables.runs(JOB, 10, False)
+    assert tables.runs(row.key, 10, False)
+    assert tables.schedulers(with_histories=True) == {JOB}
+    assert put(tables, edits.stop, *keys)
+    tables.purge_histories()
+    tables.write(*sql.PURGE_RUNS, keep=-60, most=10)
+
+
+def costs(tables, monkeypatch):
+    """Of each statement: in steps of SQLite's machine, or in entries that PostgreSQL read."""
+    database, counts = tables.database, Counter()
+
+    def on_sqlite(text, values):
+        database._db.set_progress_handler(lambda: counts.update([NAMES.get(text, text)]), 1)
+        try:
+            return type(database)._execute(database, text, values)
+        finally:
+            database._db.set_progress_handler(None, 1)
+
+    def on_postgres(statements, lock):
+        reading = ROWS_READ, {}
+        counted = [reading, *itertools.chain(*((each, reading) for each in statements))]
+        results = type(database).write(database, counted, lock)
+        steps = itertools.pairwise(count for [(count,)] in results[::2])
+        for (text, _), (before, after) in zip(statements, steps, strict=True):
+            counts[NAMES.get(text, text)] += after - before
+        return results[1::2]
+
+    with monkeypatch.context() as patch:
+        if database.url.file is None:
+            patch.setattr(database, "write", on_postgres)
+        else:
+            patch.setattr(database, "_execute", on_sqlite)
+        use_every_hot_statement(tables)
+    return counts
+
+
+@pytest.mark.parametrize("statistics", ["none", "fresh", "of few rows", "of other namespaces"])
 @pytest.mark.parametrize(
-    ("url", "statistics"),
-    [
-        *itertools.product(["sqlite", "postgres"], ["none", "of other namespaces"]),
-        ("postgres", "of one row"),  # Autovacuum may take these. SQLite takes none unasked.
-    ],
+    ("url", "option"),
+    [("sqlite", ""), ("postgres", ""), ("postgres", "?liveness=lease")],
+    ids=["sqlite", "postgres-prepared", "postgres-literal"],
     indirect=["url"],
 )
-def test_the_database_does_no_more_by_its_own_count(own_nodes, monkeypatch, statistics):
+def test_the_database_does_no_more_by_its_own_count(own_nodes, monkeypatch, option, statistics):
     nodes = own_nodes
+    nodes.url += option
     monkeypatch.setattr("tasc.store.postgres._PLANS_LAST_SECONDS", math.inf)
-
-    def cost(db, plans="new"):
-        """In steps of SQLite's machine, or in rows that PostgreSQL read."""
-        counts, write, rev = [], db._db.write, db.read()[0].rev
-        if plans == "new" and not nodes.url.startswith("sqlite"):
-            write([("DISCARD PLANS", {})], None)
-
-        def counted(statements, lock):
-            reading = ROWS_READ, {}
-            [(before,)], *results, [(after,)] = write([reading, *statements, reading], lock)
-            counts.append(after - before)
-            return results
-
-        with monkeypatch.context() as patch:
-            if nodes.url.startswith("sqlite"):
-                db._db._db.set_progress_handler(lambda: counts.append(1), 1)
-            else:
-                patch.setattr(db._db, "write", counted)
-            for version, value in (0, "new"), (rev + 1, "changed"), (rev + 2, None):
-                assert db.commit("s", new_token(), [Write("key", version, value)], [RUN])
-            assert db.runs('"job"', 20, False)
-            assert db.runs(RUN.task, 20, False)
-            assert db.read_range('"job"\t7\t', '"job"\t7\n', 100)
-            assert db.heartbeat("s", 600, rev)
-        return sum(counts)
-
-    with nodes.connect() as db:
+    with nodes.connect() as tables:
         if statistics == "of other namespaces":
-            with Nodes(nodes.url, nodes.clock, uuid.uuid4().hex) as others, others.connect() as old:
-                old.open("s", "node", 600, 0)
-                store_tasks(others, old, "s", range(2_000))
-                others.execute("ANALYZE tasc_record")
-        db.open("s", "node", 600, 0)
-        if statistics == "of one row":
-            nodes.execute("ANALYZE tasc_record")
-        store_tasks(nodes, db, "s", range(100))
-        with_few = cost(db)
-        store_tasks(nodes, db, "s", range(100, 10_000))
-        assert 0 < cost(db, plans="old") < 2 * with_few
-        assert 0 < cost(db, plans="new") < 2 * with_few
+            with Nodes(nodes.url, nodes.clock, "other").connect() as others:
+                fill(others, 1, 2000)
+                tables.write("ANALYZE")
+        tables.open_session("node", "node", 600)
+        fill(tables, 1, 100)
+        if statistics == "of few rows":
+            tables.write("ANALYZE")
+        with_few = costs(tables, monkeypatch)
+        assert with_few["COMMIT"] > 0
+        fill(tables, 101, 10_000)
+        if statistics == "fresh":
+            tables.write("ANALYZE")
+        with_old_plans = costs(tables, monkeypatch)
+        if tables.database.url.file is None:
+            tables.write("DISCARD PLANS")
+        for counts in with_old_plans, costs(tables, monkeypatch):
+            assert {name: n for name, n in counts.items() if n > 2 * with_few[name] + 100} == {}

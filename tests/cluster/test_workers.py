@@ -43,7 +43,7 @@ def test_a_child_forked_after_the_start_is_refused_and_its_exit_leaves_the_sessi
     peer.looks_for_the_dead()
     parent.leads()
     assert peer.task("t").nodes == ["parent", "peer"]
-    assert parent.ask("calls", "open") == 1
+    assert parent.ask("calls", "open_session") == 1
     assert (parent.stderr, peer.stderr) == ("", "")
 
 

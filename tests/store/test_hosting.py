@@ -36,7 +36,7 @@ def test_behind_pgbouncer_all_works_with_no_option_and_no_lock_is_left(pgbouncer
 def test_a_read_that_waits_for_a_lock_ends_on_the_server_too(postgres):
     url = postgres.new_database()
     with tasc.Runtime(url, lease="1s") as rt, psycopg.connect(url) as other:
-        other.execute("LOCK tasc_log")
+        other.execute("LOCK tasc_event")
         eventually(lambda: "canceling statement" in (link_of(rt).problem or ""))
         other.rollback()
         eventually(lambda: link_of(rt).problem is None)

@@ -12,11 +12,11 @@ import psycopg
 import pytest
 
 import tasc
-from tasc import store
 from tasc.options import read_url
 from tasc.store import migrations, opening
 from tasc.testing import ManualClock
 from tests.cli.programs import TASC, Program, run
+from tests.store.stage import connect
 from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
@@ -166,6 +166,14 @@ def contents(url):
     return {table: sorted(sql(url, f"SELECT * FROM {table}"), key=repr) for table in tables}
 
 
+def records_in(tables):
+    """The tasks' rows, as the records that earlier releases kept."""
+    found = {f"{key}\trequest {ticket}": body for key, ticket, _, body in tables["tasc_request"]}
+    for key, *_, roster, progress in tables["tasc_task"]:
+        found |= {f"{key}\troster": roster, f"{key}\tprogress": progress}
+    return {tuple(key.split("\t", 1)): value for key, value in found.items() if value}
+
+
 def format_of(url):
     [(found,)] = sql(url, "SELECT version FROM tasc_format")
     return found
@@ -212,8 +220,10 @@ def test_an_earlier_store_is_migrated_whole(write, url, name, new_shape):
     migrate(url)
     after = contents(url)
     assert (format_of(url), shape(url)) == (LATEST, new_shape)
-    changed = {table for table in before if before[table] != after[table]}
-    assert changed <= {"tasc_format", "tasc_job_format", "tasc_job_key"}
+    changed = {table for table in before if before[table] != after.get(table)}
+    replaced = {"tasc_record", "tasc_log", "tasc_session"}
+    assert changed - replaced <= {"tasc_format", "tasc_job_format", "tasc_job_key"}
+    assert records_in(after) == {row[:2]: row[3] for row in before["tasc_record"]}
     assert [row[:4] for row in after["tasc_job_key"]] == before.get("tasc_job_key", [])
     with tasc.Runtime(url, namespace="shop") as rt:
         rt.start_scheduler(Counter, interval="20ms", timeout="1m")
@@ -309,7 +319,7 @@ def test_a_node_that_opens_its_session_after_the_look_stops_the_migration(
 
     monkeypatch.setattr(opening, "_await_end_of_older_nodes", look_and_be_overtaken)
     with contextlib.ExitStack() as nodes, pytest.raises(tasc.StoreError, match="node veteran"):
-        store.connect(read_url(url), "", PATIENCE)
+        migrate(url)
     assert format_of(url) == 1
 
 
@@ -324,11 +334,11 @@ def test_an_old_node_that_has_connected_opens_no_session_afterwards(old, url, co
 
 
 def test_nor_does_a_node_of_this_release_after_a_later_migration(url):
-    with contextlib.closing(store.connect(read_url(url), '"tasc"', PATIENCE)) as db:
+    with connect(url, "tasc") as tables:
         sql(url, "UPDATE tasc_format SET version = 99")
         with pytest.raises(tasc.StoreError, match="has format 99"):
-            db.open("late", "late", 600, 0)
-    assert sql(url, "SELECT id FROM tasc_session UNION ALL SELECT token FROM tasc_log") == []
+            tables.open_session("late", "late", 600)
+    assert sql(url, "SELECT id FROM tasc_session UNION ALL SELECT token FROM tasc_event") == []
 
 
 @pytest.mark.parametrize(
@@ -438,13 +448,13 @@ def test_a_migration_that_is_slow_outlasts_the_timeout_of_those_who_wait(url, mo
     waited_long = """SELECT 1 FROM pg_stat_activity WHERE wait_event = 'advisory'
         AND datname = current_database() AND clock_timestamp() - query_start > '1.5s'"""
 
-    def connect(timeout):
-        store.connect(read_url(url), "", timeout).close()
+    def open_store(timeout):
+        opening.open_database(read_url(url), "", timeout, None, True).close()
 
     with ThreadPoolExecutor() as threads, psycopg.connect(url) as holder:
         holder.execute("LOCK TABLE held")
-        first = threads.submit(connect, PATIENCE)
+        first = threads.submit(open_store, PATIENCE)
         eventually(lambda: sql(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
-        second = threads.submit(connect, 1)
+        second = threads.submit(open_store, 1)
         eventually(lambda: sql(url, waited_long))
     assert (first.exception(), second.exception()) == (None, None)

@@ -4,13 +4,13 @@ import time
 
 import tasc
 from tasc.cluster.serializer import TaskSerializer
-from tasc.store import Store
+from tasc.cluster.tables import TaskTables
 from tests.store.stage import Nodes, link_of
 from tests.waiting import eventually
 
 TASKS = 400
-FULL = """CREATE TRIGGER full BEFORE INSERT ON tasc_log WHEN NEW.body LIKE '%roster%'
-    OR NEW.body LIKE '%progress%' BEGIN SELECT RAISE(ABORT, 'the disk is full'); END"""
+FULL = """CREATE TRIGGER full BEFORE INSERT ON tasc_event
+    BEGIN SELECT RAISE(ABORT, 'the disk is full'); END"""
 
 
 def test_what_waits_for_a_full_store_does_not_grow_with_each_new_session(sqlite_url, clock):
@@ -25,10 +25,10 @@ def test_what_waits_for_a_full_store_does_not_grow_with_each_new_session(sqlite_
 
         def note_size():
             if (session := link.session) is not None:
-                sizes[session] = len(link.replica.outbox)
+                sizes[session] = link.outbox.count_awaited()
 
-        real = link.replica.end
-        link.replica.end = lambda: (note_size(), real())
+        real = link._lose_session
+        link._lose_session = lambda: (note_size(), real())
         eventually(lambda: len(sizes) >= 6)
         assert "the disk is full" in link.problem
         nodes.execute("DROP TRIGGER full")
@@ -37,12 +37,12 @@ def test_what_waits_for_a_full_store_does_not_grow_with_each_new_session(sqlite_
 
 
 def test_the_lease_is_renewed_in_the_midst_of_resuming_tasks(sqlite_url, monkeypatch):
-    happened, heartbeat, snapshot = [], Store.heartbeat, TaskSerializer.snapshot
+    happened, renew, unpack = [], TaskTables.renew, TaskSerializer.unpack
 
     def read_slowly(*args):
         happened.append("read")
         time.sleep(0.001)
-        return snapshot(*args)
+        return unpack(*args)
 
     def start(rt):
         rt.start_scheduler(tasc.periodic(int), name="job", interval="1h", timeout="1m")
@@ -51,8 +51,8 @@ def test_the_lease_is_renewed_in_the_midst_of_resuming_tasks(sqlite_url, monkeyp
         start(rt)
         for each in [rt.schedule("job", n, detached=True) for n in range(TASKS)]:
             each.ready()
-    monkeypatch.setattr(TaskSerializer, "snapshot", read_slowly)
-    monkeypatch.setattr(Store, "heartbeat", lambda *a: happened.append("renewed") or heartbeat(*a))
+    monkeypatch.setattr(TaskSerializer, "unpack", read_slowly)
+    monkeypatch.setattr(TaskTables, "renew", lambda *a: happened.append("renewed") or renew(*a))
     with tasc.Runtime(sqlite_url, lease="200ms") as rt:
         start(rt)
         eventually(lambda: rt.metrics("job").count == TASKS)
