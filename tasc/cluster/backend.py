@@ -223,12 +223,16 @@ class StoreBackend(TaskBackend):
         if error is None:
             progress = self.serializer.pack(task, progress, kind)
         elif progress is not None and kind != "joined":
+            streak = progress.streak + (progress.retry is None)
+            if claim.earlier_crashes:  # Its supervisor has counted only those since it was loaded.
+                delay = self.scheduler.settings.restart_backoff().delay(streak)
+                task.backoff_ends = max(task.backoff_ends, self.scheduler.now() + delay)
             progress = replace(
                 progress,
                 started=None,
                 backoff_ends=self.serializer.backoff_end_of(task),
                 is_failing=True,
-                streak=progress.streak + (progress.retry is None),
+                streak=streak,
             )
         if has_run or kind == "crashed":
             claim.is_untried = False

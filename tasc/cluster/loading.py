@@ -20,6 +20,7 @@ from tasc.cluster.outbox import Intent
 from tasc.cluster.records import Declaration, Row, in_ms
 from tasc.cluster.tables import PAGE, TaskTables
 from tasc.schedules import GRACE_SECONDS
+from tasc.tasks.callbacks import MAX_STEP_BACK
 from tasc.tasks.task import Retry, Task
 from tasc.values.codec import to_text
 
@@ -233,6 +234,8 @@ def _next_work(claim: Claim) -> float:
         return math.inf if claim.roster is not None and claim.roster.paused else -math.inf
     if state.wanted is not state.rule:
         return -math.inf
+    if state.planned_after > task.scheduler.wall_time() + MAX_STEP_BACK:
+        return -math.inf  # The clock has been corrected, and its actor has yet to plan anew.
     due = math.inf if progress.due is None else progress.due
     if progress.retry or progress.owed:
         due = -math.inf

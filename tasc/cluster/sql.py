@@ -268,6 +268,9 @@ FIND_TURN = """
 
 RUNS_IN_A_TURN = 2**24
 
+# If the statistics lack a namespace, the planner takes it for empty and walks all of it.
+_NAMESPACE = "(SELECT CAST(:namespace AS TEXT))"
+
 _LAST_NUMBER = """(
         SELECT number FROM tasc_run
         WHERE namespace = :namespace AND task = w.task AND failed = w.failed
@@ -292,7 +295,7 @@ TRIM_RUNS = f"""
                 CAST(value ->> 2 AS INTEGER) AS keep
             FROM {_ROWS} LIMIT {RUNS_IN_A_TURN}) AS w
         CROSS JOIN tasc_run AS r
-        WHERE r.namespace = :namespace AND r.task = w.task AND r.failed = w.failed
+        WHERE r.namespace = {_NAMESPACE} AND r.task = w.task AND r.failed = w.failed
         AND r.number <= {_LAST_NUMBER} - keep))"""
 
 NOTE_ENDED = f"""
@@ -307,9 +310,11 @@ LONG_ENDED = f"""
 
 PURGE_RUNS = (
     f"""
-    DELETE FROM tasc_run WHERE namespace = :namespace AND task = ANY (ARRAY({LONG_ENDED}))
+    DELETE FROM tasc_run WHERE namespace = {_NAMESPACE} AND task = ANY (ARRAY({LONG_ENDED}))
     AND (SELECT 1 FROM tasc_task WHERE key = :prefix || task) IS NULL""",
-    f"DELETE FROM tasc_run_ended WHERE namespace = :namespace AND task = ANY (ARRAY({LONG_ENDED}))",
+    f"""
+    DELETE FROM tasc_run_ended
+    WHERE namespace = {_NAMESPACE} AND task = ANY (ARRAY({LONG_ENDED}))""",
 )
 
 RUNS_OF_TASK = """

@@ -4,6 +4,7 @@ It takes commands from stdin, reports on stdout, and stops in order at the end o
 """
 
 import contextlib
+import ctypes
 import itertools
 import json
 import os
@@ -78,6 +79,12 @@ async def block_the_loop():
     block_for_ever()
 
 
+def hold_the_gil(seconds):
+    """As a big sort or regex does, but with no need of the CPU."""
+    report("holding")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
 class Commands(Sabotage):
     def __init__(self, rt):
         super().__init__(report)
@@ -102,6 +109,9 @@ class Commands(Sabotage):
                     report("edited", task=task_id)
 
         threading.Thread(target=edit, daemon=True).start()
+
+    def serve_jobs(self):
+        self._rt.start_pool("p", durable=True, handlers=[hold_the_gil])
 
     def limit_files(self, size):
         _, most = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -11,7 +11,8 @@ from tasc.store import connections
 
 OF_A_NEW_SESSION = ("end_session", "open_session", "renew", "declare", "catalog", "rows")
 OPERATIONS = ("sessions", *OF_A_NEW_SESSION, "commit", "look")
-END_LEASE = "UPDATE tasc_session SET expires = 0 WHERE namespace = :namespace AND id = :session"
+END_LEASE = """UPDATE tasc_session SET expires = {now} - :leases_ago * lease
+    WHERE namespace = :namespace AND id = :session"""
 
 
 class Sabotage:
@@ -47,14 +48,14 @@ class Sabotage:
 
         self._next_call[operation] = wait_and_perform
 
-    def freeze_before(self, operation):
+    def freeze_before(self, operation, leases_ago=100):
         """Stop the process after the node's own checks, so that only the store's remain.
 
         Its lease ends there and then: a short one could run out too soon on a busy machine.
         """
 
         def freeze_and_perform(perform, store, *_):
-            store.write(END_LEASE)
+            store.write(END_LEASE, leases_ago=leases_ago)
             signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)  # This thread first.
             result = perform()
             self._report("thawed", accepted=result not in (None, False))

@@ -1,8 +1,9 @@
 import pytest
 
+import tasc
 from tests.cluster.history import violations
 from tests.cluster.nodes import on_postgres
-from tests.waiting import eventually
+from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +31,36 @@ def test_a_node_paused_past_its_lease_cannot_renew_it_stands_by_and_can_lead_aga
     node.resume()
     assert node.says("thawed").accepted is False
     stands_by_and_then_leads(cluster, node, heir)
+
+
+def keeps_its_task(cluster, node, peer):
+    node.leads()
+    assert (peer.said("ran"), peer.task("t").nodes) == ([], ["a", "b"])
+    assert node.ask("calls", "open_session") == 1
+    assert violations(*cluster.wind_up()) == []
+
+
+def test_a_node_that_holds_its_lock_keeps_its_tasks_through_a_pause_past_its_lease(cluster):
+    node = cluster.start("a", lease="1s").ready()
+    peer = cluster.start("b").ready()
+    node.tell("freeze_before", "commit", 3)
+    node.await_freeze()
+    peer.looks_for_the_dead()
+    node.resume()
+    keeps_its_task(cluster, node, peer)
+
+
+def test_a_job_that_holds_the_gil_for_three_leases_runs_once_and_costs_no_task(cluster):
+    node = cluster.start("a", lease="1s").ready()
+    peer = cluster.start("b").ready()
+    node.ask("serve_jobs")
+    with tasc.Client(cluster.url, namespace=cluster.namespace) as client:
+        job = client.pool("p").queue("hold_the_gil", (3,))
+        node.says("holding")
+        peer.tell("serve_jobs")
+        assert (job.result(PATIENCE), job.attempts) == (None, 1)
+    assert (len(node.said("holding")), peer.said("holding")) == (1, [])
+    keeps_its_task(cluster, node, peer)
 
 
 def test_a_deposed_owner_with_no_heir_goes_on_from_the_committed_state(cluster):

@@ -97,7 +97,7 @@ def test_a_store_that_is_unreachable_at_the_start_is_awaited_and_its_password_ke
     getattr(proxy, cut)()
     node = cluster.start("a", url=proxy.url, control=control, lease="1s")
     eventually(lambda: "store_failed" in node.stderr)
-    node.ask("look")
+    assert node.ask("calls", "commit") == 0
     told = complaint(node)
     assert "postgresql://tasc:***@127.0.0.1" in told
     assert node.said("init") == []

@@ -16,6 +16,7 @@ JOB = '"job"'
 ROWS_READ = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
     WHERE relnamespace = CAST('public' AS REGNAMESPACE)"""
 NAMES = {text: name for name, text in vars(sql).items() if name.isupper()}
+NAMES |= {text: f"PURGE_RUNS[{n}]" for n, text in enumerate(sql.PURGE_RUNS)}
 NUMBERS = """WITH RECURSIVE numbers (n) AS (
     SELECT CAST(:first AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < :last)"""
 # Half are unloaded until a distant time, and half are loaded on another node.

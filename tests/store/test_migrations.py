@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -89,6 +90,67 @@ db = store.connect(read_url(sys.argv[1]), '"tasc"', 20)
 print("connected", flush=True)
 input()
 db.open("late", "late", 600, 0)
+"""
+# It leaves a trigger and a join in the store that nobody has answered.
+HALF_DONE = f"""{COUNTER}
+import contextlib, sqlite3, threading, time
+is_held = threading.Event()
+class Counter(Counter):
+    def init(self, task_id, args, state, interval):
+        if task_id == "joined":
+            is_held.set()
+            threading.Event().wait()
+        return "nochange"
+def is_stored(task):
+    if url.startswith("sqlite"):
+        db = sqlite3.connect(url.removeprefix("sqlite:///"), timeout=20)
+    else:
+        import psycopg
+        db = psycopg.connect(url)
+    with contextlib.closing(db):
+        keys = db.execute("SELECT key FROM tasc_record").fetchall()
+    return any(task in key and "request" in key for (key,) in keys)
+rt = tasc.Runtime(url, node="veteran", lease=lease, namespace="shop").start()
+rt.start_scheduler(Counter, interval="1h", timeout="1m", immediate=True, max_concurrency=1)
+messages = rt.subscribe(Counter)
+tasks = dict.fromkeys(["idle", "paused", "triggered", "no roster", "no progress"], {{}})
+if hasattr(tasc, "Client"):
+    tasks["own"] = {{"interval": "2h"}}
+for task, own in tasks.items():
+    rt.schedule(Counter, task, detached=True, **own)
+    messages.get(20)
+held = rt.schedule(Counter, "held")
+held.get(20)
+rt.pause(Counter, "paused")
+print(rt.task(Counter, "idle").next_due.timestamp())
+if hasattr(tasc, "Client"):
+    rt.stop()
+    client = tasc.Client(url, namespace="shop")
+    client.schedule("Counter", "joined")
+    client.trigger("Counter", "triggered")
+else:  # The trigger waits for the slot that `init` holds.
+    rt.schedule(Counter, "joined", detached=True)
+    is_held.wait()
+    rt.trigger(Counter, "triggered")
+    while not is_stored("triggered"):
+        time.sleep(0.01)
+print("done", flush=True)
+input()
+"""
+# For each line of its input, a child migrates one statement further and is then killed.
+KILLED_IN_TURN = """
+import os, signal, sys
+from tasc.options import read_url
+from tasc.store import migrations, opening, sqlite
+def some_and_die(found_format, for_sqlite=migrations.for_sqlite):
+    yield from for_sqlite(found_format)[: count + 1]
+    os.kill(os.getpid(), signal.SIGKILL)
+migrations.for_sqlite, sqlite._CACHE_KIB = some_and_die, 1  # So that pages reach the disk.
+for count, _ in enumerate(sys.stdin):
+    if not os.fork():
+        opening.open_database(read_url(sys.argv[1]), "", 20, None, True)
+        os._exit(0)
+    print(f"after {count}: {os.waitstatus_to_exitcode(os.wait()[1])}", flush=True)
 """
 
 STORES = {
@@ -230,6 +292,76 @@ def test_an_earlier_store_is_migrated_whole(write, url, name, new_shape):
         assert rt.schedule(Counter, "a").get(PATIENCE) > 3
 
 
+@both_releases
+def test_tasks_go_on_from_where_an_earlier_release_left_them(old, url, commit):
+    with old(commit, HALF_DONE, url, "10m") as program:
+        program.says("done")
+        [due] = program.lines[:-1]
+    for task, kind in ("no roster", "roster"), ("no progress", "progress"):
+        where = f"""key LIKE '%"{task}"_{kind}'"""
+        sql(url, f"UPDATE tasc_record SET value = '{{junk' WHERE {where}")
+    with tasc.Runtime(url, namespace="shop", node="new") as rt:
+        before = {each.task_id: each for each in rt.client.tasks("Counter")}
+        assert [each.task_id for each in rt.client.tasks("Counter", status="paused")] == ["paused"]
+        rt.start_scheduler(Counter, interval="1h", timeout="1m", immediate=True)
+        for task, state in ("triggered", 2), ("joined", 1):
+            eventually(
+                lambda task=task, state=state: rt.client.task("Counter", task).state == state
+            )
+        eventually(lambda: len(rt.client.tasks("Counter", status="unreadable")) == 2)
+        tasks = {each.task_id: each for each in rt.tasks("Counter")}
+        assert {id: (tasks[id].status, tasks[id].state) for id in ("idle", "paused", "held")} == {
+            "idle": ("idle", 1),
+            "paused": ("paused", 1),
+            "held": ("dormant", 1),
+        }
+        for each in before["idle"], tasks["idle"]:
+            assert each.next_due.timestamp() == pytest.approx(float(due), abs=0.1)
+        if commit == SECOND:
+            assert (tasks["own"].state, tasks["own"].interval) == (1, 7_200_000)
+            assert [run.node for run in rt.history("Counter", "triggered")] == ["new", "veteran"]
+            assert [run.node for run in rt.history("Counter")] == ["new"] * 2 + ["veteran"] * 7
+    damaged = "SELECT count(*) FROM tasc_task WHERE '{junk' IN (roster, progress)"
+    assert sql(url, damaged) == [(2,)]
+
+
+def opens_whole(url, before, new_shape):
+    migrate(url)
+    assert shape(url) == new_shape
+    assert records_in(contents(url)) == {row[:2]: row[3] for row in before["tasc_record"]}
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_kill_after_any_statement_leaves_a_file_that_opens_whole(write, url, new_shape):
+    write("second, of format 2 with jobs")
+    before = shape(url), contents(url)
+    with Program(sys.executable, "-c", KILLED_IN_TURN, url, stdin=subprocess.PIPE) as program:
+        for count in range(len(migrations.for_sqlite(2))):
+            program.process.stdin.write(b"\n")
+            program.process.stdin.flush()
+            program.says(f"after {count}: {-signal.SIGKILL}\n")
+            assert (shape(url), contents(url)) == before
+    opens_whole(url, before[1], new_shape)
+
+
+@on_postgres
+@pytest.mark.parametrize("table", ["tasc_session", "tasc_job_key", "tasc_log", "tasc_record"])
+@pytest.mark.parametrize("victim", ["node", "its server process"])
+def test_a_kill_half_way_leaves_a_database_that_opens_whole(write, url, new_shape, table, victim):
+    write("second, of format 2 with jobs")
+    before = contents(url)
+    held_up = """SELECT pid FROM pg_stat_activity
+        WHERE wait_event = 'relation' AND datname = current_database()"""
+    source = "import sys, tasc; tasc.Runtime(sys.argv[1]).start(); input()"
+    with psycopg.connect(url) as holder:
+        holder.execute(f"LOCK {table} IN ROW SHARE MODE")
+        with Program(sys.executable, "-c", source, url, stdin=subprocess.PIPE):
+            [(pid,)] = eventually(lambda: sql(url, held_up))
+            if victim != "node":
+                sql(url, f"SELECT pg_terminate_backend({pid})")
+    opens_whole(url, before, new_shape)
+
+
 def test_each_key_gets_the_bare_name_of_its_holder(write, url):
     write("second, with jobs and no run tables")
     gone = "00000000-0000-0000-0000-000000000000"
@@ -319,7 +451,7 @@ def test_a_node_that_opens_its_session_after_the_look_stops_the_migration(
 
     monkeypatch.setattr(opening, "_await_end_of_older_nodes", look_and_be_overtaken)
     with contextlib.ExitStack() as nodes, pytest.raises(tasc.StoreError, match="node veteran"):
-        migrate(url)
+        opening.open_database(read_url(url), "", PATIENCE, None, True)
     assert format_of(url) == 1
 
 
