@@ -3,8 +3,10 @@
 They are labelled by scheduler or pool, and never by task.
 """
 
+import contextlib
 import dataclasses
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,7 +20,7 @@ from tasc.jobs.pool import PoolRun
 from tasc.log import log
 from tasc.options import Address
 from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.views import Metrics, measure, status_of
+from tasc.tasks.views import Metrics, Survey, measure, status_of
 
 try:
     from prometheus_client import ProcessCollector, core, registry, start_http_server
@@ -28,6 +30,9 @@ except ModuleNotFoundError as error:
         'tasc.prometheus needs prometheus-client; in the clone, run pip install ".[prometheus]"'
     ) from error
 
+MANY_TASKS, KEPT_SECONDS = 10_000, 30.0
+"""A count of so many unloaded tasks serves the scrapes of so long."""
+_MOST_READ = 100
 _GAUGES = {
     "count": ("tasks", "Live tasks."),
     "running": ("calls_running", "Callbacks in progress."),
@@ -52,16 +57,27 @@ _HISTOGRAMS = {
 class EngineCollector(registry.Collector):
     def __init__(self, engine: Callable[[], Engine | None]) -> None:
         self._engine = engine
+        self._counted: dict[str, tuple[float, Counter[str]]] = {}
 
     def collect(self) -> Iterator[core.Metric]:
         engine = self._engine()
         schedulers = [] if engine is None else list(engine.schedulers.values())
+        store = None if engine is None else engine.store_state()
+        is_down = store is not None and bool(store["problem"])
         yield from _of_schedulers({printable(each.name): measure(each) for each in schedulers})
-        yield from _of_tasks(schedulers)
-        if engine is not None and (store := engine.store_state()) is not None:
+        yield from _of_tasks(schedulers, self._count_unloaded)
+        if store is not None:
             meaning = "1 while this node has a working connection to its store."
-            yield core.GaugeMetricFamily("tasc_store_up", meaning, not store["problem"])
-        yield from _of_pools({} if engine is None else engine.pools.copy())
+            yield core.GaugeMetricFamily("tasc_store_up", meaning, not is_down)
+        yield from _of_pools({} if engine is None else engine.pools.copy(), is_down)
+
+    def _count_unloaded(self, name: str, survey: Survey) -> Counter[str]:
+        until, counts = self._counted.get(name, (0.0, Counter()))
+        if time.monotonic() >= until:
+            counts = survey.count_unloaded()
+            if counts.total() >= MANY_TASKS:
+                self._counted[name] = time.monotonic() + KEPT_SECONDS, counts
+        return counts
 
 
 def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
@@ -81,7 +97,9 @@ def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
         yield histogram
 
 
-def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
+def _of_tasks(
+    schedulers: list[Scheduler], count_unloaded: Callable[[str, Survey], Counter[str]]
+) -> Iterator[core.Metric]:
     by_status = core.GaugeMetricFamily(
         "tasc_tasks_by_status", "Tasks, as this node sees them.", labels=["scheduler", "status"]
     )
@@ -89,8 +107,9 @@ def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
         "tasc_last_success_timestamp_seconds", "When a run last returned.", labels=["scheduler"]
     )
     for scheduler in schedulers:
-        name, tasks = printable(scheduler.name), scheduler.table.listed()
-        counts = Counter(status_of(task) for task in tasks)
+        name, survey = printable(scheduler.name), Survey(scheduler, _MOST_READ)
+        tasks = survey.loaded + survey.unloaded
+        counts = Counter(map(status_of, survey.loaded)) + count_unloaded(scheduler.name, survey)
         for status in dict.fromkeys([*_ALWAYS_COUNTED, *counts]):
             by_status.add_metric([name, status], counts[status])
         times = [task.state.succeeded_at for task in tasks if task.state.succeeded_at is not None]
@@ -99,7 +118,7 @@ def _of_tasks(schedulers: list[Scheduler]) -> Iterator[core.Metric]:
     yield from (by_status, last_success)
 
 
-def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
+def _of_pools(pools: Mapping[str, PoolRun], is_store_down: bool) -> Iterator[core.Metric]:
     labels = ["pool", "status"]
     unfinished = core.GaugeMetricFamily("tasc_jobs", "Unfinished jobs.", labels=labels)
     ended = core.CounterMetricFamily("tasc_jobs_ended", "Jobs that ended.", labels=labels)
@@ -113,12 +132,13 @@ def _of_pools(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
     )
     for name, pool in pools.items():
         label = printable(name)
-        try:
-            counts = pool.counts()
-        except StoreError:
-            up.add_metric([label], 0)
+        counts = None
+        if not (is_store_down and pool.spec.settings.durable):
+            with contextlib.suppress(StoreError):
+                counts = pool.counts()
+        up.add_metric([label], counts is not None)
+        if counts is None:
             continue
-        up.add_metric([label], 1)
         oldest.add_metric([label], counts.oldest_waiting or 0)
         paused.add_metric([label], counts.is_paused)
         for status, count in counts.by_status.items():

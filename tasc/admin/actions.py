@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
 
 import supervisors
@@ -11,38 +11,81 @@ from tasc.admin import words
 from tasc.admin.sources import (
     LiveTarget,
     Source,
+    StoredTarget,
+    Target,
     find,
     find_live,
+    find_stored,
     find_task,
     start_task,
+    store_of,
     wrong_target,
 )
 from tasc.admin.words import Reply
 from tasc.engine.applying import begin_reload
 from tasc.engine.engine import Engine, new_receiver
-from tasc.errors import TascError, UnknownTask
+from tasc.errors import StoreError, TascError, UnknownTask
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
+from tasc.tasks.views import loaded_tasks
 
 REPLY_TIMEOUT = 3.0
 _DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
+_REMEDIES: dict[str | None, str] = {"expired": "`reschedule` it with a later end"}
 _TAKEN_BY = {"task": tuple(_DONE), "pool": ("pause", "resume"), "subscriber": ("stop",)}
 
 
-def steer(command: TaskCommand, source: Source, path: str) -> Reply:
+def steer(command: TaskCommand, source: Source, path: str) -> Reply | Iterator[Reply | None]:
     target = find(source, path)
     if target.kind == "scheduler":
-        count = 0
-        for task in target.tasks():
-            with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
-                task.steer(command)
-                count += 1
-        return _did(f"{_DONE[command]} {words.counted(count, 'task')} of", target.path)
+        return _counting(_DONE[command], target.path, _steer_all(command, source, target))
     if command not in _TAKEN_BY.get(target.kind, ()):
         raise wrong_target(command, target)
     target.steer(command)
     return _did(_DONE[command], target.path)
+
+
+def _steer_all(command: TaskCommand, source: Source, target: Target) -> Iterator[int]:
+    """Says after each step how many more tasks took the command."""
+    if isinstance(target, StoredTarget):
+        tasks = target.stored.tasks
+        yield from tasks.command_all(tasks.keys(target.name), command)
+        return
+    scheduler = target.scheduler
+    assert scheduler is not None
+    scheduler.backend.check_store()
+    loaded = loaded_tasks(scheduler)
+    for task in loaded:
+        with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
+            scheduler.command(task.id, command)
+            yield 1
+    yield from _steer_stored(command, source, scheduler, None, loaded)
+
+
+def _steer_stored(
+    command: TaskCommand, source: Source, scheduler: Scheduler, status: str | None, but: list[Task]
+) -> Iterator[int]:
+    if not scheduler.is_local and (stored := store_of(source)) is not None:
+        spared = {stored.tasks.key_of(scheduler.name, task.id) for task in but}
+        keys = stored.tasks.keys(scheduler.name, status)
+        yield from stored.tasks.command_all((key for key in keys if key not in spared), command)
+
+
+def _counting(verb: str, path: str, steps: Iterator[int]) -> Iterator[Reply | None]:
+    count = yield from _with_signs_of_life(steps)
+    yield _did(f"{verb} {words.counted(count, 'task')} of", path)
+
+
+def _with_signs_of_life(steps: Iterator[int]) -> Generator[None, None, int]:
+    """A million tasks take longer than a client waits in silence. Returns the sum."""
+    count, said_at = 0, time.monotonic()
+    for more in steps:
+        count += more
+        if time.monotonic() > said_at + 1:
+            said_at = time.monotonic()
+            yield None
+    return count
 
 
 def rerun(source: Source, text: str) -> Reply:
@@ -90,7 +133,22 @@ def kill(engine: Engine, path: str) -> Reply:
     return _did("killed", target.path, _await_successor(target, lifetime))
 
 
-def restart(engine: Engine, path: str) -> Reply:
+def restart(source: Source, path: str) -> Reply | Iterator[Reply | None]:
+    if isinstance(source, Engine):
+        return _restart_live(source, path)
+    target, tasks = find_stored(source, path), source.tasks
+    if target.kind == "scheduler":
+        evicted = tasks.keys(target.name, "evicted")
+        return _counting("revived", target.path, tasks.command_all(evicted, "resume"))
+    status = tasks.task(target.key).status if target.kind == "task" else None
+    if status != "evicted":
+        remedy = "only an evicted task can be restarted without the live node that runs it"
+        raise TascError(f"{target.path} is {status or 'no task'}; {_REMEDIES.get(status, remedy)}")
+    target.steer("resume")
+    return _did("revived", target.path)
+
+
+def _restart_live(engine: Engine, path: str) -> Reply | Iterator[Reply | None]:
     target, remark = _below_the_root(engine, path), ""
     scheduler = target.scheduler
     if scheduler is not None and (task := target.task) is not None:
@@ -99,8 +157,9 @@ def restart(engine: Engine, path: str) -> Reply:
             return _did("revived", target.path, "; it is detached now")
         with task.lock:
             if task.owner_token is None:
-                remedy = "only the node that runs it can restart it"
-                raise TascError(f"{target.path} is {target.task_status} here; {remedy}")
+                status = target.task_status
+                remedy = _REMEDIES.get(status, "only the node that runs it can restart it")
+                raise TascError(f"{target.path} is {status} here; {remedy}")
             task.restart()
     elif not target.ref.is_alive():
         target.parent.restart_child(target.id)
@@ -111,9 +170,29 @@ def restart(engine: Engine, path: str) -> Reply:
         lifetime.signal("shutdown")
         remark = _await_successor(target, lifetime)
         if scheduler is not None:
-            for evicted in [task for task in scheduler.table.listed() if task.is_evicted]:
-                _revive(engine, scheduler, evicted)
+            return _after_restart(engine, scheduler, target.path, remark)
     return _did("restarted", target.path, remark)
+
+
+def _after_restart(
+    engine: Engine, scheduler: Scheduler, path: str, remark: str
+) -> Iterator[Reply | None]:
+    try:
+        yield from _with_signs_of_life(_revive_all(engine, scheduler))
+    except StoreError as error:
+        remark += f"; its evicted tasks stay so, since {error}"
+    yield _did("restarted", path, remark)
+
+
+def _revive_all(engine: Engine, scheduler: Scheduler) -> Iterator[int]:
+    """This node joins those that it lists as evicted. The others need no node to go on."""
+    listed = {task.id: task for task in loaded_tasks(scheduler) if task.is_evicted}
+    listed |= {task.id: task for task in scheduler.backend.elsewhere_among(listed)}
+    evicted = [task for task in listed.values() if task.is_evicted]
+    for task in evicted:
+        _revive(engine, scheduler, task)
+        yield 1
+    yield from _steer_stored("resume", engine, scheduler, "evicted", evicted)
 
 
 def reload(engine: Engine, _: str) -> Iterator[Reply | None]:

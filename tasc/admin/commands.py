@@ -81,8 +81,7 @@ COMMANDS = {
     "stop": Command("PATH", "end a task, or all of a scheduler's", partial(actions.steer, "stop")),
     "kill": Command(
         "PATH", "crash it, and let its supervisor react", actions.kill, needs_node=True),
-    "restart": Command(
-        "PATH", "start it afresh; revives an evicted task", actions.restart, needs_node=True),
+    "restart": Command("PATH", "start it afresh; revives an evicted task", actions.restart),
     "schedule": Command("SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule),
     "reschedule": Command(
         "PATH [JSON]", 'change its schedule, as in {"cron": "@daily"}', actions.reschedule),

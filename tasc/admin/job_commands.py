@@ -118,7 +118,7 @@ def pool_rows(source: Source) -> list[Reply]:
         counts = {each: counts[each] for each in STATUSES if each is not QUEUED}
         row = {"name": name, "counts": counts, "most": math.inf}
         rows.append(row | {"durable": False, "paused": status == "paused"})
-    if (stored := store_of(source)) is not None:
+    if (stored := sources.working_store(source)) is not None:
         for name in stored.jobs.pools():
             row = {"name": name, "counts": stored.jobs.tally(name), "most": client_sql.MOST_COUNTED}
             rows.append(row | {"durable": True, "paused": stored.jobs.is_paused(name)})

@@ -1,6 +1,5 @@
 """The commands that look at tasks and the tree, and change nothing."""
 
-import contextlib
 import dataclasses
 import functools
 import heapq
@@ -11,8 +10,8 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from types import CoroutineType, FrameType
 from typing import Any, NamedTuple, cast
@@ -24,7 +23,7 @@ from tasc.admin import job_commands, sources, words
 from tasc.admin.sources import LiveTarget, Source, find, find_live, now_of, path_of, store_of
 from tasc.admin.words import Reply, iso_time, spell, task_path
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample, Stored
-from tasc.errors import TascError, TaskEnded, TaskEvicted, shortened
+from tasc.errors import StoreError, TascError, TaskEnded, TaskEvicted, shortened
 from tasc.execution.call import Call, fairly
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
@@ -33,7 +32,16 @@ from tasc.schedules import CronTimes, Own, Terms, changed, checked
 from tasc.subscriptions import ALL, Emitted, Event, Lagged, Subscription, TaskFailed
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
-from tasc.tasks.views import LAST_RANK, measure, rank_of, status_of, trouble_of
+from tasc.tasks.views import (
+    BROKEN,
+    LAST_RANK,
+    MAX_UNLOADED,
+    Survey,
+    measure,
+    rank_of,
+    status_of,
+    trouble_of,
+)
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
 MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES, MAX_CALLS = 1000, 50, 10, 20
@@ -45,7 +53,12 @@ _OUR_MODULES = ("tasc.", "supervisors.", "threading", "asyncio.")
 
 def tree(source: Source, path: str) -> Reply:
     limit = CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW
-    return {"tree": words.node_row(find(source, path).snapshot(limit))}
+    root = words.node_row(find(source, path).snapshot(limit))
+    return {"tree": root} | _caveat(sources.store_problem(source))
+
+
+def _caveat(store_problem: str | None) -> Reply:
+    return {"store_problem": store_problem} if store_problem else {}
 
 
 def inspect(source: Source, path: str) -> Reply:
@@ -115,125 +128,161 @@ def activity(source: Source) -> list[Sample]:
 
 def tasks(source: Source, text: str) -> Reply:
     census = Census(source, sources.scheduler_names(source, text))
-    rows = rows_of(source, census.entries[:MAX_TASKS])
-    reply = {"tasks": rows, "counts": dict(census.statuses.most_common())}
+    rows = rows_of(census.entries[:MAX_TASKS])
+    reply = {"tasks": rows, "counts": dict(census.statuses.most_common())} | _caveat(census.problem)
     return reply | {"is_stored": True} if isinstance(source, Stored) else reply
 
 
 def nodes(source: Source, _: str) -> Reply:
-    return {"nodes": node_rows(source, take_census(source))}
+    return {"nodes": node_rows(source)} | _caveat(sources.store_problem(source))
 
 
 class Entry(msgspec.Struct, frozen=True, gc=False):
     """The collector does not track it, or 100,000 new ones would set off a long collection."""
 
     scheduler: str
-    id: Hashable
     path: str
     status: str
     trouble: str | None
     rank: int
-    key: str | None = None
-    """In the store, if it was read from there."""
-    unreadable: Task | None = None
-    """It is kept, since it may not be found by its id."""
+    task: Task | Reply
+    """A loaded task, or the row of another, which leaves out its state."""
 
 
 class Census:
-    """One pass over all tasks, from which they are counted, searched and listed."""
+    """Counts of all tasks, and entries for the loaded ones and for some of each scheduler's others.
 
-    def __init__(self, source: Source, schedulers: Iterable[str]) -> None:
+    The store picks those by `status` and `text`, if given. The counts are then of no use.
+    """
+
+    def __init__(
+        self, source: Source, schedulers: Iterable[str], status: str = "", text: str = ""
+    ) -> None:
         self.schedulers = list(schedulers)
         self.entries: list[Entry] = []
         """The troubled ones first."""
         self.statuses, self.troubles = Counter[str](), Counter[str]()
-        self.owns, self.stands_by = Counter[tuple[str, str]](), Counter[str]()
+        self.cut_short: dict[str, int] = {}
+        """The schedulers that have more tasks than entries, with how many tasks."""
+        self.problem = sources.store_problem(source)
+        """Why it has only the loaded tasks."""
         by_rank: list[list[Entry]] = [[] for _ in range(LAST_RANK + 1)]
         for name in self.schedulers:
-            for entry, nodes in fairly(_entries(source, name)):
+            for entry in fairly(self._take(source, name, status, id_part(name, text)), 3000):
                 by_rank[entry.rank].append(entry)
-                self.statuses[entry.status] += 1
-                if entry.trouble is not None:
-                    self.troubles[entry.trouble] += 1
-                if nodes:
-                    self.owns[nodes[0], name] += 1
-                for node in nodes[1:]:
-                    self.stands_by[node] += 1
         for entries in by_rank:
             self.entries += entries
 
-    def matching(self, scheduler: str, status_or_trouble: str, text: str) -> list[Entry]:
-        """What is empty matches all."""
-        if not (scheduler or status_or_trouble or text):
-            return self.entries
-        text = text.casefold()
-        return [
-            each
-            for each in fairly(self.entries, 3000)
-            if text in each.path.casefold()
-            and scheduler in ("", each.scheduler)
-            and status_or_trouble in ("", each.status, each.trouble)
-        ]
+    def _take(self, source: Source, name: str, status: str, text: str) -> list[Entry]:
+        stored = store_of(source)
+        scheduler = source.schedulers.get(name) if isinstance(source, Engine) else None
+        if scheduler is not None:
+            survey = Survey(scheduler, MAX_UNLOADED, status, text)
+            loaded = list(_live_entries(scheduler, survey.loaded))
+            entries = [*loaded, *map(_without_state, _live_entries(scheduler, survey.unloaded))]
+            statuses = Counter(each.status for each in loaded) + survey.count_unloaded()
+            is_whole, self.problem = survey.is_whole, self.problem or survey.problem
+        else:
+            assert stored is not None
+            keys = stored.tasks.troubled_first(name, MAX_UNLOADED, (), status, text)
+            entries, is_whole = list(stored_entries(stored, keys)), len(keys) < MAX_UNLOADED
+            found = Counter(each.status for each in entries)
+            statuses = found if is_whole else Counter(stored.tasks.counts(name))
+        troubles = Counter(each.trouble for each in entries if each.trouble)
+        if stored is not None and not is_whole and not self.problem:
+            self.cut_short[name] = statuses.total()
+            troubles |= stored.tasks.count_late_and_failing(name)
+            troubles |= Counter({each: statuses[each] for each in BROKEN})
+        self.statuses += statuses
+        self.troubles += troubles
+        return entries
+
+
+def matching(
+    entries: list[Entry], scheduler: str, status_or_trouble: str, text: str
+) -> list[Entry]:
+    """What is empty matches all."""
+    if not (scheduler or status_or_trouble or text):
+        return entries
+    text = text.casefold()
+    return [
+        each
+        for each in fairly(entries, 3000)
+        if text in each.path.casefold()
+        and scheduler in ("", each.scheduler)
+        and status_or_trouble in ("", each.status, each.trouble)
+    ]
+
+
+def id_part(scheduler: str, text: str) -> str:
+    """What the id of a scheduler's task must hold, for its path to hold this text."""
+    stem = f"{words.spell_scheduler(scheduler)}/".casefold()
+    if text.casefold() in stem:
+        return ""
+    ends = (index + 1 for index, letter in enumerate(text) if letter == "/")
+    return text[max((end for end in ends if stem.endswith(text[:end].casefold())), default=0) :]
 
 
 def take_census(source: Source) -> Census:
     if isinstance(source, Stored):
         return Census(source, source.tasks.schedulers())
-    is_readable = source.cluster is not None and not source.cluster.state()["problem"]
-    stored = source.cluster.schedulers() if source.cluster and is_readable else []
+    stored = source.cluster.schedulers() if source.cluster else []
     return Census(source, dict.fromkeys([*source.schedulers.copy(), *stored]))
 
 
-def rows_of(source: Source, entries: Sequence[Entry]) -> list[Reply]:
-    """As the tasks are now. Those that have ended since the census are left out."""
-    keys = [each.key for each in entries if each.key is not None]
-    store = store_of(source)
-    stored = dict(zip(keys, store.tasks.some_tasks(keys), strict=True)) if store and keys else {}
-    rows = []
-    for entry in entries:
-        if entry.key is not None and (task := stored[entry.key]) is not None:
-            rows.append(words.task_row(task) | {"trouble": entry.trouble})
-        elif entry.key is None and isinstance(source, Engine):
-            with contextlib.suppress(TascError):
-                scheduler = source.scheduler(entry.scheduler)
-                live = entry.unreadable or scheduler.table.find(entry.id)
-                rows.append(sources.live_row(live))
-    return rows
+def rows_of(entries: Iterable[Entry]) -> list[Reply]:
+    """Loaded tasks are shown as they are now, unless they have ended since the census."""
+    tasks = (each.task for each in entries)
+    rows = (sources.live_row(each) if isinstance(each, Task) else each for each in tasks)
+    return [row for row in rows if row["status"] != "stopped"]
 
 
-def node_rows(source: Source, census: Census) -> list[Reply]:
-    names = source.nodes() if isinstance(source, Engine) else source.tasks.nodes()
-    rows = []
-    for name in dict.fromkeys(names):
-        owned = {each: count for (node, each), count in census.owns.items() if node == name}
-        row = {"name": name, "owns": sum(owned.values()), "stands_by": census.stands_by[name]}
-        is_this = isinstance(source, Engine) and name == source.env.node
-        rows.append(row | {"is_this": is_this, "schedulers": owned})
-    return rows
+def stored_entries(stored: Stored, keys: Iterable[str]) -> Iterator[Entry]:
+    for _, task, trouble in fairly(stored.tasks.troubles(keys)):
+        row = words.task_row(task) | {"trouble": trouble}
+        rank = rank_of(trouble or task.status, task.last_error)
+        path = task_path(task.scheduler, task.task_id)
+        yield Entry(task.scheduler, path, task.status, trouble, rank, row)
 
 
-def _entries(source: Source, name: str) -> Iterator[tuple[Entry, Sequence[str]]]:
-    """Each with the nodes that would run it, its owner first."""
-    if isinstance(source, Engine) and (scheduler := source.schedulers.get(name)) is not None:
-        yield from _live_entries(scheduler)
-    elif (store := store_of(source)) is not None:
-        for key, task, trouble in store.tasks.troubles(name):
-            path = task_path(name, task.task_id)
-            rank = rank_of(trouble or task.status, task.last_error)
-            yield Entry(name, task.task_id, path, task.status, trouble, rank, key), task.nodes
-
-
-def _live_entries(scheduler: Scheduler) -> Iterator[tuple[Entry, Sequence[str]]]:
+def _live_entries(scheduler: Scheduler, tasks: list[Task]) -> Iterator[Entry]:
     name = scheduler.name
     stem = words.spell_scheduler(name)
     now = scheduler.wall_time()
-    for task in scheduler.table.each_listed():
+    for task in fairly(tasks):
         status = status_of(task)
         trouble = trouble_of(task, status, now)
         rank = rank_of(trouble or status, task.stats.last_error)
-        kept = task if status == "unreadable" else None
-        entry = Entry(name, task.id, f"{stem}/{spell(task.id)}", status, trouble, rank, None, kept)
-        yield entry, () if task.end_reason is not None else scheduler.backend.priority_list(task)
+        yield Entry(name, f"{stem}/{spell(task.id)}", status, trouble, rank, task)
+
+
+def _without_state(entry: Entry) -> Entry:
+    return msgspec.structs.replace(entry, task=sources.live_row(cast(Task, entry.task)))
+
+
+def node_rows(source: Source) -> list[Reply]:
+    owns, stands_by = defaultdict[str, Counter[str]](Counter), Counter[str]()
+    for scheduler, (owner, *others), count in _holdings(source):
+        owns[owner][scheduler] += count
+        stands_by.update(dict.fromkeys(others, count))
+    rows = []
+    names = source.nodes() if isinstance(source, Engine) else source.tasks.nodes()
+    for name in dict.fromkeys(names):
+        row = {"name": name, "owns": owns[name].total(), "stands_by": stands_by[name]}
+        is_this = isinstance(source, Engine) and name == source.env.node
+        rows.append(row | {"is_this": is_this, "schedulers": dict(owns[name])})
+    return rows
+
+
+def _holdings(source: Source) -> Iterator[tuple[str, Sequence[str], int]]:
+    """A scheduler, a priority list, and how many tasks have both."""
+    if (stored := sources.working_store(source)) is not None:
+        yield from stored.tasks.holdings()
+    for scheduler in list(source.schedulers.values()) if isinstance(source, Engine) else ():
+        if scheduler.is_local or stored is None:
+            tasks = fairly(list(scheduler.table.live.values()))
+            lists = Counter(map(scheduler.backend.priority_list, tasks))
+            yield from ((scheduler.name, nodes, count) for nodes, count in lists.items() if nodes)
 
 
 # Due times
@@ -284,6 +333,8 @@ class _Crash(NamedTuple):
 
 def crashes(engine: Engine, path: str) -> Reply:
     within = _within(engine, find_live(engine, path))
+    if sources.store_problem(engine):
+        within = [each for each in within if not (each.pool and each.pool.spec.settings.durable)]
     found = [crash for target in within for crash in _crashes_of(target)]
     # Repeats are folded, or one task that keeps crashing would crowd out the rest.
     repeats: dict[tuple[str, str], list[_Crash]] = {}
@@ -463,7 +514,6 @@ def _health_of_node(engine: Engine) -> Reply:
     problems = ["it is stopping"]
     if not engine.is_stopping:
         problems = [*stalls(engine), *_task_problems(engine), *_pool_problems(engine)]
-        problems += store_problems(engine)
     return {
         "ok": not problems,
         "healthy": not problems,
@@ -493,16 +543,24 @@ def stalls(engine: Engine) -> Iterator[str]:
 
 
 def _task_problems(engine: Engine) -> Iterator[str]:
+    store_problem = sources.store_problem(engine)
     for scheduler in list(engine.schedulers.values()):
         abandoned = map(scheduler.table.live.get, list(scheduler.executor.abandoned_by_subject))
         stuck = [task for task in abandoned if task and status_of(task) == "stuck"]
+        unreadable = []
+        try:
+            unreadable = [] if store_problem else scheduler.backend.unreadable()
+        except StoreError as error:
+            store_problem = str(error)
         for tasks, status, remedy in (
             (stuck, "stuck", "`stack` shows where"),
-            (scheduler.backend.unreadable(), "unreadable", "`inspect` shows why"),
+            (unreadable, "unreadable", "`inspect` shows why"),
         ):
             if paths := sorted(map(path_of, tasks)):
                 others = f", and so are {len(paths) - 1:,} more" if len(paths) > 1 else ""
                 yield f"{paths[0]} is {status}{others}; {remedy}"
+    if store_problem:
+        yield store_problem
 
 
 def _pool_problems(engine: Engine) -> Iterator[str]:
@@ -510,8 +568,3 @@ def _pool_problems(engine: Engine) -> Iterator[str]:
         if (count := len(pool.executor.abandoned)) >= MAX_ABANDONED:
             problem = f"has {count} abandoned calls, and starts no more jobs of their functions"
             yield f"pool {name} {problem}; `stack` shows where"
-
-
-def store_problems(engine: Engine) -> Iterator[str]:
-    if (store := engine.store_state()) is not None and store["problem"]:
-        yield f"the store {store['url']} fails: {store['problem']}"

@@ -11,6 +11,7 @@ import dataclasses
 import heapq
 import itertools
 import uuid
+from collections import Counter
 from collections.abc import Container, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +23,7 @@ from tasc.durable.job_store import JobStore
 from tasc.durable.rows import JobRow, read_job_id
 from tasc.engine.engine import Engine, Stored
 from tasc.engine.tree import BRANCHES, evicted_node
-from tasc.errors import TascError, UnknownJob, suggest
+from tasc.errors import InvalidSetting, StoreError, TascError, UnknownJob, UnknownTask, suggest
 from tasc.jobs.job import Job, JobSummary
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.memory_pool import MemoryPoolRun
@@ -33,13 +34,21 @@ from tasc.tasks.backend import TaskCommand
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import Run
 from tasc.tasks.task import Task
-from tasc.tasks.views import TaskInfo, describe_task, status_of, task_node, trouble_of
+from tasc.tasks.views import (
+    Survey,
+    TaskInfo,
+    describe_task,
+    loaded_tasks,
+    status_of,
+    task_node,
+    trouble_of,
+)
 from tasc.values.showing import key_part
 
 Source = Engine | Stored
 Kind = Literal["task", "scheduler", "pool", "subscriber", "other"]
 
-_MAX_SUGGESTED_FROM, _MAX_COMPLETED_FROM, _MAX_COMPLETIONS = 2000, 1000, 50
+_MAX_SUGGESTED_FROM, _MAX_READ_TO_SUGGEST, _MAX_COMPLETIONS = 2000, 100, 50
 
 
 def store_of(source: Source) -> Stored | None:
@@ -48,12 +57,27 @@ def store_of(source: Source) -> Stored | None:
     return None if source.cluster is None else source.stored()
 
 
+def store_problem(source: Source) -> str | None:
+    """What a node knows to be wrong with its store. It does not ask the store."""
+    store = source.store_state() if isinstance(source, Engine) else None
+    if store is None or not store["problem"]:
+        return None
+    return f"the store {store['url']} fails: {store['problem']}"
+
+
+def working_store(source: Source) -> Stored | None:
+    """`None` also if it is known to be down, since each read might wait for seconds."""
+    return None if store_problem(source) else store_of(source)
+
+
 def source_for(source: Source, path: str) -> Source:
     """A node's store stands in for it where the node does not run the scheduler or pool."""
     if isinstance(source, Engine):
         name, _ = split_path(path)
         if name in source.schedulers or path.removeprefix("pools/") in source.pools:
             return source
+    if problem := store_problem(source):
+        raise StoreError(problem)
     return store_of(source) or source
 
 
@@ -95,9 +119,12 @@ class LiveTarget:
         node = snapshot_of(self.ref, limit)
         return dataclasses.replace(node, id=ROOT) if self.parent is None else node
 
-    def tasks(self) -> Iterator[LiveTarget]:
+    def paths_like(self, text: str) -> Iterator[str]:
+        """Of a scheduler's loaded tasks, and of some others whose ids may begin so."""
         assert self.scheduler is not None
-        return map(self.below, self.scheduler.table.listed())
+        yield from map(path_of, loaded_tasks(self.scheduler))
+        with contextlib.suppress(StoreError):
+            yield from map(path_of, self.scheduler.backend.elsewhere_like(text))
 
     def history(self, limit: int, failed: bool) -> list[tuple[str, Run]]:
         """The newest first, each with the name of its scheduler."""
@@ -179,9 +206,9 @@ class StoredTarget:
         detail = f"{tasks.url}, {words.counted(len(tasks.nodes()), 'node')} up"
         return Node(id="store", kind="store", status="running", detail=detail, children=children)
 
-    def tasks(self) -> Iterator[StoredTarget]:
-        for key, task in self.stored.tasks.tasks(self.name):
-            yield self.below(task.task_id, key)
+    def paths_like(self, text: str) -> Iterator[str]:
+        for _, task, _ in self.stored.tasks.troubles(self.stored.tasks.keys_like(self.name, text)):
+            yield words.task_path(self.name, task.task_id)
 
     def history(self, limit: int, failed: bool) -> list[tuple[str, Run]]:
         return [(name, run) for _, name, run in self.stored.tasks.runs(self.key, limit, failed)]
@@ -216,10 +243,10 @@ def live_row(task: Task) -> Reply:
 
 
 def _stored_scheduler_node(stored: Stored, name: str, limit: int) -> Node:
-    found = [task for _, task in itertools.islice(stored.tasks.tasks(name), limit + 1)]
-    detail = f"the first {limit} of its tasks" if len(found) > limit else ""
-    children = tuple(map(_stored_task_node, found[:limit]))
-    return Node(id=name, kind="scheduler", status="stored", detail=detail, children=children)
+    found = stored.tasks.troubles(stored.tasks.troubled_first(name, limit))
+    children = tuple(_stored_task_node(task) for _, task, _ in found)
+    counts = tuple(Counter(stored.tasks.counts(name)).most_common())
+    return Node(id=name, kind="scheduler", status="stored", children=children, counts=counts)
 
 
 def _stored_task_node(task: TaskInfo) -> Node:
@@ -303,17 +330,20 @@ def start_task(source: Source, name: str, id: Hashable, args: Any, patience: flo
 
 def complete(source: Source, start: str) -> list[str]:
     """Paths that begin with `start`. Tasks are offered once their scheduler is spelt out."""
-    matching = (path for path in _paths_near(source, start) if path.startswith(start))
-    return list(itertools.islice(matching, _MAX_COMPLETIONS))
+    found: dict[str, None] = {}
+    for path in _paths_near(source, start):
+        if path.startswith(start):
+            found[path] = None
+        if len(found) == _MAX_COMPLETIONS:
+            break
+    return list(found)
 
 
 def _paths_near(source: Source, start: str) -> Iterator[str]:
-    most_read = _MAX_COMPLETED_FROM if isinstance(source, Stored) else None
     for target in above_tasks(source) if isinstance(source, Engine) else all_schedulers(source):
         yield target.path
         if target.kind == "scheduler" and f"{start}/".startswith(f"{target.path}/"):
-            paths = (task.path for task in target.tasks())
-            yield from itertools.islice(paths, most_read)
+            yield from target.paths_like(start[len(target.path) + 1 :].lstrip("'"))
 
 
 # In a live tree: `counter`, `counter/a`, or any path that `tree` shows
@@ -327,8 +357,9 @@ def find_live(engine: Engine, path: str) -> LiveTarget:
             return found
     nearby = [target.path for target in targets]
     for target in targets:
-        if target.kind == "scheduler":
-            nearby += (task.path for task in itertools.islice(target.tasks(), _MAX_SUGGESTED_FROM))
+        if target.scheduler is not None:
+            survey = Survey(target.scheduler, _MAX_READ_TO_SUGGEST)
+            nearby += map(path_of, survey.loaded[:_MAX_SUGGESTED_FROM] + survey.unloaded)
     raise TascError(f"there is no path {safe_repr(path)}; {suggest(path, nearby, 'paths')}")
 
 
@@ -391,11 +422,20 @@ def _find_among(targets: list[LiveTarget], text: str) -> LiveTarget | None:
 
 
 def _task_written(scheduler: Scheduler, text: str) -> Task | None:
+    """Raises `StoreError` if only the store could tell."""
+    try:
+        scheduler.backend.check_store()
+    except StoreError:
+        loaded = loaded_tasks(scheduler)
+        if task := next((task for task in loaded if text == spell(task.id)), None):
+            return task
+        raise
     for id in (read_id(text), text):
-        with contextlib.suppress(TascError):
+        with contextlib.suppress(UnknownTask, InvalidSetting):
             return scheduler.table.find(id)
     # An id such as a UUID or a date has no literal.
-    others = (task for task in scheduler.table.listed() if not isinstance(task.id, str | int))
+    tasks = itertools.chain(loaded_tasks(scheduler), scheduler.backend.elsewhere_like(text))
+    others = (task for task in tasks if not isinstance(task.id, str | int))
     return next((task for task in others if _is_written(task.id, text)), None)
 
 
@@ -433,7 +473,8 @@ def find_stored(stored: Stored, path: str) -> StoredTarget:
             raise _no_stored_scheduler(name or path, names)
         return StoredTarget(f"pools/{pool}", "pool", stored, pool)
     _, as_typed = split_path(path)
-    for key, task in tasks.tasks(name):  # An id such as a date has no literal.
+    # An id such as a date has no literal.
+    for key, task, _ in tasks.troubles(tasks.keys_like(name, id_text)):
         if _is_written(task.task_id, id_text) or _is_written(task.task_id, as_typed):
             return scheduler.below(task.task_id, key)
     raise TascError(f"there is no path {safe_repr(path)}; `tasks {name}` lists them")

@@ -4,6 +4,7 @@ import itertools
 import operator
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from tasc.cluster.records import Event, Row, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore, halted_error
 from tasc.cluster.tables import TaskTables, new_token
-from tasc.errors import InvalidSetting
+from tasc.errors import InvalidSetting, StoreError
 from tasc.execution.call import fairly
 from tasc.options import Rate
 from tasc.schedules import Own, changed, checked
@@ -299,10 +300,40 @@ class StoreBackend(TaskBackend):
         return self.serializer.copy_of(row, peers) if row.exists else None
 
     def all_elsewhere(self, here: Iterable[Task], status: str | None = None) -> Iterator[Task]:
-        keys = {claim.key for task in fairly(here) if (claim := self.claims.get(task))}
+        keys = {claim.key for claim in self._claims_of(here)}
         for row, peers in self._tasks.each_row(self.scheduler.name, status):
             if row.key not in keys and (status or row.status != "expired"):
                 yield self.serializer.copy_of(row, peers)
+
+    def check_store(self) -> None:
+        if (problem := self.connection.problem) is not None:
+            raise StoreError(f"the store {self.connection.url} fails: {problem}")
+
+    def some_elsewhere(self, here: Iterable[Task], most: int, status: str, text: str) -> list[Task]:
+        self.check_store()
+        loaded = {claim.key for claim in self._claims_of(here)}
+        keys = self._tasks.troubled_first(self.scheduler.name, most, loaded, status, text)
+        return list(self._copies(keys))
+
+    def count_elsewhere(self, here: Iterable[Task]) -> Counter[str]:
+        self.check_store()
+        counts = Counter(self._tasks.counts(self.scheduler.name))
+        active = "remote" if "remote" in counts else "dormant"
+        rosters = (claim.roster for claim in self._claims_of(here))
+        return counts - Counter("paused" if each.paused else active for each in rosters if each)
+
+    def elsewhere_among(self, task_ids: Iterable[Hashable]) -> Iterator[Task]:
+        return self._copies(map(self.serializer.key_of, task_ids))
+
+    def elsewhere_like(self, text: str) -> Iterator[Task]:
+        return self._copies(self._tasks.keys_like(self.scheduler.name, text))
+
+    def _copies(self, keys: Iterable[str]) -> Iterator[Task]:
+        self.check_store()
+        return itertools.starmap(self.serializer.copy_of, fairly(self._tasks.rows_of(keys)))
+
+    def _claims_of(self, tasks: Iterable[Task]) -> Iterator[Claim]:
+        return filter(None, map(self.claims.get, fairly(tasks, 3000)))
 
     def unreadable(self) -> list[Task]:
         if self.connection.problem is not None:

@@ -116,6 +116,20 @@ FAILING = f"""{_AS_KEYS} (
     WHERE failing = 1 AND key || '' > :prefix || :after AND key || '' < :prefix || :end
     ORDER BY key || '' LIMIT :most) AS found"""
 
+# It walks the scheduler's keys until it has found enough.
+MATCHING = f"""{_AS_KEYS} (
+    SELECT key FROM tasc_task WHERE key > :prefix || :after AND key < :prefix || :end
+    AND lower(key) LIKE :pattern
+    AND (:status IN ('', status) OR (:status = 'failing' AND failing = 1))
+    ORDER BY key LIMIT :most) AS found"""
+
+# A `wake` of 0 says only that a node has to look at the task.
+_OVERDUE = """tasc_task
+    WHERE scheduler = :prefix || :scheduler AND owner = '' AND wake IS NOT NULL
+    AND wake > 0 AND wake <= :until AND status || '' = 'active' AND failing = 0"""
+
+OVERDUE = f"{_AS_KEYS} (SELECT key FROM {_OVERDUE} ORDER BY wake LIMIT :most) AS found"
+
 OFFERED = f"""{_AS_KEYS} (
     SELECT key FROM tasc_task WHERE owner = :session AND owner <> '' AND wake = 0
     LIMIT :most) AS found"""
@@ -158,6 +172,19 @@ COUNT_OWNED = """
 COUNT_WITH_STATUS = """
     SELECT count(*) FROM tasc_task
     WHERE status = :status AND key || '' > :prefix || :after AND key || '' < :prefix || :end"""
+
+COUNT_FAILING = """
+    SELECT count(*) FROM tasc_task
+    WHERE failing = 1 AND key || '' > :prefix || :after AND key || '' < :prefix || :end
+    AND status || '' IN ('active', 'dormant')"""
+
+COUNT_OVERDUE = f"SELECT count(*) FROM {_OVERDUE}"
+
+# What a node owns. Only a task that other nodes hold too comes with its roster.
+HOLDINGS = """
+    SELECT substr(scheduler, length(:prefix) + 1),
+        CASE WHEN roster LIKE :second_holder THEN roster END, count(*)
+    FROM tasc_task WHERE owner = :peer AND owner <> '' GROUP BY 1, 2"""
 
 
 # A turn, in the order of these statements. It is refused unless each given task is as expected.

@@ -6,9 +6,13 @@ commit, or raises `StoreError`.
 
 import contextlib
 import heapq
+import itertools
+import json
 import math
+import re
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -20,8 +24,8 @@ from supervisors.lowlevel import safe_repr
 from tasc import options
 from tasc.cluster import edits, sql
 from tasc.cluster.outbox import Intent, Turn
-from tasc.cluster.peers import Peers
-from tasc.cluster.records import Declaration, Row, StoredRequest, scheduler_of
+from tasc.cluster.peers import NODE, Peers
+from tasc.cluster.records import Declaration, Roster, Row, StoredRequest, in_ms, scheduler_of
 from tasc.cluster.tables import PAGE, TaskTables, new_token
 from tasc.errors import InvalidSetting, RemoteError, StoreError, UnknownTask
 from tasc.options import StoreUrl
@@ -34,7 +38,7 @@ from tasc.tasks.backend import TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
 from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
-from tasc.tasks.views import TaskInfo, trouble_by
+from tasc.tasks.views import MAX_UNLOADED, OVERDUE_SECONDS, TaskInfo, trouble_by
 from tasc.values.classes import classes_in
 from tasc.values.showing import ShowingCodec, key_part, shown_part
 
@@ -45,6 +49,7 @@ KEPT_SLOTS = 360
 _UNKNOWN = Terms(None, None, UTC)
 _ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
 _INDEXED = "active", "dormant", "lingering", "paused", "unreadable", "evicted", "expired"
+_TROUBLED_FIRST = "evicted", "unreadable", "failing", "overdue", "paused", None
 
 
 def topic_of(url: StoreUrl, namespace: str) -> object:
@@ -93,11 +98,21 @@ class TaskStore:
         self._steer(key, partial(edits.reschedule, changes))
 
     def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
+        self._steer(key, self._edit_for(command, due), command in ("pause", "trigger"))
+
+    def command_all(self, keys: Iterable[str], command: TaskCommand) -> Iterator[int]:
+        """A commit for each page of them. After each it says how many took the command."""
+        for rows, _ in self._pages(keys):
+            edit = self._edit_for(command, None)
+            intents = [Intent(row.key, edit) for row in rows if _takes(row, command)]
+            if intents:
+                self._edit(intents, lambda _: None)
+            yield len(intents)
+
+    def _edit_for(self, command: TaskCommand, due: float | None) -> edits.Edit:
         if command == "trigger":
-            edit = partial(edits.trigger, _new_ticket(), self.now() if due is None else due)
-            self._steer(key, edit, must_be_active=True)
-        else:
-            self._steer(key, edits.COMMANDS[command], must_be_active=command == "pause")
+            return partial(edits.trigger, _new_ticket(), self.now() if due is None else due)
+        return edits.COMMANDS[command]
 
     def _steer(self, key: str, edit: edits.Edit, must_be_active: bool = False) -> None:
         def check(row: Row) -> None:
@@ -154,6 +169,56 @@ class TaskStore:
         announce(self._topic)
         return results[-1] if results else None
 
+    # Finding keys. Each reads a page at a time, as far as it is asked.
+
+    def keys(
+        self, scheduler: str, status: str | None = None, after: str | None = None, text: str = ""
+    ) -> Iterator[str]:
+        """In their order: those that may have this status, and this text in their id."""
+        name, most = key_part(scheduler), FIRST_PAGE
+        while keys := self._use(partial(_page, name, status, after, most, text=text)):
+            yield from keys
+            if len(keys) < most:
+                return
+            after, most = keys[-1], PAGE
+
+    def troubled_first(
+        self,
+        scheduler: str,
+        most: int,
+        spared: Container[str] = (),
+        status: str = "",
+        text: str = "",
+    ) -> list[str]:
+        """Up to `most` keys but the spared. `status`, which may be a trouble, and `text` filter."""
+        found: dict[str, None] = {}
+        for kind in [status or None] if status or text else _TROUBLED_FIRST:
+            if kind == "overdue":
+                keys = self._overdue(scheduler, most)
+            else:
+                keys = self.keys(scheduler, kind, text=text)
+            new = (key for key in keys if key not in spared and key not in found)
+            found |= dict.fromkeys(itertools.islice(new, most - len(found)))
+        return list(found)
+
+    def _overdue(self, scheduler: str, most: int) -> Iterator[str]:
+        values = {"scheduler": key_part(scheduler), "until": in_ms(self.now() - OVERDUE_SECONDS)}
+        yield from self._use(lambda tables: tables.keys(sql.OVERDUE, most, **values))
+
+    def keys_like(self, scheduler: str, text: str) -> Iterator[str]:
+        """Some whose ids may be written as this text, or begin with it."""
+        stem, escaped = f"{key_part(scheduler)}\t", json.dumps(text)[1:-1]
+        yield stem + escaped
+        for start in (f'{stem}"{escaped}', stem + escaped, f"{stem}#"):
+            following = itertools.islice(self.keys(scheduler, after=start), FIRST_PAGE)
+            yield from (key for key in following if key.startswith(start))
+        # An id such as a date has no literal. Its key sorts after those of texts and numbers,
+        # and has the same words, or else the same numbers, or else neither.
+        numbers = " ".join(re.findall(r"\d+", text))
+        for words in dict.fromkeys((text, numbers, "")):
+            found = self.keys(scheduler, after=f"{stem}:", text=words)
+            yield from itertools.islice(found, MAX_UNLOADED)
+
     # Reading rows
 
     def rows(self, keys: Sequence[str]) -> tuple[list[Row], Peers]:
@@ -167,15 +232,21 @@ class TaskStore:
         self, scheduler: str, status: str | None = None, after: str | None = None
     ) -> Iterator[tuple[Row, Peers]]:
         """In the order of their keys, from the one after this. `failing` counts as a status."""
-        name, most = key_part(scheduler), FIRST_PAGE
-        while keys := self._use(partial(_page, name, status, after, most)):
-            rows, peers = self.rows(keys)
-            for row in rows:
-                if row.exists and status in (None, "failing", status_of_row(row, peers)):
-                    yield row, peers
-            if len(keys) < most:
-                return
-            after, most = keys[-1], PAGE
+        for row, peers in self.rows_of(self.keys(scheduler, status, after)):
+            if status in (None, "failing", status_of_row(row, peers)):
+                yield row, peers
+
+    def rows_of(self, keys: Iterable[str]) -> Iterator[tuple[Row, Peers]]:
+        """Those that are stored, read a page at a time."""
+        for rows, peers in self._pages(keys):
+            yield from ((row, peers) for row in rows)
+
+    def _pages(self, keys: Iterable[str]) -> Iterator[tuple[list[Row], Peers]]:
+        remaining, most = iter(keys), FIRST_PAGE
+        while page := list(itertools.islice(remaining, most)):
+            rows, peers = self.rows(page)
+            yield [row for row in rows if row.exists], peers
+            most = PAGE
 
     def has_task(self, key: str) -> bool:
         return self.rows([key])[0][0].exists
@@ -195,6 +266,28 @@ class TaskStore:
 
         return self._use(count)
 
+    def count_late_and_failing(self, scheduler: str) -> Counter[str]:
+        """As far as the indexes know. They miss an overdue task that a node holds, or has left."""
+        name, until = key_part(scheduler), in_ms(self.now() - OVERDUE_SECONDS)
+
+        def count(tables: TaskTables) -> Counter[str]:
+            failing = tables.count(sql.COUNT_FAILING, name)
+            overdue = tables.count(sql.COUNT_OVERDUE, name, until=until)
+            return Counter(failing=failing, overdue=overdue)
+
+        return self._use(count)
+
+    def holdings(self) -> Iterator[tuple[str, tuple[str, ...], int]]:
+        """Of what live nodes own: a scheduler, a priority list, and how many tasks have both."""
+        peers = self._use(TaskTables.peers)
+        read = partial(TaskTables.read, text=sql.HOLDINGS, second_holder=f'%","{NODE}%')
+        for session in peers.names:
+            for name, roster, count in self._use(partial(read, peer=session)):
+                holders: tuple[str, ...] = ()
+                with contextlib.suppress(msgspec.DecodeError):
+                    holders = msgspec.json.decode(roster, type=Roster).sessions if roster else ()
+                yield _scheduler_in(name), peers.names_of(holders or [session]), count
+
     def _existing(self, key: str) -> tuple[Row, Peers]:
         [row], peers = self.rows([key])
         if not row.exists:
@@ -211,11 +304,6 @@ class TaskStore:
         task = self._describe(row, peers)
         return task, _trouble(row, task, self.now())
 
-    def some_tasks(self, keys: Sequence[str]) -> list[TaskInfo | None]:
-        """`None` for each that is gone."""
-        rows, peers = self.rows(keys)
-        return [self._describe(row, peers) if row.exists else None for row in rows]
-
     def tasks(
         self, scheduler: str, after: str | None = None, status: str | None = None
     ) -> Iterator[tuple[str, TaskInfo]]:
@@ -223,11 +311,9 @@ class TaskStore:
         for row, peers in self.each_row(scheduler, status, after):
             yield row.key, self._describe(row, peers)
 
-    def troubles(
-        self, scheduler: str, status: str | None = None
-    ) -> Iterator[tuple[str, TaskInfo, str | None]]:
-        """Like `tasks`, with what is wrong with each."""
-        for row, peers in self.each_row(scheduler, status):
+    def troubles(self, keys: Iterable[str]) -> Iterator[tuple[str, TaskInfo, str | None]]:
+        """Each that is stored, with its key and what is wrong with it."""
+        for row, peers in self.rows_of(keys):
             task = self._describe(row, peers)
             yield row.key, task, _trouble(row, task, self.now())
 
@@ -321,17 +407,31 @@ class TaskStore:
 
 
 def _page(
-    scheduler: str, status: str | None, after: str | None, most: int, tables: TaskTables
+    scheduler: str,
+    status: str | None,
+    after: str | None,
+    most: int,
+    tables: TaskTables,
+    text: str = "",
 ) -> list[str]:
-    """The next keys of tasks that may have this status."""
-    if status in (None, "failing"):
-        return tables.page(sql.FAILING if status else sql.LISTED, scheduler, after, most=most)
-    indexed = [status]
+    """The next keys of tasks that may have this status, and the words of this text in their id."""
+    indexed = [status or ""]
     if status in ("remote", "dormant"):
         is_served = tables.peers(scheduler).is_served(scheduler)
         indexed += ["active"] if is_served == (status == "remote") else []
-    pages = [tables.page(sql.WITH_STATUS, scheduler, after, most=most, status=s) for s in indexed]
+    statement = {None: sql.LISTED, "failing": sql.FAILING}.get(status, sql.WITH_STATUS)
+    words = re.findall("[a-z0-9]+", json.dumps(text).lower())
+    pattern = "%".join(["", "\t", "\t", *words, ""])
+    read = partial(tables.page, sql.MATCHING if words else statement, scheduler, after, most=most)
+    pages = [read(status=each, pattern=pattern) for each in indexed]
     return list(heapq.merge(*pages))[:most]
+
+
+def _takes(row: Row, command: TaskCommand) -> bool:
+    if command == "stop":
+        return True
+    halted = ("expired",) if command == "resume" else ("evicted", "expired")
+    return not row.damage and row.status not in halted
 
 
 # What can be said of a row without its scheduler

@@ -28,7 +28,7 @@ _STATUS_STYLES = {
     for style, statuses in {
         "green": "running idle doing success emitted ok",
         "yellow": "paused restarting starting retrying undoing undone cancelled lagged closed "
-        "skipped",
+        "skipped expired",
         "bold red": "evicted stuck error undo_failed crashed init_failed unreadable lost timed_out",
     }.items()
     for status in statuses.split()
@@ -120,7 +120,10 @@ def draw(reply: Reply, width: int | None) -> Iterable[Text]:
     if command == "runs":  # Its table is cut to fit, and its tracebacks are not.
         return _runs(reply, width)
     if command in _TABLES:
-        return _fitted(_TABLES[command](reply, width), width)
+        lines = list(_fitted(_TABLES[command](reply, width), width))
+        if problem := reply.get("store_problem"):
+            lines.append(_text(f"only what this node has loaded is shown, since {problem}", "red"))
+        return lines
     return _PROSE.get(command, _facts)(reply)
 
 

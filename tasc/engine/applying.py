@@ -26,10 +26,11 @@ from tasc.config.declarations import (
     tasks_to_schedule,
 )
 from tasc.engine.engine import Engine
-from tasc.errors import ConfigError, InvalidSetting, TascError
+from tasc.errors import ConfigError, InvalidSetting, StoreError, TascError
 from tasc.log import log
 from tasc.subscriptions import Receiver, key_of
 from tasc.tasks.scheduler import Handover, Scheduler
+from tasc.tasks.views import loaded_tasks, status_of
 
 THRESHOLDS = 50_000, 20, 100
 """With Python's own, the collector walks all tasks again and again while many are made or due."""
@@ -103,8 +104,7 @@ def _start_schedulers(
             engine.stop_scheduler(scheduler)
             yield f"stopped scheduler {name}"
         else:
-            known = {task.id for task in scheduler.table.each_listed()}
-            finished[name] = old.schedulers[name].tasks.keys() - known
+            finished[name] = _finished(scheduler, old.schedulers[name])
             handover = Handover(scheduler)
             engine.stop_scheduler(scheduler)
             handover.pass_to(engine.start_scheduler(declared.spec, declared.tasks))
@@ -114,6 +114,14 @@ def _start_schedulers(
         if name not in old.schedulers:
             run_shielded(engine.start_scheduler, declared.spec, declared.tasks)
             yield f"started scheduler {name}"
+
+
+def _finished(scheduler: Scheduler, declared: DeclaredScheduler) -> set[Hashable]:
+    missing = declared.tasks.keys() - {task.id for task in loaded_tasks(scheduler)}
+    with contextlib.suppress(StoreError):  # A declared task stays loaded, so it has likely ended.
+        stored = scheduler.backend.elsewhere_among(missing)
+        missing -= {task.id for task in stored if status_of(task) != "expired"}
+    return missing
 
 
 def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -133,6 +133,25 @@ class TaskBackend(Protocol):
 
     def all_elsewhere(self, here: Iterable[Task], status: str | None = None) -> Iterator[Task]:
         """Snapshots of the stored tasks other than these. `failing` counts as a status."""
+        return iter(())
+
+    def check_store(self) -> None:
+        """Raise `StoreError` at once if the store is known to be down. So do the next four."""
+        return
+
+    def some_elsewhere(self, here: Iterable[Task], most: int, status: str, text: str) -> list[Task]:
+        """Up to `most`, the troubled ones first. A status or a text narrows the choice."""
+        return []
+
+    def count_elsewhere(self, here: Iterable[Task]) -> Counter[str]:
+        """By status."""
+        return Counter()
+
+    def elsewhere_among(self, task_ids: Iterable[Hashable]) -> Iterator[Task]:
+        return iter(())
+
+    def elsewhere_like(self, text: str) -> Iterator[Task]:
+        """Some whose ids may be written as this text, or begin with it."""
         return iter(())
 
     def may_have_stored_tasks(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from supervisors import Node
 from supervisors.lowlevel import format_traceback, summary
+from tasc.errors import StoreError
 from tasc.execution.call import fairly
 from tasc.options import format_duration
 from tasc.schedules import Rule
@@ -26,6 +27,8 @@ STATUSES = (
 BROKEN = ("evicted", "stuck", "unreadable")
 TROUBLES = (*BROKEN, "failing", "overdue")
 OVERDUE_SECONDS = 60.0
+MAX_UNLOADED = 1000
+"""How many of a scheduler's tasks are read from the store for one look at it."""
 LAST_RANK = 4
 _RANKS = dict.fromkeys(BROKEN, 0) | {"restarting": 1, "failing": 1, "overdue": 1, "paused": 3}
 
@@ -192,19 +195,65 @@ def rank_of(status_or_trouble: str, last_error: object) -> int:
     return _RANKS.get(status_or_trouble, LAST_RANK if last_error is None else 2)
 
 
+def loaded_tasks(scheduler: Scheduler) -> list[Task]:
+    """The live ones and the last evicted. It does not read the store."""
+    table = scheduler.table
+    # The evicted are read on both sides, since a task may move either way in between.
+    evicted, live = table.evicted.copy(), table.live.copy()
+    evicted |= table.evicted.copy()
+    return [*live.values(), *(task for id, task in evicted.items() if id not in live)]
+
+
+class Survey:
+    """A scheduler's loaded tasks, and up to `most` of the others, the troubled ones first.
+
+    If the store fails it has only the former, and `problem` says why.
+    """
+
+    def __init__(self, scheduler: Scheduler, most: int, status: str = "", text: str = "") -> None:
+        self._backend = scheduler.backend
+        self.loaded = loaded_tasks(scheduler)
+        self.unloaded: list[Task] = []
+        self.problem: str | None = None
+        self.is_whole = True
+        if not scheduler.is_local:
+            try:
+                self._read(most, status, text)
+            except StoreError as error:
+                self.problem = str(error)
+
+    def _read(self, most: int, status: str, text: str) -> None:
+        # Of an evicted task that is stored, the row knows better what has become of it.
+        evicted = [task.id for task in self.loaded if task.is_evicted]
+        stored = {task.id for task in self._backend.elsewhere_among(evicted)}
+        loaded = [task for task in self.loaded if task.id not in stored]
+        self.unloaded = self._backend.some_elsewhere(loaded, most, status, text)
+        self.loaded, self.is_whole = loaded, len(self.unloaded) < most
+
+    def count_unloaded(self) -> Counter[str]:
+        """By status, with those that it has not read."""
+        if not self.is_whole:
+            try:
+                return self._backend.count_elsewhere(self.loaded)
+            except StoreError as error:
+                self.problem = str(error)
+        return Counter(map(status_of, self.unloaded))
+
+
 def task_nodes(
     scheduler: Scheduler, limit: int | None
 ) -> tuple[tuple[Node, ...], tuple[tuple[str, int], ...]]:
     """At most `limit` tasks, the troubled ones first, and how many of all have each status."""
-    counts = Counter[str]()
-
-    def count_and_rank(task: Task) -> int:
+    survey = Survey(scheduler, MAX_UNLOADED if limit is None else limit)
+    counts, ranks, now = survey.count_unloaded(), [], scheduler.wall_time()
+    for task in fairly(survey.loaded):
         status = status_of(task)
         counts[status] += 1
-        return rank_of(status, task.stats.last_error)
-
-    tasks = scheduler.table.listed()
-    ranks = [count_and_rank(task) for task in fairly(tasks)]
+        ranks.append(rank_of(status, task.stats.last_error))
+    for task in survey.unloaded:  # The error of one that is failing is only in its history.
+        status = status_of(task)
+        ranks.append(rank_of(trouble_of(task, status, now) or status, task.stats.last_error))
+    tasks = survey.loaded + survey.unloaded
     if limit is not None and len(tasks) > limit:
         chosen = heapq.nsmallest(limit, fairly(range(len(tasks))), key=ranks.__getitem__)
         tasks = [tasks[index] for index in chosen]

@@ -6,6 +6,7 @@ A page is a function in `PAGES`. It returns the values for the template of the s
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import shlex
@@ -23,7 +24,7 @@ from supervisors.lowlevel import printable, safe_repr, summary
 from tasc import options
 from tasc.admin import job_commands, queries, sources, words
 from tasc.admin.commands import AdminRequest, perform
-from tasc.admin.sources import Source, source_for, store_of
+from tasc.admin.sources import Source, source_for, store_problem, working_store
 from tasc.admin.words import Reply
 from tasc.durable.rows import read_job_id
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
@@ -37,6 +38,7 @@ from tasc.errors import (
 )
 from tasc.schedules import SCHEDULE_KEYS
 from tasc.tasks.views import STATUSES, TROUBLES
+from tasc.values.showing import key_part
 from tasc.web.live import Following, Reading
 
 T = TypeVar("T")
@@ -48,7 +50,7 @@ MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.sv
 
 _TONES = {
     "bad": "evicted stuck unreadable failing crashed timed_out lost error undo_failed init_failed",
-    "warn": "overdue restarting paused retrying undoing skipped lagged dormant",
+    "warn": "overdue restarting paused retrying undoing skipped lagged dormant expired",
     "good": "ok success running doing",
     "undone": "undone",
 }
@@ -92,21 +94,24 @@ def overview(visit: Visit) -> dict[str, Any]:
         return part(lambda: visit.slow.get(key, read))
 
     problems = slow("problems", lambda: list(_problems(source))) or []
-    if (stored := store_of(source)) is not None:
+    if (stored := working_store(source)) is not None:
         of_jobs = slow("jobs", lambda: list(job_commands.problems(stored.jobs)))
         problems = problems + (of_jobs or [])
     pool_rows = part(visit.pools)
-    charts = slow("charts", lambda: draw_charts(queries.activity(source), sources.now_of(source)))
-    failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
+    charts = failures = None
+    if not store_problem(source):
+        now = sources.now_of(source)
+        charts = slow("charts", lambda: draw_charts(queries.activity(source), now))
+        failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
     census = part(visit.census)
-    values: dict[str, Any] = {"census": census}
-    if census is not None:
-        troubled = [each for each in census.entries[:SHOWN_TROUBLED] if each.trouble]
-        values["troubled"] = slow("troubled", lambda: queries.rows_of(source, troubled))
-        values["nodes"] = slow("nodes", lambda: queries.node_rows(source, census))
-    failing_store = list(queries.store_problems(source)) if isinstance(source, Engine) else []
-    return values | {
-        "problems": [*(failing_store or store_errors[:1]), *problems],
+    first = census.entries[:SHOWN_TROUBLED] if census else []
+    nodes = slow("nodes", lambda: queries.node_rows(source))
+    failing_store = [store_problem(source), census and census.problem, *store_errors]
+    return {
+        "census": census,
+        "troubled": queries.rows_of(each for each in first if each.trouble),
+        "nodes": nodes,
+        "problems": [*itertools.islice(filter(None, failing_store), 1), *problems],
         "pools": pool_rows,
         "charts": charts,
         "failures": failures and failures["runs"][::-1],
@@ -126,7 +131,7 @@ def _problems(source: Source) -> Iterator[str]:
 
 def tree(visit: Visit) -> dict[str, Any]:
     path = visit.query.get("path", "")
-    stored = store_of(visit.source)
+    stored = working_store(visit.source)
     name, id_text = words.split_path(path)
     is_a_stored_scheduler = name and not id_text and stored and name in stored.tasks.schedulers()
     source = source_for(visit.source, path) if is_a_stored_scheduler else visit.source
@@ -169,24 +174,55 @@ def tasks(visit: Visit) -> dict[str, Any]:
     if scheduler and scheduler not in census.schedulers:
         remedy = suggest(scheduler, census.schedulers, "schedulers")
         raise UnknownScheduler(f"there is no scheduler {safe_repr(scheduler)}; {remedy}")
-    found = census.matching(scheduler, status, text.strip())
+    text, values = text.strip(), {"filters": filters, "census": census}
+    if scheduler in census.cut_short and "after" in visit.query:
+        return values | _in_order(visit, scheduler, status, text)
+    listing: queries.Census | None = census
+    if census.cut_short and (status or text):
+        names = [scheduler] if scheduler else census.schedulers
+        search = functools.partial(queries.Census, visit.source, names, status, text)
+        listing = visit.slow.get(("search", scheduler, status, text), search)
+    if listing is None:
+        return values | {"is_searching": True}
+    found = queries.matching(listing.entries, scheduler, status, text)
     last_page = math.ceil(len(found) / ROWS_IN_A_PAGE) or 1
     page = min(page, last_page)
     start = (page - 1) * ROWS_IN_A_PAGE
-    return {
-        "filters": filters,
-        "census": census,
-        "rows": queries.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
+    return values | {
+        "rows": queries.rows_of(found[start : start + ROWS_IN_A_PAGE]),
         "total": len(found),
         "page": page,
         "last_page": last_page,
+        "cut_short": [name for name in listing.cut_short if scheduler in ("", name)],
+    }
+
+
+def _in_order(visit: Visit, scheduler: str, status: str, text: str) -> dict[str, Any]:
+    """A page of a scheduler's stored tasks. `after` is the end of the key that came last."""
+    after, stored = visit.query["after"], working_store(visit.source)
+    if not (after.isascii() and after.isprintable()):
+        raise InvalidSetting("after", after, "follow a link to here")
+    if stored is None:
+        raise StoreError(store_problem(visit.source) or "the store was down; try again")
+    stem, indexed = f"{key_part(scheduler)}\t", None if status in ("", "overdue") else status
+    following = stored.tasks.keys(
+        scheduler, indexed, stem + after, queries.id_part(scheduler, text)
+    )
+    keys = list(itertools.islice(following, ROWS_IN_A_PAGE + 1))
+    entries = list(queries.stored_entries(stored, keys[:ROWS_IN_A_PAGE]))
+    return {
+        "is_in_order": True,
+        "rows": queries.rows_of(queries.matching(entries, scheduler, status, text)),
+        "after": keys[-2].removeprefix(stem) if len(keys) > ROWS_IN_A_PAGE else None,
     }
 
 
 def task(visit: Visit) -> dict[str, Any]:
     path = visit.required("path")
     source = source_for(visit.source, path)
-    runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
+    runs = []
+    if not _lacks_its_store(source, path):
+        runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
     try:
         facts = inspect_exactly(source, path, must_be_task=True)
     except TascError as error:
@@ -205,6 +241,12 @@ def task(visit: Visit) -> dict[str, Any]:
             except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
                 values["preview"] = {"error": str(error)}
     return values
+
+
+def _lacks_its_store(source: Source, path: str) -> bool:
+    name, _ = words.split_path(path)
+    scheduler = source.schedulers.get(name) if isinstance(source, Engine) else None
+    return scheduler is not None and not scheduler.is_local and bool(store_problem(source))
 
 
 def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
@@ -232,7 +274,7 @@ def jobs(visit: Visit) -> dict[str, Any]:
             job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
         )
         lists.append(("In memory", visit.slow.get((pool, status, start), read)))
-    if (stored := store_of(source)) is not None and (is_stored_id or not before):
+    if (stored := working_store(source)) is not None and (is_stored_id or not before):
         found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before)
         lists.append(("In the store", found))
         may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
@@ -279,7 +321,8 @@ PAGES: dict[str, Callable[[Visit], dict[str, Any]]] = {
 
 def ask(source: Source, command: str, argument: str = "") -> Reply:
     reply = perform(source, AdminRequest(command, argument))
-    assert isinstance(reply, dict)
+    if not isinstance(reply, dict):  # It is at work on all of a scheduler's tasks.
+        [reply] = filter(None, reply)
     return reply
 
 

@@ -29,7 +29,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from supervisors.lowlevel import printable, safe_repr
-from tasc.admin.sources import Source
+from tasc.admin.sources import Source, store_problem
 from tasc.engine.engine import Engine
 from tasc.errors import InvalidSetting, NotRunning, StoreError, TascError
 from tasc.execution.env import off_the_loop
@@ -109,7 +109,7 @@ class Dashboard:
         node = source.env.node if isinstance(source, Engine) else None
         store = source.settings.store if isinstance(source, Engine) else source.tasks.url
         values |= {"may_act": right == "write", "slow": slow, "node": node, "store": store}
-        return _html(request, name, values)
+        return _html(request, name, values | {"store_problem": store_problem(source)})
 
     async def _action(self, request: Request) -> Response:
         if not _is_from_our_page(request):
