@@ -319,8 +319,12 @@ class StoreBackend(TaskBackend):
         self.check_store()
         counts = Counter(self._tasks.counts(self.scheduler.name))
         active = "remote" if "remote" in counts else "dormant"
-        rosters = (claim.roster for claim in self._claims_of(here))
-        return counts - Counter("paused" if each.paused else active for each in rosters if each)
+        for task in fairly(here, 3000):
+            claim = self.claims.get(task)
+            # With no claim it was evicted, or has been unloaded since the caller counted it.
+            is_stored = not task.is_evicted if claim is None else claim.roster is not None
+            counts["paused" if task.state.paused else active] -= is_stored
+        return +counts
 
     def elsewhere_among(self, task_ids: Iterable[Hashable]) -> Iterator[Task]:
         return self._copies(map(self.serializer.key_of, task_ids))

@@ -118,10 +118,11 @@ def _start_schedulers(
 
 def _finished(scheduler: Scheduler, declared: DeclaredScheduler) -> set[Hashable]:
     missing = declared.tasks.keys() - {task.id for task in loaded_tasks(scheduler)}
-    with contextlib.suppress(StoreError):  # A declared task stays loaded, so it has likely ended.
-        stored = scheduler.backend.elsewhere_among(missing)
-        missing -= {task.id for task in stored if status_of(task) != "expired"}
-    return missing
+    try:
+        stored = list(scheduler.backend.elsewhere_among(missing))
+    except StoreError:  # A declared task stays loaded, so these have likely ended.
+        return missing
+    return missing - {task.id for task in stored if status_of(task) != "expired"}
 
 
 def _start_subscribers(engine: Engine, old: Config, new: Config) -> Iterator[str]:

@@ -250,6 +250,8 @@ def _lacks_its_store(source: Source, path: str) -> bool:
 
 
 def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
+    if _lacks_its_store(source, path):
+        return []
     if isinstance(source, Engine):
         return visit.following.messages(source, path)
     seq, message = source.tasks.last_message(sources.find_stored(source, path).key)
@@ -259,6 +261,8 @@ def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
 
 def jobs(visit: Visit) -> dict[str, Any]:
     source = visit.source
+    if problem := store_problem(source):  # A list without the durable jobs would mislead.
+        raise StoreError(problem)
     pool, status_text, before = (
         visit.query.get(key) or None for key in ("pool", "status", "before")
     )
@@ -274,7 +278,7 @@ def jobs(visit: Visit) -> dict[str, Any]:
             job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
         )
         lists.append(("In memory", visit.slow.get((pool, status, start), read)))
-    if (stored := working_store(source)) is not None and (is_stored_id or not before):
+    if (stored := sources.store_of(source)) is not None and (is_stored_id or not before):
         found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before)
         lists.append(("In the store", found))
         may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])

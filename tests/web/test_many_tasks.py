@@ -234,6 +234,8 @@ def test_a_node_whose_store_is_down_shows_what_it_has_loaded_and_asks_nothing(pl
         figures = place.scrape()
         assert figures["tasc_store_up",] == figures["tasc_pool_up", "mail"] == 0
         assert figures["tasc_tasks_by_status", "report", "idle"] == 1
-        for address in ("/", "/tree", "/tasks", "/task?path=report/a", "/jobs"):
+        for address in ("/", "/tree", "/tasks", "/task?path=report/a"):
             assert "it is away" in place.page(address)
+        with pytest.raises(httpx.HTTPStatusError, match="503"):
+            place.page("/jobs")
     assert asked == []
