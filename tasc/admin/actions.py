@@ -39,7 +39,7 @@ _TAKEN_BY = {"task": tuple(_DONE), "pool": ("pause", "resume"), "subscriber": ("
 def steer(command: TaskCommand, source: Source, path: str) -> Reply | Iterator[Reply | None]:
     target = find(source, path)
     if target.kind == "scheduler":
-        return _counting(_DONE[command], target.path, _steer_all(command, source, target))
+        return _begin(_counting(_DONE[command], target.path, _steer_all(command, source, target)))
     if command not in _TAKEN_BY.get(target.kind, ()):
         raise wrong_target(command, target)
     target.steer(command)
@@ -70,6 +70,11 @@ def _steer_stored(
         spared = {stored.tasks.key_of(scheduler.name, task.id) for task in but}
         keys = stored.tasks.keys(scheduler.name, status)
         yield from stored.tasks.command_all((key for key in keys if key not in spared), command)
+
+
+def _begin(work: Iterator[Reply | None]) -> Reply | Iterator[Reply | None]:
+    """Its reply, or the rest of it if that takes longer than the first sign of life."""
+    return next(work) or work
 
 
 def _counting(verb: str, path: str, steps: Iterator[int]) -> Iterator[Reply | None]:
@@ -139,7 +144,7 @@ def restart(source: Source, path: str) -> Reply | Iterator[Reply | None]:
     target, tasks = find_stored(source, path), source.tasks
     if target.kind == "scheduler":
         evicted = tasks.keys(target.name, "evicted")
-        return _counting("revived", target.path, tasks.command_all(evicted, "resume"))
+        return _begin(_counting("revived", target.path, tasks.command_all(evicted, "resume")))
     status = tasks.task(target.key).status if target.kind == "task" else None
     if status != "evicted":
         remedy = "only an evicted task can be restarted without the live node that runs it"
@@ -170,7 +175,7 @@ def _restart_live(engine: Engine, path: str) -> Reply | Iterator[Reply | None]:
         lifetime.signal("shutdown")
         remark = _await_successor(target, lifetime)
         if scheduler is not None:
-            return _after_restart(engine, scheduler, target.path, remark)
+            return _begin(_after_restart(engine, scheduler, target.path, remark))
     return _did("restarted", target.path, remark)
 
 
