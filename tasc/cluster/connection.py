@@ -267,6 +267,11 @@ class StoreConnection:
     def _recover(self, tables: TaskTables, is_rewound: bool) -> None:
         # The cursors come first. An event that the rows show already is then read, and skipped.
         cursors = Cursors(tables.sessions())
+        if self._in_flight is not None and self._cursors is not None:
+            own = self._unended[-1]
+            if cursors.turns.get(own, 0) > self._cursors.turns.get(own, 0):
+                with self.lock:  # It has landed, and must not be made again.
+                    self._settle_turn(self._in_flight)
         for follower in list(self.followers.values()):
             follower.on_gap(tables, is_rewound)
         self._cursors = cursors
@@ -391,6 +396,7 @@ class StoreConnection:
             if not wants_messages and self._wants_messages():
                 continue  # Someone has just subscribed, and these turns may be later than that.
             cursors.check_writers(look.sessions, time.time() - self._looked_at)
+            _check_for_holes(tables, look, cursors)
             self._looked_at = time.time()
             for entry in look.entries:
                 self._take_entry(entry, cursors, is_own=entry.writer == own)
@@ -407,14 +413,17 @@ class StoreConnection:
         with self.lock:
             cursors.is_in_doubt = True  # In case this raises halfway.
             if is_own and self._in_flight is not None:
-                turn, self._in_flight = self._in_flight, None
-                for step in self.paced(turn.steps):
-                    self._settle(step)
+                self._settle_turn(self._in_flight)
             elif self.followers:
                 for event in entry.events():
                     if (follower := self.followers.get(scheduler_of(event.key))) is not None:
                         follower.on_event(event)
             cursors.is_in_doubt = False
+
+    def _settle_turn(self, turn: Turn) -> None:
+        self._in_flight = None
+        for step in self.paced(turn.steps):
+            self._settle(step)
 
     def _settle(self, step: Step) -> None:
         intents, commit, row = step
@@ -507,3 +516,13 @@ class StoreConnection:
                 return
             self._doorbell.busy_tokens.release(tokens)
             self._doorbell.sleep(deadline - time.monotonic())
+
+
+def _check_for_holes(tables: TaskTables, look: Look, cursors: Cursors) -> None:
+    """Raises `Gap`. One writer's lost turns may come before any of another's that are here."""
+    found = {(entry.writer, entry.turn) for entry in look.entries}
+    for writer in look.sessions:
+        turn = cursors.turns.get(writer.id, 0) + 1
+        is_unseen = turn <= writer.turn and (writer.id, turn) not in found
+        if is_unseen and not tables.read(sql.HAS_TURN, peer=writer.id, turn=turn):
+            raise Gap("trimmed")

@@ -119,8 +119,9 @@ class Follower:
 
     def on_gap(self, tables: TaskTables, is_rewound: bool) -> None:
         """Some events are lost, so the rows must tell what became of the tasks."""
+        followed = {each.task.id for each in self.bound.values() if each.task.end_reason is None}
         for listener in self._scheduler.joins.listeners.everyone():
-            if listener.is_open and listener.task_id not in self._scheduler.table.live:
+            if listener.is_open and listener.task_id not in followed:
                 listener.note_gap(1)
         claims = iter(list(self.bound.values()))
         while some := list(itertools.islice(claims, PAGE)):

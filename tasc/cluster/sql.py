@@ -285,6 +285,8 @@ READ_EVENTS = """
     AND e.turn > s.seen AND e.turn <= s.seen + :most
     ORDER BY e.number LIMIT :most"""
 
+HAS_TURN = "SELECT 1 FROM tasc_event WHERE writer = :peer AND turn = :turn"
+
 FIND_TURN = """
     SELECT 1 FROM tasc_event WHERE writer = :session AND token = :token
     ORDER BY turn DESC LIMIT 1"""

@@ -8,6 +8,7 @@ from tasc.cluster.follower import Follower
 from tasc.cluster.tables import TaskTables
 from tests.store.stage import link_of
 from tests.tasks.kit import Spy, last_words, named, play, slow, unread
+from tests.waiting import PATIENCE
 
 OURS = {
     "tasc_task": "substr(key, 1, length(:prefix)) = :prefix",
@@ -143,6 +144,52 @@ def test_subscribers_and_listeners_are_told_of_messages_that_were_trimmed_away(n
     clock.advance("1s")
     assert unread(events) == [*emitted(1), Lagged(3), *emitted(5)]
     assert unread(newcomers) == [Lagged(1), *emitted(4, task_id="new")]
+
+
+def test_a_listener_is_told_of_a_gap_while_a_schedule_of_its_task_is_on_the_way(nodes, clock):
+    a, b = nodes.start("ab")
+    nodes.schedule([a], detached=True)
+    events = b.subscribe("job", "t", events=True)
+    with nodes.cut_off(b):
+        b.schedule("job", "t", detached=True)
+        clock.advance("2s")
+        trim_the_events(nodes)
+    clock.advance("1s")
+    assert unread(events) == [Lagged(1), *emitted(3)]
+
+
+@pytest.mark.parametrize("page", [1, 100])
+def test_a_gap_is_told_before_the_later_messages_of_another_node(nodes, clock, monkeypatch, page):
+    for module in "tables", "connection":
+        monkeypatch.setattr(f"tasc.cluster.{module}.MAX_TURNS_READ", page)
+    a, b, c = nodes.start("abc")
+    first, _, events = nodes.schedule([a, b, c], events=True)
+    clock.advance("1s")
+    with nodes.cut_off(c):
+        clock.advance("1s")
+        first.close()
+        clock.advance("1s")
+        nodes.execute("DELETE FROM tasc_event WHERE writer = :peer", peer=link_of(a).session)
+    clock.advance("1s")
+    assert unread(events) == [*emitted(1), Lagged(2), *emitted(4, node="b")]
+
+
+def test_a_trigger_whose_answer_was_lost_before_a_gap_runs_once(nodes, clock, monkeypatch):
+    a, b = nodes.start("ab", interval="1h")
+    [messages] = nodes.schedule([a])
+    session, commit = link_of(b).session, TaskTables.commit
+
+    def commit_and_miss_the_run(*args):
+        monkeypatch.undo()
+        commit(*args)
+        assert messages.get(PATIENCE) == "1a"
+        nodes.execute("DELETE FROM tasc_event WHERE writer = :peer", peer=link_of(a).session)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(TaskTables, "commit", commit_and_miss_the_run)
+    b.trigger("job", "t")
+    nodes.await_new_session(b, session)
+    assert a.task("job", "t").state == 1
 
 
 def test_a_stop_that_was_trimmed_away_still_ends_the_task(nodes, clock):
