@@ -415,10 +415,13 @@ class StoreConnection:
             if is_own and self._in_flight is not None:
                 self._settle_turn(self._in_flight)
             elif self.followers:
-                for event in entry.events():
-                    if (follower := self.followers.get(scheduler_of(event.key))) is not None:
-                        follower.on_event(event)
+                self._tell_followers(entry)
             cursors.is_in_doubt = False
+
+    def _tell_followers(self, entry: Entry) -> None:
+        for event in entry.events():
+            if (follower := self.followers.get(scheduler_of(event.key))) is not None:
+                follower.on_event(event)
 
     def _settle_turn(self, turn: Turn) -> None:
         self._in_flight = None
