@@ -26,8 +26,9 @@ def large_state() -> dict[str, object]:
     return rows | {"count": 0}
 
 
-def resident_bytes() -> int:
-    gc.collect()
+def resident_bytes(collects: bool = True) -> int:
+    if collects:
+        gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import tasc
-from benchmarks.gauges import Figures, resident_bytes, seconds_of, wait_until
+from benchmarks.gauges import Figures, resident_bytes, seconds_of, tune_collector, wait_until
 
 BATCH = 1000
 ZONES = ("UTC", "Europe/Berlin", "America/New_York", "Asia/Tokyo")
@@ -24,6 +24,7 @@ class Report(tasc.TascBehaviour):
 
 
 def _start(store: str) -> tasc.Runtime:
+    tune_collector()
     rt = tasc.Runtime(store).start()
     rt.start_scheduler(Report, cron="@yearly", timeout="30s")
     return rt
@@ -59,14 +60,14 @@ def _plan_all(store: str, count: int) -> Figures:
     return figures
 
 
-def _elsewhere(function: Any, *args: Any) -> Any:
+def elsewhere(function: Any, *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *args).result()
 
 
 def idle(store: str, count: int) -> Figures:
-    figures = {"stored": _elsewhere(_store_tasks, store, count)}
-    figures |= _elsewhere(_plan_all, store, count)
+    figures = {"stored": elsewhere(_store_tasks, store, count)}
+    figures |= elsewhere(_plan_all, store, count)
     memory, began = resident_bytes(), time.perf_counter()
     rt = _start(store)
     rt.schedule(Report, "first", detached=True).ready()
@@ -79,9 +80,9 @@ def idle(store: str, count: int) -> Figures:
 
 def burst(store: str, count: int) -> Figures:
     """From the time at which they all fall due, until the last has run."""
-    due = datetime.fromtimestamp(time.time() + 5 + count / 2500, UTC)
-    _elsewhere(_store_tasks, store, count, due)
-    _elsewhere(_plan_all, store, count)
+    due = datetime.fromtimestamp(time.time() + 5 + count / 2000, UTC)
+    elsewhere(_store_tasks, store, count, due)
+    elsewhere(_plan_all, store, count)
     rt = _start(store)
     assert time.time() < due.timestamp(), "they fell due before the node was ready"
     wait_until(lambda: time.sleep(0.1) or rt.metrics(Report).runs >= count)

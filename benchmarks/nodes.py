@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import signal
 import subprocess
 import sys
 import time
@@ -84,9 +83,9 @@ def _share(nodes: list[subprocess.Popen[str]]) -> None:
     time.sleep(2)
 
 
-def _takeover(nodes: list[subprocess.Popen[str]], blow: signal.Signals) -> Figures:
+def _takeover(nodes: list[subprocess.Popen[str]]) -> Figures:
     struck, lost = time.time(), len(range(0, TASKS, NODES))
-    nodes[0].send_signal(blow)
+    nodes[0].kill()
     while len(taken := _ask(nodes[1], [])[1]) < lost and time.time() < struck + 3 * LEASE_SECONDS:
         time.sleep(0.5)
     waits = [each - struck for each in taken] + [math.inf] * (lost - len(taken))
@@ -103,13 +102,7 @@ def killed(store: str) -> Figures:
         time.sleep(WINDOW_SECONDS)
         last = _ask(nodes[2], [])
         figures["rate"] = (last[0] - first[0]) / (last[2] - first[2])
-        return figures | _takeover(nodes, signal.SIGKILL)
-
-
-def paused(store: str) -> Figures:
-    with _nodes(store) as nodes:
-        _share(nodes)
-        return _takeover(nodes, signal.SIGSTOP)
+        return figures | _takeover(nodes)
 
 
 def growth(store: str) -> Figures:

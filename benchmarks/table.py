@@ -62,7 +62,6 @@ def _on_store(name: str, store: str) -> list[Row]:
         Row(f"{name}: 3 nodes share 5,000 tasks at 1 s", "runs/s", "rate", killed),
         Row("… first takeover after `kill -9`", "s", "first_s", killed),
         Row("… until all its tasks have run again", "s", "last_s", killed),
-        Row("… first takeover after a pause, lease 5 s", "s", "first_s", ("nodes.paused", store)),
         Row("… an idle node's CPU", "%", "idle_percent", killed),
     ]
 
@@ -92,6 +91,46 @@ def _durable(name: str, store: str, peer: str) -> list[Row]:
         Row("… run again after `kill -9`, lease 5 s", "s", "seconds", ("durable.rescue", store)),
         Row("… with a million waiting", "/s", "rate", *million),
         Row("… the node's memory then", "MB", "megabytes", *million),
+    ]
+
+
+def _million(name: str, store: str) -> list[Row]:
+    idle = ("million.idle", store, 1_000_000)
+    return [
+        Row(f"{name}: a client stores 1,000,000 own cron lines", "/s", "stored", idle),
+        Row("… a node calls each one's `init`", "/s", "planned", idle),
+        Row("… its memory meanwhile", "MB", "busy_megabytes", idle),
+        Row("… the next node starts", "s", "start_s", idle),
+        Row("… its memory", "MB", "megabytes", idle),
+        Row(
+            f"{name}: 100,000 fall due together", "s", "seconds", ("million.burst", store, 100_000)
+        ),
+    ]
+
+
+def _crowd() -> list[Row]:
+    crowd = ("million.crowd", POSTGRES, 40)
+    return [
+        Row("PostgreSQL: 40 idle nodes, connections of each", "", "connections", crowd),
+        Row("… transactions of each", "/s", "rate", crowd),
+    ]
+
+
+def _messages(name: str, store: str) -> list[Row]:
+    backlog = ("messages.backlog", store, 300_000, 1000)
+    return [
+        Row(f"{name}: `ask` from another process", "ms", "ms", ("messages.ask", store)),
+        Row("… `tell`, one at a time", "/s", "singly", ("messages.ask", store)),
+        Row("… `tell`, in batches", "/s", "sent", backlog),
+        Row("… a backlog over 1,000 actors is handled", "/s", "rate", backlog),
+    ]
+
+
+def _actors(name: str, store: str) -> list[Row]:
+    million = ("messages.backlog", store, 1_000_000, 1_000_000)
+    return [
+        Row(f"{name}: 1,000,000 actors are made by their messages", "/s", "rate", million),
+        Row("… the node's memory, at most", "MB", "megabytes", million),
     ]
 
 
@@ -247,6 +286,9 @@ GROUPS = {
     "postgres": _on_store("PostgreSQL", POSTGRES),
     "sqlite-schedules": _customers("SQLite", SQLITE),
     "postgres-schedules": _customers("PostgreSQL", POSTGRES),
+    "million-stored": [*_million("SQLite", SQLITE), *_million("PostgreSQL", POSTGRES), *_crowd()],
+    "messages": [*_messages("SQLite", SQLITE), *_messages("PostgreSQL", POSTGRES)],
+    "million-actors": [*_actors("SQLite", SQLITE), *_actors("PostgreSQL", POSTGRES)],
     "history": [_history("SQLite", SQLITE), _history("PostgreSQL", POSTGRES)],
     "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
     "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
@@ -255,5 +297,5 @@ GROUPS = {
     "postgres-dashboard": _dashboard("PostgreSQL", POSTGRES),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
 }
-RUN_ONCE = {"growth", "sqlite-dashboard", "postgres-dashboard"}
+RUN_ONCE = {"growth", "million-stored", "million-actors", "sqlite-dashboard", "postgres-dashboard"}
 """These take minutes."""

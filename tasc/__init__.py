@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from tasc.runtime import Runtime
     from tasc.schedules import Cron
     from tasc.subscriptions import ALL, Emitted, Lagged, Stopped, Subscription, TaskFailed
-    from tasc.tasks.behaviour import InitResult, RunResult, TascBehaviour, periodic
+    from tasc.tasks.behaviour import InitResult, ReceiveResult, RunResult, TascBehaviour, periodic
+    from tasc.tasks.mail import DeadLetter
     from tasc.tasks.stats import Run
     from tasc.tasks.views import Metrics, TaskInfo, Timing
 
@@ -50,6 +51,7 @@ __all__ = [
     "ConfigError",
     "Cron",
     "Current",
+    "DeadLetter",
     "Duration",
     "Emitted",
     "Group",
@@ -64,6 +66,7 @@ __all__ = [
     "NoRetry",
     "NotRunning",
     "Pool",
+    "ReceiveResult",
     "RemoteError",
     "Reschedule",
     "Run",
@@ -101,7 +104,14 @@ _MODULES = {
     "tasc.schedules": ("Cron",),
     "tasc.options": ("Duration",),
     "tasc.subscriptions": ("ALL", "Emitted", "Lagged", "Stopped", "Subscription", "TaskFailed"),
-    "tasc.tasks.behaviour": ("InitResult", "RunResult", "TascBehaviour", "periodic"),
+    "tasc.tasks.behaviour": (
+        "InitResult",
+        "ReceiveResult",
+        "RunResult",
+        "TascBehaviour",
+        "periodic",
+    ),
+    "tasc.tasks.mail": ("DeadLetter",),
     "tasc.tasks.stats": ("Run",),
     "tasc.tasks.views": ("Metrics", "TaskInfo", "Timing"),
 }

@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from tasc import names, options
-from tasc.execution.env import off_the_loop, twin
+from tasc.errors import TascError
+from tasc.execution.env import forbid_blocking, off_the_loop, twin
 from tasc.jobs.pool import Batch, Pool
-from tasc.options import StandIn, read_url, store_for
+from tasc.options import Duration, StandIn, read_url, store_for
 from tasc.schedules import ScheduleOptions, read_changes, read_own
 from tasc.subscriptions import ALL
 from tasc.tasks.joins import check_task_id
+from tasc.tasks.mail import (
+    Address,
+    DeadLetter,
+    Sending,
+    asking,
+    check_is_dead_letter,
+    no_reply,
+    read_sending,
+)
 from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
+    from tasc.durable.durable_pool import Commit
     from tasc.engine.engine import Stored
+    from tasc.store.mail import NewMail
 
 SchedulerName = str | Callable[..., Any]
 """A scheduler's name, or the class or function that it is named after."""
@@ -113,8 +127,116 @@ class Client:
         commit.edits.append(edit)
         return None
 
+    def tell(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable,
+        message: Any,
+        *,
+        delay: Duration | None = None,
+        once: Hashable = None,
+        connection: object = None,
+    ) -> None:
+        """Send a task a message, for its `on_receive`.
+
+        One with the same `once` as an earlier one to this task is dropped, until a day after that
+        was handled. With `connection`, it is sent if and only if that transaction commits.
+        """
+        mail = self._new_mail(scheduler, read_sending(task_id, message, delay, once))
+        if (commit := self._commit_with(mail, connection, is_async=False)) is not None:
+            commit.store()
+
+    async def atell(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable,
+        message: Any,
+        *,
+        delay: Duration | None = None,
+        once: Hashable = None,
+        connection: object = None,
+    ) -> None:
+        """Like `tell`, while the event loop goes on."""
+        mail = self._new_mail(scheduler, read_sending(task_id, message, delay, once))
+        if (commit := self._commit_with(mail, connection, is_async=True)) is not None:
+            await commit.astore()
+
+    def ask(
+        self, scheduler: SchedulerName, task_id: Hashable, message: Any, timeout: float | None
+    ) -> Any:
+        """Send a message, and return the task's reply, or `None`, once that is committed.
+
+        It raises what made the message a dead letter, or `TimeoutError` after so many seconds.
+        """
+        forbid_blocking("ask()", "await aask()")
+        question = self._question(scheduler, task_id, message, timeout)
+        with asking(question.address):
+            return question.ask()
+
+    async def aask(
+        self, scheduler: SchedulerName, task_id: Hashable, message: Any, timeout: float | None
+    ) -> Any:
+        """Like `ask`, while the event loop goes on."""
+        question = self._question(scheduler, task_id, message, timeout)
+        with asking(question.address):
+            return await question.aask()
+
+    def dead_letters(
+        self, scheduler: SchedulerName, task_id: Hashable = ALL, *, limit: int = 100
+    ) -> list[DeadLetter]:
+        """The messages that were not handled. Each task's come in the order of their sending."""
+        options.read_one("limit", limit, options.count(1))
+        return self._stored.tasks.dead_letters(self._name_for_mail(scheduler), task_id, limit)
+
+    def redeliver(self, letter: DeadLetter) -> None:
+        """Send a dead letter to its task again."""
+        check_is_dead_letter(letter)
+        self._stored.tasks.redeliver(letter)
+
+    def discard(self, letter: DeadLetter) -> None:
+        """Delete a dead letter."""
+        check_is_dead_letter(letter)
+        self._stored.tasks.discard(letter)
+
+    def _new_mail(self, key: SchedulerName, sending: Sending, is_asked: bool = False) -> NewMail:
+        return self._stored.tasks.new_mail(self._name_for_mail(key), sending, is_asked)
+
+    def _name_for_mail(self, scheduler: SchedulerName) -> str:
+        name = self._name_of(scheduler)
+        if isinstance(scheduler, type):
+            self._stored.tasks.learn_annotations(name, scheduler)
+        return name
+
+    def _commit_with(self, mail: NewMail, connection: object, is_async: bool) -> Commit | None:
+        """One for the caller to store, unless the open batch has taken the message."""
+        from tasc.durable.durable_pool import new_commit, open_commit
+
+        stored = self._stored
+        if connection is None and (batch := open_commit(stored.jobs)) is not None:
+            batch.draft.add_mail(mail)
+            return None
+        if connection is None and not is_async:
+            forbid_blocking("tell()", "await atell()")
+        commit = new_commit(stored.watcher, connection, is_async)
+        commit.draft.add_mail(mail)
+        return commit
+
+    def _question(
+        self, scheduler: SchedulerName, task_id: Hashable, message: Any, timeout: float | None
+    ) -> _Question:
+        from tasc.durable.durable_pool import open_commit
+
+        options.check_timeout(timeout)
+        stored = self._stored
+        if open_commit(stored.jobs) is not None:
+            raise TascError("an ask cannot be answered before its batch ends; ask after the block")
+        mail = self._new_mail(scheduler, Sending(task_id, message), is_asked=True)
+        return _Question(
+            stored, (stored.tasks.topic, self._name_of(scheduler), task_id), mail, timeout
+        )
+
     def batch(self) -> Batch:
-        """A `with` block whose calls of `schedule` and `queue` make one commit, or none.
+        """A `with` block whose calls of `schedule`, `tell` and `queue` make one commit, or none.
 
         It takes those of its own thread or asyncio task. In a coroutine, use `async with`.
         """
@@ -197,6 +319,9 @@ class Client:
     atasks = twin(tasks)
     ahistory = twin(history)
     aschedulers = twin(schedulers)
+    adead_letters = twin(dead_letters)
+    aredeliver = twin(redeliver)
+    adiscard = twin(discard)
     apools = twin(pools)
     anodes = twin(nodes)
 
@@ -206,6 +331,53 @@ class Client:
 
     def _name_of(self, scheduler: SchedulerName) -> str:
         return options.read_one("scheduler", names.of_scheduler(scheduler), options.text)
+
+
+class _Question:
+    """An `ask` through a store. It stays out of a framework's transaction, or it would hang."""
+
+    _FIRST_PAUSE, _LONGEST_PAUSE = 0.0003, 0.05
+    _CHECKS_NODES_AFTER = 0.1
+
+    def __init__(
+        self, stored: Stored, address: Address, mail: NewMail, timeout: float | None
+    ) -> None:
+        self.address, self._stored, self._mail, self._timeout = address, stored, mail, timeout
+        self._began, self._has_checked_nodes = time.monotonic(), False
+
+    def ask(self) -> Any:
+        self._send()
+        while (reply := self._poll()) is None:
+            time.sleep(self._pause())
+        return reply[0]
+
+    async def aask(self) -> Any:
+        import asyncio
+
+        await off_the_loop(self._send)
+        while (reply := await off_the_loop(self._poll)) is None:
+            await asyncio.sleep(self._pause())
+        return reply[0]
+
+    def _send(self) -> None:
+        from tasc.durable.rows import Draft
+
+        draft = Draft(self._stored.jobs.topic)
+        draft.add_mail(self._mail)
+        self._stored.jobs.add(draft)
+
+    def _poll(self) -> tuple[Any] | None:
+        is_slow = time.monotonic() - self._began > self._CHECKS_NODES_AFTER
+        checks_nodes, self._has_checked_nodes = is_slow and not self._has_checked_nodes, is_slow
+        return self._stored.tasks.reply_to(self._mail, checks_nodes)
+
+    def _pause(self) -> float:
+        """Until the next poll. Raises `TimeoutError`."""
+        waited = time.monotonic() - self._began
+        left = math.inf if self._timeout is None else self._timeout - waited
+        if left <= 0:
+            raise no_reply(self.address, self._timeout)
+        return min(max(waited / 8, self._FIRST_PAUSE), self._LONGEST_PAUSE, left)
 
 
 def stored_of(client: Client) -> Stored:

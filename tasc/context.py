@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
 from tasc.errors import TascError
 from tasc.execution.call import Call, Sleep, running_call
+from tasc.options import Duration
+from tasc.tasks.mail import read_sending
 
 if TYPE_CHECKING:
+    from tasc.client import SchedulerName
     from tasc.runtime import Runtime
 
 
@@ -54,7 +58,7 @@ class Current:
 
     @property
     def key(self) -> str:
-        """Names this run on every try and every node, so that a repeat can be made harmless."""
+        """Names this run or message on every try and node, so a repeat can be made harmless."""
         return self._call.info().key
 
     @property
@@ -72,6 +76,18 @@ class Current:
         if self._env.runtime is None:
             raise TascError("a worker process or a standalone pool has no runtime to reach")
         return cast("Runtime", self._env.runtime)
+
+    def tell(
+        self,
+        scheduler: SchedulerName,
+        task_id: Hashable,
+        message: Any,
+        *,
+        delay: Duration | None = None,
+        once: Hashable = None,
+    ) -> None:
+        """Send a task a message if, and only if, this callback's result is committed."""
+        self._call.tell(scheduler, read_sending(task_id, message, delay, once))
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""

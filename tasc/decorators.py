@@ -143,6 +143,21 @@ def declare_scheduler(
     return DeclaredScheduler(spec, {"default": []})
 
 
+def declare_actor(
+    behaviour: Any, name: str | None, factory: object, settings: Mapping[str, object]
+) -> DeclaredScheduler:
+    if getattr(behaviour, "on_receive", TascBehaviour.on_receive) is TascBehaviour.on_receive:
+        remedy = (
+            "pass a subclass of tasc.TascBehaviour with on_receive(self, task_id, message, state)"
+        )
+        raise InvalidSetting("behaviour", behaviour, remedy)
+    for timer, decorator in ("interval", "every"), ("cron", "cron"):
+        if settings.get(timer) is not None:
+            remedy = f"an actor has no timer; use @rt.{decorator}, whose tasks take messages too"
+            raise InvalidSetting(timer, settings[timer], remedy)
+    return declare_scheduler(behaviour, name, factory, settings)
+
+
 def _has_own_signature(wrapper: Callable[..., Any]) -> bool:
     """One with `*args` is taken to need what the function inside it needs."""
     return inspect.isfunction(wrapper) and not wrapper.__code__.co_flags & inspect.CO_VARARGS

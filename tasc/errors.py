@@ -92,7 +92,7 @@ class UnknownJob(TascError, LookupError):
 
 
 class BacklogFull(TascError):
-    """A pool has `max_backlog` jobs and queued no more, or a subscription has lost messages."""
+    """A pool or a mailbox is full and took no more, or a subscription has lost messages."""
 
 
 class RemoteError(TascError):

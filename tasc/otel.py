@@ -21,7 +21,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["instrument"]
 
-_TRACED_PHASES = ("run", "job", "undo")
+_TRACED_PHASES = ("run", "on_receive", "job", "undo")
 _ATTRIBUTES = {"job": "tasc.job_id", "task_id": "tasc.task_id"}
 
 

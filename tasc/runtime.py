@@ -16,7 +16,7 @@ from typing import Any, Literal, ParamSpec, Protocol, Self, TypeAlias, TypeVar, 
 import pykka
 
 from supervisors import Child, Clock, Node
-from supervisors.lowlevel import run_shielded, suspend
+from supervisors.lowlevel import block, run_shielded, suspend
 from tasc import decorators, options
 from tasc.client import Client, RuntimeClient
 from tasc.config.declarations import Config, Declarations, declare_pool
@@ -24,13 +24,14 @@ from tasc.decorators import JobDecorator, JobFunction
 from tasc.engine.applying import Signals, tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
-from tasc.execution.env import Hook, twin
+from tasc.execution.env import Hook, forbid_blocking, is_on_a_loop, off_the_loop, twin
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
 from tasc.launcher import Launcher, wait_for_stop
 from tasc.options import Duration, RuntimeSettings, check_timeout, plain_name, read_one
 from tasc.schedules import ScheduleOptions, read_changes
 from tasc.subscriptions import ALL, DeliveryOptions, Event, Message, Subscription, key_of
+from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.behaviour import (
     Interval,
     SchedulerOptions,
@@ -38,12 +39,14 @@ from tasc.tasks.behaviour import (
     check_loadable,
     scheduler_spec,
 )
+from tasc.tasks.mail import DeadLetter, MemoryPost, check_is_dead_letter, read_sending
 from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import Metrics, TaskInfo, describe_task, measure
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+B = TypeVar("B", bound=type[TascBehaviour[Any, Any]])
 
 
 class Function(Protocol):
@@ -55,6 +58,8 @@ class Function(Protocol):
 
 SchedulerKey: TypeAlias = type[TascBehaviour[Any, Message]] | str | Function
 """A scheduler's behaviour class, its function or its name."""
+
+ActorKey: TypeAlias = type[TascBehaviour[Any, Any]] | str
 
 Subscriber: TypeAlias = pykka.ActorRef[Any] | None
 
@@ -130,6 +135,26 @@ class Runtime:
     ) -> Callable[[F], F]:
         """Decorate a function or a behaviour, to have it run at the times of a cron line."""
         return self._scheduling("cron", line, name, factory, {**settings})
+
+    @overload
+    def actor(self, behaviour: B, /) -> B: ...
+    @overload
+    def actor(
+        self, /, *, name: str | None = None, factory: Callable[[], TascBehaviour] | None = None,
+        **settings: Unpack[SchedulerOptions],
+    ) -> Callable[[B], B]: ...
+    def actor(
+        self, behaviour: Any = None, /, *, name: str | None = None, factory: object = None,
+        **settings: Any,
+    ) -> Any:
+        """Decorate a behaviour that has `on_receive`. A task's first message makes it."""
+
+        def declare(behaviour: B) -> B:
+            given = self._with_defaults(settings)
+            self._launcher.add_scheduler(decorators.declare_actor(behaviour, name, factory, given))
+            return behaviour
+
+        return declare if behaviour is None else declare(behaviour)
 
     @overload
     def job(
@@ -259,7 +284,10 @@ class Runtime:
         factory: Callable[[], TascBehaviour] | None = None,
         **settings: Unpack[SchedulerOptions],
     ) -> str:
-        """Start a scheduler, and return its name. It needs `interval` or `cron`, and `timeout`."""
+        """Start a scheduler, and return its name.
+
+        It needs `timeout`, and unless its behaviour has `on_receive`, also `interval` or `cron`.
+        """
         engine = self._started_engine
         engine.check_running()
         spec = scheduler_spec(behaviour, name, factory, self._with_defaults(settings))
@@ -367,6 +395,116 @@ class Runtime:
     def start_child(self, child: Child) -> Any:
         """Put an actor in the tree, and return a ref that follows it across restarts."""
         return self._started_engine.start_child(child)
+
+    # Messages to a task. With a store, these are the client's calls.
+
+    def tell(
+        self,
+        scheduler: ActorKey,
+        task_id: Hashable,
+        message: Any,
+        *,
+        delay: Duration | None = None,
+        once: Hashable = None,
+        connection: object = None,
+    ) -> None:
+        """Send a task a message, for its `on_receive`. With a store it returns after its commit."""
+        if (post := self._post_of(scheduler, connection)) is not None:
+            post.check(task_id)
+            post.send(read_sending(task_id, message, delay, once))
+            return
+        if connection is None:
+            forbid_blocking("tell()", "await atell()")
+        self._await_commands(scheduler, task_id)
+        self.client.tell(scheduler, task_id, message, delay=delay, once=once, connection=connection)
+
+    async def atell(
+        self,
+        scheduler: ActorKey,
+        task_id: Hashable,
+        message: Any,
+        *,
+        delay: Duration | None = None,
+        once: Hashable = None,
+        connection: object = None,
+    ) -> None:
+        """Like `tell`, while the event loop goes on."""
+        options: dict[str, Any] = {"delay": delay, "once": once, "connection": connection}
+        if self._post_of(scheduler, connection) is not None:
+            self.tell(scheduler, task_id, message, **options)
+            return
+        await off_the_loop(lambda: self._await_commands(scheduler, task_id))
+        await self.client.atell(scheduler, task_id, message, **options)
+
+    def ask(
+        self, scheduler: ActorKey, task_id: Hashable, message: Any, timeout: float | None
+    ) -> Any:
+        """Send a message, and return the task's reply, or `None`, once that is committed.
+
+        It raises what made the message a dead letter, or `TimeoutError` after so many seconds.
+        """
+        if is_on_a_loop():
+            raise TascError("ask() would block the event loop; use await aask()")
+        if (post := self._post_of(scheduler)) is None:
+            self._await_commands(scheduler, task_id)
+            return self.client.ask(scheduler, task_id, message, timeout)
+        with post.asked(task_id, message, timeout) as answer:
+            block(answer.waiters, answer.is_ready, timeout)
+        return answer.take()
+
+    async def aask(
+        self, scheduler: ActorKey, task_id: Hashable, message: Any, timeout: float | None
+    ) -> Any:
+        """Like `ask`, while the event loop goes on."""
+        import asyncio
+
+        if (post := self._post_of(scheduler)) is None:
+            await off_the_loop(lambda: self._await_commands(scheduler, task_id))
+            return await self.client.aask(scheduler, task_id, message, timeout)
+        with post.asked(task_id, message, timeout) as answer, contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await suspend(answer.waiters, answer.is_ready)
+        return answer.take()
+
+    def dead_letters(
+        self, scheduler: ActorKey, task_id: Hashable = ALL, *, limit: int = 100
+    ) -> list[DeadLetter]:
+        """The messages that were not handled. Each task's come in the order of their sending."""
+        if (post := self._post_of(scheduler)) is None:
+            return self.client.dead_letters(scheduler, task_id, limit=limit)
+        return post.list_dead(task_id, read_one("limit", limit, options.count(1)))
+
+    def redeliver(self, letter: DeadLetter) -> None:
+        """Send a dead letter to its task again."""
+        check_is_dead_letter(letter)
+        (self._post_of(letter.scheduler) or self.client).redeliver(letter)
+
+    def discard(self, letter: DeadLetter) -> None:
+        """Delete a dead letter."""
+        check_is_dead_letter(letter)
+        (self._post_of(letter.scheduler) or self.client).discard(letter)
+
+    adead_letters = twin(dead_letters)
+    aredeliver = twin(redeliver)
+    adiscard = twin(discard)
+
+    def _post_of(self, scheduler: object, connection: object = None) -> MemoryPost | None:
+        """`None` if its mail goes through the store."""
+        if self._launcher.settings.store is not None and self._engine is None:
+            return None
+        backend = self._started_engine.scheduler(scheduler).backend
+        if not isinstance(backend, MemoryBackend):
+            return None
+        if connection is not None:
+            raise InvalidSetting("connection", ..., "this scheduler has no store; leave it out")
+        return backend.post
+
+    def _await_commands(self, scheduler: object, task_id: Hashable) -> None:
+        """A message must not overtake this runtime's own `schedule` or `stop_task`."""
+        if self._engine is not None:
+            found = self._engine.scheduler(scheduler)
+            found.table.check_id(task_id)
+            found.backend.await_commands(task_id)
 
     # Pools
 

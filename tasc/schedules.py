@@ -521,6 +521,24 @@ class CronSchedule(FixedRate):
         return self._cron.count(start, end)
 
 
+class NoTimer(Schedule):
+    """A task is due only when it asks to be, and then once."""
+
+    on_wall_clock = True
+
+    def __init__(self, clock: Clock, zone: tzinfo, misfire: Misfire) -> None:
+        super().__init__(clock, zone, "once")
+
+    def first(self, now: float, interval: float | None) -> float:
+        return math.inf
+
+    def after_run(self, due: float, now: float, interval: float | None, was_due: bool) -> float:
+        return math.inf if was_due else due
+
+    def can_be_due_at(self, time: float) -> bool:
+        return time == math.inf
+
+
 # A task's own schedule: the parts that stand in for its scheduler's, as plain values.
 
 Own = dict[str, Any]
@@ -578,7 +596,7 @@ def checked(own: Own | None) -> Own | None:
 
 
 class Terms(NamedTuple):
-    """A whole schedule. It has a cron line or an interval, unless it is only known in part."""
+    """A whole schedule. It has a cron line, an interval or neither."""
 
     cron: str | None
     interval: float | None
@@ -587,14 +605,20 @@ class Terms(NamedTuple):
     misfire: Misfire = "once"
     start: float = -math.inf
     end: float = math.inf
+    is_partial: bool = False
+    """Its scheduler's part is not known."""
 
     @property
     def text(self) -> str:
         """As a store has it. Due times that were worked out under another text are outdated."""
-        return str(self.interval) if self.cron is None else f"{self.cron} {self.zone}"
+        if self.cron is not None:
+            return f"{self.cron} {self.zone}"
+        return "never" if self.interval is None else str(self.interval)
 
     def with_text(self, text: str) -> "Terms":
         """What can be read of `text` stands in for these terms."""
+        if text == "never":
+            return self._replace(cron=None, interval=None, is_partial=False)
         line, _, zone = text.rpartition(" ")
         try:
             if not line:
@@ -626,7 +650,7 @@ class Terms(NamedTuple):
         if self.cron is not None:
             words = f"{_in_words(self.cron)} ({self.zone})"
         elif self.interval is None:
-            words = "as its scheduler says"
+            words = "as its scheduler says" if self.is_partial else "with no timer"
         elif self.interval:
             manner = " at a fixed rate" if self.mode == "rate" else ""
             words = f"every {format_duration(self.interval)}{manner}"
@@ -688,5 +712,7 @@ class Rules:
         how = self._clock, terms.zone, terms.misfire
         if terms.cron is not None:
             return Rule(terms, text, own, CronSchedule(terms.cron, *how))
+        if terms.interval is None:
+            return Rule(terms, text, own, NoTimer(*how))
         kind = FixedRate if terms.mode == "rate" else Schedule
         return Rule(terms, text, own, kind(*how))

@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tasc import names, options
 from tasc.cluster import edits
 from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.connection import LEAVE, StoreConnection
@@ -20,13 +21,15 @@ from tasc.cluster.records import Event, Row, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore, halted_error
 from tasc.cluster.tables import TaskTables, new_token
-from tasc.errors import InvalidSetting, StoreError
+from tasc.errors import InvalidSetting, StoreError, TascError
 from tasc.execution.call import fairly
 from tasc.options import Rate
 from tasc.schedules import Own, changed, checked
+from tasc.store.connections import TIMEOUT
 from tasc.subscriptions import Receiver
-from tasc.tasks.backend import CommitKind, Starter, TaskBackend, TaskCommand
+from tasc.tasks.backend import NOT_IN_ONE_COMMIT, CommitKind, Starter, TaskBackend, TaskCommand
 from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.mail import Letter, Sending
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import FREQUENT_SECONDS, Run, RunRecord
 from tasc.tasks.task import Join, Task, TaskRequest
@@ -39,10 +42,12 @@ MAX_UNREADABLE = 100
 class StoreBackend(TaskBackend):
     def __init__(self, connection: StoreConnection, tasks: TaskStore, scheduler: Scheduler) -> None:
         self.connection, self.scheduler = connection, scheduler
-        self.serializer = TaskSerializer(scheduler)
+        self.serializer, self.home = TaskSerializer(scheduler), tasks.topic
         self.claims: dict[Task, Claim] = {}
         self._tasks, self._kept_runs = tasks, scheduler.settings.kept_runs
         self._follower = Follower(self)
+        self._commands: dict[Hashable, threading.Event] = {}
+        """By task id, what is set once the last of them is stored."""
         self._ticket_stem, self._tickets = new_token(), itertools.count()
 
     # The scheduler's life
@@ -74,7 +79,7 @@ class StoreBackend(TaskBackend):
         claim, ticket = self.claim_of(task), self._new_ticket()
         claim.joins[ticket] = join
         declared = task.id in self.scheduler.declared if join.detached else None
-        self.connection.post(self.enrolment(claim, {ticket: request}, declared, join.schedule))
+        self._post(task, self.enrolment(claim, {ticket: request}, declared, join.schedule))
 
     def enrolment(
         self,
@@ -105,11 +110,14 @@ class StoreBackend(TaskBackend):
     def give_up(self, task: Task) -> None:
         self.withdraw(self.claim_of(task), "normal", LEAVE)
 
-    def withdraw(self, claim: Claim, reason: Any, edit: edits.Edit) -> None:
+    def withdraw(self, claim: Claim, reason: Any, edit: edits.Edit, row: Row | None = None) -> None:
         """End the task here at once. Listeners hear of it only if the store says it is over."""
         self._follower.leaving[claim.key] = claim
         # Posted first: once the task has ended, a new one may post its join.
-        self.connection.post(Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim)))
+        self._post(
+            claim.task,
+            Intent(claim.key, edit, partial(self._follower.on_withdrawn, claim), None, row),
+        )
         self.scheduler.joins.end(claim.task, reason, goes_on_elsewhere=True)
 
     def forget(self, task: Task) -> None:
@@ -129,7 +137,7 @@ class StoreBackend(TaskBackend):
             self.connection.post(Intent(claim.key, partial(edits.trigger, self._new_ticket(), due)))
         else:
             task.state.paused |= command == "pause"  # So that no run starts during the write.
-            self.connection.post(Intent(claim.key, edits.COMMANDS[command]))
+            self._post(task, Intent(claim.key, edits.COMMANDS[command]))
 
     def reschedule(self, task: Task, changes: Own) -> None:
         checked(changed(task.state.own_schedule, changes))
@@ -142,6 +150,31 @@ class StoreBackend(TaskBackend):
                 self.scheduler.stats.failed("reschedule_refused", task.stats, "init", error)
 
         self.connection.post(Intent(self.claim_of(task).key, edit))
+
+    def _post(self, task: Task, intent: Intent) -> None:
+        if self.scheduler.spec.takes_mail:
+            self._commands[task.id] = stored = threading.Event()
+            intent.on_settled = partial(self._note_stored, task.id, stored, intent.on_settled)
+        self.connection.post(intent)
+
+    def _note_stored(
+        self, task_id: Hashable, stored: threading.Event, then: Callable[[], object] | None
+    ) -> None:
+        if then is not None:
+            then()
+        stored.set()
+        last = self._commands.pop(task_id, stored)
+        if last is not stored:
+            self._commands.setdefault(task_id, last)
+
+    def await_commands(self, task_id: Hashable) -> None:
+        stored = self._commands.get(task_id)
+        if stored is not None and not stored.wait(TIMEOUT):
+            problem = self.connection.problem or "it is behind"
+            raise StoreError(
+                f"the message was not sent, since the store {self.connection.url} has yet to take "
+                f"an earlier call for this task ({problem}); try again"
+            )
 
     def keeps(self, task: Task) -> bool:
         return isinstance(task, TaskCopy) and task.status == "evicted"
@@ -198,10 +231,42 @@ class StoreBackend(TaskBackend):
             edit = partial(edits.end, commit.tenure, commit.progress, commit.event)
         self.connection.post(Intent(commit.claim.key, edit, commit.claim.end_commit, commit))
 
+    def commit_letter(self, task: Task, kind: CommitKind, detail: Any, letter: Letter) -> None:
+        claim, edit = self.claims[task], None
+        commit = self._make_commit(task, kind, detail, None, letter)
+        if kind == "ran":
+            claim.begin_unawaited_commit(commit.progress)
+            self.connection.post(Intent(claim.key, None, claim.end_unawaited_commit, commit))
+            return
+        if kind == "stopped":
+            edit = partial(edits.end, commit.tenure, commit.progress, commit.event)
+        if letter.outcome == "dead" and letter.error is not None:
+            self.scheduler.stats.buried(task.id, letter.error)
+        claim.is_crash_excused = kind == "moved"
+        claim.begin_commit(commit.progress)
+        self.connection.post(Intent(claim.key, edit, claim.end_commit, commit))
+
+    def addressed(self, scheduler: object, sending: Sending) -> object:
+        try:
+            target = self.scheduler.find_other(scheduler)
+        except TascError:  # Another program may run it.
+            name = options.read_one("scheduler", names.of_scheduler(scheduler), options.text)
+            return self._tasks.new_mail(name, sending)
+        if target.is_local:
+            raise InvalidSetting("scheduler", target.name, NOT_IN_ONE_COMMIT)
+        return self._tasks.new_mail(target.name, sending)
+
+    def send(self, task: Task, messages: list[Any]) -> None:
+        self.claims[task].sent = messages
+
     def commit_start(
-        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
+        self, task: Task, request: TaskRequest | Letter | None, then: Callable[[], object]
     ) -> None:
-        commit = self._begin_commit(task, "moved", None, request)
+        if isinstance(request, Letter):
+            commit = self._make_commit(task, "moved", None, None, request)
+            commit.claim.begin_commit(commit.progress)
+        else:
+            commit = self._begin_commit(task, "moved", None, request)
 
         def start() -> None:
             commit.claim.end_commit()
@@ -218,13 +283,26 @@ class StoreBackend(TaskBackend):
     def _begin_commit(
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
     ) -> Commit:
+        commit = self._make_commit(task, kind, detail, request)
+        commit.claim.begin_commit(commit.progress)
+        return commit
+
+    def _make_commit(
+        self,
+        task: Task,
+        kind: CommitKind,
+        detail: Any,
+        request: TaskRequest | None,
+        letter: Letter | None = None,
+    ) -> Commit:
         claim, has_run = self.claims[task], kind == "ran" or kind == "stopped"
-        runs, claim.runs = claim.runs, ()  # First: they must not be stored if the state cannot be.
+        # First: they must not be stored if the state cannot be.
+        runs, sent, claim.runs, claim.sent = claim.runs, claim.sent, (), ()
         error, progress = None if has_run else detail, claim.latest
         if error is None:
             progress = self.serializer.pack(task, progress, kind)
         elif progress is not None and kind != "joined":
-            streak = progress.streak + (progress.retry is None)
+            streak = progress.streak + (progress.retry is None and not claim.is_crash_excused)
             if claim.earlier_crashes:  # Its supervisor has counted only those since it was loaded.
                 delay = self.scheduler.settings.restart_backoff().delay(streak)
                 task.backoff_ends = max(task.backoff_ends, self.scheduler.now() + delay)
@@ -235,6 +313,7 @@ class StoreBackend(TaskBackend):
                 is_failing=True,
                 streak=streak,
             )
+            claim.is_crash_excused = False
         if has_run or kind == "crashed":
             claim.is_untried = False
         event = Event(claim.key, claim.packed_id, kind)
@@ -248,8 +327,8 @@ class StoreBackend(TaskBackend):
             event.during_run = isinstance(request, Join) and request.during_run
         if kind == "evicted" and progress is not None:
             event.progress = to_text(progress)  # Every node lists it, with its state.
-        claim.begin_commit(progress)
-        return Commit(claim, claim.tenure, progress, event, error, runs)
+        change = None if letter is None else self.serializer.pack_letter(claim, letter)
+        return Commit(claim, claim.tenure, progress, event, error, runs, sent, change)
 
     def rollback(self, task: Task) -> None:
         if task.owner_token is not None:

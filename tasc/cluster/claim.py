@@ -1,11 +1,12 @@
 """What a shared task has on this node besides its record. The task's lock guards it."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tasc.cluster.records import NewRun, PackedError, Progress, Roster, StoredRequest
 from tasc.errors import RemoteError, shortened
+from tasc.store.mail import NewMail
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Join, Task
 
@@ -40,13 +41,25 @@ class Claim:
     """The stored start of a run that this node called off before it began."""
     is_cut_off: bool = False
     """The session has ended during a run or its commit, and no other node is known to own it."""
+    is_edited: bool = False
+    """The row's edition has moved on from its claim."""
     is_untried: bool = False
     """No run has ended here since it was taken over."""
     heir: str | None = None
     """The session that is to own it once this node is between runs."""
     runs: tuple[NewRun, ...] = ()
     """For its history, with the next commit."""
-    _unconfirmed: int = 0
+    sent: Sequence[NewMail] = ()
+    """To other tasks, with the next commit."""
+    may_have_mail: bool = False
+    """Beyond that in its mailbox."""
+    was_seized: bool = False
+    """Its last owner did not give it up, and its mail has not been read since."""
+    is_crash_excused: bool = False
+    unconfirmed: int = 0
+    """Its commits that are on their way to the store."""
+    _awaited: int = 0
+    """Those of them that its next callback waits for."""
     _packed: tuple[BaseException, PackedError] | None = None
 
     @property
@@ -60,12 +73,13 @@ class Claim:
         return bool(task.subscribers or self.joins) or task.id in task.scheduler.declared
 
     def own(self, tenure: int) -> None:
-        self.tenure, self.latest = tenure, self.committed
+        self.tenure, self.latest, self.is_edited = tenure, self.committed, False
         self.is_untried = self.committed is not None
 
     def disown(self) -> None:
         self.tenure, self.is_cut_off, self.heir, self.runs = 0, False, None, ()
         self.tickets.clear()
+        self.task.mailbox, self.may_have_mail = (), False
 
     def take_join(self, ticket: str) -> Join | None:
         self.stored.pop(ticket, None)
@@ -73,17 +87,28 @@ class Claim:
 
     def begin_commit(self, progress: Progress | None) -> None:
         self.latest = progress
-        self._unconfirmed += 1
+        self.unconfirmed += 1
+        self._awaited += 1
         self.task.commit_pending = True
 
     def end_commit(self) -> None:
         task = self.task
         with task.lock:
-            self._unconfirmed -= 1
-            if not self._unconfirmed:
+            self.unconfirmed -= 1
+            self._awaited -= 1
+            if not self._awaited:
                 task.commit_pending = False
                 if task.actor is not None or task.requests:  # Else it is waiting out a backoff.
                     task.wake()
+
+    def begin_unawaited_commit(self, progress: Progress | None) -> None:
+        """That of a message, so that one turn can cover many. If it is refused, all later are."""
+        self.latest = progress
+        self.unconfirmed += 1
+
+    def end_unawaited_commit(self) -> None:
+        with self.task.lock:
+            self.unconfirmed -= 1
 
     def pack_error(self, error: BaseException) -> PackedError:
         """The last result is remembered, so that it can be worked out before taking the lock."""

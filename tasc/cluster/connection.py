@@ -22,9 +22,8 @@ from supervisors.lowlevel import guarded, printable
 from tasc.cluster import edits, peers, sql
 from tasc.cluster.outbox import MAX_BYTES, MAX_TASKS, Intent, Outbox, Step, Turn
 from tasc.cluster.peers import Cursors, Declared, Gap, Peers, Session
-from tasc.cluster.records import scheduler_of
-from tasc.cluster.store import topic_of
-from tasc.cluster.tables import CHANNEL, MAX_TURNS_READ, Entry, Look, TaskTables, new_token
+from tasc.cluster.records import in_ms, scheduler_of
+from tasc.cluster.tables import MAX_TURNS_READ, PAGE, Addressee, Entry, Look, TaskTables, new_token
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
@@ -32,6 +31,7 @@ from tasc.store.connections import (
     BUSY_POLL_SECONDS,
     MAX_IO_TIMEOUT,
     MAX_RETRY_SECONDS,
+    Alarm,
     Complaints,
     Doorbell,
     announce,
@@ -39,6 +39,7 @@ from tasc.store.connections import (
     listen_for_news,
     longer_pause,
 )
+from tasc.store.mail import CHANNEL, topic_of
 from tasc.store.opening import open_database
 from tasc.values.showing import key_part
 
@@ -55,6 +56,7 @@ MAX_GRACE_SECONDS = 5.0
 LEAVE = partial(edits.leave, None)
 
 _FEW_TASKS = 16
+_SHORTEST_POLL_SECONDS = 0.002
 _LAPSED = (
     "this node's lease ran out; if its process was not paused or cut off, threads that hog the "
     'CPU may be the cause: give them isolation="process", or lengthen the lease'
@@ -80,7 +82,7 @@ class StoreConnection:
         # A replay must not fall between an event and its delivery.
         self.lock = guarded(threading.RLock())
         self._namespace, self._node = key_part(namespace), printable(node).replace("\0", "")
-        self._topic = topic_of(self.url, namespace)
+        self._topic = topic_of(self.url, self._namespace)
         self._inbox: deque[Intent | Callable[[], object]] = deque()
         self._questions: deque[Callable[[TaskTables], object]] = deque()
         self._awaiting_lease: set[Callable[[], object]] = set()
@@ -102,6 +104,9 @@ class StoreConnection:
         self._catalog: list[Declared] = []
         self._catalog_is_of: object = None
         self._was_refused = False
+        self._mail_after = ""
+        """The search for mail goes round the keys, so that no task starves."""
+        self._mail_alarm = Alarm(system, self.wake)
 
         # Its health
         self._first_try_ended, self._has_ended = threading.Event(), threading.Event()
@@ -175,6 +180,11 @@ class StoreConnection:
                 )
             self._calls_while_down += 1
 
+    @property
+    def is_oldest(self) -> bool:
+        """The oldest node does the chores of the whole namespace."""
+        return self.session is not None and self.peers.prompt[:1] == [self.session]
+
     def leased_session(self) -> str | None:
         return self.session if self.holds_lease() else None
 
@@ -241,15 +251,19 @@ class StoreConnection:
                 self._note_health()
             if not (must_look_again or self.outbox or self._inbox or self._questions):
                 self._doorbell.busy_tokens.release(tokens)
-                is_busy = time.monotonic() - news_at < 1
-                pause = BUSY_POLL_SECONDS if is_busy else IDLE_POLL_SECONDS
-                self._doorbell.sleep(min(pause, self.lease / 8), tables.database, self._namespace)
+                pause = self._pause(tables, time.monotonic() - news_at)
+                self._doorbell.sleep(pause, tables.database, self._namespace)
         self._tables = None
         if self._must_hand_over:
             self._must_hand_over = False
             self._lose_session()
         self._end_own_sessions(tables)
         self._tell_neighbours()
+
+    def _pause(self, tables: TaskTables, seconds_since_news: float) -> float:
+        """News comes in bursts, so it looks again soon, above all where no notice would wake it."""
+        shortest = BUSY_POLL_SECONDS if tables.database.notices_on else _SHORTEST_POLL_SECONDS
+        return min(max(seconds_since_news / 8, shortest), IDLE_POLL_SECONDS, self.lease / 8)
 
     def _catch_up_without_session(self, tables: TaskTables) -> None:
         """Once its sessions have ended, the events say for good whether its last turn landed."""
@@ -365,11 +379,19 @@ class StoreConnection:
         if not lines:
             return False
         # After a refusal the rows of commits are read too, to find any that is no longer ours.
-        keys = [line[0].key for line in lines if line[0].edit or self._was_refused]
-        rows, live = tables.rows(keys) if keys else ({}, set())
+        keys, known = [], {}
+        for line in lines:
+            first = line[0]
+            if first.row is not None and len(line) == 1 and first.row.owner == self.session:
+                known[first.key] = first.row
+            elif first.edit or self._was_refused:
+                keys.append(first.key)
+            first.row = None
+        rows, live = tables.rows(keys) if keys else ({}, {tables.session})
         if keys:  # Read fewer at a time if they are large.
             size = sum(len(row.stored.progress) + 1 for row in rows.values())
             self._most_edited = max(min(4 * MAX_BYTES * len(keys) // size, MAX_TASKS), 1)
+        rows |= known
         turn = Turn(edits.Context(tables.session, live, self.system.clock.time()))
         for line in lines:
             if not turn.is_full:
@@ -392,7 +414,7 @@ class StoreConnection:
             followers = list(self.followers.values())
             wants_messages = self._wants_messages()
             shares = [share for each in followers if (share := each.loader.share())]
-            look = tables.look(own, cursors.turns, wants_messages, shares)
+            look = tables.look(own, cursors.turns, wants_messages, shares, self._mail_after)
             if not wants_messages and self._wants_messages():
                 continue  # Someone has just subscribed, and these turns may be later than that.
             cursors.check_writers(look.sessions, time.time() - self._looked_at)
@@ -460,12 +482,37 @@ class StoreConnection:
         if has_changed:
             self.peers = Peers(list(sessions.values()), self._catalog, health)
         has_changed |= self._end_dead_sessions(tables, sessions.values())
-        if self.peers.prompt[0] == self.session:
+        if self.is_oldest:
             self._clear_up_after(tables, look.sessions)
+            has_changed |= self._move_due_mail(tables, look.next_mail_due)
+        has_changed |= self._find_mail(tables, look.addressees)
         self.outbox.add_edits(look.offered, edits.take)
         for follower in list(self.followers.values()):
             has_changed |= follower.after_look(tables, look.next_wakes)
         return has_changed
+
+    def _move_due_mail(self, tables: TaskTables, due: int | None) -> bool:
+        now = in_ms(self.system.clock.time())
+        if due is None or due > now:
+            self._mail_alarm.set(due)
+            return False
+        tables.write(*sql.MOVE_DUE_MAIL, until=now)
+        return True
+
+    def _find_mail(self, tables: TaskTables, addressees: list[Addressee]) -> bool:
+        """Says whether to go on round the keys at once."""
+        has_work = is_ours = False
+        for found in addressees:
+            follower = self.followers.get(scheduler_of(found.key))
+            is_ours = follower is not None and follower.postman.is_at_work
+            if follower is not None and is_ours:
+                has_work |= follower.postman.on_found(tables, found)
+        if len(addressees) < PAGE:
+            was_partial, self._mail_after = bool(self._mail_after), ""
+            return was_partial and has_work
+        last = addressees[-1].key
+        self._mail_after = last if is_ours else f"{scheduler_of(last)}\n"
+        return has_work or not is_ours or self.system.timers.driven
 
     def _end_dead_sessions(self, tables: TaskTables, sessions: Iterable[Session]) -> bool:
         has_ended_some = False

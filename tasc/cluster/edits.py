@@ -117,6 +117,22 @@ def take(row: Row, context: Context) -> None:
         _accept_offer(row, context)
 
 
+def take_or_park(row: Row, context: Context) -> None:
+    """For a task that has mail. If it cannot take any now, that goes out of the way of looks."""
+    if row.status == "active":
+        take(row, context)
+    else:
+        row.moves_mail_to = "parked"
+
+
+def make(id: Any, progress: Progress, row: Row, context: Context) -> None:
+    """A message makes its task."""
+    if not row.exists:
+        _start_afresh(row, Roster(id))
+        _set_progress(row, progress)
+    take_or_park(row, context)
+
+
 def replan(plan: str, row: Row, context: Context) -> None:
     take(row, context)
     row.plan, row.planned = plan, context.now  # For one that stays expired.
@@ -137,18 +153,20 @@ def leave(linger: float | None, row: Row, context: Context) -> None:
     row.roster = replace(row.roster, sessions=others)
     if linger is not None and not others and not row.is_detached:
         row.roster = replace(row.roster, forget_at=context.now + linger, lingers=True)
-    if row.owner == context.session and row.progress and row.progress.started:
-        # A run that its owner cuts short is tried again, and was not lost.
-        _set_progress(row, replace(row.progress, started=None))
+    if row.owner == context.session and row.wake is None:
+        row.claim = 0  # So the next owner knows that nothing was lost.
+        if row.progress and row.progress.started:  # A run that is cut short is tried again.
+            _set_progress(row, replace(row.progress, started=None))
 
 
 def unload(
     claim: int, seen: Roster, wake: int | None, plan: str, row: Row, context: Context
 ) -> None:
     """Leave a task that has nothing to do until `wake`, unless it has been steered meanwhile."""
-    is_unchanged = row.roster == replace(seen, sessions=(context.session,))
+    is_alone = row.roster == replace(seen, sessions=(context.session,))
+    may_rest = is_alone and _is_claimed(claim, row, context) and not row.requests
     leave(None, row, context)
-    if is_unchanged and _is_claimed(claim, row, context) and not row.requests:
+    if may_rest:
         row.owner, row.wake, row.plan, row.planned = "", wake, plan, context.now
 
 
@@ -206,6 +224,7 @@ def reschedule(changes: Own, row: Row, context: Context) -> None:
 def stop(row: Row, _: Context) -> None:
     if row.exists:
         _erase(row, Event(row.key, row.roster and row.roster.id, "stopped"))
+        row.moves_mail_to = "dead"
 
 
 COMMANDS: dict[str, Edit] = {"pause": pause, "resume": resume, "stop": stop}

@@ -16,6 +16,7 @@ from tasc.cluster.claim import Claim
 from tasc.cluster.connection import LEAVE
 from tasc.cluster.loading import Loader
 from tasc.cluster.outbox import Commit, Intent
+from tasc.cluster.postman import Postman
 from tasc.cluster.records import Event, Progress, Roster, Row, StoredRequest, read_progress
 from tasc.cluster.store import unreadable
 from tasc.cluster.tables import PAGE, TaskTables
@@ -35,6 +36,7 @@ class Follower:
         self.leaving: dict[str, Claim] = {}
         """Those that have ended here, until the store has heard of it."""
         self.loader = Loader(backend, self.bound)
+        self.postman = Postman(backend, self)
         self._backend, self._connection = backend, backend.connection
         self._scheduler, self._serializer = backend.scheduler, backend.serializer
         self._owned: set[Claim] = set()
@@ -56,7 +58,7 @@ class Follower:
                 if connection.followers.get(name) is self:  # Else it has been started anew.
                     del connection.followers[name]
             self._on_detached()
-        return self.loader.after_look(tables, next_wakes)
+        return self.postman.after_look(tables) | self.loader.after_look(tables, next_wakes)
 
     def detach(self, on_done: Callable[[], object]) -> None:
         """Leave every task, and call `on_done` once the store has all that was meant for it."""
@@ -95,7 +97,8 @@ class Follower:
             task = claim.task
             with task.lock:
                 status = None if task.actor is None else task.actor.run_status
-                has_work_to_lose = status == "running" or (status is None and task.commit_pending)
+                is_only_noting = status == "waiting" and claim.unconfirmed == task.commit_pending
+                has_work_to_lose = status == "running" or (claim.unconfirmed and not is_only_noting)
                 if task.owner_token is not None and has_work_to_lose:
                     claim.is_cut_off = True
                 else:
@@ -173,12 +176,16 @@ class Follower:
                 claim.earlier_crashes = 0
         elif not self._follow_another_owner(claim, event, own):
             return False
+        # Later messages may have been handled while this one's commit was on its way.
+        ahead = (task.state.seq, task.state.message) if own and claim.unconfirmed > 1 else None
         if event.emitted:
             claim.heard = event.epoch, event.seq
             if not self._take_message(task, event):
-                self._give_up(claim, ValueError("its last message holds an unknown class"))
+                self.give_up(claim, ValueError("its last message holds an unknown class"))
                 return False
         self._announce(claim, event, own)
+        if ahead is not None and claim.tenure:
+            task.state.seq, task.state.message = ahead
         if event.ticket and claim.tenure:
             claim.tickets.pop(event.ticket, None)
             self._start_if_empty(claim)
@@ -284,7 +291,7 @@ class Follower:
         if task.end_reason is not None:
             self._unbind(claim)
         elif row.damage:
-            self._give_up(claim, ValueError(row.damage))
+            self.give_up(claim, ValueError(row.damage))
         elif row.roster is None or session not in row.holders:
             self._drop_or_return(claim, row)
         elif row.owner != session or row.wake is not None:
@@ -317,7 +324,9 @@ class Follower:
             if not self._load(claim, row.progress):
                 return
             claim.own(row.claim)
-            if row.progress is not None:
+            claim.was_seized = row.stored.claim != 0
+            self.postman.expect(claim)
+            if row.progress is not None and row.stored.edition:
                 self._take_over(claim, row, row.progress)
         claim.is_cut_off = False
         self._owned.add(claim)
@@ -380,19 +389,19 @@ class Follower:
     # Reading. A task that this node cannot read ends here, and leaves the way free for the next.
 
     def _take_roster(self, claim: Claim, roster: Roster) -> bool:
-        claim.roster = roster
+        claim.roster, claim.is_edited = roster, True
         try:
             if self._serializer.follow(claim.task, roster) and claim.task.owner_token is not None:
                 claim.task.wake()
         except ValueError as cause:
-            self._give_up(claim, cause)
+            self.give_up(claim, cause)
         return claim.task.end_reason is None
 
     def _load(self, claim: Claim, progress: Progress | None) -> bool:
         try:
             self._serializer.unpack(claim.task, progress)
         except ValueError as cause:
-            self._give_up(claim, cause)
+            self.give_up(claim, cause)
             return False
         claim.committed = progress
         epoch, seq = claim.heard
@@ -400,7 +409,7 @@ class Follower:
             claim.heard = progress.epoch, progress.seq
         return True
 
-    def _give_up(self, claim: Claim, cause: ValueError) -> None:
+    def give_up(self, claim: Claim, cause: ValueError) -> None:
         error = unreadable(cause)
         claim.task.stats.note_error(error)
         self._backend.withdraw(claim, error, self._passing_on(claim.task))

@@ -6,20 +6,20 @@ Beyond `MAX_LOADED`, those that nobody here asked for and that are due last are 
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 import zlib
 from functools import partial
 from typing import TYPE_CHECKING
 
-from supervisors.lowlevel import Timer
 from tasc.cluster import edits, peers, sql
 from tasc.cluster.claim import Claim
-from tasc.cluster.connection import StoreConnection
 from tasc.cluster.outbox import Intent
-from tasc.cluster.records import Declaration, Row, in_ms
+from tasc.cluster.records import Columns, Declaration, Row, in_ms
 from tasc.cluster.tables import PAGE, TaskTables
 from tasc.schedules import GRACE_SECONDS
+from tasc.store.connections import Alarm
 from tasc.tasks.callbacks import MAX_STEP_BACK
 from tasc.tasks.task import Retry, Task
 from tasc.values.codec import to_text
@@ -27,14 +27,14 @@ from tasc.values.codec import to_text
 if TYPE_CHECKING:
     from tasc.cluster.backend import StoreBackend
 
-MAX_LOADED = 5000
+MAX_LOADED = 4000
 MAX_FRESH = 2000
 """No more are loaded while this many have yet to do what they were loaded for."""
 LEAD_SECONDS = 1.0
 NEAR_SECONDS = 10.0
 """A task that is due sooner stays loaded in any case, so that frequent ones do not thrash."""
 REPLAN_EVERY_SECONDS = 60.0
-BALANCE_EVERY_SECONDS = 0.25
+BALANCE_EVERY_SECONDS = REVIEW_EVERY_SECONDS = 0.25
 REST = 50
 """Between two passes over all loaded tasks it rests this many times as long as one took."""
 
@@ -43,20 +43,20 @@ class Loader:
     def __init__(self, backend: StoreBackend, bound: dict[str, Claim]) -> None:
         self._backend, self._connection, self._bound = backend, backend.connection, bound
         self._scheduler, self._outbox = backend.scheduler, backend.connection.outbox
-        terms = self._scheduler.settings.terms
+        terms, takes_mail = self._scheduler.settings.terms, self._scheduler.spec.takes_mail
         self.name = backend.serializer.name
-        self.declaration = to_text(Declaration(terms.text, str(terms.zone)))
-        self.plan = f"{zlib.crc32(self.declaration.encode()):x}"
+        self.declaration = to_text(Declaration(terms.text, str(terms.zone), takes_mail))
+        self.plan = f"{zlib.crc32(f'{terms.text} {terms.zone}'.encode()):x}"
         self._spreads = self._scheduler.settings.placement == "spread"
         self._has_started = False
         self._fresh: dict[Claim, int] = {}
         """Each with the number of runs that were over when it was loaded."""
-        self._timer: Timer | None = None
+        self._alarm = Alarm(self._scheduler.system, self._connection.wake)
         self._unreadable_after: str | None = None
         """How far it has come in trying those again that no earlier node could read."""
         self._present_since, self._last_seen = math.inf, (0.0, 0.0)
         self._replanned_at = self._next_unloading = self._next_balancing = -math.inf
-        self._kept = 0
+        self._kept, self._next_review = 0, -math.inf
 
     @property
     def is_serving(self) -> bool:
@@ -67,7 +67,7 @@ class Loader:
             self._has_started, self._unreadable_after = True, f"{self.name}\t"
 
     def stop(self) -> None:
-        self._set_timer(None)
+        self._alarm.set(None)
 
     def share(self) -> tuple[str, int, int] | None:
         """The scheduler, this node's share of its unloaded tasks, and how many shares there are."""
@@ -84,7 +84,7 @@ class Loader:
             return False
         now = self._scheduler.wall_time()
         self._note_presence(now)
-        self._fresh = {c: runs for c, runs in self._fresh.items() if _is_fresh(c, runs, now)}
+        self._review_fresh(now)
         self._try_unreadable(tables)
         self._unload_some(now)
         if self._spreads:
@@ -102,27 +102,35 @@ class Loader:
         self, tables: TaskTables, share: tuple[str, int, int], wake: int | None, now: float
     ) -> None:
         if wake is None or wake > in_ms(now):
-            self._set_timer(None if wake is None else wake / 1000)
+            self._alarm.set(wake)
             return
         _, own, shares = share
         most = min(MAX_FRESH - len(self._fresh), PAGE)
+        if most < MAX_FRESH // 8:  # Many at once cost far less for each.
+            return
         due = tables.keys(
             sql.DUE, most, scheduler=self.name, until=in_ms(now), share=own, shares=shares
         )
         self._outbox.add_edits(due, edits.take)
 
-    def _set_timer(self, when: float | None) -> None:
-        """In real time the next look comes soon enough."""
-        timers = self._scheduler.timers
-        if timers.driven and when != (self._timer and self._timer.when):
-            if self._timer is not None:
-                self._timer.cancel()
-            self._timer = None
-            if when is not None:
-                self._timer = timers.at(when, StoreConnection.wake, self._connection, True)
-
     def note_loaded(self, claim: Claim) -> None:
         self._fresh[claim] = claim.task.stats.runs + claim.task.stats.crashes
+
+    def _review_fresh(self, now: float) -> None:
+        """They mostly finish in their order, so all are looked at only now and then."""
+        began, claims = time.monotonic(), self._fresh.items()
+        if began >= self._next_review or self._scheduler.timers.driven:
+            self._next_review = began + REVIEW_EVERY_SECONDS
+            finished = [claim for claim, runs in claims if not _is_fresh(claim, runs, now)]
+        else:
+            first = itertools.takewhile(lambda each: not _is_fresh(*each, now), claims)
+            finished = [claim for claim, _ in first]
+        for claim in finished:
+            del self._fresh[claim]
+            # An actor with no timer stays for now, since more mail may follow.
+            is_surplus = len(self._backend.claims) - len(self._fresh) > MAX_LOADED
+            if is_surplus and claim.task.state.due != math.inf:
+                self._unload(claim, now)
 
     def _replan(self, tables: TaskTables, now: float) -> None:
         """Load those that were unloaded under another schedule, or by a clock that was ahead."""
@@ -166,7 +174,7 @@ class Loader:
     # Unloading
 
     def _unload_some(self, now: float) -> None:
-        began, loaded = time.monotonic(), len(self._backend.claims)
+        began, loaded = time.monotonic(), len(self._backend.claims) - len(self._fresh)
         has_grown = loaded >= self._kept + max(PAGE, self._kept // 5)
         if loaded <= MAX_LOADED or not (has_grown or began >= self._next_unloading):
             self._kept = min(self._kept, loaded)
@@ -176,13 +184,26 @@ class Loader:
         idle.sort(key=lambda each: each[0], reverse=True)
         rest = 0 if self._scheduler.timers.driven else REST * (time.monotonic() - began)
         for _, claim in self._connection.paced(idle[: loaded - MAX_LOADED]):
-            with claim.task.lock:
-                wake = _idle_until(claim)
-                if wake > now + NEAR_SECONDS and claim.roster is not None:
-                    wake_ms = None if wake == math.inf else in_ms(wake - LEAD_SECONDS)
-                    edit = partial(edits.unload, claim.tenure, claim.roster, wake_ms, self.plan)
-                    self._backend.withdraw(claim, "normal", edit)
-        self._kept, self._next_unloading = len(self._backend.claims), time.monotonic() + rest
+            self._unload(claim, now)
+        self._kept = len(self._backend.claims) - len(self._fresh)
+        self._next_unloading = time.monotonic() + rest
+
+    def _unload(self, claim: Claim, now: float) -> None:
+        with claim.task.lock:
+            wake = _idle_until(claim)
+            if wake > now + NEAR_SECONDS and claim.roster is not None:
+                wake_ms = None if wake == math.inf else in_ms(wake - LEAD_SECONDS)
+                edit = partial(edits.unload, claim.tenure, claim.roster, wake_ms, self.plan)
+                self._backend.withdraw(claim, "normal", edit, self._row_as_known(claim))
+
+    def _row_as_known(self, claim: Claim) -> Row | None:
+        """That of a task which only this node holds, and nobody has edited since it was loaded."""
+        session = self._connection.session
+        if not claim.tenure or claim.is_edited or claim.is_shared or session is None:
+            return None
+        row = Row.read(Columns(claim.key, claim.tenure, session, claim.tenure), {}, is_known=True)
+        row.roster, row.progress, row.was_active = claim.roster, claim.committed, True
+        return row
 
     # Sharing evenly
 
@@ -209,9 +230,10 @@ class Loader:
 
 def _is_fresh(claim: Claim, runs_at_load: int, now: float) -> bool:
     task = claim.task
-    if task.owner_token is None or task.stats.runs + task.stats.crashes > runs_at_load:
+    calls = task.stats.runs + task.stats.crashes - runs_at_load
+    if task.owner_token is None or calls > 1:
         return False
-    return _next_work(claim) <= now + LEAD_SECONDS
+    return bool(claim.unconfirmed) if calls else _next_work(claim) <= now + LEAD_SECONDS
 
 
 def _idle_until(claim: Claim) -> float:
@@ -225,7 +247,9 @@ def _next_work(claim: Claim) -> float:
     """The wall time at which an owned task next has something to do."""
     task, progress = claim.task, claim.committed
     state = task.state
-    if progress is None or task.commit_pending or task.requests or claim.is_cut_off:
+    if progress is None or claim.unconfirmed or task.requests or claim.is_cut_off:
+        return -math.inf
+    if not state.paused and (task.mailbox or claim.may_have_mail):
         return -math.inf
     if task.actor is not None and task.actor.is_busy:
         return -math.inf

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from tasc.cluster import edits
-from tasc.cluster.records import Event, NewRun, Progress, Row, scheduler_of
+from tasc.cluster.records import Event, LetterChange, NewRun, Progress, Row, scheduler_of
+from tasc.store.mail import NewMail
 from tasc.tasks.task import FROM_CLIENT
 from tasc.values.codec import to_text
 
@@ -33,6 +34,9 @@ class Commit:
     error: BaseException | None
     """This node's subscribers get the exception itself."""
     runs: Sequence[NewRun]
+    sent: Sequence[NewMail] = ()
+    letter: int | LetterChange | None = None
+    """The id of one to delete, or else what becomes of it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +48,8 @@ class Intent:
     on_settled: Callable[[], object] | None = None
     """Called once it is in the store, or has come to nothing."""
     commit: Commit | None = None
+    row: Row | None = None
+    """As it is thought to be, for a first try that reads nothing."""
 
 
 class Step(NamedTuple):
@@ -118,6 +124,9 @@ class Turn:
         self.answered: list[tuple[str, str]] = []
         """The key and the ticket of each request that a commit answers."""
         self.runs: list[NewRun] = []
+        self.sent: list[NewMail] = []
+        self.handled: list[tuple[int]] = []
+        self.letters: dict[int, LetterChange] = {}
         self.changes: list[Event] = []
         """For every node."""
         self.messages: list[Event] = []
@@ -129,34 +138,40 @@ class Turn:
         return self._size >= MAX_BYTES
 
     def add(self, line: Sequence[Intent], row: Row | None) -> None:
-        """Take one commit from the front of the line, or as many edits as there are."""
-        first = line[0]
-        if first.edit is not None:
+        """Take the edits from the front of the line, or else the commits."""
+        if line[0].edit is not None:
             assert row is not None
             self.add_edits(itertools.islice(line, MAX_TASKS), row)
             return
-        commit = first.commit
-        assert commit is not None
-        if commit.tenure != commit.claim.tenure:
-            self.steps.append(Step([first], None, None))
-        elif row is not None and (row.owner, row.claim) != (self.context.session, commit.tenure):
-            self.steps.append(Step([first], None, row))
-        else:
-            self._add_commit(commit)
-            self.steps.append(Step([first], commit, None))
+        last = None
+        for intent in line:
+            commit = intent.commit
+            if intent.edit is not None or commit is None:
+                break
+            if commit.tenure != commit.claim.tenure:
+                self.steps.append(Step([intent], None, None))
+            elif row and (row.owner, row.claim) != (self.context.session, commit.tenure):
+                self.steps.append(Step([intent], None, row))
+            else:
+                self.steps.append(Step([intent], commit, None))
+                if last is not None:  # Only the last one's progress need be written.
+                    self._add_commit(last, None)
+                last = commit
+        if last is not None:
+            progress = last.progress
+            text = None if progress is None else to_text(progress)
+            is_failing = progress is not None and progress.is_failing
+            self.commits.append((last.event.key, last.tenure, int(is_failing), text))
+            self._size += len(text or "")
+            self._add_commit(last, text)
 
-    def _add_commit(self, commit: Commit) -> None:
-        event, progress = commit.event, commit.progress
-        text = None if progress is None else to_text(progress)
-        is_failing = progress is not None and progress.is_failing
-        self.commits.append((event.key, commit.tenure, int(is_failing), text))
-        self._size += len(text or "")
-        if commit.runs:
-            self._add_runs(commit.runs)
+    def _add_commit(self, commit: Commit, progress: str | None) -> None:
+        event = commit.event
+        self._add_effects(commit)
         if event.ticket:
             self.answered.append((event.key, event.ticket))
         if commit.claim.is_shared or _answers_another_node(commit):
-            self.changes.append(replace(event, progress=text))
+            self.changes.append(replace(event, progress=progress))
         elif event.emitted or event.error:
             self.messages.append(event)
 
@@ -171,7 +186,8 @@ class Turn:
         commit = applied[-1].commit
         if commit is not None and commit.event is not row.end:
             commit = None
-        self._add_runs(commit.runs if commit else ())
+        if commit is not None:
+            self._add_effects(commit)
         self.steps.append(Step(applied, commit, row))
         if row.exists or row.stored.edition:
             self.edited.append(row)
@@ -183,9 +199,18 @@ class Turn:
             event = Event(row.key, row.roster.id, "edited", roster=row.roster, requests=added)
             self.changes.append(event)
 
-    def _add_runs(self, runs: Sequence[NewRun]) -> None:
-        self.runs += runs
-        self._size += sum(len(run.body) for run in runs)
+    def _add_effects(self, commit: Commit) -> None:
+        """What stands or falls with it."""
+        if commit.runs:
+            self.runs += commit.runs
+            self._size += sum(len(run.body) for run in commit.runs)
+        if commit.sent:
+            self.sent += commit.sent
+            self._size += sum(len(mail.body) for mail in commit.sent)
+        if isinstance(commit.letter, int):
+            self.handled.append((commit.letter,))
+        elif commit.letter is not None:
+            self.letters[commit.letter.id] = commit.letter
 
 
 def _answers_another_node(commit: Commit) -> bool:

@@ -85,8 +85,11 @@ class Peers:
         """The prompt ones. The first is the scheduler's heir, which loads its tasks."""
         return [each for each in self._settings.get(scheduler, ()) if each in self.prompt]
 
+    def settings_of(self, scheduler: str) -> set[str]:
+        return set(self._settings.get(scheduler, {}).values())
+
     def agree_on(self, scheduler: str) -> bool:
-        return len(set(self._settings.get(scheduler, {}).values())) == 1
+        return len(self.settings_of(scheduler)) == 1
 
     def names_of(self, sessions: Iterable[str]) -> tuple[str, ...]:
         return tuple(self.names[each] for each in sessions if each in self.names)

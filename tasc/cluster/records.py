@@ -8,7 +8,7 @@ progress, so joins do not conflict with runs. A new field needs a default, and a
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -123,6 +123,7 @@ class Declaration(msgspec.Struct, frozen=True):
 
     schedule: str
     zone: str
+    takes_mail: bool = False
 
 
 class NewRun(msgspec.Struct, frozen=True, gc=False):
@@ -132,6 +133,19 @@ class NewRun(msgspec.Struct, frozen=True, gc=False):
     is_failure: bool
     keep: int
     body: str
+
+
+class LetterChange(NamedTuple):
+    """A row of `UPDATE_MAIL`. With no `box` it stays where it is."""
+
+    id: int
+    box: str | None
+    tries: int = 0
+    lost: int = 0
+    due: int | None = None
+    died: int | None = None
+    error: str | None = None
+    reply: str | None = None
 
 
 class Columns(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -187,20 +201,24 @@ class Row:
     """What the turn writes. Those of a key never repeat, so one can name a claim."""
     has_new_progress: bool = False
     is_erased: bool = False
+    was_active: bool = False
+    moves_mail_to: Literal["", "parked", "dead"] = ""
     end: Event | None = None
     """Set by an edit that ends the task. No other edit follows in that turn."""
 
     @classmethod
-    def read(cls, stored: Columns, requests: dict[str, str]) -> "Row":
+    def read(cls, stored: Columns, requests: dict[str, str], is_known: bool = False) -> "Row":
+        """With `is_known`, the caller fills in the parts."""
         place = stored.owner, stored.claim, stored.wake, stored.plan, stored.planned
         row = cls(stored, stored.key, *place, stored_tickets=frozenset(requests))
         row.edition = (stored.edition or _FIRST_EDITION + _random.getrandbits(52)) + EDITION_STEP
-        if stored.edition:
+        if stored.edition and not is_known:
             row.roster = row._decode(_read_roster, stored.roster)
         if stored.progress:
             row.progress = row._decode(read_progress, stored.progress)
         for ticket, text in requests.items():
             row.requests[ticket] = row._decode(_read_request, text) or StoredRequest()
+        row.was_active = row.status == "active"
         return row
 
     def _decode(self, read: Callable[[str], T], text: str) -> T | None:

@@ -8,17 +8,21 @@ from typing import Any
 from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.edits import MAX_CLOCK_SKEW
 from tasc.cluster.peers import Peers
-from tasc.cluster.records import NewRun, Progress, Roster, Row, to_raw
+from tasc.cluster.records import LetterChange, NewRun, Progress, Roster, Row, in_ms, to_raw
 from tasc.cluster.store import error_of_row, status_of_row, unreadable
 from tasc.errors import BadResult, InvalidSetting, shortened
+from tasc.store.mail import purge_time
 from tasc.tasks.backend import CommitKind
 from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.mail import ONCE_SECONDS, Letter
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import MAX_ERROR, RunRecord
 from tasc.tasks.task import NO_BACKOFF, Retry, Snapshot, Task
 from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part, shown_part
+
+REPLY_SECONDS = 600.0
 
 
 class TaskSerializer:
@@ -81,6 +85,24 @@ class TaskSerializer:
             run = run._replace(error=shortened(traceback or f"{name}: {text}", MAX_ERROR))
         body = to_text((claim.packed_id, *run))
         return NewRun(claim.key, run.error is not None, keep, body)
+
+    def pack_letter(self, claim: Claim, letter: Letter) -> int | LetterChange:
+        """Raises `BadResult`."""
+        if letter.outcome == "handled":
+            if letter.kept_for is None:
+                return letter.id
+            is_asked = letter.kept_for == "ask"
+            reply = to_text(self._pack("reply", letter.reply)) if is_asked else ""
+            until = self._clock.time() + (REPLY_SECONDS if is_asked else ONCE_SECONDS)
+            return LetterChange(letter.id, "done", due=purge_time(until), reply=reply)
+        if letter.outcome == "trying":
+            return LetterChange(letter.id, None, letter.tries, letter.lost + 1)
+        assert letter.error is not None
+        change = LetterChange(letter.id, None, letter.tries, letter.lost)
+        if letter.outcome == "failed":
+            return change
+        error = to_text(claim.pack_error(letter.error))
+        return change._replace(box="dead", died=in_ms(self._clock.time()), error=error)
 
     def backoff_end_of(self, task: Task) -> float | None:
         left = task.backoff_ends - self._clock.monotonic()

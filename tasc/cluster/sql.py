@@ -292,6 +292,101 @@ FIND_TURN = """
     ORDER BY turn DESC LIMIT 1"""
 
 
+# Mail. `box <> 'done'` is the condition of the index of each task's line.
+
+_READY = "m.box = 'ready' AND m.box <> 'done'"
+
+# The tasks that have mail, with one probe for each however long its line is. No owner means no row.
+ADDRESSEES = f"""
+    WITH RECURSIVE found (key, n) AS (
+        SELECT CAST(:prefix || :after AS TEXT) {{bytewise}}, 0
+        UNION ALL SELECT (
+            SELECT m.key FROM tasc_mail AS m
+            WHERE {_READY} AND m.key > found.key AND m.key < :prefix || '~'
+            ORDER BY m.key LIMIT 1), n + 1
+        FROM found WHERE found.key IS NOT NULL AND n < :most)
+    SELECT CAST(json_agg(json_build_array(
+        {_SHORT_KEY},
+        (SELECT owner FROM tasc_task AS t WHERE t.key = found.key),
+        (SELECT task_id FROM tasc_mail AS m WHERE {_READY} AND m.key = found.key
+            ORDER BY m.key, m.id LIMIT 1))) AS TEXT)
+    FROM found WHERE n > 0 AND found.key IS NOT NULL"""
+
+# A window ends with the message that passes `:most_bytes`.
+READ_MAIL = f"""
+    SELECT w.value ->> 0, (
+        SELECT CAST(json_agg(json_build_array(id, tries, lost, kept_for, body)) AS TEXT) FROM (
+            SELECT *, sum(size) OVER (ORDER BY id) - size AS bytes_before FROM (
+                SELECT id, tries, lost, substr(once, 1, strpos(once, ' ') - 1) AS kept_for,
+                    size, body
+                FROM tasc_mail AS m WHERE {_READY} AND m.key = :prefix || (w.value ->> 0)
+                ORDER BY m.key, m.id LIMIT :most) AS head) AS summed
+        WHERE bytes_before < :most_bytes)
+    FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB)) AS w"""
+
+DELETE_MAIL = f"""
+    DELETE FROM tasc_mail WHERE id = ANY (ARRAY(SELECT CAST(value ->> 0 AS BIGINT) FROM {_ROWS}))"""
+
+# The body of one that is done is its reply.
+UPDATE_MAIL = f"""
+    UPDATE tasc_mail AS t SET box = coalesce(w.box, t.box), tries = w.tries, lost = w.lost,
+        due = w.due, died = w.died, error = w.error, body = coalesce(w.body, t.body)
+    FROM (
+        SELECT CAST(value ->> 0 AS BIGINT) AS id, value ->> 1 AS box,
+            CAST(value ->> 2 AS INTEGER) AS tries, CAST(value ->> 3 AS INTEGER) AS lost,
+            CAST(value ->> 4 AS BIGINT) AS due, CAST(value ->> 5 AS BIGINT) AS died,
+            value ->> 6 AS error, value ->> 7 AS body
+        FROM {_ROWS}) AS w
+    WHERE t.id = ANY (ARRAY[w.id])"""
+
+# In the turn that edits the task, so that parking cannot follow the edit that should end it.
+MOVE_MAIL = f"""
+    UPDATE tasc_mail SET box = :new_box, error = :error, died = :died
+    WHERE box = :box AND box <> 'done' AND key = ANY (ARRAY({_KEYS}))"""
+
+BURY_FOR_NO_TASK = """
+    UPDATE tasc_mail SET box = 'dead', error = :error, died = :at
+    WHERE box = 'ready' AND box <> 'done' AND key = :prefix || :key
+    AND (SELECT 1 FROM tasc_task WHERE key = :prefix || :key) IS NULL RETURNING 1"""
+
+NEXT_MAIL_DUE = """
+    SELECT due FROM tasc_mail WHERE namespace = :namespace AND due IS NOT NULL
+    ORDER BY due LIMIT 1"""
+
+_DUE_MAIL = """id = ANY (ARRAY(
+        SELECT id FROM tasc_mail WHERE namespace = :namespace AND due IS NOT NULL AND due <= :until
+        ORDER BY due LIMIT 5000))"""
+MOVE_DUE_MAIL = (
+    f"UPDATE tasc_mail SET box = 'ready', due = NULL WHERE {_DUE_MAIL} AND box || '' = 'delayed'",
+    f"DELETE FROM tasc_mail WHERE {_DUE_MAIL} AND box = 'done'",
+    NOTIFY,
+)
+
+READ_REPLY = """
+    SELECT box, CASE WHEN box = 'done' THEN body END, error FROM tasc_mail
+    WHERE key = :prefix || :key AND once = :once"""
+
+DEAD_LETTERS = """
+    SELECT id, task_id, body, error, died FROM tasc_mail
+    WHERE box = 'dead' AND box <> 'done' AND key >= :prefix || :first AND key <= :prefix || :last
+    ORDER BY key, id LIMIT :most"""
+
+COUNT_MAIL = """
+    SELECT count(*) FROM tasc_mail
+    WHERE box = :box AND box <> 'done' AND key > :prefix || :after AND key < :prefix || :end"""
+
+NEXT_WITH_MAIL = f"""
+    SELECT {_SHORT_KEY} FROM tasc_mail
+    WHERE box = :box AND box <> 'done' AND key > :prefix || :after AND key < :prefix || '~'
+    ORDER BY key LIMIT 1"""
+
+_THE_DEAD_LETTER = "id = :id AND namespace = :namespace AND box || '' = 'dead'"
+REDELIVER = f"""
+    UPDATE tasc_mail SET box = 'ready', tries = 0, lost = 0, error = NULL, died = NULL
+    WHERE {_THE_DEAD_LETTER} RETURNING 1"""
+DISCARD = f"DELETE FROM tasc_mail WHERE {_THE_DEAD_LETTER} RETURNING 1"
+
+
 # Histories. A run's `number` counts the failures of its task, or its other runs, and its
 # `position` orders all runs. Each `LIMIT` makes SQLite work a value out once, and not at each use.
 

@@ -27,33 +27,31 @@ from tasc.cluster.outbox import Intent, Turn
 from tasc.cluster.peers import NODE, Peers
 from tasc.cluster.records import Declaration, Roster, Row, StoredRequest, in_ms, scheduler_of
 from tasc.cluster.tables import PAGE, TaskTables, new_token
-from tasc.errors import InvalidSetting, RemoteError, StoreError, UnknownTask
+from tasc.errors import InvalidSetting, RemoteError, StoreError, TascError, UnknownTask
 from tasc.options import StoreUrl
 from tasc.schedules import CronTimes, Own, Terms, zone_named
 from tasc.store import opening
 from tasc.store.connections import Connections, announce
 from tasc.store.database import Database, Rows, Statement
+from tasc.store.mail import NewMail, topic_of
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
+from tasc.tasks.joins import check_task_id
+from tasc.tasks.mail import NO_TASK, STOPPED, DeadLetter, Sending, check_takes_mail, no_dead_letter
 from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
 from tasc.tasks.views import MAX_UNLOADED, OVERDUE_SECONDS, TaskInfo, trouble_by
 from tasc.values.classes import classes_in
+from tasc.values.codec import to_text
 from tasc.values.showing import ShowingCodec, key_part, shown_part
 
 T = TypeVar("T")
 
 FIRST_PAGE = 101
-KEPT_SLOTS = 360
-_UNKNOWN = Terms(None, None, UTC)
-_ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
+_UNKNOWN = Terms(None, None, UTC, is_partial=True)
 _INDEXED = "active", "dormant", "lingering", "paused", "unreadable", "evicted", "expired"
 _TROUBLED_FIRST = "evicted", "unreadable", "failing", "overdue", "paused", None
-
-
-def topic_of(url: StoreUrl, namespace: str) -> object:
-    return "tasks", url.file or url.secret, namespace
 
 
 class TaskStore:
@@ -67,14 +65,22 @@ class TaskStore:
     ) -> None:
         self.url, self.now = url.pinned(), time.time if clock is None else clock.time
         self._namespace, self._connections, self._clock = key_part(namespace), connections, clock
-        self._topic = topic_of(self.url, namespace)
+        self.topic = topic_of(self.url, self._namespace)
         self._codec = ShowingCodec(types, "the client's types", takes_any=True)
         self._codecs: dict[str, ShowingCodec] = {}
-        self._has_taken_namespace = False
+        self._specs: dict[str, SchedulerSpec] = {}
+        self._types, self._has_taken_namespace = tuple(types), False
 
     def learn(self, spec: SchedulerSpec) -> None:
         annotated = partial(classes_in, spec.behaviour)
         self._codecs[spec.name] = ShowingCodec(spec.settings.types or (), more=annotated)
+        self._specs[spec.name] = spec
+
+    def learn_annotations(self, scheduler: str, behaviour: type) -> None:
+        """For a client that names a scheduler by its class, and knows no more of it."""
+        if scheduler not in self._codecs:
+            annotated = partial(classes_in, behaviour)
+            self._codecs[scheduler] = ShowingCodec(self._types, more=annotated, takes_any=True)
 
     def key_of(self, scheduler: str, task_id: Hashable) -> str:
         identity = options.read_one("task_id", task_id, self._codec_of(scheduler).identify)
@@ -166,7 +172,7 @@ class TaskStore:
         results = None
         while results is None:  # Another edit of one of them came first.
             results = self._use(commit)
-        announce(self._topic)
+        announce(self.topic)
         return results[-1] if results else None
 
     # Finding keys. Each reads a page at a time, as far as it is asked.
@@ -218,6 +224,92 @@ class TaskStore:
         for words in dict.fromkeys((text, numbers, "")):
             found = self.keys(scheduler, after=f"{stem}:", text=words)
             yield from itertools.islice(found, MAX_UNLOADED)
+
+    # Mail
+
+    def new_mail(self, scheduler: str, sending: Sending, is_asked: bool = False) -> NewMail:
+        """Raises `InvalidSetting`."""
+        if scheduler in self._specs:
+            check_takes_mail(self._specs[scheduler])
+        check_task_id(sending.task_id)
+        codec, key = self._codec_of(scheduler), self.key_of(scheduler, sending.task_id)
+        try:
+            body = to_text(codec.pack_args(sending.message))
+        except ValueError as error:
+            raise InvalidSetting("message", ..., str(error)) from None
+        once = f"ask {new_token()}" if is_asked else None
+        if sending.once is not None:
+            once = f"once {key_part(options.read_one('once', sending.once, codec.identify))}"
+        due = in_ms(self.now() + sending.delay) if sending.delay else None
+        return NewMail(key, to_text(codec.pack(sending.task_id)), body, due, once)
+
+    def reply_to(self, mail: NewMail, checks_nodes: bool) -> tuple[Any] | None:
+        """`None` if there is none yet. It raises what the message died of."""
+        rows = self._use(lambda tables: tables.read(sql.READ_REPLY, key=mail.key, once=mail.once))
+        for box, reply, error in rows:
+            if box == "done":
+                return (self._unpack_text(_scheduler_in(mail.key), reply),)
+            if box == "dead":
+                raise _error_of_letter(error)
+        if checks_nodes and self._takes_no_mail(scheduler_of(mail.key)):
+            raise TascError(
+                f"no live node has an on_receive for {_name(mail.key)}; the message waits for one"
+            )
+        return None
+
+    def _takes_no_mail(self, scheduler: str) -> bool:
+        settings = self._use(partial(TaskTables.peers, scheduler=scheduler)).settings_of(scheduler)
+        declared = [msgspec.json.decode(each, type=Declaration) for each in settings]
+        return bool(declared) and not any(each.takes_mail for each in declared)
+
+    def dead_letters(self, scheduler: str, task_id: Hashable, limit: int) -> list[DeadLetter]:
+        first, last = f"{key_part(scheduler)}\t", f"{key_part(scheduler)}\n"
+        if task_id is not ALL:
+            first = last = self.key_of(scheduler, task_id)
+        rows = self._use(
+            lambda tables: tables.read(sql.DEAD_LETTERS, first=first, last=last, most=limit)
+        )
+        return [
+            DeadLetter(
+                id=id,
+                scheduler=scheduler,
+                task_id=self._unpack_text(scheduler, packed_id),
+                message=self._unpack_text(scheduler, body),
+                error=_error_of_letter(error),
+                at=datetime.fromtimestamp(died / 1000, UTC),
+            )
+            for id, packed_id, body, error, died in rows
+        ]
+
+    def redeliver(self, letter: DeadLetter) -> None:
+        self._change_dead_letter(letter, sql.REDELIVER)
+
+    def discard(self, letter: DeadLetter) -> None:
+        self._change_dead_letter(letter, sql.DISCARD)
+
+    def _change_dead_letter(self, letter: DeadLetter, statement: str) -> None:
+        if not self._use(lambda tables: tables.write(statement, sql.NOTIFY, id=letter.id)):
+            raise no_dead_letter(letter)
+        announce(self.topic)
+
+    def count_mail(self, box: str) -> dict[str, int]:
+        """By scheduler. The box is `ready`, `parked`, `delayed` or `dead`."""
+
+        def count(tables: TaskTables) -> dict[str, int]:
+            counts, after = {}, ""
+            while rows := tables.read(sql.NEXT_WITH_MAIL, box=box, after=after):
+                name = scheduler_of(rows[0][0])
+                counts[_scheduler_in(name)] = tables.count(sql.COUNT_MAIL, name, box=box)
+                after = f"{name}\n"
+            return counts
+
+        return self._use(count)
+
+    def _unpack_text(self, scheduler: str, text: str) -> Any:
+        try:
+            return self._codec_of(scheduler).unpack(msgspec.json.decode(text))
+        except (ValueError, msgspec.DecodeError):
+            return text
 
     # Reading rows
 
@@ -389,11 +481,16 @@ class TaskStore:
                 problems.append(
                     f"{stored_tasks(unread)} of the scheduler {scheduler!r} cannot be read"
                 )
+        for scheduler, count_ready in self.count_mail("ready").items():
+            if not peers.is_served(key_part(scheduler)) or self._takes_no_mail(key_part(scheduler)):
+                problems.append(
+                    f"no live node takes the messages to the scheduler {scheduler!r} "
+                    f"({count_ready:,} waiting); start one whose behaviour has on_receive"
+                )
         return problems
 
     def add_activity(self, sample: Sequence[float]) -> None:
-        values = dict(zip(_ACTIVITY, sample, strict=True), kept=KEPT_SLOTS)
-        self._use(lambda tables: tables.write(sql.ADD_ACTIVITY, sql.TRIM_ACTIVITY, **values))
+        self._use(lambda tables: tables.add_activity(sample))
 
     def activity(self) -> list[tuple[Any, ...]]:
         return self._use(lambda tables: tables.read(sql.READ_ACTIVITY))
@@ -507,6 +604,11 @@ def _of_schedule(row: Row, peers: Peers, now: float) -> dict[str, Any]:
 
 def unreadable(cause: object) -> StoreError:
     return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")
+
+
+def _error_of_letter(text: str) -> BaseException:
+    error = RemoteError(*msgspec.json.decode(text))
+    return UnknownTask(error.text) if error.text in (NO_TASK, STOPPED) else error
 
 
 def _check_readable(row: Row) -> None:

@@ -5,6 +5,7 @@ Any call may raise `OSError`, and the connection must then be closed.
 
 import hashlib
 import math
+import operator
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,20 +17,26 @@ from supervisors import Clock
 from tasc.cluster import sql
 from tasc.cluster.outbox import Turn
 from tasc.cluster.peers import CLIENTS, Declared, Gap, Peers, Session
-from tasc.cluster.records import Columns, Event, NewRun, Row, scheduler_of
-from tasc.store import migrations, opening
+from tasc.cluster.records import Columns, Event, NewRun, Row, in_ms, scheduler_of
+from tasc.errors import UnknownTask
+from tasc.store import mail, migrations, opening
 from tasc.store.database import Database, Refused, Rows, Statement
+from tasc.store.mail import CHANNEL
+from tasc.tasks.mail import STOPPED
 from tasc.values.codec import to_text
 
-CHANNEL = "tasc_tasks"
 PAGE = 500
 MAX_TURNS_READ = 100
 MIN_EVENT_BYTES = 4 * 2**20
 """Kept even when every node has read them, so that one which returns soon misses nothing."""
 MAX_EVENT_BYTES = 64 * 2**20
 KEEP_ENDED_SECONDS = 7 * 86400
+KEPT_SLOTS = 360
 
+_ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
 _ROW_BYTES = 100
+_WINDOW_BYTES = 2**16
+_STOPPED = to_text((UnknownTask.__name__, STOPPED, ""))
 _ROWS_IN_A_STATEMENT = 2000
 _read_columns = msgspec.json.Decoder(list[Columns]).decode
 _read_events = msgspec.json.Decoder(list[Event]).decode
@@ -51,11 +58,35 @@ class Entry(NamedTuple):
             raise Gap("trimmed") from None
 
 
+class Addressee(NamedTuple):
+    """A row of `ADDRESSEES`: a task that has mail."""
+
+    key: str
+    owner: str | None
+    """`None` if there is no such task."""
+    task_id: str
+
+
+class StoredLetter(msgspec.Struct, array_like=True, gc=False):
+    """A row of `READ_MAIL`."""
+
+    id: int
+    tries: int
+    lost: int
+    kept_for: str | None
+    body: str
+
+
+_read_letters = msgspec.json.Decoder(list[StoredLetter]).decode
+
+
 class Look(NamedTuple):
     sessions: list[Session]
     entries: list[Entry]
     offered: list[str]
     next_wakes: dict[str, int | None]
+    addressees: list[Addressee]
+    next_mail_due: int | None
 
 
 def new_token() -> str:
@@ -130,6 +161,7 @@ class TaskTables:
         cursors: Mapping[str, int],
         wants_messages: bool,
         shares: Sequence[tuple[str, int, int]],
+        mail_after: str = "",
     ) -> Look:
         """The reader's own turns come without their events. `shares` are for `NEXT_WAKES`."""
         reading = {"cursors": to_text(cursors), "wants_messages": int(wants_messages)}
@@ -138,13 +170,17 @@ class TaskTables:
             self.statement(sql.READ_EVENTS, session=reader, most=MAX_TURNS_READ, **reading),
             self.statement(sql.OFFERED, most=PAGE),
             self.statement(sql.NEXT_WAKES, rows=to_text(shares)),
+            self.statement(sql.ADDRESSEES, after=mail_after, most=PAGE),
+            self.statement(sql.NEXT_MAIL_DUE),
         ]
-        sessions, entries, offered, next_wakes = self.database.read_all(statements)
+        sessions, entries, offered, next_wakes, addressees, due = self.database.read_all(statements)
         return Look(
             [Session(*row) for row in sessions],
             [Entry(*row) for row in entries],
             _from_json(offered),
             dict(next_wakes),
+            sorted(Addressee(*row) for row in _from_json(addressees)),
+            due[0][0] if due else None,
         )
 
     # Tasks
@@ -168,6 +204,10 @@ class TaskTables:
         [(wait,)] = self.write(sql.BOOK_RATE, scheduler=scheduler, seconds=seconds, horizon=horizon)
         return float(wait)
 
+    def add_activity(self, sample: Sequence[float]) -> None:
+        values = dict(zip(_ACTIVITY, sample, strict=True), kept=KEPT_SLOTS)
+        self.write(sql.ADD_ACTIVITY, sql.TRIM_ACTIVITY, **values)
+
     def rows(self, keys: Sequence[str]) -> tuple[dict[str, Row], set[str]]:
         """One for each key, stored or not, and the sessions that had not ended before the read."""
         wanted = to_text([[key] for key in keys])
@@ -182,6 +222,13 @@ class TaskTables:
         rows = {key: Row.read(stored.get(key) or Columns(key), bodies.get(key, {})) for key in keys}
         return rows, {session for (session,) in open_before + open_after}
 
+    def mail(self, keys: Sequence[str], most: int) -> dict[str, list[StoredLetter]]:
+        """The first messages of each task."""
+        wanted = to_text([[key] for key in keys])
+        rows = self.read(sql.READ_MAIL, keys=wanted, most=most, most_bytes=_WINDOW_BYTES)
+        by_id = operator.attrgetter("id")
+        return {key: sorted(_read_letters(text or "[]"), key=by_id) for key, text in rows}
+
     def commit(
         self, turn: Turn, token: str = "", also: Sequence[Statement] = ()
     ) -> list[Rows] | None:
@@ -189,7 +236,7 @@ class TaskTables:
 
         Else it returns the rows of each statement in `also`.
         """
-        statements = [*also, *self._changing_tasks(turn)]
+        statements = [*also, *self._changing_tasks(turn), *self._changing_mail(turn)]
         changes, messages = to_text(turn.changes), to_text(turn.messages)
         size = len(changes) + len(messages) + _ROW_BYTES
         if self.session.startswith(CLIENTS):
@@ -202,7 +249,7 @@ class TaskTables:
             self.statement(sql.TRIM_EVENTS, most=2 * size // _ROW_BYTES, **kept),
             *self._adding_runs(turn.runs),
         ]
-        if any(_concerns_others(row, self.session) for row in turn.edited):
+        if turn.sent or any(_concerns_others(row, self.session) for row in turn.edited):
             statements.append(self.statement(sql.NOTIFY))
         results = self._try(statements)
         if results is None:
@@ -239,6 +286,20 @@ class TaskTables:
             *self._in_parts(sql.INSERT_REQUESTS, added),
             *self._in_parts(sql.NOTE_ENDED, deleted),
         ]
+
+    def _changing_mail(self, turn: Turn) -> Iterable[Statement]:
+        yield from self._in_parts(sql.UPDATE_MAIL, turn.letters.values())
+        yield from self._in_parts(sql.DELETE_MAIL, turn.handled)
+        moves: dict[tuple[str, str], list[tuple[str]]] = {}
+        for row in turn.edited:
+            for move in _moves_of_mail(row):
+                moves.setdefault(move, []).append((row.key,))
+        for (box, new_box), keys in moves.items():
+            died = (_STOPPED, in_ms(turn.context.now)) if new_box == "dead" else (None, None)
+            boxes = {"box": box, "new_box": new_box, "error": died[0], "died": died[1]}
+            yield self.statement(sql.MOVE_MAIL, keys=to_text(keys), **boxes)
+        if turn.sent:
+            yield mail.SEND, mail.values_of(self.namespace, turn.sent)
 
     def _in_parts(
         self, text: str, rows: Iterable[tuple[Any, ...]], must_change_all: bool = False
@@ -318,6 +379,15 @@ def _as_edited(row: Row) -> tuple[Any, ...]:
         *(row.key, scheduler_of(row.key), row.stored.edition, row.edition),
         *(row.status, row.owner, row.claim, row.wake, plan, row.planned, roster, progress, failing),
     )
+
+
+def _moves_of_mail(row: Row) -> list[tuple[str, str]]:
+    """From which box to which."""
+    if row.moves_mail_to == "dead":
+        return [("ready", "dead"), ("parked", "dead")]
+    if row.is_erased or row.status == "active":
+        return [("parked", "ready")] if row.stored.edition and not row.was_active else []
+    return [("ready", "parked")] if row.moves_mail_to == "parked" else []
 
 
 def _concerns_others(row: Row, writer: str) -> bool:

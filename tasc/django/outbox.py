@@ -199,7 +199,7 @@ def find(id: str, store: JobStore) -> NewJob | None:
     for alias in _aliases_with_outbox(store.url):
         if _has_table(alias):
             for row in _rows_in(alias).filter(id=id):
-                return Draft.from_text(store.topic, row.body).jobs[0]
+                return next(iter(Draft.from_text(store.topic, row.body).jobs), None)
     return None
 
 

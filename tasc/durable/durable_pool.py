@@ -308,7 +308,7 @@ class Commit:
                 await off_the_loop(self._store)
             if self.edits:
                 await off_the_loop(self._store_edits)
-        elif self.draft.jobs:
+        elif not self.draft.is_empty:
             try:
                 self._tell(await store.aadd_through(self.driver, self.draft))
             except BaseException:
@@ -322,7 +322,7 @@ class Commit:
 
     def _store(self) -> None:
         store, draft, driver = self._watcher.store, self.draft, self.driver
-        if not draft.jobs:
+        if draft.is_empty:
             return
         try:
             if driver is not None:
@@ -353,7 +353,7 @@ class Commit:
     def _join_transaction(self) -> bool:
         """Says whether there was one."""
         store = self._watcher.store
-        if self.driver is not None or not self.draft.jobs or not store.transactions.depth():
+        if self.driver is not None or self.draft.is_empty or not store.transactions.depth():
             return False
         try:
             connection = store.transactions.connection_to(store.url)
@@ -373,7 +373,7 @@ class Commit:
             future.on_committed()
 
     def _post(self) -> None:
-        id, body = self.draft.jobs[0].id, self.draft.to_text()
+        id, body = self.draft.id, self.draft.to_text()
         self._watcher.store.transactions.post(
             Parcel(id, body, self._deliver, self._leave_to_a_node)
         )

@@ -23,7 +23,7 @@ from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
 from tasc.log import log
 from tasc.options import StoreUrl
-from tasc.store import migrations, opening
+from tasc.store import mail, migrations, opening
 from tasc.store.connections import TIMEOUT, Connections, announce
 from tasc.store.database import Database, Lock, Rows, Statement, Values
 from tasc.values.classes import classes_in
@@ -35,6 +35,9 @@ NOTIFY_EVERY_SECONDS = 0.02
 """A commit that notifies waits for all others that do. A node that was woken polls as often."""
 AWAKE_SECONDS = 1.0
 """How long a node goes on polling after a notice, for the jobs that come without one."""
+RECEIPT_SECONDS = 600.0
+POSTED_RECEIPT_SECONDS = 7 * 86400.0
+"""What waits in an outbox may be handed over again long afterwards."""
 
 Holders = dict[str, str]
 """For each job or group that wanted a key, the one that has it."""
@@ -118,24 +121,38 @@ class JobStore:
     ) -> Holders:
         """`along` commits the statements with more, and returns the last one's rows if it can."""
 
+        kept = POSTED_RECEIPT_SECONDS if may_be_there else RECEIPT_SECONDS
+
+        def statements(add_jobs: str) -> list[Statement]:
+            return self._sending(draft, kept) + self._statements(draft, add_jobs, notifies)
+
         def write(database: Database) -> Rows:
             nonlocal may_be_there
             add_jobs = client_sql.ADD_JOBS if may_be_there else client_sql.ADD_JOBS_FIRST_TIME
             may_be_there = True  # A try that fails may have been committed all the same.
-            *_, held = database.write(self._statements(draft, add_jobs, notifies), None)
+            *_, held = database.write(statements(add_jobs), None)
             return held
 
         self._take_namespace()
-        holders, notifies = None, self._should_notify()
+        holders, notifies = None, bool(draft.jobs) and self._should_notify()
         if along is not None:
-            held, may_be_there = along(self._statements(draft, client_sql.ADD_JOBS, notifies)), True
+            held, may_be_there = along(statements(client_sql.ADD_JOBS)), True
             holders = None if held is None and draft.keys else _holders(draft, held or [])
         while holders is None:
             holders = _holders(draft, self.connections.use(write))
-        if not notifies and self._may_nodes_doze():
-            self._rouse_nodes()
-        announce(self.topic)
+        if draft.mail:
+            announce(mail.topic_of(self.url, self.namespace))
+        if draft.jobs:
+            if not notifies and self._may_nodes_doze():
+                self._rouse_nodes()
+            announce(self.topic)
         return holders
+
+    def _sending(self, draft: Draft, kept: float) -> list[Statement]:
+        if not draft.mail:
+            return []
+        now = time.time() if self.clock is None else self.clock.time()
+        return mail.sending(self.namespace, draft.mail, draft.receipt, now + kept)
 
     def _statements(self, draft: Draft, add_jobs: str, notifies: bool) -> list[Statement]:
         parts: list[Statement] = [
@@ -191,8 +208,11 @@ class JobStore:
     def _for_caller(self, draft: Draft, home: "_Home", notifies: bool) -> list[Statement]:
         values = self._keys_of(draft) | {"notifies": int(notifies)}
         values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
-        statements = _ADD_WITH_KEYS if draft.keys else [client_sql.ADD_AT_ONCE]
-        return [(_in_schema(each, home.schema), values) for each in statements]
+        texts = _ADD_WITH_KEYS if draft.keys else [client_sql.ADD_AT_ONCE] if draft.jobs else []
+        statements: list[Statement] = [(each, values) for each in texts]
+        if draft.mail:
+            statements.insert(0, (mail.SEND_FOR_CALLER, mail.values_of(self.namespace, draft.mail)))
+        return [(_in_schema(text, home.schema), given) for text, given in statements]
 
     def _find_home(self) -> "_Home":
         if self._home is None:

@@ -52,6 +52,7 @@ from tasc.jobs.settings import (
 )
 from tasc.names import dotted_path
 from tasc.options import to_seconds
+from tasc.store.mail import NewMail
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part
 
@@ -399,6 +400,8 @@ class _Posted(msgspec.Struct, forbid_unknown_fields=True):
     jobs: list[NewJob]
     edges: list[_Edge]
     keys: list[WantedKey]
+    mail: list[NewMail] = []
+    receipt: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -410,15 +413,31 @@ class Draft:
     keys: list[WantedKey] = field(default_factory=list)
     nameable: MutableMapping[str, None] = field(default_factory=dict)
     """The jobs that a later one may depend on, since they are sure to be stored if it is."""
+    mail: list[NewMail] = field(default_factory=list)
+    """Messages to tasks, which go into the same commit."""
+    receipt: str = ""
+    """It tells whether they have been sent."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.jobs or self.mail)
+
+    @property
+    def id(self) -> str:
+        return self.jobs[0].id if self.jobs else self.receipt
+
+    def add_mail(self, mail: NewMail) -> None:
+        self.mail.append(mail)
+        self.receipt = self.receipt or new_id()
 
     def to_text(self) -> str:
-        return to_text(_Posted(self.jobs, self.edges, self.keys))
+        return to_text(_Posted(self.jobs, self.edges, self.keys, self.mail, self.receipt))
 
     @classmethod
     def from_text(cls, topic: object, text: str) -> "Draft":
         """Raises `ValueError`."""
         posted = _read(text, _Posted)
-        return cls(topic, posted.jobs, posted.edges, posted.keys)
+        return cls(topic, posted.jobs, posted.edges, posted.keys, {}, posted.mail, posted.receipt)
 
     def inside(self, outer: "Draft") -> None:
         """This draft will be absorbed by that one."""
@@ -494,6 +513,8 @@ class Draft:
         self.jobs += other.jobs
         self.edges += other.edges
         self.keys += other.keys
+        self.mail += other.mail
+        self.receipt = self.receipt or other.receipt
         self.nameable.update((job.id, None) for job in other.jobs if job.key_holder is None)
 
     def key_rows(self) -> list[tuple[object, ...]]:

@@ -188,7 +188,7 @@ class Engine:
 
     def start_scheduler(self, spec: SchedulerSpec, declared: Container[Hashable] = ()) -> Scheduler:
         backend = self.cluster.backend if self.cluster and spec.settings.shared else MemoryBackend
-        scheduler = Scheduler(spec, self.env, backend, declared)
+        scheduler = Scheduler(spec, self.env, backend, self.scheduler, declared)
         with self._naming:
             self.check_running()
             if self.schedulers.setdefault(spec.name, scheduler) is not scheduler:
@@ -356,7 +356,9 @@ class Engine:
             self._deadline.limit_to(self.settings.stop_timeout if timeout is None else timeout)
             was_stopping, self.is_stopping = self.is_stopping, True
         for scheduler in list(self.schedulers.values()):
-            scheduler.executor.draining = True  # Here, so that no run starts after this returns.
+            scheduler.starts_runs = False  # Here, so that none starts after this returns.
+            if not (scheduler.spec.takes_mail and scheduler.is_local):
+                scheduler.executor.draining = True
         for pool in list(self.pools.values()):
             if pool.spec.settings.durable:  # At once, since its jobs can wait for another node.
                 pool.begin_stop()
@@ -491,11 +493,14 @@ class Sampler:
         if self._engine.cluster is None:
             self.samples.append(sample)
             return
-        stored = self._engine.stored()
-        with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
-            if any(pool.spec.settings.durable for pool in list(self._engine.pools.values())):
-                sample = sample._replace(stored_waiting=stored.jobs.count_waiting())
-            stored.tasks.add_activity(sample)
+        # Only one node borrows a connection, or all would open one at the same moment.
+        stored, connection = self._engine.stored(), self._engine.cluster.connection
+        if connection.is_oldest:
+            with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
+                waiting = stored.jobs.count_waiting()
+                stored.tasks.add_activity(sample._replace(stored_waiting=waiting))
+        elif connection.problem is None:
+            connection.ask(lambda tables: tables.add_activity(sample))
 
     def _measure(self) -> Sample:
         totals: dict[object, dict[str, Any]] = {}

@@ -30,6 +30,8 @@ from supervisors.lowlevel import ChildExit, Reason, children_of, lifetime_of, sn
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import PoolRun
 from tasc.log import log
+from tasc.tasks.backend import MemoryBackend
+from tasc.tasks.mail import finish_mail
 from tasc.tasks.scheduler import Scheduler, await_terminates
 
 if TYPE_CHECKING:
@@ -219,6 +221,7 @@ def wind_down(
     deadline: Deadline,
 ) -> None:
     """The order in which a runtime's parts stop, before its tree does."""
+    _finish_mail(schedulers, deadline)
     for scheduler in schedulers:
         scheduler.start_no_more()
     for scheduler in schedulers:
@@ -237,6 +240,15 @@ def wind_down(
     await_terminates(schedulers, deadline.at, grace)
     tree.let_subscribers_catch_up(max(deadline.at, grace + 0.1))
     _stop_pools(pools, deadline)  # Last, since runs and subscribers hand them work.
+
+
+def _finish_mail(schedulers: list[Scheduler], deadline: Deadline) -> None:
+    """It may take half of the time. The rest is for the calls that are then in progress."""
+    posts, began = [], time.monotonic()
+    for scheduler in schedulers:
+        if scheduler.spec.takes_mail and isinstance(scheduler.backend, MemoryBackend):
+            posts.append(scheduler.backend.post)
+    finish_mail(posts, lambda: (began + deadline.at) / 2 - time.monotonic())
 
 
 def _stop_pools(pools: Sequence[PoolRun], deadline: Deadline) -> None:

@@ -43,6 +43,8 @@ T = TypeVar("T")
 running_call: ContextVar[Call] = ContextVar("tasc_call")
 
 UNFINISHED = TascError("the call did not finish")
+SENDING_PHASES = ("init", "run", "on_receive")
+"""The callbacks that have a commit, with which they can send messages."""
 
 _OURS = ("tasc.", "supervisors.actors.loop")
 _DEFERRING = ("__await__", "__next__", "__anext__")
@@ -122,6 +124,16 @@ class Call(Awaiter):
 
     def info(self) -> CallInfo:
         raise NotImplementedError
+
+    def address(self, home: object) -> Any:
+        """That of its task, if it is a task's. `home` is a guess at what keeps that."""
+        return None
+
+    def tell(self, scheduler: object, sending: Any) -> None:
+        raise TascError(
+            "tasc.current().tell works only in a task's init, run and on_receive; "
+            "here, use the runtime's or a client's tell, with once=tasc.current().key"
+        )
 
     def logger(self) -> Any:
         return log.bind(**self.info().log_fields)

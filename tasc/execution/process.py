@@ -172,11 +172,16 @@ class ProcessHost:
             self._pipe.send_bytes(message)
 
     def _receive(self, call: Call | None, patience: float = math.inf) -> Any:
-        deadline = time.monotonic() + patience
+        deadline, told = time.monotonic() + patience, list[bytes]()
         while True:
             kind, *body = self._next_reply(deadline) or self._report_death()
             if kind == "value":
+                for packed in told:  # Only now, since this may raise.
+                    assert call is not None
+                    call.tell(*worker.unpack_value(packed))
                 return worker.unpack_value(*body)
+            if kind == "tell":
+                told += body
             if kind == "error":
                 raise worker.unpack_error(*body)
             if kind == "log" and call is not None:

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from supervisors import ActorSystem
 from supervisors.lowlevel import format_traceback, guarded, safe_repr, summary
 from tasc.errors import RemoteError, TascError
-from tasc.execution.call import Call, CallInfo, running_call, tidied
+from tasc.execution.call import SENDING_PHASES, Call, CallInfo, running_call, tidied
 from tasc.execution.env import ExecutionEnv, set_up
 from tasc.execution.executor import Executor
 from tasc.execution.isolation import PrivateLoop
@@ -63,6 +63,16 @@ class _Order(Call):
     def info(self) -> CallInfo:
         info: CallInfo = self._info
         return info
+
+    def address(self, home: object) -> Any:
+        info = self.info()
+        is_tasks = "task_id" in info.log_fields
+        return (home, info.name, info.log_fields["task_id"]) if is_tasks else None
+
+    def tell(self, scheduler: object, sending: Any) -> None:
+        if self.info().phase not in SENDING_PHASES:
+            super().tell(scheduler, sending)
+        self._reply("tell", _pack_value((scheduler, sending)))
 
     def logger(self) -> Any:
         import structlog

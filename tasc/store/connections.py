@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import functools
 import math
+import operator
 import queue
 import selectors
 import socket
@@ -17,7 +18,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Taker, after_fork, run_shielded, summary
+from supervisors.lowlevel import Taker, Timer, after_fork, run_shielded, summary
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
@@ -258,6 +259,25 @@ class BusyTokens:
         """The oldest ones. Any added since they were counted stand for work that is yet to come."""
         for _ in range(count):
             self._system.workers.release(self._tokens.popleft())
+
+
+class Alarm:
+    """Wakes a polling thread at a time on a manual clock. In real time its next poll will do."""
+
+    def __init__(self, system: ActorSystem, wake: Callable[[], object]) -> None:
+        self._timers, self._wake = system.timers, wake
+        self._timer: Timer | None = None
+
+    def set(self, milliseconds: float | None) -> None:
+        """On the wall clock."""
+        when = None if milliseconds is None else milliseconds / 1000
+        if not self._timers.driven or when == (self._timer and self._timer.when):
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = (
+            None if when is None else self._timers.at(when, operator.call, self._wake, True)
+        )
 
 
 class Doorbell:

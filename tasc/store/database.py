@@ -126,6 +126,7 @@ SQLITE = {
 _SQLITE_WORDS = {
     "= ANY (ARRAY(": "IN (SELECT * FROM (",
     "= ANY (ARRAY[w.key])": "= w.key",
+    "= ANY (ARRAY[w.id])": "= w.id",
     "= ANY (ARRAY[s.id])": "= s.id",
     "AS JSONB": "AS TEXT",
     "AS UUID": "AS TEXT",

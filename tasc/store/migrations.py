@@ -268,6 +268,32 @@ _TASKS_AS_ROWS = Step(
     ),
 )
 
+# `box` is delayed, ready, parked (its task cannot take it now), dead or done. `due` is when a
+# delayed one is ready, or when one that is done is purged.
+_MAIL_COLUMNS = """namespace TEXT NOT NULL, key TEXT {bytewise} NOT NULL, box TEXT NOT NULL,
+    due BIGINT, once TEXT, size INTEGER NOT NULL, tries INTEGER NOT NULL DEFAULT 0,
+    lost INTEGER NOT NULL DEFAULT 0, died BIGINT, error TEXT, task_id TEXT NOT NULL,
+    body TEXT NOT NULL"""
+_MAIL_INDEXES = (
+    "CREATE INDEX tasc_mail_line ON tasc_mail (box, key, id) WHERE box <> 'done'",
+    "CREATE INDEX tasc_mail_due ON tasc_mail (namespace, due) WHERE due IS NOT NULL",
+    "CREATE UNIQUE INDEX tasc_mail_once ON tasc_mail (key, once) WHERE once IS NOT NULL",
+)
+
+_MAIL = Step(
+    "Messages to tasks",
+    then_on_postgres=(
+        f"""CREATE TABLE tasc_mail (
+    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, {_MAIL_COLUMNS}
+) {{vacuumed_eagerly}}""",
+        *_MAIL_INDEXES,
+    ),
+    then_on_sqlite=(
+        f"CREATE TABLE tasc_mail (id INTEGER PRIMARY KEY AUTOINCREMENT, {_MAIL_COLUMNS})",
+        *_MAIL_INDEXES,
+    ),
+)
+
 STEPS = [
     _TASKS,
     _OWN_SCHEDULES,
@@ -275,6 +301,7 @@ STEPS = [
     _KEYS_OF_FUNCTIONS,
     _CATALOG,
     _TASKS_AS_ROWS,
+    _MAIL,
 ]
 ROWS_FORMAT = STEPS.index(_TASKS_AS_ROWS) + 1
 RECORDED_NAME = """coalesce((SELECT value FROM tasc_record AS r

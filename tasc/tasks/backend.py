@@ -12,12 +12,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from supervisors.lowlevel import Timer, guarded
+from supervisors.lowlevel import Reason, Timer, guarded
+from tasc.errors import InvalidSetting, UnknownTask
 from tasc.execution.executor import Executor, Gate
 from tasc.options import Rate
 from tasc.schedules import MAX_INTERIM, Own, changed, checked
 from tasc.subscriptions import Receiver
 from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.mail import STOPPED, Letter, MemoryPost, Sending
 from tasc.tasks.stats import History, Run, RunRecord
 from tasc.tasks.task import Join, Task, TaskRequest, Trigger
 
@@ -29,6 +31,10 @@ TaskCommand = Literal["pause", "resume", "trigger", "stop"]
 CommitKind = Literal["ran", "stopped", "joined", "crashed", "evicted", "moved"]
 """What a commit is for. The first two carry a message, and the next three an error, if any."""
 
+NOT_IN_ONE_COMMIT = (
+    "one of the two tasks is in a store and the other in memory, so no commit can cover both; "
+    "use tasc.current().runtime.tell, which a repeated call sends again"
+)
 
 _Note = Callable[["Callback"], object]
 _Line = deque[tuple["Callback", _Note | None]]
@@ -36,6 +42,9 @@ _Line = deque[tuple["Callback", _Note | None]]
 
 class TaskBackend(Protocol):
     """The methods with a body are those that only a store needs."""
+
+    home: object
+    """What keeps its tasks. Equal for the backends among whose tasks an id means the same."""
 
     def join(self, task: Task, join: Join) -> None: ...
     def command(self, task: Task, command: TaskCommand, due: float) -> None: ...
@@ -56,6 +65,15 @@ class TaskBackend(Protocol):
         self, task: Task, kind: CommitKind, detail: Any, request: TaskRequest | None
     ) -> None:
         """Make the task's state last, and then tell its subscribers."""
+
+    def commit_letter(self, task: Task, kind: CommitKind, detail: Any, letter: Letter) -> None:
+        """Like `commit`, together with what has become of the letter."""
+
+    def addressed(self, scheduler: object, sending: Sending) -> object:
+        """Check a message that one of its tasks sends, and make it ready for `send`."""
+
+    def send(self, task: Task, messages: list[Any]) -> None:
+        """They take effect with the task's next commit."""
 
     def give_up(self, task: Task) -> None:
         """End it here, since it is no longer declared. Another node may go on with it."""
@@ -107,7 +125,7 @@ class TaskBackend(Protocol):
         return False
 
     def commit_start(
-        self, task: Task, request: TaskRequest | None, then: Callable[[], object]
+        self, task: Task, request: TaskRequest | Letter | None, then: Callable[[], object]
     ) -> None:
         then()
 
@@ -154,6 +172,14 @@ class TaskBackend(Protocol):
         """Some whose ids may be written as this text, or begin with it."""
         return iter(())
 
+    def on_mail_left(self, task: Task, reason: Reason) -> None:
+        """The task has ended with messages in its mailbox."""
+        task.mailbox = ()
+
+    def await_commands(self, task_id: Hashable) -> None:
+        """Return once the joins and commands that this node has given the task are stored."""
+        return
+
     def may_have_stored_tasks(self) -> bool:
         return False
 
@@ -172,6 +198,7 @@ class MemoryBackend(TaskBackend):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._joins = scheduler, scheduler.joins
         self._system = scheduler.system
+        self.home, self.post = scheduler.execution, MemoryPost(scheduler)
         self._lingering: dict[Task, Timer] = {}
         self._history = History(scheduler.settings.kept_runs)
         # A commit is confirmed at once. Bound directly, since every run makes one.
@@ -202,6 +229,7 @@ class MemoryBackend(TaskBackend):
 
     def command(self, task: Task, command: TaskCommand, due: float) -> None:
         if command == "stop":
+            self.post.bury_all(task, UnknownTask(STOPPED))
             self._joins.end(task, "normal")
             return
         if command == "trigger":
@@ -223,6 +251,24 @@ class MemoryBackend(TaskBackend):
 
     def tokens(self, rate: Rate, starter: Starter) -> Callable[[], bool]:
         return Gate(self._system, rate.per_second, rate.burst, starter.start_some).admit
+
+    def commit_letter(self, task: Task, kind: CommitKind, detail: Any, letter: Letter) -> None:
+        self.post.settle(task, letter)
+        self._joins.committed(task, kind, detail, None)
+
+    def addressed(self, scheduler: object, sending: Sending) -> object:
+        target = self._scheduler.find_other(scheduler)
+        if not isinstance(target.backend, MemoryBackend):
+            raise InvalidSetting("scheduler", target.name, NOT_IN_ONE_COMMIT)
+        target.backend.post.check(sending.task_id)
+        return functools.partial(target.backend.post.send, sending)
+
+    def send(self, task: Task, messages: list[Any]) -> None:
+        for deliver in messages:
+            self.post.later(deliver)
+
+    def on_mail_left(self, task: Task, reason: Reason) -> None:
+        self.post.on_end(task, reason)
 
     def give_up(self, task: Task) -> None:
         self._joins.end(task, "normal")

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,9 +48,9 @@ from tasc.subscriptions import Message
 from tasc.tasks.stats import DEFAULT_HISTORY
 
 if TYPE_CHECKING or sys.version_info < (3, 13):
-    from typing_extensions import TypeVar
+    from typing_extensions import TypeAliasType, TypeVar
 else:
-    from typing import TypeVar
+    from typing import TypeAliasType, TypeVar
 
 State = TypeVar("State", default=Any)
 
@@ -71,6 +72,16 @@ RunResult: TypeAlias = (
     | tuple[Literal["stop"]]
     | Literal["stop"]
 )
+ReceiveResult: TypeAlias = (
+    RunResult[State, Message]
+    | tuple[Literal["reply"], Any, State]
+    | tuple[Literal["reschedule"], State, None]
+    | tuple[Literal["reschedule"], Message, State, None]
+)
+if not TYPE_CHECKING:
+    # Before 3.14 a union fails when it is given only some arguments, as in `RunResult[int]`.
+    RunResult = TypeAliasType("RunResult", RunResult, type_params=(State, Message))
+    ReceiveResult = TypeAliasType("ReceiveResult", ReceiveResult, type_params=(State, Message))
 
 
 class TascBehaviour(Generic[State, Message]):
@@ -94,6 +105,12 @@ class TascBehaviour(Generic[State, Message]):
         self, task_id: Any, state: State
     ) -> RunResult[State, Message] | Awaitable[RunResult[State, Message]]:
         """Called at each due time."""
+        raise NotImplementedError(f"{type(self).__name__} has no run(self, task_id, state)")
+
+    def on_receive(
+        self, task_id: Any, message: Any, state: State
+    ) -> ReceiveResult[State, Message] | Awaitable[ReceiveResult[State, Message]]:
+        """Called for each message of `tell` or `ask`, one at a time and never beside `run`."""
         raise NotImplementedError
 
     def setup(self, task_id: Any) -> Awaitable[None] | None:
@@ -238,7 +255,9 @@ def read_init(result: object, present: float | None) -> tuple[Any, float | None]
     raise BadResult(f"init returned {safe_repr(result)}; return {_INIT_FORMS}")
 
 
-def read_run(result: object, present: float | None) -> tuple[Any, Any, float | None]:
+def read_run(
+    result: object, present: float | None, callback: str = "run"
+) -> tuple[Any, Any, float | None]:
     """The message, the new state (`NOTHING` to stop), and the new interval if there is one."""
     if type(result) is tuple and len(result) == 3 and result[0] is _CONTINUE:
         return result[1], result[2], None  # As below, and faster for the commonest result.
@@ -249,16 +268,32 @@ def read_run(result: object, present: float | None) -> tuple[Any, Any, float | N
             case ("continue", state):
                 return NOTHING, state, None
             case ("reschedule", message, state, interval):
-                return message, state, _seconds("run", interval, present)
+                return message, state, _seconds(callback, interval, present)
             case ("reschedule", state, interval):
-                return NOTHING, state, _seconds("run", interval, present)
+                return NOTHING, state, _seconds(callback, interval, present)
             case ("stop", message):
                 return message, NOTHING, None
             case ("stop",):
                 return NOTHING, NOTHING, None
     elif type(result) is str and result == "stop":
         return NOTHING, NOTHING, None
-    raise BadResult(f"run returned {safe_repr(result)}; return {_RUN_FORMS}")
+    forms = _RUN_FORMS if callback == "run" else f'("reply", reply, state), {_RUN_FORMS}'
+    raise BadResult(f"{callback} returned {safe_repr(result)}; return {forms}")
+
+
+def read_receive(result: object, present: float | None) -> tuple[Any, Any, float | None, Any]:
+    """As for a run, and then the reply. An interval that never ends clears the timer."""
+    if isinstance(result, tuple) and result and isinstance(result[0], str):
+        match result:
+            case ("continue", state):
+                return NOTHING, state, None, None
+            case ("reply", reply, state):
+                return NOTHING, state, None, reply
+            case ("reschedule", state, None):
+                return NOTHING, state, math.inf, None
+            case ("reschedule", message, state, None):
+                return message, state, math.inf, None
+    return *read_run(result, present, "on_receive"), None
 
 
 def _seconds(callback: str, interval: object, present: float | None) -> float:
@@ -278,9 +313,11 @@ def _seconds(callback: str, interval: object, present: float | None) -> float:
 
 Isolation = Literal["pool", "thread", "process", "process_pool"]
 
+_NO_RUN = "it has no run(self, task_id, state); add one"
 _CALLBACKS = {
     "init": ("task_id", "args", "state", "interval"),
     "run": ("task_id", "state"),
+    "on_receive": ("task_id", "message", "state"),
     "setup": ("task_id",),
     "terminate": ("task_id", "state", "reason"),
 }
@@ -315,11 +352,9 @@ class Settings:
     max_lost: int = option(count(0), 3)
     placement: Literal["first", "spread"] = option(choice("first", "spread"), "first")
     rate: Rate | None = option(read_rate)
+    message_retries: int = option(count(0), 2)
 
     def __post_init__(self) -> None:
-        if self.interval is None and self.cron is None:
-            remedy = 'it is missing; give one such as "5s", or else cron = "0 6 * * *"'
-            raise InvalidSetting("interval", ..., remedy)
         if self.interval is not None and self.cron is not None:
             raise InvalidSetting("cron", self.cron, "interval is set too; keep one of the two")
         if self.timeout is None:
@@ -328,6 +363,10 @@ class Settings:
         if self.max_calls is not None and self.isolation != "process_pool":
             raise InvalidSetting("max_calls", self.max_calls, 'it needs isolation = "process_pool"')
         self.restart_backoff()
+
+    @property
+    def has_timer(self) -> bool:
+        return self.interval is not None or self.cron is not None
 
     @property
     def uses_processes(self) -> bool:
@@ -370,6 +409,7 @@ class SchedulerOptions(TypedDict, total=False):
     max_lost: int
     placement: Literal["first", "spread"]
     rate: str | None
+    message_retries: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -381,6 +421,19 @@ class SchedulerSpec:
     factory: Callable[[], TascBehaviour]
     settings: Settings
     has_own_factory: bool
+
+    @property
+    def takes_mail(self) -> bool:
+        return self.behaviour.on_receive is not TascBehaviour.on_receive
+
+    @property
+    def has_run(self) -> bool:
+        return self.behaviour.run is not TascBehaviour.run
+
+    @property
+    def is_async(self) -> bool:
+        callbacks = self.behaviour.run, self.behaviour.on_receive
+        return any(map(inspect.iscoroutinefunction, callbacks))
 
     @property
     def starts_without_user_code(self) -> bool:
@@ -412,8 +465,7 @@ class SchedulerSpec:
     def max_concurrency(self) -> int:
         if self.settings.isolation == "process_pool":
             return self.settings.max_concurrency or CORES
-        is_async = inspect.iscoroutinefunction(self.behaviour.run)
-        is_async &= self.settings.isolation == "pool"
+        is_async = self.is_async and self.settings.isolation == "pool"
         return self.settings.max_concurrency or (10_000 if is_async else 100)
 
 
@@ -423,6 +475,7 @@ def scheduler_spec(
     """Check all that a scheduler is made from. Raises `InvalidSetting`."""
     _check_behaviour(behaviour)
     name = options.read_one("name", behaviour.__name__ if name is None else name, options.text)
+    _check_timer(behaviour, values)
     settings = options.read(Settings, values)
     has_own_factory = factory is not None
     if has_own_factory:
@@ -449,8 +502,8 @@ def _check_behaviour(behaviour: Any) -> None:
     if not (isinstance(behaviour, type) and issubclass(behaviour, TascBehaviour)):
         remedy = "pass a subclass of tasc.TascBehaviour, or tasc.periodic(function)"
         raise InvalidSetting("behaviour", behaviour, remedy)
-    if behaviour.run is TascBehaviour.run:
-        raise InvalidSetting("behaviour", behaviour, "it has no run(self, task_id, state); add one")
+    if behaviour.run is TascBehaviour.run and behaviour.on_receive is TascBehaviour.on_receive:
+        raise InvalidSetting("behaviour", behaviour, _NO_RUN)
     for name, parameters in _CALLBACKS.items():
         method = inspect.getattr_static(behaviour, name)
         if inspect.isfunction(method) and not accepts(method, ("self", *parameters)):
@@ -459,6 +512,16 @@ def _check_behaviour(behaviour: Any) -> None:
         if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
             remedy = f"its {name} is a generator, which would never be run; use return"
             raise InvalidSetting("behaviour", behaviour, remedy)
+
+
+def _check_timer(behaviour: type[TascBehaviour], values: Mapping[str, object]) -> None:
+    options.check_names(values, Settings.__dataclass_fields__)
+    has_timer = values.get("interval") is not None or values.get("cron") is not None
+    if has_timer and behaviour.run is TascBehaviour.run:
+        raise InvalidSetting("behaviour", behaviour, _NO_RUN)
+    if not has_timer and behaviour.on_receive is TascBehaviour.on_receive:
+        remedy = 'it is missing; give one such as "5s", or else cron = "0 6 * * *"'
+        raise InvalidSetting("interval", ..., remedy)
 
 
 def accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
@@ -474,7 +537,7 @@ def accepts(function: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
 def check_loadable(spec: SchedulerSpec, setup: object) -> None:
     """Raise `InvalidSetting` unless its callbacks can be run where its isolation says."""
     if not spec.settings.uses_processes:
-        if has_gevent_threads() and inspect.iscoroutinefunction(spec.behaviour.run):
+        if has_gevent_threads() and spec.is_async:
             raise InvalidSetting("behaviour", spec.behaviour, NOT_UNDER_GEVENT)
         return
     if has_gevent_sockets():

@@ -13,12 +13,13 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Literal
 
 from supervisors.lowlevel import Reason, safe_repr
-from tasc.errors import BadResult, RemoteError, TimedOut, WorkerDied
-from tasc.execution.call import UNFINISHED, Call, CallInfo, running_call
+from tasc.errors import BadResult, RemoteError, TascError, TimedOut, WorkerDied
+from tasc.execution.call import SENDING_PHASES, UNFINISHED, Call, CallInfo, running_call
 from tasc.execution.isolation import Processes, ThreadHost
 from tasc.schedules import GRACE_SECONDS, Schedule
-from tasc.tasks.behaviour import NOTHING, TascBehaviour, read_init, read_run
+from tasc.tasks.behaviour import NOTHING, TascBehaviour, read_init, read_receive, read_run
 from tasc.tasks.checkpoint import SCALARS, Checkpoint
+from tasc.tasks.mail import Letter
 from tasc.tasks.stats import RunOutcome, RunRecord
 from tasc.tasks.task import FROM_CLIENT, Join, Retry, Task, TaskRequest
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from tasc.execution.process import ProcessHost
     from tasc.tasks.task_actor import TaskActor
 
-Phase = Literal["factory", "setup", "init", "run", "terminate"]
+Phase = Literal["factory", "setup", "init", "run", "on_receive", "terminate"]
 
 MAX_STEP_BACK = 3 * 3600.0
 """As in Debian's cron, a longer step back of the wall clock is taken for a correction."""
@@ -59,7 +60,7 @@ class TaskCall(Call):
 
     def info(self) -> CallInfo:
         task, scheduler = self.task, self.task.scheduler
-        key = f"{scheduler.name}:{task.state.epoch:x}:{self.number}"
+        key = f"{scheduler.name}:{task.state.epoch:x}:{self.number}"  # A letter's is its id.
         return CallInfo(
             scheduler.schedule_of(task).to_datetime(self.wall_due()),
             self.attempt,
@@ -69,6 +70,10 @@ class TaskCall(Call):
             scheduler.name,
             self.phase,
         )
+
+    def address(self, home: object) -> Any:
+        scheduler = self.task.scheduler
+        return scheduler.backend.home, scheduler.name, self.task.id
 
     def wall_due(self) -> float:
         if self._wall_due is None:
@@ -83,7 +88,19 @@ class TaskCall(Call):
 class Callback(TaskCall):
     """A call whose outcome the task's actor waits for. If abandoned, it closes the instance."""
 
-    __slots__ = ("_checkpoint", "_instance", "actor", "reason", "request", "start_at", "was_due")
+    __slots__ = (
+        "_checkpoint",
+        "_instance",
+        "actor",
+        "letter",
+        "reason",
+        "request",
+        "sent",
+        "start_at",
+        "was_due",
+    )
+    letter: Letter
+    """The one that `on_receive` is given."""
     reason: Reason
     """Why it was abandoned."""
 
@@ -105,6 +122,8 @@ class Callback(TaskCall):
         self.timeout, self.error = task.scheduler.settings.timeout, UNFINISHED
         self.started = self.token = self.value = self._watchers = self._wall_due = None
         self.cancelled = self.abandoned = False
+        self.sent: list[object] | None = None
+        """The messages that it has told, as its backend takes them."""
         self.actor, self._instance = actor, instance
         self.task, self.phase, self.request = task, phase, request
         self._checkpoint = checkpoint
@@ -118,13 +137,22 @@ class Callback(TaskCall):
         """Make it a triggered run or a retry, which keeps the due time that it was given."""
         self._wall_due, self.attempt, self.was_due = wall_due, attempt, was_due
 
+    def tell(self, scheduler: object, sending: Any) -> None:
+        if self.phase not in SENDING_PHASES:
+            super().tell(scheduler, sending)
+        if self.error is not UNFINISHED:
+            raise TascError("the callback has returned, so no commit is left to send this with")
+        message = self.task.scheduler.backend.addressed(scheduler, sending)
+        self.sent = self.sent or []
+        self.sent.append(message)
+
     @property
     def is_paused(self) -> bool:
         return self.request is None and not self.task.state.may_run
 
     @property
     def leaves_instance_open(self) -> bool:
-        return self.phase in ("init", "run") or (self.phase == "setup" and self.error is None)
+        return self.phase in SENDING_PHASES or (self.phase == "setup" and self.error is None)
 
     def restore_state(self) -> None:
         """Undo what it has done to the task's state, since its result does not count."""
@@ -281,6 +309,53 @@ def take_run(task: Task, call: Callback, result: tuple[Any, Any, float | None]) 
         raise
 
 
+def take_letter(task: Task, call: Callback, result: tuple[Any, Any, float | None, Any]) -> None:
+    """Take the result of `on_receive`. Raises if it cannot be stored."""
+    scheduler, state, letter = task.scheduler, task.state, call.letter
+    message, value, interval, letter.reply = result
+    started: float = call.started  # type: ignore[assignment]
+    took, at = scheduler.now() - started, scheduler.wall_time()
+    if not letter.has_many_behind:
+        node = scheduler.execution.node
+        record = RunRecord(call.wall_due(), at - took, took, call.attempt, node, "ok")
+        scheduler.backend.record(task, record)
+    state.ran(message, value, None, at)
+    if interval is not None:
+        schedule = scheduler.schedule_of(task)
+        state.set_timer(schedule, schedule.now(), interval)
+        if state.rule is not None:
+            state.keep_within(state.rule)
+        task.on_new_due_time()
+    scheduler.stats.timed(task.stats, started - call.start_at, took, 1)
+    scheduler.stats.messages += 1
+    letter.outcome = "handled"
+    task.remove_letter()
+    try:
+        scheduler.backend.commit_letter(
+            task, "stopped" if value is NOTHING else "ran", message, letter
+        )
+    except BaseException:
+        scheduler.stats.take_back_run(task.stats)
+        scheduler.stats.messages -= 1
+        task.open_mailbox().appendleft(letter)
+        raise
+
+
+def take_letters_crash(task: Task, call: Callback, error: BaseException, may_retry: bool) -> bool:
+    """Says whether the letter is to be tried again. Else it is dead, and the next goes on."""
+    scheduler, letter = task.scheduler, call.letter
+    if call.started is not None:
+        late, took = call.started - call.start_at, scheduler.now() - call.started
+        scheduler.stats.timed(task.stats, late, took, 0)
+        letter.tries, letter.lost = letter.tries + 1, 0
+    tries_again = may_retry and letter.tries <= scheduler.settings.message_retries
+    letter.outcome, letter.error = "failed" if tries_again else "dead", error
+    if not tries_again:
+        task.remove_letter()
+    scheduler.backend.commit_letter(task, "moved", None, letter)
+    return tries_again
+
+
 def take_crash(task: Task, call: Callback, may_retry: bool) -> bool:
     """Plan what follows a failed or refused run. Says whether that is another try of it."""
     scheduler = task.scheduler
@@ -367,7 +442,8 @@ def change_rule(task: Task) -> None:
 
 
 def follow_corrected_clock(task: Task, now: float) -> None:
-    if task.state.planned_after - now > MAX_STEP_BACK:
+    has_line = task.scheduler.rule_of(task).terms.cron is not None
+    if has_line and task.state.planned_after - now > MAX_STEP_BACK:
         task.state.plan_afresh(task.scheduler.rule_of(task), now)
         task.scheduler.stats.warn("clock_went_back", task.id, remark=CLOCK_WENT_BACK)
         task.scheduler.backend.commit(task, "moved", None, None)
@@ -437,6 +513,9 @@ class Hosted(TascBehaviour):
     def run(self, task_id: Hashable, state: Any) -> Any:
         return self._host.invoke(_call_resident, "run", task_id, state)
 
+    def on_receive(self, task_id: Hashable, message: Any, state: Any) -> Any:
+        return self._host.invoke(_call_resident, "on_receive", task_id, message, state)
+
     def terminate(self, task_id: Hashable, state: Any, reason: Reason) -> None:
         try:
             if self._host.is_alive:
@@ -463,6 +542,10 @@ class Pooled(TascBehaviour):
     def run(self, task_id: Hashable, state: Any) -> Any:
         return self._processes.invoke(_call_new_instance, self._factory, task_id, "run", (state,))
 
+    def on_receive(self, task_id: Hashable, message: Any, state: Any) -> Any:
+        call = self._factory, task_id, "on_receive", (message, state)
+        return self._processes.invoke(_call_new_instance, *call)
+
 
 def _call_new_instance(
     factory: Callable[[], Any], task_id: Hashable, callback: str, arguments: tuple[Any, ...]
@@ -476,6 +559,8 @@ def _call_new_instance(
         result = settled(getattr(instance, callback)(task_id, *arguments))
         if callback == "run":
             _, new_state, _ = read_run(result, NOTHING)
+        elif callback == "on_receive":
+            _, new_state, _, _ = read_receive(result, NOTHING)
         else:
             new_state, _ = read_init(result, NOTHING)
         state = state if new_state is NOTHING else new_state

@@ -311,6 +311,8 @@ class Joins:
         if self._table.live.get(task.id) is task:
             self._remove_from_table(task, carry_over)
         self._announce_end(task, reason, goes_on_elsewhere)
+        if task.mailbox:
+            self._scheduler.backend.on_mail_left(task, reason)
         if (actor := task.actor) is not None:
             actor.release(reason)  # Here, since an actor that is killed now would never do it.
             actor.wake()

@@ -38,18 +38,20 @@ class Scheduler:
         spec: SchedulerSpec,
         execution: ExecutionEnv,
         new_backend: Callable[[Scheduler], TaskBackend],
+        find_other: Callable[[object], Scheduler],
         declared: Container[Hashable] = (),
     ) -> None:
         settings, system = spec.settings, execution.system
         self.name, self.spec, self.settings = spec.name, spec, settings
         self.execution, self.system, self.timers = execution, system, system.timers
         self.now, self.wall_time = system.clock.monotonic, system.clock.time
-        self.declared = declared
-        """The ids that a config file lists."""
+        self.find_other, self.declared = find_other, declared
+        """The runtime's schedulers by their keys, and the ids that a config file lists."""
+        self.starts_runs = True
         self.supervisor: TaskSupervisor | None = None
         # A supervisor that is killed as it starts races its successor, and must not replace it.
         self._succession = guarded(threading.Lock())
-        self.is_closed = self._was_checked_for_use = False
+        self.is_closed = self.has_successor = self._was_checked_for_use = False
 
         self.executor = Executor(execution, spec.max_concurrency)
         self.processes, factory = None, spec.factory
@@ -71,7 +73,8 @@ class Scheduler:
         # Worked out once, since every task or run asks.
         self.trivial_factory = factory if spec.has_trivial_factory else None
         """What makes an instance, if that runs no user code."""
-        self.has_plain_delay = not self.rules.default.schedule.can_miss and not settings.jitter
+        schedule = self.rules.default.schedule
+        self.has_plain_delay = not (schedule.can_miss or schedule.on_wall_clock or settings.jitter)
         """True if each run is simply due one interval after the last, unless a task has a rule."""
         self.is_local = isinstance(self.backend, MemoryBackend)
         self.may_hold_runs = settings.rate is not None or not self.is_local
@@ -85,7 +88,7 @@ class Scheduler:
     def warn_if_never_used(self) -> None:
         """At most once."""
         was_checked, self._was_checked_for_use = self._was_checked_for_use, True
-        if was_checked or self.table.has_had_a_task:
+        if was_checked or self.table.has_had_a_task or not self.settings.has_timer:
             return
         with contextlib.suppress(StoreError):
             if not self.declared and not self.backend.may_have_stored_tasks():
@@ -214,6 +217,8 @@ def await_terminates(schedulers: list[Scheduler], deadline: float, grace: float)
         scheduler.executor.close()
         if scheduler.processes is not None:
             scheduler.processes.close()
+        if isinstance(scheduler.backend, MemoryBackend) and not scheduler.has_successor:
+            scheduler.backend.post.abandon()
         scheduler.stats.flush()
 
 
@@ -247,6 +252,7 @@ class Handover:
 
     def __init__(self, old: Scheduler) -> None:
         self._old, self._listeners = old, old.joins.listeners.everyone()
+        old.has_successor = True
         tasks = list(old.table.live.values()) if old.is_local else []
         self._requests = {task: list(task.requests) for task in tasks}
         for listener in self._listeners:
@@ -266,6 +272,10 @@ class Handover:
                 is_detached = old_task.state.detached or any(each.detached for each in joins)
                 if old_task.end_reason == "shutdown" and is_detached:
                     new.table.with_task(old_task.id, _go_on_from, old_task, requests)
+            if new.spec.takes_mail:
+                self._old.backend.post.pass_to(new.backend.post)
+        if isinstance(self._old.backend, MemoryBackend):
+            self._old.backend.post.abandon()
 
 
 def _go_on_from(task: Task, old_task: Task, requests: list[TaskRequest]) -> None:

@@ -93,6 +93,7 @@ class SchedulerStats:
         # Two threads must not both count the same times.
         self._counting = guarded(threading.Lock())
         self.runs = self.crashes = self.timeouts = self.evictions = self.drops = self.skips = 0
+        self.messages = self.dead_letters = 0
 
     def flush(self) -> None:
         self._throttle.flush()
@@ -160,6 +161,10 @@ class SchedulerStats:
         self._throttle.emit(
             logging.ERROR, "task_evicted", task_id=task_id, error=error, crashes=streak
         )
+
+    def buried(self, task_id: Hashable, error: BaseException) -> None:
+        self.dead_letters += 1
+        self._throttle.emit(logging.ERROR, "dead_letter", task_id=task_id, error=error)
 
     def skipped(self, task_id: Hashable, count: int, first: object) -> None:
         self.skips += count

@@ -9,6 +9,7 @@ import math
 import random
 import threading
 from _thread import RLock  # `threading.RLock` is a slower function around it.
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -17,6 +18,7 @@ from supervisors.lowlevel import Reason, guarded, safe_repr
 from tasc.schedules import MAX_CAUGHT_UP, Own, Rule, Schedule
 from tasc.subscriptions import ALL, Receiver
 from tasc.tasks.behaviour import NOTHING
+from tasc.tasks.mail import Letter
 from tasc.tasks.stats import TaskStats
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class Task:
         "id",
         "jitter",
         "lock",
+        "mailbox",
         "owner_token",
         "requests",
         "scheduler",
@@ -55,6 +58,8 @@ class Task:
         self.lock = guarded(RLock())
         self.state, self.stats, self.subscribers = state, TaskStats(id), SubscriberSet()
         self.requests = _NO_REQUESTS
+        self.mailbox: deque[Letter] | tuple[()] = ()
+        """Its messages. The one that is being handled stays at the head until its commit."""
         self.actor: TaskActor | None = None
         self.owner_token: object = None
         """While set, this node may run the task. What began under another token is discarded."""
@@ -112,6 +117,16 @@ class Task:
         if request in self.requests:
             self.requests.remove(request)
             self.requests = self.requests or _NO_REQUESTS
+
+    def open_mailbox(self) -> deque[Letter]:
+        if not isinstance(self.mailbox, deque):
+            self.mailbox = deque()
+        return self.mailbox
+
+    def remove_letter(self) -> None:
+        """That at the head. An empty mailbox is dropped, since it would weigh a third of a task."""
+        self.open_mailbox().popleft()
+        self.mailbox = self.mailbox or ()
 
     def on_new_due_time(self) -> None:
         self.backoff_ends = NO_BACKOFF
@@ -301,6 +316,14 @@ class TaskState:
         if schedule.on_wall_clock and (is_new or interval is not None):
             self.planned_after = now
         self.detached |= detached
+
+    def set_timer(self, schedule: Schedule, now: float, interval: float) -> None:
+        """For the result of `on_receive`."""
+        self.due = now + interval
+        if schedule.on_wall_clock:
+            self.planned_after = now
+        elif interval != math.inf:
+            self.interval = interval
 
     def keep_within(self, rule: Rule, now: float | None = None) -> None:
         assert self.due is not None

@@ -6,6 +6,7 @@ the next thing that the record calls for.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, cast
 
@@ -21,7 +22,7 @@ from supervisors.lowlevel import (
 )
 from tasc.errors import BadResult, TascError, WorkerDied
 from tasc.execution.call import UNFINISHED, tidied
-from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour, read_init, read_run
+from tasc.tasks.behaviour import BUILTIN_INITS, TascBehaviour, read_init, read_receive, read_run
 from tasc.tasks.callbacks import (
     Callback,
     Hosted,
@@ -39,9 +40,12 @@ from tasc.tasks.callbacks import (
     report_crash_at_stop,
     take_crash,
     take_join,
+    take_letter,
+    take_letters_crash,
     take_run,
 )
 from tasc.tasks.checkpoint import SCALARS, Checkpoint, Checkpoints
+from tasc.tasks.mail import Letter
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import FROM_CLIENT, NO_BACKOFF, Join, Retry, Task, TaskRequest
 from tasc.tasks.views import task_nodes
@@ -52,6 +56,7 @@ _READERS: dict[Phase, Callable[[Any, float | None], Any]] = {
     "factory": lambda instance, _interval: checked(instance),
     "setup": lambda _ignored, _interval: None,
     "init": read_init,
+    "on_receive": read_receive,
 }
 
 
@@ -74,12 +79,14 @@ class TaskActor(Actor):
         self._owner_token: object = None
         self._timer: Timer | None = None
         self._checkpoints: Checkpoints | None = None
+        self._owes_a_letter = False
+        """Runs and messages take turns, so that neither starves the other."""
 
     @property
     def run_status(self) -> str | None:
-        """Whether a run is in progress, or waits for `max_concurrency`."""
+        """Whether a run or a message is in progress, or waits for `max_concurrency`."""
         call = self._call
-        if call is None or call.phase != "run":
+        if call is None or call.phase not in ("run", "on_receive"):
             return None
         return "waiting" if call.started is None else "running"
 
@@ -159,6 +166,8 @@ class TaskActor(Actor):
             if self._is_open or not self._wait_for_instance():
                 if task.requests:
                     self._serve(task.requests[0])
+                elif task.mailbox and state.due is not None and not state.paused:
+                    self._run_or_receive(task, is_clock_step)
                 elif state.due is not None and (not state.paused or state.may_run):
                     self._run_when_due(task, is_clock_step)
 
@@ -235,8 +244,39 @@ class TaskActor(Actor):
             served = True
         return served
 
+    def _run_or_receive(self, task: Task, is_clock_step: bool) -> None:
+        scheduler, state = self._scheduler, task.state
+        if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
+            return
+        if state.retry is not None or (not self._owes_a_letter and self._may_be_due()):
+            self._run_when_due(task, is_clock_step)
+            if (
+                self._call is not None
+                or task.commit_pending
+                or self.cell.leaving
+                or task.end_reason
+            ):
+                self._owes_a_letter = True
+                return
+        self._owes_a_letter, letter = False, task.open_mailbox()[0]
+        call = self._new_call("on_receive", (task.id, letter.message, state.value))
+        call.letter, call.number, call.attempt = letter, letter.id, letter.tries + letter.lost + 1
+        if letter.lost > scheduler.settings.max_lost:
+            lost = WorkerDied(f"the message was lost with its node {letter.lost} times")
+            self._fail(call, lost, may_retry=False)
+        else:
+            self._submit(call)
+
+    def _may_be_due(self) -> bool:
+        task, due = self._task, self._task.state.due
+        if due is None or due == math.inf:
+            return bool(task.state.owed)
+        return bool(task.state.owed) or due <= self._scheduler.schedule_of(task).now()
+
     def _run_when_due(self, task: Task, is_clock_step: bool) -> None:
         scheduler, state = self._scheduler, task.state
+        if not scheduler.starts_runs:
+            return
         if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
             return
         if state.retry is not None:
@@ -265,7 +305,9 @@ class TaskActor(Actor):
                 self._stop_at(state.rule.terms.end)
                 return
             start_at = due + task.jitter
-        if start_at > now:
+        if start_at == math.inf:
+            self._set_timer(None)
+        elif start_at > now:
             self._set_timer(timers.at(start_at, TaskActor._take_turn, self, on_wall_clock))
         elif timers.driven and not is_clock_step and state.interval == 0:
             self._set_timer(timers.next_step(TaskActor._take_clock_step, self))
@@ -328,10 +370,15 @@ class TaskActor(Actor):
             self._do_next(self._task, False)
 
     def _start(self, call: Callback) -> None:
-        scheduler, task, is_run = self._scheduler, self._task, call.phase == "run"
-        is_noted = is_run and scheduler.backend.notes_start(task)
-        if is_noted or (is_run and scheduler.settings.rate is not None):
-            lost = task.state.lost
+        scheduler, task = self._scheduler, self._task
+        if call.phase == "run":
+            is_noted, lost = scheduler.backend.notes_start(task), task.state.lost
+        elif call.phase == "on_receive":
+            is_noted, lost = call.letter.is_suspect, call.letter.lost
+        else:
+            scheduler.executor.submit(call)
+            return
+        if is_noted or scheduler.settings.rate is not None:
             is_suspect = lost >= 2 or 0 < lost == scheduler.settings.max_lost  # Or on its last try.
             scheduler.starter.submit(call, self._note_start if is_noted else None, is_suspect)
         else:
@@ -342,14 +389,22 @@ class TaskActor(Actor):
         scheduler, task = self._scheduler, self._task
         with task.lock:
             if call is self._call and self._owner_token is task.owner_token:
-                task.state.retry = Retry(call.wall_due(), call.attempt, call.was_due)
-                task.state.started = scheduler.execution.node, scheduler.wall_time()
-                request, call.request = call.request, None
-                task.remove_request(request)
                 start = functools.partial(scheduler.executor.submit, call)
-                scheduler.backend.commit_start(task, request, start)
+                scheduler.backend.commit_start(task, self._begin_noted(call), start)
                 return
         scheduler.starter.on_ended(call)
+
+    def _begin_noted(self, call: Callback) -> TaskRequest | Letter | None:
+        """Returns what its commit answers."""
+        scheduler, task = self._scheduler, self._task
+        if call.phase == "on_receive":
+            call.letter.outcome = "trying"
+            return call.letter
+        task.state.retry = Retry(call.wall_due(), call.attempt, call.was_due)
+        task.state.started = scheduler.execution.node, scheduler.wall_time()
+        request, call.request = call.request, None
+        task.remove_request(request)
+        return request
 
     def put_off(self, call: Callback) -> None:
         """In place of starting the call, which is made again when the task may run."""
@@ -385,6 +440,8 @@ class TaskActor(Actor):
                 try:
                     read = read_run if is_run else _READERS[call.phase]
                     result = read(call.value, task.state.interval)
+                    if call.phase == "on_receive":
+                        self._check_timer(result)
                 except BadResult as refusal:
                     error = tidied(refusal)
             elif isinstance(error, BaseException) and error is not UNFINISHED:
@@ -395,12 +452,14 @@ class TaskActor(Actor):
                 if self._owner_token is task.owner_token:
                     self._call, may_retry = None, True
                     try:
+                        if error is None and call.sent:
+                            scheduler.backend.send(task, call.sent)
                         if error is None and is_run:
                             take_run(task, call, result)
                             if task.stats.crashes:
                                 self.report_healthy()
                         elif error is None:
-                            self._take_preparation(call, result)
+                            self._take_other(call, result)
                     except TascError as refusal:  # The work is done, but cannot be stored.
                         error, may_retry = tidied(refusal), False
                     if error is not None and error is not UNFINISHED:
@@ -411,8 +470,17 @@ class TaskActor(Actor):
                 raise
             self.cell.signal(crash)
 
-    def _take_preparation(self, call: Callback, result: Any) -> None:
-        if isinstance(call.request, Join):
+    def _check_timer(self, result: Any) -> None:
+        _, _, interval, _ = result
+        if interval not in (None, math.inf) and not self._scheduler.spec.has_run:
+            raise BadResult("on_receive set a timer, but there is no run(self, task_id, state)")
+
+    def _take_other(self, call: Callback, result: Any) -> None:
+        if call.phase == "on_receive":
+            take_letter(self._task, call, result)
+            if self._task.stats.crashes:
+                self.report_healthy()
+        elif isinstance(call.request, Join):
             self._checkpoints = None  # What it knew of the state may no longer hold.
             take_join(self._task, call.request, result)
         elif call.phase == "factory":
@@ -433,9 +501,13 @@ class TaskActor(Actor):
         scheduler.backend.rollback(task)
         if call.phase != "init" and task.state.due is not None:
             record_failure(task, call, error)
-        if call.phase == "run":
-            if take_crash(task, call, may_retry):
-                excuse_next_crash(self)
+        if call.phase == "on_receive":
+            if not take_letters_crash(task, call, error, may_retry):
+                self.report_healthy()  # The next letter must not wait out this one's backoff.
+            excuse_next_crash(self)
+        elif call.phase == "run" and take_crash(task, call, may_retry):
+            excuse_next_crash(self)
+        if call.phase in ("run", "on_receive"):
             if not scheduler.settings.backoff:
                 # A manual clock holds a restart with no delay until its next step, and the runs
                 # that fall due before then would be late. A wake-up brings the restart forward.

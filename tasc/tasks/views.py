@@ -99,6 +99,9 @@ class Metrics:
     dropped: int
     skipped: int
     """Due times that `misfire` passed over."""
+    messages: int
+    """Those of `tell` and `ask` that were handled. They count among `runs` too."""
+    dead_letters: int
     lateness: Timing
     run_time: Timing
 
@@ -168,6 +171,8 @@ def measure(scheduler: Scheduler) -> Metrics:
         evictions=stats.evictions,
         dropped=stats.drops,
         skipped=stats.skips,
+        messages=stats.messages,
+        dead_letters=stats.dead_letters,
         lateness=_timing(stats.lateness),
         run_time=_timing(stats.run_time),
     )
@@ -273,7 +278,9 @@ def task_node(task: Task) -> Node:
         kind="task",
         status=status,
         restarts=stats.crashes - (status == "evicted" and stats.crashes > 0),
-        mailbox=len(task.requests) + (0 if actor is None else actor.cell.qsize()),
+        mailbox=len(task.requests)
+        + len(task.mailbox)
+        + (0 if actor is None else actor.cell.qsize()),
         last_error=None if (error := stats.last_error) is None else summary(error),
         detail=detail,
     )

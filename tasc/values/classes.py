@@ -18,7 +18,7 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any, NamedTuple, get_args, get_origin
 
 _SCRIPTS = ("__main__", "__mp_main__")
-_CALLBACKS = ("init", "run", "setup", "terminate", "function")
+_CALLBACKS = ("init", "run", "on_receive", "setup", "terminate", "function")
 """Those of a `TascBehaviour`. The last is what `periodic` was given."""
 
 

@@ -17,7 +17,7 @@ EXPORTS = {
         NotRunning Pool RemoteError RunResult Runtime Stopped StoreError Stuck
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
         TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
-        current periodic Step Client Cron NoRetry Reschedule Run
+        current periodic Step Client Cron NoRetry Reschedule Run DeadLetter ReceiveResult
     """,
     "supervisors": """
         AlreadyRegistered MailboxFull Registry StateMachine send_interval
@@ -37,6 +37,7 @@ RUNTIME = """
         reschedule resume run schedule start
         start_child start_pool start_scheduler stop stop_scheduler stop_task subscribe
         task tasks tree trigger unschedule wait
+        actor tell atell ask aask dead_letters adead_letters redeliver aredeliver discard adiscard
 """
 A_SMALL_PROGRAM = """
 import tasc
@@ -62,7 +63,7 @@ def test_the_module_that_tracebacks_name_is_there_after_a_bare_import():
 
 
 def test_a_runtime_has_these_methods_and_no_others():
-    assert [name for name in dir(tasc.Runtime()) if name[0] != "_"] == RUNTIME.split()
+    assert [name for name in dir(tasc.Runtime()) if name[0] != "_"] == sorted(RUNTIME.split())
 
 
 def test_importing_tasc_loads_no_library_of_the_command_line_or_the_stores():

@@ -21,6 +21,7 @@ HARMLESS_LOOPS = {
     # They run on tasc's own threads, and signal handlers run on the main one.
     "supervisors.actors.cell.__call__",
     "supervisors.actors.loop._serve",
+    "tasc.cluster.connection._take_entry",
     "tasc.console.control._accept",
     "tasc.django.databases._taking_a_turn",
     "tasc.durable.runner._work",

@@ -62,6 +62,14 @@ async def main() -> None:
     assert_type(await fetch("u"), bytes)
 
 Result = tasc.RunResult[int, str]
+
+@rt.actor(message_retries=5)
+class Cart(tasc.TascBehaviour[int]):
+    def on_receive(self, task_id: int, message: str, state: int) -> tasc.ReceiveResult[int]:
+        return ("reply", "socks", state) if message else ("reschedule", state, None)
+
+rt.tell(Cart, 42, "socks", delay="1h")
+rt.client.ask(Cart, 42, "show", timeout=5)
 """
 MISTAKES = """
 rt.start_scheduler(Counter, intervall="1s")
@@ -103,6 +111,9 @@ wrong_tag: Result = ("contineu", 1)
 wrong_state: Result = ("continue", "1")
 wrong_message: Result = ("stop", 1)
 no_interval: Result = ("reschedule", 1)
+wrong_reply: tasc.ReceiveResult[int] = ("replay", "socks", 1)
+rt.actor(message_retrys=1)
+rt.tell(Cart, 42, "socks", delay=5)
 wrong_init: tasc.InitResult[int] = ("continue", 1)
 """
 

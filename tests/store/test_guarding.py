@@ -21,7 +21,7 @@ def _umask(request):
 def modes_in(folder):
     """Those of the folders, and those of the files."""
     found = [path.stat().st_mode for path in folder.rglob("*")]
-    assert len(found) == 5  # The file, its journal, and a folder with two locks.
+    assert len(found) == 6  # The file, its WAL and the WAL's index, and a folder with two locks.
     kinds = stat.S_ISDIR, stat.S_ISREG
     return [{stat.S_IMODE(mode) for mode in found if is_kind(mode)} for is_kind in kinds]
 
