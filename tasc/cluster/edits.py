@@ -287,7 +287,8 @@ def _accept_offer(row: Row, context: Context) -> None:
 
 
 def _is_claimed(claim: int, row: Row, context: Context) -> bool:
-    return row.owner == context.session and row.claim == claim
+    """A task that is only offered to this node has the claim 0, as has a node that stands by."""
+    return row.owner == context.session and row.claim == claim != 0
 
 
 def _is_forgotten(roster: Roster, context: Context) -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from tasc.cluster import edits
 from tasc.cluster.records import Columns, Event, Progress, Row, StoredRequest, to_raw
@@ -108,3 +109,11 @@ def test_an_end_under_an_earlier_claim_counts_for_nothing():
     store.edit("a", enrol)
     store.edit("a", partial(edits.end, claim, PROGRESS, Event(KEY, "a", "stopped")))
     assert store.row.exists
+
+
+def test_a_node_that_only_stood_by_cannot_put_a_task_to_rest():
+    store = Store([("a", "enrol"), ("b", "enrol"), ("a", "run")])
+    store.row.progress = replace(PROGRESS, detached=True)
+    store.edit("a", partial(edits.leave, None))
+    store.edit("b", partial(edits.unload, 0, store.row.roster, None, "plan"))
+    assert (store.row.owner, store.row.wake) == ("", 0)
