@@ -17,6 +17,7 @@ from datetime import datetime
 
 import tasc
 from supervisors import Clock
+from tests.cluster import bank
 from tests.cluster.sabotage import Sabotage
 
 is_stopping = threading.Event()
@@ -89,6 +90,7 @@ class Commands(Sabotage):
     def __init__(self, rt):
         super().__init__(report)
         self._rt = rt
+        self.orders_end = threading.Event()
 
     def look(self):
         fields = ("status", "state", "owner", "nodes", "next_due")
@@ -109,6 +111,17 @@ class Commands(Sabotage):
                     report("edited", task=task_id)
 
         threading.Thread(target=edit, daemon=True).start()
+
+    def open_bank(self, identity, placement):
+        """However often a message is lost with its node, it is not to blame."""
+        self._rt.start_scheduler(bank.Account, timeout="1m", placement=placement, max_lost=1000)
+        args = self._rt.client, identity, report, self.orders_end
+        self._customer = threading.Thread(target=bank.keep_ordering, args=args, daemon=True)
+        self._customer.start()
+
+    def end_orders(self):
+        self.orders_end.set()
+        self._customer.join()
 
     def serve_jobs(self):
         self._rt.start_pool("p", durable=True, handlers=[hold_the_gil])
@@ -170,6 +183,7 @@ def serve(url, identity, tasks=(), detached=(), schedule=None, now=None, **optio
             name, *args = json.loads(line)
             report("answer", value=getattr(commands, name)(*args))
         is_stopping.set()
+        commands.orders_end.set()
 
 
 def report_when_ready(joins):

@@ -69,6 +69,22 @@ class Sabotage:
             assert fence in getattr(sql, name)
             setattr(sql, name, getattr(sql, name).replace(fence, ""))
 
+    def mislay_sent_mail(self):
+        """The first that a task sends is left out of its commit."""
+        commit = TaskTables.commit
+
+        def commit_with_less(store, turn, *args):
+            if turn.sent:
+                TaskTables.commit = commit
+                del turn.sent[0]
+            return commit(store, turn, *args)
+
+        TaskTables.commit = commit_with_less
+
+    def read_mail_backwards(self):
+        read = TaskTables.mail
+        TaskTables.mail = lambda *args: {key: line[::-1] for key, line in read(*args).items()}
+
     def keep_few_events(self, size):
         assert size < tables.MIN_EVENT_BYTES
         tables.MIN_EVENT_BYTES = size

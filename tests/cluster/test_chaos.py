@@ -8,6 +8,9 @@ from collections import Counter
 
 import pytest
 
+import tasc
+from tasc.client import stored_of
+from tests.cluster import bank
 from tests.cluster.history import violations
 from tests.cluster.proxy import Proxy
 from tests.waiting import PATIENCE, eventually
@@ -109,6 +112,7 @@ class Chaos:
             unwatched=UNWATCHED,
             first=[["keep_few_events", EVENT_BYTES], ["wait_one_lease"], ["unload_at_once"]],
         )
+        node.tell("open_bank", node.identity, self._placement)
         if self._placement == "spread":
             node.tell("keep_editing", HELD + DETACHED)
         return node
@@ -121,6 +125,22 @@ def chaos(cluster, request):
         proxies = {name: stack.enter_context(Proxy(postgres)) for name in "abc" if postgres}
         seed = request.config.getoption("--chaos-seed")
         yield Chaos(cluster, seed, postgres, proxies, request.param)
+
+
+def audit_bank(cluster, survivors):
+    """Once they have handled every message."""
+    for node in survivors:
+        node.ask("end_orders")
+    with tasc.Client(cluster.url, namespace=cluster.namespace) as client:
+        count_mail = stored_of(client).tasks.count_mail
+        eventually(lambda: not count_mail("ready"), 3 * PATIENCE)
+        assert (count_mail("parked"), client.dead_letters(bank.Account)) == ({}, [])
+        books = {task.task_id: task.state for task in client.tasks(bank.Account)}
+    orders = [order for node in cluster.nodes for order in node.said("ordered")]
+    payments = sum(sum(book["sent"].values()) for book in books.values())
+    print(f"{len(orders)} orders, {payments} payments")
+    assert payments
+    return bank.audit(books, orders)
 
 
 @pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.
@@ -137,6 +157,7 @@ def test_each_task_keeps_one_history_through_any_mishap_and_goes_on(cluster, cha
         for task in HELD + DETACHED + UNWATCHED + PRIVATE[name]:
             node.hears_past(counts[task], task)
     assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
+    assert audit_bank(cluster, chaos.nodes.values()) == []
 
     reports, states = cluster.wind_up()
     print(dict(chaos.tally), dict(Counter(each.kind for said in reports.values() for each in said)))
@@ -144,6 +165,18 @@ def test_each_task_keeps_one_history_through_any_mishap_and_goes_on(cluster, cha
     assert any(node.said("unloaded") for node in cluster.nodes)
     assert {node.process.returncode for node in cluster.nodes} <= {0, -signal.SIGKILL}
     assert [node.identity for node in cluster.nodes if "Traceback" in node.stderr] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "finding"), [("mislay_sent_mail", "total:"), ("read_mail_backwards", "order:")]
+)
+def test_the_audit_finds_mail_that_is_lost_or_out_of_order(cluster, fault, finding):
+    with tasc.Client(cluster.url, namespace=cluster.namespace) as client:
+        for number in 1, 2:
+            client.tell(bank.Account, "payer", ("client", number, 0, ["payee"]))
+    node = cluster.start("a", first=[[fault]])
+    node.ask("open_bank", "a", "first")
+    assert any(each.startswith(finding) for each in audit_bank(cluster, [node]))
 
 
 def depose_before_a_commit(cluster, **options):
