@@ -1,25 +1,32 @@
 """A node's figures for Prometheus, and the port that serves them.
 
-They are labelled by scheduler or pool, and never by task.
+They are labelled by scheduler, pool or function, and never by task.
 """
 
 import contextlib
 import dataclasses
 import functools
+import itertools
+import math
 import time
+import weakref
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from supervisors import Actor, Child, Node
 from supervisors.lowlevel import Described, printable
 from tasc.engine.engine import Engine
 from tasc.errors import StoreError, TascError
-from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED
+from tasc.execution.executor import Executor
+from tasc.jobs.attempt import Attempt, attempt_watchers
+from tasc.jobs.lifecycle import ENDS, PURGED, QUEUED, Reschedule
 from tasc.jobs.pool import PoolRun
 from tasc.log import log
 from tasc.options import Address
 from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.stats import BOUNDS
 from tasc.tasks.views import Metrics, Survey, measure, status_of
 
 try:
@@ -32,7 +39,10 @@ except ModuleNotFoundError as error:
 
 MANY_TASKS, KEPT_SECONDS = 10_000, 30.0
 """A count of so many unloaded tasks serves the scrapes of so long."""
+MAX_FUNCTIONS, OTHER_FUNCTIONS = 100, "(other)"
+"""So many of a pool's functions get a label of their own, and the rest share one."""
 _MOST_READ = 100
+_OUTCOMES = ("success", "error", "timeout", "aborted", "rescheduled")
 _GAUGES = {
     "count": ("tasks", "Live tasks."),
     "running": ("calls_running", "Callbacks in progress."),
@@ -46,12 +56,52 @@ _COUNTERS = {
     "evictions": ("evictions", "Tasks evicted."),
     "dropped": ("dropped_messages", "Messages lost by subscribers that were behind."),
     "skipped": ("skipped_due_times", "Due times that misfire passed over."),
+    "messages": ("messages", "Messages of tell and ask that were handled."),
+    "dead_letters": ("dead_letters", "Messages that became dead letters."),
 }
 _ALWAYS_COUNTED = ("idle", "running", "paused", "evicted", "stuck", "unreadable")
 _HISTOGRAMS = {
     "lateness": ("lateness_seconds", "How long after its due time a run started."),
     "run_time": ("run_seconds", "How long a run took."),
 }
+
+
+class FunctionTally:
+    """The attempts of one function. It takes no lock: no thread switch falls inside `x += 1`."""
+
+    def __init__(self) -> None:
+        self.outcomes = dict.fromkeys(_OUTCOMES, 0)
+        self.buckets = [0] * (len(BOUNDS) + 1)
+        self.seconds = 0.0
+
+
+_tallies = weakref.WeakKeyDictionary[Executor, dict[str, FunctionTally]]()
+"""Of each pool, by function."""
+
+
+def _count_attempt(call: Attempt, error: BaseException | None) -> None:
+    executor, name = call.executor, call.job.name
+    by_function = _tallies.get(executor) or _tallies.setdefault(executor, {})
+    tally = by_function.get(name)
+    if tally is None:
+        label = name if len(by_function) < MAX_FUNCTIONS else OTHER_FUNCTIONS
+        tally = by_function.get(label) or by_function.setdefault(label, FunctionTally())
+    assert call.started is not None
+    took = executor.env.system.clock.monotonic() - call.started
+    tally.outcomes[_outcome_of(call, error)] += 1
+    tally.buckets[bisect_left(BOUNDS, took)] += 1
+    tally.seconds += took
+
+
+def _outcome_of(call: Attempt, error: BaseException | None) -> str:
+    if call.abandoned:
+        return "aborted" if error is None else "timeout"
+    if error is None:
+        return "success"
+    return "rescheduled" if isinstance(error, Reschedule) else "error"
+
+
+attempt_watchers.append(_count_attempt)  # Here, so that a collector may be made after the start.
 
 
 class EngineCollector(registry.Collector):
@@ -69,7 +119,9 @@ class EngineCollector(registry.Collector):
         if store is not None:
             meaning = "1 while this node has a working connection to its store."
             yield core.GaugeMetricFamily("tasc_store_up", meaning, not is_down)
-        yield from _of_pools({} if engine is None else engine.pools.copy(), is_down)
+        pools = {} if engine is None else engine.pools.copy()
+        yield from _of_pools(pools, is_down)
+        yield from _of_functions(pools)
 
     def _count_unloaded(self, name: str, survey: Survey) -> Counter[str]:
         until, counts = self._counted.get(name, (0.0, Counter()))
@@ -92,9 +144,12 @@ def _of_schedulers(measured: dict[str, Metrics]) -> Iterator[core.Metric]:
         histogram = core.HistogramMetricFamily(f"tasc_{name}", meaning, labels=labels)
         for scheduler, metrics in measured.items():
             timing = getattr(metrics, field)
-            buckets = [(floatToGoString(bound), count) for bound, count in timing.buckets]  # type: ignore[no-untyped-call]
-            histogram.add_metric([scheduler], buckets, timing.total)
+            histogram.add_metric([scheduler], _labelled(timing.buckets), timing.total)
         yield histogram
+
+
+def _labelled(buckets: Iterable[tuple[float, int]]) -> list[tuple[str, int]]:
+    return [(floatToGoString(bound), count) for bound, count in buckets]  # type: ignore[no-untyped-call]
 
 
 def _of_tasks(
@@ -146,6 +201,25 @@ def _of_pools(pools: Mapping[str, PoolRun], is_store_down: bool) -> Iterator[cor
                 family = ended if status in ENDS else unfinished
                 family.add_metric([label, status.value], count)
     yield from (unfinished, ended, oldest, paused, up)
+
+
+def _of_functions(pools: Mapping[str, PoolRun]) -> Iterator[core.Metric]:
+    labels = ["pool", "function"]
+    attempts = core.CounterMetricFamily(
+        "tasc_job_attempts", "Attempts that ended.", labels=[*labels, "outcome"]
+    )
+    seconds = core.HistogramMetricFamily(
+        "tasc_job_seconds", "How long an attempt took.", labels=labels
+    )
+    for name, pool in pools.items():
+        for function, tally in _tallies.get(pool.executor, {}).copy().items():
+            values = [printable(name), printable(function)]
+            for outcome, count in tally.outcomes.items():
+                attempts.add_metric([*values, outcome], count)
+            counts = itertools.accumulate(tally.buckets.copy())
+            buckets = zip((*BOUNDS, math.inf), counts, strict=True)
+            seconds.add_metric(values, _labelled(buckets), tally.seconds)
+    yield from (attempts, seconds)
 
 
 class MetricsServer:

@@ -7,7 +7,7 @@ __all__ = ["Collector"]
 
 
 class Collector(EngineCollector):
-    """For `REGISTRY.register`. It labels by scheduler or pool, and never by task."""
+    """For `REGISTRY.register`. It labels by scheduler, pool or function, and never by task."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(lambda: launcher_of(runtime).engine)

@@ -17,6 +17,9 @@ from tasc.log import log
 
 _order = itertools.count()
 
+attempt_watchers: list[Callable[["Attempt", BaseException | None], object]] = []
+"""They hear of each attempt's end. With none, as without Prometheus, a job pays nothing."""
+
 
 class Runnable(Protocol):
     """A `JobRecord`, or a stored job that this node has claimed."""
@@ -105,14 +108,22 @@ class Attempt(JobCall):
         self.has_begun = self.has_returned = False
 
     def on_end(self) -> None:
+        if attempt_watchers:
+            self._tell_watchers(self.error)
         self.job.owner.on_outcome(self, self.error)
 
     def on_abandon(self, timeout: BaseException | None) -> None:
+        self._tell_watchers(timeout)
         self.job.owner.on_outcome(self, timeout)
 
     def on_late_return(self) -> None:
         self.has_returned = True
         self.job.owner.on_late_return(self)
+
+    def _tell_watchers(self, error: BaseException | None) -> None:
+        if self.has_begun and not self.is_undo:
+            for watcher in attempt_watchers:
+                watcher(self, error)
 
     def _perform(self) -> Any:
         job = self.job

@@ -1,3 +1,4 @@
+import functools
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tasc
 from tasc.prometheus import Collector
 from tests.console.stage import fail, start
+from tests.jobs.kit import put_off_until, work
 from tests.waiting import PATIENCE
 
 
@@ -67,6 +69,55 @@ def test_jobs_are_counted_by_pool_and_status_and_purging_lowers_no_counter(rt, c
         ("tasc_jobs_ended_total", pool.name, "success"): 1,
         ("tasc_jobs_ended_total", pool.name, "error"): 1,
     }
+
+
+def test_attempts_are_counted_and_timed_by_function(rt, clock):
+    pool = rt.start_pool("p")
+    pool.queue(work, (2,))
+    pool.queue(work, (60,), timeout="3s")
+    aborted = pool.queue(work, (60,))
+    pool.queue(fail, retries=1, backoff="1s")
+    pool.queue(put_off_until, (1,))
+    pool.queue(work, (1,), delay="1h").cancel()
+    clock.advance("4s")
+    aborted.abort()
+    samples = scraper(rt)()
+    attempts = {key[1:3]: n for key, n in samples.items() if n and "attempts" in key[0]}
+    assert attempts == {
+        ("tests.jobs.kit.work", "success"): 1,
+        ("tests.jobs.kit.work", "timeout"): 1,
+        ("tests.jobs.kit.work", "aborted"): 1,
+        ("tests.console.stage.fail", "error"): 2,
+        ("tests.jobs.kit.put_off_until", "rescheduled"): 1,
+        ("tests.jobs.kit.put_off_until", "success"): 1,
+    }
+    assert samples["tasc_job_seconds_sum", aborted.name, "p"] == 2 + 3 + 4
+    assert samples["tasc_job_seconds_bucket", aborted.name, "1.0", "p"] == 0
+    assert samples["tasc_job_seconds_bucket", aborted.name, "5.0", "p"] == 3
+
+
+def test_a_durable_pools_functions_beyond_the_hundredth_share_a_label(tmp_path):
+    handlers = {f"f{n}": functools.partial(int) for n in range(103)}
+    with tasc.Runtime(f"sqlite:///{tmp_path}/t.db") as runtime:
+        pool = runtime.start_pool("p", 1, durable=True, handlers=handlers)
+        for job in [pool.queue(name) for name in handlers]:
+            job.result(PATIENCE)
+        samples = scraper(runtime)()
+    counts = {key[1]: n for key, n in samples.items() if key[0] == "tasc_job_seconds_count"}
+    assert counts == {f"f{n}": 1 for n in range(100)} | {"(other)": 3}
+
+
+def test_messages_and_dead_letters_are_counted(rt, clock):
+    class Divider(tasc.TascBehaviour):
+        def on_receive(self, task_id, message, state):
+            return ("reply", 1 / message, state)
+
+    rt.start_scheduler(Divider, name="divider", timeout="1s", message_retries=0)
+    for number in 1, 2, 0:
+        rt.tell(Divider, "a", number)
+    clock.advance("1s")
+    expected = {("tasc_messages_total", "divider"): 2, ("tasc_dead_letters_total", "divider"): 1}
+    assert expected.items() <= scraper(rt)().items()
 
 
 def test_more_tasks_make_no_more_series(rt, clock):
