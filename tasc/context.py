@@ -32,6 +32,11 @@ class Current:
         return self._call.cancelled
 
     @property
+    def stopping(self) -> bool:
+        """True from the moment that the node begins to stop. Long work can save its progress."""
+        return self._env.is_stopping
+
+    @property
     def name(self) -> str:
         """That of the task's scheduler, or of the job's function."""
         return self._call.info().name

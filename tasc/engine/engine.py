@@ -355,6 +355,7 @@ class Engine:
         with self._naming:
             self._deadline.limit_to(self.settings.stop_timeout if timeout is None else timeout)
             was_stopping, self.is_stopping = self.is_stopping, True
+        self.env.announce_stop()
         for scheduler in list(self.schedulers.values()):
             scheduler.starts_runs = False  # Here, so that none starts after this returns.
             if not (scheduler.spec.takes_mail and scheduler.is_local):

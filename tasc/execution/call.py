@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -16,6 +18,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
+from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
@@ -122,6 +125,11 @@ class Call(Awaiter):
         """False if its function hands the user's on, to wherever the hooks must be entered."""
         return False
 
+    @property
+    def is_aborted_job(self) -> bool:
+        """True too if it timed out, or its node gave it up: it is no longer the job's attempt."""
+        return self.abandoned and self.info().phase in ("job", "undo")
+
     def info(self) -> CallInfo:
         raise NotImplementedError
 
@@ -175,6 +183,46 @@ class Call(Awaiter):
     def unwatch(self, watcher: Callable[[], object]) -> None:
         if self._watchers is not None:
             self._watchers.remove(watcher)
+
+
+class Aborted(CancelledError):
+    """Raised inside a job that has been aborted."""
+
+
+def forbid_if_aborted() -> None:
+    """A thread cannot be killed, so an aborted job is stopped where it asks for more work."""
+    call = running_call.get(None)
+    if call is not None and call.is_aborted_job:
+        raise Aborted(
+            f"this attempt of {call.info().name} was aborted or has timed out, "
+            "so it can start no more work and wait for none; let it end"
+        )
+
+
+def block_unless_aborted(
+    waiters: Waiters, ready: Callable[[], object], timeout: float | None
+) -> None:
+    """Like `block`, but it raises as soon as the job that calls it is aborted."""
+    call = running_call.get(None)
+    if call is None:
+        block(waiters, ready, timeout)
+        return
+    own: Waiters = []  # An abort must not wake the others who wait for the same thing.
+    wake = functools.partial(wake_all, own)
+
+    def on_signal() -> None:
+        if call.is_aborted_job:
+            wake()
+
+    waiters.append(wake)
+    call.watch(on_signal)
+    try:
+        block(own, lambda: ready() or call.is_aborted_job, timeout)
+    finally:
+        call.unwatch(on_signal)
+        with contextlib.suppress(ValueError):
+            waiters.remove(wake)
+    forbid_if_aborted()
 
 
 def tidied(error: BaseException) -> BaseException:

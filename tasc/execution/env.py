@@ -57,6 +57,9 @@ class ExecutionEnv:
     """What each worker process calls before `setup`."""
     around: list[Hook] = field(default_factory=list)
     """Those of the whole process, and then `own_hooks`."""
+    is_stopping: bool = False
+    stop_watchers: set[Callable[[], object]] = field(default_factory=set)
+    """One for each call in a worker process, which cannot read `is_stopping`."""
     _forks: int = field(default_factory=lambda: _forks)
 
     def __post_init__(self) -> None:
@@ -65,6 +68,11 @@ class ExecutionEnv:
 
     def gather_hooks(self) -> None:
         self.around[:] = *_hooks_of_all, *self.own_hooks
+
+    def announce_stop(self) -> None:
+        self.is_stopping = True
+        for watcher in self.stop_watchers.copy():
+            self.system.workers.submit(watcher)  # It writes to a pipe, which may be full.
 
     @property
     def is_inherited(self) -> bool:

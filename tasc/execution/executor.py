@@ -91,6 +91,10 @@ class Executor:
         for call in list(self.running):
             self.cancel(call)
 
+    def has_timed_out(self, call: Call) -> bool:
+        """Of an abandoned call that still runs. False if it was cancelled."""
+        return self.abandoned.get(call) is False
+
     def extend_timeout(self, call: Call, seconds: float) -> None:
         """Start a running call's timeout again."""
         call.deadline = deadline = self._now() + seconds

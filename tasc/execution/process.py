@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import os
@@ -24,6 +25,10 @@ from tasc.execution.isolation import NO_PROCESSES_UNDER_GEVENT, has_gevent_socke
 
 BOOT_SECONDS = 60.0
 EXIT_SECONDS = 1.0
+CLEANUP_SECONDS = 3.0
+"""For how long a call that was cancelled may clean up, before its process is killed."""
+CLEANUP_SECONDS_AT_STOP = 0.3  # A stop waits half a second for such calls.
+POLL_SECONDS = 0.1
 EXEC_FAILED = 255  # The exit status of a child in which Python could not be started.
 MAX_RESPAWNS = 5
 
@@ -46,6 +51,7 @@ class ProcessHost:
         """The setups and `around`, packed apart, since loading the second may need the first."""
         # A signal must not land in the middle of an order.
         self._sending = guarded(threading.Lock())
+        self._kill_at = math.inf
         self.is_alive = True
         self.calls = 0
 
@@ -53,28 +59,27 @@ class ProcessHost:
         return f"process {self._process.pid}"
 
     def invoke(self, function: Callable[..., Any], *args: Any) -> Any:
-        """From inside a call: make it in the process, and wait. Abandoning the call kills it."""
+        """From inside a call: make it in the process, and wait. Abandoning the call ends it."""
         call = running_call.get()
+        env = call.executor.env
         order = _pack((function, args, call.info()))
-
-        def pass_on_signal() -> None:
-            if call.abandoned:
-                self.kill()
-            else:
-                self._send(worker.SIGNAL)
-
+        pass_on_signal = functools.partial(self._pass_on_signal, call)
         is_new = self._process is None
         if is_new:
             call.executor.extend_timeout(call, max(call.timeout, BOOT_SECONDS))
-            env = call.executor.env
             self._hooks = _pack([env.prepare_worker, env.setup]), _pack(env.own_hooks)
             self._spawn()
         self.calls += 1
         call.place = self
         call.watch(pass_on_signal)
+        env.stop_watchers.add(self._pass_on_stop)
         try:
             if is_new:
                 self._await_boot()
+            if call.abandoned:  # It has nothing to clean up yet.
+                self.kill()
+            if env.is_stopping:  # Read after adding, so that a stop in between is not missed.
+                self._pass_on_stop()
             self._send(order)
             if call.cancelled:  # A signal that came before the order found nothing to cancel.
                 pass_on_signal()
@@ -85,6 +90,25 @@ class ProcessHost:
             raise
         finally:
             call.unwatch(pass_on_signal)
+            env.stop_watchers.discard(self._pass_on_stop)
+            if call.abandoned and not self._pipe.closed:  # It returned before its time was up.
+                self.kill()
+
+    def _pass_on_signal(self, call: Call) -> None:
+        if not call.abandoned:
+            self._send(worker.SIGNAL)
+        elif call.executor.has_timed_out(call):
+            self.kill()
+        else:
+            env = call.executor.env
+            seconds = CLEANUP_SECONDS_AT_STOP if env.is_stopping else CLEANUP_SECONDS
+            self.is_alive = False
+            self._kill_at = min(self._kill_at, time.monotonic() + seconds)
+            # A process that hangs may have a full pipe, which must not hold up the caller.
+            env.system.workers.submit(functools.partial(self._send, worker.ABANDON))
+
+    def _pass_on_stop(self) -> None:
+        self._send(worker.STOPPING)
 
     def check_loadable(self, thing: object, setup: object) -> None:
         """Raise what a worker would raise on receiving `thing`. The host is spent afterwards."""
@@ -194,7 +218,9 @@ class ProcessHost:
         with contextlib.suppress(EOFError, OSError):
             # Polled, since a process that the worker forked can hold the pipe open.
             while time.monotonic() < deadline:
-                if self._pipe.poll(0.5):
+                if time.monotonic() >= self._kill_at:
+                    self.kill()
+                if self._pipe.poll(POLL_SECONDS):
                     reply: tuple[Any, ...] = self._pipe.recv()
                     return reply
                 if self.has_died() and not self._pipe.poll():

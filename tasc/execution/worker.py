@@ -24,6 +24,8 @@ from tasc.execution.executor import Executor
 from tasc.execution.isolation import PrivateLoop
 
 SIGNAL = b"signal"
+ABANDON = b"abandon"
+STOPPING = b"stopping"
 EXIT = b"exit"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -54,7 +56,7 @@ class _Order(Call):
 
     def __init__(self, executor: Executor, packed: bytes, reply: Callable[..., None]) -> None:
         super().__init__(executor, self._unpack, packed, math.inf)
-        self._reply = reply
+        self._reply, self.place = reply, None
 
     def _unpack(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         function, args, self._info = pickle.loads(self.args)
@@ -141,10 +143,13 @@ class _Worker:
         call = None
         try:
             while (message := self._pipe.recv_bytes()) != EXIT:
-                if message != SIGNAL:
+                if message == STOPPING:
+                    self._executor.env.announce_stop()
+                elif message not in (SIGNAL, ABANDON):
                     call = _Order(self._executor, message, self.reply)
                     self._orders.put(call)
                 elif call is not None:
+                    call.abandoned |= message == ABANDON
                     call.signal()
         except (EOFError, OSError):
             _die()

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
-from supervisors.lowlevel import Waiters, block, summary, suspend, wake_all
+from supervisors.lowlevel import Waiters, summary, suspend, wake_all
 from tasc.errors import TascError
-from tasc.execution.call import running_call
+from tasc.execution.call import block_unless_aborted, running_call
 from tasc.execution.env import twin
 from tasc.jobs.lifecycle import CANCELLED, DOING, SUCCESS, JobState, JobStatus
 from tasc.log import log
@@ -128,7 +128,7 @@ class Job(Future[T]):
             needed = record.prepare_wait(timeout, "result()")
             if timeout != 0 and record.ended_as is None:
                 with giving_way(needed):
-                    block(record.waiters(), lambda: record.ended_as, timeout)
+                    block_unless_aborted(record.waiters(), lambda: record.ended_as, timeout)
             if record.ended_as is None:
                 raise TimeoutError(f"{self} is still {record.status}")
         if record.ended_as is CANCELLED:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tasc import names, options
 from tasc.errors import TascError, WorkerDied
+from tasc.execution.call import Aborted
 from tasc.jobs.settings import ErrorKinds, JobSettings
 from tasc.options import Duration, format_duration, to_seconds
 
@@ -184,8 +185,8 @@ def leaves_doubt(settings: JobSettings, error: BaseException | None) -> bool:
     """May an attempt that ended so have had its effect?"""
     if error is None:
         return False
-    # A killed process or a cancelled coroutine may have been half way through.
-    if isinstance(error, WorkerDied) or not isinstance(error, Exception):
+    # A killed process, or a call that was stopped from outside, may have been half way through.
+    if isinstance(error, WorkerDied | Aborted) or not isinstance(error, Exception):
         return True
     if settings.doubt_on is None:
         return settings.undo_unknown is not None and isinstance(error, TimeoutError)

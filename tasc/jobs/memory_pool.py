@@ -335,6 +335,10 @@ class StandaloneRun(MemoryPoolRun):
         super().__init__(spec, ExecutionEnv(system), on_ended=self._close_env)
         call_at_exit(self._close_at_exit)
 
+    def begin_stop(self) -> None:
+        self.dispatcher.env.announce_stop()
+        super().begin_stop()
+
     def _close_env(self) -> None:
         cancel_at_exit(self._close_at_exit)
         env = self.dispatcher.env

@@ -52,7 +52,7 @@ from supervisors.lowlevel import (
 )
 from tasc import names, options
 from tasc.errors import InvalidSetting, TascError, UnknownJob
-from tasc.execution.call import running_call
+from tasc.execution.call import block_unless_aborted, forbid_if_aborted, running_call
 from tasc.execution.env import forbid_blocking, is_on_a_loop, twin
 from tasc.jobs.attempt import JobOwner
 from tasc.jobs.job import GroupRecord, Job, JobSummary, giving_way, record_of
@@ -165,11 +165,13 @@ class Pool(JobQueue, concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
+        forbid_if_aborted()
         return self._backend.submit(fn, args, kwargs)
 
     async def asubmit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         if not self._backend.is_durable:
             return self.submit(fn, *args, **kwargs)
+        forbid_if_aborted()
         return await self._backend.asubmit(fn, args, kwargs)
 
     if not TYPE_CHECKING:
@@ -356,7 +358,7 @@ class Group(JobQueue, Batch):
             needed = record.prepare_wait(timeout, "wait()")
             if timeout != 0 and not record.has_ended():
                 with giving_way(needed):
-                    block(record.waiters(), record.has_ended, timeout)
+                    block_unless_aborted(record.waiters(), record.has_ended, timeout)
         return record.has_ended()
 
     def result(self, timeout: float | None = None) -> list[Any]:
@@ -643,6 +645,7 @@ def _request(
     function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
 ) -> JobRequest:
     """With the options that a decorator has declared, under those that are given."""
+    forbid_if_aborted()
     if declared := names.noted(function, "tasc_options"):
         for option in KEY_OPTIONS:
             if option not in given and inspect.isroutine(declared.get(option)):

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from supervisors.lowlevel import Reason, Waiters, guarded, run_or_repair, safe_repr, wake_all
 from tasc import options
 from tasc.errors import BacklogFull, InvalidSetting, NotRunning, TascError, UnknownTask
-from tasc.execution.call import running_call
+from tasc.execution.call import forbid_if_aborted, running_call
 from tasc.log import log
 from tasc.subscriptions import ALL
 
@@ -49,6 +49,7 @@ class Sending(NamedTuple):
 
 
 def read_sending(task_id: Hashable, message: Any, delay: object, once: Hashable) -> Sending:
+    forbid_if_aborted()
     seconds = 0.0 if delay is None else options.read_one("delay", delay, options.to_seconds)
     if once is not None:
         options.read_one("once", once, options.hashable)
@@ -138,6 +139,7 @@ def no_reply(address: Address, timeout: float | None) -> TimeoutError:
 @contextlib.contextmanager
 def asking(asked: Address) -> Iterator[None]:
     """Around the wait for a reply. Raises at once if the asker is what the reply would wait for."""
+    forbid_if_aborted()
     call = running_call.get(None)
     asker: Address | None = None if call is None else call.address(asked[0])
     if asker is None:

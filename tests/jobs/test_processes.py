@@ -16,6 +16,11 @@ def pool(new_pool):
     return new_pool(1, isolation="process", clock=None)
 
 
+def announce_and_hang(path):
+    path.write_text(str(os.getpid()))
+    threading.Event().wait()
+
+
 def pid_in(path):
     return int(eventually(lambda: path.exists() and path.read_text()))
 
@@ -56,10 +61,13 @@ def test_a_timeout_kills_the_process_and_the_next_job_gets_a_new_one(pool):
     eventually(lambda: not is_running(pid))
 
 
-def test_abort_kills_a_member_whose_outcome_is_then_unknown_and_the_rest_is_undone(pool, tmp_path):
+def test_abort_kills_a_member_whose_outcome_is_then_unknown_and_the_rest_is_undone(
+    pool, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tasc.execution.process.CLEANUP_SECONDS", 0)
     with pool.group("undo") as group:
         made = group.queue(echo, (tmp_path / "pid",), undo=os.remove)
-        killed = group.queue(announce_and_wait, (made,), undo=echo)
+        killed = group.queue(announce_and_hang, (made,), undo=echo)
     pid = pid_in(tmp_path / "pid")
     assert killed.abort()
     with pytest.raises(tasc.GroupFailed) as caught:
