@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +14,8 @@ from supervisors.lowlevel import block, guarded, run_or_repair, run_shielded
 from tasc import names, options
 from tasc.config.declarations import Config, Declarations, DeclaredPool, DeclaredScheduler
 from tasc.engine import applying
-from tasc.engine.engine import Engine, Service, Stored
-from tasc.errors import InvalidSetting, NotRunning, TascError
+from tasc.engine.engine import Engine, Role, Service, Stored
+from tasc.errors import InvalidSetting, NotRunning, TascError, suggest
 from tasc.execution.env import ExecutionEnv, default_node_name, set_up
 from tasc.jobs.settings import NO_TRANSACTIONS, Transactions
 from tasc.options import (
@@ -64,6 +64,7 @@ class Launcher:
 
     def __post_init__(self) -> None:
         self.engine: Engine | None = None
+        self.role = Role()
         self._stores: dict[StoreUrl, Stored] = {}
         self._has_started_pools = False
         """From then on, a decorator starts what it declares."""
@@ -110,7 +111,7 @@ class Launcher:
             own_hooks=settings.around,
             prepare_worker=prepare_worker,
         )
-        return Engine(settings, env, self.ensure_stored, self.declarations)
+        return Engine(settings, env, self.ensure_stored, self.declarations, self.role)
 
     def ensure_stored(self) -> Stored:
         url, clock = self._store_in_use()
@@ -165,6 +166,41 @@ class Launcher:
             if names.innermost(key) in keys_of(declared.spec.behaviour):
                 return name
         return None
+
+    # Running only a part
+
+    def take_role(self, pools: object, runs_schedulers: bool, flag: str = "pools") -> None:
+        """Before the start. `flag` is what a refusal calls `pools`."""
+        chosen = None if pools is None else options.read_one(flag, pools, self._read_pools)
+        role = Role(chosen, runs_schedulers)
+        if self.engine is not None and role != self.role:
+            raise TascError("it has started with all its parts; call run() in place of start()")
+        self.role = role
+
+    def _read_pools(self, value: object) -> frozenset[str]:
+        given = [each.strip() for each in value.split(",")] if isinstance(value, str) else value
+        if not isinstance(given, Collection) or not all(isinstance(each, str) for each in given):
+            raise ValueError('give the names of pools, as in "mail,default"')
+        known = self.check().pools
+        for name in given:
+            if name not in known:
+                raise ValueError(f"there is no pool {name!r}; {suggest(name, known, 'pools')}")
+        return frozenset(given)
+
+    def leaves_out_pool(self, name: str) -> bool:
+        """Is it a declared one, which only other nodes run?"""
+        if self.role.pools is None or name in self.role.pools:
+            return False
+        declared = self.declarations.whole().pools.get(name)
+        return declared is not None and not self.role.runs(declared.spec)
+
+    def leaves_out_scheduler(self, key: object) -> bool:
+        """Likewise."""
+        if self.role.runs_schedulers or self.settings.store is None:
+            return False
+        name = key if isinstance(key, str) else self.name_of(key)
+        declared = self.declarations.whole().schedulers.get(name or "")
+        return declared is not None and declared.spec.settings.shared
 
     # Starting
 
@@ -222,7 +258,8 @@ class Launcher:
     def add_scheduler(self, declared: DeclaredScheduler) -> None:
         with self._declaring:
             self.declarations.check_scheduler_name(declared.spec.name)
-            if (engine := self._running_engine()) is not None:
+            engine = self._running_engine()
+            if engine is not None and self.role.runs_schedulers:
                 applying.add_scheduler(engine, self.declarations.whole(), declared)
             self.declarations.add_scheduler(declared)
             self._learn(declared)
@@ -238,7 +275,7 @@ class Launcher:
             declared = self.declarations.add_jobs(pool, functions)
             if running is None:
                 self._learn(declared)
-                if engine is not None:
+                if engine is not None and self.role.runs(declared.spec):
                     run_shielded(engine.start_pool, declared.spec)
 
     def check_pool_name(self, pool: str) -> None:

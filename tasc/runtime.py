@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from tasc import decorators, options
 from tasc.client import Client, RuntimeClient
 from tasc.config.declarations import Config, Declarations, declare_pool
 from tasc.decorators import JobDecorator, JobFunction
-from tasc.engine.applying import Signals, tuned_collector
+from tasc.engine.applying import Ending, Signals, restart_at_changes, tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
 from tasc.errors import InvalidSetting, NotRunning, TascError
 from tasc.execution.env import Hook, forbid_blocking, is_on_a_loop, off_the_loop, twin
@@ -186,14 +187,33 @@ class Runtime:
 
     # Starting and stopping
 
-    def run(self) -> None:
-        """Start, block until SIGINT or SIGTERM, and stop in order. SIGHUP reloads a config file."""
+    def run(
+        self,
+        *,
+        pools: Sequence[str] | None = None,
+        schedulers: bool = True,
+        drain: bool = False,
+        reload: bool = False,
+    ) -> None:
+        """Start, block until SIGINT or SIGTERM, and stop in order. SIGHUP reloads a config file.
+
+        It runs only the durable `pools` that are named, and without `schedulers` no task. With
+        `drain` it returns once no job is ready or running. With `reload` it runs the program as a
+        child, and again whenever a source file changes.
+        """
         if threading.current_thread() is not threading.main_thread():
             raise TascError("only the main thread gets signals; use start() and wait() here")
+        for name, value in ("schedulers", schedulers), ("drain", drain), ("reload", reload):
+            read_one(name, value, options.flag)
+        self._launcher.take_role(pools, schedulers)
+        if reload and self._engine is not None:
+            raise InvalidSetting("reload", True, "it has started; call run() in place of start()")
         with Signals() as signals, tuned_collector():
+            if reload and signals.restarter is None:
+                sys.exit(restart_at_changes(signals, "reload"))
             signals.take_sighup()
             with self:
-                self._wait_until(lambda: signals.is_over(self._started_engine, math.inf))
+                self._wait_until(Ending(self._started_engine, signals, drain).has_come)
 
     def _wait_until(self, is_over: Callable[[], bool]) -> None:
         """A function of its own: on 3.13, an exception at the condition would skip a `with`."""
@@ -492,7 +512,10 @@ class Runtime:
         """`None` if its mail goes through the store."""
         if self._launcher.settings.store is not None and self._engine is None:
             return None
-        backend = self._started_engine.scheduler(scheduler).backend
+        engine = self._started_engine
+        if not engine.role.runs_schedulers and self._launcher.leaves_out_scheduler(scheduler):
+            return None
+        backend = engine.scheduler(scheduler).backend
         if not isinstance(backend, MemoryBackend):
             return None
         if connection is not None:
@@ -501,7 +524,7 @@ class Runtime:
 
     def _await_commands(self, scheduler: object, task_id: Hashable) -> None:
         """A message must not overtake this runtime's own `schedule` or `stop_task`."""
-        if self._engine is not None:
+        if self._engine is not None and not self._launcher.leaves_out_scheduler(scheduler):
             found = self._engine.scheduler(scheduler)
             found.table.check_id(task_id)
             found.backend.await_commands(task_id)
@@ -519,7 +542,10 @@ class Runtime:
         return run_shielded(engine.start_pool, spec).pool
 
     def pool(self, name: str) -> Pool:
-        return self._started_engine.pool(name).pool
+        engine = self._started_engine
+        if name not in engine.pools and self._launcher.leaves_out_pool(name):
+            return self.client.pool(name)
+        return engine.pool(name).pool
 
     @property
     def client(self) -> Client:

@@ -132,21 +132,27 @@ def _describe_scheduler(scheduler: DeclaredScheduler, now: float) -> Iterator[st
     spec, settings = scheduler.spec, scheduler.spec.settings
     yield f"scheduler {spec.name} ({spec.behaviour.__name__})"
     jitter = f", up to {format_duration(settings.jitter)} later" if settings.jitter else ""
-    yield f"  runs     {settings.terms.in_words()}{jitter}"
+    when = settings.terms.in_words() if settings.has_timer else "when a message comes"
+    yield f"  runs     {when}{jitter}"
     times = ["at the start"] if settings.immediate or settings.interval == 0 else []
     if settings.cron is not None:
         dues = itertools.islice(CronTimes(settings.cron, settings.timezone).times_after(now), 3)
         times += [datetime.fromtimestamp(due, settings.timezone).isoformat() for due in dues]
     elif settings.interval:
         times += [f"after {format_duration(settings.interval * count)}" for count in (1, 2, 3)]
-    yield f"  next     {', '.join(times[:3])}"
+    if times:
+        yield f"  next     {', '.join(times[:3])}"
     timeout = "never" if settings.timeout == math.inf else format_duration(settings.timeout)
     yield f"  timeout  {timeout}"
     ids = [str(id) for id in itertools.islice(scheduler.tasks, 10)]
     if (more := len(scheduler.tasks) - len(ids)) > 0:
         ids.append(f"and {more:,} more")
-    if ids or scheduler.is_decorated:
-        yield f"  tasks    {', '.join(ids) or 'those that the program schedules'}"
+    if ids:
+        yield f"  tasks    {', '.join(ids)}"
+    elif not settings.has_timer:
+        yield "  tasks    those that are sent a message"
+    elif scheduler.is_decorated:
+        yield "  tasks    those that the program schedules"
     else:
         yield f"  warning  {NO_TASK}"
     for id, own in itertools.islice(scheduler.schedules.items(), 10):

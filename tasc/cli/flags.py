@@ -86,6 +86,16 @@ def run(
     dashboard: Annotated[
         str | None, typer.Option("--web", metavar="[HOST:PORT]", help="Serve the dashboard.")
     ] = None,
+    pools: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Run only these durable pools.")
+    ] = None,
+    no_schedulers: Annotated[bool, typer.Option("--no-schedulers", help="Run no task.")] = False,
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Stop once no job is ready or running.")
+    ] = False,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Start again when a source file changes.")
+    ] = False,
     log_format: LogFormat = Format.TEXT,
     log_level: LogLevel = Level.INFO,
 ) -> None:
@@ -94,7 +104,9 @@ def run(
 
     logs_as_json = log_format is Format.JSON
     serving.log_to_stderr(logs_as_json, log_level.name)
-    how = serving.How(duration, json, repl, control, dashboard, logs_as_json)
+    how = serving.How(
+        duration, json, repl, control, dashboard, logs_as_json, pools, no_schedulers, drain, reload
+    )
     raise typer.Exit(serving.serve(config, how))
 
 

@@ -28,7 +28,7 @@ from tasc.config.declarations import DeclaredSubscriber
 from tasc.config.file import import_reference
 from tasc.console.control import listen_at, new_default_path
 from tasc.console.render import Screen
-from tasc.engine.applying import Signals, tuned_collector
+from tasc.engine.applying import Ending, Signals, restart_at_changes, tuned_collector
 from tasc.engine.engine import Stored
 from tasc.errors import ConfigError, InvalidSetting, TascError
 from tasc.execution import process
@@ -54,6 +54,10 @@ class How(NamedTuple):
     control: Path | None
     dashboard: str | None
     logs_as_json: bool
+    pools: str | None
+    no_schedulers: bool
+    drain: bool
+    reload: bool
 
 
 @tuned_collector()
@@ -64,8 +68,11 @@ def serve(target: str, how: How) -> int:
         seconds = options.read_one("--for", how.duration, options.to_seconds)
     signals = Signals()
     signals.take()
+    if how.reload and signals.restarter is None:
+        return restart_at_changes(signals, "--reload", Path(target).parent)
     runtime = open_runtime(target)
     launcher = launcher_of(runtime)
+    launcher.take_role(how.pools, not how.no_schedulers, "--pools")
     if signals.should_stop:  # Importing the tasks' modules may have taken a while.
         return 0
     signals.take_sighup()
@@ -78,21 +85,20 @@ def serve(target: str, how: How) -> int:
     runtime.start()
     if server is not None:
         _start_dashboard(server, how.logs_as_json)
-    deadline = time.monotonic() + seconds
     engine, status = launcher.engine, 0
     assert engine is not None
+    ending = Ending(engine, signals, how.drain, seconds)
     if socket_problem is not None:
         log.warning("control_socket_not_opened", error=socket_problem)
     for name, declared in launcher.declarations.base.schedulers.items():
-        if not declared.tasks:
+        if not declared.tasks and not how.no_schedulers:
             engine.schedulers[name].warn_if_never_used()
     ask = functools.partial(answer, engine)
-    is_over = functools.partial(signals.is_over, engine, deadline)
     if how.with_repl:
-        status = _converse(Screen(ask, how.as_json), is_over)
+        status = _converse(Screen(ask, how.as_json), ending.has_come)
         signals.take()
-    while not (how.with_repl or is_over()):
-        runtime.wait(min(deadline - time.monotonic(), 0.1))
+    while not (how.with_repl or ending.has_come()):
+        runtime.wait(min(ending.deadline - time.monotonic(), 0.1))
     last_look = next(ask(AdminRequest("tree")))
     runtime.stop()
     if server is not None:

@@ -228,6 +228,9 @@ class Courier:
         self._is_closed = threading.Event()
         self._failing: set[object] = set()
         self._overdue: dict[str, set[str]] = {}
+        self._has_found_jobs = True
+        """In its last round. It moves them in the next."""
+        engine.job_sources.append(lambda: self._has_found_jobs)
         self._thread = threading.Thread(target=self._serve, name="tasc-outbox", daemon=True)
 
     def child_spec(self) -> Child:
@@ -244,10 +247,12 @@ class Courier:
         connections.close_all()
 
     def _make_round(self) -> None:
+        earlier = set[str]().union(*self._overdue.values())
         for alias in _aliases_with_outbox(self._engine.stored().jobs.url):
             self._try(alias, functools.partial(self._move_jobs, alias))
         for chore in chores:
             self._try(chore, chore)
+        self._has_found_jobs = not all(ids <= earlier for ids in self._overdue.values())
 
     def _move_jobs(self, alias: str) -> None:
         """A new row is left for a round to the process that wrote it, to learn who has its keys."""

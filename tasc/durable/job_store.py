@@ -319,6 +319,18 @@ class JobStore:
             if not self.is_paused(pool)
         }
 
+    def has_work(self, pool: str, can_run: Callable[[str], bool]) -> bool:
+        """Does a job run, or is one ready that `can_run`? It reads in the order that jobs move."""
+        [(*_, unsettled)] = self.read(node_sql.AGENDA)
+        nearly = self.read(node_sql.NEARLY_WAITING_FUNCTIONS)
+        ready = {function for its_pool, function in nearly if its_pool == pool}
+        for suspect in 0, 1:
+            rows = self.read(node_sql.WAITING_FUNCTIONS, pool=pool, suspect=suspect, session="")
+            ready.update(function for function, *_ in rows)
+        if unsettled is not None or self.read(node_sql.OWNERS, pool=pool):
+            return True
+        return not self.is_paused(pool) and any(map(can_run, ready))
+
     # Steering
 
     def set_paused(self, pool: str, is_paused: bool) -> None:

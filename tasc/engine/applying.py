@@ -1,11 +1,14 @@
 """Making a running tree match what is declared, at the start and at each reload.
 
-Last come the signals and the garbage collector of a process that exists to run a runtime.
+Last comes a process that exists to run a runtime: its signals, its end, restarting it when its
+source changes, and its garbage collector.
 """
 
 import contextlib
 import dataclasses
 import gc
+import importlib.util
+import math
 import os
 import signal
 import sys
@@ -13,10 +16,12 @@ import threading
 import time
 from collections.abc import Callable, Container, Hashable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, Self
 
 from supervisors import StartFailed
 from supervisors.lowlevel import children_of, run_shielded
+from tasc import options
 from tasc.config.declarations import (
     Config,
     DeclaredScheduler,
@@ -35,6 +40,8 @@ from tasc.tasks.views import loaded_tasks, status_of
 THRESHOLDS = 50_000, 20, 100
 """With Python's own, the collector walks all tasks again and again while many are made or due."""
 _PYTHONS_OWN = [(700, 10, 10)] if sys.version_info < (3, 13) else [(2000, 10, 10), (2000, 10, 0)]
+_RESTARTER = "TASC_RESTARTER"
+"""It is in the environment of a process that `restart_at_changes` has started."""
 _UNCHANGED = "nothing was changed"
 
 
@@ -76,6 +83,8 @@ def subscribe(engine: Engine, config: Config) -> None:
 
 def _start_pools(engine: Engine, old: Config, new: Config) -> Iterator[str]:
     for name, pool in new.pools.items():
+        if not engine.role.runs(pool.spec):
+            continue
         if name not in old.pools:
             run_shielded(engine.start_pool, pool.spec)
             yield f"started pool {name}"
@@ -111,7 +120,7 @@ def _start_schedulers(
             keys = differing(old.schedulers[name].written, declared.written)
             yield f"changed {', '.join(keys)} of scheduler {name}"
     for name, declared in new.schedulers.items():
-        if name not in old.schedulers:
+        if name not in old.schedulers and engine.role.runs_schedulers:
             run_shielded(engine.start_scheduler, declared.spec, declared.tasks)
             yield f"started scheduler {name}"
 
@@ -266,6 +275,8 @@ class Signals:
     def __init__(self) -> None:
         self.should_stop = self._had_stop_signal = self._should_reload = False
         self._earlier: dict[int, Any] = {}
+        self.restarter = os.environ.pop(_RESTARTER, None)
+        """The id of the process that starts this one again when its source changes."""
 
     def __enter__(self) -> Self:
         self.take()
@@ -295,6 +306,8 @@ class Signals:
         if self._should_reload:
             self._should_reload = False
             begin_reload(engine)
+        if os.name == "posix" and self.restarter not in (None, str(os.getppid())):  # It has died.
+            return True
         return self.should_stop or engine.is_stopping or time.monotonic() >= deadline
 
     def _handle(self, number: int, handler: Callable[..., None]) -> None:
@@ -306,7 +319,10 @@ class Signals:
         else:
             self._should_reload = True
 
-    def _on_stop_signal(self, *_: object) -> None:
+    def _on_stop_signal(self, number: int, _frame: object) -> None:
+        if self.restarter is not None and number == signal.SIGTERM:
+            self.should_stop = True  # It passes on a signal that may have reached both.
+            return
         if self._had_stop_signal:
             os.write(2, b"tasc: a second signal; exiting at once\n")
             os._exit(1)
@@ -320,6 +336,85 @@ def _has_lost_its_terminal() -> bool:
     except OSError:
         return True
     return False
+
+
+class Ending:
+    """When the process stops its runtime: at a signal, after a time, or once it has drained."""
+
+    def __init__(
+        self, engine: Engine, signals: Signals, drains: bool, seconds: float = math.inf
+    ) -> None:
+        self._engine, self._signals, self._drains = engine, signals, drains
+        self.deadline = time.monotonic() + seconds
+        self._when_idle: object = None
+        """The pools' counts at the last look, if that found no work."""
+
+    def has_come(self) -> bool:
+        """To be asked often."""
+        if self._signals.is_over(self._engine, self.deadline):
+            return True
+        return self._drains and self._has_drained()
+
+    def _has_drained(self) -> bool:
+        """It takes two looks with no job in between, since one job may queue another meanwhile."""
+        if self._engine.has_work():
+            self._when_idle = None
+            return False
+        earlier = self._when_idle
+        self._when_idle = [dict(pool.state()[1]) for pool in list(self._engine.pools.values())]
+        return earlier == self._when_idle
+
+
+def restart_at_changes(signals: Signals, flag: str, *folders: Path) -> int:
+    """Run this program again as a child, and anew at each change. Returns the exit status.
+
+    After a change, a child that fails has likely been saved half done, so it waits for the next.
+    """
+    import subprocess
+
+    options.read_one(flag, ..., lambda _: options.need_extra("reload", "watchfiles"))
+    program = Path(sys.argv[0]).parent  # Such as that of manage.py.
+    watched = {each.resolve() for each in (Path.cwd(), program, *folders) if each.is_dir()}
+    command = [sys.executable, *sys.orig_argv[1:]]
+    environment = {**os.environ, _RESTARTER: str(os.getpid())}
+    child, has_changed, has_complained = None, False, False
+    for paths in _changed_sources(watched):
+        if paths and child is not None:
+            log.info("source_changed", path=min(paths), remark="starting again")
+            child.terminate()
+            child.wait()
+            child, has_changed, has_complained = None, True, False
+        if signals.should_stop:
+            break
+        child = child or subprocess.Popen(command, env=environment)
+        status = child.poll()
+        if status is not None and (status == 0 or not has_changed):
+            return status if status >= 0 else 1
+        if status is not None and not has_complained:
+            log.error("node_failed", status=status, remark="it starts again at the next change")
+            has_complained = True
+    if child is not None:
+        child.terminate()
+        child.wait()
+    return 0
+
+
+def _changed_sources(folders: set[Path]) -> Iterator[list[str]]:
+    """Ten times a second, the files that have changed since."""
+    import watchfiles
+
+    for changes in watchfiles.watch(
+        *folders,
+        watch_filter=watchfiles.PythonFilter(extra_extensions=[".toml"]),
+        rust_timeout=100,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    ):
+        paths = [path for _, path in changes]
+        for path in paths:  # Python would miss an edit within one second that keeps the length.
+            with contextlib.suppress(OSError):
+                os.remove(importlib.util.cache_from_source(path))
+        yield paths
 
 
 @contextlib.contextmanager

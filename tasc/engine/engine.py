@@ -37,10 +37,10 @@ from tasc.errors import (
     suggest,
 )
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.jobs.lifecycle import ERROR, SUCCESS, UNDO_FAILED, WAITING
+from tasc.jobs.lifecycle import DOING, ERROR, SUCCESS, UNDO_FAILED, UNDOING, WAITING
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import NO_STORE, PoolNode, PoolRun
-from tasc.jobs.settings import NO_TRANSACTIONS, PoolSpec, Transactions
+from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
 from tasc.log import log
 from tasc.options import RuntimeSettings, StoreUrl
 from tasc.schedules import SCHEDULE_KEYS, read_own
@@ -72,6 +72,18 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
+class Role(NamedTuple):
+    """Which of the declared parts a node runs. Other nodes run the rest."""
+
+    pools: frozenset[str] | None = None
+    """`None` stands for all."""
+    runs_schedulers: bool = True
+
+    def runs(self, pool: PoolSpec) -> bool:
+        """One in memory always runs, since no other node could run its jobs."""
+        return self.pools is None or pool.name in self.pools or not pool.settings.durable
+
+
 class Engine:
     def __init__(
         self,
@@ -79,9 +91,12 @@ class Engine:
         env: ExecutionEnv,
         stored: Callable[[], Stored],
         declarations: Declarations,
+        role: Role,
     ) -> None:
         self.settings, self.env, self.stored = settings, env, stored
-        self.declarations = declarations
+        self.declarations, self.role = declarations, role
+        self.job_sources: list[Callable[[], bool]] = []
+        """Each says whether a service may be about to hand the pools more jobs."""
         self.applying = guarded(threading.RLock())
         """A start and each reload must see what the others have started."""
         self._runner: Runner | None = None
@@ -179,6 +194,8 @@ class Engine:
         remedy = "call start_scheduler first"
         if self.schedulers:
             remedy = suggest(name, self.schedulers, "schedulers")
+        if not self.role.runs_schedulers:
+            remedy = "this node runs none, so check the name, and steer stored tasks with rt.client"
         raise UnknownScheduler(f"there is no scheduler {safe_repr(name)}; {remedy}")
 
     def open_scheduler(self, key: object) -> Scheduler:
@@ -336,6 +353,24 @@ class Engine:
             self.cluster.connection.on_new_session = self._runner.wake
         return durable_pool.DurablePoolRun(spec, self.env, watcher, self._runner, on_ended)
 
+    def has_work(self) -> bool:
+        """Is a job of its pools ready or running? While the store is down, that may be so."""
+        try:
+            is_expecting = any(source() for source in self.job_sources)
+            return is_expecting or any(map(self._has_work_in, list(self.pools.values())))
+        except StoreError:
+            return True
+
+    def _has_work_in(self, pool: PoolRun) -> bool:
+        status, counts = pool.state()
+        if counts.get(DOING) or counts.get(UNDOING):
+            return True
+        if not pool.spec.settings.durable:
+            return status != "paused" and counts[WAITING] > 0
+        store, name = self.stored().jobs, pool.spec.name
+        can_run = functools.partial(_can_run, store.terms(name).handlers)
+        return status != "closed" and store.has_work(name, can_run)
+
     def _on_pool_ended(self, pool: PoolRun) -> None:
         with self._naming:
             if pool not in self._ended_pools and not self.is_stopping:
@@ -418,6 +453,14 @@ class Engine:
         finally:
             self.has_stopped = True
             wake_all(self.stop_waiters)
+
+
+def _can_run(handlers: Handlers, function: str) -> bool:
+    try:
+        handlers.find(function)
+    except Exception:  # The pool logs why. Finding it may import the user's module.
+        return False
+    return True
 
 
 def new_receiver(

@@ -113,6 +113,34 @@ def test_web_workers_run_nothing_and_a_reload_of_gunicorn_loses_no_mail(shop):
 
 
 @on_sqlite
+def test_a_node_drains_only_its_pools_with_what_is_left_in_the_outbox(shop):
+    shop.shell("""
+        import os
+        from django.db import transaction
+        from shop.tasks import Order, send_receipt
+        with transaction.atomic():
+            transaction.on_commit(lambda: os._exit(0))
+            send_receipt.queue(Order.objects.create(email="a@example.com").pk)
+    """)
+    assert shop.jobs() == []
+    drain = "tasc", "run", "--no-schedulers", "--drain", "--pools"
+    assert "did you mean 'mail'" in shop.manage(*drain, "mails", status=2)
+    assert "Receipt" not in shop.manage(*drain, "default")
+    assert shop.jobs() == ["waiting"]
+    assert "Subject: Receipt" in shop.manage(*drain, "mail")
+
+
+@on_sqlite
+def test_a_node_under_reload_starts_again_with_new_code(shop):
+    with shop.start("manage.py", "tasc", "run", "--reload") as node:
+        node.says("runtime_started")
+        shop.append("tasks.py", 'print("the new code")')
+        node.says("the new code")
+        node.signal(signal.SIGTERM)
+        assert node.wait() == 0
+
+
+@on_sqlite
 def test_the_autoreloader_runs_nothing(shop):
     with shop.start("manage.py", "runserver", f"127.0.0.1:{free_port()}") as web:
         try:
