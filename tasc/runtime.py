@@ -24,7 +24,7 @@ from tasc.config.declarations import Config, Declarations, declare_pool
 from tasc.decorators import JobDecorator, JobFunction
 from tasc.engine.applying import Ending, Signals, restart_at_changes, tuned_collector
 from tasc.engine.engine import NOT_STARTED, Engine
-from tasc.errors import InvalidSetting, NotRunning, TascError
+from tasc.errors import InvalidSetting, NotRunning, TascError, UnknownScheduler, UnknownTask
 from tasc.execution.env import Hook, forbid_blocking, is_on_a_loop, off_the_loop, twin
 from tasc.jobs.pool import Pool
 from tasc.jobs.settings import DeclaredJobOptions, PoolOptions, SizedPoolOptions, pool_spec
@@ -395,7 +395,16 @@ class Runtime:
 
     def stop_task(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """End the task for every subscriber, and cancel a run in progress."""
-        self._started_engine.open_scheduler(scheduler).command(task_id, "stop")
+        found = self._started_engine.open_scheduler(scheduler)
+        try:
+            found.command(task_id, "stop")
+        except UnknownTask:  # So far it may be only the messages that wait for it.
+            if not found.spec.takes_mail:
+                raise
+            if (post := self._post_of(scheduler)) is None:
+                self.client.stop_task(found.name, task_id)
+            elif not post.bury_delayed(task_id):
+                raise
 
     def pause(self, scheduler: SchedulerKey, task_id: Hashable) -> None:
         """Start no due run until `resume`. A run in progress goes on."""
@@ -515,7 +524,12 @@ class Runtime:
         engine = self._started_engine
         if not engine.role.runs_schedulers and self._launcher.leaves_out_scheduler(scheduler):
             return None
-        backend = engine.scheduler(scheduler).backend
+        try:
+            backend = engine.scheduler(scheduler).backend
+        except UnknownScheduler as error:
+            if self._launcher.settings.store is None:
+                raise
+            raise UnknownScheduler(f"{error}; if another program runs it, use rt.client") from None
         if not isinstance(backend, MemoryBackend):
             return None
         if connection is not None:

@@ -191,6 +191,8 @@ class StoreBackend(TaskBackend):
             claim.begin_commit(claim.latest)
             self.connection.post(Intent(claim.key, edit, partial(self._end_handover, claim)))
             return False
+        if claim.may_have_mail and self._follower.postman.holds_back(claim):
+            return False
         return self.connection.holds_lease() or self.connection.await_lease(task.wake)
 
     def _end_handover(self, claim: Claim) -> None:

@@ -45,6 +45,7 @@ from tasc.values.showing import key_part
 
 if TYPE_CHECKING:
     from tasc.cluster.follower import Follower
+    from tasc.cluster.postman import Postman
 
 T = TypeVar("T")
 
@@ -501,18 +502,23 @@ class StoreConnection:
 
     def _find_mail(self, tables: TaskTables, addressees: list[Addressee]) -> bool:
         """Says whether to go on round the keys at once."""
-        has_work = is_ours = False
+        has_work = False
         for found in addressees:
-            follower = self.followers.get(scheduler_of(found.key))
-            is_ours = follower is not None and follower.postman.is_at_work
-            if follower is not None and is_ours:
-                has_work |= follower.postman.on_found(tables, found)
+            if postman := self._postman_of(found.key):
+                has_work |= postman.on_found(tables, found)
         if len(addressees) < PAGE:
             was_partial, self._mail_after = bool(self._mail_after), ""
             return was_partial and has_work
         last = addressees[-1].key
-        self._mail_after = last if is_ours else f"{scheduler_of(last)}\n"
-        return has_work or not is_ours or self.system.timers.driven
+        if self._postman_of(last) is None:
+            self._mail_after = f"{scheduler_of(last)}\n"  # Past all of that scheduler's keys.
+            return True
+        self._mail_after = last
+        return has_work or self.system.timers.driven
+
+    def _postman_of(self, key: str) -> Postman | None:
+        follower = self.followers.get(scheduler_of(key))
+        return follower.postman if follower and follower.postman.is_at_work else None
 
     def _end_dead_sessions(self, tables: TaskTables, sessions: Iterable[Session]) -> bool:
         has_ended_some = False

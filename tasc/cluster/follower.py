@@ -392,6 +392,7 @@ class Follower:
         claim.roster, claim.is_edited = roster, True
         try:
             if self._serializer.follow(claim.task, roster) and claim.task.owner_token is not None:
+                self.postman.expect(claim)  # A resume frees what was parked.
                 claim.task.wake()
         except ValueError as cause:
             self.give_up(claim, cause)

@@ -312,16 +312,20 @@ ADDRESSEES = f"""
             ORDER BY m.key, m.id LIMIT 1))) AS TEXT)
     FROM found WHERE n > 0 AND found.key IS NOT NULL"""
 
-# A window ends with the message that passes `:most_bytes`.
+# A window ends with the message that passes `:most_bytes`. Parked ones are ahead of all the ready.
 READ_MAIL = f"""
     SELECT w.value ->> 0, (
-        SELECT CAST(json_agg(json_build_array(id, tries, lost, kept_for, body)) AS TEXT) FROM (
+        SELECT CAST(json_agg(json_build_array(id, arrives, tries, lost, kept_for, body)) AS TEXT)
+        FROM (
             SELECT *, sum(size) OVER (ORDER BY id) - size AS bytes_before FROM (
-                SELECT id, tries, lost, substr(once, 1, strpos(once, ' ') - 1) AS kept_for,
-                    size, body
+                SELECT id, arrives, tries, lost, size, body,
+                    substr(once, 1, strpos(once, ' ') - 1) AS kept_for
                 FROM tasc_mail AS m WHERE {_READY} AND m.key = :prefix || (w.value ->> 0)
                 ORDER BY m.key, m.id LIMIT :most) AS head) AS summed
-        WHERE bytes_before < :most_bytes)
+        WHERE bytes_before < :most_bytes AND (
+            SELECT 1 FROM tasc_mail AS p
+            WHERE p.box = 'parked' AND p.box <> 'done' AND p.key = :prefix || (w.value ->> 0)
+            ORDER BY p.key, p.id LIMIT 1) IS NULL)
     FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB)) AS w"""
 
 DELETE_MAIL = f"""
@@ -341,12 +345,12 @@ UPDATE_MAIL = f"""
 
 # In the turn that edits the task, so that parking cannot follow the edit that should end it.
 MOVE_MAIL = f"""
-    UPDATE tasc_mail SET box = :new_box, error = :error, died = :died
+    UPDATE tasc_mail SET box = :new_box, error = :error, died = :died, due = NULL
     WHERE box = :box AND box <> 'done' AND key = ANY (ARRAY({_KEYS}))"""
 
 BURY_FOR_NO_TASK = """
-    UPDATE tasc_mail SET box = 'dead', error = :error, died = :at
-    WHERE box = 'ready' AND box <> 'done' AND key = :prefix || :key
+    UPDATE tasc_mail SET box = 'dead', error = :error, died = :at, due = NULL
+    WHERE box = :box AND box <> 'done' AND key = :prefix || :key
     AND (SELECT 1 FROM tasc_task WHERE key = :prefix || :key) IS NULL RETURNING 1"""
 
 NEXT_MAIL_DUE = """
@@ -356,8 +360,16 @@ NEXT_MAIL_DUE = """
 _DUE_MAIL = """id = ANY (ARRAY(
         SELECT id FROM tasc_mail WHERE namespace = :namespace AND due IS NOT NULL AND due <= :until
         ORDER BY due LIMIT 5000))"""
+
+# A delayed message joins the back of its line, so it is copied under a new id. No two rows may have
+# one `once`, which is why that waits in `error` meanwhile.
 MOVE_DUE_MAIL = (
-    f"UPDATE tasc_mail SET box = 'ready', due = NULL WHERE {_DUE_MAIL} AND box || '' = 'delayed'",
+    f"""UPDATE tasc_mail SET box = 'moving', error = once, once = NULL
+    WHERE {_DUE_MAIL} AND box || '' = 'delayed'""",
+    """INSERT INTO tasc_mail (namespace, key, box, task_id, body, size, arrives, once)
+    SELECT namespace, key, 'ready', task_id, body, size, arrives, error FROM tasc_mail
+    WHERE box = 'moving' AND box <> 'done' ORDER BY due, id ON CONFLICT DO NOTHING""",
+    "DELETE FROM tasc_mail WHERE box = 'moving' AND box <> 'done'",
     f"DELETE FROM tasc_mail WHERE {_DUE_MAIL} AND box = 'done'",
     NOTIFY,
 )

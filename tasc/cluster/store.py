@@ -104,7 +104,17 @@ class TaskStore:
         self._steer(key, partial(edits.reschedule, changes))
 
     def command(self, key: str, command: TaskCommand, due: float | None = None) -> None:
+        if command == "stop" and self._bury_unaddressed(key):
+            return
         self._steer(key, self._edit_for(command, due), command in ("pause", "trigger"))
+
+    def _bury_unaddressed(self, key: str) -> bool:
+        """Stop a task that so far is only the messages to it. Says whether it was such a one."""
+
+        def bury(tables: TaskTables) -> list[bool]:
+            return [tables.bury_unaddressed(key, box, self.now()) for box in ("ready", "delayed")]
+
+        return not self.has_task(key) and any(self._use(bury)) and not self.has_task(key)
 
     def command_all(self, keys: Iterable[str], command: TaskCommand) -> Iterator[int]:
         """A commit for each page of them. After each it says how many took the command."""
@@ -240,8 +250,9 @@ class TaskStore:
         once = f"ask {new_token()}" if is_asked else None
         if sending.once is not None:
             once = f"once {key_part(options.read_one('once', sending.once, codec.identify))}"
-        due = in_ms(self.now() + sending.delay) if sending.delay else None
-        return NewMail(key, to_text(codec.pack(sending.task_id)), body, due, once)
+        arrives = in_ms(self.now() + sending.delay)
+        due = arrives if sending.delay else None
+        return NewMail(key, to_text(codec.pack(sending.task_id)), body, arrives, due, once)
 
     def reply_to(self, mail: NewMail, checks_nodes: bool) -> tuple[Any] | None:
         """`None` if there is none yet. It raises what the message died of."""
@@ -254,6 +265,11 @@ class TaskStore:
         if checks_nodes and self._takes_no_mail(scheduler_of(mail.key)):
             raise TascError(
                 f"no live node has an on_receive for {_name(mail.key)}; the message waits for one"
+            )
+        if checks_nodes and (row := self.rows([mail.key])[0][0]).status == "unreadable":
+            raise TascError(
+                f"no live node can read {_name(mail.key)}: {error_of_row(row)}; "
+                "the message waits for one that can"
             )
         return None
 
@@ -485,7 +501,8 @@ class TaskStore:
             if not peers.is_served(key_part(scheduler)) or self._takes_no_mail(key_part(scheduler)):
                 problems.append(
                     f"no live node takes the messages to the scheduler {scheduler!r} "
-                    f"({count_ready:,} waiting); start one whose behaviour has on_receive"
+                    f"({count_ready:,} waiting); start one whose behaviour has on_receive, "
+                    "or give them up with client.stop_task(scheduler, task_id)"
                 )
         return problems
 

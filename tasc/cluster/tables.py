@@ -22,7 +22,7 @@ from tasc.errors import UnknownTask
 from tasc.store import mail, migrations, opening
 from tasc.store.database import Database, Refused, Rows, Statement
 from tasc.store.mail import CHANNEL
-from tasc.tasks.mail import STOPPED
+from tasc.tasks.mail import NO_TASK, STOPPED
 from tasc.values.codec import to_text
 
 PAGE = 500
@@ -36,6 +36,7 @@ KEPT_SLOTS = 360
 _ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
 _ROW_BYTES = 100
 _WINDOW_BYTES = 2**16
+_NO_TASK = to_text((UnknownTask.__name__, NO_TASK, ""))
 _STOPPED = to_text((UnknownTask.__name__, STOPPED, ""))
 _ROWS_IN_A_STATEMENT = 2000
 _read_columns = msgspec.json.Decoder(list[Columns]).decode
@@ -63,7 +64,7 @@ class Addressee(NamedTuple):
 
     key: str
     owner: str | None
-    """`None` if there is no such task."""
+    """`None` if there is no such task, and empty if no node has loaded it."""
     task_id: str
 
 
@@ -71,6 +72,7 @@ class StoredLetter(msgspec.Struct, array_like=True, gc=False):
     """A row of `READ_MAIL`."""
 
     id: int
+    arrives: int
     tries: int
     lost: int
     kept_for: str | None
@@ -229,6 +231,11 @@ class TaskTables:
         by_id = operator.attrgetter("id")
         return {key: sorted(_read_letters(text or "[]"), key=by_id) for key, text in rows}
 
+    def bury_unaddressed(self, key: str, box: str, now: float) -> bool:
+        """If there is no such task, its messages in this box die. Says whether any did."""
+        values = {"key": key, "box": box, "error": _NO_TASK, "at": in_ms(now)}
+        return bool(self.write(sql.BURY_FOR_NO_TASK, **values))
+
     def commit(
         self, turn: Turn, token: str = "", also: Sequence[Statement] = ()
     ) -> list[Rows] | None:
@@ -384,7 +391,7 @@ def _as_edited(row: Row) -> tuple[Any, ...]:
 def _moves_of_mail(row: Row) -> list[tuple[str, str]]:
     """From which box to which."""
     if row.moves_mail_to == "dead":
-        return [("ready", "dead"), ("parked", "dead")]
+        return [("ready", "dead"), ("parked", "dead"), ("delayed", "dead")]
     if row.is_erased or row.status == "active":
         return [("parked", "ready")] if row.stored.edition and not row.was_active else []
     return [("ready", "parked")] if row.moves_mail_to == "parked" else []

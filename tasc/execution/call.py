@@ -137,6 +137,15 @@ class Call(Awaiter):
         """That of its task, if it is a task's. `home` is a guess at what keeps that."""
         return None
 
+    @contextlib.contextmanager
+    def lending_slot(self) -> Iterator[None]:
+        """Around a wait, during which another call may run in its place."""
+        self.executor.lend_slot(self)
+        try:
+            yield
+        finally:
+            self.executor.slots.reclaim(self)
+
     def tell(self, scheduler: object, sending: Any) -> None:
         raise TascError(
             "tasc.current().tell works only in a task's init, run and on_receive; "

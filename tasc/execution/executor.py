@@ -231,7 +231,7 @@ class Executor:
             try:
                 call.on_end()
             finally:  # The slot is freed last, so that "idle" means that all was reported.
-                if call.lends_slot:
+                if call.lends_slot or self.slots.owed:
                     self.slots.give_back(call)
                 else:
                     self.slots.free.append(None)
@@ -318,7 +318,7 @@ class Slots:
         self._running = running
         self._waits: dict[Call, int] = {}
         """The calls that have lent their slot. A coroutine can be in several waits at once."""
-        self._owed = 0
+        self.owed = 0
         """How many calls went on after a wait though no slot was free."""
         # A call may time out while it lends or reclaims its slot.
         self._lock = guarded(threading.Lock())
@@ -328,7 +328,7 @@ class Slots:
         return len(self._waits)
 
     def are_all_free(self) -> bool:
-        return len(self.free) - self._owed == self._limit and not self._waits
+        return len(self.free) - self.owed == self._limit and not self._waits
 
     def resize(self, limit: int) -> None:
         """For calls that lend their slots, since only those pay what is owed as they end."""
@@ -341,12 +341,12 @@ class Slots:
 
     def give_back(self, call: Call | None) -> None:
         """Free the slot of a call that has left `running`, unless the call had lent it."""
-        if self._waits or self._owed:
+        if self._waits or self.owed:
             with self._lock:
                 if call is not None and self._waits.pop(call, None) is not None:
                     return
-                if self._owed:
-                    self._owed -= 1
+                if self.owed:
+                    self.owed -= 1
                     return
         self.free.append(None)
 
@@ -376,7 +376,7 @@ class Slots:
         try:
             self.free.pop()
         except IndexError:
-            self._owed += 1
+            self.owed += 1
 
 
 class Gate:

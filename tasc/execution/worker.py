@@ -11,7 +11,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -70,6 +70,10 @@ class _Order(Call):
         info = self.info()
         is_tasks = "task_id" in info.log_fields
         return (home, info.name, info.log_fields["task_id"]) if is_tasks else None
+
+    @contextlib.contextmanager
+    def lending_slot(self) -> Iterator[None]:
+        yield  # Its slot is its parent's to lend.
 
     def tell(self, scheduler: object, sending: Any) -> None:
         if self.info().phase not in SENDING_PHASES:

@@ -295,11 +295,8 @@ def giving_way(needed: object = None) -> Iterator[None]:
     ):
         yield
     else:
-        call.executor.lend_slot(call)
-        try:
+        with call.lending_slot():
             yield
-        finally:
-            call.executor.slots.reclaim(call)
 
 
 class GroupRecord(Protocol):

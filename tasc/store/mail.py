@@ -22,17 +22,20 @@ class NewMail(msgspec.Struct, frozen=True, array_like=True, gc=False):
     task_id: str
     """As JSON, in case the task must be made."""
     body: str
+    arrives: int
+    """In milliseconds of the wall clock."""
     due: int | None = None
-    """In milliseconds of the wall clock, if it is delayed."""
+    """The same, if it is delayed."""
     once: str | None = None
     """No other message to this task may have it, while this one's row is kept."""
 
 
 _INSERT_MAIL = """
-    INSERT INTO tasc_mail (namespace, key, box, task_id, body, size, due, once)
+    INSERT INTO tasc_mail (namespace, key, box, task_id, body, size, arrives, due, once)
     SELECT :namespace, :namespace || chr(9) || (value ->> 0),
-        CASE WHEN value ->> 3 IS NULL THEN 'ready' ELSE 'delayed' END,
-        value ->> 1, value ->> 2, length(value ->> 2), CAST(value ->> 3 AS BIGINT), value ->> 4
+        CASE WHEN value ->> 4 IS NULL THEN 'ready' ELSE 'delayed' END,
+        value ->> 1, value ->> 2, length(value ->> 2), CAST(value ->> 3 AS BIGINT),
+        CAST(value ->> 4 AS BIGINT), value ->> 5
     FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB))"""
 
 SEND = f"{_INSERT_MAIL} WHERE TRUE ON CONFLICT DO NOTHING"

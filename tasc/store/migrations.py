@@ -269,11 +269,12 @@ _TASKS_AS_ROWS = Step(
 )
 
 # `box` is delayed, ready, parked (its task cannot take it now), dead or done. `due` is when a
-# delayed one is ready, or when one that is done is purged.
+# delayed one is ready, or when one that is done is purged. `arrives` is by its sender's clock, so
+# it does not order messages; it says whether one came before its task's timer.
 _MAIL_COLUMNS = """namespace TEXT NOT NULL, key TEXT {bytewise} NOT NULL, box TEXT NOT NULL,
-    due BIGINT, once TEXT, size INTEGER NOT NULL, tries INTEGER NOT NULL DEFAULT 0,
-    lost INTEGER NOT NULL DEFAULT 0, died BIGINT, error TEXT, task_id TEXT NOT NULL,
-    body TEXT NOT NULL"""
+    arrives BIGINT NOT NULL DEFAULT 0, due BIGINT, once TEXT, size INTEGER NOT NULL,
+    tries INTEGER NOT NULL DEFAULT 0, lost INTEGER NOT NULL DEFAULT 0, died BIGINT, error TEXT,
+    task_id TEXT NOT NULL, body TEXT NOT NULL"""
 _MAIL_INDEXES = (
     "CREATE INDEX tasc_mail_line ON tasc_mail (box, key, id) WHERE box <> 'done'",
     "CREATE INDEX tasc_mail_due ON tasc_mail (namespace, due) WHERE due IS NOT NULL",

@@ -6,6 +6,7 @@ A task's requests and commits go out through a `TaskBackend`. The answers come b
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections import Counter, deque
@@ -13,8 +14,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from supervisors.lowlevel import Reason, Timer, guarded
-from tasc.errors import InvalidSetting, UnknownTask
+from tasc.errors import InvalidSetting, TascError, UnknownTask
 from tasc.execution.executor import Executor, Gate
+from tasc.log import log
 from tasc.options import Rate
 from tasc.schedules import MAX_INTERIM, Own, changed, checked
 from tasc.subscriptions import Receiver
@@ -230,6 +232,7 @@ class MemoryBackend(TaskBackend):
     def command(self, task: Task, command: TaskCommand, due: float) -> None:
         if command == "stop":
             self.post.bury_all(task, UnknownTask(STOPPED))
+            self.post.bury_delayed(task.id)
             self._joins.end(task, "normal")
             return
         if command == "trigger":
@@ -261,7 +264,16 @@ class MemoryBackend(TaskBackend):
         if not isinstance(target.backend, MemoryBackend):
             raise InvalidSetting("scheduler", target.name, NOT_IN_ONE_COMMIT)
         target.backend.post.check(sending.task_id)
-        return functools.partial(target.backend.post.send, sending)
+        return functools.partial(self._deliver, target.name, sending)
+
+    def _deliver(self, name: str, sending: Sending) -> None:
+        """The scheduler is found again, since it may have been stopped or replaced meanwhile."""
+        with contextlib.suppress(TascError):
+            target = self._scheduler.find_other(name)
+            if isinstance(target.backend, MemoryBackend) and not target.is_closed:
+                target.backend.post.send(sending)
+                return
+        log.error("messages_abandoned", scheduler=name, count=1)
 
     def send(self, task: Task, messages: list[Any]) -> None:
         for deliver in messages:

@@ -427,6 +427,12 @@ class SchedulerSpec:
         return self.behaviour.on_receive is not TascBehaviour.on_receive
 
     @property
+    def receives_on_a_thread(self) -> bool:
+        """Then a try that times out cannot be ended, and another would run beside it."""
+        is_async = inspect.iscoroutinefunction(self.behaviour.on_receive)
+        return not is_async and not self.settings.uses_processes
+
+    @property
     def has_run(self) -> bool:
         return self.behaviour.run is not TascBehaviour.run
 

@@ -92,6 +92,8 @@ class Letter:
 
     id: int
     message: Any
+    arrives: float
+    """On the wall clock."""
     tries: int = 0
     """Those that have crashed."""
     lost: int = 0
@@ -142,7 +144,7 @@ def asking(asked: Address) -> Iterator[None]:
     forbid_if_aborted()
     call = running_call.get(None)
     asker: Address | None = None if call is None else call.address(asked[0])
-    if asker is None:
+    if call is None or asker is None:
         yield
         return
     _asking[asker] = asked  # First, so that of two who ask each other at least one sees it.
@@ -153,7 +155,9 @@ def asking(asked: Address) -> Iterator[None]:
                 f"{_name(asker)} cannot ask {whom}, since a task does one thing at a time; "
                 "use tasc.current().tell"
             )
-        yield
+        # Or the askers could hold every slot that the answers need.
+        with call.lending_slot() if asker[:2] == asked[:2] else contextlib.nullcontext():
+            yield
     finally:
         _asking.pop(asker, None)
 
@@ -213,7 +217,8 @@ class MemoryPost:
         task_id = sending.task_id
         if sending.once is not None and self._is_repeat(task_id, sending.once):
             return
-        letter = Letter(next(self._ids), sending.message, answer=answer)
+        arrives = self._scheduler.wall_time() + sending.delay
+        letter = Letter(next(self._ids), sending.message, arrives, answer=answer)
         if sending.delay:
             self._delay(task_id, letter, self._scheduler.now() + sending.delay)
         else:
@@ -252,6 +257,8 @@ class MemoryPost:
         with self._lock:
             if self._scheduler.is_closed:
                 return
+            if letter not in self._delayed:  # Its task was stopped.
+                return
             task_id, _ = self._delayed.pop(letter)
             self._delayed_counts[task_id] -= 1
             if not self._delayed_counts[task_id]:
@@ -272,7 +279,8 @@ class MemoryPost:
                 self._scheduler.joins.end(task, "shutdown")
         elif task.state.due is None and task.owner_token is None and not task.subscribers:
             task.state.due, task.state.detached = math.inf, True
-            self._scheduler.table.evicted.pop(task.id, None)
+            if evicted := self._scheduler.table.evicted.pop(task.id, None):
+                task.state.inherit(evicted.state)
             task.grant()
         elif len(task.mailbox) == 1 or task.actor is None:
             task.wake()
@@ -309,6 +317,18 @@ class MemoryPost:
         letters, task.mailbox = task.mailbox, ()
         for letter in letters:
             self._bury(task.id, letter, error)
+
+    def bury_delayed(self, task_id: Hashable) -> bool:
+        """For `stop_task`. Says whether there were any."""
+        with self._lock:
+            if not self._delayed_counts.pop(task_id, 0):
+                return False
+            letters = [letter for letter, (to, _) in self._delayed.items() if to == task_id]
+            for letter in letters:
+                del self._delayed[letter]
+        for letter in letters:
+            self._bury(task_id, letter, UnknownTask(STOPPED))
+        return True
 
     def on_end(self, task: Task, reason: Reason) -> None:
         """With no timer, the messages that are left make the task anew."""

@@ -248,7 +248,7 @@ class TaskActor(Actor):
         scheduler, state = self._scheduler, task.state
         if task.backoff_ends is not NO_BACKOFF and self._await_backoff():
             return
-        if state.retry is not None or (not self._owes_a_letter and self._may_be_due()):
+        if state.retry is not None or self._is_runs_turn():
             self._run_when_due(task, is_clock_step)
             if (
                 self._call is not None
@@ -267,11 +267,18 @@ class TaskActor(Actor):
         else:
             self._submit(call)
 
-    def _may_be_due(self) -> bool:
+    def _is_runs_turn(self) -> bool:
         task, due = self._task, self._task.state.due
-        if due is None or due == math.inf:
+        if self._owes_a_letter:
+            return False
+        if task.state.owed or due is None or due == math.inf:
             return bool(task.state.owed)
-        return bool(task.state.owed) or due <= self._scheduler.schedule_of(task).now()
+        schedule = self._scheduler.schedule_of(task)
+        if due > schedule.now():
+            return False
+        # A message that came before an actor's timer was due may move that timer.
+        came_first = task.open_mailbox()[0].arrives < schedule.to_wall(due)
+        return self._scheduler.settings.has_timer or not came_first
 
     def _run_when_due(self, task: Task, is_clock_step: bool) -> None:
         scheduler, state = self._scheduler, task.state
@@ -472,6 +479,8 @@ class TaskActor(Actor):
 
     def _check_timer(self, result: Any) -> None:
         _, _, interval, _ = result
+        if interval == math.inf and self._scheduler.settings.has_timer:
+            raise BadResult("on_receive cannot clear a scheduler's interval or cron; use pause")
         if interval not in (None, math.inf) and not self._scheduler.spec.has_run:
             raise BadResult("on_receive set a timer, but there is no run(self, task_id, state)")
 
@@ -502,6 +511,7 @@ class TaskActor(Actor):
         if call.phase != "init" and task.state.due is not None:
             record_failure(task, call, error)
         if call.phase == "on_receive":
+            may_retry &= not (call.abandoned and scheduler.spec.receives_on_a_thread)
             if not take_letters_crash(task, call, error, may_retry):
                 self.report_healthy()  # The next letter must not wait out this one's backoff.
             excuse_next_crash(self)

@@ -145,6 +145,57 @@ def test_a_delayed_message_comes_at_its_time_and_a_once_only_once(rt, start, sho
     assert show()[2:] == ["next day"]
 
 
+def test_a_delayed_message_joins_the_back_of_the_line(rt, start, show, clock):
+    start()
+    show()
+    rt.pause(Box, "a")
+    rt.tell(Box, "a", "third", delay="2h", once=1)
+    rt.tell(Box, "a", "second", delay="1h")
+    rt.tell(Box, "a", "first")
+    clock.advance("3h")
+    rt.tell(Box, "a", "repeat", once=1)
+    rt.resume(Box, "a")
+    assert show() == ["first", "second", "third"]
+
+
+def test_an_overdue_timer_comes_between_the_messages_before_and_after_it(rt, start, show, clock):
+    start()
+    rt.ask(Box, "a", ("timer", "10m"), PATIENCE)
+    rt.pause(Box, "a")
+    for wait, message in ("1m", "early"), ("1m", "in time"), ("1h", "late"):
+        clock.advance(wait)
+        rt.tell(Box, "a", message)
+    rt.resume(Box, "a")
+    assert show() == ["early", "in time", at(600), "late"]
+
+
+def test_a_message_that_hangs_a_thread_is_not_tried_beside_itself(new_runtime):
+    class Hanging(Box):
+        def on_receive(self, task_id, message, items):
+            if message == "hang":
+                tries.append(message)
+                may_return.wait(PATIENCE)
+            return super().on_receive(task_id, message, items)
+
+    tries, may_return = [], threading.Event()
+    with new_runtime() as rt, contextlib.ExitStack() as stack:
+        stack.callback(may_return.set)
+        rt.start_scheduler(Hanging, timeout="500ms")
+        rt.tell(Hanging, "a", "hang")
+        assert (rt.ask(Hanging, "a", "show", PATIENCE), tries) == ([], ["hang"])
+        assert [letter.message for letter in rt.dead_letters(Hanging)] == ["hang"]
+
+
+def test_a_task_that_asks_another_of_its_scheduler_lends_its_slot(new_runtime):
+    with new_runtime() as rt:
+        rt.start_scheduler(Box, timeout="1m", max_concurrency=1)
+        rt.tell(Box, "b", "socks")
+        for _ in range(3):
+            assert rt.ask(Box, "a", ("ask", "b", "show"), PATIENCE) == ["socks"]
+        slots = rt._engine.scheduler(Box).executor.slots
+        eventually(lambda: (len(slots.free), slots.owed) == (1, 0))
+
+
 def test_a_message_that_keeps_crashing_is_dead_and_the_next_goes_on(rt, start, show, clock, logs):
     start(evict_after=1)
     for message in "before", "crash", "crash", "after":
@@ -225,16 +276,23 @@ def test_messages_behind_a_stop_make_the_task_anew(rt, start, show, clock):
     assert show() == ["new", "newer"]
 
 
-def test_stop_task_makes_dead_letters_of_those_that_wait_and_not_of_later_ones(rt, start, show):
+def test_stop_task_makes_dead_letters_of_those_that_wait_but_not_later_ones(rt, start, show, clock):
     start()
     show()
     rt.pause(Box, "a")
     rt.tell(Box, "a", "waiting")
+    rt.tell(Box, "a", "delayed", delay="1h")
+    rt.tell(Box, "unmade", "delayed too", delay="1h")
     rt.stop_task(Box, "a")
+    rt.stop_task(Box, "unmade")
     rt.tell(Box, "a", "later")
-    assert show() == ["later"]
-    [letter] = rt.dead_letters(Box)
-    assert (letter.message, type(letter.error)) == ("waiting", tasc.UnknownTask)
+    clock.advance("2h")
+    assert (show(), show("unmade")) == (["later"], [])
+    letters = rt.dead_letters(Box)
+    assert [letter.message for letter in letters] == ["waiting", "delayed", "delayed too"]
+    assert {type(letter.error) for letter in letters} == {tasc.UnknownTask}
+    with pytest.raises(tasc.UnknownTask):
+        rt.stop_task(Box, "nobody")
 
 
 @pytest.mark.parametrize("isolation", ["thread", "process", "process_pool"])
@@ -287,7 +345,10 @@ def test_what_cannot_work_is_refused_at_the_call(rt, start):
 
     start(Clock, interval="1h")
     start(Deaf, message_retries=0)
+    start(interval="1h", message_retries=0)
+    rt.schedule(Box, "a", detached=True)
     for words, call in [
+        ("cannot clear", lambda: rt.ask(Box, "a", ("timer", None), PATIENCE)),
         ("take no messages", lambda: rt.tell(Clock, "a", 1)),
         ("delay", lambda: rt.tell(Deaf, "a", 1, delay=5)),
         ("no run", lambda: start(Deaf, name="other", interval="1h")),
@@ -322,3 +383,36 @@ def test_an_orderly_stop_handles_what_was_told_and_says_what_it_leaves(new_runti
         rt.tell(Box, "a", "never", delay="1h")
     assert [heard.get(0) for _ in range(500)] == [*range(500)]
     assert [entry["count"] for entry in named(logs, "messages_abandoned")] == [1]
+
+
+@pytest.mark.in_memory
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_tasks_message_finds_its_scheduler_when_it_is_sent(rt, start, clock, logs, is_replaced):
+    class Sender(tasc.TascBehaviour):
+        def on_receive(self, task_id, message, state):
+            tasc.current().tell(Box, "a", message)
+            rt.stop_scheduler(Box)
+            if is_replaced:
+                start()
+            return ("continue", state)
+
+    start()
+    start(Sender)
+    rt.ask(Sender, "s", "money", PATIENCE)
+    assert len(named(logs, "messages_abandoned")) == (0 if is_replaced else 1)
+    if is_replaced:
+        assert rt.ask(Box, "a", "show", PATIENCE) == ["money"]
+
+
+@pytest.mark.in_memory
+def test_a_message_revives_an_evicted_actor_with_its_state(rt, start, show, clock):
+    class Failing(Box):
+        def run(self, task_id, items):
+            raise ValueError("boom")
+
+    start(Failing, name="Box", evict_after=1)
+    for message in "kept", ("timer", "1m"):
+        rt.tell("Box", "a", message)
+    clock.advance("2m")
+    assert rt.task("Box", "a").status == "evicted"
+    assert rt.ask("Box", "a", "show", PATIENCE) == ["kept"]
