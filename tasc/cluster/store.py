@@ -262,11 +262,14 @@ class TaskStore:
                 return (self._unpack_text(_scheduler_in(mail.key), reply),)
             if box == "dead":
                 raise _error_of_letter(error)
-        if checks_nodes and self._takes_no_mail(scheduler_of(mail.key)):
+        if not checks_nodes:
+            return None
+        if self._takes_no_mail(scheduler_of(mail.key)):
             raise TascError(
                 f"no live node has an on_receive for {_name(mail.key)}; the message waits for one"
             )
-        if checks_nodes and (row := self.rows([mail.key])[0][0]).status == "unreadable":
+        [row], _ = self.rows([mail.key])
+        if row.exists and row.status == "unreadable":
             raise TascError(
                 f"no live node can read {_name(mail.key)}: {error_of_row(row)}; "
                 "the message waits for one that can"

@@ -81,7 +81,8 @@ def test_tasks_that_cannot_take_their_messages_hold_up_no_other(url, client, mon
 
 
 def test_messages_to_a_misspelt_scheduler_can_be_given_up(client):
-    client.tell("Bxo", "a", "socks")
+    with pytest.raises(TimeoutError):
+        client.ask("Bxo", "a", "socks", 0.3)
     [problem] = client._stored.tasks.problems()
     assert "client.stop_task" in problem
     client.stop_task("Bxo", "a")
