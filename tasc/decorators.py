@@ -61,7 +61,8 @@ class Queuer(Generic[P, T]):
     def for_run(self, run: CallInfo) -> Queuer[P, T]:
         """Its job is due when the run was, and a run that is repeated queues no second one."""
         declared = names.noted(self._function, "tasc_options")
-        given: dict[str, Any] = {} if "delay" in declared else {"at": run.due}
+        has_own_time = "delay" in declared or "debounce" in declared
+        given: dict[str, Any] = {} if has_own_time else {"at": run.due}
         if backend_of(self._pool()).is_durable and declared.keys().isdisjoint(KEY_OPTIONS):
             given["once"] = run.key
         return self.using(**given)
@@ -171,7 +172,8 @@ def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -
         remedy = f"it is for one job; pass it to {function.__name__}.using"
         raise InvalidSetting(option, ..., remedy)
     by_name = {key for key in FUNCTION_OPTIONS if isinstance(given.get(key), str)}
-    options.read(JobSettings, {key: given[key] for key in given if key not in by_name})
+    unknown_yet = by_name | ({"partition"} if inspect.isroutine(given.get("partition")) else set())
+    options.read(JobSettings, {key: given[key] for key in given if key not in unknown_yet})
     name = names.dotted_path(function) if name is None else name
     options.read_one("name", name, options.plain_name)
     others = filter(inspect.isfunction, map(given.get, FUNCTION_OPTIONS))

@@ -9,10 +9,13 @@ reading a whole index for rows that are found by id. `= ANY (ARRAY(SELECT …))`
 
 On PostgreSQL each namespace has one lock for its jobs. A turn that only finishes and claims shares
 it. Whatever reads one job to move another takes it alone: settling, limits, rescue and cancelling.
-Queueing neither takes it nor updates a row, so a caller's open transaction holds up no node.
+Queueing never takes it. On a caller's connection it only inserts, and so holds up nobody.
 
 A row of `tasc_job` with no handler is a group, whose `grp` is its own id and whose status is `open`
 until it undoes or ends. An undo takes its member's row through `waiting` and `doing` again.
+
+Users see no job as `parked`, which is `waiting` for a seat in its partition, or as `wanting`, which
+is `queued` until a node grants its key. If another job has that key, it is `folded` into that one.
 
 | column | meaning |
 |---|---|
@@ -27,16 +30,20 @@ until it undoes or ends. An undo takes its member's row through `waiting` and `d
 | `abandoned` | The claims of attempts that were cut off and may still run, each as ` 7;`. |
 | `unknown` | 1 if its group ended without knowing whether it had its effect. |
 | `reason` | Why a job was cancelled. Of a group, the member that failed first. |
-| `to_settle` | Set while its dependants or its group have yet to hear of it. |
+| `to_settle` | Set while its dependants or group have yet to hear of it; 0 if only its partition. |
+| `part`, `place` | Its partition, and a rising number that gives the order within that. |
+| `same_as` | The job that a `folded` one stands for, and whose outcome it takes. |
+| `last_repeat` | The id of the debounced repeat whose arguments it has. |
 | `takes` | The arguments that stand for the results of other jobs. |
 | `history` | Each status and its time, as in `waiting@1735689600.5 doing@1735689601`. |
 
 To add a column, append a step in `tasc.store.migrations`. To write it, add a last field to `NewJob`
-and name it in `_INSERT_JOBS`. To read it, add it to `JobRow` and, in the same place, to `_COLUMNS`.
+and name it in `_insert_jobs`. To read it, add it to `JobRow` and, in the same place, to `_COLUMNS`.
 """
 
 import functools
 
+from tasc.durable.rows import MUST_END
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import KEEP_SECONDS
 from tasc.store.database import NOW
@@ -50,12 +57,15 @@ MOST_COUNTED = 100_000
 TIMED = "(status = 'delayed' OR status = 'retrying' OR status = 'reschedule')"
 LISTED = "status <> 'waiting' AND status <> 'doing' AND lost >= 0"
 """The last term is always true. It keeps a planner from using this index for a node's work."""
+IN_LINE = "part IS NOT NULL AND status IN ('parked', 'queued', 'wanting')"
 
 # Rules that a node's statements have too
 
-PENDING = "'queued', 'delayed', 'blocked', 'waiting', 'retrying', 'reschedule'"
-MARK_IF_LINKED = """to_settle = CASE WHEN grp IS NOT NULL
-    OR (SELECT 1 FROM tasc_job_edge WHERE parent = tasc_job.id LIMIT 1) = 1 THEN 1 END"""
+PENDING = """'wanting', 'queued', 'delayed', 'blocked', 'parked', 'waiting', 'retrying',
+    'reschedule'"""
+IS_LINKED = """grp IS NOT NULL
+    OR (SELECT 1 FROM tasc_job_edge WHERE parent = tasc_job.id LIMIT 1) = 1"""
+MARK_IF_LINKED = f"to_settle = CASE WHEN {IS_LINKED} THEN 1 WHEN part IS NOT NULL THEN 0 END"
 POOL_KEEP = f"""coalesce((SELECT p.keep FROM tasc_job_pool AS p
     WHERE p.namespace = tasc_job.namespace AND p.pool = tasc_job.pool), {KEEP_SECONDS})"""
 END_AS_CANCELLED = f"""status = 'cancelled', history = history || ' cancelled@' || {NOW},
@@ -67,13 +77,17 @@ SILENT_QUEUERS = "hashtextextended('tasc queueing ' || :namespace, 0)"
 """Open transactions whose commit will not notify share this lock. Nodes poll while it is held."""
 
 
-# Queueing. A job or an edge that comes with a key is stored only if that key was won.
+# Keys. Each function here makes a statement about the keys that the query `wanted` gives: those
+# of a draft, or those that a node is granting.
 
-# Each is a `WantedKey`, and then 1 if a namesake of its function wants it first.
-_WANTED_KEYS = """
+# Each is a `WantedKey`, then 1 if a namesake of its function wants it first, and its arguments.
+_WANTED_KEYS = f"""
     SELECT w.value ->> 0 AS pool, w.value ->> 1 AS key, w.value ->> 2 AS function,
-        w.value ->> 3 AS module, w.value ->> 4 AS job, w.value ->> 5 AS predecessor,
-        CAST(w.value ->> 6 AS INTEGER) AS has_rival
+        w.value ->> 3 AS module, CAST(w.value ->> 4 AS UUID) AS job,
+        CAST(w.value ->> 5 AS UUID) AS predecessor,
+        CAST(w.value ->> 6 AS DOUBLE PRECISION) AS debounce,
+        CAST(w.value ->> 7 AS INTEGER) AS has_rival, w.value ->> 8 AS args,
+        {NOW} + CAST(w.value ->> 6 AS DOUBLE PRECISION) AS due
     FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB)) AS w"""
 # A job that was queued by a bare name has no module, and may be that of any.
 _IS_WANTED = """k.namespace = :namespace AND k.pool = wanted.pool AND k.key = wanted.key
@@ -84,42 +98,113 @@ _HAS_LAPSED = f"""NOT EXISTS (SELECT 1 FROM tasc_job AS j WHERE j.id = k.job AND
     j.ended IS NULL OR substr(k.key, 1, 5) = 'once '
     OR j.ended + coalesce(j.retention, (SELECT p.retention FROM tasc_job_pool AS p
         WHERE p.namespace = j.namespace AND p.pool = j.pool), 0) > {NOW}))"""
+# The job that has the key, unless that has started and so comes too late for a debounced repeat.
+HOLDER = f"""(
+    SELECT k.job FROM tasc_job_key AS k WHERE {_IS_WANTED} AND (wanted.debounce IS NULL
+        OR (SELECT 1 FROM tasc_job WHERE id = k.job AND claim = 0 AND outcome IS NULL) = 1) LIMIT 1)
+"""
+# A job that a caller's transaction has queued with the key, which no node has granted yet.
+_EARLIER_WANT = f"""(
+    SELECT k.job FROM tasc_job_want AS k
+    WHERE {_IS_WANTED} AND k.debounce IS NULL AND wanted.debounce IS NULL
+    AND (wanted.predecessor IS NULL OR k.predecessor = wanted.predecessor)
+    AND (SELECT status FROM tasc_job WHERE id = k.job) = 'wanting' ORDER BY k.number LIMIT 1)"""
 
-FREE_KEYS = f"""
-    DELETE FROM tasc_job_key WHERE ctid = ANY (ARRAY(
-        SELECT k.ctid FROM ({_WANTED_KEYS}) AS wanted CROSS JOIN tasc_job_key AS k
-        WHERE {_IS_WANTED} AND (k.job = CAST(wanted.predecessor AS UUID) OR {_HAS_LAPSED})))"""
 
-# All who want a key try for the seat '', so that the primary key decides a race between two
-# spellings of one function. Only a namesake from another module takes a seat of its own.
-TAKE_KEYS = f"""
-    INSERT INTO tasc_job_key (namespace, pool, key, function, module, job, seat)
-    SELECT :namespace, pool, key, function, module, CAST(job AS UUID),
-        CASE WHEN has_rival = 1 OR (SELECT 1 FROM tasc_job_key AS k
-            WHERE k.namespace = :namespace AND k.pool = wanted.pool AND k.key = wanted.key
-            AND k.function = wanted.function AND k.seat = '') = 1 THEN module ELSE '' END
-    FROM ({_WANTED_KEYS}) AS wanted
-    WHERE (SELECT 1 FROM tasc_job_key AS k WHERE {_IS_WANTED} LIMIT 1) IS NULL
-    ON CONFLICT DO NOTHING"""
+def follow_started(wanted: str) -> str:
+    """A debounced job waits for the holder of its key, if that has started or has ended."""
+    return f"""
+        INSERT INTO tasc_job_edge SELECT k.job, wanted.job, {MUST_END}, 'open'
+        FROM ({wanted}) AS wanted CROSS JOIN tasc_job_key AS k
+        WHERE {_IS_WANTED} AND wanted.debounce IS NOT NULL AND k.job <> wanted.job
+        AND (SELECT 1 FROM tasc_job WHERE id = k.job AND (claim > 0 OR outcome IS NOT NULL)) = 1
+        ON CONFLICT DO NOTHING"""
+
+
+def free_keys(wanted: str) -> str:
+    return f"""
+        DELETE FROM tasc_job_key WHERE ctid = ANY (ARRAY(
+            SELECT k.ctid FROM ({wanted}) AS wanted CROSS JOIN tasc_job_key AS k
+            WHERE {_IS_WANTED} AND (k.job = wanted.predecessor OR {_HAS_LAPSED}
+                OR (wanted.debounce IS NOT NULL AND (
+                    SELECT 1 FROM tasc_job_edge WHERE parent = k.job AND child = wanted.job) = 1))))
+    """
+
+
+def take_keys(wanted: str) -> str:
+    """All try for the seat '', so that the primary key decides between two names of one function.
+
+    Only a namesake from another module takes a seat of its own.
+    """
+    return f"""
+        INSERT INTO tasc_job_key (namespace, pool, key, function, module, job, seat)
+        SELECT :namespace, pool, key, function, module, job,
+            CASE WHEN has_rival = 1 OR (SELECT 1 FROM tasc_job_key AS k
+                WHERE k.namespace = :namespace AND k.pool = wanted.pool AND k.key = wanted.key
+                AND k.function = wanted.function AND k.seat = '') = 1 THEN module ELSE '' END
+        FROM ({wanted}) AS wanted
+        WHERE (SELECT 1 FROM tasc_job_key AS k WHERE {_IS_WANTED} LIMIT 1) IS NULL
+        ON CONFLICT DO NOTHING"""
+
+
+def put_off(wanted: str) -> str:
+    """A holder that has not started takes the arguments and the time of its last repeat.
+
+    A repeat that `may_be_late` has waited for a commit. Its id tells whether it is still the last.
+    """
+    return f"""
+        UPDATE tasc_job SET args = given.args, takes = NULL, last_repeat = given.job,
+            due = given.due, first_due = given.due,
+            status = CASE WHEN status IN ('wanting', 'queued') THEN status ELSE 'delayed' END,
+            history = CASE WHEN status IN ('wanting', 'queued', 'delayed') THEN history
+                ELSE history || ' delayed@' || {NOW} END,
+            to_settle = CASE WHEN part IS NOT NULL THEN 1 ELSE to_settle END
+        FROM (
+            SELECT holder, job, args, due,
+                row_number() OVER (PARTITION BY holder ORDER BY job DESC) AS age
+            FROM (
+                SELECT {HOLDER} AS holder, job, args, due FROM ({wanted}) AS wanted
+                WHERE debounce IS NOT NULL) AS repeats) AS given
+        WHERE tasc_job.id = given.holder AND given.age = 1 AND given.job <> given.holder
+        AND claim = 0 AND outcome IS NULL
+        AND (:may_be_late = 0 OR given.job > coalesce(last_repeat, tasc_job.id))"""
+
+
+FOLLOW_STARTED = follow_started(_WANTED_KEYS)
+FREE_KEYS = free_keys(_WANTED_KEYS)
+TAKE_KEYS = take_keys(f"SELECT * FROM ({_WANTED_KEYS}) AS wanted WHERE {_EARLIER_WANT} IS NULL")
+PUT_OFF = put_off(_WANTED_KEYS)
 
 KEY_HOLDERS = f"""
-    SELECT wanted.job, coalesce(
-        (SELECT CAST(k.job AS TEXT) FROM tasc_job_key AS k
-            WHERE k.job = CAST(wanted.job AS UUID) LIMIT 1),
-        (SELECT CAST(k.job AS TEXT) FROM tasc_job_key AS k WHERE {_IS_WANTED} LIMIT 1))
+    SELECT CAST(wanted.job AS TEXT), CAST(coalesce(
+        (SELECT k.job FROM tasc_job_key AS k WHERE k.job = wanted.job LIMIT 1),
+        {HOLDER}, {_EARLIER_WANT}) AS TEXT)
     FROM ({_WANTED_KEYS}) AS wanted"""
+
+
+# Queueing. A job or an edge that comes with a key is stored only if that key was won.
 
 _FIRST_DUE = "coalesce(at, now + delay, now)"
 _FIRST_STATUS = f"coalesce(status, CASE WHEN {_FIRST_DUE} > now THEN 'delayed' ELSE 'waiting' END)"
-# Each is a `NewJob`. The `LIMIT` has the time worked out once, and not for each row.
-_INSERT_JOBS = f"""
+
+
+def _insert_jobs(knocks: str) -> str:
+    """Each is a `NewJob`. Its place is the highest number in `knocks`, which has its own knock.
+
+    The `LIMIT` has the time worked out once, and not for each row.
+    """
+    return f"""
     INSERT INTO tasc_job (
         id, namespace, pool, handler, status, history, first_due, due, args, priority, deadline,
-        retention, options, takes, grp, on_error, undo, to_settle)
-    SELECT id, :namespace, pool, handler, {_FIRST_STATUS}, {_FIRST_STATUS} || stamp,
+        retention, options, takes, grp, on_error, undo, to_settle, part, place)
+    SELECT id, :namespace, pool, handler,
+        CASE WHEN part IS NOT NULL AND {_FIRST_STATUS} = 'waiting' THEN 'parked'
+            ELSE {_FIRST_STATUS} END,
+        {_FIRST_STATUS} || stamp,
         {_FIRST_DUE}, greatest({_FIRST_DUE}, now), args, coalesce(priority, 0), now + deadline,
         retention, options, takes, grp, on_error, coalesce(undo, 0),
-        CASE WHEN status IS NOT NULL THEN 1 END
+        CASE WHEN status <> 'wanting' THEN 1 END,
+        part, CASE WHEN part IS NOT NULL THEN (SELECT max(number) FROM {knocks}) END
     FROM (SELECT {NOW} AS now, '@' || {NOW} AS stamp LIMIT 1) AS clock, (
         SELECT CAST(w.value ->> 0 AS UUID) AS key_holder, CAST(w.value ->> 1 AS UUID) AS id,
             w.value ->> 2 AS pool, w.value ->> 3 AS handler,
@@ -130,8 +215,11 @@ _INSERT_JOBS = f"""
             CAST(w.value ->> 9 AS DOUBLE PRECISION) AS deadline,
             CAST(w.value ->> 10 AS DOUBLE PRECISION) AS retention,
             w.value ->> 11 AS options, w.value ->> 12 AS takes, CAST(w.value ->> 13 AS UUID) AS grp,
-            w.value ->> 14 AS on_error, CAST(w.value ->> 15 AS INTEGER) AS undo
+            w.value ->> 14 AS on_error, CAST(w.value ->> 15 AS INTEGER) AS undo,
+            w.value ->> 16 AS part
         FROM jsonb_array_elements(CAST(CAST(:jobs AS TEXT) AS JSONB)) AS w) AS given"""
+
+
 _INSERT_EDGES = """
     INSERT INTO tasc_job_edge SELECT parent, child, must_succeed, 'open' FROM (
         SELECT CAST(w.value ->> 0 AS UUID) AS key_holder, CAST(w.value ->> 1 AS UUID) AS parent,
@@ -140,30 +228,58 @@ _INSERT_EDGES = """
 _HAS_ITS_KEY = """key_holder IS NULL
     OR (SELECT 1 FROM tasc_job_key WHERE job = key_holder LIMIT 1) = 1"""
 
+KNOCK = """
+    INSERT INTO tasc_job_knock (namespace, pool, part)
+    SELECT :namespace, w.value ->> 0, w.value ->> 1
+    FROM jsonb_array_elements(CAST(CAST(:partitions AS TEXT) AS JSONB)) AS w"""
 ADD_EDGES = f"{_INSERT_EDGES} WHERE {_HAS_ITS_KEY} ON CONFLICT DO NOTHING"
-ADD_JOBS = f"{_INSERT_JOBS} WHERE {_HAS_ITS_KEY} ON CONFLICT DO NOTHING"
-ADD_JOBS_FIRST_TIME = f"{_INSERT_JOBS} WHERE {_HAS_ITS_KEY}"
+ADD_JOBS_FIRST_TIME = f"{_insert_jobs('tasc_job_knock')} WHERE {_HAS_ITS_KEY}"
 """Unlike the others it must not be sent twice. It spares PostgreSQL a second search for each id."""
+ADD_JOBS = f"{ADD_JOBS_FIRST_TIME} ON CONFLICT DO NOTHING"
 
-# For a caller's connection to PostgreSQL. One statement is atomic even with no transaction.
+# These two are for a caller's connection to PostgreSQL. One statement is atomic even with no
+# transaction.
+
+_NOTIFY_OR_BE_POLLED = f"""CASE WHEN CAST(:notifies AS INTEGER) = 1
+    OR NOT pg_try_advisory_xact_lock_shared({SILENT_QUEUERS})
+    THEN CAST(pg_notify(:channel, :namespace) AS TEXT) END"""
+
 ADD_AT_ONCE = f"""
-    WITH won AS ({TAKE_KEYS} RETURNING job),
-    jobs AS ({_INSERT_JOBS}
-        WHERE key_holder IS NULL OR (SELECT 1 FROM won WHERE job = key_holder LIMIT 1) = 1
-        ON CONFLICT DO NOTHING),
+    WITH knocks AS ({KNOCK} RETURNING number),
+    jobs AS ({_insert_jobs("knocks")} ON CONFLICT DO NOTHING),
+    edges AS ({_INSERT_EDGES} ON CONFLICT DO NOTHING)
+    SELECT {_NOTIFY_OR_BE_POLLED}"""
+
+# It locks no key. A job is a repeat if a holder is in sight, and otherwise it leaves a *want*,
+# which a node grants after the commit. It returns the holders, and a row for the notice.
+ADD_WITH_WANTS = f"""
+    WITH found AS (
+        SELECT wanted.*, CASE WHEN debounce IS NOT NULL THEN job ELSE coalesce(
+            (SELECT k.job FROM tasc_job_key AS k WHERE {_IS_WANTED}
+                AND k.job IS DISTINCT FROM wanted.predecessor AND NOT {_HAS_LAPSED} LIMIT 1),
+            {_EARLIER_WANT},
+            first_value(job) OVER (PARTITION BY pool, key, function, module ORDER BY job)
+        ) END AS holder FROM ({_WANTED_KEYS}) AS wanted),
+    wants AS (
+        INSERT INTO tasc_job_want (
+            namespace, pool, key, function, module, job, predecessor, debounce)
+        SELECT :namespace, pool, key, function, module, job, predecessor, debounce
+        FROM found WHERE holder = job ORDER BY job RETURNING job),
+    knocks AS ({KNOCK} RETURNING number),
+    jobs AS ({_insert_jobs("knocks")}
+        WHERE key_holder IS NULL OR key_holder IN (SELECT job FROM wants) ON CONFLICT DO NOTHING),
     edges AS ({_INSERT_EDGES}
-        WHERE key_holder IS NULL OR (SELECT 1 FROM won WHERE job = key_holder LIMIT 1) = 1
-        ON CONFLICT DO NOTHING)
-    SELECT CASE WHEN CAST(:notifies AS INTEGER) = 1
-        OR NOT pg_try_advisory_xact_lock_shared({SILENT_QUEUERS})
-        THEN CAST(pg_notify(:channel, :namespace) AS TEXT) END"""
+        WHERE key_holder IS NULL OR key_holder IN (SELECT job FROM wants) ON CONFLICT DO NOTHING)
+    SELECT CAST(job AS TEXT), CAST(holder AS TEXT) FROM found
+    UNION ALL SELECT '', {_NOTIFY_OR_BE_POLLED}"""
 
 
 # Reading
 
 _SHOWN_STATUS = f"""CASE WHEN status = 'open' THEN 'doing'
-    WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing' ELSE status END"""
-_VERSION = """status || length(history)
+    WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing'
+    WHEN status = 'parked' THEN 'waiting' WHEN status = 'wanting' THEN 'queued' ELSE status END"""
+_VERSION = """status || length(history) || coalesce(CAST(last_repeat AS TEXT), '')
     || coalesce((SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp), '')"""
 # The fields of `JobRow`. An overview does without the `_DETAILS`.
 _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN_STATUS}, outcome,
@@ -171,7 +287,8 @@ _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN_STA
     CASE WHEN own_attempts IS NULL THEN error ELSE own_error END AS error,
     CASE WHEN own_attempts IS NOT NULL THEN error END AS undo_error,
     reason, history, CAST(grp AS TEXT), undo, tasc_job.unknown, lost, due, options,
-    (SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp) AS group_outcome"""
+    (SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp) AS group_outcome,
+    part, CAST(same_as AS TEXT)"""
 _DETAILS = "args, takes, result, priority, first_due"
 
 JOB = f"""
@@ -202,10 +319,14 @@ EDGES = """
 IS_PAUSED = """
     SELECT 1 FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool AND paused = 1"""
 
+_PARKED = f"{IN_LINE} AND status || '' = 'parked'"
+
 # This and the next have a part for each index.
 COUNTS = f"""
     SELECT status, count(*), {NOW} - min(due) FROM tasc_job
         WHERE namespace = :namespace AND pool = :pool AND status = 'waiting' GROUP BY 1
+    UNION ALL SELECT status, count(*), {NOW} - min(due) FROM tasc_job
+        WHERE namespace = :namespace AND pool = :pool AND {_PARKED} GROUP BY 1
     UNION ALL SELECT status, count(*), {NOW} - min(due) FROM tasc_job
         WHERE namespace = :namespace AND pool = :pool AND status = 'doing' GROUP BY 1
     UNION ALL SELECT status, count(*), {NOW} - min(due) FROM tasc_job
@@ -228,12 +349,14 @@ NEXT_POOL = f"""
 COUNT_WAITING = f"""
     SELECT count(*) FROM (
         SELECT 1 FROM tasc_job WHERE namespace = :namespace AND status = 'waiting'
+        UNION ALL SELECT 1 FROM tasc_job WHERE namespace = :namespace AND {_PARKED}
         LIMIT {MOST_COUNTED}) AS counted"""
 
 
 # Reading by status. It is in the text, since no partial index could serve a parameter.
 
-_STORED_STATUSES = [*(each.value for each in JobStatus if each is not JobStatus.PURGED), "open"]
+SHOWN_AS = {"open": "doing", "parked": "waiting", "wanting": "queued"}
+_STORED_STATUSES = [*(each.value for each in JobStatus if each is not JobStatus.PURGED), *SHOWN_AS]
 _UNLISTED = ("waiting", "doing")
 
 
@@ -242,7 +365,11 @@ def _stored_as(status: str) -> str:
 
 
 def _shown_as(status: JobStatus | None) -> str:
-    return "TRUE" if status is None else f"{_SHOWN_STATUS} = '{status}'"
+    return "same_as IS NULL" if status is None else f"{_SHOWN_STATUS} = '{status}'"
+
+
+def _stored_for(status: JobStatus | None) -> list[str]:
+    return [each for each in _STORED_STATUSES if status in (None, SHOWN_AS.get(each, each))]
 
 
 TALLY = " UNION ALL ".join(
@@ -256,12 +383,18 @@ TALLY = " UNION ALL ".join(
 @functools.cache
 def listing(status: JobStatus | None) -> str:
     """A page of a pool's jobs after `:start`."""
-    indexed = "" if status in (None, "undoing") else f"AND {_stored_as(status)}"
+    indexes = ["TRUE"] if status in (None, "undoing") else map(_stored_as, _stored_for(status))
+    ids = " UNION ALL ".join(
+        f"""SELECT id FROM (
+            SELECT id FROM tasc_job
+            WHERE namespace = :namespace AND pool = :pool AND handler IS NOT NULL
+            AND id > CAST(:start AS UUID) AND {_shown_as(status)} AND {indexed}
+            ORDER BY id LIMIT :limit) AS oldest"""
+        for indexed in indexes
+    )
     return f"""
-        SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job
-        WHERE namespace = :namespace AND pool = :pool AND handler IS NOT NULL
-        AND id > CAST(:start AS UUID) AND {_shown_as(status)} {indexed}
-        ORDER BY tasc_job.id LIMIT :limit"""
+        SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job WHERE id = ANY (ARRAY({ids}))
+        AND {_shown_as(status)} ORDER BY tasc_job.id LIMIT :limit"""
 
 
 @functools.cache
@@ -278,14 +411,13 @@ def glance(has_pool: bool, status: JobStatus | None) -> str:
 @functools.cache
 def overview(status: JobStatus | None) -> str:
     """A pool's newest jobs and groups before `:start`, however many other jobs there are."""
-    stored = {None: _STORED_STATUSES, "doing": ["doing", "open"]}.get(status, [str(status)])
     if status == "undoing":  # During an attempt at its undo, a member is stored as any job is.
         ids = _newest_unsorted(f"""
             SELECT id FROM tasc_job WHERE grp = ANY (ARRAY(SELECT id FROM tasc_job
                 WHERE namespace = :namespace AND status = 'undoing' AND {LISTED}))
             AND pool = :pool AND {_shown_as(status)}""")
     else:
-        ids = " UNION ALL ".join(_newest_stored_as(each, status) for each in stored)
+        ids = " UNION ALL ".join(_newest_stored_as(each, status) for each in _stored_for(status))
     return f"""
         SELECT {_COLUMNS} FROM tasc_job WHERE id = ANY (ARRAY({ids})) AND {_shown_as(status)}
         ORDER BY tasc_job.id DESC LIMIT :limit"""
@@ -314,12 +446,12 @@ SET_PAUSED = """
     INSERT INTO tasc_job_pool (namespace, pool, paused) VALUES (:namespace, :pool, :paused)
     ON CONFLICT (namespace, pool) DO UPDATE SET paused = :paused"""
 
-_JOB_AND_MEMBERS = """
-    SELECT CAST(:id AS UUID) UNION ALL SELECT id FROM tasc_job WHERE grp = CAST(:id AS UUID)"""
+_MEANT = "(SELECT coalesce(same_as, id) FROM tasc_job WHERE id = CAST(:id AS UUID))"
+_JOB_AND_MEMBERS = f"SELECT {_MEANT} UNION ALL SELECT id FROM tasc_job WHERE grp = {_MEANT}"
 CANCEL = (
     f"""UPDATE tasc_job SET {END_AS_CANCELLED}, reason = :reason, {MARK_IF_LINKED}
     WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS})) AND status || '' IN ({PENDING}) AND outcome IS NULL
-    """,
+    AND handler IS NOT NULL""",
 )
 ABORT = (
     *CANCEL,
@@ -333,7 +465,7 @@ ABORT = (
 _MAY_RETRY = """id = CAST(:id AS UUID) AND namespace = :namespace
     AND grp IS NULL AND status || '' IN ('error', 'cancelled')"""
 RETRY = (
-    # A key that is locked is being taken over in a caller's transaction, which may be long.
+    # A key that is locked is being taken over by a `queue`.
     f"""DELETE FROM tasc_job_key WHERE ctid = ANY (ARRAY(
         SELECT k.ctid FROM tasc_job_key AS k
         WHERE k.job = (SELECT id FROM tasc_job WHERE {_MAY_RETRY}) AND {_HAS_LAPSED}

@@ -65,6 +65,7 @@ class Consumer(JobOwner):
         super().__init__(spec, Executor(env, spec.settings.size), key_prefix=spec.name)
         self.held: dict[str, Claim] = {}
         """The claims whose outcome the store does not have yet."""
+        self.topic = store.topic
         self.ended = Counter[JobStatus]()
         self.is_paused = self._is_claiming = False
         self.is_cut_off = False
@@ -298,6 +299,7 @@ class Claim:
     own_outcome: str | None
     """How the job itself ended. If it has, this claim is for its undo."""
     own_result: str | None
+    partition: str | None
     owner: Any = None
     """Its `Consumer`."""
     settings: JobSettings = JobSettings()  # noqa: RUF009  # It is frozen.

@@ -17,6 +17,7 @@ from tasc.errors import InvalidSetting, NotRunning, TascError, UnknownJob
 from tasc.execution.env import ExecutionEnv, forbid_blocking, off_the_loop
 from tasc.jobs.job import NOT_OPEN, REPEATED, Job, JobSummary
 from tasc.jobs.lifecycle import DOING, ERROR, UNDO_FAILED, WAITING, JobStatus
+from tasc.jobs.partitions import callers_seat
 from tasc.jobs.pool import (
     Block,
     GroupBackend,
@@ -26,7 +27,9 @@ from tasc.jobs.pool import (
     PoolCounts,
     PoolRun,
     backend_of,
+    listed,
     open_blocks,
+    record_behind,
 )
 from tasc.jobs.settings import GroupSettings, Parcel, PoolSpec
 from tasc.store.connections import announce
@@ -107,7 +110,7 @@ class StoredPool(PoolBackend):
     def _add(self, commit: Commit, request: JobRequest) -> Job[Any]:
         if (pool := request.options.pop("pool", None)) is not None:
             raise InvalidSetting("pool", pool, "it is for a group's members; queue on that pool")
-        return commit.handle_for(commit.draft.add_job(self.terms, request))
+        return commit.add_job(self.terms, request)
 
     def _commit_for(self, connection: object, blocking_call: str | None) -> tuple[Commit, bool]:
         """That of the open batch, or else with `True` one for the caller to store."""
@@ -234,7 +237,7 @@ class StoredGroup(StoredBlock, GroupBackend):
         if request.options.pop("connection", None) is not None:
             raise InvalidSetting("connection", ..., "a group is stored whole; pass it to group()")
         terms = self._terms_of(request.options.pop("pool", None) or self._pool.name)
-        job = commit.handle_for(commit.draft.add_job(terms, request, self._row))
+        job = commit.add_job(terms, request, self._row)
         self.record.members.append(job)
         return job
 
@@ -289,6 +292,23 @@ class Commit:
         self.edits: list[Any] = []
         """Of tasks. Only a client's batch takes any, and it gives `write_edits`."""
         self.write_edits: WriteEdits | None = None
+
+    def add_job(
+        self, terms: PoolTerms, request: JobRequest, group: NewJob | None = None
+    ) -> StoredJob[Any]:
+        seat = callers_seat()
+        if seat is not None:  # They are read twice, and may be iterators.
+            request = request._replace(
+                after=request.after and listed(request.after),
+                after_done=request.after_done and listed(request.after_done),
+            )
+        new = self.draft.add_job(terms, request, group)
+        job = self.handle_for(new)
+        future = future_of(job)
+        future.queued_in = new.partition
+        if seat is not None and any(each.needs(seat) for each in _unfinished_dependencies(request)):
+            future.follows_seat = seat
+        return job
 
     def handle_for(self, new: NewJob) -> StoredJob[Any]:
         job: StoredJob[Any] = StoredJob(self._watcher, new.id, new.handler or "", new.pool)
@@ -388,6 +408,12 @@ class Commit:
             future.on_stored(future.id, is_committed=False)
 
 
+def _unfinished_dependencies(request: JobRequest) -> list[StoredFuture]:
+    arguments = [*request.args, *(request.kwargs or {}).values()]
+    handles = [*listed(request.after), *listed(request.after_done), *arguments]
+    return [each for each in map(record_behind, handles) if each and each.ended_as is None]
+
+
 def open_commit(store: JobStore) -> Commit | None:
     """That of the batch which the caller is inside, if there is one for this store."""
     for batch in open_blocks(StoredBatch):
@@ -447,8 +473,13 @@ class DurablePoolRun(PoolRun):
     def counts(self) -> PoolCounts:
         rows = self._store.read(client_sql.COUNTS, pool=self.spec.name)
         counts = dict.fromkeys(JobStatus, 0) | self._consumer.ended.copy()
-        counts |= {JobStatus(status): count for status, count, _ in rows}
-        age = next((max(age, 0) for status, _, age in rows if status == WAITING), None)
+        ages = []
+        for stored, count, age in rows:
+            status = JobStatus(client_sql.SHOWN_AS.get(stored) or stored)
+            counts[status] += count
+            if status is WAITING:
+                ages.append(max(age, 0))
+        age = max(ages, default=None)
         return PoolCounts(counts, age, self._store.is_paused(self.spec.name))
 
     def summaries(self, limit: int) -> list[JobSummary]:

@@ -21,6 +21,7 @@ from tasc.errors import BadResult, StoreError, TascError, UnknownJob
 from tasc.execution.env import forbid_blocking, is_on_a_loop
 from tasc.jobs.job import NOT_QUEUED, Job, JobFuture, group_failed
 from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, UNDO_FAILED, JobState, JobStatus
+from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
 from tasc.log import log
 from tasc.store.connections import BUSY_POLL_SECONDS, listen_for_news, poll_pause
 from tasc.values.codec import to_text
@@ -74,11 +75,13 @@ class StoredFuture(JobFuture):
 
     __slots__ = (
         "_is_seen",
+        "follows_seat",
         "handle",
         "is_awaited",
         "is_posted",
         "is_stored",
         "pool",
+        "queued_in",
         "row",
         "version",
         "watcher",
@@ -97,6 +100,10 @@ class StoredFuture(JobFuture):
         self.is_stored = self.is_awaited = self._is_seen = False
         self.is_posted = False
         """True if it is sure to be stored when its caller's transaction commits."""
+        self.queued_in: str | None = None
+        """Its partition, until its row has been read."""
+        self.follows_seat: Seat | None = None
+        """That of the job which queued it, if one of its dependencies needs that."""
 
     # What its pool tells it
 
@@ -133,6 +140,15 @@ class StoredFuture(JobFuture):
                 self.watcher.refresh([self])
         return self
 
+    @property
+    def partition(self) -> str | None:
+        return self.queued_in if self.row is None else self.row.partition
+
+    def needs(self, seat: Seat) -> bool:
+        if self.pool == seat.owner.name and self.partition == seat.partition:
+            return bool(self.watcher.store.topic == getattr(seat.owner, "topic", None))
+        return self.follows_seat == seat
+
     def needs_watching(self) -> bool:
         if not self.is_stored or self.status is PURGED or self.handle() is None:
             return False
@@ -151,6 +167,9 @@ class StoredFuture(JobFuture):
         if row is None:
             self._on_missing()
             return True
+        if row.same_as is not None:
+            self.on_stored(row.same_as, is_committed=True)
+            return False
         result, error = self._outcome_of(row) if self.ended_as is None else (None, None)
         with self.lock:
             if self.ended_as is not None and row.ended_as is not self.ended_as:
@@ -211,6 +230,8 @@ class StoredFuture(JobFuture):
                 forbid_blocking(blocking_call, "await")
             self.is_awaited = True
         self.look()
+        if timeout != 0:
+            forbid_waiting_behind_caller(self)
         return None
 
     def future_waiters(self) -> list[Any]:
@@ -259,6 +280,8 @@ class StoredFuture(JobFuture):
         forbid_blocking(name, f"await a{name}")
         if not self.is_stored:
             raise TascError(f"{name} cannot reach {self}, since {NOT_STORED}")
+        if self.row is None:  # It may have turned out to be another job.
+            self.watcher.refresh([self])
 
     # As the dependency of another job
 
@@ -301,9 +324,13 @@ class GroupFuture(StoredFuture):
 
     def update(self, row: JobRow | None, replaces: str | None = None) -> bool:
         # The members first, so that whoever sees the group's end sees theirs too.
-        if row is not None and (row.ended_as is not None or not self.members):
+        if row is not None and row.same_as is None and (row.ended_as or not self.members):
             self._read_members()
         return super().update(row, replaces)
+
+    def needs(self, seat: Seat) -> bool:
+        members = map(future_of, self.members)
+        return any(each.ended_as is None and each.needs(seat) for each in members)
 
     def _read_members(self) -> None:
         known = {job.id: job for job in self.members}

@@ -43,11 +43,6 @@ Holders = dict[str, str]
 """For each job or group that wanted a key, the one that has it."""
 
 _ANY_HANDLER = Handlers(None)
-_ADD_WITH_KEYS = [
-    f"{client_sql.FREE_KEYS} RETURNING 1",
-    client_sql.ADD_AT_ONCE,
-    client_sql.KEY_HOLDERS,
-]
 _TABLE = re.compile(r"\btasc_\w+\b(?!\.)")
 _NOT_ON_SQLITE = (
     "on SQLite an open write would hold up every node; "
@@ -122,9 +117,11 @@ class JobStore:
         """`along` commits the statements with more, and returns the last one's rows if it can."""
 
         kept = POSTED_RECEIPT_SECONDS if may_be_there else RECEIPT_SECONDS
+        may_be_late = may_be_there
 
         def statements(add_jobs: str) -> list[Statement]:
-            return self._sending(draft, kept) + self._statements(draft, add_jobs, notifies)
+            adding = self._adding(draft, add_jobs, notifies)
+            return self._sending(draft, kept) + self._with_keys(draft, adding, may_be_late)
 
         def write(database: Database) -> Rows:
             nonlocal may_be_there
@@ -154,19 +151,29 @@ class JobStore:
         now = time.time() if self.clock is None else self.clock.time()
         return mail.sending(self.namespace, draft.mail, draft.receipt, now + kept)
 
-    def _statements(self, draft: Draft, add_jobs: str, notifies: bool) -> list[Statement]:
+    def _adding(self, draft: Draft, add_jobs: str, notifies: bool) -> list[Statement]:
         parts: list[Statement] = [
             (add_jobs, self.values(jobs=to_text(jobs))) for jobs in draft.job_batches()
         ]
+        if partitions := draft.partitions():
+            parts.insert(0, (client_sql.KNOCK, self.values(partitions=to_text(partitions))))
         if draft.edges:
             parts.append((client_sql.ADD_EDGES, self.values(edges=to_text(draft.edges))))
         if notifies:
             parts.append((client_sql.NOTIFY, self.values()))
+        return parts
+
+    def _with_keys(
+        self, draft: Draft, adding: list[Statement], may_be_late: bool
+    ) -> list[Statement]:
         if not draft.keys:
-            return parts
+            return adding
         keys = self._keys_of(draft)
-        taking = [(client_sql.FREE_KEYS, keys), (client_sql.TAKE_KEYS, keys)]
-        return [*taking, *parts, (client_sql.KEY_HOLDERS, keys)]
+        parts = [(client_sql.FREE_KEYS, keys), (client_sql.TAKE_KEYS, keys), *adding]
+        if debounced := draft.debounced_rows():
+            repeats = self.values(keys=to_text(debounced), may_be_late=int(may_be_late))
+            parts = [(client_sql.FOLLOW_STARTED, keys), *parts, (client_sql.PUT_OFF, repeats)]
+        return [*parts, (client_sql.KEY_HOLDERS, keys)]
 
     def driver(self, connection: object, is_async: bool) -> "Driver":
         """Raises `InvalidSetting`."""
@@ -183,13 +190,11 @@ class JobStore:
         home, address = self._find_home(), driver.address()
         if address not in home.addresses:
             self._check_leads_home(address, driver.run(home.identifying, {}))
-        holders, notifies = None, self._should_notify()
-        while holders is None:
-            *_, held = [driver.run(*each) for each in self._for_caller(draft, home, notifies)]
-            holders = _holders(draft, held)
+        notifies = self._should_notify()
+        *_, held = [driver.run(*each) for each in self._for_caller(draft, home, notifies)]
         if not notifies and self._may_nodes_doze():
             self._rouse_nodes()
-        return holders
+        return dict(held) if draft.keys else {}
 
     async def aadd_through(self, driver: "Driver", draft: Draft) -> Holders:
         home = self._home or await off_the_loop(self._find_home)
@@ -197,19 +202,18 @@ class JobStore:
         if address not in home.addresses:
             identity = await driver.run(home.identifying, {})
             await off_the_loop(functools.partial(self._check_leads_home, address, identity))
-        holders, notifies = None, self._should_notify()
-        while holders is None:
-            *_, held = [await driver.run(*each) for each in self._for_caller(draft, home, notifies)]
-            holders = _holders(draft, held)
+        notifies = self._should_notify()
+        *_, held = [await driver.run(*each) for each in self._for_caller(draft, home, notifies)]
         if not notifies and self._may_nodes_doze():
             await off_the_loop(self._rouse_nodes)
-        return holders
+        return dict(held) if draft.keys else {}
 
     def _for_caller(self, draft: Draft, home: "_Home", notifies: bool) -> list[Statement]:
         values = self._keys_of(draft) | {"notifies": int(notifies)}
-        values |= {"jobs": to_text(draft.jobs), "edges": to_text(draft.edges)}
-        texts = _ADD_WITH_KEYS if draft.keys else [client_sql.ADD_AT_ONCE] if draft.jobs else []
-        statements: list[Statement] = [(each, values) for each in texts]
+        values |= {"jobs": to_text(draft.jobs_as_wanting()), "edges": to_text(draft.edges)}
+        values |= {"partitions": to_text(draft.partitions())}
+        add = client_sql.ADD_WITH_WANTS if draft.keys else client_sql.ADD_AT_ONCE
+        statements: list[Statement] = [(add, values)] if draft.jobs else []
         if draft.mail:
             statements.insert(0, (mail.SEND_FOR_CALLER, mail.values_of(self.namespace, draft.mail)))
         return [(_in_schema(text, home.schema), given) for text, given in statements]
@@ -268,7 +272,9 @@ class JobStore:
     def find(self, id: object) -> JobRow | None:
         id = read_job_id(id)
         found = [] if id is None else self.rows(client_sql.JOB, id=id)
-        return found[0] if found else None
+        if not found:
+            return None
+        return found[0] if found[0].same_as is None else self.find(found[0].same_as)
 
     def overview(
         self, pool: str | None, status: JobStatus | None, limit: int, before: str = HIGHEST_ID
@@ -294,7 +300,8 @@ class JobStore:
     def tally(self, pool: str) -> dict[JobStatus, int]:
         """How many jobs and groups have each status, up to `MOST_COUNTED`."""
         counts: dict[str, int] = dict(self.read(client_sql.TALLY, pool=pool))
-        counts["doing"] += counts.pop("open")
+        for stored, shown in client_sql.SHOWN_AS.items():
+            counts[shown] += counts.pop(stored)
         return {JobStatus(status): count for status, count in counts.items()}
 
     def count_waiting(self) -> int:
@@ -443,7 +450,7 @@ def schema_for_postgres() -> str:
 
 
 def _holders(draft: Draft, held: Rows) -> Holders | None:
-    """`None` if a key's holder went just before it was read, so that all must be tried again."""
+    """`None` if a key's holder went or started just before it was read: all must be tried again."""
     holders: Holders = dict(held) if draft.keys else {}
     return None if None in holders.values() else holders
 

@@ -6,15 +6,23 @@ They are written as those in `client_sql` are, which explains the columns and th
 from tasc.durable.client_sql import (
     END_AS_CANCELLED,
     FAILURE_KEEP_SECONDS,
+    HOLDER,
+    IN_LINE,
+    IS_LINKED,
     MARK_IF_LINKED,
     MOST_COUNTED,
     PENDING,
     POOL_KEEP,
     SILENT_QUEUERS,
     TIMED,
+    follow_started,
+    free_keys,
+    put_off,
+    take_keys,
 )
 from tasc.durable.rows import MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
 from tasc.execution.executor import TOKEN_TOLERANCE
+from tasc.jobs.job import REPEATED
 from tasc.store.database import IS_ALIVE, NOW
 
 BATCH = 500
@@ -39,18 +47,19 @@ _DOING = "namespace = :namespace AND pool = :pool AND status = 'doing'"
 _WAITING = "namespace = :namespace AND pool = :pool AND status = 'waiting'"
 _IS_OPEN = "s.namespace = :namespace AND s.expires > 0"
 """Of the session `s`. The row of one that has ended stays for a while."""
-_OPEN_SESSIONS = f"SELECT id FROM tasc_session AS s WHERE {_IS_OPEN}"
+OPEN_SESSIONS = f"SELECT id FROM tasc_session AS s WHERE {_IS_OPEN}"
 _LIMITS = f"""(
     SELECT min(cluster_size) AS cluster_size, min(rate) AS rate, min(burst) AS burst
     FROM tasc_declared WHERE namespace = :namespace AND kind = 'pool' AND name = :pool
     AND (cluster_size IS NOT NULL OR rate IS NOT NULL)
-    AND session || '' = ANY (ARRAY({_OPEN_SESSIONS}))) AS strictest"""
+    AND session || '' = ANY (ARRAY({OPEN_SESSIONS}))) AS strictest"""
 _CAN_RUN = """(SELECT count(*) FROM tasc_declared WHERE namespace = :namespace
     AND kind = 'function' AND name = :pool || '\t' || job.handler AND session = :session)"""
 """1 if this node has declared the function of `job`, and else 0."""
 _TOKENS = f"least(burst, tokens + greatest(0, {NOW} - filled) * rate)"
 _IS_BLOCKED = """
     (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1"""
+_MARK_FOR_PARTITION = "to_settle = coalesce(to_settle, CASE WHEN part IS NOT NULL THEN 0 END)"
 # The next job of each function. It hops through the index, however many jobs each has.
 _FIRSTS = f"""RECURSIVE firsts AS (
     SELECT id, handler, priority, due FROM tasc_job WHERE id = (
@@ -72,7 +81,9 @@ AGENDA = f"""
         (SELECT purge_at FROM tasc_job
             WHERE namespace = :namespace AND purge_at IS NOT NULL ORDER BY 1 LIMIT 1),
         (SELECT to_settle FROM tasc_job
-            WHERE namespace = :namespace AND to_settle > 0 ORDER BY 1 LIMIT 1)"""
+            WHERE namespace = :namespace AND to_settle > 0 ORDER BY 1 LIMIT 1),
+        (SELECT 1 FROM tasc_job WHERE namespace = :namespace AND to_settle = 0 LIMIT 1),
+        (SELECT 1 FROM tasc_job_want WHERE namespace = :namespace LIMIT 1)"""
 
 # There is no row if the store lacks this node's declaration of the pool.
 POOL_AGENDA = f"""
@@ -80,7 +91,8 @@ POOL_AGENDA = f"""
             ORDER BY priority DESC, due, id LIMIT 1) AS job),
         (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 1
             ORDER BY priority DESC, due, id LIMIT 1) AS job),
-        paused, cluster_size, rate, {_TOKENS}
+        paused, cluster_size, rate, {_TOKENS},
+        (SELECT 1 FROM tasc_job_knock WHERE namespace = :namespace AND pool = :pool LIMIT 1)
     FROM tasc_job_pool, {_LIMITS} WHERE namespace = :namespace AND pool = :pool
     AND (:session = '' OR (SELECT 1 FROM tasc_declared WHERE namespace = :namespace
         AND kind = 'pool' AND name = :pool AND session = :session) = 1)"""
@@ -101,13 +113,13 @@ HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner =
 
 # Judging the cluster. With every node down, nobody has ended their sessions or moved their jobs.
 
-_LIVE_SESSIONS = f"{_OPEN_SESSIONS} AND {IS_ALIVE}"
+_LIVE_SESSIONS = f"{OPEN_SESSIONS} AND {IS_ALIVE}"
 
 SERVED_FUNCTIONS = f"""
     SELECT DISTINCT name FROM tasc_declared WHERE namespace = :namespace AND kind = 'function'
     AND withdrawn = 0 AND session || '' = ANY (ARRAY({_LIVE_SESSIONS}))"""
 
-# Of the jobs that any node would make `waiting`: they are due, lost, or have yet to be admitted.
+# Of the jobs that any node would make `waiting`: they are due, lost, parked or not yet admitted.
 NEARLY_WAITING_FUNCTIONS = f"""
     SELECT pool, handler FROM (
         SELECT pool, handler FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
@@ -116,8 +128,13 @@ NEARLY_WAITING_FUNCTIONS = f"""
         AND NOT owner || '' = ANY (ARRAY({_LIVE_SESSIONS}))
     UNION SELECT pool, handler FROM (
         SELECT id, pool, handler, status, due FROM tasc_job
-        WHERE namespace = :namespace AND to_settle = 1 LIMIT {MOST_COUNTED}) AS job
-    WHERE status = 'queued' AND due <= {NOW} AND (SELECT 1 FROM tasc_job_edge WHERE child = job.id
+        WHERE namespace = :namespace AND to_settle = 1
+        UNION ALL SELECT id, pool, handler, status, due FROM tasc_job WHERE id = ANY (ARRAY(
+            SELECT job FROM tasc_job_want WHERE namespace = :namespace LIMIT {MOST_COUNTED}))
+        UNION ALL SELECT id, pool, handler, status, due FROM tasc_job
+        WHERE namespace = :namespace AND {IN_LINE} LIMIT {MOST_COUNTED}) AS job
+    WHERE status IN ('queued', 'wanting', 'parked') AND handler IS NOT NULL AND due <= {NOW}
+    AND (SELECT 1 FROM tasc_job_edge WHERE child = job.id
         AND (SELECT outcome IS NULL FROM tasc_job WHERE id = parent) LIMIT 1) IS NULL"""
 
 # How long the next job has waited, if nothing runs and no rate holds it back.
@@ -182,7 +199,7 @@ SPEND_TOKENS = f"""
 READ_CLAIMED = """
     SELECT CAST(tasc_job.id AS TEXT), claim, pool, handler, attempts, first_due, suspect,
         CASE WHEN grp IS NULL THEN -1 ELSE undo END, retention, options, args, takes,
-        outcome, CASE WHEN outcome IS NOT NULL THEN result END
+        outcome, CASE WHEN outcome IS NOT NULL THEN result END, part
     FROM (
         SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token
         FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given, tasc_job
@@ -200,7 +217,8 @@ READ_RESULTS = """
 
 REPORT_SUCCESS = f"""
     UPDATE tasc_job SET status = 'success', history = history || ' success@' || {NOW},
-        claim = claim + 1, owner = NULL, {MARK_IF_LINKED}, outcome = 'success',
+        claim = claim + 1, owner = NULL, outcome = 'success',
+        to_settle = CASE WHEN {IS_LINKED} THEN 1 END,
         result = given.result, error = NULL, ended = {NOW}, purge_at = {NOW} + given.keep
     FROM (
         SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token,
@@ -262,11 +280,13 @@ REGISTER = f"""
 # What this node has declared so far, and what ended sessions have left behind.
 UNDECLARE = f"""
     DELETE FROM tasc_declared WHERE namespace = :namespace AND kind IN ('pool', 'function')
-    AND (session || '' = :session OR NOT session || '' = ANY (ARRAY({_OPEN_SESSIONS})))"""
+    AND (session || '' = :session OR NOT session || '' = ANY (ARRAY({OPEN_SESSIONS})))"""
 
 DECLARE_POOL = """
-    INSERT INTO tasc_declared (namespace, kind, name, session, withdrawn, cluster_size, rate, burst)
-    VALUES (:namespace, 'pool', :pool, :session, :withdrawn, :cluster_size, :rate, :burst)"""
+    INSERT INTO tasc_declared (
+        namespace, kind, name, session, withdrawn, cluster_size, rate, burst, partition_size)
+    VALUES (
+        :namespace, 'pool', :pool, :session, :withdrawn, :cluster_size, :rate, :burst, :seats)"""
 
 DECLARE_FUNCTIONS = """
     INSERT INTO tasc_declared (namespace, kind, name, session, withdrawn)
@@ -309,13 +329,55 @@ EXPIRE = f"""
     RETURNING CAST(id AS TEXT), handler, pool"""
 
 PROMOTE = f"""
-    UPDATE tasc_job SET status = CASE WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END,
+    UPDATE tasc_job SET status = CASE WHEN {_IS_BLOCKED} THEN 'blocked'
+            WHEN part IS NOT NULL AND status = 'delayed' THEN 'parked' ELSE 'waiting' END,
+        {_MARK_FOR_PARTITION},
         history = history || ' ' || CASE WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END
             || '@' || {NOW}
     WHERE id = ANY (ARRAY(
         SELECT id FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
         ORDER BY due LIMIT {BATCH} FOR UPDATE SKIP LOCKED))
     RETURNING 1"""
+
+
+# Granting the keys that were wanted in callers' transactions. The first to want a key gets it, as
+# if it were queued now. Each other is folded into the holder, so that its handles lead there.
+
+_WANTS = """
+    SELECT k.pool, k.key, k.function, k.module, k.job, k.predecessor, k.debounce, 0 AS has_rival,
+        j.args, j.due
+    FROM tasc_job_want AS k CROSS JOIN tasc_job AS j
+    WHERE k.namespace = :namespace AND k.taken = 1 AND j.id = k.job AND j.status || '' = 'wanting'
+    ORDER BY k.number LIMIT 2147483647"""
+_WANTERS = "SELECT job FROM tasc_job_want WHERE namespace = :namespace AND taken = 1"
+_FOLDED = f"SELECT id FROM tasc_job WHERE id = ANY (ARRAY({_WANTERS})) AND same_as IS NOT NULL"
+_WINNERS = f"SELECT job FROM tasc_job_key WHERE job = ANY (ARRAY({_WANTERS}))"
+
+GRANT = (
+    f"""UPDATE tasc_job_want SET taken = 1 WHERE number = ANY (ARRAY(
+        SELECT number FROM tasc_job_want WHERE namespace = :namespace AND taken = 0
+        ORDER BY number LIMIT {BATCH}))""",
+    follow_started(_WANTS),
+    free_keys(_WANTS),
+    take_keys(_WANTS),
+    put_off(_WANTS),
+    f"""UPDATE tasc_job SET status = 'folded', same_as = given.holder, to_settle = 1,
+        args = NULL, deadline = NULL
+    FROM (SELECT job, {HOLDER} AS holder FROM ({_WANTS}) AS wanted) AS given
+    WHERE tasc_job.id = given.job AND given.holder <> given.job""",
+    f"""INSERT INTO tasc_job_edge SELECT same_as, id, {MUST_END}, 'open' FROM tasc_job
+    WHERE id = ANY (ARRAY({_FOLDED})) ON CONFLICT DO NOTHING""",
+    f"""UPDATE tasc_job SET {END_AS_CANCELLED}, reason = '{REPEATED}', to_settle = 1
+    WHERE grp = ANY (ARRAY({_FOLDED})) AND status || '' = 'wanting'""",
+    f"""UPDATE tasc_job SET status = CASE WHEN handler IS NULL THEN 'open' ELSE 'queued' END,
+        history = CASE WHEN handler IS NULL THEN 'open@' || {NOW} ELSE history END, to_settle = 1
+    WHERE id = ANY (ARRAY(
+        {_WINNERS} UNION ALL SELECT id FROM tasc_job WHERE grp = ANY (ARRAY({_WINNERS}))))
+    AND status || '' = 'wanting'""",
+    # One that has lost its seat to a namesake stays, for the next turn.
+    """DELETE FROM tasc_job_want WHERE namespace = :namespace AND taken = 1
+    AND coalesce((SELECT status FROM tasc_job WHERE id = job), '') <> 'wanting'""",
+)
 
 
 # Settling: the dependants and the group of a job hear what became of it.
@@ -346,14 +408,12 @@ _EDGE_STATE = f"""CASE coalesce(
     ELSE CASE WHEN must_succeed = {MUST_END} THEN 'met' ELSE 'broken' END END"""
 
 # The `|| ''` keeps a planner on the index that has the id.
-_CLOSE_EDGES_OF_PARENTS = f"""
-    UPDATE tasc_job_edge SET state = {_EDGE_STATE}
-    WHERE parent = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))
-    AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
-
-_CLOSE_EDGES_OF_CHILDREN = f"""
-    UPDATE tasc_job_edge SET state = {_EDGE_STATE}
-    WHERE child = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))
+_CLOSE_EDGES = f"""
+    UPDATE tasc_job_edge SET state = {_EDGE_STATE} WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM tasc_job_edge
+        WHERE parent = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))
+        UNION ALL SELECT ctid FROM tasc_job_edge
+        WHERE child = ANY (ARRAY(SELECT id FROM tasc_job WHERE {_IN_BATCH}))))
     AND state || '' = 'open' AND {_EDGE_STATE} <> 'open'"""
 
 _CANCEL_DEPENDANTS = f"""
@@ -372,6 +432,14 @@ _CANCEL_DEPENDANTS = f"""
     WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS}))
     AND status || '' IN ({PENDING}) AND outcome IS NULL
     AND (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'broken' LIMIT 1) = 1"""
+
+# For the sake of their dependants.
+_END_FOLDED = f"""
+    UPDATE tasc_job SET to_settle = 3, (outcome, result, error, ended, purge_at) = (
+        SELECT outcome, result, error, ended, coalesce(purge_at, {NOW} + {FAILURE_KEEP_SECONDS})
+        FROM tasc_job AS j WHERE j.id = tasc_job.same_as)
+    WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS})) AND same_as IS NOT NULL AND outcome IS NULL
+    AND (SELECT outcome FROM tasc_job AS j WHERE j.id = tasc_job.same_as) IS NOT NULL"""
 
 _NOTE_FIRST_FAILURES = f"""
     UPDATE tasc_job SET reason = (
@@ -399,7 +467,9 @@ _STOP_MEMBERS = f"""
 _ADMITTED = f"""CASE WHEN due > {NOW} AND status = 'queued' THEN 'delayed'
     WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END"""
 _ADMIT = f"""
-    UPDATE tasc_job SET status = {_ADMITTED},
+    UPDATE tasc_job SET {_MARK_FOR_PARTITION},
+        status = CASE WHEN part IS NOT NULL AND {_ADMITTED} = 'waiting' THEN 'parked'
+            ELSE {_ADMITTED} END,
         history = history || ' ' || {_ADMITTED} || '@' || {NOW}, due = greatest(due, {NOW})
     WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS}))
     AND status || '' IN ('queued', 'blocked') AND status <> {_ADMITTED}"""
@@ -463,15 +533,16 @@ _CLOSE_GROUPS = f"""
     WHERE {_JUST_ENDED}"""
 
 _CLEAR_MARKS = f"""
-    UPDATE tasc_job SET to_settle = CASE WHEN to_settle = 3 THEN 1 END WHERE {_IN_BATCH}"""
+    UPDATE tasc_job SET to_settle = CASE WHEN to_settle = 3 THEN 1 WHEN part IS NOT NULL THEN 0 END
+    WHERE {_IN_BATCH}"""
 
 ANY_MARK = "SELECT 1 FROM tasc_job WHERE namespace = :namespace AND to_settle = 1 LIMIT 1"
 
 SETTLE = (
     _TAKE_BATCH,
-    _CLOSE_EDGES_OF_PARENTS,
-    _CLOSE_EDGES_OF_CHILDREN,
+    _CLOSE_EDGES,
     _CANCEL_DEPENDANTS,
+    _END_FOLDED,
     _NOTE_FIRST_FAILURES,
     _STOP_MEMBERS,
     _ADMIT,
@@ -517,9 +588,12 @@ PURGE = (
         ORDER BY purged LIMIT 10000))""",
     f"DELETE FROM tasc_job_edge WHERE parent = ANY (ARRAY({_WITH_MEMBERS}))",
     f"DELETE FROM tasc_job_edge WHERE child = ANY (ARRAY({_WITH_MEMBERS}))",
-    # A key that is locked is being taken over in a caller's transaction, which may be long.
+    # A key that is locked is being taken over by a `queue`.
     f"""DELETE FROM tasc_job_key WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM tasc_job_key WHERE job = ANY (ARRAY({_EXPIRED})) FOR UPDATE SKIP LOCKED))
     """,
+    f"""INSERT INTO tasc_job_knock (namespace, pool, part)
+    SELECT namespace, pool, part FROM tasc_job
+    WHERE id = ANY (ARRAY({_WITH_MEMBERS})) AND part IS NOT NULL AND to_settle + 0 >= 0""",
     f"DELETE FROM tasc_job WHERE id = ANY (ARRAY({_WITH_MEMBERS}))",
 )

@@ -269,6 +269,9 @@ class JobRow(NamedTuple):
     due: float
     options: str | None
     group_outcome: str | None
+    partition: str | None
+    same_as: str | None
+    """The job that turned out to have its key. That one is to be read instead."""
     args: str | None = None
     takes: str | None = None
     result: str | None = None
@@ -310,7 +313,7 @@ class JobRow(NamedTuple):
     def steps(self) -> tuple[Any, ...]:
         """As in `JobState`. The attempts of an undo are no steps of its job."""
         found = _STEP.findall(self.history)
-        if self.history.startswith("queued@"):
+        if self.history.startswith(("queued@", "wanting@")):
             found = found[1:]
         steps: list[Any] = []
         latest = None
@@ -378,6 +381,7 @@ class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     group: str | None = None
     on_error: str | None = None
     undo: int = 0
+    partition: str | None = None
 
 
 class WantedKey(NamedTuple):
@@ -392,6 +396,7 @@ class WantedKey(NamedTuple):
     job: str
     predecessor: str | None = None
     """The job that is queueing this one. If that holds the key, it hands it on."""
+    debounce: float | None = None
 
 
 class _Posted(msgspec.Struct, forbid_unknown_fields=True):
@@ -476,6 +481,8 @@ class Draft:
         settings, stored_options, undo = _read_options(pool, given)
         needs = dict.fromkeys(self._needs("after_done", after_done), MUST_END)
         needs |= self._needs("after", after) | self._needs("args", [*passed.values()])
+        if passed or after is not None or after_done is not None:
+            settings.check_may_depend()
         slots = [(slot, job.id) for slot, job in passed.items()]
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
@@ -492,8 +499,8 @@ class Draft:
             pool=pool.name,
             handler=handler,
             args=packed,
-            status="queued" if needs else None,
-            delay=settings.delay,
+            status="queued" if needs else None if settings.debounce is None else "delayed",
+            delay=settings.first_delay,
             at=settings.at,
             priority=settings.priority,
             deadline=settings.deadline,
@@ -502,6 +509,7 @@ class Draft:
             takes=to_text(slots) if slots else None,
             group=None if group is None else group.id,
             undo=undo if group is not None and group.on_error == "undo" else NO_UNDO,
+            partition=settings.partition,
         )
         self.jobs.append(job)
         self.edges += [(holder, parent, id, must) for parent, must in needs.items()]
@@ -530,6 +538,21 @@ class Draft:
             rows.append((*wanted, int(has_rival)))
         return rows
 
+    def debounced_rows(self) -> list[tuple[object, ...]]:
+        """As `key_rows`, and then the job's arguments."""
+        keys = {each.job: each for each in self.keys if each.debounce is not None}
+        return [(*keys[job.id], 0, job.args) for job in self.jobs if job.id in keys]
+
+    def partitions(self) -> set[tuple[str, str]]:
+        return {(job.pool, job.partition) for job in self.jobs if job.partition is not None}
+
+    def jobs_as_wanting(self) -> list[NewJob]:
+        """For a caller's transaction, which takes no key."""
+        return [
+            job if job.key_holder is None else msgspec.structs.replace(job, status="wanting")
+            for job in self.jobs
+        ]
+
     def job_batches(self) -> Iterator[list[NewJob]]:
         """In parts that are small enough for one statement."""
         start = size = 0
@@ -546,11 +569,13 @@ class Draft:
         if settings.once is not None:
             key, predecessor = stored_key(pool, "once", settings.once), None
         elif settings.key is not None:
-            key, predecessor = stored_key(pool, "key", settings.key), read_job_id(running_job_id())
+            key = stored_key(pool, "key", settings.key)
+            predecessor = None if settings.debounce else read_job_id(running_job_id())
         else:
             return None
         function, module = pool.handlers.owner_of_keys(handler)
-        return self._want(WantedKey(pool.name, key, function, module, id, predecessor))
+        wanted = WantedKey(pool.name, key, function, module, id, predecessor, settings.debounce)
+        return self._want(wanted)
 
     def _want(self, key: WantedKey) -> str:
         self.keys.append(key)

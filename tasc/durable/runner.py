@@ -4,7 +4,8 @@ It has a connection of its own, so that jobs never delay the node's lease, and i
 Its own times are real, whatever the runtime's clock is.
 
 A *look* only reads, and finds out what there is to do. A *turn* does all of that in one commit: it
-reports outcomes, rescues, settles, promotes the jobs that are due, and claims for free workers.
+reports outcomes, rescues, grants keys, settles, promotes the jobs that are due, seats those of
+partitions, and claims for free workers.
 `Runner` is the thread, which decides when to do each, and `_Turns` does them.
 
 A node declares its pools and functions in `tasc_declared`, and claims only jobs of those functions.
@@ -21,7 +22,7 @@ from typing import NamedTuple
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import Timer
-from tasc.durable import node_sql
+from tasc.durable import node_sql, partition_sql
 from tasc.durable.consumer import NO_GROUP, Claim, Consumer, Effect, Outcome, results_needed
 from tasc.durable.job_store import AWAKE_SECONDS, CHANNEL, JobStore, Transaction
 from tasc.durable.rows import write_error
@@ -236,6 +237,8 @@ class _Agenda(NamedTuple):
     next_deadline: float | None
     next_purge: float | None
     mark: int | None
+    has_mark_for_partition: int | None
+    has_want: int | None
 
     def has_come(self, time: float | None) -> bool:
         return time is not None and time <= self.now
@@ -251,6 +254,7 @@ class _PoolAgenda(NamedTuple):
     cluster_size: int | None = None
     rate: float | None = None
     tokens: float | None = None
+    has_knock: int | None = None
     running: int = 0
 
     @property
@@ -315,6 +319,9 @@ class _Turns:
         """The sessions that own running jobs, and have been seen to be gone without a break."""
         self._unaudited: set[Consumer] = set()
         self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
+        self._must_grant = False
+        self._knocked: dict[str, str] = {}
+        """The pools that may have knocks, each with the partition where the last turn stopped."""
         self._purged_at = self._surveyed_at = -math.inf
         self._declared: object = None
         """What was last declared on this connection, unless the store has turned out to lack it."""
@@ -413,6 +420,10 @@ class _Turns:
 
     def _take_agenda(self, agenda: _Agenda) -> None:
         self._must_settle = agenda.mark is not None
+        self._must_grant = bool(agenda.has_want)
+        for consumer, work in self._pools.items():
+            if work.agenda.has_knock or agenda.has_mark_for_partition:
+                self._knocked.setdefault(consumer.name, "")
         self._must_promote = agenda.has_come(agenda.next_due)
         self._must_expire = agenda.has_come(agenda.next_deadline)
         has_rested = self._store.clock or time.monotonic() > self._purged_at + PURGE_EVERY_SECONDS
@@ -477,19 +488,25 @@ class _Turns:
         if self._must_expire:
             transaction.add(node_sql.END_WAITS)
             expired = transaction.add(node_sql.EXPIRE)
+        if self._must_grant:
+            for statement in node_sql.GRANT:
+                transaction.add(statement, may_be_late=1)
         # A member's end is settled in its own commit, so that no member starts after a failure.
         has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
-        settles = self._must_settle or self._must_expire or rescues or has_member or late
+        has_marks = self._must_settle or self._must_expire or self._must_grant
+        settles = has_marks or rescues or has_member or late
         settled = transaction.settle() if settles else None
         promotes = self._must_promote or rescues
         promoted = transaction.add(node_sql.PROMOTE) if promotes else []
-        has_news = bool(settles or promotes)
+        knocks = self._add_seating(transaction, ended)
+        has_news = bool(settles or promotes or knocks)
         claims = [] if session is None else self._add_claims(transaction, session, ended, has_news)
         if not transaction.statements:
             return _Turn([], has_changed_jobs=False)
 
         has_limits = any(each.work.agenda.has_limits for each in claims)
-        transaction.commit(self._db, self._store.lock(is_shared=not (settles or has_limits)))
+        is_alone = settles or has_limits or knocks
+        transaction.commit(self._db, self._store.lock(is_shared=not is_alone))
 
         marks = {(id, token): mark for rows in reported for id, token, mark in rows}
         effects = _forget_reported(ended, taken=marks)
@@ -502,6 +519,8 @@ class _Turns:
             self._log_expired(expired)
         self._must_expire = len(expired) == node_sql.BATCH
         self._must_promote = len(promoted) == node_sql.BATCH
+        self._must_grant = False
+        self._note_knocks(knocks)
         self._must_settle = any(marks.values())
         if settled is not None:
             settled.log_unknown()
@@ -517,6 +536,30 @@ class _Turns:
                 rescues.append((consumer, transaction.add(node_sql.RESCUE, error=_LOST, **values)))
             work.dead_owners = ()
         return rescues
+
+    def _add_seating(self, transaction: Transaction, ended: list[Outcome]) -> dict[str, Rows]:
+        """Returns the knocks that it takes in each pool. With no partitions it adds nothing."""
+        left: dict[str, list[list[str]]] = {pool: [] for pool in self._knocked}
+        for outcome in ended:
+            if outcome.claim is not None and outcome.claim.partition is not None:
+                left.setdefault(outcome.claim.pool, []).append([outcome.claim.partition])
+        for statement in partition_sql.KNOCK_FOR_MARKED if left else ():
+            transaction.add(statement)
+        knocks = {}
+        for pool, partitions in left.items():
+            after = self._knocked.get(pool, "")
+            knocks[pool] = transaction.add(partition_sql.TAKE_KNOCKS, pool=pool, after=after)
+            transaction.add(partition_sql.SEAT, pool=pool, rows=to_text(partitions))
+            transaction.add(partition_sql.DROP_KNOCKS, pool=pool)
+        return knocks
+
+    def _note_knocks(self, knocks: dict[str, Rows]) -> None:
+        for pool, taken in knocks.items():
+            began_after = self._knocked.pop(pool, "")
+            if len(taken) == node_sql.BATCH:
+                [self._knocked[pool]] = max(taken)
+            elif began_after:
+                self._knocked[pool] = ""
 
     def _add_claims(
         self, transaction: Transaction, session: str, ended: list[Outcome], has_news: bool
@@ -592,9 +635,8 @@ def _add_declaration(transaction: Transaction, consumer: Consumer, session: str 
     if session is not None:
         values = {**pool, "session": session, "withdrawn": int(consumer.is_closed)}
         functions = to_text([[name] for name in consumer.functions()])
-        transaction.add(
-            node_sql.DECLARE_POOL, cluster_size=settings.cluster_size, rate=rate, **values
-        )
+        limits = {"cluster_size": settings.cluster_size, "seats": settings.partition_size}
+        transaction.add(node_sql.DECLARE_POOL, rate=rate, **limits, **values)
         transaction.add(node_sql.DECLARE_FUNCTIONS, rows=functions, **values)
 
 

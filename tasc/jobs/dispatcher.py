@@ -6,6 +6,7 @@ and its caller passes it to `follow_up` once no lock is held.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import math
@@ -15,7 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, cast
 
 from supervisors.lowlevel import run_or_repair, run_shielded, summary
 from tasc.errors import BacklogFull, NotRunning
@@ -23,7 +24,7 @@ from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, Gate
 from tasc.jobs.attempt import Attempt, JobCall, JobOwner, running_job_id
-from tasc.jobs.job import Job
+from tasc.jobs.job import Job, record_of
 from tasc.jobs.lifecycle import (
     BLOCKED,
     CANCELLABLE,
@@ -41,6 +42,7 @@ from tasc.jobs.lifecycle import (
     after_failure,
     leaves_doubt,
 )
+from tasc.jobs.partitions import Partitions
 from tasc.jobs.record import JobRecord, JobTable, Unread
 from tasc.jobs.settings import PoolSpec
 
@@ -59,6 +61,7 @@ class Dispatcher(JobOwner):
         if spec.settings.rate is not None:
             self._backlog.gate = self.gate
         self.table = JobTable(env.system)
+        self.partitions = Partitions(spec.settings.partition_size)
         self.unread = Unread(env, self.throttle)
         dispatchers.append(weakref.ref(self, dispatchers.remove))
 
@@ -93,8 +96,7 @@ class Dispatcher(JobOwner):
     def _admit(self, jobs: Sequence[JobRecord]) -> Job[Any] | None:
         with self.table.admitting:
             holder = self.table.keys.get(jobs[0].key) if jobs else None
-            is_successor = holder is not None and holder.id == running_job_id()
-            if holder is not None and (jobs[0].settings.key is None or not is_successor):
+            if holder is not None and self._is_repeat(jobs[0], holder):
                 return holder
             self._check_room(jobs)
             for job in jobs:
@@ -108,6 +110,32 @@ class Dispatcher(JobOwner):
             for job in jobs:
                 self._release(job)
         return None
+
+    def _is_repeat(self, job: JobRecord, handle: Job[Any]) -> bool:
+        """`handle` is that of the job with its key. If this is no repeat, it takes the key over."""
+        holder = cast(JobRecord, record_of(handle))
+        if job.settings.debounce is None:
+            return job.settings.key is None or holder.id != running_job_id()
+        if run_shielded(self._put_off, holder, job):
+            return True
+        job.blockers = {holder: False}
+        return False
+
+    def _put_off(self, job: JobRecord, repeat: JobRecord) -> bool:
+        """Give the job its repeat's arguments and time. False if it has started."""
+        debounce, clock = repeat.settings.debounce, self.env.system.clock
+        with job.lock:
+            if job.attempts or job.status not in (DELAYED, BLOCKED, WAITING):
+                return False
+            job.settings = dataclasses.replace(job.settings, debounce=debounce, delay=None, at=None)
+            job.work, job.takes_results, job.call = repeat.work, False, None
+            job.due = job.settings.due_from(clock.time())
+            if job.timer is not None:
+                job.timer.cancel()
+            self._delay(job)
+            newly_seated = self.partitions.leave(job)
+        self.start_seated(newly_seated)
+        return True
 
     def _depend(self, job: JobRecord, dependency: JobRecord) -> None:
         if dependency.add_dependant(job):
@@ -127,11 +155,13 @@ class Dispatcher(JobOwner):
         if limit is None:
             return
         now = self.env.system.clock.time()
-        ready = sum(
-            job.settings.due_from(now) <= now
-            and all(need.ended_as is not None for need in list(job.blockers or ()))
+        startable = [
+            job
             for job in jobs
-        )
+            if job.settings.due_from(now) <= now
+            and all(need.ended_as is not None for need in list(job.blockers or ()))
+        ]
+        ready = len(startable) - self.partitions.count_unseated(startable)
         if self.table.backlog_with(size, ready, len(jobs) - ready) > limit:
             raise BacklogFull(
                 f"pool {self.name!r} would pass max_backlog={limit}; "
@@ -145,15 +175,19 @@ class Dispatcher(JobOwner):
                 return
             if settings.deadline is not None:
                 job.deadline = timers.after(settings.deadline, self._expire, job)
-            job.due = due = settings.due_from(now)
-            if due <= now:
+            job.due = settings.due_from(now)
+            if job.due <= now:
                 self._offer_when_unblocked(job)
-                return
-            self.table.move(job, DELAYED)
-            if settings.delay:
-                job.timer = timers.after(settings.delay, self._wake, job)
             else:
-                job.timer = timers.at(due, self._wake, job, wall=True)
+                self._delay(job)
+
+    def _delay(self, job: JobRecord) -> None:
+        if job.status is not DELAYED:
+            self.table.move(job, DELAYED)
+        if job.settings.first_delay:
+            job.timer = self.timers.after(job.settings.first_delay, self._wake, job)
+        else:
+            job.timer = self.timers.at(job.due, self._wake, job, wall=True)
 
     # Waiting
 
@@ -183,8 +217,14 @@ class Dispatcher(JobOwner):
 
     def _wake(self, job: JobRecord) -> None:
         with job.lock:
-            if job.status in CANCELLABLE:
+            if job.status in (DELAYED, RETRYING, RESCHEDULE) and not self._was_put_off(job):
                 self._offer_when_unblocked(job)
+
+    def _was_put_off(self, job: JobRecord) -> bool:
+        """A repeat may have come just as the job's last timer fired."""
+        if job.settings.debounce is None or job.status is not DELAYED or job.timer is None:
+            return False
+        return job.timer.when > self.env.system.clock.monotonic()
 
     def _offer_when_unblocked(self, job: JobRecord) -> None:
         if job.blockers:
@@ -194,8 +234,15 @@ class Dispatcher(JobOwner):
 
     def _offer(self, job: JobRecord) -> None:
         self.table.move(job, WAITING)
-        job.call = call = Attempt(job)
-        self.executor.submit(call)
+        if job.settings.partition is None or self.partitions.enter(job):
+            job.call = call = Attempt(job)
+            self.executor.submit(call)
+
+    def start_seated(self, jobs: Iterable[JobRecord]) -> None:
+        for job in jobs:
+            with job.lock:
+                if job.status is WAITING and job.call is None and self.partitions.has_seat(job):
+                    self._submit(Attempt(job))
 
     def _submit(self, call: Attempt) -> None:
         call.job.call = call
@@ -246,7 +293,8 @@ class Dispatcher(JobOwner):
                 # at its old position, to run on a worker.
                 self._submit(Attempt(job, asks=False).placed_at(call.priority, call.order))
             status = job.status
-        if status is SUCCESS and job.group is None and not (job.dependants or job.callbacks):
+        is_alone = job.group is None and job.settings.partition is None
+        if status is SUCCESS and is_alone and not (job.dependants or job.callbacks):
             self.remove_finished(job)  # All that `follow_up` would do.
         elif status in ENDS:
             is_aborted = call.abandoned and error is None  # Then this may be a stopping thread.
@@ -420,6 +468,9 @@ def _tell_groups_and_dependants(jobs: Iterable[JobRecord]) -> list[JobRecord]:
             with_callbacks.append(job)
         else:
             job.owner.remove_finished(job)
+    for job in ended:  # Only now, since a dependant may be next in line.
+        if job.settings.partition is not None:
+            job.owner.start_seated(job.owner.partitions.leave(job))
     return with_callbacks
 
 

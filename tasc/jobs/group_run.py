@@ -29,6 +29,7 @@ from tasc.jobs.lifecycle import (
     after_failure,
     leaves_doubt,
 )
+from tasc.jobs.partitions import forbid_waiting_behind_caller
 from tasc.jobs.record import JobRecord
 from tasc.jobs.settings import GroupSettings
 
@@ -75,6 +76,7 @@ class GroupRun:
         if not self._is_closed:
             raise TascError(NOT_QUEUED)
         if timeout != 0:
+            forbid_waiting_behind_caller(*self.members)
             dispatcher.hurry(self.members)
             if blocking_call is not None:
                 dispatcher.env.forbid_blocking(blocking_call, "await group")

@@ -15,6 +15,7 @@ from tasc.errors import TascError
 from tasc.execution.call import block_unless_aborted, running_call
 from tasc.execution.env import twin
 from tasc.jobs.lifecycle import CANCELLED, DOING, SUCCESS, JobState, JobStatus
+from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
 from tasc.log import log
 
 T = TypeVar("T")
@@ -56,6 +57,10 @@ class Job(Future[T]):
     def name(self) -> str:
         """That of its function or handler."""
         return self._record.name
+
+    @property
+    def partition(self) -> str | None:
+        return self._record.look().partition
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -172,6 +177,7 @@ class Job(Future[T]):
 
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
+        forbid_waiting_behind_caller(self._record)
         return self._record.future_waiters()
 
 
@@ -202,6 +208,14 @@ class JobFuture(JobState):
     def look(self) -> Self:
         """Its status is about to be read."""
         return self
+
+    @property
+    def partition(self) -> str | None:
+        raise NotImplementedError
+
+    def needs(self, seat: Seat) -> bool:
+        """Is it in that partition, or does it wait for a job that is?"""
+        raise NotImplementedError
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         raise NotImplementedError

@@ -55,8 +55,13 @@ PURGED = JobStatus.PURGED
 MOVES: dict[JobStatus, dict[JobStatus, str]] = {
     QUEUED: {DELAYED: "delay or at", BLOCKED: "a dependency", WAITING: "", CANCELLED: ""},
     DELAYED: {BLOCKED: "a dependency", WAITING: "its time", CANCELLED: ""},
-    BLOCKED: {WAITING: "dependencies ended", CANCELLED: ""},
-    WAITING: {DOING: "a free worker", RESCHEDULE: "reschedule_if", CANCELLED: ""},
+    BLOCKED: {WAITING: "dependencies ended", DELAYED: "debounce", CANCELLED: ""},
+    WAITING: {
+        DOING: "a free worker",
+        RESCHEDULE: "reschedule_if",
+        DELAYED: "debounce",
+        CANCELLED: "",
+    },
     RESCHEDULE: {WAITING: "backoff", CANCELLED: ""},
     DOING: {
         SUCCESS: "returned",

@@ -203,6 +203,7 @@ def _make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
     for dependency in _records("after_done", after_done):
         needs.setdefault(dependency, False)
     for dependency in needs:
+        settings.check_may_depend()
         if dependency.ended_as is None:  # One from before a fork would never end here.
             dependency.owner.env.forbid_inherited()
 

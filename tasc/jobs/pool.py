@@ -9,7 +9,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
-import inspect
 import math
 import sys
 import threading
@@ -57,7 +56,15 @@ from tasc.execution.env import forbid_blocking, is_on_a_loop, twin
 from tasc.jobs.attempt import JobOwner
 from tasc.jobs.job import GroupRecord, Job, JobSummary, giving_way, record_of
 from tasc.jobs.lifecycle import PURGED, SUCCESS, JobStatus
-from tasc.jobs.settings import KEY_OPTIONS, JobOptions, OnError, PoolOptions, PoolSpec, pool_spec
+from tasc.jobs.settings import (
+    KEY_OPTIONS,
+    JobOptions,
+    OnError,
+    PoolOptions,
+    PoolSpec,
+    pool_spec,
+    with_declared,
+)
 from tasc.options import Duration
 
 P = ParamSpec("P")
@@ -647,11 +654,8 @@ def _request(
     """With the options that a decorator has declared, under those that are given."""
     forbid_if_aborted()
     if declared := names.noted(function, "tasc_options"):
-        for option in KEY_OPTIONS:
-            if option not in given and inspect.isroutine(declared.get(option)):
-                check_arguments(args, kwargs)
-                given[option] = declared[option](*args, **kwargs or {})
-        given = declared | given
+        check_arguments(args, kwargs)
+        given = with_declared(declared, given, args, kwargs)
     return JobRequest(function, args, kwargs, after, after_done, given)
 
 

@@ -37,6 +37,7 @@ from tasc.jobs.lifecycle import (
     JobStatus,
     Verdict,
 )
+from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
 from tasc.jobs.settings import JobSettings
 
 if TYPE_CHECKING:
@@ -104,6 +105,20 @@ class JobRecord(JobFuture):
             return None
         return self.name, self._code, settings.key, settings.once
 
+    @property
+    def partition(self) -> str | None:
+        return self.settings.partition
+
+    def needs(self, seat: Seat) -> bool:
+        unseen, seen = [self], {self}
+        for job in unseen:  # It grows by what each one waits for.
+            if job.ended_as is None and (job.owner, job.partition) == seat:
+                return True
+            blockers = set(job.blockers or ()) - seen
+            seen |= blockers
+            unseen += blockers
+        return False
+
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _, args, kwargs = self.work or (None, (), {})
         return args, dict(kwargs)
@@ -128,6 +143,7 @@ class JobRecord(JobFuture):
         if group is not None and timeout is None:
             group.forbid_waiting_inside()
         if timeout != 0:
+            forbid_waiting_behind_caller(self)
             if blocking_call is not None:
                 executor.env.forbid_blocking(blocking_call, "await job")
             self.owner.hurry([self])

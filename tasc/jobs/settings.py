@@ -10,6 +10,7 @@ import importlib.util
 import inspect
 import math
 import sys
+import uuid
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -49,6 +50,8 @@ DURABLE_SETTINGS = ("handlers", "types", "cluster_size", "keep", "max_lost")
 FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
 ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
 KEY_OPTIONS = ("key", "once")
+COMPUTED_OPTIONS = (*KEY_OPTIONS, "partition")
+"""On a decorator, each may be a function of the job's arguments."""
 _WHOLE_NAME = "."
 """The module of a `name=` with no dot, if it must not meet the keys of a namesake."""
 
@@ -85,6 +88,8 @@ class DeclaredJobOptions(JobDefaults, total=False):
     doubt_on: Exceptions | None
     key: Hashable
     once: Hashable
+    debounce: Duration | None
+    partition: str | int | uuid.UUID | Callable[..., str | int | uuid.UUID | None] | None
 
 
 class JobOptions(DeclaredJobOptions, total=False):
@@ -101,6 +106,7 @@ class PoolOptions(JobDefaults, total=False):
     max_backlog: int | None
     rate: str | None
     burst: int | None
+    partition_size: int
     durable: bool
     handlers: Sequence[Callable[..., Any]] | Mapping[str, Callable[..., Any]] | None
     types: Sequence[type] | None
@@ -124,6 +130,14 @@ def _exception_types(value: object) -> tuple[type[BaseException], ...]:
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
         raise ValueError("pass an exception class, or a tuple of them")
     return kinds
+
+
+def _partition_name(value: object) -> str:
+    if callable(value):
+        raise ValueError("only @rt.job takes a function; pass the text that it would return")
+    if isinstance(value, bool) or not isinstance(value, str | int | uuid.UUID):
+        raise ValueError("pass text, a whole number or a UUID, such as a customer's id")
+    return options.plain_name(value if isinstance(value, str) else str(value))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -151,17 +165,32 @@ class JobSettings:
     retention: float | None = option(to_seconds)
     key: Hashable = option(options.hashable)
     once: Hashable = option(options.hashable)
+    debounce: float | None = option(above_zero())
+    partition: str | None = option(_partition_name)
 
     def __post_init__(self) -> None:
         if self.delay is not None and self.at is not None:
             raise InvalidSetting("at", ..., "delay is set too; keep one of the two")
         if self.once is not None and self.key is not None:
             raise InvalidSetting("once", ..., "key is set too; keep one of the two")
+        if self.debounce is not None and self.key is None:
+            raise InvalidSetting("debounce", ..., "it needs a key, to tell which jobs are the same")
+        if self.debounce is not None and (self.delay is not None or self.at is not None):
+            raise InvalidSetting("debounce", ..., "it says when the job starts; drop delay and at")
         if self.max_backoff is not None:
             self.retry_backoff()
 
+    def check_may_depend(self) -> None:
+        if self.debounce is not None:
+            remedy = "its job cannot wait for other jobs; have the last of those queue it"
+            raise InvalidSetting("debounce", ..., remedy)
+
+    @property
+    def first_delay(self) -> float | None:
+        return self.debounce or self.delay
+
     def due_from(self, now: float) -> float:
-        return now + (self.delay or 0) if self.at is None else self.at
+        return now + (self.first_delay or 0) if self.at is None else self.at
 
     @property
     def first_wait(self) -> float:
@@ -201,6 +230,21 @@ class DurableSettings(JobSettings):
     JITTER: ClassVar[float] = 0.25
 
     trace: Mapping[str, str] | None = None
+
+
+def with_declared(
+    declared: dict[str, Any], given: dict[str, Any], args: Any, kwargs: Any
+) -> dict[str, Any]:
+    """The options that are given, over those of a decorator."""
+    merged = declared | given
+    for name in COMPUTED_OPTIONS:
+        if name not in given and inspect.isroutine(declared.get(name)):
+            try:
+                merged[name] = declared[name](*args, **kwargs or {})
+            except Exception as error:
+                error.add_note(f"The function for {name}= raised this, so the job was not queued.")
+                raise
+    return merged
 
 
 def traced(settings: JobSettings, trace: Mapping[str, str] | None) -> JobSettings:
@@ -446,6 +490,7 @@ class PoolSettings:
     max_backlog: int | None = option(count(0))
     rate: Rate | None = option(read_rate)
     burst: int | None = option(count(1))
+    partition_size: int = option(count(1, 1_000_000), 1)
     durable: bool = option(flag, False)
     handlers: Handlers | None = option(read_handlers)
     types: tuple[type, ...] | None = option(options.storable_types)

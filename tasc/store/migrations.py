@@ -295,6 +295,48 @@ _MAIL = Step(
     ),
 )
 
+_KNOCK_COLUMNS = """namespace TEXT NOT NULL, pool TEXT NOT NULL, part TEXT {bytewise} NOT NULL,
+    taken INTEGER NOT NULL DEFAULT 0"""
+_WANT_COLUMNS = """namespace TEXT NOT NULL, pool TEXT NOT NULL, key TEXT NOT NULL,
+    function TEXT NOT NULL, module TEXT NOT NULL, job {id} NOT NULL, predecessor {id},
+    debounce DOUBLE PRECISION, taken INTEGER NOT NULL DEFAULT 0"""
+_KNOCK_AND_WANT_INDEXES = (
+    "CREATE INDEX tasc_job_knock_next ON tasc_job_knock (namespace, pool, taken, part)",
+    "CREATE INDEX tasc_job_want_next ON tasc_job_want (namespace, taken, number)",
+    """CREATE INDEX tasc_job_want_key ON tasc_job_want (key, namespace, pool, function, number)
+    WHERE debounce IS NULL""",
+)
+
+_PARTITIONS = Step(
+    "Partitions, debounce, and keys that are granted after a caller's commit",
+    on_both=(
+        "ALTER TABLE tasc_job ADD COLUMN part TEXT {bytewise}",
+        "ALTER TABLE tasc_job ADD COLUMN place BIGINT",
+        "ALTER TABLE tasc_job ADD COLUMN same_as {id}",
+        "ALTER TABLE tasc_job ADD COLUMN last_repeat {id}",
+        "ALTER TABLE tasc_declared ADD COLUMN partition_size INTEGER",
+        """CREATE INDEX tasc_job_line ON tasc_job (namespace, pool, part, priority DESC, place, id)
+    WHERE part IS NOT NULL AND status IN ('parked', 'queued', 'wanting')""",
+        """CREATE INDEX tasc_job_seated ON tasc_job (namespace, pool, part)
+    WHERE part IS NOT NULL AND ((outcome IS NOT NULL AND to_settle > 0)
+    OR (outcome IS NULL AND status IN ('waiting', 'doing', 'retrying', 'reschedule')))""",
+    ),
+    then_on_postgres=(
+        f"""CREATE TABLE tasc_job_knock (
+    number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, {_KNOCK_COLUMNS}
+) {{vacuumed_eagerly}}""",
+        f"""CREATE TABLE tasc_job_want (
+    number BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, {_WANT_COLUMNS}
+) {{vacuumed_eagerly}}""",
+        *_KNOCK_AND_WANT_INDEXES,
+    ),
+    then_on_sqlite=(
+        f"CREATE TABLE tasc_job_knock (number INTEGER PRIMARY KEY AUTOINCREMENT, {_KNOCK_COLUMNS})",
+        f"CREATE TABLE tasc_job_want (number INTEGER PRIMARY KEY AUTOINCREMENT, {_WANT_COLUMNS})",
+        *_KNOCK_AND_WANT_INDEXES,
+    ),
+)
+
 STEPS = [
     _TASKS,
     _OWN_SCHEDULES,
@@ -303,6 +345,7 @@ STEPS = [
     _CATALOG,
     _TASKS_AS_ROWS,
     _MAIL,
+    _PARTITIONS,
 ]
 ROWS_FORMAT = STEPS.index(_TASKS_AS_ROWS) + 1
 RECORDED_NAME = """coalesce((SELECT value FROM tasc_record AS r

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tasc.durable.client_sql import SHOWN_AS
 from tasc.jobs.lifecycle import MOVES
 
 _TABLE = """CREATE TABLE moves (number {}, job TEXT, before TEXT, after TEXT, was_over BOOLEAN,
@@ -25,6 +26,18 @@ def install(sql, is_postgres):
         sql(f"{_WHEN} BEGIN {_NOTE} END")
 
 
+def turns(sql, jobs):
+    """The ids of these jobs, once for each unbroken stretch of moves from their first start on."""
+    moves = sql("SELECT job, after FROM moves ORDER BY number")
+    started, stretches = set(), []
+    for job, after in moves:
+        if after == "doing" and job in jobs:
+            started.add(job)
+        if job in started and stretches[-1:] != [job]:
+            stretches.append(job)
+    return stretches
+
+
 def violations(sql, cluster_size=None, rate=None, burst=None):
     moves = sql("SELECT job, before, after, was_over, running, at FROM moves ORDER BY number")
     outcomes = Counter(job for job, _, after, *_ in moves if after in OWN_ENDS)
@@ -33,7 +46,9 @@ def violations(sql, cluster_size=None, rate=None, burst=None):
     for job, before, after, was_over, running, at in moves:
         # The row of an undo goes from its job's end to `waiting`, and from `doing` to its own.
         is_undo = was_over and (after == "waiting" or (before == "doing" and "undo" in after))
-        if not is_undo and after not in MOVES[before]:
+        before, after = (SHOWN_AS.get(each, each) for each in (before, after))
+        is_seen = before != after or before not in ("waiting", "delayed")  # A seat, or a repeat.
+        if is_seen and not is_undo and after not in MOVES[before]:
             found.append(f"{job} went from {before} to {after}")
         if after == "doing" and cluster_size is not None and running > cluster_size:
             found.append(f"{running} jobs ran at once")

@@ -5,6 +5,7 @@ import itertools
 import random
 import signal
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -53,6 +54,9 @@ class Shop(threading.Thread):
             if self.is_closing.is_set():
                 return
 
+    def await_ends(self):
+        assert all(groups[0].wait(3 * PATIENCE) for _, groups in self.accepted.values())
+
     def _place(self, order, failing):
         with self._pool.group("undo", key=order, retention="1d") as group:
             steps = []
@@ -63,24 +67,75 @@ class Shop(threading.Thread):
         return group
 
 
-@pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.
-def test_every_saga_ends_whole_or_undone_through_any_mishap(workers, client, url, sql, request):
-    seed, seconds = (request.config.getoption(name) for name in ("--chaos-seed", "--chaos"))
-    postgres = request.getfixturevalue("postgres") if workers.is_postgres else None
-    client.pool("p").jobs()
-    audit.install(sql, workers.is_postgres)
-    with contextlib.ExitStack() as stack:
-        proxies = {name: stack.enter_context(Proxy(postgres, url)) for name in "abc" if postgres}
-        chaos, shop = Chaos(workers, seed, postgres, proxies), Shop(client.pool("p"), seed)
-        shop.start()
-        stack.callback(shop.is_closing.set)
-        chaos.rage(seconds)
-        shop.is_closing.set()
-        shop.join(PATIENCE)
-        assert all(groups[0].wait(3 * PATIENCE) for _, groups in shop.accepted.values())
-        assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(chaos.stopped)
-        workers.close()
+class Customers(Shop):
+    """Queues each customer's events in order, and a debounced job for each change of a page."""
 
+    def run(self):
+        self.events, self.reindexes = {name: [] for name in "xyz"}, []
+        for number in itertools.count():
+            name = self._random.choice("xyz")
+            args = name, number, self._random.choice([1, 1, 2])
+            options = {"partition": name, "once": number, "retries": 1, "backoff": "20ms"}
+            self.events[name].append(self._queue("deliver", args, **options))
+            self.reindexes.append(self._queue("reindex", (number,), key="page", debounce="60ms"))
+            if self.is_closing.wait(self._random.uniform(0, 0.1)):
+                return
+
+    def await_ends(self):
+        for job in itertools.chain(self.reindexes, *self.events.values()):
+            job.result(3 * PATIENCE)
+
+    def _queue(self, *args, **options):
+        while True:
+            with contextlib.suppress(tasc.StoreError):
+                return self._pool.queue(*args, **options)
+            time.sleep(0.05)
+
+
+@pytest.fixture
+def endure(workers, client, url, sql, request):
+    """Runs a kind of `Shop` beside the mishaps, until what it has queued has ended."""
+
+    def run(kind):
+        seed, seconds = (request.config.getoption(name) for name in ("--chaos-seed", "--chaos"))
+        postgres = request.getfixturevalue("postgres") if workers.is_postgres else None
+        client.pool("p").jobs()
+        audit.install(sql, workers.is_postgres)
+        with contextlib.ExitStack() as stack:
+            proxies = {
+                name: stack.enter_context(Proxy(postgres, url)) for name in "abc" if postgres
+            }
+            chaos, shop = Chaos(workers, seed, postgres, proxies), kind(client.pool("p"), seed)
+            shop.start()
+            stack.callback(shop.is_closing.set)
+            chaos.rage(seconds)
+            shop.is_closing.set()
+            shop.join(PATIENCE)
+            shop.await_ends()
+            assert [node.process.wait(PATIENCE) for node in chaos.stopped] == [0] * len(
+                chaos.stopped
+            )
+            workers.close()
+        return chaos, shop
+
+    return run
+
+
+@pytest.mark.timeout(0)  # An option sets its length, and each of its waits has a deadline.
+def test_partitions_keep_their_order_and_debounce_loses_no_change(endure, sql):
+    chaos, customers = endure(Customers)
+    for jobs in *customers.events.values(), customers.reindexes:
+        ids = list(dict.fromkeys(job.id for job in jobs))
+        assert audit.turns(sql, set(ids)) == ids
+    versions = [job.result(0) for job in customers.reindexes]
+    assert all(version >= change for change, version in enumerate(versions))
+    assert audit.violations(sql, rate=RATE, **LIMITS) == []
+    print(dict(chaos.tally), f"{len(versions)} changes in {len(set(versions))} jobs")
+
+
+@pytest.mark.timeout(0)
+def test_every_saga_ends_whole_or_undone_through_any_mishap(endure, workers, sql):
+    chaos, shop = endure(Shop)
     said = {(each.kind, each.task) for node in workers.nodes for each in node.reports}
     for order, (failing, (group, repeat)) in shop.accepted.items():
         did, undid = (

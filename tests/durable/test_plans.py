@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from tasc.durable import client_sql, node_sql
+from tasc.durable import client_sql, node_sql, partition_sql
 from tasc.store.database import in_sqlite
 from tests.durable.stage import on_postgres, on_sqlite
 from tests.jobs.kit import echo, fail
@@ -15,7 +15,7 @@ from tests.waiting import eventually
 
 
 def statements():
-    for module in (client_sql, node_sql):
+    for module in (client_sql, node_sql, partition_sql):
         for name, value in vars(module).items():
             for each in value if isinstance(value, tuple) else [value]:
                 is_whole = name[0] != "_" and isinstance(each, str) and "pg_try_" not in each

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import sys
 import urllib.parse
-from concurrent.futures import ThreadPoolExecutor
 
 import asyncpg
 import psycopg
@@ -22,8 +21,8 @@ import sqlalchemy.orm
 import tasc
 from tests.cli.programs import run
 from tests.cluster.proxy import Proxy
-from tests.durable.stage import Order, on_postgres
-from tests.jobs.kit import echo
+from tests.durable.stage import Order, calls, note, on_postgres
+from tests.jobs.kit import echo, times_of, work
 from tests.postgres import Postgres
 from tests.waiting import PATIENCE, eventually
 
@@ -159,14 +158,103 @@ def test_an_open_transaction_holds_up_no_node(client, node, url):
 
 
 @pytest.mark.parametrize("commits", [False, True])
-def test_a_repeat_waits_for_the_transaction_that_has_its_key(client, url, sql, commits):
+def test_an_open_transaction_holds_up_no_repeat_of_its_key(client, node, url, commits):
     pool = client.pool("p")
-    with psycopg.connect(url) as connection, ThreadPoolExecutor() as threads:
-        first = pool.queue(echo, key="k", connection=connection)
-        repeat = threads.submit(pool.queue, echo, key="k")
-        eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+    with psycopg.connect(url) as connection:
+        first = pool.queue(echo, ("first",), key="k", connection=connection)
+        repeat = pool.queue(echo, ("repeat",), key="k")
         (connection.commit if commits else connection.rollback)()
-        assert (repeat.result() == first, pool.jobs()) == (commits, [repeat.result()])
+    node(clock=None)
+    assert repeat.result(PATIENCE) == "repeat"
+    assert not commits or (first.result(PATIENCE), first.id) == ("repeat", repeat.id)
+    assert pool.jobs() == [repeat]
+
+
+def test_transactions_may_want_two_keys_in_opposite_orders(client, node, url, clock, sql):
+    pool = node(keep="1m")
+    with psycopg.connect(url) as one, psycopg.connect(url) as other:
+        jobs = [
+            pool.queue(note, (page,), key=page, connection=connection, delay="1s")
+            for connection, page in [(one, "a"), (other, "b"), (one, "b"), (other, "a")]
+        ]
+        children = [pool.queue(echo, (job,), connection=other) for job in jobs]
+    eventually(lambda: not sql("SELECT 1 FROM tasc_job_want"))
+    clock.advance("1s")
+    assert [job.result(PATIENCE) for job in jobs + children] == [*"abba"] * 2
+    assert (sorted(calls), len({job.id for job in jobs}), len(pool.jobs())) == (["a", "b"], 2, 6)
+    clock.advance("2h")
+    tables = "tasc_job", "tasc_job_key", "tasc_job_edge"
+    assert [sql(f"SELECT 1 FROM {table}") for table in tables] == [[]] * 3
+
+
+def test_a_key_that_awaits_its_grant_is_found_by_a_later_queue(client, url):
+    pool = client.pool("p")
+    with psycopg.connect(url) as connection, pool.batch(connection):
+        jobs = [pool.queue(echo, once="k") for _ in range(2)]
+    assert jobs == [pool.queue(echo, once="k")] * 2
+    assert pool.jobs("queued") == jobs[:1]
+
+
+def test_a_repeat_from_a_transaction_steers_and_fails_as_its_holder(client, node, url, clock):
+    pool = client.pool("p")
+    with psycopg.connect(url) as connection:
+        repeat = pool.queue(echo, key="k", connection=connection)
+        child, own_id = pool.queue(echo, after=repeat, connection=connection), repeat.id
+        holder = pool.queue(echo, key="k", delay="1h")
+    node()
+    clock.advance()
+    assert pool.job(own_id) == holder
+    assert repeat.cancel()
+    assert [pool.job(each.id).status for each in (holder, child)] == ["cancelled"] * 2
+
+
+def test_of_two_groups_that_want_one_key_only_the_first_runs(client, node, url):
+    pool, groups, members = client.pool("p"), [], []
+    with psycopg.connect(url) as one, psycopg.connect(url) as other:
+        for name, connection in ("one", one), ("other", other):
+            with pool.group(key="k", connection=connection) as group:
+                members.append(group.queue(note, (name,)))
+            groups.append(group)
+    node(clock=None)
+    assert [group.result(PATIENCE) for group in groups] == [["one"], ["one"]]
+    assert (calls, groups[0].id, members[1].status) == (["one"], groups[1].id, "cancelled")
+
+
+def test_debounced_jobs_from_transactions_run_once_with_the_last_arguments(
+    client, node, url, clock, sql
+):
+    pool = node()
+    with psycopg.connect(url) as slow, psycopg.connect(url) as quick:
+        jobs = [
+            pool.queue(note, (n,), key="k", debounce="5s", connection=connection)
+            for n, connection in enumerate([slow, quick, quick])
+        ]
+        quick.commit()
+        eventually(lambda: not sql("SELECT 1 FROM tasc_job_want"))
+    eventually(lambda: not sql("SELECT 1 FROM tasc_job_want"))
+    clock.advance("5s")
+    assert ([job.result(PATIENCE) for job in jobs], calls) == ([2, 2, 2], [2])
+
+
+def test_a_debounced_job_from_a_transaction_follows_one_that_runs(client, node, url, clock, sql):
+    pool = node()
+    first = pool.queue(work, (10, "old"), key="k", debounce="1s")
+    with psycopg.connect(url) as connection:
+        second = pool.queue(work, (1, "new"), key="k", debounce="1s", connection=connection)
+        clock.advance("2s")
+    eventually(lambda: not sql("SELECT 1 FROM tasc_job_want"))
+    clock.advance("1m")
+    assert (first.result(0), second.result(0), times_of(second, "doing")) == ("old", "new", [11])
+
+
+def test_a_partition_keeps_the_order_of_a_transaction_and_is_not_held_up_by_it(node, url):
+    pool = node(clock=None)
+    with psycopg.connect(url) as connection:
+        pool.queue(note, (1,), partition="a", key="k", connection=connection)
+        last = pool.queue(note, (2,), partition="a", connection=connection)
+        pool.queue(note, (0,), partition="a").result(PATIENCE)
+    last.result(PATIENCE)
+    assert calls == [0, 1, 2]
 
 
 def test_what_is_no_connection_is_refused(client, url):

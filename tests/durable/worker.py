@@ -47,6 +47,17 @@ def undo(name, *_):
     report("undid", name)
 
 
+def deliver(customer, number, attempts):
+    time.sleep(random.uniform(0, 0.03))
+    if tasc.current().attempt < attempts:
+        raise ConnectionError
+
+
+def reindex(version):
+    time.sleep(random.uniform(0, 0.1))
+    return version
+
+
 def remove_fence():
     for name in ("REPORT_SUCCESS", "REPORT_OTHER"):
         statement, fence = getattr(node_sql, name), " AND claim = given.token"
@@ -57,7 +68,7 @@ def remove_fence():
 if OPTIONS.get("has_no_fence"):
     remove_fence()
 with tasc.Runtime(OPTIONS["url"], node=OPTIONS["node"], lease=OPTIONS["lease"]) as rt:
-    handlers = [await_file, die, bystand, step, undo]
+    handlers = [await_file, die, bystand, step, undo, deliver, reindex]
     report("ready")
     rt.start_pool("p", durable=True, handlers=handlers, **OPTIONS.get("pool", {}))
     sys.stdin.read()

@@ -10,7 +10,7 @@ import pytest
 
 import tasc
 from supervisors.lowlevel import run_shielded
-from tasc.durable.rows import NewJob, StoredOptions
+from tasc.durable.rows import NewJob, StoredOptions, WantedKey
 from tasc.jobs.lifecycle import after_failure
 from tasc.jobs.settings import KEY_OPTIONS, JobSettings
 from tests.jobs.kit import echo
@@ -43,6 +43,7 @@ def test_a_twin_leaves_the_loop_only_for_a_store(pool, url, monkeypatch):
 
 def test_a_store_has_a_place_for_every_option_of_a_job():
     places = {*StoredOptions.__struct_fields__, *NewJob.__struct_fields__, *KEY_OPTIONS}
+    places.update(WantedKey._fields)
     assert {field.name for field in dataclasses.fields(JobSettings)} - places == set()
 
 

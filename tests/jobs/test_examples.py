@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tasc.jobs import lifecycle
 from tests.waiting import PATIENCE
 
@@ -45,6 +47,14 @@ def test_every_file_is_hashed_and_the_bar_fills(tmp_path):
 def test_hashing_a_missing_folder_is_an_error(tmp_path):
     ended = run("hash_files.py", tmp_path / "missing")
     assert (ended.returncode, ended.stderr) == (1, f"{tmp_path / 'missing'} is not a folder\n")
+
+
+@pytest.mark.slow
+def test_each_customer_gets_its_webhooks_in_order_though_some_fail_at_first():
+    ended = run("webhooks.py")
+    *customers, total = ended.stdout.splitlines()
+    assert customers == [f"customer {n} got created, paid, packed, shipped" for n in range(20)]
+    assert (total, ended.returncode) == ("80 webhooks took 107 attempts", 0)
 
 
 def test_the_manual_holds_the_current_state_diagram():
