@@ -65,6 +65,23 @@ def _(pool, clock):
     return pool.queue(echo, delay="1s", after=pool.submit(work, 2))
 
 
+@takes("waiting delayed waiting doing success")
+def _(pool, clock):
+    pool.pause()
+    job = pool.queue(echo, key="k")
+    pool.queue(echo, key="k", debounce="1s")
+    pool.resume()
+    return job
+
+
+@takes("blocked delayed waiting doing success")
+def _(pool, clock):
+    job = pool.queue(echo, key="k", after=pool.submit(work, 1))
+    clock.advance()
+    pool.queue(echo, key="k", debounce="2s")
+    return job
+
+
 @takes("waiting reschedule waiting doing success")
 def _(pool, clock):
     return pool.queue(echo, reschedule_if=iter([True, False]).__next__)
