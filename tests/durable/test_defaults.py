@@ -1,7 +1,6 @@
 """Retries, dependencies and handles of durable jobs, with nothing configured."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -101,16 +100,17 @@ def test_equal_handles_hash_alike(client):
 
 @on_postgres
 @pytest.mark.parametrize(("rival", "jobs"), [("send", 1), ("mail.send", 1), ("sms.send", 2)])
+@pytest.mark.parametrize("in_transaction", [False, True])
 def test_two_that_race_for_a_key_get_one_job_unless_they_are_namesakes(
-    client, url, sql, rival, jobs
+    client, node, url, rival, jobs, in_transaction
 ):
     pool = client.pool("p")
-    with ThreadPoolExecutor() as threads, psycopg.connect(url) as connection:
-        pool.queue("mail.send", once="k", connection=connection)
-        racing = threads.submit(pool.queue, rival, once="k")
-        eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
-    assert racing.result() == pool.jobs()[-1]
-    assert len(pool.jobs()) == jobs
+    with psycopg.connect(url) as connection, psycopg.connect(url) as other:
+        first = pool.queue("mail.send", once="k", connection=connection)
+        racing = pool.queue(rival, once="k", connection=other if in_transaction else None)
+    node(name="another", clock=None)
+    eventually(lambda: [job.status for job in (first, racing)] == ["waiting"] * 2)
+    assert (pool.jobs()[0], pool.jobs()[-1], len(pool.jobs())) == (first, racing, jobs)
 
 
 def test_in_one_batch_too_only_namesakes_get_a_job_each(client):
