@@ -284,7 +284,9 @@ def test_an_earlier_store_is_migrated_whole(write, url, name, new_shape):
     assert (format_of(url), shape(url)) == (LATEST, new_shape)
     changed = {table for table in before if before[table] != after.get(table)}
     replaced = {"tasc_record", "tasc_log", "tasc_session"}
-    assert changed - replaced <= {"tasc_format", "tasc_job_format", "tasc_job_key"}
+    assert changed - replaced <= {"tasc_format", "tasc_job_format", "tasc_job", "tasc_job_key"}
+    for job, old in zip(after["tasc_job"], before.get("tasc_job", []), strict=True):
+        assert (job[: len(old)], set(job[len(old) :])) == (old, {None})
     assert records_in(after) == {row[:2]: row[3] for row in before["tasc_record"]}
     assert [row[:4] for row in after["tasc_job_key"]] == before.get("tasc_job_key", [])
     with tasc.Runtime(url, namespace="shop") as rt:
