@@ -7,7 +7,7 @@ from typing import NamedTuple
 SQLITE, POSTGRES = "a new SQLite file", "a new PostgreSQL database"
 APS, PYKKA, THREADS = "APScheduler", "pykka", "ThreadPoolExecutor"
 
-PGQUEUER, HUEY = "PgQueuer", "huey"
+PGQUEUER, HUEY, DBOS = "PgQueuer", "huey", "DBOS"
 
 Measurement = tuple[object, ...]
 """The name of a function, and its arguments."""
@@ -118,11 +118,15 @@ def _crowd() -> list[Row]:
 
 def _messages(name: str, store: str) -> list[Row]:
     backlog = ("messages.backlog", store, 300_000, 1000)
+    asks, backlogs = [("messages.ask", store)], [backlog]
+    if store == POSTGRES:
+        asks += [DBOS, ("dbos_peer.ask", store)]
+        backlogs += [DBOS, ("dbos_peer.backlog", store, 20_000, 1000)]
     return [
-        Row(f"{name}: `ask` from another process", "ms", "ms", ("messages.ask", store)),
-        Row("… `tell`, one at a time", "/s", "singly", ("messages.ask", store)),
-        Row("… `tell`, in batches", "/s", "sent", backlog),
-        Row("… a backlog over 1,000 actors is handled", "/s", "rate", backlog),
+        Row(f"{name}: `ask` from another process", "ms", "ms", *asks),
+        Row("… `tell`, one at a time", "/s", "singly", *asks),
+        Row("… `tell`, in batches", "/s", "sent", *backlogs),
+        Row("… a backlog over 1,000 actors is handled", "/s", "rate", *backlogs),
     ]
 
 
