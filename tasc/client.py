@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-import time
 from collections.abc import Callable, Hashable, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -19,18 +17,16 @@ from tasc.schedules import ScheduleOptions, read_changes, read_own
 from tasc.subscriptions import ALL
 from tasc.tasks.joins import check_task_id
 from tasc.tasks.mail import (
-    Address,
     DeadLetter,
     Sending,
-    asking,
     check_is_dead_letter,
-    no_reply,
     read_sending,
 )
 from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
+    from tasc.cluster.post import Question
     from tasc.durable.durable_pool import Commit
     from tasc.engine.engine import Stored
     from tasc.store.mail import NewMail
@@ -169,37 +165,33 @@ class Client:
         It raises what made the message a dead letter, or `TimeoutError` after so many seconds.
         """
         forbid_blocking("ask()", "await aask()")
-        question = self._question(scheduler, task_id, message, timeout)
-        with asking(question.address):
-            return question.ask()
+        return self._question(scheduler, task_id, message, timeout).ask()
 
     async def aask(
         self, scheduler: SchedulerName, task_id: Hashable, message: Any, timeout: float | None
     ) -> Any:
         """Like `ask`, while the event loop goes on."""
-        question = self._question(scheduler, task_id, message, timeout)
-        with asking(question.address):
-            return await question.aask()
+        return await self._question(scheduler, task_id, message, timeout).aask()
 
     def dead_letters(
         self, scheduler: SchedulerName, task_id: Hashable = ALL, *, limit: int = 100
     ) -> list[DeadLetter]:
         """The messages that were not handled. Each task's come in the order of their sending."""
         options.read_one("limit", limit, options.count(1))
-        return self._stored.tasks.dead_letters(self._name_for_mail(scheduler), task_id, limit)
+        return self._stored.post.dead_letters(self._name_for_mail(scheduler), task_id, limit)
 
     def redeliver(self, letter: DeadLetter) -> None:
         """Send a dead letter to its task again."""
         check_is_dead_letter(letter)
-        self._stored.tasks.redeliver(letter)
+        self._stored.post.redeliver(letter)
 
     def discard(self, letter: DeadLetter) -> None:
         """Delete a dead letter."""
         check_is_dead_letter(letter)
-        self._stored.tasks.discard(letter)
+        self._stored.post.discard(letter)
 
-    def _new_mail(self, key: SchedulerName, sending: Sending, is_asked: bool = False) -> NewMail:
-        return self._stored.tasks.new_mail(self._name_for_mail(key), sending, is_asked)
+    def _new_mail(self, key: SchedulerName, sending: Sending) -> NewMail:
+        return self._stored.post.new_mail(self._name_for_mail(key), sending)
 
     def _name_for_mail(self, scheduler: SchedulerName) -> str:
         name = self._name_of(scheduler)
@@ -223,17 +215,16 @@ class Client:
 
     def _question(
         self, scheduler: SchedulerName, task_id: Hashable, message: Any, timeout: float | None
-    ) -> _Question:
+    ) -> Question:
+        from tasc.cluster.post import Question
         from tasc.durable.durable_pool import open_commit
 
         options.check_timeout(timeout)
         stored = self._stored
         if open_commit(stored.jobs) is not None:
             raise TascError("an ask cannot be answered before its batch ends; ask after the block")
-        mail = self._new_mail(scheduler, Sending(task_id, message), is_asked=True)
-        return _Question(
-            stored, (stored.tasks.topic, self._name_of(scheduler), task_id), mail, timeout
-        )
+        name = self._name_for_mail(scheduler)
+        return Question(stored.post, name, Sending(task_id, message), timeout, stored.send_at_once)
 
     def batch(self) -> Batch:
         """A `with` block whose calls of `schedule`, `tell` and `queue` make one commit, or none.
@@ -331,53 +322,6 @@ class Client:
 
     def _name_of(self, scheduler: SchedulerName) -> str:
         return options.read_one("scheduler", names.of_scheduler(scheduler), options.text)
-
-
-class _Question:
-    """An `ask` through a store. It stays out of a framework's transaction, or it would hang."""
-
-    _FIRST_PAUSE, _LONGEST_PAUSE = 0.0003, 0.05
-    _CHECKS_NODES_AFTER = 0.1
-
-    def __init__(
-        self, stored: Stored, address: Address, mail: NewMail, timeout: float | None
-    ) -> None:
-        self.address, self._stored, self._mail, self._timeout = address, stored, mail, timeout
-        self._began, self._has_checked_nodes = time.monotonic(), False
-
-    def ask(self) -> Any:
-        self._send()
-        while (reply := self._poll()) is None:
-            time.sleep(self._pause())
-        return reply[0]
-
-    async def aask(self) -> Any:
-        import asyncio
-
-        await off_the_loop(self._send)
-        while (reply := await off_the_loop(self._poll)) is None:
-            await asyncio.sleep(self._pause())
-        return reply[0]
-
-    def _send(self) -> None:
-        from tasc.durable.rows import Draft
-
-        draft = Draft(self._stored.jobs.topic)
-        draft.add_mail(self._mail)
-        self._stored.jobs.add(draft)
-
-    def _poll(self) -> tuple[Any] | None:
-        is_slow = time.monotonic() - self._began > self._CHECKS_NODES_AFTER
-        checks_nodes, self._has_checked_nodes = is_slow and not self._has_checked_nodes, is_slow
-        return self._stored.tasks.reply_to(self._mail, checks_nodes)
-
-    def _pause(self) -> float:
-        """Until the next poll. Raises `TimeoutError`."""
-        waited = time.monotonic() - self._began
-        left = math.inf if self._timeout is None else self._timeout - waited
-        if left <= 0:
-            raise no_reply(self.address, self._timeout)
-        return min(max(waited / 8, self._FIRST_PAUSE), self._LONGEST_PAUSE, left)
 
 
 def stored_of(client: Client) -> Stored:

@@ -4,17 +4,20 @@ import contextlib
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent import futures
+from typing import Any, Literal
 
 import supervisors
-from supervisors.lowlevel import Lifetime, child_of, lifetime_of
+from supervisors.lowlevel import Lifetime, child_of, lifetime_of, summary
 from tasc.admin import words
 from tasc.admin.sources import (
     LiveTarget,
+    Mailbox,
     Source,
     StoredTarget,
     Target,
     find,
     find_live,
+    find_mailbox,
     find_stored,
     find_task,
     start_task,
@@ -22,15 +25,19 @@ from tasc.admin.sources import (
     wrong_target,
 )
 from tasc.admin.words import Reply
+from tasc.cluster.post import Question
 from tasc.engine.applying import begin_reload
-from tasc.engine.engine import Engine, new_receiver
+from tasc.engine.engine import Engine, Stored, new_receiver
 from tasc.errors import StoreError, TascError, UnknownTask
+from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
+from tasc.tasks.mail import Sending
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 from tasc.tasks.views import loaded_tasks
 
 REPLY_TIMEOUT = 3.0
+MAX_LETTERS_AT_ONCE = 10_000
 _DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
 _REMEDIES: dict[str | None, str] = {"expired": "`reschedule` it with a later end"}
 _TAKEN_BY = {"task": tuple(_DONE), "pool": ("pause", "resume"), "subscriber": ("stop",)}
@@ -112,6 +119,64 @@ def schedule(source: Source, text: str) -> Reply:
     is_ready = start_task(source, name, task_id, args, REPLY_TIMEOUT)
     remark = "" if is_ready else "; its init has not returned yet"
     return _did("scheduled", words.task_path(name, task_id), remark)
+
+
+def tell(source: Source, text: str) -> Reply:
+    mailbox, sending = _addressed("tell", source, text)
+    if isinstance(home := mailbox.home, Stored):
+        home.send_at_once(home.post.new_mail(mailbox.scheduler, sending))
+    else:
+        home.check(sending.task_id)
+        home.send(sending)
+    return _did("told", mailbox.path)
+
+
+def ask(source: Source, text: str) -> Reply:
+    mailbox, sending = _addressed("ask", source, text)
+    try:
+        reply = _await_reply(mailbox, sending)
+    except TascError:
+        raise
+    except Exception as error:  # A timeout, or in memory the handler's own.
+        raise TascError(summary(error)) from None
+    return {"path": mailbox.path} | words.value_fields("reply", reply)
+
+
+def _addressed(command: str, source: Source, text: str) -> tuple[Mailbox, Sending]:
+    path, message = words.read_telling(command, text)
+    mailbox = find_mailbox(source, path)
+    if mailbox.task_id is ALL:
+        raise TascError(f"{command} is for one task; write {mailbox.path}/ID")
+    if isinstance(mailbox.home, Stored):
+        mailbox.home.post.check_is_taken(mailbox.scheduler)
+        if isinstance(source, Engine) and (scheduler := source.schedulers.get(mailbox.scheduler)):
+            scheduler.backend.await_commands(mailbox.task_id)
+    return mailbox, Sending(mailbox.task_id, message)
+
+
+def _await_reply(mailbox: Mailbox, sending: Sending) -> Any:
+    if isinstance(home := mailbox.home, Stored):
+        send = home.send_at_once
+        return Question(home.post, mailbox.scheduler, sending, REPLY_TIMEOUT, send).ask()
+    with home.asked(sending.task_id, sending.message, REPLY_TIMEOUT) as answer:
+        _wait_briefly_for(answer.is_ready)
+    return answer.take()
+
+
+def settle_letters(command: Literal["redeliver", "discard"], source: Source, text: str) -> Reply:
+    path, number = words.read_letter(command, text)
+    mailbox, most = find_mailbox(source, path), MAX_LETTERS_AT_ONCE
+    if isinstance(home := mailbox.home, Stored):
+        count = home.post.settle_among(command, mailbox.scheduler, mailbox.task_id, number, most)
+    else:
+        letters = [each for each in mailbox.dead_letters(most) if number in (None, each.id)]
+        for letter in letters:
+            getattr(home, command)(letter)
+        count = len(letters)
+    if number is not None and not count:
+        raise TascError(f"{mailbox.path} has no dead letter {number}; `dead_letters` lists them")
+    remark = "; repeat it for any more" if count == most else ""
+    return _did(f"{command}ed {words.counted(count, 'dead letter')} of", mailbox.path, remark)
 
 
 def kill(engine: Engine, path: str) -> Reply:

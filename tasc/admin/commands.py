@@ -69,6 +69,7 @@ COMMANDS = {
     "tail": Command(
         "[-n COUNT] PATH", "follow messages and events until Ctrl-C", queries.tail,
         needs_node=True),
+    "dead_letters": Command("[PATH]", "list messages that were not handled", queries.dead_letters),
     "jobs": Command("[POOL]", "list unfinished and recent jobs", job_commands.jobs),
     "job": Command("JOB", "show a job's arguments, history and error", job_commands.job),
     "nodes": Command("", "list the nodes that share the store", queries.nodes),
@@ -85,6 +86,13 @@ COMMANDS = {
     "schedule": Command("SCHEDULER ID [JSON-ARGS]", "start a detached task", actions.schedule),
     "reschedule": Command(
         "PATH [JSON]", 'change its schedule, as in {"cron": "@daily"}', actions.reschedule),
+    "tell": Command("PATH JSON", "send a task a message", actions.tell),
+    "ask": Command("PATH JSON", "send a message, and show the reply", actions.ask),
+    "redeliver": Command(
+        "PATH LETTER", "send a dead letter again, or all",
+        partial(actions.settle_letters, "redeliver")),
+    "discard": Command(
+        "PATH LETTER", "delete a dead letter, or all", partial(actions.settle_letters, "discard")),
     "cancel": Command("JOB", "cancel a job by its id, even if it is running", job_commands.cancel),
     "retry": Command("JOB", "queue a durable job again, or resume an undo", job_commands.retry),
     "cancel-all": Command(

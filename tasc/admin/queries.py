@@ -45,7 +45,7 @@ from tasc.tasks.views import (
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
 MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES, MAX_CALLS = 1000, 50, 10, 20
-SHOWN_TIMES = 5
+MAX_LETTERS, SHOWN_TIMES = 100, 5
 TAIL_BUFFER = 1000
 PROBE_TIMEOUT = 2.0
 _OUR_MODULES = ("tasc.", "supervisors.", "threading", "asyncio.")
@@ -100,6 +100,17 @@ def runs(source: Source, text: str) -> Reply:
         "runs": [words.run_row(name, run) for _, name, run in reversed(newest)],
         "failed": failed,
     }
+
+
+def dead_letters(source: Source, path: str, limit: int = MAX_LETTERS) -> Reply:
+    mailboxes = (
+        [sources.find_mailbox(source, path)] if path else sources.all_mailboxes(source).values()
+    )
+    found = itertools.chain.from_iterable(each.dead_letters(limit + 1) for each in mailboxes)
+    letters = list(itertools.islice(found, limit + 1))
+    rows = [words.letter_row(letter) for letter in letters[:limit]]
+    reply = {"dead_letters": rows, "has_more": len(letters) > limit}
+    return reply | _caveat(sources.store_problem(source))
 
 
 def metrics(engine: Engine, text: str) -> Reply:
@@ -500,11 +511,17 @@ def health(source: Source, _: str) -> Reply:
 
 
 def _health_of_cluster(stored: Stored) -> Reply:
-    problems = [*stored.tasks.problems(), *job_commands.problems(stored.jobs)]
+    problems = [*stored.tasks.problems(), *stored.post.problems()]
+    problems += job_commands.problems(stored.jobs)
+    remarks = [
+        f"the scheduler {name!r} has {words.counted(count, 'dead letter')}; see `dead_letters`"
+        for name, count in stored.post.count("dead").items()
+    ]
     return {
         "ok": not problems,
         "healthy": not problems,
         "problems": problems,
+        "remarks": remarks,
         "nodes": stored.tasks.nodes(),
         "store": {"url": str(stored.tasks.url), "problem": None},
     }

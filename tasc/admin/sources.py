@@ -30,7 +30,8 @@ from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import PoolRun
 from tasc.schedules import Own, Terms
 from tasc.subscriptions import ALL
-from tasc.tasks.backend import TaskCommand
+from tasc.tasks.backend import MemoryBackend, TaskCommand
+from tasc.tasks.mail import DeadLetter, MemoryPost
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import Run
 from tasc.tasks.task import Task
@@ -189,6 +190,7 @@ class StoredTarget:
     """Of the scheduler or the pool."""
     key: str = ""
     """Of the task or the scheduler."""
+    id: Hashable = ALL
 
     def snapshot(self, limit: int) -> Node:
         """The store is always its root, and a task is shown among those of its scheduler."""
@@ -230,7 +232,7 @@ class StoredTarget:
         self.stored.tasks.reschedule(self.key, changes)
 
     def below(self, id: Hashable, key: str) -> StoredTarget:
-        return StoredTarget(words.task_path(self.name, id), "task", self.stored, self.name, key)
+        return StoredTarget(words.task_path(self.name, id), "task", self.stored, self.name, key, id)
 
 
 Target = LiveTarget | StoredTarget
@@ -487,6 +489,61 @@ def _stored_scheduler(stored: Stored, name: str) -> StoredTarget:
 def _no_stored_scheduler(wanted: str, names: list[str]) -> TascError:
     remedy = suggest(wanted, map(spell_scheduler, names), "schedulers")
     return TascError(f"there is no scheduler {safe_repr(wanted)}; {remedy}")
+
+
+# Mail
+
+
+class Mailbox(NamedTuple):
+    """Of a scheduler's tasks, or of one, which need not exist."""
+
+    home: MemoryPost | Stored
+    scheduler: str
+    path: str
+    task_id: Hashable = ALL
+
+    def dead_letters(self, limit: int) -> list[DeadLetter]:
+        if isinstance(self.home, Stored):
+            return self.home.post.dead_letters(self.scheduler, self.task_id, limit)
+        return self.home.list_dead(self.task_id, limit)
+
+    def waiting(self, limit: int) -> list[tuple[Any, bool]]:
+        if isinstance(self.home, Stored):
+            return self.home.post.waiting(self.scheduler, self.task_id, limit)
+        return self.home.waiting(self.task_id, limit)
+
+
+def all_mailboxes(source: Source) -> dict[str, Mailbox]:
+    """By scheduler. It leaves out those of a store that is down."""
+    homes: dict[str, MemoryPost | Stored] = {}
+    if (stored := working_store(source)) is not None:
+        homes |= dict.fromkeys(stored.post.schedulers(), stored)
+    for name, scheduler in source.schedulers.copy().items() if isinstance(source, Engine) else ():
+        if isinstance(scheduler.backend, MemoryBackend):
+            homes[name] = scheduler.backend.post
+        elif stored is not None:
+            homes[name] = stored
+    return {name: Mailbox(home, name, spell_scheduler(name)) for name, home in homes.items()}
+
+
+def find_mailbox(source: Source, path: str) -> Mailbox:
+    name, id_text = split_path(unquoted(path) if path.startswith(("'", '"')) else path)
+    mailboxes = all_mailboxes(source)
+    if name not in mailboxes:
+        if problem := store_problem(source):
+            raise StoreError(problem)
+        raise _no_stored_scheduler(name or path, list(mailboxes))
+    if not id_text:
+        return mailboxes[name]
+    try:  # An id such as a UUID has no literal, so only its task can tell what is meant.
+        target = find_task(source_for(source, mailboxes[name].path), path)
+    except StoreError:
+        raise
+    except TascError:
+        task_id = read_id(id_text)
+        return mailboxes[name]._replace(path=words.task_path(name, task_id), task_id=task_id)
+    stored_id = target.stored.post.id_of(target.key) if isinstance(target, StoredTarget) else None
+    return mailboxes[name]._replace(path=target.path, task_id=stored_id or target.id)
 
 
 # Jobs

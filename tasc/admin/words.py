@@ -24,6 +24,7 @@ from tasc.errors import InvalidSetting, TascError
 from tasc.jobs.job import JobSummary
 from tasc.jobs.settings import sure_signature_of
 from tasc.schedules import Own, read_changes
+from tasc.tasks.mail import DeadLetter
 from tasc.tasks.stats import Run
 from tasc.tasks.views import BROKEN, TaskInfo
 from tasc.values.showing import hide_positional, plain, without_secrets
@@ -39,6 +40,8 @@ _RUNS_OPTION = r"(?:--failed|-n\s*([1-9]\d{0,5}))"
 _LEADING_OPTION = re.compile(rf"{_RUNS_OPTION}(?=\s|$)")
 _TRAILING_OPTION = re.compile(rf"\s{_RUNS_OPTION}$")
 _PIECE = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\\.|.""", re.DOTALL)
+_ARGS_NOT_JSON = 'the args are not JSON ({}); write them as in [1, "a"]'
+_MESSAGE_NOT_JSON = 'the message is not JSON ({}); write it as in "socks" or ["add", 2]'
 _GAP = "\0"  # Every `repr` here spells it out, so it can only mark what was left out.
 
 
@@ -121,11 +124,11 @@ def split_word(text: str) -> tuple[str, str]:
     return text, ""
 
 
-def read_json(text: str) -> Any:
+def read_json(text: str, refusal: str = _ARGS_NOT_JSON) -> Any:
     try:
         return json.loads(unquoted(text) if text.startswith("'") else text)
     except (ValueError, RecursionError) as error:
-        raise TascError(f'the args are not JSON ({error}); write them as in [1, "a"]') from None
+        raise TascError(refusal.format(error)) from None
 
 
 def read_runs(text: str) -> tuple[str, bool, int]:
@@ -176,6 +179,22 @@ def read_scheduling(text: str) -> tuple[str, Hashable, Any]:
         raise TascError("it needs an id; write schedule SCHEDULER ID [JSON-ARGS]")
     args = read_json(args_text) if args_text else ()
     return read_scheduler(unquoted(name)), read_id(id_text), args
+
+
+def read_telling(command: str, text: str) -> tuple[str, Any]:
+    """The path and the message of `PATH JSON`."""
+    path, message = split_word(text)
+    if not message:
+        raise TascError(f"it needs a message; write {command} PATH JSON")
+    return path, read_json(message, _MESSAGE_NOT_JSON)
+
+
+def read_letter(command: str, text: str) -> tuple[str, int | None]:
+    """The path of `PATH LETTER`, and the letter's number, which is `None` for all."""
+    path, _, letter = text.rpartition(" ")
+    if not path or not re.fullmatch(r"all|[1-9][0-9]{0,17}", letter):
+        raise TascError(f"write {command} PATH, and then the number of a dead letter, or all")
+    return path.strip(), None if letter == "all" else int(letter)
 
 
 def _read_time(name: str, text: object) -> datetime:
@@ -249,6 +268,16 @@ def run_row(scheduler: str, run: Run) -> Reply:
         "due": run.due.isoformat(timespec="seconds"),
         "started": run.started and run.started.isoformat(timespec="milliseconds"),
         **{name: getattr(run, name) for name in ("seconds", "attempt", "node", "outcome", "error")},
+    }
+
+
+def letter_row(letter: DeadLetter) -> Reply:
+    return {
+        "id": letter.id,
+        "path": task_path(letter.scheduler, letter.task_id),
+        "at": letter.at.isoformat(timespec="seconds"),
+        "error": summary(letter.error),
+        **value_fields("message", letter.message),
     }
 
 

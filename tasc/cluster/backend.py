@@ -17,6 +17,7 @@ from tasc.cluster.claim import Claim, TaskCopy
 from tasc.cluster.connection import LEAVE, StoreConnection
 from tasc.cluster.follower import Follower
 from tasc.cluster.outbox import Commit, Intent
+from tasc.cluster.post import StoredPost
 from tasc.cluster.records import Event, Row, StoredRequest
 from tasc.cluster.serializer import TaskSerializer
 from tasc.cluster.store import TaskStore, halted_error
@@ -45,6 +46,7 @@ class StoreBackend(TaskBackend):
         self.serializer, self.home = TaskSerializer(scheduler), tasks.topic
         self.claims: dict[Task, Claim] = {}
         self._tasks, self._kept_runs = tasks, scheduler.settings.kept_runs
+        self._mail = StoredPost(tasks)
         self._follower = Follower(self)
         self._commands: dict[Hashable, threading.Event] = {}
         """By task id, what is set once the last of them is stored."""
@@ -253,10 +255,10 @@ class StoreBackend(TaskBackend):
             target = self.scheduler.find_other(scheduler)
         except TascError:  # Another program may run it.
             name = options.read_one("scheduler", names.of_scheduler(scheduler), options.text)
-            return self._tasks.new_mail(name, sending)
+            return self._mail.new_mail(name, sending)
         if target.is_local:
             raise InvalidSetting("scheduler", target.name, NOT_IN_ONE_COMMIT)
-        return self._tasks.new_mail(target.name, sending)
+        return self._mail.new_mail(target.name, sending)
 
     def send(self, task: Task, messages: list[Any]) -> None:
         self.claims[task].sent = messages

@@ -10,7 +10,7 @@ Rows come back as one JSON value, since SQLite's driver gives up the GIL at each
 
 from tasc.store.database import NOW
 
-_KEYS = """SELECT :prefix || (value ->> 0)
+_KEYS = """SELECT :prefix || (value ->> 0) AS key
         FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB))"""
 _ROWS = "jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB))"
 _SHORT_KEY = "substr(key, length(:prefix) + 1)"
@@ -173,10 +173,13 @@ COUNT_WITH_STATUS = """
     SELECT count(*) FROM tasc_task
     WHERE status = :status AND key || '' > :prefix || :after AND key || '' < :prefix || :end"""
 
+# Without the order and its limit, SQLite might walk the index of statuses.
 COUNT_FAILING = """
-    SELECT count(*) FROM tasc_task
-    WHERE failing = 1 AND key || '' > :prefix || :after AND key || '' < :prefix || :end
-    AND status || '' IN ('active', 'dormant')"""
+    SELECT count(*) FROM (
+        SELECT status FROM tasc_task
+        WHERE failing = 1 AND key || '' > :prefix || :after AND key || '' < :prefix || :end
+        ORDER BY key || '' LIMIT 1000000000) AS found
+    WHERE status IN ('active', 'dormant')"""
 
 COUNT_OVERDUE = f"SELECT count(*) FROM {_OVERDUE}"
 
@@ -344,9 +347,15 @@ UPDATE_MAIL = f"""
     WHERE t.id = ANY (ARRAY[w.id])"""
 
 # In the turn that edits the task, so that parking cannot follow the edit that should end it.
+# Each task's ids are gathered apart, since a join might read the whole box.
 MOVE_MAIL = f"""
     UPDATE tasc_mail SET box = :new_box, error = :error, died = :died, due = NULL
-    WHERE box = :box AND box <> 'done' AND key = ANY (ARRAY({_KEYS}))"""
+    WHERE id = ANY (ARRAY(
+        SELECT CAST(found.value ->> 0 AS BIGINT) FROM ({_KEYS}) AS w
+        CROSS JOIN jsonb_array_elements(CAST((
+            SELECT json_agg(json_build_array(id)) FROM tasc_mail AS m
+            WHERE m.box = :box AND m.box <> 'done' AND m.key = w.key) AS JSONB)) AS found))
+    AND box || '' = :box"""
 
 BURY_FOR_NO_TASK = """
     UPDATE tasc_mail SET box = 'dead', error = :error, died = :at, due = NULL
@@ -378,10 +387,10 @@ READ_REPLY = """
     SELECT box, CASE WHEN box = 'done' THEN body END, error FROM tasc_mail
     WHERE key = :prefix || :key AND once = :once"""
 
-DEAD_LETTERS = """
-    SELECT id, task_id, body, error, died FROM tasc_mail
-    WHERE box = 'dead' AND box <> 'done' AND key >= :prefix || :first AND key <= :prefix || :last
-    ORDER BY key, id LIMIT :most"""
+_IN_BOX = """tasc_mail
+    WHERE box = :box AND box <> 'done' AND key >= :prefix || :first AND key <= :prefix || :last"""
+
+LIST_MAIL = f"SELECT id, task_id, body, error, died FROM {_IN_BOX} ORDER BY key, id LIMIT :most"
 
 COUNT_MAIL = """
     SELECT count(*) FROM tasc_mail
@@ -393,10 +402,17 @@ NEXT_WITH_MAIL = f"""
     ORDER BY key LIMIT 1"""
 
 _THE_DEAD_LETTER = "id = :id AND namespace = :namespace AND box || '' = 'dead'"
-REDELIVER = f"""
-    UPDATE tasc_mail SET box = 'ready', tries = 0, lost = 0, error = NULL, died = NULL
-    WHERE {_THE_DEAD_LETTER} RETURNING 1"""
+_DEAD_LETTERS = f"""id = ANY (ARRAY(
+        SELECT id FROM {_IN_BOX} AND CAST(:id AS BIGINT) IN (0, id + 0)
+        ORDER BY key, id LIMIT :most)) AND box || '' = 'dead'"""
+_REVIVE = "UPDATE tasc_mail SET box = 'ready', tries = 0, lost = 0, error = NULL, died = NULL"
+
+REDELIVER = f"{_REVIVE} WHERE {_THE_DEAD_LETTER} RETURNING 1"
 DISCARD = f"DELETE FROM tasc_mail WHERE {_THE_DEAD_LETTER} RETURNING 1"
+
+# Those of a task or a scheduler: the one with this `:id`, or any if it is 0.
+REDELIVER_AMONG = f"{_REVIVE} WHERE {_DEAD_LETTERS} RETURNING 1"
+DISCARD_AMONG = f"DELETE FROM tasc_mail WHERE {_DEAD_LETTERS} RETURNING 1"
 
 
 # Histories. A run's `number` counts the failures of its task, or its other runs, and its

@@ -27,23 +27,20 @@ from tasc.cluster.outbox import Intent, Turn
 from tasc.cluster.peers import NODE, Peers
 from tasc.cluster.records import Declaration, Roster, Row, StoredRequest, in_ms, scheduler_of
 from tasc.cluster.tables import PAGE, TaskTables, new_token
-from tasc.errors import InvalidSetting, RemoteError, StoreError, TascError, UnknownTask
+from tasc.errors import InvalidSetting, RemoteError, StoreError, UnknownTask
 from tasc.options import StoreUrl
 from tasc.schedules import CronTimes, Own, Terms, zone_named
 from tasc.store import opening
 from tasc.store.connections import Connections, announce
 from tasc.store.database import Database, Rows, Statement
-from tasc.store.mail import NewMail, topic_of
+from tasc.store.mail import topic_of
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
-from tasc.tasks.joins import check_task_id
-from tasc.tasks.mail import NO_TASK, STOPPED, DeadLetter, Sending, check_takes_mail, no_dead_letter
 from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
 from tasc.tasks.views import MAX_UNLOADED, OVERDUE_SECONDS, TaskInfo, trouble_by
 from tasc.values.classes import classes_in
-from tasc.values.codec import to_text
 from tasc.values.showing import ShowingCodec, key_part, shown_part
 
 T = TypeVar("T")
@@ -68,13 +65,13 @@ class TaskStore:
         self.topic = topic_of(self.url, self._namespace)
         self._codec = ShowingCodec(types, "the client's types", takes_any=True)
         self._codecs: dict[str, ShowingCodec] = {}
-        self._specs: dict[str, SchedulerSpec] = {}
+        self.specs: dict[str, SchedulerSpec] = {}
         self._types, self._has_taken_namespace = tuple(types), False
 
     def learn(self, spec: SchedulerSpec) -> None:
         annotated = partial(classes_in, spec.behaviour)
         self._codecs[spec.name] = ShowingCodec(spec.settings.types or (), more=annotated)
-        self._specs[spec.name] = spec
+        self.specs[spec.name] = spec
 
     def learn_annotations(self, scheduler: str, behaviour: type) -> None:
         """For a client that names a scheduler by its class, and knows no more of it."""
@@ -83,14 +80,14 @@ class TaskStore:
             self._codecs[scheduler] = ShowingCodec(self._types, more=annotated, takes_any=True)
 
     def key_of(self, scheduler: str, task_id: Hashable) -> str:
-        identity = options.read_one("task_id", task_id, self._codec_of(scheduler).identify)
+        identity = options.read_one("task_id", task_id, self.codec_of(scheduler).identify)
         return f"{key_part(scheduler)}\t{key_part(identity)}"
 
     # Steering. A task is named by its key.
 
     def scheduling(self, scheduler: str, task_id: Hashable, args: Any, own: Own | None) -> Intent:
         """For `write`."""
-        codec, key = self._codec_of(scheduler), self.key_of(scheduler, task_id)
+        codec, key = self.codec_of(scheduler), self.key_of(scheduler, task_id)
         try:
             request = {_new_ticket(): StoredRequest(codec.pack_args(args), detached=True)}
         except ValueError as error:
@@ -114,7 +111,7 @@ class TaskStore:
         def bury(tables: TaskTables) -> list[bool]:
             return [tables.bury_unaddressed(key, box, self.now()) for box in ("ready", "delayed")]
 
-        return not self.has_task(key) and any(self._use(bury)) and not self.has_task(key)
+        return not self.has_task(key) and any(self.use(bury)) and not self.has_task(key)
 
     def command_all(self, keys: Iterable[str], command: TaskCommand) -> Iterator[int]:
         """A commit for each page of them. After each it says how many took the command."""
@@ -181,7 +178,7 @@ class TaskStore:
 
         results = None
         while results is None:  # Another edit of one of them came first.
-            results = self._use(commit)
+            results = self.use(commit)
         announce(self.topic)
         return results[-1] if results else None
 
@@ -192,7 +189,7 @@ class TaskStore:
     ) -> Iterator[str]:
         """In their order: those that may have this status, and this text in their id."""
         name, most = key_part(scheduler), FIRST_PAGE
-        while keys := self._use(partial(_page, name, status, after, most, text=text)):
+        while keys := self.use(partial(_page, name, status, after, most, text=text)):
             yield from keys
             if len(keys) < most:
                 return
@@ -219,7 +216,7 @@ class TaskStore:
 
     def _overdue(self, scheduler: str, most: int) -> Iterator[str]:
         values = {"scheduler": key_part(scheduler), "until": in_ms(self.now() - OVERDUE_SECONDS)}
-        yield from self._use(lambda tables: tables.keys(sql.OVERDUE, most, **values))
+        yield from self.use(lambda tables: tables.keys(sql.OVERDUE, most, **values))
 
     def keys_like(self, scheduler: str, text: str) -> Iterator[str]:
         """Some whose ids may be written as this text, or begin with it."""
@@ -235,108 +232,13 @@ class TaskStore:
             found = self.keys(scheduler, after=f"{stem}:", text=words)
             yield from itertools.islice(found, MAX_UNLOADED)
 
-    # Mail
-
-    def new_mail(self, scheduler: str, sending: Sending, is_asked: bool = False) -> NewMail:
-        """Raises `InvalidSetting`."""
-        if scheduler in self._specs:
-            check_takes_mail(self._specs[scheduler])
-        check_task_id(sending.task_id)
-        codec, key = self._codec_of(scheduler), self.key_of(scheduler, sending.task_id)
-        try:
-            body = to_text(codec.pack_args(sending.message))
-        except ValueError as error:
-            raise InvalidSetting("message", ..., str(error)) from None
-        once = f"ask {new_token()}" if is_asked else None
-        if sending.once is not None:
-            once = f"once {key_part(options.read_one('once', sending.once, codec.identify))}"
-        arrives = in_ms(self.now() + sending.delay)
-        due = arrives if sending.delay else None
-        return NewMail(key, to_text(codec.pack(sending.task_id)), body, arrives, due, once)
-
-    def reply_to(self, mail: NewMail, checks_nodes: bool) -> tuple[Any] | None:
-        """`None` if there is none yet. It raises what the message died of."""
-        rows = self._use(lambda tables: tables.read(sql.READ_REPLY, key=mail.key, once=mail.once))
-        for box, reply, error in rows:
-            if box == "done":
-                return (self._unpack_text(_scheduler_in(mail.key), reply),)
-            if box == "dead":
-                raise _error_of_letter(error)
-        if not checks_nodes:
-            return None
-        if self._takes_no_mail(scheduler_of(mail.key)):
-            raise TascError(
-                f"no live node has an on_receive for {_name(mail.key)}; the message waits for one"
-            )
-        [row], _ = self.rows([mail.key])
-        if row.exists and row.status == "unreadable":
-            raise TascError(
-                f"no live node can read {_name(mail.key)}: {error_of_row(row)}; "
-                "the message waits for one that can"
-            )
-        return None
-
-    def _takes_no_mail(self, scheduler: str) -> bool:
-        settings = self._use(partial(TaskTables.peers, scheduler=scheduler)).settings_of(scheduler)
-        declared = [msgspec.json.decode(each, type=Declaration) for each in settings]
-        return bool(declared) and not any(each.takes_mail for each in declared)
-
-    def dead_letters(self, scheduler: str, task_id: Hashable, limit: int) -> list[DeadLetter]:
-        first, last = f"{key_part(scheduler)}\t", f"{key_part(scheduler)}\n"
-        if task_id is not ALL:
-            first = last = self.key_of(scheduler, task_id)
-        rows = self._use(
-            lambda tables: tables.read(sql.DEAD_LETTERS, first=first, last=last, most=limit)
-        )
-        return [
-            DeadLetter(
-                id=id,
-                scheduler=scheduler,
-                task_id=self._unpack_text(scheduler, packed_id),
-                message=self._unpack_text(scheduler, body),
-                error=_error_of_letter(error),
-                at=datetime.fromtimestamp(died / 1000, UTC),
-            )
-            for id, packed_id, body, error, died in rows
-        ]
-
-    def redeliver(self, letter: DeadLetter) -> None:
-        self._change_dead_letter(letter, sql.REDELIVER)
-
-    def discard(self, letter: DeadLetter) -> None:
-        self._change_dead_letter(letter, sql.DISCARD)
-
-    def _change_dead_letter(self, letter: DeadLetter, statement: str) -> None:
-        if not self._use(lambda tables: tables.write(statement, sql.NOTIFY, id=letter.id)):
-            raise no_dead_letter(letter)
-        announce(self.topic)
-
-    def count_mail(self, box: str) -> dict[str, int]:
-        """By scheduler. The box is `ready`, `parked`, `delayed` or `dead`."""
-
-        def count(tables: TaskTables) -> dict[str, int]:
-            counts, after = {}, ""
-            while rows := tables.read(sql.NEXT_WITH_MAIL, box=box, after=after):
-                name = scheduler_of(rows[0][0])
-                counts[_scheduler_in(name)] = tables.count(sql.COUNT_MAIL, name, box=box)
-                after = f"{name}\n"
-            return counts
-
-        return self._use(count)
-
-    def _unpack_text(self, scheduler: str, text: str) -> Any:
-        try:
-            return self._codec_of(scheduler).unpack(msgspec.json.decode(text))
-        except (ValueError, msgspec.DecodeError):
-            return text
-
     # Reading rows
 
     def rows(self, keys: Sequence[str]) -> tuple[list[Row], Peers]:
         """One for each key, stored or not."""
         schedulers = set(map(scheduler_of, keys))
         scheduler = schedulers.pop() if len(schedulers) == 1 else ""
-        rows, peers = self._use(lambda tables: (tables.rows(keys)[0], tables.peers(scheduler)))
+        rows, peers = self.use(lambda tables: (tables.rows(keys)[0], tables.peers(scheduler)))
         return [rows[key] for key in keys], peers
 
     def each_row(
@@ -363,7 +265,7 @@ class TaskStore:
         return self.rows([key])[0][0].exists
 
     def has_tasks(self, scheduler: str) -> bool:
-        return bool(self._use(partial(_page, key_part(scheduler), None, None, 1)))
+        return bool(self.use(partial(_page, key_part(scheduler), None, None, 1)))
 
     def counts(self, scheduler: str) -> dict[str, int]:
         """How many of its tasks have each status, as a client sees them."""
@@ -375,7 +277,7 @@ class TaskStore:
             counts[shown] = counts.pop("active") + counts.get(shown, 0)
             return {status: count for status, count in counts.items() if count}
 
-        return self._use(count)
+        return self.use(count)
 
     def count_late_and_failing(self, scheduler: str) -> Counter[str]:
         """As far as the indexes know. They miss an overdue task that a node holds, or has left."""
@@ -386,18 +288,18 @@ class TaskStore:
             overdue = tables.count(sql.COUNT_OVERDUE, name, until=until)
             return Counter(failing=failing, overdue=overdue)
 
-        return self._use(count)
+        return self.use(count)
 
     def holdings(self) -> Iterator[tuple[str, tuple[str, ...], int]]:
         """Of what live nodes own: a scheduler, a priority list, and how many tasks have both."""
-        peers = self._use(TaskTables.peers)
+        peers = self.use(TaskTables.peers)
         read = partial(TaskTables.read, text=sql.HOLDINGS, second_holder=f'%","{NODE}%')
         for session in peers.names:
-            for name, roster, count in self._use(partial(read, peer=session)):
+            for name, roster, count in self.use(partial(read, peer=session)):
                 holders: tuple[str, ...] = ()
                 with contextlib.suppress(msgspec.DecodeError):
                     holders = msgspec.json.decode(roster, type=Roster).sessions if roster else ()
-                yield _scheduler_in(name), peers.names_of(holders or [session]), count
+                yield scheduler_in(name), peers.names_of(holders or [session]), count
 
     def _existing(self, key: str) -> tuple[Row, Peers]:
         [row], peers = self.rows([key])
@@ -438,13 +340,13 @@ class TaskStore:
         progress = self._existing(key)[0].progress
         with contextlib.suppress(ValueError):
             if progress is not None:
-                return progress.seq, self._codec_of(_scheduler_in(key)).unpack(progress.message)
+                return progress.seq, self.codec_of(scheduler_in(key)).unpack(progress.message)
         return 0, None
 
     def _describe(self, row: Row, peers: Peers) -> TaskInfo:
         """The counts are each node's own, and so are 0."""
-        scheduler, roster, progress = _scheduler_in(row.key), row.roster, row.progress
-        codec, nodes = self._codec_of(scheduler), peers.names_of(row.holders)
+        scheduler, roster, progress = scheduler_in(row.key), row.roster, row.progress
+        codec, nodes = self.codec_of(scheduler), peers.names_of(row.holders)
         facts: dict[str, Any] = {"task_id": shown_part(row.key.partition("\t")[2])}
         facts |= dict.fromkeys(("state", "interval", "next_due"))
         facts |= {"status": status_of_row(row, peers), "last_error": error_of_row(row)}
@@ -467,59 +369,52 @@ class TaskStore:
 
     def runs(self, key: str, limit: int, failed: bool) -> list[tuple[int, str, Run]]:
         """Of a task or a scheduler, the newest first: each one's position and scheduler, and it."""
-        scheduler, found = _scheduler_in(key), []
-        for position, body in self._use(lambda tables: tables.runs(key, limit, failed)):
+        scheduler, found = scheduler_in(key), []
+        for position, body in self.use(lambda tables: tables.runs(key, limit, failed)):
             # It may be damaged.
             with contextlib.suppress(ValueError, msgspec.DecodeError, TypeError, OverflowError):
                 id, *fields = msgspec.json.decode(body)
                 record = RunRecord(*fields[: len(RunRecord._fields)])
-                run = record.as_run(self._codec_of(scheduler).unpack(id))
+                run = record.as_run(self.codec_of(scheduler).unpack(id))
                 found.append((position, scheduler, run))
         return found
 
     def schedulers(self, with_histories: bool = True) -> list[str]:
         """Those that have tasks, and perhaps those that only have a history."""
-        names = self._use(lambda tables: tables.schedulers(with_histories))
-        return sorted(map(_scheduler_in, names))
+        names = self.use(lambda tables: tables.schedulers(with_histories))
+        return sorted(map(scheduler_in, names))
 
     def nodes(self) -> list[str]:
-        return sorted(each.name for each in self._use(TaskTables.sessions) if each.is_alive)
+        return sorted(each.name for each in self.use(TaskTables.sessions) if each.is_alive)
 
     def problems(self) -> list[str]:
         """What keeps tasks from running, whichever node is asked."""
-        problems, peers = [], self._use(TaskTables.peers)
+        problems, peers = [], self.use(TaskTables.peers)
         for scheduler in self.schedulers(with_histories=False):
             name = key_part(scheduler)
             count = partial(TaskTables.count, text=sql.COUNT_WITH_STATUS, scheduler=name)
-            if not peers.is_served(name) and (idle := self._use(partial(count, status="active"))):
+            if not peers.is_served(name) and (idle := self.use(partial(count, status="active"))):
                 problems.append(
                     f"no live node runs the {stored_tasks(idle)} of the scheduler {scheduler!r}; "
                     "start one that has it, or stop the tasks"
                 )
-            if unread := self._use(partial(count, status="unreadable")):
+            if unread := self.use(partial(count, status="unreadable")):
                 problems.append(
                     f"{stored_tasks(unread)} of the scheduler {scheduler!r} cannot be read"
-                )
-        for scheduler, count_ready in self.count_mail("ready").items():
-            if not peers.is_served(key_part(scheduler)) or self._takes_no_mail(key_part(scheduler)):
-                problems.append(
-                    f"no live node takes the messages to the scheduler {scheduler!r} "
-                    f"({count_ready:,} waiting); start one whose behaviour has on_receive, "
-                    "or give them up with client.stop_task(scheduler, task_id)"
                 )
         return problems
 
     def add_activity(self, sample: Sequence[float]) -> None:
-        self._use(lambda tables: tables.add_activity(sample))
+        self.use(lambda tables: tables.add_activity(sample))
 
     def activity(self) -> list[tuple[Any, ...]]:
-        return self._use(lambda tables: tables.read(sql.READ_ACTIVITY))
+        return self.use(lambda tables: tables.read(sql.READ_ACTIVITY))
 
-    def _use(self, work: Callable[[TaskTables], T]) -> T:
+    def use(self, work: Callable[[TaskTables], T]) -> T:
         namespace, clock = self._namespace, self._clock
         return self._connections.use(lambda database: work(TaskTables(database, namespace, clock)))
 
-    def _codec_of(self, scheduler: str) -> ShowingCodec:
+    def codec_of(self, scheduler: str) -> ShowingCodec:
         return self._codecs.get(scheduler, self._codec)
 
 
@@ -626,26 +521,21 @@ def unreadable(cause: object) -> StoreError:
     return StoreError(f"the stored task cannot be read: {cause}. Stopping the task discards it")
 
 
-def _error_of_letter(text: str) -> BaseException:
-    error = RemoteError(*msgspec.json.decode(text))
-    return UnknownTask(error.text) if error.text in (NO_TASK, STOPPED) else error
-
-
 def _check_readable(row: Row) -> None:
     if row.damage:
-        raise StoreError(f"{_name(row.key)} cannot be read: {row.damage}; stop it first")
+        raise StoreError(f"{task_in_words(row.key)} cannot be read: {row.damage}; stop it first")
 
 
 def halted_error(key: str, status: str) -> UnknownTask:
     remedy = "resume it" if status == "evicted" else "give it a later end"
-    return UnknownTask(f"{_name(key)} is {status}; {remedy}, or schedule it anew")
+    return UnknownTask(f"{task_in_words(key)} is {status}; {remedy}, or schedule it anew")
 
 
 def _unknown(key: str) -> UnknownTask:
-    return UnknownTask(f"the store has no {_name(key)}; schedule it first")
+    return UnknownTask(f"the store has no {task_in_words(key)}; schedule it first")
 
 
-def _name(key: str) -> str:
+def task_in_words(key: str) -> str:
     scheduler, task = (safe_repr(shown_part(part)) for part in key.split("\t"))
     return f"task {task} of scheduler {scheduler}"
 
@@ -654,7 +544,7 @@ def stored_tasks(count: int) -> str:
     return f"{count:,} stored task{'s' * (count > 1)}"
 
 
-def _scheduler_in(key: str) -> str:
+def scheduler_in(key: str) -> str:
     return str(shown_part(scheduler_of(key)))
 
 

@@ -240,6 +240,21 @@ def _runs(reply: Reply, width: int | None) -> Iterator[Text]:
         yield Text("no failed runs" if reply["failed"] else "no runs")
 
 
+def _dead_letters(reply: Reply, width: int | None) -> Iterator[Text]:
+    letters = reply["dead_letters"]
+    rows = [
+        {"letter": str(each["id"]), "task": each["path"], "at": each["at"]}
+        | {"message": each["message_text"]}
+        for each in letters
+    ]
+    table = _table(rows, width, least=_TIME_WIDTH)
+    yield from _with_errors(table, [each["error"] for each in letters])
+    if reply["has_more"]:
+        yield Text("… and more; `dead_letters PATH` lists those of one task", "dim")
+    if not letters:
+        yield Text("no dead letters")
+
+
 def _took(seconds: float | None) -> str | None:
     return None if seconds is None else format_duration(round(seconds, 3 if seconds < 10 else 0))
 
@@ -321,6 +336,7 @@ def _help(reply: Reply, width: int | None) -> Iterator[Text]:
 _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
     "tree": _tree,
     "tasks": _tasks,
+    "dead_letters": _dead_letters,
     "jobs": _jobs,
     "metrics": _metrics,
     "nodes": _nodes,
@@ -400,6 +416,10 @@ def _tail(reply: Reply) -> Iterator[Text]:
         yield Text.assemble(path, "  ", _status(reply["event"]), _text(detail and f"  {detail}"))
 
 
+def _ask(reply: Reply) -> Iterator[Text]:
+    yield _text(reply["reply_text"])
+
+
 def _health(reply: Reply) -> Iterator[Text]:
     decision = Text("healthy", "green") if reply["healthy"] else Text("unhealthy", "bold red")
     store = f", store {reply['store']['url']}" if reply["store"] else ""
@@ -410,6 +430,7 @@ def _health(reply: Reply) -> Iterator[Text]:
         subject = f"node {reply['node']}, {sizes}"
     yield Text.assemble(decision, _text(f": {subject}{store}"))
     yield from (_text(f"  {problem}") for problem in reply["problems"])
+    yield from (_text(f"  {remark}", "yellow") for remark in reply.get("remarks", ()))
 
 
 _PROSE: dict[str, Callable[[Reply], Iterator[Text]]] = {
@@ -417,5 +438,6 @@ _PROSE: dict[str, Callable[[Reply], Iterator[Text]]] = {
     "crashes": _crashes,
     "stack": _stack,
     "tail": _tail,
+    "ask": _ask,
     "health": _health,
 }

@@ -54,6 +54,7 @@ from tasc.tasks.views import measure
 if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
+    from tasc.store.mail import NewMail
 
 SLOT_SECONDS, SLOTS = 10, 360
 KEPT_ENDED_POOLS = 10
@@ -490,13 +491,23 @@ class Stored:
         transactions: Transactions = NO_TRANSACTIONS,
     ) -> None:
         # Here, so that a runtime with no store loads none of this.
+        from tasc.cluster.post import StoredPost
         from tasc.cluster.store import TaskStore
         from tasc.durable.futures import Watcher
         from tasc.durable.job_store import JobStore
 
         self.jobs = JobStore(url, namespace, types, clock, transactions)
         self.tasks = TaskStore(url, namespace, self.jobs.connections, types, clock)
+        self.post = StoredPost(self.tasks)
         self.watcher = Watcher(self.jobs)
+
+    def send_at_once(self, mail: NewMail) -> None:
+        """In a commit of its own, whatever batch or transaction is open."""
+        from tasc.durable.rows import Draft
+
+        draft = Draft(self.jobs.topic)
+        draft.add_mail(mail)
+        self.jobs.add(draft)
 
     def close(self) -> None:
         self.watcher.close()

@@ -286,6 +286,16 @@ class MemoryPost:
             task.wake()
         return True
 
+    def waiting(self, task_id: Hashable, limit: int) -> list[tuple[Any, bool]]:
+        """A task's next messages, each with whether it is delayed."""
+        task = self._scheduler.table.live.get(task_id)
+        ready = list(task.mailbox) if task else []
+        with self._lock:
+            delayed = list(self._delayed.items())
+        found = [(each.message, False) for each in ready]
+        found += [(each.message, True) for each, (to, _) in delayed if to == task_id]
+        return found[:limit]
+
     # What follows a commit. The task's lock is held.
 
     def later(self, errand: Callable[[], object]) -> None:

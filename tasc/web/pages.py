@@ -44,6 +44,7 @@ from tasc.web.live import Following, Reading
 T = TypeVar("T")
 
 ROWS_IN_A_PAGE, SHOWN_RUNS, SHOWN_TROUBLED, SHOWN_FAILURES = 50, 20, 8, 5
+SHOWN_LETTERS = 20
 BARS, BAR_HEIGHT = 60, 60
 BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
 MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -174,7 +175,9 @@ def tasks(visit: Visit) -> dict[str, Any]:
     if scheduler and scheduler not in census.schedulers:
         remedy = suggest(scheduler, census.schedulers, "schedulers")
         raise UnknownScheduler(f"there is no scheduler {safe_repr(scheduler)}; {remedy}")
-    text, values = text.strip(), {"filters": filters, "census": census}
+    text = text.strip()
+    values: dict[str, Any] = {"filters": filters, "census": census}
+    values["dead"] = _dead_letters_of(visit, scheduler)
     if scheduler in census.cut_short and "after" in visit.query:
         return values | _in_order(visit, scheduler, status, text)
     listing: queries.Census | None = census
@@ -195,6 +198,15 @@ def tasks(visit: Visit) -> dict[str, Any]:
         "last_page": last_page,
         "cut_short": [name for name in listing.cut_short if scheduler in ("", name)],
     }
+
+
+def _dead_letters_of(visit: Visit, scheduler: str) -> Reply | None:
+    """With no scheduler, of all. The tasks are still shown if the store fails."""
+    path = scheduler and words.spell_scheduler(scheduler)
+    read = functools.partial(queries.dead_letters, visit.source, path, SHOWN_LETTERS)
+    with contextlib.suppress(TascError):
+        return visit.slow.get(("dead letters", scheduler), read)
+    return None
 
 
 def _in_order(visit: Visit, scheduler: str, status: str, text: str) -> dict[str, Any]:
@@ -220,17 +232,18 @@ def _in_order(visit: Visit, scheduler: str, status: str, text: str) -> dict[str,
 def task(visit: Visit) -> dict[str, Any]:
     path = visit.required("path")
     source = source_for(visit.source, path)
-    runs = []
+    runs, mail = [], {}
     if not _lacks_its_store(source, path):
         runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
+        mail = _mail_of(source, path)
     try:
         facts = inspect_exactly(source, path, must_be_task=True)
     except TascError as error:
         runs = [run for run in runs if run["path"] == path]
         if isinstance(error, StoreError) or not runs:
             raise
-        return {"path": path, "task": None, "runs": runs}  # It has ended, and left its history.
-    values = {"path": facts["path"], "task": facts, "runs": runs}
+        return {"path": path, "task": None, "runs": runs, **mail}  # It has ended.
+    values = {"path": facts["path"], "task": facts, "runs": runs, **mail}
     values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
     if facts["status"] not in ("evicted", "unreadable"):
         values["schedule"] = queries.preview_schedule(source, facts)
@@ -241,6 +254,19 @@ def task(visit: Visit) -> dict[str, Any]:
             except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
                 values["preview"] = {"error": str(error)}
     return values
+
+
+def _mail_of(source: Source, path: str) -> dict[str, Any]:
+    mailbox = sources.find_mailbox(source, quoted(path))
+    waiting = [
+        {"is_delayed": is_delayed} | words.value_fields("message", message)
+        for message, is_delayed in mailbox.waiting(SHOWN_LETTERS + 1)
+    ]
+    return {
+        "waiting": waiting[:SHOWN_LETTERS],
+        "more_wait": len(waiting) > SHOWN_LETTERS,
+        "dead": queries.dead_letters(source, quoted(path), SHOWN_LETTERS),
+    }
 
 
 def _lacks_its_store(source: Source, path: str) -> bool:

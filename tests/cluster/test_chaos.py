@@ -132,7 +132,7 @@ def audit_bank(cluster, survivors):
     for node in survivors:
         node.ask("end_orders")
     with tasc.Client(cluster.url, namespace=cluster.namespace) as client:
-        count_mail = stored_of(client).tasks.count_mail
+        count_mail = stored_of(client).post.count
         eventually(lambda: not count_mail("ready"), 3 * PATIENCE)
         assert (count_mail("parked"), client.dead_letters(bank.Account)) == ({}, [])
         books = {task.task_id: task.state for task in client.tasks(bank.Account)}

@@ -8,7 +8,10 @@ import pytest
 
 from tasc.cluster import edits, sql
 from tasc.cluster.records import NewRun
-from tasc.cluster.tables import TaskTables
+from tasc.cluster.tables import TaskTables, new_token
+from tasc.store import mail
+from tasc.store.mail import NewMail
+from tasc.values.codec import to_text
 from tests.cluster.test_operations import editing, enrol, put
 from tests.store.stage import Nodes
 
@@ -33,13 +36,26 @@ FILL = (
     f"""{NUMBERS} INSERT INTO tasc_run_ended
     SELECT :namespace, :job || chr(9) || n, 9000000000 FROM numbers""",
 )
+# One task has a long line and many dead letters, and each task has some mail that is not ready.
+FILL_MAIL = [
+    f"""{NUMBERS} INSERT INTO tasc_mail (namespace, key, box, task_id, body, size, due, once)
+        SELECT :namespace, :prefix || :job || chr(9) || {task}, '{box}', '1', '1', 1, {due}, {once}
+        FROM numbers"""
+    for task, box, due, once in [
+        ("1", "ready", "NULL", "NULL"),
+        ("1", "dead", "NULL", "NULL"),
+        ("n", "parked", "NULL", "NULL"),
+        ("n", "delayed", "9000000000000 + n", "NULL"),
+        ("n", "done", "9000000000000 + n", "'once ' || n"),
+    ]
+]
 FILL_EVENTS = f"""{NUMBERS} INSERT INTO tasc_event
     (writer, turn, written, at, token, changes, messages)
     SELECT :session, -n, 0, 0, '', '', '' FROM numbers"""
 
 
-def fill(tables, first, last, plan="plan"):
-    tables.write(*FILL, FILL_EVENTS, first=first, last=last, job=JOB, plan=plan)
+def fill(tables, first, last, plan="plan", more=FILL_MAIL):
+    tables.write(*FILL, FILL_EVENTS, *more, first=first, last=last, job=JOB, plan=plan)
 
 
 def test_a_node_sends_as_many_statements_and_reads_as_many_rows(nodes, clock, monkeypatch):
@@ -63,9 +79,9 @@ def test_a_node_sends_as_many_statements_and_reads_as_many_rows(nodes, clock, mo
         return sent, len(read), len(a._engine.scheduler("job").table.live)
 
     with nodes.connect() as tables:
-        fill(tables, 1, 100, plan)
+        fill(tables, 1, 100, plan, ())
         with_few = work()
-        fill(tables, 101, 10_000, plan)
+        fill(tables, 101, 10_000, plan, ())
         assert work() == with_few == ([(1, 0)] * 3 + [(0, 1)] * 2, 3, 1)
 
 
@@ -76,6 +92,28 @@ def own_nodes(url, clock, request):
         url = request.getfixturevalue("postgres").new_database()
     with Nodes(url, clock, "own") as nodes:
         yield nodes
+
+
+def use_every_mail_statement(tables, key):
+    letters = [NewMail(key, "1", "1", 0, due, f"ask {n}") for n, due in enumerate([None, None, 1])]
+    tables.database.write(mail.sending(tables.namespace, letters, new_token(), 0), None)
+    tables.write(*sql.MOVE_DUE_MAIL, until=10**6)
+    lines = tables.mail([key, f"{JOB}\t1"], 10)
+    first, second, third = (letter.id for letter in lines[key])
+    assert tables.read(sql.READ_REPLY, key=key, once="ask 0")
+    tables.write(sql.DELETE_MAIL, rows=to_text([[first]]))
+    tables.write(sql.UPDATE_MAIL, rows=to_text([[second, "dead", 1, 0, None, 1, "", None]]))
+    assert tables.write(sql.REDELIVER, id=second)
+    assert not tables.write(sql.BURY_FOR_NO_TASK, key=key, box="ready", error="", at=1)
+    moving = {"box": "ready", "new_box": "dead", "error": "", "died": 1}
+    tables.write(sql.MOVE_MAIL, keys=to_text([[key]]), **moving)
+    assert tables.write(sql.DISCARD, id=third)
+    assert tables.read(sql.NEXT_WITH_MAIL, box="dead", after="")
+    assert tables.count(sql.COUNT_MAIL, '"idle"', box="dead") == 0
+    dead = {"box": "dead", "most": 10}
+    assert tables.read(sql.LIST_MAIL, first=f"{JOB}\t", last=f"{JOB}\n", **dead)
+    assert not tables.write(sql.REDELIVER_AMONG, first=key, last=key, id=third, **dead)
+    assert len(tables.write(sql.DISCARD_AMONG, first=key, last=key, id=0, **dead)) == 1
 
 
 def use_every_hot_statement(tables):
@@ -100,6 +138,12 @@ def use_every_hot_statement(tables):
     for after in None, f"{JOB}\t5":
         assert tables.page(sql.LISTED, JOB, after, most=10)
         assert tables.page(sql.WITH_STATUS, JOB, after, most=10, status="active")
+    assert tables.page(sql.MATCHING, JOB, None, most=2, status="", pattern="%") == keys[:2]
+    assert not tables.keys(sql.OVERDUE, scheduler=JOB, until=1)
+    assert tables.count(sql.COUNT_OVERDUE, JOB, until=1) == 0
+    assert tables.count(sql.COUNT_FAILING, JOB) == 1
+    assert tables.read(sql.HOLDINGS, peer=tables.session, second_holder="") == [(JOB, None, 3)]
+    use_every_mail_statement(tables, keys[2])
     assert tables.runs(JOB, 10, False)
     assert tables.runs(row.key, 10, False)
     assert tables.schedulers(with_histories=True) == {JOB}

@@ -31,7 +31,7 @@ def client(url):
 
 
 def parked(client):
-    return client._stored.tasks.count_mail("parked").get("Box", 0)
+    return client._stored.post.count("parked").get("Box", 0)
 
 
 def test_a_paused_tasks_messages_keep_their_order_when_its_owner_changes(url, client):
@@ -83,10 +83,10 @@ def test_tasks_that_cannot_take_their_messages_hold_up_no_other(url, client, mon
 def test_messages_to_a_misspelt_scheduler_can_be_given_up(client):
     with pytest.raises(TimeoutError):
         client.ask("Bxo", "a", "socks", 0.3)
-    [problem] = client._stored.tasks.problems()
+    [problem] = client._stored.post.problems()
     assert "client.stop_task" in problem
     client.stop_task("Bxo", "a")
-    assert client._stored.tasks.problems() == []
+    assert list(client._stored.post.problems()) == []
     assert [letter.message for letter in client.dead_letters("Bxo")] == ["socks"]
 
 
