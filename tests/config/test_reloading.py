@@ -26,6 +26,11 @@ class Once(tasc.TascBehaviour):
     def run(self, task_id, _):
         return ("stop", "once")
 
+class Cart(tasc.TascBehaviour):
+    def on_receive(self, task_id, message, items):
+        items = [*(items or []), message]
+        return ("reply", items, items)
+
 def set_up():
     heard.append("set up")
 
@@ -224,3 +229,34 @@ def test_the_log_level_leaves_out_what_is_below_it_and_check_points_out_variable
     with Program(*TASC, "check", path) as program:
         program.says("args pass ${NAME} on as written")
         assert "store: none" in program.stdout
+
+
+@pytest.mark.parametrize("home", ["memory", "sqlite", "postgres"])
+def test_a_scheduler_with_no_timer_keeps_its_mail_through_a_reload(request, tmp_path, home):
+    site = Site(tmp_path, None if home == "memory" else _new_store(request, home))
+    with site.rt as rt:
+        cart = '[schedulers.cart]\nbehaviour = "edited:Cart"\ntimeout = "5s"\ntasks = ["listed"]\n'
+        assert "cart" in site.edit("[pools", f"{cart}[pools")
+        assert rt.task("cart", "listed").schedule == "with no timer"
+        assert rt.ask("cart", 1, "before", PATIENCE) == ["before"]
+        rt.pause("cart", 1)
+        rt.tell("cart", 1, "delayed", delay="1h")
+        for message in "first", "second", "first":
+            rt.tell("cart", 1, message, once=message)
+        assert site.edit('"5s"', '"6s"') == "changed timeout of scheduler cart"
+        rt.tell("cart", 1, "second", once="second")
+        rt.resume("cart", 1)
+        site.clock.advance("1h")
+        assert rt.ask("cart", 1, "last", PATIENCE) == [
+            "before",
+            "first",
+            "second",
+            "delayed",
+            "last",
+        ]
+
+
+def _new_store(request, home):
+    if home == "postgres":
+        return request.getfixturevalue("postgres").new_database()
+    return request.getfixturevalue("sqlite_url")

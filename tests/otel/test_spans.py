@@ -152,3 +152,39 @@ def test_a_call_whose_worker_process_is_killed_or_dies_still_has_a_span(tmp_path
     assert done.returncode == 0, done.stderr
     [printed] = [line for line in done.stdout.splitlines() if line.startswith("[[")]
     assert sorted(json.loads(printed)) == [["ERROR", "TimedOut"], ["ERROR", "WorkerDied"]]
+
+
+MESSAGES = """
+import json, sys, tasc, tasc.otel
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+
+ended = []
+class Collector(SpanProcessor):
+    def on_end(self, span):
+        facts = [span.attributes[f"tasc.{key}"] for key in ("task_id", "attempt")]
+        ended.append([span.name, span.kind.name, span.status.status_code.name, *facts])
+(provider := TracerProvider()).add_span_processor(Collector())
+tasc.otel.instrument(provider)
+
+rt = tasc.Runtime(sys.argv[1] or None, namespace="spans")
+
+@rt.actor(name="cart")
+class Cart(tasc.TascBehaviour):
+    def on_receive(self, task_id, message, state):
+        return ("continue", 1 / (tasc.current().attempt - 1))
+
+with rt:
+    rt.ask(Cart, "a", "socks", 20)
+print(json.dumps(ended))
+"""
+
+
+@pytest.mark.parametrize("home", ["memory", "sqlite", "postgres"])
+def test_each_try_of_a_message_has_a_span(request, home):
+    url = "" if home == "memory" else request.getfixturevalue(f"{home}_url")
+    done = run(sys.executable, "-c", MESSAGES, url)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == [
+        ["on_receive cart", "CONSUMER", "ERROR", "a", 1],
+        ["on_receive cart", "CONSUMER", "UNSET", "a", 2],
+    ]
