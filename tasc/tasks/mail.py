@@ -291,9 +291,9 @@ class MemoryPost:
         task = self._scheduler.table.live.get(task_id)
         ready = list(task.mailbox) if task else []
         with self._lock:
-            delayed = list(self._delayed.items())
+            delayed = self._delayed_for(task_id)
         found = [(each.message, False) for each in ready]
-        found += [(each.message, True) for each, (to, _) in delayed if to == task_id]
+        found += [(each.message, True) for each in delayed]
         return found[:limit]
 
     # What follows a commit. The task's lock is held.
@@ -333,12 +333,15 @@ class MemoryPost:
         with self._lock:
             if not self._delayed_counts.pop(task_id, 0):
                 return False
-            letters = [letter for letter, (to, _) in self._delayed.items() if to == task_id]
+            letters = self._delayed_for(task_id)
             for letter in letters:
                 del self._delayed[letter]
         for letter in letters:
             self._bury(task_id, letter, UnknownTask(STOPPED))
         return True
+
+    def _delayed_for(self, task_id: Hashable) -> list[Letter]:
+        return [letter for letter, (to, _) in self._delayed.items() if to == task_id]
 
     def on_end(self, task: Task, reason: Reason) -> None:
         """With no timer, the messages that are left make the task anew."""
