@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import logging
 import math
 import time
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from tasc import names
 from tasc.durable.job_store import JobStore
+from tasc.durable.node_sql import LONG_ERROR
 from tasc.durable.rows import (
     Unreadable,
     read_args,
@@ -25,10 +27,10 @@ from tasc.durable.rows import (
     write_error,
     write_result,
 )
-from tasc.errors import BadResult
+from tasc.errors import BadResult, Stuck
 from tasc.execution.call import UNFINISHED, Call
 from tasc.execution.env import ExecutionEnv
-from tasc.execution.executor import Executor
+from tasc.execution.executor import MAX_ABANDONED, MAX_ABANDONED_EACH, Executor
 from tasc.jobs.attempt import Attempt, JobOwner
 from tasc.jobs.lifecycle import (
     ENDS,
@@ -43,12 +45,14 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, JobSettings, PoolSpec, check_fit
 from tasc.log import log
+from tasc.values.codec import to_text
 
 KEPT_SETTINGS = 256
 MAX_UNREADABLE_WAIT = 60.0
 MIN_RESCHEDULE = 0.001
 """With no wait at all, a manual clock would never get past a job that always reschedules."""
 NO_GROUP = -1
+SHORT_MESSAGE, SHORT_TRACEBACK = 300, 1000
 
 
 class Consumer(JobOwner):
@@ -79,26 +83,39 @@ class Consumer(JobOwner):
         self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
             functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
         )
-        self._wake_runner = wake_runner
+        self._wake_runner = self.executor.on_lend = wake_runner
         self._functions: frozenset[str] = frozenset()
         self._has_new_functions = True
         self._found: set[str] = set()
         """Names of waiting jobs that turned out to mean one of its handlers."""
         self._sought_at: dict[str, float] = {}
+        self._hung: set[str] = set()
+        """The functions that it leaves to other nodes, since too many of its calls hang."""
         self._handlers.on_add(self._note_new_function)
 
     # Which jobs it can run
 
     def functions(self) -> frozenset[str]:
         """The names that it declares. It is the same object for as long as they are the same."""
+        if self._hung or len(self.executor.abandoned) >= MAX_ABANDONED:
+            self._update_hung()
         if self._has_new_functions:
             self._has_new_functions = False
-            self._functions = frozenset(self._handlers.usual_spellings() | self._found)
+            known = self._handlers.usual_spellings() | self._found
+            self._functions = frozenset(known - self._hung)
             self._sought_at = dict.fromkeys(self._sought_at, -math.inf)
         return self._functions
 
+    def _update_hung(self) -> None:
+        calls: list[Any] = list(self.executor.abandoned)
+        hung = {call.job.name for call in calls} if len(calls) >= MAX_ABANDONED else set()
+        if hung != self._hung:
+            self._hung, self._has_new_functions = hung, True
+
     def seek(self, name: str, job: str) -> None:
         """Find out if it can run this waiting job. That may import, so a worker does it."""
+        if name in self._hung:
+            return
         sought_at = self._sought_at.get(name)
         if sought_at is None or time.monotonic() > sought_at + MAX_UNREADABLE_WAIT:
             self._sought_at[name] = time.monotonic()
@@ -132,6 +149,17 @@ class Consumer(JobOwner):
     def end_claiming(self) -> None:
         self._is_claiming = False
         self.check_idle()
+
+    def waiting(self) -> list[tuple[str, int]]:
+        """The claims whose attempts wait for another job, as rows."""
+        slots = self.executor.slots
+        claims = self.held.values() if slots.lent else ()
+        return [(claim.id, claim.token) for claim in claims if slots.is_lent_by(claim.call)]
+
+    def runs_suspect(self) -> bool:
+        """One that waits does not count, since it may be waiting for another suspect."""
+        is_lent_by = self.executor.slots.is_lent_by
+        return any(each.is_suspect and not is_lent_by(each.call) for each in self.held.values())
 
     def start(self, claim: Claim, results: dict[str, str | None]) -> None:
         if (deposed := self.held.get(claim.id)) is not None:
@@ -208,6 +236,12 @@ class Consumer(JobOwner):
             call.has_begun = False
             return None
         return work
+
+    def refuse(self, call: Attempt, refusal: Stuck) -> None:
+        """A job is given back, unless it is its own calls that hang."""
+        if self.executor.abandoned_by_subject[call.subject] >= MAX_ABANDONED_EACH:
+            raise refusal
+        call.has_begun, call.job.is_cut_off = False, True
 
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         claim: Claim = call.job
@@ -335,6 +369,7 @@ class Report(NamedTuple):
     doubt: int = 0
     late_return_wait: float | None = None
     """Given if the attempt may still be running."""
+    short_error: str | None = None
 
 
 class Outcome(NamedTuple):
@@ -403,9 +438,20 @@ def _other(
     is_over: bool = True,
 ) -> Outcome:
     id, token = claim.id, claim.token
-    row = Report(id, token, status, delay, int(is_refunded), error, int(doubt), late_return_wait)
+    refund, short = int(is_refunded), _shortened(error)
+    row = Report(id, token, status, delay, refund, error, int(doubt), late_return_wait, short)
     effect = Effect(id, token, None, int(doubt)) if is_over and claim.may_need_undo else None
     return Outcome(claim, status, row, effect, len(error or ""))
+
+
+def _shortened(error: str | None) -> str | None:
+    """What each of a job's dependants gets in place of a long stored error."""
+    if error is None or len(error) <= LONG_ERROR:
+        return None
+    name, message, traceback = json.loads(error)
+    if len(message) > SHORT_MESSAGE:
+        message = message[:SHORT_MESSAGE] + "…"
+    return to_text([name, message, "…" + traceback[-SHORT_TRACEBACK:]])
 
 
 def results_needed(claims: Iterable[Claim]) -> list[list[str]]:

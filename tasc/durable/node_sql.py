@@ -28,6 +28,8 @@ from tasc.store.database import IS_ALIVE, NOW
 BATCH = 500
 PURGE_BATCH = 1000
 UNDO_PRIORITY = 2_000_000_000
+LONG_ERROR = 2000
+"""An error with more characters is stored once. Its job's dependants get its `short_error`."""
 RECHECK_SECONDS = 3600
 """How much longer a job is kept when it is found to be needed still."""
 UNSUCCESSFUL_SECONDS = 365 * 86400
@@ -38,6 +40,7 @@ UNSUCCESSFUL_SECONDS = 365 * 86400
 _HAS_DEADLINE = "deadline IS NOT NULL AND outcome IS NULL AND status <> 'doing'"
 _BY_FUNCTION = """namespace = :namespace AND pool = :pool AND suspect = :suspect
     AND status || '' = 'waiting'"""
+_TIMED_BY_POOL = "pool = :pool AND status || '' IN ('delayed', 'retrying', 'reschedule')"
 _OWES_UNDO = """undo > 0 AND status IN ('success', 'error', 'cancelled', 'undoing')
     AND (result IS NOT NULL OR (undo = 2 AND (doubt = 1 OR abandoned <> '')))"""
 
@@ -53,6 +56,9 @@ _LIMITS = f"""(
     FROM tasc_declared WHERE namespace = :namespace AND kind = 'pool' AND name = :pool
     AND (cluster_size IS NOT NULL OR rate IS NOT NULL)
     AND session || '' = ANY (ARRAY({OPEN_SESSIONS}))) AS strictest"""
+# A job that waits for another gives up its place. `waits_under` is the claim under which it does.
+_PLACES = f"""CASE WHEN cluster_size IS NOT NULL THEN cluster_size
+    + (SELECT count(*) FROM tasc_job WHERE {_DOING} AND waits_under = claim) END"""
 _CAN_RUN = """(SELECT count(*) FROM tasc_declared WHERE namespace = :namespace
     AND kind = 'function' AND name = :pool || '\t' || job.handler AND session = :session)"""
 """1 if this node has declared the function of `job`, and else 0."""
@@ -91,7 +97,7 @@ POOL_AGENDA = f"""
             ORDER BY priority DESC, due, id LIMIT 1) AS job),
         (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 1
             ORDER BY priority DESC, due, id LIMIT 1) AS job),
-        paused, cluster_size, rate, {_TOKENS},
+        paused, {_PLACES}, rate, {_TOKENS},
         (SELECT 1 FROM tasc_job_knock WHERE namespace = :namespace AND pool = :pool LIMIT 1)
     FROM tasc_job_pool, {_LIMITS} WHERE namespace = :namespace AND pool = :pool
     AND (:session = '' OR (SELECT 1 FROM tasc_declared WHERE namespace = :namespace
@@ -154,7 +160,7 @@ _NO_LIMIT = 2**31 - 1
 _ROOM = f"""coalesce((
     SELECT CASE WHEN cluster_size IS NULL AND rate IS NULL THEN :free WHEN :has_limits = 1
         THEN greatest(0, least(:free, least(
-            coalesce(cluster_size, {_NO_LIMIT}),
+            coalesce({_PLACES}, {_NO_LIMIT}),
             CASE WHEN rate IS NULL THEN {_NO_LIMIT}
                 ELSE CAST(floor(tokens + {TOKEN_TOLERANCE}) AS BIGINT) END
         ) - (SELECT count(*) FROM tasc_job WHERE {_DOING}))) END
@@ -183,6 +189,13 @@ CLAIM_BY_FUNCTION = f"""
             ORDER BY priority DESC, due, id LIMIT :free FOR UPDATE SKIP LOCKED))
         ORDER BY m.priority DESC, m.due, m.id LIMIT {_ROOM}))
     RETURNING CAST(id AS TEXT), claim"""
+
+# `:rows` are all of this node's jobs that wait. It writes only those whose mark is wrong.
+NOTE_WAITS = f"""
+    UPDATE tasc_job SET waits_under = CASE WHEN waits_under = claim THEN NULL ELSE claim END
+    WHERE {_DOING} AND owner = :session AND (coalesce(waits_under, 0) = claim) <> (id = ANY (ARRAY(
+        SELECT CAST(w.value ->> 0 AS UUID)
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w)))"""
 
 # `REFILL_TOKENS` adds the running jobs to the tokens and `SPEND_TOKENS` takes them off again,
 # which leaves one token less for each job that was claimed in between.
@@ -248,6 +261,8 @@ REPORT_OTHER = f"""
         attempts = attempts - given.refunded_attempts,
         error = coalesce(given.new_error,
             CASE WHEN substr(error, 1, {len(_NOTE)}) <> '{_NOTE}' THEN error END),
+        short_error = CASE WHEN outcome IS NULL THEN coalesce(given.new_short_error, short_error)
+            ELSE short_error END,
         doubt = greatest(doubt, given.new_doubt),
         abandoned = abandoned
             || CASE WHEN given.late_return_wait IS NULL THEN '' ELSE ' ' || claim || ';' END,
@@ -257,7 +272,8 @@ REPORT_OTHER = f"""
             w.value ->> 2 AS status, CAST(w.value ->> 3 AS DOUBLE PRECISION) AS delay,
             CAST(w.value ->> 4 AS INTEGER) AS refunded_attempts,
             w.value ->> 5 AS new_error, CAST(w.value ->> 6 AS INTEGER) AS new_doubt,
-            CAST(w.value ->> 7 AS DOUBLE PRECISION) AS late_return_wait
+            CAST(w.value ->> 7 AS DOUBLE PRECISION) AS late_return_wait,
+            w.value ->> 8 AS new_short_error
         FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given
     WHERE tasc_job.id = given.job AND claim = given.token
     RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
@@ -328,16 +344,23 @@ EXPIRE = f"""
     WHERE id = ANY (ARRAY({_OVERDUE})) AND handler IS NOT NULL
     RETURNING CAST(id AS TEXT), handler, pool"""
 
-PROMOTE = f"""
+
+def _promote(timed: str) -> str:
+    return f"""
     UPDATE tasc_job SET status = CASE WHEN {_IS_BLOCKED} THEN 'blocked'
             WHEN part IS NOT NULL AND status = 'delayed' THEN 'parked' ELSE 'waiting' END,
         {_MARK_FOR_PARTITION},
         history = history || ' ' || CASE WHEN {_IS_BLOCKED} THEN 'blocked' ELSE 'waiting' END
             || '@' || {NOW}
     WHERE id = ANY (ARRAY(
-        SELECT id FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
+        SELECT id FROM tasc_job WHERE namespace = :namespace AND {timed} AND due <= {NOW}
         ORDER BY due LIMIT {BATCH} FOR UPDATE SKIP LOCKED))
     RETURNING 1"""
+
+
+PROMOTE = _promote(TIMED)
+PROMOTE_IN_POOL = _promote(_TIMED_BY_POOL)
+"""For when more are due than a turn takes, so that no pool waits for the jobs of another."""
 
 
 # Granting the keys that were wanted in callers' transactions. The first to want a key gets it, as
@@ -392,6 +415,10 @@ _BATCH_AND_DEPENDANTS = """
     SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle >= 2
     UNION ALL SELECT child FROM tasc_job_edge WHERE parent = ANY (ARRAY(
         SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle >= 2))"""
+_OWN_ERROR = "CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END"
+_CAUSE = f"""CASE WHEN d.short_error IS NOT NULL AND length({_OWN_ERROR}) > {LONG_ERROR}
+    THEN d.short_error ELSE {_OWN_ERROR} END"""
+"""What a dependant keeps of the error of the job `d`."""
 _IS_UNKNOWN = "undo = 1 AND (abandoned <> '' OR (result IS NULL AND doubt = 1))"
 
 _TAKE_BATCH = f"""
@@ -426,7 +453,7 @@ _CANCEL_DEPENDANTS = f"""
             WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1),
         to_settle = 3,
         error = (
-            SELECT CASE WHEN d.own_attempts IS NULL THEN d.error ELSE d.own_error END
+            SELECT {_CAUSE}
             FROM tasc_job_edge AS e LEFT JOIN tasc_job AS d ON d.id = e.parent
             WHERE e.child = tasc_job.id AND e.state = 'broken' LIMIT 1)
     WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS}))
@@ -436,8 +463,8 @@ _CANCEL_DEPENDANTS = f"""
 # For the sake of their dependants.
 _END_FOLDED = f"""
     UPDATE tasc_job SET to_settle = 3, (outcome, result, error, ended, purge_at) = (
-        SELECT outcome, result, error, ended, coalesce(purge_at, {NOW} + {FAILURE_KEEP_SECONDS})
-        FROM tasc_job AS j WHERE j.id = tasc_job.same_as)
+        SELECT outcome, result, {_CAUSE}, ended, coalesce(purge_at, {NOW} + {FAILURE_KEEP_SECONDS})
+        FROM tasc_job AS d WHERE d.id = tasc_job.same_as)
     WHERE id = ANY (ARRAY({_BATCH_AND_DEPENDANTS})) AND same_as IS NOT NULL AND outcome IS NULL
     AND (SELECT outcome FROM tasc_job AS j WHERE j.id = tasc_job.same_as) IS NOT NULL"""
 

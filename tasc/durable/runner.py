@@ -252,6 +252,7 @@ class _PoolAgenda(NamedTuple):
     has_suspect: int | None = None
     is_paused: int = 0
     cluster_size: int | None = None
+    """With one more for each job that waits for another."""
     rate: float | None = None
     tokens: float | None = None
     has_knock: int | None = None
@@ -319,7 +320,9 @@ class _Turns:
         """The sessions that own running jobs, and have been seen to be gone without a break."""
         self._unaudited: set[Consumer] = set()
         self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
-        self._must_grant = False
+        self._must_grant = self._is_behind_on_due = False
+        self._noted_waits: dict[Consumer, Rows] = {}
+        """What the store was last told on this connection."""
         self._knocked: dict[str, str] = {}
         """The pools that may have knocks, each with the partition where the last turn stopped."""
         self._purged_at = self._surveyed_at = -math.inf
@@ -337,7 +340,7 @@ class _Turns:
         for consumer in {each.name: each for each in consumers}.values():  # The latest of a name.
             _add_declaration(transaction, consumer, session)
         transaction.commit(self._db, self._store.lock())
-        self._declared = declaring
+        self._declared, self._noted_waits = declaring, {}
         audited = self._pools.keys() - self._unaudited
         self._unaudited = set(consumers) - audited
         self._pools = {
@@ -497,9 +500,10 @@ class _Turns:
         settles = has_marks or rescues or has_member or late
         settled = transaction.settle() if settles else None
         promotes = self._must_promote or rescues
-        promoted = transaction.add(node_sql.PROMOTE) if promotes else []
+        promoted = self._add_promotion(transaction) if promotes else []
         knocks = self._add_seating(transaction, ended)
-        has_news = bool(settles or promotes or knocks)
+        waits = {} if session is None else self._add_waits(transaction, session)
+        has_news = bool(settles or promotes or knocks or waits)
         claims = [] if session is None else self._add_claims(transaction, session, ended, has_news)
         if not transaction.statements:
             return _Turn([], has_changed_jobs=False)
@@ -518,7 +522,8 @@ class _Turns:
         if expired:
             self._log_expired(expired)
         self._must_expire = len(expired) == node_sql.BATCH
-        self._must_promote = len(promoted) == node_sql.BATCH
+        self._must_promote = self._is_behind_on_due = len(promoted) == node_sql.BATCH
+        self._noted_waits |= waits
         self._must_grant = False
         self._note_knocks(knocks)
         self._must_settle = any(marks.values())
@@ -536,6 +541,22 @@ class _Turns:
                 rescues.append((consumer, transaction.add(node_sql.RESCUE, error=_LOST, **values)))
             work.dead_owners = ()
         return rescues
+
+    def _add_promotion(self, transaction: Transaction) -> Rows:
+        promoted = transaction.add(node_sql.PROMOTE)
+        for consumer in self._pools if self._is_behind_on_due else ():
+            transaction.add(node_sql.PROMOTE_IN_POOL, pool=consumer.name)
+        return promoted
+
+    def _add_waits(self, transaction: Transaction, session: str) -> dict[Consumer, Rows]:
+        """Under a `cluster_size`, tell the store which jobs wait. Returns what has changed."""
+        waits = {}
+        for consumer, work in self._pools.items():
+            pool, is_limited = consumer.name, work.agenda.cluster_size is not None
+            if is_limited and (rows := consumer.waiting()) != self._noted_waits.get(consumer):
+                transaction.add(node_sql.NOTE_WAITS, pool=pool, session=session, rows=to_text(rows))
+                waits[consumer] = rows
+        return waits
 
     def _add_seating(self, transaction: Transaction, ended: list[Outcome]) -> dict[str, Rows]:
         """Returns the knocks that it takes in each pool. With no partitions it adds nothing."""
@@ -571,7 +592,7 @@ class _Turns:
         )
         claims = []
         # One at a time on a node, so that a job which kills it takes no other suspect along.
-        has_suspect = any(claim.is_suspect for each in self._pools for claim in each.held.values())
+        has_suspect = any(each.runs_suspect() for each in self._pools)
         for consumer, work in self._pools.items():
             wants_suspect = work.may_have_suspects and not has_suspect
             wants_jobs = work.may_have_jobs or has_news or consumer in ending

@@ -63,6 +63,8 @@ class Executor:
         self.abandoned_by_subject = Counter[Hashable]()
         self.draining = False
         """While true, a call ends unstarted unless it `runs_while_draining`."""
+        self.on_lend: Callable[[], object] | None = None
+        """For an owner whose backlog is elsewhere."""
         self._workers = env.system.workers
         self._now = env.system.clock.monotonic
         self._is_waking = False
@@ -114,6 +116,8 @@ class Executor:
         """Let another call run while this one waits. `slots.reclaim` must follow."""
         if self.slots.lend(call):
             self.recheck_backlog()
+            if self.on_lend is not None:
+                self.on_lend()
 
     def refusal(self, abandoned: int) -> Stuck | None:
         """Why a task or job with this many abandoned calls may start no more, if it may not."""
@@ -326,6 +330,9 @@ class Slots:
     @property
     def lent(self) -> int:
         return len(self._waits)
+
+    def is_lent_by(self, call: Call | None) -> bool:
+        return call in self._waits
 
     def are_all_free(self) -> bool:
         return len(self.free) - self.owed == self._limit and not self._waits

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
 from supervisors.lowlevel import Throttle, Waiters, is_coroutine, wake_all
+from tasc.errors import Stuck
 from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround
 from tasc.execution.executor import MAX_ABANDONED, Executor
@@ -80,7 +81,7 @@ class JobCall(Call):
         if owner.executor.abandoned:
             refusal = owner.executor.refusal(self._hung_before())
             if refusal is not None:
-                raise refusal
+                return owner.refuse(self, refusal)
         if owner.processes is not None:
             return owner.processes.invoke(functools.partial(function, *args, **kwargs))
         if around := owner.env.around:
@@ -160,6 +161,10 @@ class JobOwner(ABC):
     def on_late_return(self, call: Attempt) -> None: ...
     @abstractmethod
     def is_idle(self) -> bool: ...
+
+    def refuse(self, call: Any, refusal: Stuck) -> object:
+        """In place of a call that abandoned ones keep from starting."""
+        raise refusal
 
     def check_idle(self) -> None:
         if self.idlers and self.is_idle():

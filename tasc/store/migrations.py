@@ -314,7 +314,12 @@ _PARTITIONS = Step(
         "ALTER TABLE tasc_job ADD COLUMN place BIGINT",
         "ALTER TABLE tasc_job ADD COLUMN same_as {id}",
         "ALTER TABLE tasc_job ADD COLUMN last_repeat {id}",
+        "ALTER TABLE tasc_job ADD COLUMN waits_under INTEGER",
+        "ALTER TABLE tasc_job ADD COLUMN short_error TEXT",
         "ALTER TABLE tasc_declared ADD COLUMN partition_size INTEGER",
+        # With the `|| ''`, a statement fits either this or `tasc_job_timed`, and never both.
+        """CREATE INDEX tasc_job_timed_by_pool ON tasc_job (namespace, pool, due)
+    WHERE status || '' IN ('delayed', 'retrying', 'reschedule')""",
         """CREATE INDEX tasc_job_line ON tasc_job (namespace, pool, part, priority DESC, place, id)
     WHERE part IS NOT NULL AND status IN ('parked', 'queued', 'wanting')""",
         """CREATE INDEX tasc_job_seated ON tasc_job (namespace, pool, part)

@@ -221,14 +221,17 @@ def test_a_job_with_three_abandoned_calls_starts_no_more(pool, clock):
     assert isinstance(job.exception(), Stuck)
 
 
-def test_a_pool_full_of_abandoned_calls_refuses_their_function_and_no_other(new_pool, clock):
+def test_a_pool_full_of_abandoned_calls_refuses_their_function_and_no_other(new_pool, clock, url):
     pool = new_pool(256, timeout="1s")
     for _ in range(256):
         pool.submit(clock.sleep, 60)
     clock.advance("1s")
-    assert isinstance(pool.submit(clock.sleep, 0).exception(), Stuck)
+    refused = pool.submit(clock.sleep, 0)
     assert pool.submit(echo, 1).result() == 1
+    clock.advance("1s")
+    assert refused.status == ("waiting" if url else "error")  # Another node may take a stored one.
     clock.advance("1m")
+    assert refused.exception() is None if url else isinstance(refused.exception(), Stuck)
     assert pool.submit(clock.sleep, 0).exception() is None
 
 
