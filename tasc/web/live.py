@@ -1,23 +1,28 @@
-"""What the open tabs share: readings that are slow to make, and the messages that they follow."""
+"""What a page is given, and what the open tabs share: slow readings, and followed messages."""
 
 import contextlib
 import dataclasses
 import itertools
 import math
+import shlex
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import guarded
-from tasc.admin import queries
+from tasc.admin import job_commands, queries
+from tasc.admin.commands import AdminRequest, perform
+from tasc.admin.sources import Source
 from tasc.admin.words import Reply
 from tasc.engine.engine import Engine
-from tasc.errors import TaskEnded, TaskEvicted
+from tasc.errors import InvalidSetting, TaskEnded, TaskEvicted
 from tasc.subscriptions import Event
+
+ROWS_IN_A_PAGE = 50
 
 T = TypeVar("T")
 
@@ -166,3 +171,45 @@ class Following:
                 if time.monotonic() - followed.read_at >= IDLE_SECONDS:
                     self._close(key)
             self._sweep_later()
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """What a page is given: the source, the query of its address, and what the tabs share."""
+
+    source: Source
+    query: Mapping[str, str]
+    slow: Reading
+    following: Following
+
+    def census(self) -> queries.Census | None:
+        return self.slow.get("census", lambda: queries.take_census(self.source))
+
+    def pools(self) -> list[Reply] | None:
+        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
+
+    def required(self, name: str) -> str:
+        if not (value := self.query.get(name)):
+            raise InvalidSetting(name, ..., "it is missing from the address; follow a link to here")
+        return value
+
+
+def whole_number(name: str, text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if (number := int(text[:30])) > 0:
+            return number
+    raise InvalidSetting(name, text, "use a whole number from 1 up")
+
+
+# Pages and buttons use the commands of the REPL
+
+
+def ask(source: Source, command: str, argument: str = "") -> Reply:
+    reply = perform(source, AdminRequest(command, argument))
+    if not isinstance(reply, dict):  # It is at work on all of a scheduler's tasks.
+        [reply] = filter(None, reply)
+    return reply
+
+
+def quoted(path: str) -> str:
+    return path and shlex.quote(path)

@@ -4,13 +4,11 @@ A page is a function in `PAGES`. It returns the values for the template of the s
 """
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
 import math
-import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -23,10 +21,8 @@ from markupsafe import Markup
 from supervisors.lowlevel import printable, safe_repr, summary
 from tasc import options
 from tasc.admin import job_commands, queries, sources, words
-from tasc.admin.commands import AdminRequest, perform
 from tasc.admin.sources import Source, source_for, store_problem, working_store
 from tasc.admin.words import Reply
-from tasc.durable.rows import read_job_id
 from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
 from tasc.errors import (
     InvalidSetting,
@@ -39,14 +35,14 @@ from tasc.errors import (
 from tasc.schedules import SCHEDULE_KEYS
 from tasc.tasks.views import STATUSES, TROUBLES
 from tasc.values.showing import key_part
-from tasc.web.live import Following, Reading
+from tasc.web import job_pages
+from tasc.web.live import ROWS_IN_A_PAGE, Visit, ask, quoted, whole_number
 
 T = TypeVar("T")
 
-ROWS_IN_A_PAGE, SHOWN_RUNS, SHOWN_TROUBLED, SHOWN_FAILURES = 50, 20, 8, 5
+SHOWN_RUNS, SHOWN_TROUBLED, SHOWN_FAILURES = 20, 8, 5
 SHOWN_LETTERS = 20
 BARS, BAR_HEIGHT = 60, 60
-BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
 MEDIA_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 _TONES = {
@@ -57,27 +53,6 @@ _TONES = {
 }
 _TONE_OF = {status: tone for tone, statuses in _TONES.items() for status in statuses.split()}
 _ON_A_TASK = ("pause", "resume", "trigger", "stop", "rerun", "reschedule")
-
-
-@dataclasses.dataclass(frozen=True)
-class Visit:
-    """What a page is given: the source, the query of its address, and what the tabs share."""
-
-    source: Source
-    query: Mapping[str, str]
-    slow: Reading
-    following: Following
-
-    def census(self) -> queries.Census | None:
-        return self.slow.get("census", lambda: queries.take_census(self.source))
-
-    def pools(self) -> list[Reply] | None:
-        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
-
-    def required(self, name: str) -> str:
-        if not (value := self.query.get(name)):
-            raise InvalidSetting(name, ..., "it is missing from the address; follow a link to here")
-        return value
 
 
 def overview(visit: Visit) -> dict[str, Any]:
@@ -167,7 +142,7 @@ def tasks(visit: Visit) -> dict[str, Any]:
     scheduler, status, text = (visit.query.get(key, "") for key in ("scheduler", "status", "q"))
     if status:
         options.read_one("status", status, options.choice(*dict.fromkeys(TROUBLES + STATUSES)))
-    page = _whole_number("page", visit.query.get("page") or "1")
+    page = whole_number("page", visit.query.get("page") or "1")
     filters = {"scheduler": scheduler, "status": status, "q": text}
     census = visit.census()
     if census is None:
@@ -285,79 +260,17 @@ def _messages(visit: Visit, source: Source, path: str) -> list[Reply]:
     return [row | words.value_fields("message", message)] if seq else []
 
 
-def jobs(visit: Visit) -> dict[str, Any]:
-    source = visit.source
-    if problem := store_problem(source):  # A list without the durable jobs would mislead.
-        raise StoreError(problem)
-    pool, status_text, before = (
-        visit.query.get(key) or None for key in ("pool", "status", "before")
-    )
-    status = job_commands.read_status("status", status_text) if status_text else None
-    if pool is not None:
-        job_commands.check_pool(source, pool)
-    is_stored_id = before is not None and read_job_id(before) is not None
-    lists: list[tuple[str, Reply | None]] = []
-    may_retry = False
-    if not is_stored_id:
-        start = _whole_number("before", before) if before else math.inf
-        read = functools.partial(
-            job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
-        )
-        lists.append(("In memory", visit.slow.get((pool, status, start), read)))
-    if (stored := sources.store_of(source)) is not None and (is_stored_id or not before):
-        found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before)
-        lists.append(("In the store", found))
-        may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
-    return {
-        "filters": {"pool": pool or "", "status": status or ""},
-        "pools": visit.pools(),
-        "lists": [(title, found) for title, found in lists if found and found["jobs"]],
-        "statuses": job_commands.STATUSES,
-        "may_retry": may_retry,
-        "may_cancel": status in job_commands.TO_CANCEL,
-    }
-
-
-def job(visit: Visit) -> dict[str, Any]:
-    found = ask(visit.source, "job", visit.required("id"))
-    is_retried_alone = isinstance(found["id"], str) and not found.get("group")
-    return {
-        "job": found,
-        "graph": draw_graph(found["members"], found["edges"]) if "members" in found else None,
-        "may_retry": is_retried_alone and found["status"] in job_commands.TO_RETRY,
-        "may_cancel": found["status"] in job_commands.TO_CANCEL,
-    }
-
-
-def _whole_number(name: str, text: str) -> int:
-    with contextlib.suppress(ValueError):
-        if (number := int(text[:30])) > 0:
-            return number
-    raise InvalidSetting(name, text, "use a whole number from 1 up")
-
-
 PAGES: dict[str, Callable[[Visit], dict[str, Any]]] = {
     "overview": overview,
     "tree": tree,
     "tasks": tasks,
     "task": task,
-    "jobs": jobs,
-    "job": job,
+    "jobs": job_pages.jobs,
+    "job": job_pages.job,
 }
 
 
-# Pages and buttons use the commands of the REPL
-
-
-def ask(source: Source, command: str, argument: str = "") -> Reply:
-    reply = perform(source, AdminRequest(command, argument))
-    if not isinstance(reply, dict):  # It is at work on all of a scheduler's tasks.
-        [reply] = filter(None, reply)
-    return reply
-
-
-def quoted(path: str) -> str:
-    return path and shlex.quote(path)
+# Buttons
 
 
 def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
@@ -381,14 +294,14 @@ class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 def act(source: Source, action: Action) -> str:
     """Returns what it did, in words."""
     command, arguments = action.command, [quoted(action.target)]
+    if command in job_pages.ACTIONS:
+        return job_pages.act(source, command, action.target, action.fields)
     if command == "rerun":
         arguments.append(action.fields.get("due", ""))
     elif command == "reschedule":
         schedule = schedule_in(action.fields)
         words.read_schedule(schedule)  # So that an error names its field.
         arguments.append(json.dumps(schedule))
-    elif command.endswith("-all"):
-        arguments.insert(0, quoted(action.fields.get("status", "")))
     if command in _ON_A_TASK:
         source = source_for(source, action.target)
     if command in ("pause", "resume") and action.fields.get("of") == "pool":
@@ -439,7 +352,7 @@ def _environment() -> jinja2.Environment:
         finalize=_as_text,
     )
     environment.globals.update(counted=words.counted, BARS=BARS, BAR_HEIGHT=BAR_HEIGHT)
-    environment.globals.update(BOX_WIDTH=BOX_WIDTH, BOX_HEIGHT=BOX_HEIGHT)
+    environment.globals.update(BOX_WIDTH=job_pages.BOX_WIDTH, BOX_HEIGHT=job_pages.BOX_HEIGHT)
     environment.filters.update(
         tone=lambda status: _TONE_OF.get(status, "plain"),
         number="{:,}".format,
@@ -456,7 +369,7 @@ def _as_text(value: object) -> object:
     return "" if value is None else value
 
 
-# Where the bars of a chart and the boxes of a group's graph go
+# Where the bars of a chart go
 
 
 class Bar(NamedTuple):
@@ -513,43 +426,3 @@ def _backlog(samples: Sequence[Sample]) -> float:
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f}ms" if seconds < 1 else options.format_duration(round(seconds, 1))
-
-
-class _Place(NamedTuple):
-    x: int
-    y: int
-
-
-class Graph(NamedTuple):
-    width: int
-    height: int
-    boxes: list[tuple[int, int, Reply]]
-    arrows: list[str]
-    """As SVG paths."""
-
-
-def draw_graph(members: Sequence[Reply], edges: Sequence[Sequence[str]]) -> Graph:
-    """Each member stands to the right of all that it waits for, which were queued before it."""
-    rows, places = Counter[int](), dict[str, _Place]()
-    for member in members:
-        before = (places[a].x for a, b in edges if b == member["id"] and a in places)
-        x = max(before, default=-COLUMN) + COLUMN
-        places[member["id"]] = _Place(x, rows[x] * ROW)
-        rows[x] += 1
-    return Graph(
-        max(rows, default=0) + BOX_WIDTH,
-        max(rows.values(), default=1) * ROW,
-        [(*places[member["id"]], member) for member in members],
-        [_arrow(places[a], places[b]) for a, b in edges],
-    )
-
-
-def _arrow(start: _Place, end: _Place) -> str:
-    x, y, to_y = start.x + BOX_WIDTH, start.y + BOX_HEIGHT // 2, end.y + BOX_HEIGHT // 2
-    if end.x - start.x > COLUMN:  # It passes below the boxes in between.
-        below, gap = start.y + (BOX_HEIGHT + ROW) // 2, COLUMN - BOX_WIDTH
-        bend = end.x - gap // 2
-        down = f"M{x} {y}C{x + gap // 2} {y} {x + gap // 4} {below} {x + gap} {below}"
-        return f"{down}H{end.x - gap}C{bend} {below} {bend} {to_y} {end.x - 3} {to_y}"
-    bend = (x + end.x) // 2
-    return f"M{x} {y}C{bend} {y} {bend} {to_y} {end.x - 3} {to_y}"

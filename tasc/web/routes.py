@@ -36,8 +36,8 @@ from tasc.execution.env import off_the_loop
 from tasc.log import log
 from tasc.options import Address
 from tasc.web import pages
-from tasc.web.live import Cache, Following, Reading
-from tasc.web.pages import PAGES, Visit
+from tasc.web.live import Cache, Following, Reading, Visit
+from tasc.web.pages import PAGES
 
 Right = Literal["write", "read"] | None
 Authorize = Callable[[Request], Right | Awaitable[Right]]

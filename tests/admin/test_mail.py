@@ -28,7 +28,7 @@ class Desk(Operator):
 
     def page(self, name, **query):
         slow = live.Reading(live.Cache(), self.source)
-        values = pages.PAGES[name](pages.Visit(self.source, query, slow, live.Following()))
+        values = pages.PAGES[name](live.Visit(self.source, query, slow, live.Following()))
         return pages.render(name, "", values | {"slow": slow, "may_act": True})
 
 

@@ -14,7 +14,8 @@ import tasc.web
 from tasc.admin.commands import COMPLETE
 from tasc.admin.words import read_id, split_path, task_path
 from tasc.client import stored_of
-from tasc.web.pages import Action, act, ask
+from tasc.web.live import ask
+from tasc.web.pages import Action, act
 from tests.console.stage import Counter, Forwarder
 from tests.waiting import eventually
 from tests.web.test_access import get
