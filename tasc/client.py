@@ -26,10 +26,9 @@ from tasc.tasks.stats import Run, check_reading
 from tasc.tasks.views import TaskInfo
 
 if TYPE_CHECKING:
-    from tasc.cluster.post import Question
+    from tasc.cluster.post import NewMail, Question
     from tasc.durable.durable_pool import Commit
     from tasc.engine.engine import Stored
-    from tasc.store.mail import NewMail
 
 SchedulerName = str | Callable[..., Any]
 """A scheduler's name, or the class or function that it is named after."""

@@ -19,7 +19,7 @@ from tasc.errors import InvalidSetting, RemoteError, TascError, UnknownTask
 from tasc.execution.env import off_the_loop
 from tasc.store.connections import announce
 from tasc.store.database import Rows
-from tasc.store.mail import NewMail
+from tasc.store.mail import NewMail as NewMail
 from tasc.subscriptions import ALL
 from tasc.tasks import mail
 from tasc.tasks.joins import check_task_id

@@ -52,9 +52,9 @@ from tasc.tasks.task_actor import TaskSupervisor
 from tasc.tasks.views import measure
 
 if TYPE_CHECKING:
+    from tasc.cluster.post import NewMail
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
-    from tasc.store.mail import NewMail
 
 SLOT_SECONDS, SLOTS = 10, 360
 KEPT_ENDED_POOLS = 10

@@ -350,7 +350,8 @@ class Listener(Protocol):
 
 def listen_for_news(topic: object, listener: Listener) -> None:
     """For as long as the listener lives."""
-    entry = topic, weakref.ref(listener, lambda _: _listeners.remove(entry))
+    forget = _listeners.remove  # While Python exits, the module's names may be gone.
+    entry = topic, weakref.ref(listener, lambda _: forget(entry))
     _listeners.append(entry)
 
 

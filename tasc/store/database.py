@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tasc.errors import InvalidSetting
 from tasc.options import StoreUrl
 
 Rows = list[tuple[Any, ...]]
@@ -23,6 +24,11 @@ class TooSlow(OSError):
 
 class Refused(OSError):
     """Another writer came first, so the transaction did nothing. The connection is still good."""
+
+
+def refusal_of_text(error: UnicodeEncodeError) -> InvalidSetting:
+    """For a lone surrogate, which is how Python reads a byte that is not UTF-8."""
+    return InvalidSetting("text", error.object, "a store takes only valid Unicode; type it again")
 
 
 class Lock(NamedTuple):

@@ -224,6 +224,8 @@ class PostgresDatabase(Database):
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise _as_os_error(error) from None
+        except UnicodeEncodeError as error:
+            raise refusal_of_text(error) from None
         except _ServerError as error:
             expects_rivals = any("must_change" in values for _, values in statements)
             if error.sqlstate == _DEADLOCK and expects_rivals:

@@ -32,6 +32,7 @@ from tasc.store.database import (
     Statement,
     Values,
     in_sqlite,
+    refusal_of_text,
 )
 
 try:
@@ -292,6 +293,8 @@ class SqliteDatabase(Database):
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
                 raise StoreError(f"{self.url} is not a tasc store; name a new file") from None
             raise OSError(str(error)) from None
+        except UnicodeEncodeError as error:
+            raise refusal_of_text(error) from None
 
     # Keeping within the disk
 
@@ -380,7 +383,8 @@ class _Line:
 
     def __init__(self) -> None:
         self._first = threading.RLock()
-        self._stand_in: threading.Thread | None = None
+        self._blocking: threading.Lock | None = None
+        """It is locked while the thread blocks. A `join` would list a shield thread for good."""
 
     def lock(self, turnstile: int, timeout: float) -> bool:
         is_first, deadline = False, time.monotonic() + timeout
@@ -396,36 +400,46 @@ class _Line:
             left = deadline - time.monotonic()
             if left <= 0:
                 return False
-            if self._stand_in is None or not self._stand_in.is_alive():
-                self._stand_in = _start_stand_in(turnstile)
-            if self._stand_in is None:
+            if self._blocking is None or not self._blocking.locked():
+                self._blocking = _start_stand_in(turnstile)
+            if self._blocking is None:
                 time.sleep(_POLL_SECONDS)
-                continue
-            self._stand_in.join(left)
-            if self._stand_in.is_alive():
+            elif not _is_released_within(self._blocking, left):
                 return False
         return True
 
 
-def _start_stand_in(turnstile: int) -> threading.Thread | None:
+def _is_released_within(lock: "threading.Lock", seconds: float) -> bool:
+    is_taken = False
+    try:
+        is_taken = Taker(functools.partial(lock.acquire, True, seconds)).taken
+        return bool(is_taken)
+    finally:
+        if is_taken:
+            lock.release()
+
+
+def _start_stand_in(turnstile: int) -> "threading.Lock | None":
     def block() -> None:
         try:
             fcntl.flock(twin, fcntl.LOCK_EX)
         finally:
             _close_lock(twin)
+            blocking.release()
 
     if is_patched_by_gevent("threading"):  # It would block the whole process.
         return None
     with _no_fork:
         twin = os.dup(turnstile)  # The two share their lock.
         _lock_files.add(twin)
-    thread = threading.Thread(target=block, name="tasc-turn", daemon=True)
+    blocking = threading.Lock()
+    blocking.acquire()
     try:
-        thread.start()
+        threading.Thread(target=block, name="tasc-turn", daemon=True).start()
     except RuntimeError:  # At a process limit, or while Python exits.
         _close_lock(twin)
         return None
-    return thread
+    return blocking
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tasc
@@ -90,6 +90,7 @@ def source(request, tmp_path_factory):
         *('{"cron": ', '{"start": ', '"@daily"}', "null", "2025-01-01T00:00Z", "9999-12-31T23:59Z"),
     ),
 )
+@example("jobs", "\ud800")
 def test_repl_lines(source, command, argument):
     with contextlib.suppress(tasc.TascError):
         assert perform(source, AdminRequest.typed(f"{command} {argument}"))

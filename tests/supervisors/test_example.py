@@ -4,7 +4,7 @@ from tests.supervisors.stage import run_python
 
 
 def test_the_device_manager_survives_a_crash_and_ends_by_itself():
-    done = run_python("import runpy; runpy.run_path('examples/devices.py')")
+    done = run_python("import runpy; runpy.run_path('examples/device_manager.py')")
     assert (done.returncode, done.stdout.count("attic is online")) == (0, 2)
     assert done.stdout.index("readings: [20.5, 21.0]") < done.stdout.index("the survey is done")
 
