@@ -32,6 +32,7 @@ from tasc.store.database import (
     TooSlow,
     Values,
     lock_number,
+    refusal_of_text,
 )
 
 # Unlike the other scans, a plain index scan marks dead entries, which the next one then skips.
