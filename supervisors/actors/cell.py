@@ -8,7 +8,9 @@ import logging
 import threading
 import uuid
 from collections.abc import Callable
+from contextvars import copy_context
 from threading import get_ident
+from time import monotonic
 from types import CoroutineType
 from typing import Any, Protocol, TypeGuard
 
@@ -16,7 +18,7 @@ import pykka
 
 from supervisors.actors import pykka_compat
 from supervisors.actors.lifetime import Reason, Wakeup, creation_lock, release_frames
-from supervisors.actors.loop import AnyCoroutine, AsyncStep, Outcome
+from supervisors.actors.loop import AnyCoroutine, AsyncStep, Outcome, is_coroutine
 from supervisors.actors.mailbox import (
     ENVELOPES,
     Action,
@@ -42,6 +44,8 @@ from supervisors.interrupts import after_fork, guarded, run_shielded
 from supervisors.log import EXIT_TIMEOUT, log, log_queue
 
 _NOT_FOR_ON_RECEIVE = ENVELOPES | PROTOCOL_MESSAGES
+_ROW_SECONDS = 0.001
+"""How long an async actor goes from message to message before it lets the loop serve others."""
 
 
 class ParentLink(Protocol):
@@ -224,7 +228,7 @@ class ActorCell(Mailbox):
                     continue
                 result = actor.on_receive(entry)
                 if type(result) is CoroutineType and self._is_pooled:
-                    self._await(result, _raise_any)
+                    self._await(self._with_those_behind(result, entry), _raise_any)
                     break
         except BaseException as error:
             actor = entry = result = None  # The error's traceback will keep this frame.
@@ -251,6 +255,8 @@ class ActorCell(Mailbox):
                 self._take_result(reply, None, error)
                 return
             if self._is_to_await(value) and type(message) is not pykka_compat.ProxyGetAttr:
+                if reply is None and type(message) not in PROTOCOL_MESSAGES:
+                    value = self._with_those_behind(value, message)
                 self._await(value, functools.partial(self._take_result, reply))
             elif reply is not None:
                 self._take_result(reply, value, None)
@@ -304,6 +310,37 @@ class ActorCell(Mailbox):
 
     def _is_to_await(self, result: object) -> TypeGuard[AnyCoroutine]:
         return type(result) is CoroutineType and self._is_pooled
+
+    def _with_those_behind(self, handling: Any, message: object) -> Any:
+        """Have the messages that wait share this one's trip to the loop, which is the main cost."""
+        on_receive = getattr(self.actor, "on_receive", None)
+        if not self.queue or handling.cr_code is not getattr(on_receive, "__code__", None):
+            return handling  # A plain function returned it, and that must not run on the loop.
+        handling.close()  # It has not started, and nothing would close it if the step never does.
+        return self._receive_in_a_row(on_receive, message)
+
+    async def _receive_in_a_row(self, on_receive: Any, message: object) -> object:
+        queue, until = self.queue, monotonic() + _ROW_SECONDS
+        while True:
+            result = await on_receive(message)
+            if result is not None and is_coroutine(result):
+                return result
+            has_set_a_variable = len(copy_context()) > 1  # The next message must not see that.
+            if has_set_a_variable or self.leaving is not None or monotonic() > until:
+                return None
+            try:
+                if type(queue[0]) in _NOT_FOR_ON_RECEIVE and not _is_plain_tell(queue[0]):
+                    return None
+                entry = queue.popleft()
+            except IndexError:
+                return None
+            if type(entry) not in _NOT_FOR_ON_RECEIVE:
+                message = entry
+            elif _is_plain_tell(entry):
+                message = entry.message
+            else:  # A kill has taken the one that was looked at.
+                refuse(entry, self)
+                return None
 
     def _await(self, coroutine: AnyCoroutine, then: Outcome) -> None:
         """The end of this turn starts it. Sooner, `then` could run beside the rest of the turn."""
@@ -463,6 +500,13 @@ class ActorCell(Mailbox):
         if type(self.runner) is OwnThread:
             self.runner.close()
         keepalive.release(self)
+
+
+def _is_plain_tell(entry: Any) -> bool:
+    """Is it an envelope with a message for `on_receive`, and no wish for a reply?"""
+    if type(entry) is Action or type(entry) not in ENVELOPES:
+        return False
+    return entry.reply_to is None and type(entry.message) not in PROTOCOL_MESSAGES
 
 
 def _raise_any(_value: object, error: BaseException | None) -> None:

@@ -1,6 +1,7 @@
 """Handlers and hooks that are `async def`."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 
@@ -8,7 +9,17 @@ import pykka
 import pytest
 
 import tasc
-from supervisors import Actor, ActorSystem, Child, Deadlock, StartFailed, kill, send_after, sibling
+from supervisors import (
+    Actor,
+    ActorSystem,
+    Child,
+    Deadlock,
+    StartFailed,
+    Supervisor,
+    kill,
+    send_after,
+    sibling,
+)
 from tasc.testing import ManualClock
 from tests.supervisors.stage import Boom, Pooled, Scripted, boom, leave, logged, statuses
 from tests.waiting import PATIENCE, eventually
@@ -176,3 +187,48 @@ def test_under_async_with_subscribers_run_on_the_callers_loop(pooled):
     pooled.spare(thread := alone.ask(lambda _: threading.current_thread()))
     assert thread.name == "tasc-loop"  # The default system's, now that the caller's has closed.
     assert {"stop a", "stop c"} <= set(pooled.events)
+
+
+class Recorder(Actor):
+    """It waits at the first message, so that the others are in its mailbox together."""
+
+    colour = contextvars.ContextVar("colour", default=None)
+
+    def __init__(self, seen, go):
+        super().__init__()
+        self.seen, self.go = seen, go
+
+    async def on_receive(self, message):
+        if message == "wait":
+            await asyncio.to_thread(self.go.wait, PATIENCE)
+        elif message == "paint":
+            self.colour.set("red")
+        elif message == "boom":
+            raise Boom
+        else:
+            self.seen.append((message, self.colour.get()))
+
+
+def test_waiting_messages_keep_their_order_and_share_no_context_variable():
+    seen, go = [], threading.Event()
+    ref = Recorder.start(seen, go)
+    for message in ["wait", 1, "paint", 2, 3]:
+        ref.tell(message)
+    asked = ref.ask(4, block=False)
+    ref.tell(5)
+    stopped = ref.stop(block=False)
+    ref.tell(6)
+    go.set()
+    assert (asked.get(timeout=PATIENCE), stopped.get(timeout=PATIENCE)) == (None, True)
+    assert seen == [(n, None) for n in range(1, 6)]
+
+
+def test_the_messages_behind_a_crash_reach_the_next_incarnation():
+    seen, go = [], threading.Event()
+    root = Supervisor.start([Child("a", Recorder, args=(seen, go))])
+    for message in ["wait", 1, 2, "boom", 3, 4]:
+        root.child("a").tell(message)
+    go.set()
+    eventually(lambda: len(seen) == 4)
+    root.stop()
+    assert seen == [(n, None) for n in range(1, 5)]
