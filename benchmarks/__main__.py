@@ -17,7 +17,17 @@ from pathlib import Path
 import supervisors
 import tasc
 from benchmarks.gauges import Figures
-from benchmarks.table import GROUPS, POSTGRES, RUN_ONCE, SQLITE, Measurement, Row
+from benchmarks.table import (
+    GROUPS,
+    LAST_RELEASE,
+    LAST_RELEASE_COMMIT,
+    POSTGRES,
+    QUICK,
+    RUN_ONCE,
+    SQLITE,
+    Measurement,
+    Row,
+)
 from tests.postgres import Postgres
 
 _cleanup = contextlib.ExitStack()
@@ -34,11 +44,25 @@ def _made_real(argument: object) -> object:
     return _postgres().new_database() if argument == POSTGRES else argument
 
 
+@functools.cache
+def _last_release() -> Path:
+    """A folder with that release's packages, and today's benchmarks."""
+    folder = Path(_cleanup.enter_context(tempfile.TemporaryDirectory()))
+    archive = subprocess.check_output(
+        ["git", "archive", LAST_RELEASE_COMMIT, "tasc", "supervisors"]
+    )
+    subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
+    compileall.compile_dir(folder, quiet=1)
+    (folder / "benchmarks").symlink_to(Path(__file__).parent)
+    return folder
+
+
 def measure(measurement: Measurement) -> Figures:
-    name, *arguments = measurement
+    folder = _last_release() if measurement[0] == LAST_RELEASE else None
+    name, *arguments = measurement[1:] if folder else measurement
     real = json.dumps([_made_real(each) for each in arguments])
     command = [sys.executable, "-m", "benchmarks.measure", str(name), real]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(subprocess.check_output(command, cwd=folder))
 
 
 def _number(value: float) -> str:
@@ -69,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}")
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help=f"only {', '.join(QUICK)}")
     parser.add_argument("--plot", type=Path, help="draw the ratios to peers in this image file")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(GROUPS):
@@ -77,7 +102,7 @@ def main() -> None:
         compileall.compile_dir(package.__path__[0], quiet=1)
     print("| work | tasc | beside | ratio |\n|---|---|---|---|")
     ratios = []
-    for group in options.groups or GROUPS:
+    for group in options.groups or (QUICK if options.quick else GROUPS):
         rows, results = GROUPS[group], defaultdict(list)
         measurements = dict.fromkeys(
             each for row in rows for each in (row.ours, row.theirs) if each

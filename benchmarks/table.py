@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 SQLITE, POSTGRES = "a new SQLite file", "a new PostgreSQL database"
 APS, PYKKA, THREADS = "APScheduler", "pykka", "ThreadPoolExecutor"
-
-PGQUEUER, HUEY, DBOS = "PgQueuer", "huey", "DBOS"
+PROCESSES = "ProcessPoolExecutor"
+PGQUEUER, HUEY, DBOS, PROCRASTINATE = "PgQueuer", "huey", "DBOS", "procrastinate"
+LAST_RELEASE, LAST_RELEASE_COMMIT = "tasc 0.2", "1180675"
 
 Measurement = tuple[object, ...]
-"""The name of a function, and its arguments."""
+"""The name of a function, and its arguments. `LAST_RELEASE` before them runs it on that code."""
 
 
 class Row(NamedTuple):
@@ -26,6 +27,10 @@ class Row(NamedTuple):
 def _beside_apscheduler(name: str, ours: Measurement, *rows: tuple[str, str, str]) -> list[Row]:
     theirs = (f"peer.{name}", *ours)
     return [Row(*row, (f"tasks.{name}", *ours), APS, theirs) for row in rows]
+
+
+def _beside_last_release(work: str, unit: str, figure: str, *ours: object) -> Row:
+    return Row(work, unit, figure, ours, LAST_RELEASE, (LAST_RELEASE, *ours))
 
 
 def _scheduling(work: str, has_init: bool, paused: bool) -> Row:
@@ -76,21 +81,67 @@ def _growth(name: str, store: str, stretch: str) -> Row:
 
 def _durable(name: str, store: str, peer: str) -> list[Row]:
     queueing = ("durable.queueing", store), peer, (f"queues.{peer.lower()}_queueing", store)
+    awaited = "calls.queueing_in_a_coroutine", store
     drains = {size: ("durable.drain", store, size) for size in (100, 10)}
     theirs = {size: ("queues.pgqueuer_drain", store, size) for size in drains}
     idle = (peer, ("queues.pgqueuer_idle_start", store))
     if peer == HUEY:
         theirs, idle = dict.fromkeys(drains, ("queues.huey_drain", store)), ()
-    million = ("durable.drain", store, 100, 10**6), "30,000 waiting", drains[100]
     return [
         Row(f"{name}: durable jobs, a pool of 100", "/s", "rate", drains[100], peer, theirs[100]),
         Row("… a pool of 10", "/s", "rate", drains[10], peer, theirs[10]),
         Row("… queued one at a time", "/s", "singly", *queueing),
+        Row("… by `aqueue`", "/s", "singly", awaited, *queueing[1:]),
         Row("… queued in bulk", "/s", "in_bulk", *queueing),
         Row("… until an idle node starts one", "ms", "ms", ("durable.idle_start", store), *idle),
-        Row("… run again after `kill -9`, lease 5 s", "s", "seconds", ("durable.rescue", store)),
-        Row("… with a million waiting", "/s", "rate", *million),
+    ]
+
+
+def _backlog(name: str, store: str) -> list[Row]:
+    drain = ("durable.drain", store, 100)
+    million = (*drain, 10**6), "30,000 waiting", drain
+    rescue = ("durable.rescue", store)
+    return [
+        Row(f"{name}: drained with a million waiting", "/s", "rate", *million),
         Row("… the node's memory then", "MB", "megabytes", *million),
+        Row("… run again after `kill -9`, lease 5 s", "s", "seconds", rescue),
+    ]
+
+
+def _partitions() -> list[Row]:
+    drain, small = ("partitions.drain", POSTGRES), ("partitions.small_start", POSTGRES)
+    peer_drain = PROCRASTINATE, ("partitions.procrastinate_drain", POSTGRES)
+    return [
+        Row("PostgreSQL: 10,000 partitions drain", "/s", "rate", drain, "none", (*drain, 0)),
+        Row("… beside locks", "/s", "rate", drain, *peer_drain),
+        Row("… a small customer's job starts beside another's million", "ms", "ms", small),
+        Row("… at worst", "ms", "worst_ms", small),
+    ]
+
+
+def _waiting_for_jobs(name: str, store: str) -> list[Row]:
+    waits = ("calls.waiting_for_jobs", store)
+    result = f"{name}: a client's `submit().result()`", "ms", "result_ms"
+    return [
+        Row(*result, waits, "three commits", waits, "three_commits_ms"),
+        Row("… one step of a chain", "ms", "step_ms", waits, "one commit", waits, "commit_ms"),
+    ]
+
+
+def _calls() -> list[Row]:
+    main = ("calls.main_thread",)
+    slowest = "The call that the main thread slows most", "µs", "worst_us"
+    clock = "A manual clock runs 10 days on SQLite", "ms", "ms", ("calls.manual_clock", SQLITE)
+    return [
+        _pair(
+            "`map` of 200,000 in chunks, 2 processes", "ms", "ms", "calls.chunked_map", PROCESSES
+        ),
+        _pair("`tell` to an `async def` actor", "µs", "tell_us", "calls.actor_messages", "plain"),
+        _pair("… `ask`", "µs", "ask_us", "calls.actor_messages", "plain"),
+        Row(*clock, "in memory", ("calls.manual_clock", None)),
+        Row(*slowest, main, "another thread", main, "elsewhere_us"),
+        *_waiting_for_jobs("SQLite", SQLITE),
+        *_waiting_for_jobs("PostgreSQL", POSTGRES),
     ]
 
 
@@ -179,6 +230,14 @@ def _dashboard(name: str, store: str | None) -> list[Row]:
 
 GROUPS = {
     "throughput": _beside_apscheduler("flat_out", (), ("1,000 tasks flat out", "runs/s", "rate")),
+    "release": [
+        _beside_last_release("1,000 tasks flat out", "runs/s", "rate", "tasks.flat_out"),
+        _beside_last_release("Stopping 100,000 tasks", "s", "stop_s", "tasks.idle", 100_000),
+        _beside_last_release(
+            "SQLite: runs that store 10 KB each", "runs/s", "rate", "tasks.large_states", SQLITE
+        ),
+    ],
+    "calls": _calls(),
     "steady": _beside_apscheduler(
         "steady",
         (),
@@ -296,10 +355,16 @@ GROUPS = {
     "history": [_history("SQLite", SQLITE), _history("PostgreSQL", POSTGRES)],
     "sqlite-jobs": _durable("SQLite", SQLITE, HUEY),
     "postgres-jobs": _durable("PostgreSQL", POSTGRES, PGQUEUER),
+    "backlog": [*_backlog("SQLite", SQLITE), *_backlog("PostgreSQL", POSTGRES)],
+    "partitions": _partitions(),
     "dashboard": _dashboard("In memory", None),
     "sqlite-dashboard": _dashboard("SQLite", SQLITE),
     "postgres-dashboard": _dashboard("PostgreSQL", POSTGRES),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
 }
-RUN_ONCE = {"growth", "million-stored", "million-actors", "sqlite-dashboard", "postgres-dashboard"}
+RUN_ONCE = {
+    *("growth", "million", "million-stored", "million-actors", "backlog", "partitions"),
+    *("sqlite-dashboard", "postgres-dashboard"),
+}
 """These take minutes."""
+QUICK = ["throughput", "release", "calls", "actors", "jobs", "sqlite-jobs", "postgres-jobs"]

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Container, Hashable
 from typing import TYPE_CHECKING
 
-from supervisors.lowlevel import guarded, run_or_repair, run_shielded, safe_repr
-from tasc.errors import StoreError, Stuck, UnknownTask
+from supervisors.lowlevel import guarded, run_shielded, safe_repr
+from tasc.errors import StoreError, Stuck, TascError, UnknownTask
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, LateRuns
 from tasc.execution.isolation import Processes
@@ -137,11 +137,24 @@ class Scheduler:
 
     def command(self, task_id: Hashable, command: TaskCommand, due: float | None = None) -> None:
         due = self.wall_time() if due is None else due
-        if command == "trigger":  # It is one append and a wake-up, and may be called often.
-            wake = functools.partial(self.table.if_live, task_id, Task.wake)
-            run_or_repair(wake, self._command, task_id, command, due)
-        else:
+        if command == "stop":
             run_shielded(self._command, task_id, command, due)
+            return
+        try:
+            self._command(task_id, command, due)
+        except TascError:
+            raise
+        except BaseException:
+            run_shielded(self._finish_command, task_id, command, due)
+            raise
+
+    def _finish_command(self, task_id: Hashable, command: TaskCommand, due: float) -> None:
+        """After an interrupt."""
+        if command == "trigger":
+            self.table.if_live(task_id, Task.wake)
+        else:
+            with contextlib.suppress(TascError):
+                self._command(task_id, command, due)  # To pause or resume twice does no harm.
 
     def reschedule(self, task_id: Hashable, changes: Own) -> None:
         task = self.table.find(task_id)

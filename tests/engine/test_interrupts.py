@@ -12,7 +12,14 @@ from tests.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 
-STORED = ["schedule", "schedule and close", "subscribe", "stop_task", "start and stop a scheduler"]
+STORED = [
+    "pause and resume",
+    "schedule",
+    "schedule and close",
+    "subscribe",
+    "stop_task",
+    "start and stop a scheduler",
+]
 
 
 def interrupt(*arguments):
