@@ -247,6 +247,9 @@ _TASKS_AS_ROWS = Step(
         "ALTER TABLE tasc_session ADD COLUMN caught_up DOUBLE PRECISION NOT NULL DEFAULT 0",
         "ALTER TABLE tasc_session ADD COLUMN turn BIGINT NOT NULL DEFAULT 0",
         "ALTER TABLE tasc_session ADD COLUMN written BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN returned BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN failed BIGINT NOT NULL DEFAULT 0",
+        "ALTER TABLE tasc_session ADD COLUMN last_slot BIGINT NOT NULL DEFAULT 0",
     ),
     # An event's number gives its runs their position, so the numbers go on from the history's.
     then_on_postgres=(
