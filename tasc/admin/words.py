@@ -17,7 +17,7 @@ from threading import current_thread, main_thread
 from typing import Any
 
 from supervisors import Node
-from supervisors.lowlevel import one_line, safe_repr, summary
+from supervisors.lowlevel import one_line, safe_repr
 from tasc import names, options
 from tasc.engine.tree import BRANCHES
 from tasc.errors import InvalidSetting, TascError
@@ -27,7 +27,7 @@ from tasc.schedules import Own, read_changes
 from tasc.tasks.mail import DeadLetter
 from tasc.tasks.stats import Run
 from tasc.tasks.views import BROKEN, TaskInfo
-from tasc.values.showing import hide_positional, plain, without_secrets
+from tasc.values.showing import error_summary, hide_positional, plain, without_secrets
 
 Reply = dict[str, Any]
 
@@ -258,7 +258,7 @@ def task_row(task: TaskInfo) -> Reply:
         "owner": task.owner,
         "nodes": list(task.nodes),
         **{name: getattr(task, name) for name in counts},
-        "last_error": None if task.last_error is None else summary(task.last_error),
+        "last_error": None if task.last_error is None else error_summary(task.last_error),
     }
 
 
@@ -276,7 +276,7 @@ def letter_row(letter: DeadLetter) -> Reply:
         "id": letter.id,
         "path": task_path(letter.scheduler, letter.task_id),
         "at": letter.at.isoformat(timespec="seconds"),
-        "error": summary(letter.error),
+        "error": error_summary(letter.error),
         **value_fields("message", letter.message),
     }
 

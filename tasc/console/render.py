@@ -21,6 +21,7 @@ from tasc.admin.words import Reply, counted
 from tasc.console.control import Transport
 from tasc.errors import TascError
 from tasc.options import format_duration
+from tasc.values.showing import error_summary
 
 REFRESH_SECONDS = 1.0
 _STATUS_STYLES = {
@@ -235,7 +236,7 @@ def _runs(reply: Reply, width: int | None) -> Iterator[Text]:
         if error and reply["failed"]:
             yield from _indented(error)
         elif error:
-            yield from _fitted([_text(f"  {error.rstrip().splitlines()[-1]}", "red")], width)
+            yield from _fitted([_text(f"  {error_summary(error)}", "red")], width)
     if not runs:
         yield Text("no failed runs" if reply["failed"] else "no runs")
 

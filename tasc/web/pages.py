@@ -34,7 +34,7 @@ from tasc.errors import (
 )
 from tasc.schedules import SCHEDULE_KEYS
 from tasc.tasks.views import STATUSES, TROUBLES
-from tasc.values.showing import key_part
+from tasc.values.showing import error_summary, key_part
 from tasc.web import job_pages
 from tasc.web.live import ROWS_IN_A_PAGE, Visit, ask, quoted, whole_number
 
@@ -357,7 +357,7 @@ def _environment() -> jinja2.Environment:
         tone=lambda status: _TONE_OF.get(status, "plain"),
         number="{:,}".format,
         seconds=duration,
-        last_line=lambda text: text.rstrip().rpartition("\n")[2][:400],
+        summary=error_summary,
     )
     return environment
 
