@@ -30,9 +30,10 @@ if TYPE_CHECKING:
         UnknownTask,
         WorkerDied,
     )
-    from tasc.jobs.job import GroupFailed, Job, Step
+    from tasc.jobs.job import FailedAttempt, GroupFailed, Job, Step
     from tasc.jobs.lifecycle import JobStatus, NoRetry, Reschedule
     from tasc.jobs.pool import Group, Pool
+    from tasc.jobs.request import gather
     from tasc.options import Duration
     from tasc.runtime import Runtime
     from tasc.schedules import Cron
@@ -54,6 +55,7 @@ __all__ = [
     "DeadLetter",
     "Duration",
     "Emitted",
+    "FailedAttempt",
     "Group",
     "GroupFailed",
     "InitFailed",
@@ -91,15 +93,17 @@ __all__ = [
     "UnknownTask",
     "WorkerDied",
     "current",
+    "gather",
     "periodic",
 ]
 
 _MODULES = {
     "tasc.client": ("Client",),
     "tasc.context": ("Current", "current"),
-    "tasc.jobs.job": ("GroupFailed", "Job", "Step"),
+    "tasc.jobs.job": ("FailedAttempt", "GroupFailed", "Job", "Step"),
     "tasc.jobs.lifecycle": ("JobStatus", "NoRetry", "Reschedule"),
     "tasc.jobs.pool": ("Group", "Pool"),
+    "tasc.jobs.request": ("gather",),
     "tasc.runtime": ("Runtime",),
     "tasc.schedules": ("Cron",),
     "tasc.options": ("Duration",),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from tasc.errors import TascError
 from tasc.execution.call import Call, Sleep, running_call
+from tasc.execution.env import twin
 from tasc.options import Duration
 from tasc.tasks.mail import read_sending
 
@@ -93,6 +94,32 @@ class Current:
     ) -> None:
         """Send a task a message if, and only if, this callback's result is committed."""
         self._call.tell(scheduler, read_sending(task_id, message, delay, once))
+
+    @property
+    def progress(self) -> Any:
+        """What this job last saved, in this attempt or an earlier one. At first it is `None`."""
+        return self._call.ask_pool("progress_of")
+
+    def save_progress(self, value: object) -> None:
+        """Store a value with this job, unless this attempt is no longer the job's."""
+        self._call.ask_pool("save_progress", value)
+
+    asave_progress = twin(save_progress)
+
+    def finish(self, result: object = None, *, connection: object) -> None:
+        """Have this job succeed if, and only if, the transaction on `connection` commits.
+
+        It raises if this attempt is no longer the job's, so that the transaction rolls back.
+        """
+        from tasc.durable import in_attempt  # Here, so that only those who use it load it.
+
+        in_attempt.finish(self._call, result, connection)
+
+    async def afinish(self, result: object = None, *, connection: object) -> None:
+        """Like `finish`, for an async connection."""
+        from tasc.durable import in_attempt
+
+        await in_attempt.afinish(self._call, result, connection)
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep on the runtime's clock. Ends early, and returns true, when cancelled."""

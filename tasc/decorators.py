@@ -13,7 +13,8 @@ from tasc.errors import InvalidSetting
 from tasc.execution.call import CallInfo, check_not_generator, running_call
 from tasc.execution.env import is_on_a_loop
 from tasc.jobs.job import Job
-from tasc.jobs.pool import Jobs, Pool, backend_of, destination
+from tasc.jobs.pool import Pool, backend_of, destination
+from tasc.jobs.request import Jobs
 from tasc.jobs.settings import FUNCTION_OPTIONS, KEY_OPTIONS, JobOptions, JobSettings, misfit
 from tasc.tasks.behaviour import (
     TascBehaviour,

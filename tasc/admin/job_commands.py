@@ -3,8 +3,11 @@
 import contextlib
 import itertools
 import math
+import re
+import shlex
+import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, cast
 
 from supervisors.lowlevel import format_traceback, one_line, safe_repr
@@ -13,15 +16,17 @@ from tasc.admin import sources, words
 from tasc.admin.sources import JobInStore, MemoryJob, Source, find_job, memory_pools, store_of
 from tasc.admin.words import MAX_VALUE, Reply, counted, iso_time, job_row, value_fields
 from tasc.durable import client_sql, node_sql
-from tasc.durable.job_store import JobStore
+from tasc.durable.job_store import JobStore, Search
 from tasc.durable.rows import (
     HIGHEST_ID,
     UNREADABLE,
     JobRow,
     error_in_words,
+    made_at,
     read_args,
     read_error,
     read_job_id,
+    read_progress,
     read_result,
     unstorable_because,
 )
@@ -29,6 +34,7 @@ from tasc.engine.engine import Stored
 from tasc.errors import (
     BadResult,
     InvalidSetting,
+    StoreError,
     TascError,
     UnknownJob,
     UnknownPool,
@@ -48,27 +54,34 @@ from tasc.jobs.lifecycle import (
     JobStatus,
 )
 from tasc.jobs.record import JobRecord, summary_of
+from tasc.jobs.request import JobFilter, read_filter
 from tasc.jobs.settings import Handlers
 from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import ShowingCodec
 
 MAX_JOBS, MAX_MEMBERS, STEERED_IN_A_COMMIT = 50, 100, 200
 MAX_FUNCTIONS = 10
+MOST_SEARCHED = 100_000
 STATUSES = [each for each in JobStatus if each is not JobStatus.PURGED]
 TO_RETRY = (ERROR, CANCELLED, UNDO_FAILED)
 TO_CANCEL = tuple(each for each in STATUSES if each in CANCELLABLE or each is DOING)
 _BY_A_COMMAND = "by a command"
+_FLAGS = ("--function", "--error", "--search", "--before")
 
 
 # Listing
 
 
 def jobs(source: Source, text: str) -> Reply:
-    name = words.unquoted(text).removeprefix("pools/")
+    name, flags = _read_flags(text)
+    before = flags.pop("before", None)
+    wanted = read_filter(flags.get("function"), flags.get("error"), flags.get("search"), "--")
+    if any(wanted) or before is not None:
+        return _search(source, name or None, before, wanted)
     if isinstance(source, Stored):
         return stored_page(source.jobs, name or None, None, MAX_JOBS, None) | {"older": None}
     found, counts, ages, paused = [], Counter[str](), [], []
-    for pool in [source.pool(name)] if text else list(source.pools.values()):
+    for pool in [source.pool(name)] if name else list(source.pools.values()):
         found += [(pool.spec.name, job) for job in pool.summaries(MAX_JOBS)]
         state = pool.counts()
         counts.update({status: n for status, n in state.by_status.items() if status is not QUEUED})
@@ -76,10 +89,56 @@ def jobs(source: Source, text: str) -> Reply:
             ages.append(round(state.oldest_waiting, 3))
         if state.is_paused:
             paused.append(pool.spec.name)
-    rows = [job_row(pool, job) for pool, job in sorted(found, key=_by_interest)[:MAX_JOBS]]
+    rows = _table_of(sorted(found, key=_by_interest)[:MAX_JOBS])
     rows.sort(key=lambda row: (isinstance(row["id"], str), row["id"]))
     oldest = max(ages, default=None)
     return {"jobs": rows, "counts": dict(+counts), "oldest_waiting": oldest, "paused": paused}
+
+
+def _read_flags(text: str) -> tuple[str, dict[str, str]]:
+    """The pool, which comes first, and the flags by name."""
+    first_flag = re.search(r"(^|\s)--\w", text)
+    start = first_flag.start() if first_flag else len(text)
+    try:
+        given = shlex.split(text[start:])
+    except ValueError:
+        raise TascError("a quotation mark is not closed; put the text in the other kind") from None
+    flags = {}
+    while given:
+        flag, has_value, value = given.pop(0).partition("=")
+        if flag not in _FLAGS:
+            raise TascError(f"jobs has no flag {safe_repr(flag)}; {suggest(flag, _FLAGS, 'flags')}")
+        if not has_value and not given:
+            raise TascError(f"write it as: {flag} TEXT")
+        flags[flag.removeprefix("--")] = value if has_value else given.pop(0)
+    return words.unquoted(text[:start].strip()).removeprefix("pools/"), flags
+
+
+def _search(source: Source, pool: str | None, before: str | None, wanted: JobFilter) -> Reply:
+    """`before` pages through the store alone, so the jobs in memory are on the first page."""
+    if pool is not None:
+        check_pool(source, pool)
+    in_memory, stored = memory_pools(source, pool), store_of(source)
+    reply: Reply = {"jobs": [], "older": None}
+    if stored is not None and pool not in in_memory:
+        reply = stored_page(stored.jobs, pool, None, MAX_JOBS, before, wanted)
+    rows = []
+    for name, run in in_memory.items() if before is None else ():
+        newest = list(itertools.islice(run.search(wanted), MAX_JOBS))
+        rows += [job_row(name, job) for job in reversed(newest)]
+    return reply | {"jobs": _with_columns_in_use([*rows, *reply["jobs"]])}
+
+
+def _table_of(found: Iterable[tuple[str, JobSummary]]) -> list[Reply]:
+    return _with_columns_in_use([job_row(pool, job) for pool, job in found])
+
+
+def _with_columns_in_use(rows: list[Reply]) -> list[Reply]:
+    """Each field becomes a column, and 80 characters have no room for one that is empty."""
+    partitions = [row.pop("partition", None) for row in rows]
+    if not any(partitions):
+        return rows
+    return [row | {"partition": each} for row, each in zip(rows, partitions, strict=True)]
 
 
 def _by_interest(found: tuple[str, JobSummary]) -> tuple[bool, bool, float]:
@@ -89,14 +148,38 @@ def _by_interest(found: tuple[str, JobSummary]) -> tuple[bool, bool, float]:
 
 
 def stored_page(
-    store: JobStore, pool: str | None, status: JobStatus | None, limit: int, before: str | None
+    store: JobStore,
+    pool: str | None,
+    status: JobStatus | None,
+    limit: int,
+    before: str | None,
+    wanted: JobFilter | None = None,
 ) -> Reply:
     """The newest jobs before this id. `older` is the id that leads to the next page."""
     if (start := read_job_id(before or HIGHEST_ID)) is None:
         raise InvalidSetting("--before", before, "pass the id of a job")
-    rows = store.overview(pool, status, limit + 1, start)
-    jobs = [job_row(row.pool, row.summary()) for row in reversed(rows[:limit])]
-    return {"jobs": jobs, "older": jobs[0]["id"] if len(rows) > limit else None}
+    gave_up_at = None
+    if wanted is not None and any(wanted):
+        search = Search(wanted, pool, status, newest_first=True)
+        rows, gave_up_at = store.search(search, limit + 1, start, MOST_SEARCHED)
+        if gave_up_at is not None and before is None and len(rows) < limit:
+            rows += _older_by_id(store, search, gave_up_at)
+    else:
+        rows = store.overview(pool, status, limit + 1, start)
+    jobs = _table_of((row.pool, row.summary()) for row in reversed(rows[:limit]))
+    if gave_up_at is None:
+        return {"jobs": jobs, "older": jobs[0]["id"] if len(rows) > limit else None}
+    searched = {"jobs": MOST_SEARCHED, "back_to": iso_time(made_at(gave_up_at))}
+    return {"jobs": jobs, "older": gave_up_at, "searched": searched}
+
+
+def _older_by_id(store: JobStore, search: Search, before: str) -> list[JobRow]:
+    """A job is found by its id however far back it is, since that takes no scan."""
+    id = read_job_id(search.wanted.search)
+    if id is None or id >= before:
+        return []
+    next_id = str(uuid.UUID(int=uuid.UUID(id).int + 1))
+    return store.search_between(search, next_id, id, 1)
 
 
 def memory_page(
@@ -106,7 +189,7 @@ def memory_page(
     found = list(
         itertools.islice(sources.newest_in_memory(source, pool, status, before), limit + 1)
     )
-    jobs = [job_row(name, job) for job, name in reversed(found[:limit])]
+    jobs = _table_of((name, job) for job, name in reversed(found[:limit]))
     return {"jobs": jobs, "older": jobs[0]["id"] if len(found) > limit else None}
 
 
@@ -175,6 +258,7 @@ def _show_in_memory(job: MemoryJob) -> Reply:
     if work := record.work:  # Read once, since the job lets go of it as it ends.
         function, args, kwargs = work
         reply |= _arguments(function, args, kwargs)
+    reply |= _progress(record.progress)
     if record.ended_as is SUCCESS:
         reply |= value_fields("result", record.result)
     elif record.error is not None:
@@ -200,6 +284,10 @@ def _show_stored(store: JobStore, row: JobRow) -> Reply:
         reply |= _not_shown("args", f"they cannot be read: {error}")
     else:
         reply |= _arguments(_function_of(terms.handlers, row.handler), args, kwargs)
+    try:
+        reply |= _progress(read_progress(codec, row.progress))
+    except StoreError as error:
+        reply |= _not_shown("progress", str(error))
     if row.ended_as is SUCCESS and row.result is not None:
         reply |= _result(codec, row.result)
     if row.undo_error is not None and row.error is not None:
@@ -212,7 +300,7 @@ def _members(store: JobStore, group: JobRow) -> Reply:
     shown = {each.id: each for each in members[:MAX_MEMBERS]}
     edges = store.read(client_sql.EDGES, id=group.id)
     return {
-        "members": [job_row(each.pool, each.summary()) for each in shown.values()],
+        "members": _table_of((each.pool, each.summary()) for each in shown.values()),
         "edges": [[first, then] for first, then in edges if first in shown and then in shown],
         "size": len(members),
         "undos": dict(Counter(each.status for each in members if _needs_undo(each))),
@@ -235,6 +323,10 @@ def _function_of(handlers: Handlers, name: str) -> Any:
 def _arguments(function: Any, args: Any, kwargs: Any) -> Reply:
     reply = value_fields("args", words.as_arguments(args, function)) if args else {}
     return reply | (value_fields("kwargs", kwargs) if kwargs else {})
+
+
+def _progress(value: object) -> Reply:
+    return {} if value is None else value_fields("progress", value)
 
 
 def _result(codec: ShowingCodec, stored: str) -> Reply:
@@ -296,6 +388,8 @@ def cancel(source: Source, text: str) -> Reply:
             return _did("cancelled the unfinished members of", row)
         if row.ended_as is CANCELLED:
             return _did("cancelled", row)
+        if row.ended_as is None:
+            raise TascError(f"{_name(row)} has called finish(), so its own transaction decides")
     raise TascError(f"{_name(row)} has already ended: {row.status}")
 
 

@@ -21,6 +21,7 @@ from tasc.console.control import Transport, over_socket
 from tasc.console.render import Screen
 from tasc.engine.engine import NO_STORE_IN_WORDS, Stored
 from tasc.jobs.lifecycle import JobStatus
+from tasc.jobs.request import JobFilter
 from tasc.options import format_duration
 from tasc.runtime import launcher_of
 from tasc.schedules import CronTimes, read_line, read_own, read_zone
@@ -62,11 +63,17 @@ def show_health(control: Path | None, store: str | None, namespace: str, as_json
 
 
 def list_jobs(
-    stored: Stored, pool: str | None, status: str | None, limit: int, before: str | None, json: bool
+    stored: Stored,
+    pool: str | None,
+    status: str | None,
+    limit: int,
+    before: str | None,
+    wanted: JobFilter,
+    json: bool,
 ) -> bool:
     chosen = None if status is None else read_status("--status", status, list(JobStatus))
     pool = pool and options.read_one("--pool", pool, options.plain_name)
-    read = functools.partial(stored_page, stored.jobs, pool, chosen, limit, before)
+    read = functools.partial(stored_page, stored.jobs, pool, chosen, limit, before, wanted)
     return show(lambda _: replies_of("jobs", read), "jobs", "", json)
 
 

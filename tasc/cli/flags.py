@@ -200,6 +200,16 @@ def jobs(
         str | None, typer.Option("--status", metavar="STATUS", help="List only these.")
     ] = None,
     pool: Annotated[str | None, typer.Option(metavar="NAME", help="List only this pool.")] = None,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="List only its jobs.")
+    ] = None,
+    error: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="List those whose error has it.")
+    ] = None,
+    search: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="An id, key, partition or text in the arguments."),
+    ] = None,
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="List so many.")] = 50,
     before: Annotated[str | None, typer.Option(metavar="ID", help="List older ones.")] = None,
     namespace: Namespace = "tasc",
@@ -208,12 +218,14 @@ def jobs(
     """List a store's newest jobs, or show, retry or cancel one."""
     from tasc.cli import asking
     from tasc.cli.serving import open_store
+    from tasc.jobs.request import read_filter
 
     if (id is None) != (action is JobAction.LIST):
         raise typer.BadParameter("list takes no ID, and the other actions need one")
+    wanted = read_filter(function, error, search, prefix="--")
     stored = open_store(store, namespace)
     if id is None:
-        _exit(asking.list_jobs(stored, pool, status, limit, before, json))
+        _exit(asking.list_jobs(stored, pool, status, limit, before, wanted, json))
     else:
         _exit(asking.on_job(stored, action.value, id, json))
 

@@ -34,7 +34,11 @@ is `queued` until a node grants its key. If another job has that key, it is `fol
 | `part`, `place` | Its partition, and a rising number that gives the order within that. |
 | `same_as` | The job that a `folded` one stands for, and whose outcome it takes. |
 | `last_repeat` | The id of the debounced repeat whose arguments it has. |
-| `takes` | The arguments that stand for the results of other jobs. |
+| `takes` | The arguments that stand for the results of other jobs, or for a job that failed. |
+| `progress`, `saves` | What it saved last, and how often it has saved. |
+| `errors` | A line of JSON for each failed attempt: its number, time, node and error. |
+| `on_failure` | The name of its hook. `NULL` stands for its pool's, and `''` for none. |
+| `due_hook` | The hook to queue. It is set only within the commit in which the job fails. |
 | `history` | Each status and its time, as in `waiting@1735689600.5 doing@1735689601`. |
 
 To add a column, append a step in `tasc.store.migrations`. To write it, add a last field to `NewJob`
@@ -43,7 +47,7 @@ and name it in `_insert_jobs`. To read it, add it to `JobRow` and, in the same p
 
 import functools
 
-from tasc.durable.rows import MUST_END
+from tasc.durable.rows import IS_FOLLOWED
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import KEEP_SECONDS
 from tasc.store.database import NOW
@@ -112,12 +116,19 @@ _EARLIER_WANT = f"""(
 
 
 def follow_started(wanted: str) -> str:
-    """A debounced job waits for the holder of its key, if that has started or has ended."""
-    return f"""
-        INSERT INTO tasc_job_edge SELECT k.job, wanted.job, {MUST_END}, 'open'
-        FROM ({wanted}) AS wanted CROSS JOIN tasc_job_key AS k
+    """A debounced job waits for the holder of its key, if that has started or has ended.
+
+    It also waits for what that holder followed, which may still run if the holder was cancelled.
+    """
+    late = f"""
+        SELECT k.job AS holder, wanted.job FROM ({wanted}) AS wanted CROSS JOIN tasc_job_key AS k
         WHERE {_IS_WANTED} AND wanted.debounce IS NOT NULL AND k.job <> wanted.job
-        AND (SELECT 1 FROM tasc_job WHERE id = k.job AND (claim > 0 OR outcome IS NOT NULL)) = 1
+        AND (SELECT 1 FROM tasc_job WHERE id = k.job AND (claim > 0 OR outcome IS NOT NULL)) = 1"""
+    return f"""
+        INSERT INTO tasc_job_edge
+        SELECT j.id, late.job, {IS_FOLLOWED}, 'open' FROM ({late}) AS late CROSS JOIN tasc_job AS j
+        WHERE j.id = ANY (ARRAY(SELECT late.holder UNION ALL SELECT parent FROM tasc_job_edge
+            WHERE child = late.holder AND state = 'open' AND must_succeed = {IS_FOLLOWED}))
         ON CONFLICT DO NOTHING"""
 
 
@@ -196,7 +207,7 @@ def _insert_jobs(knocks: str) -> str:
     return f"""
     INSERT INTO tasc_job (
         id, namespace, pool, handler, status, history, first_due, due, args, priority, deadline,
-        retention, options, takes, grp, on_error, undo, to_settle, part, place)
+        retention, options, takes, grp, on_error, undo, to_settle, part, place, on_failure)
     SELECT id, :namespace, pool, handler,
         CASE WHEN part IS NOT NULL AND {_FIRST_STATUS} = 'waiting' THEN 'parked'
             ELSE {_FIRST_STATUS} END,
@@ -204,7 +215,7 @@ def _insert_jobs(knocks: str) -> str:
         {_FIRST_DUE}, greatest({_FIRST_DUE}, now), args, coalesce(priority, 0), now + deadline,
         retention, options, takes, grp, on_error, coalesce(undo, 0),
         CASE WHEN status <> 'wanting' THEN 1 END,
-        part, CASE WHEN part IS NOT NULL THEN (SELECT max(number) FROM {knocks}) END
+        part, CASE WHEN part IS NOT NULL THEN (SELECT max(number) FROM {knocks}) END, on_failure
     FROM (SELECT {NOW} AS now, '@' || {NOW} AS stamp LIMIT 1) AS clock, (
         SELECT CAST(w.value ->> 0 AS UUID) AS key_holder, CAST(w.value ->> 1 AS UUID) AS id,
             w.value ->> 2 AS pool, w.value ->> 3 AS handler,
@@ -216,7 +227,7 @@ def _insert_jobs(knocks: str) -> str:
             CAST(w.value ->> 10 AS DOUBLE PRECISION) AS retention,
             w.value ->> 11 AS options, w.value ->> 12 AS takes, CAST(w.value ->> 13 AS UUID) AS grp,
             w.value ->> 14 AS on_error, CAST(w.value ->> 15 AS INTEGER) AS undo,
-            w.value ->> 16 AS part
+            w.value ->> 16 AS part, w.value ->> 17 AS on_failure
         FROM jsonb_array_elements(CAST(CAST(:jobs AS TEXT) AS JSONB)) AS w) AS given"""
 
 
@@ -280,6 +291,7 @@ _SHOWN_STATUS = f"""CASE WHEN status = 'open' THEN 'doing'
     WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing'
     WHEN status = 'parked' THEN 'waiting' WHEN status = 'wanting' THEN 'queued' ELSE status END"""
 _VERSION = """status || length(history) || coalesce(CAST(last_repeat AS TEXT), '')
+    || coalesce(' ' || saves, '')
     || coalesce((SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp), '')"""
 # The fields of `JobRow`. An overview does without the `_DETAILS`.
 _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN_STATUS}, outcome,
@@ -289,7 +301,7 @@ _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN_STA
     reason, history, CAST(grp AS TEXT), undo, tasc_job.unknown, lost, due, options,
     (SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp) AS group_outcome,
     part, CAST(same_as AS TEXT)"""
-_DETAILS = "args, takes, result, priority, first_due"
+_DETAILS = "args, takes, result, priority, first_due, progress, errors"
 
 JOB = f"""
     SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job
@@ -397,6 +409,45 @@ def listing(status: JobStatus | None) -> str:
         AND {_shown_as(status)} ORDER BY tasc_job.id LIMIT :limit"""
 
 
+_OWN_ERROR = "CAST(CASE WHEN own_attempts IS NULL THEN error ELSE own_error END AS JSONB)"
+# A function may be asked for by its bare name, and a client may have queued it by that.
+_MATCHES = f"""(CAST(:function AS TEXT) IS NULL
+        OR strpos('.' || handler || chr(9), '.' || :function || chr(9)) > 0
+        OR strpos('.' || :function || chr(9), '.' || handler || chr(9)) > 0)
+    AND (CAST(:error AS TEXT) IS NULL
+        OR strpos(({_OWN_ERROR} ->> 0) || ': ' || ({_OWN_ERROR} ->> 1), :error) > 0)
+    AND (CAST(:search AS TEXT) IS NULL OR CAST(id AS TEXT) = :search OR part = :search
+        OR strpos(args, :quoted) > 0
+        OR (SELECT 1 FROM tasc_job_key AS k WHERE k.job = tasc_job.id
+            AND k.key IN (:key, :search, 'once ' || :key, 'once ' || :search) LIMIT 1) = 1)"""
+
+
+def _going(newest_first: bool) -> tuple[str, str, str]:
+    """How an id compares to where a search starts and to where it ends, and the order of ids."""
+    return ("<", ">=", "DESC") if newest_first else (">", "<=", "ASC")
+
+
+@functools.cache
+def stretch_end(newest_first: bool) -> str:
+    """The id of the row that is `:rows` beyond `:start`, in any namespace."""
+    beyond, _, order = _going(newest_first)
+    return f"""
+        SELECT CAST(id AS TEXT) FROM tasc_job WHERE id {beyond} CAST(:start AS UUID)
+        ORDER BY tasc_job.id {order} LIMIT 1 OFFSET :rows - 1"""
+
+
+@functools.cache
+def searching(status: JobStatus | None, newest_first: bool) -> str:
+    """The jobs that match a `JobFilter`, beyond `:start` and as far as `:end`."""
+    beyond, within, order = _going(newest_first)
+    return f"""
+        SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job
+        WHERE id {beyond} CAST(:start AS UUID) AND id {within} CAST(:end AS UUID)
+        AND namespace || '' = :namespace AND pool = coalesce(:pool, pool) AND handler IS NOT NULL
+        AND {_shown_as(status)} AND {_MATCHES}
+        ORDER BY tasc_job.id {order} LIMIT :limit"""
+
+
 @functools.cache
 def glance(has_pool: bool, status: JobStatus | None) -> str:
     """An overview that reads only the 2,000 rows before `:start`. Most often they fill the page."""
@@ -453,13 +504,16 @@ CANCEL = (
     WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS})) AND status || '' IN ({PENDING}) AND outcome IS NULL
     AND handler IS NOT NULL""",
 )
+# A running job that is locked is inside the transaction of its `finish`, which decides its fate.
 ABORT = (
     *CANCEL,
     f"""UPDATE tasc_job SET {END_AS_CANCELLED}, reason = :reason, {MARK_IF_LINKED},
         claim = claim + 1, owner = NULL,
         abandoned = CASE WHEN undo = 0 THEN '' ELSE abandoned || ' ' || claim || ';' END,
         abandoned_until = {NOW} + :wait
-    WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS})) AND status || '' = 'doing' AND outcome IS NULL""",
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS}))
+        AND status || '' = 'doing' AND outcome IS NULL FOR UPDATE SKIP LOCKED))""",
 )
 
 _MAY_RETRY = """id = CAST(:id AS UUID) AND namespace = :namespace

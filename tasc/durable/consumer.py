@@ -13,27 +13,34 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tasc import names
-from tasc.durable.job_store import JobStore
+from supervisors import ActorSystem
+from tasc import names, options
+from tasc.durable import in_attempt
+from tasc.durable.futures import Watcher, job_from
 from tasc.durable.node_sql import LONG_ERROR
 from tasc.durable.rows import (
+    HOOK_SLOT,
     Unreadable,
     read_args,
     read_job_id,
     read_options,
+    read_progress,
     read_result,
     read_slots,
     unstorable_because,
     write_error,
+    write_progress,
     write_result,
 )
-from tasc.errors import BadResult, Stuck
-from tasc.execution.call import UNFINISHED, Call
-from tasc.execution.env import ExecutionEnv
+from tasc.errors import BadResult, InvalidSetting, StoreError, Stuck, TascError, UnknownJob
+from tasc.execution.call import UNFINISHED, Aborted, Call
+from tasc.execution.env import ExecutionEnv, forbid_blocking
 from tasc.execution.executor import MAX_ABANDONED, MAX_ABANDONED_EACH, Executor
-from tasc.jobs.attempt import Attempt, JobOwner
+from tasc.jobs.attempt import Attempt, JobCall, JobOwner
+from tasc.jobs.job import Job
 from tasc.jobs.lifecycle import (
     ENDS,
+    ERROR,
     RESCHEDULE,
     RETRYING,
     SUCCESS,
@@ -45,6 +52,8 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.settings import KEEP_SECONDS, MAX_LOST, JobSettings, PoolSpec, check_fit
 from tasc.log import log
+from tasc.store.connections import longer_pause
+from tasc.store.database import Rows
 from tasc.values.codec import to_text
 
 KEPT_SETTINGS = 256
@@ -53,6 +62,8 @@ MIN_RESCHEDULE = 0.001
 """With no wait at all, a manual clock would never get past a job that always reschedules."""
 NO_GROUP = -1
 SHORT_MESSAGE, SHORT_TRACEBACK = 300, 1000
+OPEN_TOO_LONG_SECONDS = 0.5
+_NOT_COMMITTED = "the transaction in which it called finish() was not committed"
 
 
 class Consumer(JobOwner):
@@ -62,24 +73,27 @@ class Consumer(JobOwner):
         self,
         spec: PoolSpec,
         env: ExecutionEnv,
-        store: JobStore,
+        watcher: Watcher,
         report: Callable[[Outcome | Effect], object],
         wake_runner: Callable[[], object],
     ) -> None:
         super().__init__(spec, Executor(env, spec.settings.size), key_prefix=spec.name)
         self.held: dict[str, Claim] = {}
         """The claims whose outcome the store does not have yet."""
-        self.topic = store.topic
+        self._watcher, self._store, self.topic = watcher, watcher.store, watcher.store.topic
         self.ended = Counter[JobStatus]()
         self.is_paused = self._is_claiming = False
         self.is_cut_off = False
         """Once a stop has run out of time, whatever is claimed is given back."""
         self._tellings: set[Callable[[], object]] = set()
-        settings, terms = spec.settings, store.terms(spec.name)
+        settings, terms = spec.settings, self._store.terms(spec.name)
         keep = KEEP_SECONDS if settings.keep is None else settings.keep
         self.keep = max(keep, spec.plain_job.retention or 0)
         self.max_lost = MAX_LOST if settings.max_lost is None else settings.max_lost
         self._report, self._codec, self._handlers = report, terms.codec, terms.handlers
+        hook = spec.plain_job.on_failure
+        self.hook = hook and options.read_one("on_failure", hook, terms.handlers.enlist)
+        """The name of the pool's `on_failure`."""
         self._settings_of = functools.lru_cache(KEPT_SETTINGS)(
             functools.partial(read_options, defaults=spec.plain_job, handlers=terms.handlers)
         )
@@ -245,6 +259,13 @@ class Consumer(JobOwner):
 
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         claim: Claim = call.job
+        if claim.is_finishing:
+            self.env.system.workers.submit(functools.partial(self._await_fate, call, error))
+        else:
+            self._report_outcome(call, error)
+
+    def _report_outcome(self, call: Attempt, error: BaseException | None) -> None:
+        claim: Claim = call.job
         if error is None and call.has_begun and not call.abandoned:
             self._report(success_of(claim, self._result_of(call), self.keep))
         elif isinstance(error, Unreadable) and not call.has_begun:
@@ -270,12 +291,30 @@ class Consumer(JobOwner):
         function = function or self._handlers.find(claim.name)
         args, kwargs = read_args(self._codec, claim.args)
         check_fit(function, len(args), kwargs)  # Newer or older code may have queued it.
-        for slot, id in read_slots(claim.takes) if claim.takes else ():
-            if (result := (claim.results or {}).get(id)) is None:
-                raise BadResult(f"it takes the result of job {id}, which has been purged")
+        for slot, ids in read_slots(claim.takes) if claim.takes else ():
             arguments: Any = kwargs if isinstance(slot, str) else args
-            arguments[slot] = read_result(self._codec, result)
+            if slot is None:
+                args = [self._failed_job(ids)]
+            elif isinstance(ids, str):
+                arguments[slot] = self._taken_result(claim, ids)
+            else:
+                arguments[slot] = [self._taken_result(claim, id) for id in ids]
         return function, args, kwargs
+
+    def _taken_result(self, claim: Claim, id: str) -> Any:
+        result = (claim.results or {}).get(id)
+        if result is None:
+            raise BadResult(f"it takes the result of job {id}, which has been purged")
+        return read_result(self._codec, result)
+
+    def _failed_job(self, id: object) -> Job[Any]:
+        try:
+            row = self._store.find(id)
+        except StoreError as error:  # The hook is put back, and spends no attempt.
+            raise ValueError(str(error)) from None
+        if row is None:
+            raise UnknownJob(f"it is the hook of job {id}, which has been purged")
+        return job_from(self._watcher, row)
 
     def _undo_of(self, claim: Claim) -> Any:
         undo, undo_unknown = claim.settings.undo, claim.settings.undo_unknown
@@ -308,6 +347,71 @@ class Consumer(JobOwner):
             self.log(verdict.level, verdict.event, claim.id, claim.name, **verdict.fields)
             self._report(failure_of(call, error, verdict))
 
+    # What a job asks through `tasc.current()`
+
+    def progress_of(self, call: JobCall) -> Any:
+        return read_progress(self._codec, call.job.progress)
+
+    def save_progress(self, call: JobCall, value: object) -> None:
+        claim: Claim = call.job
+        forbid_blocking("save_progress()", "await tasc.current().asave_progress()")
+        text = options.read_one("value", value, functools.partial(write_progress, self._codec))
+        if call.abandoned:
+            return
+        if claim.is_finishing and self._fate_of(claim) == "open":
+            raise TascError("save_progress() would wait for the transaction of finish(); end that")
+        in_attempt.save_progress(self._store, id=claim.id, token=claim.token, progress=text)
+        claim.progress = text
+
+    def prepare_finish(self, call: JobCall, result: object) -> object:
+        claim: Claim = call.job
+        if self._store.url.file is not None:
+            return super().prepare_finish(call, result)
+        text = write_result(self._codec, result)
+        if (why := unstorable_because(text)) is not None:
+            raise InvalidSetting("result", ..., why)
+        values = {"id": claim.id, "token": claim.token, "keep": _kept_for(claim, self.keep)}
+        return in_attempt.prepare(self._store, result=text, **values)
+
+    def check_leads_home(self, call: JobCall, address: object, identity: Rows) -> None:
+        self._store.check_leads_home(address, identity, "return the result instead")
+
+    def begin_finish(self, call: JobCall) -> None:
+        # Set before the check: a timeout either sees it, or is seen and nothing is written.
+        call.job.is_finishing = True
+        if call.abandoned or call not in self.executor.running:
+            raise Aborted(in_attempt.NO_LONGER_THE_JOBS)
+
+    def _fate_of(self, claim: Claim) -> in_attempt.Fate:
+        return in_attempt.fate_in(self._store.read(in_attempt.FATE, id=claim.id, token=claim.token))
+
+    def _await_fate(self, call: Attempt, error: BaseException | None, pause: float = 0.0) -> None:
+        """No report goes out while the transaction is open, since the turn would wait for it."""
+        claim: Claim = call.job
+        try:
+            fate = self._fate_of(claim)
+        except StoreError:
+            fate = "lost" if self.is_cut_off else "open"
+        if fate == "open":
+            self._ask_again(call, error, pause)
+        elif fate == "committed":
+            if error is not None and error is not UNFINISHED:
+                self.log(
+                    logging.WARNING, "job_failed_after_finish", claim.id, claim.name, error=error
+                )
+            self._report(Outcome(claim, SUCCESS, row=()))
+        elif error is None and not call.abandoned:
+            self._fail(call, TascError(_NOT_COMMITTED))
+        else:
+            self._report_outcome(call, error)
+
+    def _ask_again(self, call: Attempt, error: BaseException | None, last_pause: float) -> None:
+        system, pause = ActorSystem.default(), longer_pause(last_pause)  # Its clock is real.
+        if last_pause < OPEN_TOO_LONG_SECONDS <= pause:
+            self.log(logging.WARNING, "job_finish_undecided", call.job.id, call.job.name)
+        again = functools.partial(self._await_fate, call, error, pause)
+        system.timers.after(pause, system.workers.submit, again)
+
 
 # A job that this node has claimed, and what the store is told of its attempt
 
@@ -334,6 +438,8 @@ class Claim:
     """How the job itself ended. If it has, this claim is for its undo."""
     own_result: str | None
     partition: str | None
+    progress: str | None
+    on_failure: str | None
     owner: Any = None
     """Its `Consumer`."""
     settings: JobSettings = JobSettings()  # noqa: RUF009  # It is frozen.
@@ -342,6 +448,17 @@ class Claim:
     call: Call | None = None
     error: BaseException | None = None
     is_cut_off: bool = False
+    is_finishing: bool = False
+    """True once the attempt has called `finish`."""
+
+    @property
+    def is_hook(self) -> bool:
+        return self.takes is not None and self.takes.startswith(HOOK_SLOT)
+
+    @property
+    def hook(self) -> str | None:
+        """The name of the function that hears of its failure."""
+        return (self.owner.hook if self.on_failure is None else self.on_failure) or None
 
     @property
     def may_need_undo(self) -> bool:
@@ -370,12 +487,14 @@ class Report(NamedTuple):
     late_return_wait: float | None = None
     """Given if the attempt may still be running."""
     short_error: str | None = None
+    hook: str | None = None
 
 
 class Outcome(NamedTuple):
     claim: Claim | None
     status: JobStatus
     row: tuple[Any, ...]
+    """It is empty if the job has stored its own success, by `finish`."""
     effect: Effect | None = None
     size: int = 0
 
@@ -383,9 +502,14 @@ class Outcome(NamedTuple):
 def success_of(claim: Claim, result: str, keep: float) -> Outcome:
     if claim.own_outcome is not None:
         return _other(claim, UNDONE)
-    kept = max(keep, claim.retention or 0) if claim.undo == NO_GROUP else None
+    kept = _kept_for(claim, keep)
     effect = Effect(claim.id, claim.token, result, 0) if claim.undo > 0 else None
     return Outcome(claim, SUCCESS, (claim.id, claim.token, result, kept), effect, len(result))
+
+
+def _kept_for(claim: Claim, keep: float) -> float | None:
+    """A member stays for as long as its group."""
+    return max(keep, claim.retention or 0) if claim.undo == NO_GROUP else None
 
 
 def failure_of(call: Attempt, error: BaseException, verdict: Verdict) -> Outcome:
@@ -439,7 +563,8 @@ def _other(
 ) -> Outcome:
     id, token = claim.id, claim.token
     refund, short = int(is_refunded), _shortened(error)
-    row = Report(id, token, status, delay, refund, error, int(doubt), late_return_wait, short)
+    hook = claim.hook if status is ERROR else None
+    row = Report(id, token, status, delay, refund, error, int(doubt), late_return_wait, short, hook)
     effect = Effect(id, token, None, int(doubt)) if is_over and claim.may_need_undo else None
     return Outcome(claim, status, row, effect, len(error or ""))
 
@@ -460,6 +585,7 @@ def results_needed(claims: Iterable[Claim]) -> list[list[str]]:
     for claim in claims:
         if claim.takes is not None:
             with contextlib.suppress(ValueError):  # Its attempt will find it unreadable.
-                ids = (read_job_id(id) for _, id in read_slots(claim.takes))
-                needed.update(filter(None, ids))
+                for _, ids in read_slots(claim.takes):
+                    named = [ids] if isinstance(ids, str) else ids
+                    needed.update(filter(None, map(read_job_id, named)))
     return [[id] for id in needed]

@@ -10,7 +10,7 @@ from tasc import options
 from tasc.durable import client_sql
 from tasc.durable.consumer import Consumer
 from tasc.durable.futures import GroupFuture, StoredFuture, StoredJob, Watcher, future_of, job_from
-from tasc.durable.job_store import Driver, Holders, JobStore
+from tasc.durable.job_store import Driver, Holders, JobStore, Search
 from tasc.durable.rows import LOWEST_ID, Draft, NewJob, PoolTerms, read_job_id, stored_key
 from tasc.durable.runner import Runner
 from tasc.errors import InvalidSetting, NotRunning, TascError, UnknownJob
@@ -21,16 +21,15 @@ from tasc.jobs.partitions import callers_seat
 from tasc.jobs.pool import (
     Block,
     GroupBackend,
-    JobRequest,
     Pool,
     PoolBackend,
     PoolCounts,
     PoolRun,
     backend_of,
-    listed,
     open_blocks,
     record_behind,
 )
+from tasc.jobs.request import JobFilter, JobRequest, jobs_among, listed
 from tasc.jobs.settings import GroupSettings, Parcel, PoolSpec
 from tasc.store.connections import announce
 from tasc.store.database import Rows, Statement
@@ -143,10 +142,20 @@ class StoredPool(PoolBackend):
     def page_start(self, id: object) -> str | None:
         return read_job_id(id or LOWEST_ID)
 
-    def list_jobs(self, status: JobStatus | None, limit: int, start: str) -> list[Job[Any]]:
-        watcher, statement = self.watcher(), client_sql.listing(status)
-        rows = watcher.store.rows(statement, pool=self.name, limit=limit, start=start)
+    def list_jobs(
+        self, status: JobStatus | None, wanted: JobFilter, limit: int, start: str
+    ) -> list[Job[Any]]:
+        watcher = self.watcher()
+        if any(wanted):
+            search = Search(wanted, self.name, status, newest_first=False)
+            rows, _ = watcher.store.search(search, limit, start)
+        else:
+            statement = client_sql.listing(status)
+            rows = watcher.store.rows(statement, pool=self.name, limit=limit, start=start)
         return [job_from(watcher, row) for row in rows]
+
+    def name_of(self, function: object) -> str:
+        return self.terms.handlers.name_of(function)
 
     def set_paused(self, is_paused: bool) -> None:
         self.store.set_paused(self.name, is_paused)
@@ -410,7 +419,7 @@ class Commit:
 
 def _unfinished_dependencies(request: JobRequest) -> list[StoredFuture]:
     arguments = [*request.args, *(request.kwargs or {}).values()]
-    handles = [*listed(request.after), *listed(request.after_done), *arguments]
+    handles = [*listed(request.after), *listed(request.after_done), *jobs_among(arguments)]
     return [each for each in map(record_behind, handles) if each and each.ended_as is None]
 
 
@@ -448,7 +457,7 @@ class DurablePoolRun(PoolRun):
     ) -> None:
         self._watcher, self._store, self._runner = watcher, watcher.store, runner
         self._store.learn(spec)
-        self._consumer = Consumer(spec, env, self._store, runner.report, runner.wake)
+        self._consumer = Consumer(spec, env, watcher, runner.report, runner.wake)
         super().__init__(self._consumer, on_ended)
         self.pool = StoredPool(lambda: watcher, spec.name, self).new_pool()
 

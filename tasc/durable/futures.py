@@ -16,10 +16,10 @@ from supervisors import ActorSystem
 from supervisors.lowlevel import Timer, after_fork, guarded
 from tasc.durable import client_sql
 from tasc.durable.job_store import JobStore
-from tasc.durable.rows import GROUP_NAME, JobRow, read_args, read_error, read_result
+from tasc.durable.rows import GROUP_NAME, JobRow, read_args, read_error, read_progress, read_result
 from tasc.errors import BadResult, StoreError, TascError, UnknownJob
 from tasc.execution.env import forbid_blocking, is_on_a_loop
-from tasc.jobs.job import NOT_QUEUED, Job, JobFuture, group_failed
+from tasc.jobs.job import NOT_QUEUED, FailedAttempt, Job, JobFuture, group_failed
 from tasc.jobs.lifecycle import CANCELLED, ERROR, PURGED, SUCCESS, UNDO_FAILED, JobState, JobStatus
 from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
 from tasc.log import log
@@ -193,6 +193,13 @@ class StoredFuture(JobFuture):
         except ValueError as error:
             raise StoreError(f"the arguments of {self} cannot be read: {error}") from None
         return tuple(args), kwargs
+
+    def saved_progress(self) -> Any:
+        row = self.row
+        return row and read_progress(self.watcher.store.terms(row.pool).codec, row.progress)
+
+    def failed_attempts(self) -> tuple[FailedAttempt, ...]:
+        return () if self.row is None else tuple(self.row.failed_attempts())
 
     def _outcome_of(self, row: JobRow) -> tuple[Any, BaseException | None]:
         if row.ended_as is None:

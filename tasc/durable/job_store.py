@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 from supervisors import Clock
 from tasc.durable import client_sql, node_sql
-from tasc.durable.rows import HIGHEST_ID, Draft, JobRow, PoolTerms, read_job_id
+from tasc.durable.rows import HIGHEST_ID, LOWEST_ID, Draft, JobRow, PoolTerms, read_job_id
 from tasc.errors import InvalidSetting, StoreError
 from tasc.execution.env import off_the_loop
 from tasc.jobs.lifecycle import JobStatus
+from tasc.jobs.request import JobFilter
 from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
 from tasc.log import log
 from tasc.options import StoreUrl
@@ -38,6 +39,7 @@ AWAKE_SECONDS = 1.0
 RECEIPT_SECONDS = 600.0
 POSTED_RECEIPT_SECONDS = 7 * 86400.0
 """What waits in an outbox may be handed over again long afterwards."""
+SEARCHED_AT_ONCE = 20_000
 
 Holders = dict[str, str]
 """For each job or group that wanted a key, the one that has it."""
@@ -52,6 +54,7 @@ _KINDS = (
     "pass a psycopg, psycopg2 or asyncpg connection, one of SQLAlchemy or Django, or a session, "
     "to the store's PostgreSQL database"
 )
+_QUEUE_LATER = "leave it out and queue after your commit"
 _A_POOL = "it is a pool or an engine, which would store the job outside your transaction"
 
 
@@ -179,17 +182,13 @@ class JobStore:
         """Raises `InvalidSetting`."""
         if self.url.file is not None:
             raise InvalidSetting("connection", ..., _NOT_ON_SQLITE)
-        driver = _driver_for(connection)
-        if driver.is_async != is_async:
-            remedy = "`await aqueue` or `async with`" if driver.is_async else "`queue` or `with`"
-            kind = "an async" if driver.is_async else "a blocking"
-            raise InvalidSetting("connection", ..., f"it is {kind} one, so use {remedy}")
-        return driver
+        other_call = "`queue` or `with`" if is_async else "`await aqueue` or `async with`"
+        return driver_for(connection, is_async, other_call)
 
     def add_through(self, driver: "Driver", draft: Draft) -> Holders:
-        home, address = self._find_home(), driver.address()
+        home, address = self.find_home(), driver.address()
         if address not in home.addresses:
-            self._check_leads_home(address, driver.run(home.identifying, {}))
+            self.check_leads_home(address, driver.run(home.identifying, {}))
         notifies = self._should_notify()
         *_, held = [driver.run(*each) for each in self._for_caller(draft, home, notifies)]
         if not notifies and self._may_nodes_doze():
@@ -197,11 +196,11 @@ class JobStore:
         return dict(held) if draft.keys else {}
 
     async def aadd_through(self, driver: "Driver", draft: Draft) -> Holders:
-        home = self._home or await off_the_loop(self._find_home)
+        home = self._home or await off_the_loop(self.find_home)
         address = await driver.address()
         if address not in home.addresses:
             identity = await driver.run(home.identifying, {})
-            await off_the_loop(functools.partial(self._check_leads_home, address, identity))
+            await off_the_loop(functools.partial(self.check_leads_home, address, identity))
         notifies = self._should_notify()
         *_, held = [await driver.run(*each) for each in self._for_caller(draft, home, notifies)]
         if not notifies and self._may_nodes_doze():
@@ -216,23 +215,25 @@ class JobStore:
         statements: list[Statement] = [(add, values)] if draft.jobs else []
         if draft.mail:
             statements.insert(0, (mail.SEND_FOR_CALLER, mail.values_of(self.namespace, draft.mail)))
-        return [(_in_schema(text, home.schema), given) for text, given in statements]
+        return [(in_schema(text, home.schema), given) for text, given in statements]
 
-    def _find_home(self) -> "_Home":
+    def find_home(self) -> "_Home":
         if self._home is None:
             self._take_namespace()
             self._home = self.connections.use(_Home)
         return self._home
 
-    def _check_leads_home(self, address: object, identity: Rows) -> None:
+    def check_leads_home(
+        self, address: object, identity: Rows, other_way: str = _QUEUE_LATER
+    ) -> None:
         """Raises `InvalidSetting`."""
-        home = self._find_home()
+        home = self.find_home()
         if identity != self.read(home.identifying):
             raise InvalidSetting(
                 "connection",
                 ...,
                 f"it leads to another database or server than the store, {self.url}; pass a "
-                "connection to that, or leave it out and queue after your commit",
+                f"connection to that, or {other_way}",
             )
         if address is not None:
             home.addresses.add(address)
@@ -288,6 +289,37 @@ class JobStore:
             rows = sorted(itertools.chain(*pages), key=lambda row: row.id, reverse=True)
         return rows[:limit]
 
+    def search(
+        self, search: "Search", limit: int, start: str, most_rows: float = math.inf
+    ) -> tuple[list[JobRow], str | None]:
+        """The first jobs beyond `start`, and if it gave up after `most_rows`, the last id read.
+
+        No index helps. So it reads in stretches, none of which holds up the store for long.
+        """
+        found: list[JobRow] = []
+        last = LOWEST_ID if search.newest_first else HIGHEST_ID
+        finding_end = client_sql.stretch_end(search.newest_first)
+        while most_rows > 0:
+            [(end,)] = self.read(finding_end, start=start, rows=SEARCHED_AT_ONCE) or [(last,)]
+            found += self.search_between(search, start, end, limit - len(found))
+            if end == last or len(found) == limit:
+                return found, None
+            start, most_rows = end, most_rows - SEARCHED_AT_ONCE
+        return found, start
+
+    def search_between(self, search: "Search", start: str, end: str, limit: int) -> list[JobRow]:
+        text = search.wanted.search
+        return self.rows(
+            client_sql.searching(search.status, search.newest_first),
+            **search.wanted._asdict(),
+            key=text and key_part(self._codec.identify(text)),
+            quoted=text and to_text(text)[1:-1],
+            pool=search.pool,
+            start=start,
+            end=end,
+            limit=limit,
+        )
+
     def pools(self) -> list[str]:
         names: list[str] = []
         name = ""
@@ -314,7 +346,7 @@ class JobStore:
     def unserved(self) -> dict[str, list[str]]:
         """For each pool that is not paused, the functions of ready jobs that no live node has."""
         ready: dict[str, set[str]] = {pool: set() for pool in self.pools()}
-        for pool, function in self.read(node_sql.NEARLY_WAITING_FUNCTIONS):
+        for pool, function, _ in self.read(node_sql.NEARLY_WAITING_FUNCTIONS):
             ready.setdefault(pool, set()).add(function)
         for pool, suspect in itertools.product(ready, (0, 1)):
             rows = self.read(node_sql.WAITING_FUNCTIONS, pool=pool, suspect=suspect, session="")
@@ -328,13 +360,16 @@ class JobStore:
 
     def has_work(self, pool: str, can_run: Callable[[str], bool]) -> bool:
         """Does a job run, or is one ready that `can_run`? It reads in the order that jobs move."""
-        [(*_, unsettled)] = self.read(node_sql.AGENDA)
         nearly = self.read(node_sql.NEARLY_WAITING_FUNCTIONS)
-        ready = {function for its_pool, function in nearly if its_pool == pool}
+        # A parked job counts through the one that has its seat, or a mark or a knock for that seat.
+        ready = {name for its_pool, name, is_parked in nearly if its_pool == pool and not is_parked}
+        [(*_, mark, mark_for_partition, want)] = self.read(node_sql.AGENDA)
+        if mark or mark_for_partition or want or self.read(node_sql.HAS_KNOCK, pool=pool):
+            return True
         for suspect in 0, 1:
             rows = self.read(node_sql.WAITING_FUNCTIONS, pool=pool, suspect=suspect, session="")
             ready.update(function for function, *_ in rows)
-        if unsettled is not None or self.read(node_sql.OWNERS, pool=pool):
+        if self.read(node_sql.OWNERS, pool=pool):
             return True
         return not self.is_paused(pool) and any(map(can_run, ready))
 
@@ -400,6 +435,13 @@ class JobStore:
         settled.log_unknown()
         announce(self.topic)
         return bool(steered)
+
+
+class Search(NamedTuple):
+    wanted: JobFilter
+    pool: str | None
+    status: JobStatus | None
+    newest_first: bool
 
 
 class Settled(NamedTuple):
@@ -488,13 +530,21 @@ class _Home:
 
 
 @functools.cache
-def _in_schema(statement: str, schema: str) -> str:
+def in_schema(statement: str, schema: str) -> str:
     """With the schema before each table, since the caller's `search_path` may be any."""
     return _TABLE.sub(lambda table: f"{schema}.{table[0]}", statement)
 
 
+def driver_for(connection: object, is_async: bool, other_call: str) -> Driver:
+    """Raises `InvalidSetting`. `other_call` is what takes a connection of the other kind."""
+    driver = _driver_for(connection)
+    if driver.is_async != is_async:
+        kind = "an async" if driver.is_async else "a blocking"
+        raise InvalidSetting("connection", ..., f"it is {kind} one, so use {other_call}")
+    return driver
+
+
 def _driver_for(connection: Any) -> Driver:
-    """Raises `InvalidSetting`."""
     kinds = connection.__class__.__mro__  # Not `type`, which for a tracer's proxy is the proxy's.
     packages = {kind.__module__.partition(".")[0] for kind in kinds}
     is_async = any(kind.__name__.startswith(("Async", "async_")) for kind in kinds)

@@ -20,9 +20,10 @@ from tasc.durable.client_sql import (
     put_off,
     take_keys,
 )
-from tasc.durable.rows import MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
+from tasc.durable.rows import HOOK_SLOT, IS_FOLLOWED, MUST_END, MUST_HAVE_SUCCEEDED, UNREADABLE
 from tasc.execution.executor import TOKEN_TOLERANCE
 from tasc.jobs.job import REPEATED
+from tasc.jobs.lifecycle import KEPT_ERRORS
 from tasc.store.database import IS_ALIVE, NOW
 
 BATCH = 500
@@ -91,6 +92,8 @@ AGENDA = f"""
         (SELECT 1 FROM tasc_job WHERE namespace = :namespace AND to_settle = 0 LIMIT 1),
         (SELECT 1 FROM tasc_job_want WHERE namespace = :namespace LIMIT 1)"""
 
+HAS_KNOCK = "SELECT 1 FROM tasc_job_knock WHERE namespace = :namespace AND pool = :pool LIMIT 1"
+
 # There is no row if the store lacks this node's declaration of the pool.
 POOL_AGENDA = f"""
     SELECT (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 0
@@ -98,7 +101,7 @@ POOL_AGENDA = f"""
         (SELECT {_CAN_RUN} FROM (SELECT handler FROM tasc_job WHERE {_WAITING} AND suspect = 1
             ORDER BY priority DESC, due, id LIMIT 1) AS job),
         paused, {_PLACES}, rate, {_TOKENS},
-        (SELECT 1 FROM tasc_job_knock WHERE namespace = :namespace AND pool = :pool LIMIT 1)
+        ({HAS_KNOCK})
     FROM tasc_job_pool, {_LIMITS} WHERE namespace = :namespace AND pool = :pool
     AND (:session = '' OR (SELECT 1 FROM tasc_declared WHERE namespace = :namespace
         AND kind = 'pool' AND name = :pool AND session = :session) = 1)"""
@@ -127,12 +130,13 @@ SERVED_FUNCTIONS = f"""
 
 # Of the jobs that any node would make `waiting`: they are due, lost, parked or not yet admitted.
 NEARLY_WAITING_FUNCTIONS = f"""
-    SELECT pool, handler FROM (
+    SELECT pool, handler, FALSE AS is_parked FROM (
         SELECT pool, handler FROM tasc_job WHERE namespace = :namespace AND {TIMED} AND due <= {NOW}
         ORDER BY due LIMIT {MOST_COUNTED}) AS due
-    UNION SELECT pool, handler FROM tasc_job WHERE namespace = :namespace AND status = 'doing'
+    UNION SELECT pool, handler, FALSE FROM tasc_job
+        WHERE namespace = :namespace AND status = 'doing'
         AND NOT owner || '' = ANY (ARRAY({_LIVE_SESSIONS}))
-    UNION SELECT pool, handler FROM (
+    UNION SELECT pool, handler, status = 'parked' FROM (
         SELECT id, pool, handler, status, due FROM tasc_job
         WHERE namespace = :namespace AND to_settle = 1
         UNION ALL SELECT id, pool, handler, status, due FROM tasc_job WHERE id = ANY (ARRAY(
@@ -212,7 +216,7 @@ SPEND_TOKENS = f"""
 READ_CLAIMED = """
     SELECT CAST(tasc_job.id AS TEXT), claim, pool, handler, attempts, first_due, suspect,
         CASE WHEN grp IS NULL THEN -1 ELSE undo END, retention, options, args, takes,
-        outcome, CASE WHEN outcome IS NOT NULL THEN result END, part
+        outcome, CASE WHEN outcome IS NOT NULL THEN result END, part, progress, on_failure
     FROM (
         SELECT CAST(w.value ->> 0 AS UUID) AS job, CAST(w.value ->> 1 AS INTEGER) AS token
         FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given, tasc_job
@@ -247,11 +251,28 @@ _SHORT_HISTORY = """CASE WHEN length(history) > 6000
 _NOTE = f'["{UNREADABLE}"'
 """A job keeps its last failure while it is put off, but not a note that a node cannot read it."""
 
+_EARLIER_ERRORS = f"""CASE WHEN errors IS NULL THEN ''
+    WHEN length(errors) - length(replace(errors, chr(10), '')) < {KEPT_ERRORS} THEN errors
+    ELSE substr(errors, strpos(errors, chr(10)) + 1) END"""
+_OWNERS_NAME = """coalesce((SELECT s.name FROM tasc_session AS s
+    WHERE s.namespace = :namespace AND s.id = tasc_job.owner), '')"""
+
+
+def _errors_with(error: str) -> str:
+    """The column `errors`, with a line for the attempt that has just failed."""
+    line = f"json_build_array(attempts, {NOW}, {_OWNERS_NAME}, CAST({error} AS TEXT))"
+    return f"{_EARLIER_ERRORS} || CAST({line} AS TEXT) || chr(10)"
+
+
 # Each row is a `Report`.
 REPORT_OTHER = f"""
     UPDATE tasc_job SET status = given.status,
         history = {_SHORT_HISTORY} || ' ' || given.status || '@' || {NOW},
-        claim = claim + 1, owner = NULL, {MARK_IF_LINKED},
+        claim = claim + 1, owner = NULL, due_hook = given.hook,
+        to_settle = CASE WHEN given.hook IS NOT NULL OR {IS_LINKED} THEN 1
+            WHEN part IS NOT NULL THEN 0 END,
+        errors = CASE WHEN outcome IS NULL AND given.refunded_attempts = 0
+            THEN {_errors_with("coalesce(given.new_short_error, given.new_error)")} ELSE errors END,
         outcome = coalesce(outcome,
             CASE WHEN given.status IN ('error', 'undone', 'undo_failed') THEN given.status END),
         ended = CASE WHEN given.status = 'error' THEN {NOW} ELSE ended END,
@@ -273,10 +294,23 @@ REPORT_OTHER = f"""
             CAST(w.value ->> 4 AS INTEGER) AS refunded_attempts,
             w.value ->> 5 AS new_error, CAST(w.value ->> 6 AS INTEGER) AS new_doubt,
             CAST(w.value ->> 7 AS DOUBLE PRECISION) AS late_return_wait,
-            w.value ->> 8 AS new_short_error
+            w.value ->> 8 AS new_short_error, w.value ->> 9 AS hook
         FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w) AS given
     WHERE tasc_job.id = given.job AND claim = given.token
     RETURNING CAST(tasc_job.id AS TEXT), claim - 1, to_settle"""
+
+# It follows the statement that has failed the jobs, which has marked them so that they are found.
+_WITH_DUE_HOOK = "namespace = :namespace AND to_settle = 1 AND due_hook IS NOT NULL"
+QUEUE_HOOKS = (
+    f"""INSERT INTO tasc_job (
+        id, namespace, pool, handler, status, history, first_due, due, priority, undo, on_failure,
+        args, takes)
+    SELECT CAST(:prefix || CAST(10000000 + row_number() OVER (ORDER BY id) AS TEXT) AS UUID),
+        namespace, pool, due_hook, 'waiting', 'waiting@' || {NOW}, {NOW}, {NOW}, 0, 0, '',
+        '[["' || CAST(id AS TEXT) || '"]]', '{HOOK_SLOT}"' || CAST(id AS TEXT) || '"]]'
+    FROM tasc_job WHERE {_WITH_DUE_HOOK}""",
+    f"UPDATE tasc_job SET due_hook = NULL WHERE {_WITH_DUE_HOOK}",
+)
 
 # This needs no claim: an attempt that has lost its own has had its effect all the same.
 REPORT_EFFECT = """
@@ -309,14 +343,24 @@ DECLARE_FUNCTIONS = """
     SELECT :namespace, 'function', :pool || '\t' || (w.value ->> 0), :session, :withdrawn
     FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w"""
 
-ADOPT = f"UPDATE tasc_job SET owner = :session WHERE {_DOING} AND owner = :former"
+# These two pass over a job that is inside the transaction of its `finish`. To wait for that would
+# hold up every node.
+
+ADOPT = f"""
+    UPDATE tasc_job SET owner = :session WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE {_DOING} AND owner = :former FOR UPDATE SKIP LOCKED))"""
 
 _AFTER_LOSS = """CASE WHEN lost < :max_lost THEN 'retrying'
     WHEN outcome IS NULL THEN 'error' ELSE 'undo_failed' END"""
 RESCUE = f"""
     UPDATE tasc_job SET status = {_AFTER_LOSS},
         history = {_SHORT_HISTORY} || ' ' || {_AFTER_LOSS} || '@' || {NOW},
-        claim = claim + 1, owner = NULL, {MARK_IF_LINKED},
+        claim = claim + 1, owner = NULL,
+        to_settle = CASE WHEN {_AFTER_LOSS} = 'error' OR {IS_LINKED} THEN 1
+            WHEN part IS NOT NULL THEN 0 END,
+        due_hook = CASE WHEN {_AFTER_LOSS} = 'error'
+            THEN nullif(coalesce(on_failure, :hook), '') END,
+        errors = CASE WHEN outcome IS NULL THEN {_errors_with(":error")} ELSE errors END,
         outcome = coalesce(outcome,
             CASE WHEN {_AFTER_LOSS} IN ('error', 'undone', 'undo_failed') THEN {_AFTER_LOSS} END),
         ended = CASE WHEN {_AFTER_LOSS} = 'error' THEN {NOW} ELSE ended END,
@@ -325,8 +369,10 @@ RESCUE = f"""
         lost = lost + 1, doubt = 1,
         attempts = attempts - CASE WHEN lost < :max_lost THEN 1 ELSE 0 END, error = :error,
         suspect = CASE WHEN lost + 1 >= least(2, :max_lost) THEN 1 ELSE 0 END
-    WHERE {_DOING} AND owner = :owner AND NOT EXISTS (
-        SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :owner)
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE {_DOING} AND owner = :owner
+        AND NOT EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :owner)
+        FOR UPDATE SKIP LOCKED))
     RETURNING CAST(id AS TEXT), handler, status, lost"""
 
 
@@ -432,7 +478,7 @@ _EDGE_STATE = f"""CASE coalesce(
         CASE WHEN must_succeed = {MUST_HAVE_SUCCEEDED} THEN 'success' ELSE 'never stored' END)
     WHEN 'none yet' THEN 'open'
     WHEN 'success' THEN 'met'
-    ELSE CASE WHEN must_succeed = {MUST_END} THEN 'met' ELSE 'broken' END END"""
+    ELSE CASE WHEN must_succeed <= {MUST_END} THEN 'met' ELSE 'broken' END END"""
 
 # The `|| ''` keeps a planner on the index that has the id.
 _CLOSE_EDGES = f"""
@@ -526,6 +572,8 @@ _UNDO_NEXT = f"""
         FROM tasc_job AS g WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
         AND {_WAITS_FOR_NOTHING} AND status = 'undoing'))"""
 
+# A member's `finish` takes no lock, so it may have come since `_BEGIN_UNDOING`. Its mark brings the
+# group back.
 _END_GROUPS = f"""
     UPDATE tasc_job SET outcome = CASE
             WHEN reason IS NULL THEN 'success'
@@ -539,6 +587,7 @@ _END_GROUPS = f"""
     WHERE id = ANY (ARRAY(
         SELECT id FROM tasc_job AS g
         WHERE id = ANY (ARRAY(SELECT grp FROM tasc_job WHERE {_IN_BATCH}))
+        AND NOT (status = 'open' AND on_error = 'undo' AND reason IS NOT NULL)
         AND {_WAITS_FOR_NOTHING}))"""
 
 _JUST_ENDED = """namespace = :namespace AND to_settle = 3 AND status IN ('open', 'undoing')
@@ -606,6 +655,10 @@ PURGE = (
             WHERE id = (SELECT coalesce(grp, id) FROM tasc_job WHERE id = child)
             AND (purge_at IS NULL OR (outcome IN ('error', 'cancelled') AND purge_at > {NOW}))
         ) = 1))""",
+    # A cancelled follower outlasts the job that it followed, since the next repeat must find that.
+    f"""UPDATE tasc_job SET purge_at = {NOW} + {RECHECK_SECONDS} WHERE id = ANY (ARRAY(
+        SELECT child FROM tasc_job_edge WHERE child = ANY (ARRAY({_EXPIRED}))
+        AND state = 'open' AND must_succeed = {IS_FOLLOWED}))""",
     f"""INSERT INTO tasc_job_unsuccessful (id, namespace, purged)
     SELECT id, namespace, {NOW} FROM tasc_job
     WHERE id = ANY (ARRAY({_WITH_MEMBERS})) AND outcome <> 'success' ON CONFLICT DO NOTHING""",

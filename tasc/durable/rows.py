@@ -9,6 +9,7 @@ import uuid
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -27,7 +28,7 @@ from tasc.errors import (
 )
 from tasc.execution.env import tracing
 from tasc.jobs.attempt import running_job_id
-from tasc.jobs.job import Job, JobSummary
+from tasc.jobs.job import FailedAttempt, Job, JobSummary
 from tasc.jobs.lifecycle import (
     CANCELLED,
     KEPT_STEPS,
@@ -38,7 +39,8 @@ from tasc.jobs.lifecycle import (
     JobStatus,
     NoRetry,
 )
-from tasc.jobs.pool import JobRequest, check_arguments, listed, record_behind
+from tasc.jobs.pool import record_behind
+from tasc.jobs.request import STAND_INS, JobRequest, check_arguments, jobs_among, listed
 from tasc.jobs.settings import (
     FUNCTION_OPTIONS,
     LATE_RETURN_TIMEOUT,
@@ -48,6 +50,7 @@ from tasc.jobs.settings import (
     JobSettings,
     check_fit,
     misfit,
+    read_hook,
     values_of,
 )
 from tasc.names import dotted_path
@@ -80,6 +83,11 @@ class _Ids:
         return f"{start}{next(self._counter):010x}"
 
 
+def new_id_prefix() -> str:
+    """All but the last 8 digits of an id, for a statement that numbers the jobs which it adds."""
+    return new_id()[:15] + str(uuid.uuid4())[15:28]
+
+
 def made_at(id: str) -> float:
     """The wall time, to the millisecond."""
     return int(id[:8] + id[9:13], 16) / 1000
@@ -109,8 +117,11 @@ _OWN_ERRORS = {
     f"tasc.{kind.__name__}": kind for kind in (BadResult, NoRetry, Stuck, TimedOut, WorkerDied)
 }
 
-Slots = list[tuple[int | str, str]]
-"""The positions and keywords of the arguments that stand for results, each with its job's id."""
+Slots = list[tuple[int | str | None, str | list[str]]]
+"""The positions and keywords of the arguments that stand for results, each with its job's id, or
+for `gather` a list of ids. A hook has `None`, with the id of the job that failed."""
+HOOK_SLOT = "[[null,"
+"""How the slots of a hook begin."""
 
 
 class StoredOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -218,6 +229,18 @@ def read_result(codec: Codec, text: str) -> Any:
     return codec.unpack(_read(text, Any))
 
 
+def write_progress(codec: Codec, value: object) -> str:
+    return to_text(codec.pack(value, takes_any=True))
+
+
+def read_progress(codec: Codec, text: str | None) -> Any:
+    """Raises `StoreError`."""
+    try:
+        return None if text is None else codec.unpack(_read(text, Any))
+    except ValueError as error:
+        raise StoreError(f"the job's progress cannot be read: {error}") from None
+
+
 def write_error(error: BaseException) -> str:
     remote, own = RemoteError.of(error), f"tasc.{type(error).__name__}"
     name = own if _OWN_ERRORS.get(own) is type(error) else remote.type_name
@@ -277,6 +300,8 @@ class JobRow(NamedTuple):
     result: str | None = None
     priority: int = 0
     first_due: float = 0.0
+    progress: str | None = None
+    errors: str | None = None
 
     @property
     def at(self) -> float | None:
@@ -324,6 +349,11 @@ class JobRow(NamedTuple):
                 latest = status
         return tuple(steps)
 
+    def failed_attempts(self) -> Iterator[FailedAttempt]:
+        for line in filter(None, (self.errors or "").split("\n")):
+            attempt, at, node, error = _read(line, tuple[int, float, str, str])
+            yield FailedAttempt(attempt, node, datetime.fromtimestamp(at, UTC), read_error(error))
+
     def summary(self) -> JobSummary:
         error = self.undo_error if self.status is UNDO_FAILED else self.error
         why = None if error is None else error_in_words(error)
@@ -332,7 +362,7 @@ class JobRow(NamedTuple):
         elif self.status is CANCELLED:
             why = f"cancelled {self.reason}"
         *_, at = self.steps() or [self.due]
-        return JobSummary(self.id, self.name, self.status, self.attempts, at, why)
+        return JobSummary(self.id, self.name, self.status, self.attempts, at, why, self.partition)
 
 
 def error_in_words(stored: str) -> str:
@@ -345,6 +375,8 @@ NO_UNDO, UNDO_BY_RESULT, UNDO_ALWAYS = range(3)
 """The values of the column `undo`."""
 MUST_END, MUST_SUCCEED, MUST_HAVE_SUCCEEDED = range(3)
 """Of an edge's parent. The last was surely stored, so if it is missing it has been purged."""
+IS_FOLLOWED = -1
+"""Like `MUST_END`, of a job that had started when its child was debounced."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
 _NO_OPTIONS = JobSettings()
 
@@ -382,6 +414,7 @@ class NewJob(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     on_error: str | None = None
     undo: int = 0
     partition: str | None = None
+    on_failure: str | None = None
 
 
 class WantedKey(NamedTuple):
@@ -474,16 +507,17 @@ class Draft:
         function, args, kwargs, after, after_done, given = request
         check_arguments(args, kwargs)
         arguments = {**dict(enumerate(args)), **(kwargs or {})}
-        passed = {slot: each for slot, each in arguments.items() if isinstance(each, Job)}
+        passed = {slot: each for slot, each in arguments.items() if isinstance(each, STAND_INS)}
         if not (given or passed or group) and after is None and after_done is None:
             return self.add_call(pool, function, args, kwargs)
         handler = options.read_one("function", function, pool.handlers.name_of)
         settings, stored_options, undo = _read_options(pool, given)
+        hook = _name_of_hook(pool, given["on_failure"]) if "on_failure" in given else None
         needs = dict.fromkeys(self._needs("after_done", after_done), MUST_END)
-        needs |= self._needs("after", after) | self._needs("args", [*passed.values()])
+        needs |= self._needs("after", after) | self._needs("args", jobs_among(passed.values()))
         if passed or after is not None or after_done is not None:
             settings.check_may_depend()
-        slots = [(slot, job.id) for slot, job in passed.items()]
+        slots = [(slot, _ids_in(each)) for slot, each in passed.items()]
         if passed:
             args = [None if slot in passed else each for slot, each in enumerate(args)]
             kwargs = {**(kwargs or {})} | {slot: None for slot in passed if isinstance(slot, str)}
@@ -510,6 +544,7 @@ class Draft:
             group=None if group is None else group.id,
             undo=undo if group is not None and group.on_error == "undo" else NO_UNDO,
             partition=settings.partition,
+            on_failure=hook,
         )
         self.jobs.append(job)
         self.edges += [(holder, parent, id, must) for parent, must in needs.items()]
@@ -604,6 +639,16 @@ def stored_key(pool: PoolTerms, kind: Literal["key", "once", "group"], key: Hash
     return text if kind == "key" else f"{kind} {text}"
 
 
+def _ids_in(argument: Any) -> str | list[str]:
+    return argument.id if isinstance(argument, Job) else [job.id for job in argument.jobs]
+
+
+def _name_of_hook(pool: PoolTerms, hook: object) -> str:
+    if callable(hook):
+        options.read_one("on_failure", hook, read_hook)
+    return "" if hook is None else options.read_one("on_failure", hook, pool.handlers.name_of)
+
+
 def _pack(pool: PoolTerms, function: object, args: Any, kwargs: Any) -> str | None:
     try:
         if callable(function):  # Else no node would take the job, and it would wait for ever.
@@ -621,7 +666,7 @@ def _read_options(pool: PoolTerms, given: dict[str, Any]) -> tuple[JobSettings, 
     names = {
         option: options.read_one(option, given[option], pool.handlers.name_of)
         for option in FUNCTION_OPTIONS
-        if given.get(option) is not None
+        if given.get(option) is not None and option != "on_failure"  # That has a column.
     }
     defaults = {name: each for name, each in pool.defaults.items() if "backoff" in name}
     settings = options.read(JobSettings, defaults | plain)

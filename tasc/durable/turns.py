@@ -14,13 +14,13 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from tasc.durable import node_sql, partition_sql
+from tasc.durable import in_attempt, node_sql, partition_sql
 from tasc.durable.consumer import NO_GROUP, Claim, Consumer, Effect, Outcome, results_needed
 from tasc.durable.job_store import JobStore, Transaction
-from tasc.durable.rows import write_error
+from tasc.durable.rows import new_id_prefix, write_error
 from tasc.errors import WorkerDied
 from tasc.execution.executor import TOKEN_TOLERANCE
-from tasc.jobs.lifecycle import RETRYING, SUCCESS, JobStatus
+from tasc.jobs.lifecycle import ERROR, RETRYING, SUCCESS, JobStatus
 from tasc.log import log
 from tasc.store.database import Database, Rows
 from tasc.values.codec import to_text
@@ -245,7 +245,14 @@ class Turns:
         if in_store == len(consumer.held) and consumer not in self._unaudited:
             return []
         values = self._store.values(pool=consumer.name, session=session)
-        given_back = consumer.keep_only(dict(self._db.read(node_sql.HELD, values)))
+        held = dict(self._db.read(node_sql.HELD, values))
+        # An attempt that has committed its `finish` goes on to its own end.
+        for claim in consumer.held.values():
+            if claim.is_finishing and claim.id not in held:
+                asked = {"id": claim.id, "token": claim.token}
+                if in_attempt.fate_in(self._db.read(in_attempt.FATE, asked)) != "lost":
+                    held[claim.id] = claim.token
+        given_back = consumer.keep_only(held)
         self._unaudited.discard(consumer)
         return given_back
 
@@ -289,6 +296,9 @@ class Turns:
             if isinstance(each, Effect)
         ]
         rescues = self._add_rescues(transaction)
+        if rescues or any(map(_calls_for_hook, ended)):
+            for statement in node_sql.QUEUE_HOOKS:
+                transaction.add(statement, prefix=new_id_prefix())
         expired: Rows = []
         if self._must_expire:
             transaction.add(node_sql.END_WAITS)
@@ -328,7 +338,7 @@ class Turns:
         self._noted_waits |= waits
         self._must_grant = False
         self._note_knocks(knocks)
-        self._must_settle = any(marks.values())
+        self._must_settle = any(marks.values()) or not all(each.row for each in ended)
         if settled is not None:
             settled.log_unknown()
             self._must_settle = bool(settled.marks_left)
@@ -340,7 +350,11 @@ class Turns:
         for consumer, work in self._pools.items():
             for owner in work.dead_owners:
                 values = {"pool": consumer.name, "owner": owner, "max_lost": consumer.max_lost}
-                rescues.append((consumer, transaction.add(node_sql.RESCUE, error=_LOST, **values)))
+                rescued = transaction.add(
+                    node_sql.RESCUE, error=_LOST, hook=consumer.hook, **values
+                )
+                rescues.append((consumer, rescued))
+                self._absent_since.pop(owner, None)  # A job that is passed over gets another lease.
             work.dead_owners = ()
         return rescues
 
@@ -465,11 +479,15 @@ def _add_declaration(transaction: Transaction, consumer: Consumer, session: str 
 
 def _add_outcomes(transaction: Transaction, ended: list[Outcome]) -> list[Rows]:
     reported = []
-    if successes := [each.row for each in ended if each.status is SUCCESS]:
+    if successes := [each.row for each in ended if each.status is SUCCESS and each.row]:
         reported.append(transaction.add(node_sql.REPORT_SUCCESS, rows=to_text(successes)))
     if others := [each.row for each in ended if each.status is not SUCCESS]:
         reported.append(transaction.add(node_sql.REPORT_OTHER, rows=to_text(others)))
     return reported
+
+
+def _calls_for_hook(outcome: Outcome) -> bool:
+    return outcome.status is ERROR and outcome.claim is not None and bool(outcome.claim.hook)
 
 
 def _forget_reported(ended: list[Outcome], taken: Container[tuple[str, int]]) -> list[Effect]:
@@ -479,7 +497,7 @@ def _forget_reported(ended: list[Outcome], taken: Container[tuple[str, int]]) ->
         claim = outcome.claim
         if claim is None:
             continue
-        is_taken = (claim.id, claim.token) in taken
+        is_taken = (claim.id, claim.token) in taken or not outcome.row
         claim.owner.forget(claim, outcome.status if is_taken else None)
         if outcome.effect is not None and not is_taken:
             effects.append(outcome.effect)

@@ -152,6 +152,12 @@ class Call(Awaiter):
             "here, use the runtime's or a client's tell, with once=tasc.current().key"
         )
 
+    def ask_pool(self, request: str, *args: Any) -> Any:
+        """Call this method of the job's `JobOwner`, from wherever the call runs."""
+        raise TascError(
+            "only a job has progress, and can finish(); a task keeps what it needs in its state"
+        )
+
     def logger(self) -> Any:
         return log.bind(**self.info().log_fields)
 

@@ -211,6 +211,8 @@ class ProcessHost:
             if kind == "log" and call is not None:
                 method, fields = body
                 getattr(call.logger(), method)(**fields)
+            elif kind == "ask" and call is not None:
+                self._send(worker.answer(call, *body))
             elif kind == "began" and call is not None:  # The timeout leaves out booting.
                 call.executor.extend_timeout(call, call.timeout)
 

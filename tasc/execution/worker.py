@@ -27,6 +27,7 @@ SIGNAL = b"signal"
 ABANDON = b"abandon"
 STOPPING = b"stopping"
 EXIT = b"exit"
+ANSWER = b"answer "
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 _loop = PrivateLoop()
@@ -52,11 +53,18 @@ def settled(value: Any) -> Any:
 class _Order(Call):
     """A call that the parent has sent."""
 
-    __slots__ = ("_info", "_reply")
+    __slots__ = ("_asking", "_info", "_reply", "answers")
 
     def __init__(self, executor: Executor, packed: bytes, reply: Callable[..., None]) -> None:
         super().__init__(executor, self._unpack, packed, math.inf)
         self._reply, self.place = reply, None
+        self.answers: SimpleQueue[bytes] = SimpleQueue()
+        self._asking = guarded(threading.Lock())  # The call's own threads may ask at once.
+
+    def end(self) -> None:
+        """A thread that outlives it must not ask: the parent would answer for the next call."""
+        with self._asking:
+            self.function = None
 
     def _unpack(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         function, args, self._info = pickle.loads(self.args)
@@ -79,6 +87,16 @@ class _Order(Call):
         if self.info().phase not in SENDING_PHASES:
             super().tell(scheduler, sending)
         self._reply("tell", _pack_value((scheduler, sending)))
+
+    def ask_pool(self, request: str, *args: Any) -> Any:
+        with self._asking:
+            if self.function is None:
+                raise TascError("this attempt has ended; wait for its threads before it returns")
+            self._reply("ask", request, _pack_value(args))
+            kind, *body = pickle.loads(self.answers.get())
+        if kind == "error":
+            raise unpack_error(*body)
+        return unpack_value(*body)
 
     def logger(self) -> Any:
         import structlog
@@ -118,6 +136,7 @@ class _Worker:
                 reply: tuple[object, ...] = ("value", _pack_value(self._perform(call)))
             except BaseException as error:
                 reply = ("error", *_pack_error(tidied(error)))
+            call.end()
             for stream in filter(None, (sys.stdout, sys.stderr)):
                 with contextlib.suppress(OSError, ValueError):  # It is closed, or its reader is.
                     stream.flush()  # A kill would lose what is buffered.
@@ -149,6 +168,8 @@ class _Worker:
             while (message := self._pipe.recv_bytes()) != EXIT:
                 if message == STOPPING:
                     self._executor.env.announce_stop()
+                elif call is not None and message.startswith(ANSWER):
+                    call.answers.put(message.removeprefix(ANSWER))
                 elif message not in (SIGNAL, ABANDON):
                     call = _Order(self._executor, message, self.reply)
                     self._orders.put(call)
@@ -210,6 +231,16 @@ def _die() -> NoReturn:
 
 
 # Values and errors are packed on their own, so that one that will not load fails only its call.
+
+
+def answer(call: Call, request: str, args: bytes) -> bytes:
+    """In the parent: the message that answers a worker's `ask_pool`."""
+    try:
+        value = call.ask_pool(request, *unpack_value(args))
+        reply: tuple[object, ...] = ("value", _pack_value(value))
+    except Exception as error:
+        reply = ("error", *_pack_error(error))
+    return ANSWER + pickle.dumps(reply)
 
 
 def _pack_value(value: object) -> bytes:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, Protocol, Self
 
 from supervisors.lowlevel import Throttle, Waiters, is_coroutine, wake_all
-from tasc.errors import Stuck
+from tasc.errors import Stuck, TascError
 from tasc.execution.call import Call, CallInfo, running_call
 from tasc.execution.env import surround
 from tasc.execution.executor import MAX_ABANDONED, Executor
@@ -35,6 +35,8 @@ class Runnable(Protocol):
     def owner(self) -> "JobOwner": ...
     @property
     def first_due(self) -> float: ...
+    @property
+    def is_hook(self) -> bool: ...
 
 
 class JobCall(Call):
@@ -75,6 +77,11 @@ class JobCall(Call):
             getattr(job.settings, "trace", None),
         )
 
+    def ask_pool(self, request: str, *args: Any) -> Any:
+        if self.is_undo and request != "progress_of":
+            raise TascError("an undo can read its job's progress, but cannot save any or finish()")
+        return getattr(self.job.owner, request)(self, *args)
+
     def invoke(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """On this call's worker: call the user's function where the pool runs them."""
         owner = self.job.owner
@@ -82,7 +89,7 @@ class JobCall(Call):
             refusal = owner.executor.refusal(self._hung_before())
             if refusal is not None:
                 return owner.refuse(self, refusal)
-        if owner.processes is not None:
+        if owner.processes is not None and not self.job.is_hook:  # A `Job` cannot be copied.
             return owner.processes.invoke(functools.partial(function, *args, **kwargs))
         if around := owner.env.around:
             return surround(around, functools.partial(function, *args, **kwargs), ())
@@ -161,6 +168,19 @@ class JobOwner(ABC):
     def on_late_return(self, call: Attempt) -> None: ...
     @abstractmethod
     def is_idle(self) -> bool: ...
+
+    # What a job asks through `tasc.current()`
+
+    @abstractmethod
+    def progress_of(self, call: JobCall) -> Any: ...
+    @abstractmethod
+    def save_progress(self, call: JobCall, value: object) -> None: ...
+
+    def prepare_finish(self, call: JobCall, result: object) -> object:
+        raise TascError(
+            f"finish() needs a durable pool on PostgreSQL, and pool {self.name!r} is not one; "
+            "return the result instead, and make a repeat harmless with tasc.current().key"
+        )
 
     def refuse(self, call: Any, refusal: Stuck) -> object:
         """In place of a call that abandoned ones keep from starting."""

@@ -6,6 +6,7 @@ and its caller passes it to `follow_up` once no lock is held.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -15,16 +16,17 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from heapq import heappop, heappush
 from typing import Any, cast
 
 from supervisors.lowlevel import run_or_repair, run_shielded, summary
-from tasc.errors import BacklogFull, NotRunning
+from tasc.errors import BacklogFull, InvalidSetting, NotRunning
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, Gate
 from tasc.jobs.attempt import Attempt, JobCall, JobOwner, running_job_id
-from tasc.jobs.job import Job, record_of
+from tasc.jobs.job import FailedAttempt, Job, record_of
 from tasc.jobs.lifecycle import (
     BLOCKED,
     CANCELLABLE,
@@ -33,6 +35,7 @@ from tasc.jobs.lifecycle import (
     DOING,
     ENDS,
     ERROR,
+    KEPT_ERRORS,
     QUEUED,
     RESCHEDULE,
     RETRYING,
@@ -44,6 +47,7 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.partitions import Partitions
 from tasc.jobs.record import JobRecord, JobTable, Unread
+from tasc.jobs.request import with_results
 from tasc.jobs.settings import PoolSpec
 
 dispatchers: list[weakref.ref[Dispatcher]] = []
@@ -98,6 +102,8 @@ class Dispatcher(JobOwner):
             holder = self.table.keys.get(jobs[0].key) if jobs else None
             if holder is not None and self._is_repeat(jobs[0], holder):
                 return holder
+            if self.table.followed and jobs and jobs[0].settings.debounce is not None:
+                self._follow_started(jobs[0])
             self._check_room(jobs)
             for job in jobs:
                 with job.lock:  # A member that is cancelled just now must not be listed for ever.
@@ -116,16 +122,21 @@ class Dispatcher(JobOwner):
         holder = cast(JobRecord, record_of(handle))
         if job.settings.debounce is None:
             return job.settings.key is None or holder.id != running_job_id()
-        if run_shielded(self._put_off, holder, job):
-            return True
-        job.blockers = {holder: False}
-        return False
+        return run_shielded(self._put_off, holder, job)
+
+    def _follow_started(self, job: JobRecord) -> None:
+        """That job may have passed its key to a follower which has since been cancelled."""
+        started = self.table.followed.get(job.key)
+        if started is not None:
+            job.blockers = {started: False}
 
     def _put_off(self, job: JobRecord, repeat: JobRecord) -> bool:
         """Give the job its repeat's arguments and time. False if it has started."""
         debounce, clock = repeat.settings.debounce, self.env.system.clock
         with job.lock:
             if job.attempts or job.status not in (DELAYED, BLOCKED, WAITING):
+                if job.ended_as is None:
+                    self.table.followed[job.key] = job
                 return False
             job.settings = dataclasses.replace(job.settings, debounce=debounce, delay=None, at=None)
             job.work, job.takes_results, job.call = repeat.work, False, None
@@ -270,8 +281,22 @@ class Dispatcher(JobOwner):
             work = job.work
         return with_results(work) if job.takes_results else work
 
+    def progress_of(self, call: JobCall) -> Any:
+        return call.job.saved_progress()
+
+    def save_progress(self, call: JobCall, value: object) -> None:
+        try:
+            value = copy.deepcopy(value)  # The job may go on to change it.
+        except Exception as error:
+            remedy = f"it cannot be copied ({summary(error)}); pass plain data"
+            raise InvalidSetting("value", value, remedy) from None
+        with call.job.lock:
+            if call.job.call is call:
+                call.job.progress = value
+
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         job = call.job
+        handle = job.handle  # Its end lets go of that.
         text = "" if error is None else summary(error)  # Before the lock: `__str__` may block.
         with job.lock:
             if job.call is not call:  # Only the first word of it counts.
@@ -297,8 +322,18 @@ class Dispatcher(JobOwner):
         if status is SUCCESS and is_alone and not (job.dependants or job.callbacks):
             self.remove_finished(job)  # All that `follow_up` would do.
         elif status in ENDS:
+            if status is ERROR and job.settings.on_failure is not None:
+                self._queue_hook(job.settings.on_failure, handle)
             is_aborted = call.abandoned and error is None  # Then this may be a stopping thread.
             follow_up((job,), calls_back_here=not is_aborted and not self.env.loop.is_current())
+
+    def _queue_hook(self, function: Callable[[Any], Any], failed: Job[Any]) -> None:
+        """Even a pool that is full or shut down takes it."""
+        settings = dataclasses.replace(self.spec.plain_job, on_failure=None)
+        hook = JobRecord(self, (function, (failed,), {}), settings)
+        hook.is_hook = True
+        self.table.add(hook)
+        self._release(hook)
 
     def on_late_return(self, call: Attempt) -> None:
         if (group := call.job.group) is not None:
@@ -316,6 +351,9 @@ class Dispatcher(JobOwner):
             job.attempts -= 1
         else:
             job.error, job.error_text = error, text
+            now = datetime.fromtimestamp(self.env.system.clock.time(), UTC)
+            failure = FailedAttempt(job.attempts, self.env.node, now, error)
+            job.errors = (*job.errors, failure)[-KEPT_ERRORS:]
         if verdict.status is ERROR:
             self.unread.add(job, verdict)  # It is logged only if nobody reads it.
             self._end(job, ERROR)
@@ -384,7 +422,8 @@ class Dispatcher(JobOwner):
         if job.group is not None:
             job.group.member_ending(job)
         self.table.close_entry(job)
-        if job.group is None or job.settings.undo_unknown is None:
+        has_hook = status is ERROR and job.settings.on_failure is not None
+        if not has_hook and (job.group is None or job.settings.undo_unknown is None):
             job.work = None
         job.settle(status, result, handle)
 
@@ -400,16 +439,6 @@ class Dispatcher(JobOwner):
     def release(self) -> None:
         self.unread.close()
         super().release()
-
-
-def with_results(work: Any) -> Any:
-    """A function and its arguments, with each job among them replaced by its result."""
-    function, args, kwargs = work
-    return function, [*map(_result_of, args)], {key: _result_of(kwargs[key]) for key in kwargs}
-
-
-def _result_of(argument: object) -> object:
-    return argument.result() if isinstance(argument, Job) else argument
 
 
 # What follows from the end of jobs: their groups, dependants and callbacks hear of it.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from supervisors.lowlevel import Timer, Waiters, guarded, wake_all
 from tasc.errors import TascError
 from tasc.jobs.attempt import JobCall
-from tasc.jobs.dispatcher import Dispatcher, follow_up, with_results
+from tasc.jobs.dispatcher import Dispatcher, follow_up
 from tasc.jobs.job import NOT_OPEN, NOT_QUEUED, REPEATED, GroupFailed, Job, group_failed
 from tasc.jobs.lifecycle import (
     CANCELLED,
@@ -31,6 +31,7 @@ from tasc.jobs.lifecycle import (
 )
 from tasc.jobs.partitions import forbid_waiting_behind_caller
 from tasc.jobs.record import JobRecord
+from tasc.jobs.request import with_results
 from tasc.jobs.settings import GroupSettings
 
 NEVER_QUEUED = "since its group was never queued"

@@ -35,6 +35,15 @@ class Step(NamedTuple):
     at: datetime
 
 
+class FailedAttempt(NamedTuple):
+    """One that was lost with its node spends no retry, so the next has the same number."""
+
+    attempt: int
+    node: str
+    at: datetime
+    error: BaseException
+
+
 class Job(Future[T]):
     """A `concurrent.futures.Future` with a lifecycle. It is done when its last attempt ends."""
 
@@ -86,6 +95,16 @@ class Job(Future[T]):
         steps = self._record.look().steps
         times = (datetime.fromtimestamp(at, UTC) for at in steps[1::2])
         return tuple(map(Step, steps[::2], times))
+
+    @property
+    def progress(self) -> Any:
+        """What it last gave to `tasc.current().save_progress`, or else `None`."""
+        return self._record.look().saved_progress()
+
+    @property
+    def errors(self) -> tuple[FailedAttempt, ...]:
+        """Its last 20 failed attempts, oldest first."""
+        return self._record.look().failed_attempts()
 
     def cancel(self) -> bool:
         """Cancel the job unless an attempt is running or it has ended. True if it is cancelled."""
@@ -220,6 +239,12 @@ class JobFuture(JobState):
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         raise NotImplementedError
 
+    def saved_progress(self) -> Any:
+        raise NotImplementedError
+
+    def failed_attempts(self) -> tuple[FailedAttempt, ...]:
+        raise NotImplementedError
+
     def cancel(self, aborts: bool) -> None:
         raise NotImplementedError
 
@@ -292,6 +317,7 @@ class JobSummary(NamedTuple):
     attempts: int
     at: float
     error: str | None
+    partition: str | None
 
 
 @contextlib.contextmanager

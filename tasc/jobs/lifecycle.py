@@ -16,6 +16,7 @@ from tasc.jobs.settings import ErrorKinds, JobSettings
 from tasc.options import Duration, format_duration, to_seconds
 
 KEPT_STEPS = 100
+KEPT_ERRORS = 20
 
 _random = random.SystemRandom()  # Neither reads nor disturbs the application's seed.
 

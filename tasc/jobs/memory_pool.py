@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -25,17 +26,22 @@ from tasc.jobs.lifecycle import DELAYED, ENDS, MOVES, RESCHEDULE, WAITING, JobSt
 from tasc.jobs.pool import (
     Block,
     GroupBackend,
-    JobRequest,
-    Jobs,
     Pool,
     PoolBackend,
     PoolCounts,
     PoolRun,
     backend_of,
-    check_arguments,
-    listed,
 )
 from tasc.jobs.record import JobRecord
+from tasc.jobs.request import (
+    STAND_INS,
+    JobFilter,
+    JobRequest,
+    Jobs,
+    check_arguments,
+    jobs_among,
+    listed,
+)
 from tasc.jobs.settings import (
     DURABLE_OPTIONS,
     KEEP_SECONDS,
@@ -106,12 +112,15 @@ class MemoryPool(PoolBackend):
         start = id or 0
         return start if type(start) is int else None
 
-    def list_jobs(self, status: JobStatus | None, limit: int, start: int) -> list[Job[Any]]:
+    def list_jobs(
+        self, status: JobStatus | None, wanted: JobFilter, limit: int, start: int
+    ) -> list[Job[Any]]:
         table = self.dispatcher.table
         live = {id: each for id, each in table.unfinished.copy().items() if each.ended_as is None}
         records = (each for id, each in sorted((live | table.retained).items()) if id > start)
-        handles = [each.handle for each in records if status in (None, each.status)]
-        return [each for each in handles if each is not None][:limit]
+        found = (each for each in records if status in (None, each.status))
+        handles = (each.handle for each in found if not any(wanted) or each.matches(wanted))
+        return list(itertools.islice(filter(None, handles), limit))
 
     def set_paused(self, is_paused: bool) -> None:
         run_shielded(self.dispatcher.set_paused, is_paused)
@@ -198,17 +207,17 @@ def _make_job(dispatcher: Dispatcher, request: JobRequest) -> JobRecord:
         settings = traced(settings, tracing.read_headers())
 
     keywords = dict(kwargs or {})
-    passed = [each for each in (*args, *keywords.values()) if isinstance(each, Job)]
-    needs = dict.fromkeys([*_records("args", passed), *_records("after", after)], True)
+    passed = [each for each in (*args, *keywords.values()) if isinstance(each, STAND_INS)]
+    needs = dict.fromkeys([*_records("args", jobs_among(passed)), *_records("after", after)], True)
     for dependency in _records("after_done", after_done):
         needs.setdefault(dependency, False)
     for dependency in needs:
-        settings.check_may_depend()
         if dependency.ended_as is None:  # One from before a fork would never end here.
             dependency.owner.env.forbid_inherited()
 
     job = JobRecord(dispatcher, (function, tuple(args), keywords), settings)
-    if needs:
+    if needs or passed:
+        settings.check_may_depend()
         job.blockers, job.takes_results = needs, bool(passed)
     return job
 
@@ -266,6 +275,14 @@ class MemoryPoolRun(PoolRun):
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         return self._table.newest(status, before)
 
+    def search(self, wanted: JobFilter) -> Iterator[JobSummary]:
+        return self._table.search(wanted)
+
+    def has_ready_jobs(self) -> bool:
+        """A job behind another of its partition is not ready, however long that one waits."""
+        has_some = self._table.counts[WAITING] > self.dispatcher.partitions.parked
+        return has_some and not self._gate.is_paused
+
     @property
     def has_groups(self) -> bool:
         return bool(self._table.groups)
@@ -288,7 +305,7 @@ class MemoryPoolRun(PoolRun):
         """Until no job runs, or could if there were room."""
         if not self.executor.wait_until_idle(deadline):
             return False
-        if self._table.counts[WAITING] and not self._gate.is_paused:  # For the pool's rate.
+        if self.has_ready_jobs():  # For the pool's rate.
             self.wait_until_idle(deadline)
             return False
         return True
@@ -309,7 +326,7 @@ class MemoryPoolRun(PoolRun):
             follow_up(cancelled)
             count = len(cancelled)
             dispatcher.throttle.emit(logging.WARNING, "jobs_cancelled_at_stop", count=count)
-        dispatcher.set_paused(False)  # Only undos are left to start.
+        dispatcher.set_paused(False)  # Only undos and hooks are left to start.
         self.ask_running_jobs_to_end()
 
     def end_stop(self) -> list[Job[Any]]:
@@ -363,7 +380,9 @@ def _cancel_backlog(
     dispatcher: Dispatcher, statuses: Container[JobStatus] = MOVES
 ) -> list[JobRecord]:
     """Cancel the jobs with these statuses, for `follow_up`. Running ones lose their retries."""
-    jobs = list(dispatcher.table.unfinished.values())
+    unfinished = list(dispatcher.table.unfinished.values())
+    # A hook that is ready still runs, as an undo does.
+    jobs = [job for job in unfinished if not (job.is_hook and job.status is WAITING)]
     return dispatcher.withdraw_all([job for job in jobs if job.status in statuses], _AT_SHUTDOWN)
 
 

@@ -15,12 +15,10 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import (
-    Awaitable,
     Callable,
     Coroutine,
     Generator,
     Hashable,
-    Iterable,
     Iterator,
     Mapping,
     Sequence,
@@ -56,6 +54,7 @@ from tasc.execution.env import forbid_blocking, is_on_a_loop, twin
 from tasc.jobs.attempt import JobOwner
 from tasc.jobs.job import GroupRecord, Job, JobSummary, giving_way, record_of
 from tasc.jobs.lifecycle import PURGED, SUCCESS, JobStatus
+from tasc.jobs.request import JobFilter, JobRequest, Jobs, new_request, read_filter
 from tasc.jobs.settings import (
     KEY_OPTIONS,
     JobOptions,
@@ -63,14 +62,11 @@ from tasc.jobs.settings import (
     PoolOptions,
     PoolSpec,
     pool_spec,
-    with_declared,
 )
 from tasc.options import Duration
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Jobs = Awaitable[Any] | Iterable[Awaitable[Any]] | None
-"""Jobs, and for a durable job groups too."""
 
 NO_STORE = "a durable pool needs a store; start it with tasc.Runtime(URL).start_pool(...)"
 
@@ -101,7 +97,7 @@ class JobQueue:
         after_done: Jobs = None, **options: Any,
     ) -> Job[Any]:
         """Queue a job with options. A job among the arguments stands for its result."""
-        request = _request(function, args, kwargs, after, after_done, options)
+        request = new_request(function, args, kwargs, after, after_done, options)
         return self._backend.queue(request)
 
     @overload
@@ -121,7 +117,7 @@ class JobQueue:
         after_done: Jobs = None, **options: Any,
     ) -> Job[Any]:
         """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
-        request = _request(function, args, kwargs, after, after_done, options)
+        request = new_request(function, args, kwargs, after, after_done, options)
         return await self._backend.aqueue(request)
     # fmt: on
 
@@ -219,9 +215,19 @@ class Pool(JobQueue, concurrent.futures.Executor):
         return job
 
     def jobs(
-        self, status: str | None = None, limit: int = 100, after: object = None
+        self,
+        status: str | None = None,
+        limit: int = 100,
+        after: object = None,
+        *,
+        function: Callable[..., Any] | str | None = None,
+        error: str | None = None,
+        search: object = None,
     ) -> list[Job[Any]]:
-        """The jobs that `job` would find, oldest first. `after` is the last of the page before."""
+        """The jobs that `job` would find, oldest first. `after` is the last of the page before.
+
+        `error` is a text in the error. `search` is an id, key, partition or text in the arguments.
+        """
         self._forbid_blocking("jobs()")
         if status is not None:
             options.read_one("status", status, options.choice(*(each.value for each in JobStatus)))
@@ -229,7 +235,10 @@ class Pool(JobQueue, concurrent.futures.Executor):
         start = self._backend.page_start(after.id if isinstance(after, Job) else after)
         if start is None:
             raise InvalidSetting("after", after, "pass a job of this pool, or its id")
-        return self._backend.list_jobs(JobStatus(status) if status else None, limit, start)
+        if callable(function):
+            function = options.read_one("function", function, self._backend.name_of)
+        wanted = read_filter(function, error, search)
+        return self._backend.list_jobs(JobStatus(status) if status else None, wanted, limit, start)
 
     def group_of(self, key: Hashable) -> Group:
         """The group that was last queued with this key. Raises `UnknownJob`."""
@@ -428,12 +437,17 @@ class PoolBackend(ABC):
     @abstractmethod
     def find_group(self, key: Hashable) -> GroupBackend | None: ...
     @abstractmethod
-    def list_jobs(self, status: JobStatus | None, limit: int, start: Any) -> list[Job[Any]]: ...
+    def list_jobs(
+        self, status: JobStatus | None, wanted: JobFilter, limit: int, start: Any
+    ) -> list[Job[Any]]: ...
     @abstractmethod
     def set_paused(self, is_paused: bool) -> None: ...
     @abstractmethod
     def page_start(self, id: object) -> object:
         """The `start` of the page after this job, or of the first. `None` if it is no job's id."""
+
+    def name_of(self, function: object) -> str:
+        return names.of_job(function)
 
     async def asubmit(self, function: Any, args: Any, kwargs: Any) -> Job[Any]:
         return self.submit(function, args, kwargs)
@@ -632,44 +646,6 @@ def record_behind(handle: object) -> Any:
     if isinstance(handle, Group):
         return handle._backend.record
     return record_of(handle) if isinstance(handle, Job) else None
-
-
-# The arguments of `queue`
-
-
-class JobRequest(NamedTuple):
-    """The arguments of `queue`, not yet checked."""
-
-    function: Any
-    args: Any
-    kwargs: Any
-    after: Jobs
-    after_done: Jobs
-    options: dict[str, Any]
-
-
-def _request(
-    function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
-) -> JobRequest:
-    """With the options that a decorator has declared, under those that are given."""
-    forbid_if_aborted()
-    if declared := names.noted(function, "tasc_options"):
-        check_arguments(args, kwargs)
-        given = with_declared(declared, given, args, kwargs)
-    return JobRequest(function, args, kwargs, after, after_done, given)
-
-
-def check_arguments(args: object, kwargs: Any) -> None:
-    if not isinstance(args, list | tuple):
-        raise InvalidSetting("args", args, "pass a tuple, as in args=(value,)")
-    if not isinstance(kwargs, Mapping | None) or not all(isinstance(k, str) for k in kwargs or ()):
-        raise InvalidSetting("kwargs", kwargs, "pass a dict whose keys are text")
-
-
-def listed(value: object) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Iterable) else [value]
 
 
 # The batches and groups that a caller is inside

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import heapq
 import itertools
+import math
 import threading
 import weakref
 from _thread import RLock  # `threading.RLock` is a slower function around it.
@@ -16,12 +18,12 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Throttle, Timer, guarded
+from supervisors.lowlevel import Throttle, Timer, guarded, summary
 from tasc import names
 from tasc.errors import TascError
 from tasc.execution.call import Call, fairly
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.jobs.job import Job, JobFuture, JobSummary
+from tasc.jobs.job import FailedAttempt, Job, JobFuture, JobSummary
 from tasc.jobs.lifecycle import (
     BLOCKED,
     CANCELLED,
@@ -38,6 +40,7 @@ from tasc.jobs.lifecycle import (
     Verdict,
 )
 from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
+from tasc.jobs.request import JobFilter
 from tasc.jobs.settings import JobSettings
 
 if TYPE_CHECKING:
@@ -79,6 +82,10 @@ class JobRecord(JobFuture):
     is_in_doubt: bool
     """True if an attempt failed in a way that may have had its effect."""
     dependants: dict[JobRecord, None] | None
+    progress: Any
+    errors: tuple[FailedAttempt, ...]
+    is_hook: bool
+    """True if it is the `on_failure` of another job."""
     _code: tuple[object, ...]
 
     def __init__(self, owner: Dispatcher, work: Any, settings: JobSettings) -> None:
@@ -88,7 +95,8 @@ class JobRecord(JobFuture):
         self.owner, self.work, self.settings = owner, work, settings
         has_key = settings.key is not None or settings.once is not None
         self._code = _code_of(work[0]) if has_key else ()
-        self.takes_results, self.is_in_doubt, self.abandoned = False, False, ()
+        self.takes_results = self.is_in_doubt = self.is_hook = False
+        self.abandoned, self.errors, self.progress = (), (), None
         self.call = self.timer = self.deadline = self.ended_as = self.result = self.error = None
         self.group = self.dependants = self.callbacks = self._waiters = self._future_waiters = None
 
@@ -122,6 +130,19 @@ class JobRecord(JobFuture):
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _, args, kwargs = self.work or (None, (), {})
         return args, dict(kwargs)
+
+    def saved_progress(self) -> Any:
+        return copy.deepcopy(self.progress)
+
+    def failed_attempts(self) -> tuple[FailedAttempt, ...]:
+        return self.errors
+
+    def matches(self, wanted: JobFilter) -> bool:
+        error = self.error  # It may be that of a dependency.
+        error_text = None if error is None else self.error_text or summary(error)
+        labels = self.id, self.partition, self.settings.key, self.settings.once
+        args, kwargs = self.arguments()
+        return wanted.fits(self.name, error_text, labels, (*args, *kwargs, *kwargs.values()))
 
     def cancel(self, aborts: bool) -> None:
         self.owner.cancel(self, aborts)
@@ -184,7 +205,7 @@ def _fields_of(job: JobRecord) -> tuple[Any, ...]:
     """Those of a `JobSummary`, which is too slow to make at the end of every job."""
     why = f"cancelled {job.cancel_reason}" if job.status is CANCELLED else job.error_text
     at = job.steps[-1] if job.steps else 0.0
-    return job.id, job.name, job.status, job.attempts, at, why
+    return job.id, job.name, job.status, job.attempts, at, why, job.settings.partition
 
 
 def summary_of(job: JobRecord) -> JobSummary:
@@ -208,6 +229,8 @@ class JobTable:
         self.retained: dict[int, JobRecord] = {}
         self.groups: dict[GroupRun, None] = {}
         self.keys: dict[Hashable, Job[Any]] = {}
+        self.followed: dict[Hashable, JobRecord] = {}
+        """By key: the unfinished job that had started when a debounced repeat came."""
         self.group_keys: dict[Hashable, GroupRun] = {}
         self.counts = dict.fromkeys(JobStatus, 0)
         """How many jobs have each status; for an end, how many have ever reached it."""
@@ -250,6 +273,14 @@ class JobTable:
             if each.id < before and status in (None, each.status):
                 yield each
 
+    def search(self, wanted: JobFilter) -> Iterator[JobSummary]:
+        """The newest first. Of a job that is no longer kept, only the summary can be searched."""
+        for each in self.newest(None, math.inf):
+            job = self.unfinished.get(each.id) or self.retained.get(each.id)
+            labels = each.id, each.partition
+            if job.matches(wanted) if job else wanted.fits(each.name, each.error, labels, ()):
+                yield each
+
     def _recent_summaries(self) -> Iterator[JobSummary]:
         return map(JobSummary._make, self._recent.copy())
 
@@ -281,6 +312,8 @@ class JobTable:
 
     def close_entry(self, job: JobRecord) -> None:
         """The job has ended, and its waiters are about to hear."""
+        if self.followed and self.followed.get(job.key) is job:
+            del self.followed[job.key]
         if job.settings.retention is not None:
             self.retained[job.id] = job
         elif job.settings.key is not None:

@@ -47,7 +47,7 @@ SIZE, DURABLE_SIZE = 100, 10
 DURABLE_OPTIONS = ("connection", "pool")
 """The keywords of `queue` that say where a job is stored, and are no settings of it."""
 DURABLE_SETTINGS = ("handlers", "types", "cluster_size", "keep", "max_lost")
-FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if")
+FUNCTION_OPTIONS = ("undo", "undo_unknown", "reschedule_if", "on_failure")
 ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runtime with a store"
 KEY_OPTIONS = ("key", "once")
 COMPUTED_OPTIONS = (*KEY_OPTIONS, "partition")
@@ -73,6 +73,7 @@ class JobDefaults(TypedDict, total=False):
     max_backoff: Duration | None
     retention: Duration | None
     undo_retries: int | None
+    on_failure: Callable[[Any], object] | str | None
 
 
 class DeclaredJobOptions(JobDefaults, total=False):
@@ -132,6 +133,13 @@ def _exception_types(value: object) -> tuple[type[BaseException], ...]:
     return kinds
 
 
+def read_hook(value: Any) -> object:
+    check_not_generator(function(value))
+    if (problem := misfit(value, 1, ())) is not None:
+        raise ValueError(f"have it take one argument, the job that failed ({problem})")
+    return value
+
+
 def _partition_name(value: object) -> str:
     if callable(value):
         raise ValueError("only @rt.job takes a function; pass the text that it would return")
@@ -162,6 +170,7 @@ class JobSettings:
     undo_unknown: Callable[..., Any] | None = option(function)
     undo_retries: int | None = option(count(0))
     doubt_on: ErrorKinds | None = option(_exception_types)
+    on_failure: Callable[[Any], Any] | None = option(read_hook)
     retention: float | None = option(to_seconds)
     key: Hashable = option(options.hashable)
     once: Hashable = option(options.hashable)
@@ -314,6 +323,16 @@ class Handlers:
                 return name
         remedy = "add it to the pool's handlers, or put @rt.job on it"
         raise ValueError(f"a durable pool runs only listed functions; {remedy}")
+
+    def enlist(self, function: Callable[..., Any]) -> str:
+        """Its name among the handlers, to which it is added if need be."""
+        with contextlib.suppress(ValueError):
+            return self.name_of(function)
+        name = _own_name(function, 'list it in a dict, as in handlers={"name": function}')
+        if self.get(name) is not None:
+            raise ValueError(f"another handler is named {name!r}; give their names in a dict")
+        self.add(name, function)
+        return name
 
     def find(self, text: str) -> Callable[..., Any]:
         """The function that a stored job means."""
@@ -543,11 +562,14 @@ def pool_spec(name: object, values: Mapping[str, object]) -> PoolSpec:
     if own.get("durable") is True:
         own.setdefault("size", DURABLE_SIZE)
     settings = options.read(PoolSettings, own)
+    plain_job = options.read(JobSettings, defaults)
+    if settings.handlers is not None and plain_job.on_failure is not None:
+        options.read_one("on_failure", plain_job.on_failure, settings.handlers.enlist)
     return PoolSpec(
         options.read_one("name", name, options.plain_name if settings.durable else options.text),
         settings,
         defaults,
-        options.read(JobSettings, defaults),
+        plain_job,
     )
 
 

@@ -311,7 +311,7 @@ _KNOCK_AND_WANT_INDEXES = (
 )
 
 _PARTITIONS = Step(
-    "Partitions, debounce, and keys that are granted after a caller's commit",
+    "Partitions, debounce, progress, hooks, and keys that are granted after a caller's commit",
     on_both=(
         "ALTER TABLE tasc_job ADD COLUMN part TEXT {bytewise}",
         "ALTER TABLE tasc_job ADD COLUMN place BIGINT",
@@ -319,6 +319,11 @@ _PARTITIONS = Step(
         "ALTER TABLE tasc_job ADD COLUMN last_repeat {id}",
         "ALTER TABLE tasc_job ADD COLUMN waits_under INTEGER",
         "ALTER TABLE tasc_job ADD COLUMN short_error TEXT",
+        "ALTER TABLE tasc_job ADD COLUMN progress TEXT",
+        "ALTER TABLE tasc_job ADD COLUMN saves BIGINT",
+        "ALTER TABLE tasc_job ADD COLUMN errors TEXT",
+        "ALTER TABLE tasc_job ADD COLUMN on_failure TEXT",
+        "ALTER TABLE tasc_job ADD COLUMN due_hook TEXT",
         "ALTER TABLE tasc_declared ADD COLUMN partition_size INTEGER",
         # With the `|| ''`, a statement fits either this or `tasc_job_timed`, and never both.
         """CREATE INDEX tasc_job_timed_by_pool ON tasc_job (namespace, pool, due)

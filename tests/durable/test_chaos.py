@@ -14,6 +14,7 @@ import tasc
 from tests.cluster import test_chaos as tasks
 from tests.cluster.proxy import Proxy
 from tests.durable import audit
+from tests.durable.stage import on_postgres
 from tests.waiting import PATIENCE
 
 pytestmark = pytest.mark.slow
@@ -92,6 +93,20 @@ class Customers(Shop):
             time.sleep(0.05)
 
 
+class Payments(Customers):
+    def run(self):
+        self.jobs = []
+        for number in itertools.count():
+            options = {"once": number, "retries": 1000, "backoff": "20ms", "max_backoff": "100ms"}
+            self.jobs.append(self._queue("pay", (number,), **options))
+            if self.is_closing.wait(0.05):
+                return
+
+    def await_ends(self):
+        for job in self.jobs:
+            job.result(3 * PATIENCE)
+
+
 @pytest.fixture
 def endure(workers, client, url, sql, request):
     """Runs a kind of `Shop` beside the mishaps, until what it has queued has ended."""
@@ -131,6 +146,17 @@ def test_partitions_keep_their_order_and_debounce_loses_no_change(endure, sql):
     assert all(version >= change for change, version in enumerate(versions))
     assert audit.violations(sql, rate=RATE, **LIMITS) == []
     print(dict(chaos.tally), f"{len(versions)} changes in {len(set(versions))} jobs")
+
+
+@pytest.mark.timeout(0)
+@on_postgres
+def test_a_job_that_finishes_in_its_transaction_writes_exactly_once(endure, sql):
+    sql("CREATE TABLE paid (number INTEGER)")
+    chaos, payments = endure(Payments)
+    paid = [number for (number,) in sql("SELECT number FROM paid ORDER BY 1")]
+    assert paid == [job.result(0) for job in payments.jobs]
+    assert audit.violations(sql, rate=RATE, **LIMITS) == []
+    print(dict(chaos.tally), f"{len(paid)} payments")
 
 
 @pytest.mark.timeout(0)

@@ -58,6 +58,20 @@ def reindex(version):
     return version
 
 
+def mourn(job):
+    report("mourned", job.id)
+
+
+def pay(number):
+    import psycopg
+
+    with psycopg.connect(OPTIONS["url"], connect_timeout=2) as connection:
+        connection.execute("INSERT INTO paid VALUES (%s)", [number])
+        time.sleep(random.uniform(0, 0.1))
+        tasc.current().finish(number, connection=connection)
+        time.sleep(random.uniform(0, 0.1))
+
+
 def remove_fence():
     for name in ("REPORT_SUCCESS", "REPORT_OTHER"):
         statement, fence = getattr(node_sql, name), " AND claim = given.token"
@@ -68,7 +82,7 @@ def remove_fence():
 if OPTIONS.get("has_no_fence"):
     remove_fence()
 with tasc.Runtime(OPTIONS["url"], node=OPTIONS["node"], lease=OPTIONS["lease"]) as rt:
-    handlers = [await_file, die, bystand, step, undo, deliver, reindex]
+    handlers = [await_file, die, bystand, step, undo, deliver, reindex, mourn, pay]
     report("ready")
     rt.start_pool("p", durable=True, handlers=handlers, **OPTIONS.get("pool", {}))
     sys.stdin.read()

@@ -124,3 +124,12 @@ def test_a_debounced_job_waits_for_no_other(pool):
     for link in {"after": other}, {"after_done": other}, {"args": (other,)}:
         with pytest.raises(tasc.InvalidSetting, match="cannot wait for other jobs"):
             pool.queue(echo, **link, **SOON)
+
+
+def test_a_repeat_after_a_cancelled_follower_still_waits_for_the_job_that_runs(pool, clock):
+    pool.queue(work, (60,), **SOON)
+    clock.advance("10s")
+    assert pool.queue(work, (1,), **SOON).cancel()
+    third = pool.queue(work, (1,), **SOON)
+    clock.advance("2m")
+    assert times_of(third, "doing") == [65]

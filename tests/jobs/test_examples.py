@@ -57,6 +57,19 @@ def test_each_customer_gets_its_webhooks_in_order_though_some_fail_at_first():
     assert (total, ended.returncode) == ("80 webhooks took 107 attempts", 0)
 
 
+@pytest.mark.slow
+def test_an_export_goes_on_where_it_was_killed(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "export.py", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+        assert "exported page 5 of 20\n" in first.stdout
+        first.kill()
+    pages = run("export.py", tmp_path).stdout
+    assert "page 5 of" not in pages
+    assert "page 20 of" in pages
+    rows = (tmp_path / "squares.csv").read_text().splitlines()
+    assert rows == [f"{row},{row * row}" for row in range(20_000)]
+
+
 def test_the_manual_holds_the_current_state_diagram():
     page = (ROOT / "docs" / "jobs.md").read_text(encoding="utf-8")
     assert f"```mermaid\n{lifecycle.diagram()}\n```" in page
