@@ -56,6 +56,7 @@ def run_shielded(change: Callable[..., T], *args: Any) -> T:
             results.append(change(*args))
         except BaseException as error:
             errors.append(error)
+        unlist_this_thread()
         ended.release()
 
     try:
@@ -80,6 +81,12 @@ def run_or_repair(repair: Callable[[], object], change: Callable[..., T], *args:
     except BaseException:
         run_shielded(repair)
         raise
+
+
+def unlist_this_thread() -> None:
+    """At the end of a bare thread. Before Python 3.13, one that has logged is listed for good."""
+    if sys.version_info < (3, 13):
+        vars(threading)["_active"].pop(threading.get_ident(), None)
 
 
 def is_thread_refused(error: BaseException) -> bool:

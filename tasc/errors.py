@@ -1,12 +1,19 @@
 """What `tasc` raises."""
 
+import re
 import traceback
 from collections.abc import Iterable
 from typing import Self
 
-from supervisors.lowlevel import formattable, safe_repr
+from supervisors.lowlevel import formattable, one_line, safe_repr, summary
 
-MAX_TRACEBACK = 20_000
+MAX_TRACEBACK, MAX_SUMMARY = 20_000, 400
+_CHAINING = re.compile(r"\n\n(?:During handling of the|The) above exception.*:\n\n")
+# Frames are indented, and a group's own lines follow a bar. The module is left out.
+_RAISED = re.compile(
+    r"^(?:  \| )?(?:(?:tasc\.errors\.)?RemoteError: )?(?:[\w<>]+\.)*(\w+)(?:: \s*(.*))?$",
+    re.MULTILINE,
+)
 
 
 def shortened(text: str, most: int = MAX_TRACEBACK) -> str:
@@ -128,3 +135,20 @@ def suggest(word: object, known: Iterable[str], noun: str) -> str:
         return f"there are no {noun}"
     more = ", …" if len(names) > 20 else ""
     return f"the {noun} are {', '.join(map(safe_repr, names[:20]))}{more}"
+
+
+def error_summary(error: object) -> str:
+    """Its type and first line. `error` is an exception, or one as Python prints it."""
+    if isinstance(error, RemoteError):
+        name, text = error.type_name, error.text
+    elif isinstance(error, BaseException):
+        try:
+            name, text = type(error).__name__, str(error)
+        except Exception:
+            return summary(error)
+    elif found := _RAISED.search(_CHAINING.split(str(error))[-1]):
+        name, text = found.groups("")
+    else:
+        name, text = "", str(error)
+    first_line = text.strip().partition("\n")[0].rstrip()
+    return one_line(": ".join(filter(None, [name, first_line])), MAX_SUMMARY)

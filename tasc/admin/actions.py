@@ -10,6 +10,7 @@ import supervisors
 from supervisors.lowlevel import Lifetime, child_of, lifetime_of, summary
 from tasc.admin import words
 from tasc.admin.sources import (
+    REPLY_TIMEOUT,
     LiveTarget,
     Mailbox,
     Source,
@@ -20,6 +21,7 @@ from tasc.admin.sources import (
     find_mailbox,
     find_stored,
     find_task,
+    now_of,
     start_task,
     store_of,
     wrong_target,
@@ -28,7 +30,7 @@ from tasc.admin.words import Reply
 from tasc.cluster.post import Question
 from tasc.engine.applying import begin_reload
 from tasc.engine.engine import Engine, Stored, new_receiver
-from tasc.errors import StoreError, TascError, UnknownTask
+from tasc.errors import InvalidSetting, StoreError, TascError, UnknownTask
 from tasc.subscriptions import ALL
 from tasc.tasks.backend import TaskCommand
 from tasc.tasks.mail import Sending
@@ -36,10 +38,13 @@ from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.task import Task
 from tasc.tasks.views import loaded_tasks
 
-REPLY_TIMEOUT = 3.0
 MAX_LETTERS_AT_ONCE = 10_000
 _DONE = {"pause": "paused", "resume": "resumed", "trigger": "triggered", "stop": "stopped"}
 _REMEDIES: dict[str | None, str] = {"expired": "`reschedule` it with a later end"}
+DECLARED_SCHEDULE = (
+    "the config file gives it this schedule again at each start; change it there, and reload"
+)
+STARTS_AGAIN = "it is declared, so it comes back when a node starts; take it out there to end it"
 _TAKEN_BY = {"task": tuple(_DONE), "pool": ("pause", "resume"), "subscriber": ("stop",)}
 
 
@@ -49,8 +54,15 @@ def steer(command: TaskCommand, source: Source, path: str) -> Reply | Iterator[R
         return _begin(_counting(_DONE[command], target.path, _steer_all(command, source, target)))
     if command not in _TAKEN_BY.get(target.kind, ()):
         raise wrong_target(command, target)
+    comes_back = command == "stop" and target.kind == "task" and _is_declared(target)
     target.steer(command)
-    return _did(_DONE[command], target.path)
+    return _did(_DONE[command], target.path, f"; {STARTS_AGAIN}" if comes_back else "")
+
+
+def _is_declared(target: Target) -> bool:
+    with contextlib.suppress(UnknownTask):  # So far it may be only the messages to it.
+        return target.steering().is_declared
+    return False
 
 
 def _steer_all(command: TaskCommand, source: Source, target: Target) -> Iterator[int]:
@@ -67,6 +79,8 @@ def _steer_all(command: TaskCommand, source: Source, target: Target) -> Iterator
         with contextlib.suppress(UnknownTask):  # It is evicted, or has just ended.
             scheduler.command(task.id, command)
             yield 1
+    if loaded:
+        scheduler.backend.confirm(loaded[-1], REPLY_TIMEOUT)
     yield from _steer_stored(command, source, scheduler, None, loaded)
 
 
@@ -103,6 +117,9 @@ def _with_signs_of_life(steps: Iterator[int]) -> Generator[None, None, int]:
 def rerun(source: Source, text: str) -> Reply:
     path, due = words.read_rerun(text)
     target = find_task(source, path)
+    if due > now_of(source):
+        remedy = "it lies ahead, and a rerun starts at once; give a past time, or use `reschedule`"
+        raise InvalidSetting("TIME", words.iso_time(due), remedy)
     target.steer("trigger", due)
     return _did("triggered", target.path, f" for {words.iso_time(due)}")
 
@@ -110,6 +127,8 @@ def rerun(source: Source, text: str) -> Reply:
 def reschedule(source: Source, text: str) -> Reply:
     path, changes = words.read_rescheduling(text)
     target = find_task(source, path)
+    if target.steering().has_declared_schedule:
+        raise TascError(f"{target.path} was not rescheduled, since {DECLARED_SCHEDULE}")
     target.reschedule(changes)
     return _did("rescheduled", target.path)
 
@@ -223,7 +242,8 @@ def _restart_live(engine: Engine, path: str) -> Reply | Iterator[Reply | None]:
     scheduler = target.scheduler
     if scheduler is not None and (task := target.task) is not None:
         if task.is_evicted:
-            _revive(engine, scheduler, task)
+            with target.committing():
+                _revive(engine, scheduler, task)
             return _did("revived", target.path, "; it is detached now")
         with task.lock:
             if task.owner_token is None:
@@ -263,6 +283,15 @@ def _revive_all(engine: Engine, scheduler: Scheduler) -> Iterator[int]:
         _revive(engine, scheduler, task)
         yield 1
     yield from _steer_stored("resume", engine, scheduler, "evicted", evicted)
+
+
+def offered_for(target: LiveTarget) -> list[str]:
+    """Which of `restart` and `kill` a node above the tasks would take."""
+    if target.parent is None or target.eviction is not None:
+        return []
+    may_restart = not target.ref.is_alive() or child_of(target.ref).restart == "permanent"
+    may_kill = lifetime_of(target.ref).reason is None
+    return ["restart"] * may_restart + ["kill"] * may_kill
 
 
 def reload(engine: Engine, _: str) -> Iterator[Reply | None]:

@@ -1,7 +1,7 @@
 """The one table of commands, for the socket, the REPL, the command line and the dashboard.
 
 A command is a function of a source and of the text after its name, and returns a reply. To add
-one, write it in `queries`, `actions` or `job_commands`, and give it a line in `COMMANDS`.
+one, write it in the module of its subject, and give it a line in `COMMANDS`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from supervisors.lowlevel import safe_repr, summary
-from tasc.admin import actions, job_commands, queries
+from tasc.admin import actions, census, job_actions, job_facts, job_lists, queries
 from tasc.admin.sources import Source, complete, is_only_stored
 from tasc.admin.words import Reply, read_count
 from tasc.engine.engine import Engine
@@ -56,10 +56,12 @@ def _help(source: Source, name: str) -> Reply:
 # fmt: off
 COMMANDS = {
     "tree": Command("[PATH]", "draw the supervision tree", queries.tree),
-    "tasks": Command("[SCHEDULER]", "list tasks, the troubled ones first", queries.tasks),
+    "tasks": Command("[SCHEDULER]", "list tasks, the troubled ones first", census.tasks),
+    "find-tasks": Command("TEXT", "find tasks by path or arguments", census.find_tasks),
     "metrics": Command(
         "[SCHEDULER]", "count runs, crashes and lateness", queries.metrics, needs_node=True),
-    "inspect": Command("PATH", "show status, state, next run and last error", queries.inspect),
+    "inspect": Command(
+        "PATH [--full]", "show status, state, next run and last error", queries.inspect),
     "runs": Command(
         "[PATH] [--failed] [-n COUNT]", "list past runs, or why they failed", queries.runs),
     "crashes": Command(
@@ -70,8 +72,9 @@ COMMANDS = {
         "[-n COUNT] PATH", "follow messages and events until Ctrl-C", queries.tail,
         needs_node=True),
     "dead_letters": Command("[PATH]", "list messages that were not handled", queries.dead_letters),
-    "jobs": Command("[POOL]", "list unfinished and recent jobs", job_commands.jobs),
-    "job": Command("JOB", "show a job's arguments, history and error", job_commands.job),
+    "jobs": Command("[POOL] [FILTERS]", "list or find jobs", job_lists.jobs),
+    "job": Command("JOB [--after STEP]", "show a job's values, history and errors", job_facts.job),
+    "partitions": Command("[POOL]", "list those with most waiting jobs", job_lists.partitions),
     "nodes": Command("", "list the nodes that share the store", queries.nodes),
     "health": Command("", "say whether the node, or the cluster, can work", queries.health),
     "pause": Command(
@@ -93,12 +96,15 @@ COMMANDS = {
         partial(actions.settle_letters, "redeliver")),
     "discard": Command(
         "PATH LETTER", "delete a dead letter, or all", partial(actions.settle_letters, "discard")),
-    "cancel": Command("JOB", "cancel a job by its id, even if it is running", job_commands.cancel),
-    "retry": Command("JOB", "queue a durable job again, or resume an undo", job_commands.retry),
+    "cancel": Command("JOB", "cancel a job by its id, even if it is running", job_actions.cancel),
+    "retry": Command("JOB", "queue a durable job again, or resume an undo", job_actions.retry),
+    "settle": Command("JOB", "say that a step in doubt has left no effect", job_actions.settle),
     "cancel-all": Command(
-        "STATUS [POOL]", "cancel each job in this status", job_commands.cancel_all),
+        "STATUS [POOL] [FILTERS]", "cancel each job that matches",
+        partial(job_actions.steer_all, "cancel")),
     "retry-all": Command(
-        "STATUS [POOL]", "retry durable jobs in this status", job_commands.retry_all),
+        "STATUS [POOL] [FILTERS]", "retry each durable job that matches",
+        partial(job_actions.steer_all, "retry")),
     "reload": Command("", "apply the edited config file", actions.reload, needs_node=True),
     "help": Command("[COMMAND]", "list the commands", _help),
     "quit": Command("", "leave the REPL", lambda *_: {"done": "goodbye"}),

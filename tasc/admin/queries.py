@@ -1,5 +1,6 @@
 """The commands that look at tasks and the tree, and change nothing."""
 
+import contextlib
 import dataclasses
 import functools
 import heapq
@@ -11,40 +12,32 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from types import CoroutineType, FrameType
 from typing import Any, NamedTuple, cast
 
-import msgspec
-
+from supervisors import Node
 from supervisors.lowlevel import format_traceback, last_crash_of, lifetime_of, summary
-from tasc.admin import job_commands, sources, words
+from tasc.admin import census, job_lists, sources, words
 from tasc.admin.sources import LiveTarget, Source, find, find_live, now_of, path_of, store_of
-from tasc.admin.words import Reply, iso_time, spell, task_path
-from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample, Stored
-from tasc.errors import StoreError, TascError, TaskEnded, TaskEvicted, shortened
+from tasc.admin.words import Reply, iso_time, task_path
+from tasc.engine.engine import Engine, Sample, Stored
+from tasc.errors import StoreError, TascError, TaskEnded, TaskEvicted, error_summary, shortened
 from tasc.execution.call import Call, fairly
 from tasc.execution.executor import MAX_ABANDONED
 from tasc.jobs.lifecycle import ERROR, UNDO_FAILED
 from tasc.options import format_duration
 from tasc.schedules import CronTimes, Own, Terms, changed, checked
 from tasc.subscriptions import ALL, Emitted, Event, Lagged, Subscription, TaskFailed
-from tasc.tasks.scheduler import Scheduler
-from tasc.tasks.task import Task
+from tasc.tasks.stats import SLOT_SECONDS, SLOTS
 from tasc.tasks.views import (
-    BROKEN,
-    LAST_RANK,
-    MAX_UNLOADED,
-    Survey,
     measure,
-    rank_of,
     status_of,
-    trouble_of,
 )
 
 CHILDREN_IN_OVERVIEW, CHILDREN_IN_DETAIL = 20, 100
-MAX_TASKS, MAX_FAILED_JOBS, MAX_CRASHES, MAX_CALLS = 1000, 50, 10, 20
+MAX_FAILED_JOBS, MAX_CRASHES, MAX_CALLS = 50, 10, 20
 MAX_LETTERS, SHOWN_TIMES = 100, 5
 TAIL_BUFFER = 1000
 PROBE_TIMEOUT = 2.0
@@ -53,18 +46,35 @@ _OUR_MODULES = ("tasc.", "supervisors.", "threading", "asyncio.")
 
 def tree(source: Source, path: str) -> Reply:
     limit = CHILDREN_IN_DETAIL if path else CHILDREN_IN_OVERVIEW
-    root = words.node_row(find(source, path).snapshot(limit))
-    return {"tree": root} | _caveat(sources.store_problem(source))
-
-
-def _caveat(store_problem: str | None) -> Reply:
-    return {"store_problem": store_problem} if store_problem else {}
-
-
-def inspect(source: Source, path: str) -> Reply:
     target = find(source, path)
+    root = target.snapshot(limit)
+    if isinstance(source, Engine) and target.path == "schedulers":
+        root = _with_the_troubled(source, root, limit)
+    elif isinstance(source, Engine) and target.path == words.ROOT:
+        branches = (
+            _with_the_troubled(source, each, limit) if each.id == "schedulers" else each
+            for each in root.children
+        )
+        root = dataclasses.replace(root, children=tuple(branches))
+    return {"tree": words.node_row(root)} | words.caveat(sources.store_problem(source))
+
+
+def _with_the_troubled(engine: Engine, schedulers: Node, limit: int) -> Node:
+    """A supervisor shows its first children, and knows nothing of their tasks."""
+    shown = {child.id for child in schedulers.children}
+    more = [
+        each.snapshot(limit)
+        for each in sources.above_tasks(engine)
+        if each.scheduler and each.id not in shown and census.is_troubled(each.scheduler)
+    ]
+    return dataclasses.replace(schedulers, children=(*schedulers.children, *more))
+
+
+def inspect(source: Source, text: str) -> Reply:
+    path = text.removesuffix(" --full")
+    target = find(source, path.rstrip())
     if target.kind == "task":
-        return target.task_facts()
+        return _task_facts(source, target, in_full=path != text)
     if not isinstance(target, LiveTarget):
         raise TascError(f"in a store it is for one task, and {target.path} is a {target.kind}")
     facts = words.node_row(target.snapshot(0))
@@ -74,6 +84,17 @@ def inspect(source: Source, path: str) -> Reply:
         values = {each.name: getattr(settings, each.name) for each in dataclasses.fields(settings)}
         facts["settings"] = {key: _setting(v) for key, v in values.items() if v is not None}
     return {"path": target.path, **facts}
+
+
+def _task_facts(source: Source, target: sources.Target, in_full: bool) -> Reply:
+    facts, steering = target.task_facts(in_full), target.steering()
+    facts["pending_triggers"] = [iso_time(due) for due in steering.triggers[:SHOWN_TIMES]]
+    facts["declared"] = steering.is_declared
+    facts["declared_schedule"] = steering.has_declared_schedule
+    if facts["last_error"] is None and not sources.store_problem(source):
+        for _, run in target.history(1, True):  # It may have failed on another node.
+            facts["last_error"] = error_summary(run.error)
+    return facts
 
 
 def _setting(value: object) -> object:
@@ -87,10 +108,12 @@ def _setting(value: object) -> object:
 
 def runs(source: Source, text: str) -> Reply:
     path, failed, limit = words.read_runs(text)
+    if path:
+        targets = [sources.find_with_history(source, path)]
+    else:
+        targets = sources.all_schedulers(source) + sources.schedulers_elsewhere(source)
     found = []
-    for target in (
-        [sources.find_with_history(source, path)] if path else sources.all_schedulers(source)
-    ):
+    for target in targets:
         if target.kind not in ("task", "scheduler"):
             raise sources.wrong_target("runs", target)
         for name, run in target.history(limit, failed):
@@ -110,7 +133,7 @@ def dead_letters(source: Source, path: str, limit: int = MAX_LETTERS) -> Reply:
     letters = list(itertools.islice(found, limit + 1))
     rows = [words.letter_row(letter) for letter in letters[:limit]]
     reply = {"dead_letters": rows, "has_more": len(letters) > limit}
-    return reply | _caveat(sources.store_problem(source))
+    return reply | words.caveat(sources.store_problem(source))
 
 
 def metrics(engine: Engine, text: str) -> Reply:
@@ -125,150 +148,33 @@ def metrics(engine: Engine, text: str) -> Reply:
 
 
 def activity(source: Source) -> list[Sample]:
-    """Of the last hour, the oldest first. With a store, of all its nodes."""
+    """Of the last hour, up to this moment. With a store, of all its nodes."""
     if (stored := store_of(source)) is not None:
         samples = [Sample(*row) for row in stored.tasks.activity()]
     else:
         samples = list(cast(Engine, source).sampler.samples)
+    if isinstance(source, Engine):
+        samples.append(source.sampler.since_the_last())
     last = now_of(source) / SLOT_SECONDS + 1
     return [each for each in samples if last - SLOTS < each.slot <= last]
 
 
-# Tasks and nodes, from a census
+def backlog(source: Source, samples: Sequence[Sample]) -> int:
+    """What is due now and has not started. Of other nodes' memory, only the samples know."""
+    in_memory = source.sampler.since_the_last().waiting if isinstance(source, Engine) else 0
+    if (stored := store_of(source)) is None:
+        return in_memory
+    if len(stored.tasks.nodes()) > isinstance(source, Engine):
+        recent = (each for each in samples if each.slot >= now_of(source) / SLOT_SECONDS - 2)
+        in_memory = max([in_memory, *(each.waiting for each in recent)])
+    return in_memory + stored.jobs.count_waiting()
 
 
-def tasks(source: Source, text: str) -> Reply:
-    census = Census(source, sources.scheduler_names(source, text))
-    rows = rows_of(census.entries[:MAX_TASKS])
-    reply = {"tasks": rows, "counts": dict(census.statuses.most_common())} | _caveat(census.problem)
-    return reply | {"is_stored": True} if isinstance(source, Stored) else reply
+# Nodes
 
 
 def nodes(source: Source, _: str) -> Reply:
-    return {"nodes": node_rows(source)} | _caveat(sources.store_problem(source))
-
-
-class Entry(msgspec.Struct, frozen=True, gc=False):
-    """The collector does not track it, or 100,000 new ones would set off a long collection."""
-
-    scheduler: str
-    path: str
-    status: str
-    trouble: str | None
-    rank: int
-    task: Task | Reply
-    """A loaded task, or the row of another, which leaves out its state."""
-
-
-class Census:
-    """Counts of all tasks, and entries for the loaded ones and for some of each scheduler's others.
-
-    The store picks those by `status` and `text`, if given. The counts are then of no use.
-    """
-
-    def __init__(
-        self, source: Source, schedulers: Iterable[str], status: str = "", text: str = ""
-    ) -> None:
-        self.schedulers = list(schedulers)
-        self.entries: list[Entry] = []
-        """The troubled ones first."""
-        self.statuses, self.troubles = Counter[str](), Counter[str]()
-        self.cut_short: dict[str, int] = {}
-        """The schedulers that have more tasks than entries, with how many tasks."""
-        self.problem = sources.store_problem(source)
-        """Why it has only the loaded tasks."""
-        by_rank: list[list[Entry]] = [[] for _ in range(LAST_RANK + 1)]
-        for name in self.schedulers:
-            for entry in fairly(self._take(source, name, status, id_part(name, text)), 3000):
-                by_rank[entry.rank].append(entry)
-        for entries in by_rank:
-            self.entries += entries
-
-    def _take(self, source: Source, name: str, status: str, text: str) -> list[Entry]:
-        stored = store_of(source)
-        scheduler = source.schedulers.get(name) if isinstance(source, Engine) else None
-        if scheduler is not None:
-            survey = Survey(scheduler, MAX_UNLOADED, status, text)
-            loaded = list(_live_entries(scheduler, survey.loaded))
-            entries = [*loaded, *map(_without_state, _live_entries(scheduler, survey.unloaded))]
-            statuses = Counter(each.status for each in loaded) + survey.count_unloaded()
-            is_whole, self.problem = survey.is_whole, self.problem or survey.problem
-        else:
-            assert stored is not None
-            keys = stored.tasks.troubled_first(name, MAX_UNLOADED, (), status, text)
-            entries, is_whole = list(stored_entries(stored, keys)), len(keys) < MAX_UNLOADED
-            found = Counter(each.status for each in entries)
-            statuses = found if is_whole else Counter(stored.tasks.counts(name))
-        troubles = Counter(each.trouble for each in entries if each.trouble)
-        if stored is not None and not is_whole and not self.problem:
-            self.cut_short[name] = statuses.total()
-            troubles |= stored.tasks.count_late_and_failing(name)
-            troubles |= Counter({each: statuses[each] for each in BROKEN})
-        self.statuses += statuses
-        self.troubles += troubles
-        return entries
-
-
-def matching(
-    entries: list[Entry], scheduler: str, status_or_trouble: str, text: str
-) -> list[Entry]:
-    """What is empty matches all."""
-    if not (scheduler or status_or_trouble or text):
-        return entries
-    text = text.casefold()
-    return [
-        each
-        for each in fairly(entries, 3000)
-        if text in each.path.casefold()
-        and scheduler in ("", each.scheduler)
-        and status_or_trouble in ("", each.status, each.trouble)
-    ]
-
-
-def id_part(scheduler: str, text: str) -> str:
-    """What the id of a scheduler's task must hold, for its path to hold this text."""
-    stem = f"{words.spell_scheduler(scheduler)}/".casefold()
-    if text.casefold() in stem:
-        return ""
-    ends = (index + 1 for index, letter in enumerate(text) if letter == "/")
-    return text[max((end for end in ends if stem.endswith(text[:end].casefold())), default=0) :]
-
-
-def take_census(source: Source) -> Census:
-    if isinstance(source, Stored):
-        return Census(source, source.tasks.schedulers())
-    stored = source.cluster.schedulers() if source.cluster else []
-    return Census(source, dict.fromkeys([*source.schedulers.copy(), *stored]))
-
-
-def rows_of(entries: Iterable[Entry]) -> list[Reply]:
-    """Loaded tasks are shown as they are now, unless they have ended since the census."""
-    tasks = (each.task for each in entries)
-    rows = (sources.live_row(each) if isinstance(each, Task) else each for each in tasks)
-    return [row for row in rows if row["status"] != "stopped"]
-
-
-def stored_entries(stored: Stored, keys: Iterable[str]) -> Iterator[Entry]:
-    for _, task, trouble in fairly(stored.tasks.troubles(keys)):
-        row = words.task_row(task) | {"trouble": trouble}
-        rank = rank_of(trouble or task.status, task.last_error)
-        path = task_path(task.scheduler, task.task_id)
-        yield Entry(task.scheduler, path, task.status, trouble, rank, row)
-
-
-def _live_entries(scheduler: Scheduler, tasks: list[Task]) -> Iterator[Entry]:
-    name = scheduler.name
-    stem = words.spell_scheduler(name)
-    now = scheduler.wall_time()
-    for task in fairly(tasks):
-        status = status_of(task)
-        trouble = trouble_of(task, status, now)
-        rank = rank_of(trouble or status, task.stats.last_error)
-        yield Entry(name, f"{stem}/{spell(task.id)}", status, trouble, rank, task)
-
-
-def _without_state(entry: Entry) -> Entry:
-    return msgspec.structs.replace(entry, task=sources.live_row(cast(Task, entry.task)))
+    return {"nodes": node_rows(source)} | words.caveat(sources.store_problem(source))
 
 
 def node_rows(source: Source) -> list[Reply]:
@@ -276,13 +182,33 @@ def node_rows(source: Source) -> list[Reply]:
     for scheduler, (owner, *others), count in _holdings(source):
         owns[owner][scheduler] += count
         stands_by.update(dict.fromkeys(others, count))
-    rows = []
+    rows, abilities = [], _abilities(source)
     names = source.nodes() if isinstance(source, Engine) else source.tasks.nodes()
     for name in dict.fromkeys(names):
         row = {"name": name, "owns": owns[name].total(), "stands_by": stands_by[name]}
         is_this = isinstance(source, Engine) and name == source.env.node
-        rows.append(row | {"is_this": is_this, "schedulers": dict(owns[name])})
+        row |= {"is_this": is_this, "schedulers": dict(owns[name])}
+        rows.append(row | {"can_run": abilities[name]})
     return rows
+
+
+def _abilities(source: Source) -> dict[str, Reply]:
+    """By node: its schedulers, and its pools, each durable one with its functions."""
+    stored = sources.working_store(source)
+    declared = [] if stored is None else list(stored.tasks.declared())
+    if isinstance(source, Engine):
+        declared += [(source.env.node, "scheduler", name) for name in source.schedulers.copy()]
+        declared += [(source.env.node, "pool", name) for name in sources.memory_pools(source)]
+    abilities = defaultdict[str, Reply](lambda: {"schedulers": [], "pools": {}})
+    for node, kind, name in dict.fromkeys(declared):
+        if kind == "scheduler":
+            abilities[node]["schedulers"].append(name)
+        elif kind == "pool":
+            abilities[node]["pools"].setdefault(name, [])
+        else:
+            pool, _, function = name.rpartition("\t")
+            abilities[node]["pools"].setdefault(pool, []).append(function)
+    return abilities
 
 
 def _holdings(source: Source) -> Iterator[tuple[str, Sequence[str], int]]:
@@ -374,9 +300,10 @@ def _crashes_of(target: LiveTarget) -> Iterator[_Crash]:
             if task.stats.last_error is not None and path_of(task) not in seen:
                 yield _Crash(None, path_of(task), task.stats.last_error)
     if target.pool is not None:
-        for job in target.pool.summaries(MAX_FAILED_JOBS):
-            if job.status in (ERROR, UNDO_FAILED):
-                yield _Crash(job.at, f"{target.path} job {job.id}", job.error)
+        with contextlib.suppress(StoreError):  # The node may not have noticed the outage yet.
+            for job in target.pool.summaries(MAX_FAILED_JOBS):
+                if job.status in (ERROR, UNDO_FAILED):
+                    yield _Crash(job.at, f"{target.path} job {job.id}", job.error)
     reason = target.eviction if target.ref is None else last_crash_of(target.ref)
     if reason is not None:
         yield _Crash(None, target.path, reason)
@@ -388,7 +315,7 @@ def _crash_row(crash: _Crash, times: int) -> Reply:
         "path": crash.path,
         "at": iso_time(crash.at),
         "times": times,
-        "error": summary(error),
+        "error": error_summary(error),
         "traceback": shortened(format_traceback(error)) if isinstance(error, BaseException) else "",
     }
 
@@ -510,9 +437,13 @@ def health(source: Source, _: str) -> Reply:
     return _health_of_node(source) if isinstance(source, Engine) else _health_of_cluster(source)
 
 
+def problems_in(stored: Stored) -> list[str]:
+    """What keeps tasks, messages and jobs from running, whichever node is asked."""
+    return [*stored.tasks.problems(), *stored.post.problems(), *job_lists.problems(stored.jobs)]
+
+
 def _health_of_cluster(stored: Stored) -> Reply:
-    problems = [*stored.tasks.problems(), *stored.post.problems()]
-    problems += job_commands.problems(stored.jobs)
+    problems = problems_in(stored)
     remarks = [
         f"the scheduler {name!r} has {words.counted(count, 'dead letter')}; see `dead_letters`"
         for name, count in stored.post.count("dead").items()

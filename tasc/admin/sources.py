@@ -8,29 +8,35 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import heapq
 import itertools
 import uuid
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from supervisors import Node
-from supervisors.lowlevel import Reason, children_of, one_line, safe_repr, snapshot_of, summary
+from supervisors.lowlevel import Reason, children_of, one_line, safe_repr, snapshot_of
 from tasc.admin import words
 from tasc.admin.words import ROOT, Reply, read_id, spell, spell_scheduler, split_path, unquoted
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import JobRow, read_job_id
 from tasc.engine.engine import Engine, Stored
 from tasc.engine.tree import BRANCHES, evicted_node
-from tasc.errors import InvalidSetting, StoreError, TascError, UnknownJob, UnknownTask, suggest
-from tasc.jobs.job import Job, JobSummary
-from tasc.jobs.lifecycle import JobStatus
+from tasc.errors import (
+    InvalidSetting,
+    StoreError,
+    TascError,
+    UnknownJob,
+    UnknownTask,
+    error_summary,
+    suggest,
+)
+from tasc.jobs.job import Job
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import PoolRun
 from tasc.schedules import Own, Terms
 from tasc.subscriptions import ALL
-from tasc.tasks.backend import MemoryBackend, TaskCommand
+from tasc.tasks.backend import MemoryBackend, Steering, TaskCommand
 from tasc.tasks.mail import DeadLetter, MemoryPost
 from tasc.tasks.scheduler import Scheduler
 from tasc.tasks.stats import Run
@@ -39,6 +45,7 @@ from tasc.tasks.views import (
     Survey,
     TaskInfo,
     describe_task,
+    how_soon,
     loaded_tasks,
     status_of,
     task_node,
@@ -46,9 +53,13 @@ from tasc.tasks.views import (
 )
 from tasc.values.showing import key_part
 
+if TYPE_CHECKING:
+    from tasc.cluster.store import Seen
+
 Source = Engine | Stored
 Kind = Literal["task", "scheduler", "pool", "subscriber", "other"]
 
+REPLY_TIMEOUT = 3.0
 _MAX_SUGGESTED_FROM, _MAX_READ_TO_SUGGEST, _MAX_COMPLETIONS = 2000, 100, 50
 
 
@@ -133,14 +144,18 @@ class LiveTarget:
         runs = self.scheduler.history(self.id if self.kind == "task" else ALL, limit, failed)
         return [(self.scheduler.name, run) for run in runs]
 
-    def task_facts(self) -> Reply:
+    def task_facts(self, in_full: bool) -> Reply:
         scheduler, task = self._scheduler_and_task()
         keys = [each.key for each in task.subscribers.all() if each.is_open]
         names = [safe_repr(key) if hasattr(key, "get") else one_line(str(key)) for key in keys[:10]]
         # A function's state is its args.
-        function = getattr(scheduler.spec.behaviour, "function", None)
-        state = words.value_fields("state", words.as_arguments(task.state.value, function))
-        return live_row(task) | state | {"subscriber_names": names}
+        state = words.as_arguments(task.state.value, words.function_of(scheduler.spec))
+        facts = live_row(task) | words.value_fields("state", state, in_full)
+        return facts | {"subscriber_names": names}
+
+    def steering(self) -> Steering:
+        scheduler, task = self._scheduler_and_task()
+        return scheduler.backend.steering(task)
 
     def schedules(self) -> tuple[Terms, Own | None]:
         """Its scheduler's schedule, and the task's own."""
@@ -149,7 +164,8 @@ class LiveTarget:
 
     def steer(self, command: TaskCommand, due: float | None = None) -> None:
         if self.scheduler is not None:
-            self.scheduler.command(self.id, command, due)
+            with self.committing():
+                self.scheduler.command(self.id, command, due)
         elif self.pool is not None:
             getattr(self.pool.pool, command)()
         else:
@@ -157,7 +173,8 @@ class LiveTarget:
 
     def reschedule(self, changes: Own) -> None:
         assert self.scheduler is not None
-        self.scheduler.reschedule(self.id, changes)
+        with self.committing():
+            self.scheduler.reschedule(self.id, changes)
 
     def below(self, task: Task) -> LiveTarget:
         return LiveTarget(path_of(task), "task", None, self.ref, task.id, self.scheduler, task)
@@ -168,6 +185,14 @@ class LiveTarget:
     def task_status(self) -> str:
         _, task = self._scheduler_and_task()
         return status_of(task)
+
+    @contextlib.contextmanager
+    def committing(self) -> Iterator[None]:
+        """A node keeps a command until its store takes it, but a person must not be told "done"."""
+        scheduler, task = self._scheduler_and_task()
+        scheduler.backend.check_store()
+        yield
+        scheduler.backend.confirm(task, REPLY_TIMEOUT)
 
     def contains(self, other: LiveTarget) -> bool:
         is_branch_of = (self.path, other.kind) in (("schedulers", "scheduler"), ("pools", "pool"))
@@ -209,15 +234,20 @@ class StoredTarget:
         return Node(id="store", kind="store", status="running", detail=detail, children=children)
 
     def paths_like(self, text: str) -> Iterator[str]:
-        for _, task, _ in self.stored.tasks.troubles(self.stored.tasks.keys_like(self.name, text)):
-            yield words.task_path(self.name, task.task_id)
+        for seen in self.stored.tasks.each_seen(self.stored.tasks.keys_like(self.name, text)):
+            yield words.task_path(self.name, seen.task.task_id)
 
     def history(self, limit: int, failed: bool) -> list[tuple[str, Run]]:
         return [(name, run) for _, name, run in self.stored.tasks.runs(self.key, limit, failed)]
 
-    def task_facts(self) -> Reply:
-        task, trouble = self.stored.tasks.task_and_trouble(self.key)
-        return words.task_row(task) | {"trouble": trouble} | words.value_fields("state", task.state)
+    def task_facts(self, in_full: bool) -> Reply:
+        seen = self.stored.tasks.seen(self.key)
+        function = words.function_of(self.stored.tasks.specs.get(self.name))
+        state = words.as_arguments(seen.task.state, function)
+        return stored_row(self.stored, seen) | words.value_fields("state", state, in_full)
+
+    def steering(self) -> Steering:
+        return self.stored.tasks.steering(self.key)
 
     def schedules(self) -> tuple[Terms, Own | None]:
         return self.stored.tasks.schedules(self.key)
@@ -241,20 +271,26 @@ Target = LiveTarget | StoredTarget
 def live_row(task: Task) -> Reply:
     info = describe_task(task)
     trouble = trouble_of(task, info.status, task.scheduler.wall_time())
-    return words.task_row(info) | {"mailbox": task_node(task).mailbox, "trouble": trouble}
+    row = words.task_row(info) | words.args_fields(task.state.args, task.scheduler.spec)
+    return row | {"mailbox": task_node(task).mailbox, "trouble": trouble}
+
+
+def stored_row(stored: Stored, seen: Seen) -> Reply:
+    args = words.args_fields(seen.args, stored.tasks.specs.get(seen.task.scheduler))
+    return words.task_row(seen.task) | args | {"trouble": seen.trouble}
 
 
 def _stored_scheduler_node(stored: Stored, name: str, limit: int) -> Node:
-    found = stored.tasks.troubles(stored.tasks.troubled_first(name, limit))
-    children = tuple(_stored_task_node(task) for _, task, _ in found)
+    found = stored.tasks.each_seen(stored.tasks.troubled_first(name, limit))
+    children = tuple(_stored_task_node(seen.task, stored.tasks.now()) for seen in found)
     counts = tuple(Counter(stored.tasks.counts(name)).most_common())
     return Node(id=name, kind="scheduler", status="stored", children=children, counts=counts)
 
 
-def _stored_task_node(task: TaskInfo) -> Node:
-    due = "" if task.next_due is None else f"next at {task.next_due.isoformat(timespec='seconds')}"
+def _stored_task_node(task: TaskInfo, now: float) -> Node:
+    due = "" if task.next_due is None else how_soon(task.next_due.timestamp() - now)
     detail = ", ".join(filter(None, [task.owner and f"on {task.owner}", due]))
-    error = None if task.last_error is None else summary(task.last_error)
+    error = None if task.last_error is None else error_summary(task.last_error)
     return Node(id=task.task_id, kind="task", status=task.status, detail=detail, last_error=error)
 
 
@@ -299,6 +335,14 @@ def all_schedulers(source: Source) -> list[Target]:
     ]
 
 
+def schedulers_elsewhere(source: Source) -> list[Target]:
+    """Those that a node's store has, and the node has not started."""
+    if isinstance(source, Stored) or (stored := working_store(source)) is None:
+        return []
+    names = [name for name in stored.tasks.schedulers() if name not in source.schedulers]
+    return [_stored_scheduler(stored, name) for name in names]
+
+
 def scheduler_names(source: Source, text: str) -> list[str]:
     """The one that the text names, or all if it is empty."""
     names = list(source.schedulers) if isinstance(source, Engine) else source.tasks.schedulers()
@@ -322,6 +366,7 @@ def start_task(source: Source, name: str, id: Hashable, args: Any, patience: flo
     if isinstance(source, Stored):
         source.tasks.schedule(name, id, args, None)
         return True
+    source.open_scheduler(name).backend.check_store()
     with source.schedule(name, id, args) as subscription:
         try:
             subscription.ready(patience)
@@ -476,7 +521,7 @@ def find_stored(stored: Stored, path: str) -> StoredTarget:
         return StoredTarget(f"pools/{pool}", "pool", stored, pool)
     _, as_typed = split_path(path)
     # An id such as a date has no literal.
-    for key, task, _ in tasks.troubles(tasks.keys_like(name, id_text)):
+    for key, task, *_ in tasks.each_seen(tasks.keys_like(name, id_text)):
         if _is_written(task.task_id, id_text) or _is_written(task.task_id, as_typed):
             return scheduler.below(task.task_id, key)
     raise TascError(f"there is no path {safe_repr(path)}; `tasks {name}` lists them")
@@ -584,12 +629,3 @@ def memory_pools(source: Source, only: str | None = None) -> dict[str, MemoryPoo
         for name, pool in pools.items()
         if isinstance(pool, MemoryPoolRun) and only in (None, name)
     }
-
-
-def newest_in_memory(
-    source: Source, pool: str | None, status: JobStatus | None, before: float
-) -> Iterator[tuple[JobSummary, str]]:
-    """Each with the name of its pool."""
-    pools = memory_pools(source, pool).items()
-    of_each = (zip(each.newest(status, before), itertools.repeat(name)) for name, each in pools)
-    return heapq.merge(*of_each, reverse=True)

@@ -5,13 +5,14 @@ Nothing that is typed is ever evaluated, and a reply holds only plain JSON value
 
 import ast
 import contextlib
+import functools
 import inspect
 import json
 import math
 import re
 import reprlib
 import shlex
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from datetime import UTC, datetime
 from threading import current_thread, main_thread
 from typing import Any
@@ -20,18 +21,19 @@ from supervisors import Node
 from supervisors.lowlevel import one_line, safe_repr
 from tasc import names, options
 from tasc.engine.tree import BRANCHES
-from tasc.errors import InvalidSetting, TascError
+from tasc.errors import InvalidSetting, TascError, error_summary
 from tasc.jobs.job import JobSummary
 from tasc.jobs.settings import sure_signature_of
-from tasc.schedules import Own, read_changes
+from tasc.schedules import Own, read_changes, zone_named
+from tasc.tasks.behaviour import SchedulerSpec
 from tasc.tasks.mail import DeadLetter
 from tasc.tasks.stats import Run
 from tasc.tasks.views import BROKEN, TaskInfo
-from tasc.values.showing import error_summary, hide_positional, plain, without_secrets
+from tasc.values.showing import hide_positional, plain, without_secrets
 
 Reply = dict[str, Any]
 
-MAX_ID, MAX_VALUE = 4000, 2000
+MAX_ID, MAX_VALUE, MAX_IN_FULL = 4000, 2000, 200_000
 ROOT = "runtime"
 
 _LITERAL = re.compile(r"""-?\d+(\.\d+)?(e[-+]?\d+)?|[(\['"].*|b['"].*|True|False|None""")
@@ -167,8 +169,12 @@ def read_rescheduling(text: str) -> tuple[str, Own]:
 
 def read_schedule(values: Mapping[str, object]) -> Own:
     """Changes to a task's schedule, with times as text."""
-    times = {name: _read_time(name, values[name]) for name in ("start", "end") if values.get(name)}
-    return read_changes({**values, **times})
+    read: dict[str, object] = {
+        name: _read_time(name, values[name]) for name in ("start", "end") if values.get(name)
+    }
+    if isinstance(zone := values.get("timezone"), str):  # It may be an offset, as it is shown.
+        read["timezone"] = options.read_one("timezone", zone, lambda _: zone_named(zone))
+    return read_changes({**values, **read})
 
 
 def read_scheduling(text: str) -> tuple[str, Hashable, Any]:
@@ -218,19 +224,51 @@ class _Abridger(reprlib.Repr):
         return safe_repr(value, MAX_VALUE + 1)
 
 
-def value_fields(name: str, value: object) -> Reply:
-    """A user's value for people, and if it is small for scripts too. Neither sees its secrets."""
+def value_fields(name: str, value: object, in_full: bool = False) -> Reply:
+    """A user's value for people, and if it is small for scripts too. Neither sees its secrets.
+
+    With `in_full`, one that is abridged also comes with an item on each line.
+    """
+    full = {}
     try:
         shown = without_secrets(value)
         draft = _Abridger().repr(shown)
         text = one_line(draft.replace(_GAP, "…"), MAX_VALUE)
         whole = plain(shown) if draft == text else text
+        if in_full and draft != text:
+            full = {f"{name}_in_full": _in_full(shown)}
     except BaseException as error:  # It changed meanwhile, or its `repr` called `sys.exit`.
         if type(error) is KeyboardInterrupt and current_thread() is main_thread():
             raise  # Under `tasc run --repl` it is the Ctrl-C that ends a `tail`.
         whole = text = f"<{type(value).__name__} whose repr raised {type(error).__name__}>"
     is_small = len(json.dumps(whole)) <= 10 * MAX_VALUE  # A short `repr` can hide a lot.
-    return {name: whole if is_small else text, f"{name}_text": text}
+    return {name: whole if is_small else text, f"{name}_text": text, **full}
+
+
+def _in_full(shown: object) -> str:
+    show = functools.partial(safe_repr, limit=MAX_IN_FULL)
+    if isinstance(shown, dict):
+        lines = (f"{show(key)}: {show(each)}" for key, each in shown.items())
+    else:
+        lines = (show(each) for each in (shown if isinstance(shown, list | tuple) else [shown]))
+    text = "\n".join(lines)
+    return text if len(text) <= MAX_IN_FULL else f"{text[:MAX_IN_FULL]}…"
+
+
+def args_fields(args: Any, spec: SchedulerSpec | None) -> Reply:
+    """Of a task, if it has any. `spec` is that of its scheduler, if this process knows it."""
+    if args is None or (type(args) in (tuple, list) and not args):
+        return {}
+    return value_fields("args", as_arguments(args, function_of(spec)))
+
+
+def function_of(spec: SchedulerSpec | None) -> Callable[..., Any] | None:
+    return None if spec is None else getattr(spec.behaviour, "function", None)
+
+
+def shown_status(status: str) -> str:
+    """To a person, a task that is well is no more remote than any other."""
+    return "active" if status == "remote" else status
 
 
 def as_arguments(args: Any, function: Callable[..., Any] | None) -> Any:
@@ -304,7 +342,16 @@ def _calm(task: Reply) -> tuple[bool, bool]:
 
 
 def job_row(pool: str, job: JobSummary) -> Reply:
-    return {"pool": pool, **job._asdict(), "at": iso_time(job.at)}
+    share = job.share and list(job.share)
+    return {"pool": pool, **job._asdict(), "at": iso_time(job.at), "share": share}
+
+
+def job_table(found: Iterable[tuple[str, JobSummary]]) -> list[Reply]:
+    return [job_row(pool, job) for pool, job in found]
+
+
+def caveat(store_problem: str | None) -> Reply:
+    return {"store_problem": store_problem} if store_problem else {}
 
 
 def counted(count: int, noun: str) -> str:

@@ -14,7 +14,7 @@ import typer
 from supervisors.lowlevel import one_line
 from tasc import options
 from tasc.admin.commands import AdminRequest, Replies, answer, replies_of
-from tasc.admin.job_commands import read_status, stored_page
+from tasc.admin.job_lists import Which, read_status, stored_page
 from tasc.cli.serving import log_to_stderr, open_runtime, open_working_store
 from tasc.config.declarations import Config, DeclaredScheduler
 from tasc.console.control import Transport, over_socket
@@ -73,7 +73,7 @@ def list_jobs(
 ) -> bool:
     chosen = None if status is None else read_status("--status", status, list(JobStatus))
     pool = pool and options.read_one("--pool", pool, options.plain_name)
-    read = functools.partial(stored_page, stored.jobs, pool, chosen, limit, before, wanted)
+    read = functools.partial(stored_page, stored.jobs, Which(pool, chosen, wanted), limit, before)
     return show(lambda _: replies_of("jobs", read), "jobs", "", json)
 
 

@@ -222,7 +222,7 @@ def jobs(
 
     if (id is None) != (action is JobAction.LIST):
         raise typer.BadParameter("list takes no ID, and the other actions need one")
-    wanted = read_filter(function, error, search, prefix="--")
+    wanted = read_filter("--", function=function, error=error, search=search)
     stored = open_store(store, namespace)
     if id is None:
         _exit(asking.list_jobs(stored, pool, status, limit, before, wanted, json))

@@ -28,7 +28,14 @@ from tasc.options import Rate
 from tasc.schedules import Own, changed, checked
 from tasc.store.connections import TIMEOUT
 from tasc.subscriptions import Receiver
-from tasc.tasks.backend import NOT_IN_ONE_COMMIT, CommitKind, Starter, TaskBackend, TaskCommand
+from tasc.tasks.backend import (
+    NOT_IN_ONE_COMMIT,
+    CommitKind,
+    Starter,
+    Steering,
+    TaskBackend,
+    TaskCommand,
+)
 from tasc.tasks.behaviour import NOTHING
 from tasc.tasks.mail import Letter, Sending
 from tasc.tasks.scheduler import Scheduler
@@ -100,6 +107,9 @@ class StoreBackend(TaskBackend):
             if requests or row.status not in ("evicted", "expired"):
                 schedule = own or (None if row.exists else claim.task.state.own_schedule)
                 edits.join(claim.packed_id, requests, declared, schedule, row, context)
+                if declared is not None:
+                    has_one = claim.task.id in self.scheduler.declared_schedules
+                    edits.note_declared_schedule(has_one, row)
                 edits.hold(row, context)
 
         return Intent(claim.key, edit, partial(self._follower.bind, claim, requests))
@@ -178,6 +188,25 @@ class StoreBackend(TaskBackend):
                 f"an earlier call for this task ({problem}); try again"
             )
 
+    def confirm(self, task: Task, patience: float) -> None:
+        stored = threading.Event()
+        self.connection.post(Intent(self._key_of(task), edits.nothing, stored.set))
+        if not stored.wait(patience):
+            problem = self.connection.problem or "it is behind"
+            raise StoreError(
+                f"the store {self.connection.url} has yet to take it ({problem}); this node keeps "
+                "trying while it runs, so look before you ask again"
+            )
+
+    def steering(self, task: Task) -> Steering:
+        if self.connection.problem is not None:
+            return super().steering(task)
+        [row], _ = self._tasks.rows([self._key_of(task)])
+        return row.steering if row.exists else super().steering(task)
+
+    def _key_of(self, task: Task) -> str:
+        return task.key if isinstance(task, TaskCopy) else self.serializer.key_of(task.id)
+
     def keeps(self, task: Task) -> bool:
         return isinstance(task, TaskCopy) and task.status == "evicted"
 
@@ -219,8 +248,10 @@ class StoreBackend(TaskBackend):
     # Commits
 
     def record(self, task: Task, run: RunRecord) -> None:
+        claim = self.claims[task]
+        if run.error is not None:
+            claim.failures += 1
         if self._kept_runs:
-            claim = self.claims[task]
             claim.runs += (self.serializer.pack_run(claim, run, self._kept_runs),)
 
     def prepare_error(self, task: Task, error: BaseException) -> None:
@@ -280,6 +311,7 @@ class StoreBackend(TaskBackend):
 
     def expire(self, task: Task) -> None:
         commit = self._begin_commit(task, "stopped", NOTHING, None)
+        commit.has_returned = False
         own, plan = self.scheduler.rule_of(task).own, self._follower.loader.plan
         edit = partial(edits.expire, commit.tenure, commit.progress, commit.event, own, plan)
         self.connection.post(Intent(commit.claim.key, edit, commit.claim.end_commit, commit))
@@ -302,6 +334,7 @@ class StoreBackend(TaskBackend):
         claim, has_run = self.claims[task], kind == "ran" or kind == "stopped"
         # First: they must not be stored if the state cannot be.
         runs, sent, claim.runs, claim.sent = claim.runs, claim.sent, (), ()
+        failures, claim.failures = claim.failures, 0
         error, progress = None if has_run else detail, claim.latest
         if error is None:
             progress = self.serializer.pack(task, progress, kind)
@@ -332,7 +365,9 @@ class StoreBackend(TaskBackend):
         if kind == "evicted" and progress is not None:
             event.progress = to_text(progress)  # Every node lists it, with its state.
         change = None if letter is None else self.serializer.pack_letter(claim, letter)
-        return Commit(claim, claim.tenure, progress, event, error, runs, sent, change)
+        return Commit(
+            claim, claim.tenure, progress, event, error, runs, sent, change, failures, has_run
+        )
 
     def rollback(self, task: Task) -> None:
         if task.owner_token is not None:
@@ -392,10 +427,10 @@ class StoreBackend(TaskBackend):
         if (problem := self.connection.problem) is not None:
             raise StoreError(f"the store {self.connection.url} fails: {problem}")
 
-    def some_elsewhere(self, here: Iterable[Task], most: int, status: str, text: str) -> list[Task]:
+    def some_elsewhere(self, here: Iterable[Task], most: int) -> list[Task]:
         self.check_store()
         loaded = {claim.key for claim in self._claims_of(here)}
-        keys = self._tasks.troubled_first(self.scheduler.name, most, loaded, status, text)
+        keys = self._tasks.troubled_first(self.scheduler.name, most, loaded)
         return list(self._copies(keys))
 
     def count_elsewhere(self, here: Iterable[Task]) -> Counter[str]:

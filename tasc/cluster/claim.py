@@ -49,6 +49,8 @@ class Claim:
     """The session that is to own it once this node is between runs."""
     runs: tuple[NewRun, ...] = ()
     """For its history, with the next commit."""
+    failures: int = 0
+    """The failed runs that the next commit counts, be they kept in a history or not."""
     sent: Sequence[NewMail] = ()
     """To other tasks, with the next commit."""
     may_have_mail: bool = False

@@ -86,6 +86,11 @@ def join(
     row.requests |= requests
 
 
+def note_declared_schedule(has_one: bool, row: Row) -> None:
+    if row.roster is not None:
+        row.roster = replace(row.roster, has_declared_schedule=has_one)
+
+
 def hold(row: Row, context: Context) -> None:
     """Enter the priority list at the back. The first in it takes the task."""
     if row.roster is None or row.roster.halted:
@@ -225,6 +230,10 @@ def stop(row: Row, _: Context) -> None:
     if row.exists:
         _erase(row, Event(row.key, row.roster and row.roster.id, "stopped"))
         row.moves_mail_to = "dead"
+
+
+def nothing(_row: Row, _: Context) -> None:
+    """Once it is stored, so are the task's earlier edits."""
 
 
 COMMANDS: dict[str, Edit] = {"pause": pause, "resume": resume, "stop": stop}

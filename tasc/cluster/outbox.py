@@ -37,6 +37,9 @@ class Commit:
     sent: Sequence[NewMail] = ()
     letter: int | LetterChange | None = None
     """The id of one to delete, or else what becomes of it."""
+    failures: int = 0
+    has_returned: bool = False
+    """It is for a run or a message that did not fail."""
 
 
 @dataclass(slots=True, eq=False)
@@ -124,6 +127,7 @@ class Turn:
         self.answered: list[tuple[str, str]] = []
         """The key and the ticket of each request that a commit answers."""
         self.runs: list[NewRun] = []
+        self.returned = self.failed = 0
         self.sent: list[NewMail] = []
         self.handled: list[tuple[int]] = []
         self.letters: dict[int, LetterChange] = {}
@@ -201,6 +205,8 @@ class Turn:
 
     def _add_effects(self, commit: Commit) -> None:
         """What stands or falls with it."""
+        self.returned += commit.has_returned
+        self.failed += commit.failures
         if commit.runs:
             self.runs += commit.runs
             self._size += sum(len(run.body) for run in commit.runs)

@@ -12,6 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
+from tasc.tasks.backend import Steering
+
 T = TypeVar("T")
 
 EDITION_STEP = 503
@@ -34,6 +36,8 @@ class Roster(Record, frozen=True):
     paused: bool = False
     declared: bool = False
     """It came from a config file, so only nodes whose file lists it run it."""
+    has_declared_schedule: bool = False
+    """That file gives it a schedule of its own, and does so again at each start."""
     forget_at: float | None = None
     lingers: bool = False
     schedule: dict[str, Any] | None = None
@@ -241,6 +245,19 @@ class Row:
         if self.progress is not None and self.progress.detached:
             return True
         return any(request.detached for request in self.requests.values())
+
+    @property
+    def packed_args(self) -> Any:
+        if self.progress is not None:
+            return self.progress.args
+        joins = (each.args for each in self.requests.values() if each.due is None)
+        return next(joins, None)
+
+    @property
+    def steering(self) -> Steering:
+        triggers = [each.due for each in self.requests.values() if each.due is not None]
+        roster = self.roster or Roster(None)
+        return Steering(triggers, roster.declared, roster.has_declared_schedule)
 
     @property
     def is_free(self) -> bool:

@@ -1,5 +1,6 @@
 """A task's progress, to and from its stored form. The caller holds the task's lock."""
 
+import contextlib
 import math
 from collections.abc import Hashable
 from functools import partial
@@ -192,6 +193,9 @@ class TaskSerializer:
             if row.roster is not None:
                 self.follow(copy, row.roster)
                 self.unpack(copy, row.progress)
+            if row.progress is None and row.packed_args is not None:
+                with contextlib.suppress(ValueError):  # The node that starts it will say so.
+                    copy.state.args = self.codec.unpack(row.packed_args)
         except (ValueError, TypeError) as cause:
             copy.status, error = "unreadable", unreadable(cause)
         if error is not None:

@@ -14,6 +14,7 @@ from tasc.errors import StoreError
 from tasc.execution.env import ExecutionEnv
 from tasc.options import RuntimeSettings
 from tasc.tasks.scheduler import Scheduler
+from tasc.tasks.views import BROKEN
 from tasc.values.showing import key_part
 
 
@@ -49,11 +50,19 @@ class Cluster:
         names = [
             name for name in self.schedulers() if key_part(name) not in self.connection.followers
         ]
-        counts = {name: sum(self._tasks.counts(name).values()) for name in names[:limit]}
-        return [
-            Node(id=name, kind="stored", status="not started here", detail=stored_tasks(count))
-            for name, count in counts.items()
-        ]
+        nodes = [_stranger(name, self._tasks.counts(name)) for name in names]
+        return sorted(nodes, key=lambda node: node.last_error is None)[:limit]
+
+
+def _stranger(name: str, counts: dict[str, int]) -> Node:
+    wrong = [f"{counts[each]:,} {each}" for each in (*BROKEN, "dormant") if each in counts]
+    return Node(
+        id=name,
+        kind="stored",
+        status="not started here",
+        detail=stored_tasks(sum(counts.values())),
+        last_error=", ".join(wrong) or None,
+    )
 
 
 class StoreNode(Actor, Described):

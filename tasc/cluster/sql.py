@@ -28,7 +28,9 @@ OPEN_SESSION = """
 # It fails if the session has been ended, or the store has gone back. `:turns` is 1 in a turn.
 RENEW = """
     UPDATE tasc_session SET expires = {now} + lease, turn = turn + :turns,
-        written = written + :size, caught_up = {now}, declared = declared + :declarations
+        written = written + :size, caught_up = {now}, declared = declared + :declarations,
+        returned = returned + :returned, failed = failed + :failed,
+        last_slot = coalesce(:slot, last_slot)
     WHERE namespace = :namespace AND id = :session AND ended IS NULL AND turn = :turn"""
 
 TURN_OF_CLIENTS = """
@@ -56,7 +58,19 @@ OPEN_SESSIONS = "SELECT id FROM tasc_session WHERE namespace = :namespace AND en
 
 NOTIFY = "SELECT pg_notify(:channel, :namespace)"
 
+# A turn counts its runs in its session's row, where it waits for no other node. These move them on.
+MOVE_COUNTS = (
+    """
+    INSERT INTO tasc_activity AS a
+    SELECT namespace, last_slot, returned, failed, 0, 0, 0, 0 FROM (
+        SELECT * FROM tasc_session WHERE namespace = :namespace AND id = :peer FOR UPDATE) AS s
+    WHERE TRUE ON CONFLICT (namespace, slot) DO UPDATE
+    SET runs = a.runs + excluded.runs, failures = a.failures + excluded.failures""",
+    "UPDATE tasc_session SET returned = 0, failed = 0 WHERE namespace = :namespace AND id = :peer",
+)
+
 PURGE_SESSION = (
+    *MOVE_COUNTS,
     "DELETE FROM tasc_session WHERE namespace = :namespace AND id = :peer",
     "DELETE FROM tasc_event WHERE writer = :peer",
 )
@@ -84,6 +98,10 @@ DECLARE = f"""
 DECLARATIONS = """
     SELECT name, session, withdrawn, settings FROM tasc_declared
     WHERE namespace = :namespace AND kind = 'scheduler' AND (:name = '' OR name = :name)"""
+
+ALL_DECLARED = """
+    SELECT session, kind, name FROM tasc_declared WHERE namespace = :namespace AND withdrawn = 0
+    ORDER BY name"""
 
 
 # Reading tasks
@@ -120,8 +138,13 @@ FAILING = f"""{_AS_KEYS} (
 MATCHING = f"""{_AS_KEYS} (
     SELECT key FROM tasc_task WHERE key > :prefix || :after AND key < :prefix || :end
     AND lower(key) LIKE :pattern
-    AND (:status IN ('', status) OR (:status = 'failing' AND failing = 1))
     ORDER BY key LIMIT :most) AS found"""
+
+# Of these keys. Until a task has started, its arguments are in a request.
+RESEMBLING = f"""{_AS_KEYS} tasc_task AS t WHERE key = ANY (ARRAY({_KEYS}))
+    AND (lower(key) LIKE :in_id OR lower(progress) LIKE :in_args OR (progress = '' AND (
+        SELECT 1 FROM tasc_request AS r WHERE r.key = t.key AND lower(body) LIKE :in_request
+        LIMIT 1) = 1))"""
 
 # A `wake` of 0 says only that a node has to look at the task.
 _OVERDUE = """tasc_task
@@ -172,6 +195,9 @@ COUNT_OWNED = """
 COUNT_WITH_STATUS = """
     SELECT count(*) FROM tasc_task
     WHERE status = :status AND key || '' > :prefix || :after AND key || '' < :prefix || :end"""
+
+# Those that a file or a decorator declares. The others wait to be forgotten.
+COUNT_DORMANT_FOR_GOOD = f"{COUNT_WITH_STATUS} AND coalesce(wake, 0) = 0"
 
 # Without the order and its limit, SQLite might walk the index of statuses.
 COUNT_FAILING = """
@@ -510,4 +536,7 @@ TRIM_ACTIVITY = """
 
 READ_ACTIVITY = """
     SELECT slot, runs, failures, timed, lateness, waiting, stored_waiting FROM tasc_activity
-    WHERE namespace = :namespace ORDER BY slot"""
+    WHERE namespace = :namespace
+    UNION ALL SELECT last_slot, returned, failed, 0, 0, 0, 0 FROM tasc_session
+    WHERE namespace = :namespace AND returned + failed > 0
+    ORDER BY 1"""

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -35,12 +35,13 @@ from tasc.store.connections import Connections, announce
 from tasc.store.database import Database, Rows, Statement
 from tasc.store.mail import topic_of
 from tasc.subscriptions import ALL
-from tasc.tasks.backend import TaskCommand
+from tasc.tasks.backend import Steering, TaskCommand
 from tasc.tasks.behaviour import SchedulerSpec
 from tasc.tasks.stats import Run, RunRecord
 from tasc.tasks.task import FROM_CLIENT
 from tasc.tasks.views import MAX_UNLOADED, OVERDUE_SECONDS, TaskInfo, trouble_by
 from tasc.values.classes import classes_in
+from tasc.values.codec import to_text
 from tasc.values.showing import ShowingCodec, key_part, shown_part
 
 T = TypeVar("T")
@@ -48,7 +49,16 @@ T = TypeVar("T")
 FIRST_PAGE = 101
 _UNKNOWN = Terms(None, None, UTC, is_partial=True)
 _INDEXED = "active", "dormant", "lingering", "paused", "unreadable", "evicted", "expired"
-_TROUBLED_FIRST = "evicted", "unreadable", "failing", "overdue", "paused", None
+_TROUBLED_FIRST = "evicted", "unreadable", "failing", "overdue", "dormant", "paused", None
+
+
+class Seen(NamedTuple):
+    """A stored task, for a person to look at."""
+
+    key: str
+    task: TaskInfo
+    trouble: str | None
+    args: Any
 
 
 class TaskStore:
@@ -187,7 +197,7 @@ class TaskStore:
     def keys(
         self, scheduler: str, status: str | None = None, after: str | None = None, text: str = ""
     ) -> Iterator[str]:
-        """In their order: those that may have this status, and this text in their id."""
+        """In their order: those that may have this status, or else this text in their id."""
         name, most = key_part(scheduler), FIRST_PAGE
         while keys := self.use(partial(_page, name, status, after, most, text=text)):
             yield from keys
@@ -195,41 +205,46 @@ class TaskStore:
                 return
             after, most = keys[-1], PAGE
 
-    def troubled_first(
-        self,
-        scheduler: str,
-        most: int,
-        spared: Container[str] = (),
-        status: str = "",
-        text: str = "",
-    ) -> list[str]:
-        """Up to `most` keys but the spared. `status`, which may be a trouble, and `text` filter."""
+    def troubled_first(self, scheduler: str, most: int, spared: Container[str] = ()) -> list[str]:
+        """Up to `most` keys but the spared."""
         found: dict[str, None] = {}
-        for kind in [status or None] if status or text else _TROUBLED_FIRST:
-            if kind == "overdue":
-                keys = self._overdue(scheduler, most)
-            else:
-                keys = self.keys(scheduler, kind, text=text)
+        for kind in _TROUBLED_FIRST:
+            keys = (
+                self.overdue(scheduler, most) if kind == "overdue" else self.keys(scheduler, kind)
+            )
             new = (key for key in keys if key not in spared and key not in found)
             found |= dict.fromkeys(itertools.islice(new, most - len(found)))
         return list(found)
 
-    def _overdue(self, scheduler: str, most: int) -> Iterator[str]:
+    def resembling(self, keys: Sequence[str], id_text: str, text: str) -> list[str]:
+        """Those that may have the one text in their id, or the other in their arguments."""
+        words = "%".join(["", *re.findall("[a-z0-9]+", text.lower()), ""])
+        patterns: dict[str, Any] = {"in_id": _id_pattern(id_text), "in_request": words}
+        patterns["in_args"] = f'%"args":{words}"state":%'
+        wanted = to_text([[key] for key in keys])
+        return sorted(self.use(lambda tables: tables.keys(sql.RESEMBLING, keys=wanted, **patterns)))
+
+    def overdue(self, scheduler: str, most: int) -> Iterator[str]:
+        """The latest to be due come last."""
         values = {"scheduler": key_part(scheduler), "until": in_ms(self.now() - OVERDUE_SECONDS)}
         yield from self.use(lambda tables: tables.keys(sql.OVERDUE, most, **values))
 
-    def keys_like(self, scheduler: str, text: str) -> Iterator[str]:
-        """Some whose ids may be written as this text, or begin with it."""
+    def keys_beginning(self, scheduler: str, text: str) -> Iterator[str]:
+        """Some whose ids are texts or numbers that may begin with this text."""
         stem, escaped = f"{key_part(scheduler)}\t", json.dumps(text)[1:-1]
         yield stem + escaped
         for start in (f'{stem}"{escaped}', stem + escaped, f"{stem}#"):
             following = itertools.islice(self.keys(scheduler, after=start), FIRST_PAGE)
             yield from (key for key in following if key.startswith(start))
+
+    def keys_like(self, scheduler: str, text: str) -> Iterator[str]:
+        """Some whose ids may be written as this text, or begin with it."""
+        yield from self.keys_beginning(scheduler, text)
         # An id such as a date has no literal. Its key sorts after those of texts and numbers,
         # and has the same words, or else the same numbers, or else neither.
         numbers = " ".join(re.findall(r"\d+", text))
         for words in dict.fromkeys((text, numbers, "")):
-            found = self.keys(scheduler, after=f"{stem}:", text=words)
+            found = self.keys(scheduler, after=f"{key_part(scheduler)}\t:", text=words)
             yield from itertools.islice(found, MAX_UNLOADED)
 
     # Reading rows
@@ -312,10 +327,11 @@ class TaskStore:
     def task(self, key: str) -> TaskInfo:
         return self._describe(*self._existing(key))
 
-    def task_and_trouble(self, key: str) -> tuple[TaskInfo, str | None]:
-        row, peers = self._existing(key)
-        task = self._describe(row, peers)
-        return task, _trouble(row, task, self.now())
+    def seen(self, key: str) -> Seen:
+        return self._see(*self._existing(key))
+
+    def steering(self, key: str) -> Steering:
+        return self._existing(key)[0].steering
 
     def tasks(
         self, scheduler: str, after: str | None = None, status: str | None = None
@@ -324,11 +340,16 @@ class TaskStore:
         for row, peers in self.each_row(scheduler, status, after):
             yield row.key, self._describe(row, peers)
 
-    def troubles(self, keys: Iterable[str]) -> Iterator[tuple[str, TaskInfo, str | None]]:
-        """Each that is stored, with its key and what is wrong with it."""
-        for row, peers in self.rows_of(keys):
-            task = self._describe(row, peers)
-            yield row.key, task, _trouble(row, task, self.now())
+    def each_seen(self, keys: Iterable[str]) -> Iterator[Seen]:
+        """Those that are stored."""
+        return itertools.starmap(self._see, self.rows_of(keys))
+
+    def _see(self, row: Row, peers: Peers) -> Seen:
+        task, args = self._describe(row, peers), ()
+        with contextlib.suppress(ValueError):
+            if row.packed_args is not None:
+                args = self.codec_of(task.scheduler).unpack(row.packed_args)
+        return Seen(row.key, task, _trouble(row, task, self.now()), args)
 
     def schedules(self, key: str) -> tuple[Terms, Own | None]:
         """What is known of its scheduler's schedule, and the task's own."""
@@ -387,13 +408,24 @@ class TaskStore:
     def nodes(self) -> list[str]:
         return sorted(each.name for each in self.use(TaskTables.sessions) if each.is_alive)
 
+    def declared(self) -> Iterator[tuple[str, str, str]]:
+        """What the live nodes can run: a node, a kind of thing, and its name."""
+        nodes = self.use(TaskTables.peers).names
+        for session, kind, name in self.use(partial(TaskTables.read, text=sql.ALL_DECLARED)):
+            if session in nodes:
+                yield nodes[session], kind, scheduler_in(name) if kind == "scheduler" else name
+
     def problems(self) -> list[str]:
         """What keeps tasks from running, whichever node is asked."""
         problems, peers = [], self.use(TaskTables.peers)
         for scheduler in self.schedulers(with_histories=False):
             name = key_part(scheduler)
             count = partial(TaskTables.count, text=sql.COUNT_WITH_STATUS, scheduler=name)
-            if not peers.is_served(name) and (idle := self.use(partial(count, status="active"))):
+            idle = 0
+            if not peers.is_served(name):
+                idle = self.use(partial(count, status="active"))
+                idle += self.use(partial(count, text=sql.COUNT_DORMANT_FOR_GOOD, status="dormant"))
+            if idle:
                 problems.append(
                     f"no live node runs the {stored_tasks(idle)} of the scheduler {scheduler!r}; "
                     "start one that has it, or stop the tasks"
@@ -426,17 +458,20 @@ def _page(
     tables: TaskTables,
     text: str = "",
 ) -> list[str]:
-    """The next keys of tasks that may have this status, and the words of this text in their id."""
+    """The next keys of tasks that may have this status, or else this text in their id."""
     indexed = [status or ""]
     if status in ("remote", "dormant"):
         is_served = tables.peers(scheduler).is_served(scheduler)
         indexed += ["active"] if is_served == (status == "remote") else []
     statement = {None: sql.LISTED, "failing": sql.FAILING}.get(status, sql.WITH_STATUS)
-    words = re.findall("[a-z0-9]+", json.dumps(text).lower())
-    pattern = "%".join(["", "\t", "\t", *words, ""])
-    read = partial(tables.page, sql.MATCHING if words else statement, scheduler, after, most=most)
-    pages = [read(status=each, pattern=pattern) for each in indexed]
+    read = partial(tables.page, sql.MATCHING if text else statement, scheduler, after, most=most)
+    pages = [read(status=each, pattern=_id_pattern(text)) for each in indexed]
     return list(heapq.merge(*pages))[:most]
+
+
+def _id_pattern(text: str) -> str:
+    words = re.findall("[a-z0-9]+", json.dumps(text).lower())
+    return "%".join(["", "\t", "\t", *words, ""])
 
 
 def _takes(row: Row, command: TaskCommand) -> bool:

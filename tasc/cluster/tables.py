@@ -23,6 +23,7 @@ from tasc.store import mail, migrations, opening
 from tasc.store.database import Database, Refused, Rows, Statement
 from tasc.store.mail import CHANNEL
 from tasc.tasks.mail import NO_TASK, STOPPED
+from tasc.tasks.stats import SLOT_SECONDS, SLOTS
 from tasc.values.codec import to_text
 
 PAGE = 500
@@ -31,9 +32,12 @@ MIN_EVENT_BYTES = 4 * 2**20
 """Kept even when every node has read them, so that one which returns soon misses nothing."""
 MAX_EVENT_BYTES = 64 * 2**20
 KEEP_ENDED_SECONDS = 7 * 86400
-KEPT_SLOTS = 360
 
 _ACTIVITY = "slot", "runs", "failures", "timed", "lateness", "waiting", "stored_waiting"
+_NOTHING_ADDED: dict[str, object] = {
+    **dict.fromkeys(("turns", "size", "declarations", "returned", "failed"), 0),
+    "slot": None,
+}
 _ROW_BYTES = 100
 _WINDOW_BYTES = 2**16
 _NO_TASK = to_text((UnknownTask.__name__, NO_TASK, ""))
@@ -207,8 +211,11 @@ class TaskTables:
         return float(wait)
 
     def add_activity(self, sample: Sequence[float]) -> None:
-        values = dict(zip(_ACTIVITY, sample, strict=True), kept=KEPT_SLOTS)
+        values = dict(zip(_ACTIVITY, sample, strict=True), kept=SLOTS)
         self.write(sql.ADD_ACTIVITY, sql.TRIM_ACTIVITY, **values)
+
+    def move_counts(self) -> None:
+        self.write(*sql.MOVE_COUNTS, peer=self.session)
 
     def rows(self, keys: Sequence[str]) -> tuple[dict[str, Row], set[str]]:
         """One for each key, stored or not, and the sessions that had not ended before the read."""
@@ -249,7 +256,7 @@ class TaskTables:
         if self.session.startswith(CLIENTS):
             statements.append(self.statement(sql.TURN_OF_CLIENTS, size=size))
         else:
-            statements.append(self._renewing(turns=1, size=size))
+            statements.append(self._renewing(turns=1, size=size, **_counts_of(turn)))
         kept = {"least_kept": MIN_EVENT_BYTES, "most_kept": MAX_EVENT_BYTES}
         statements += [
             self.statement(sql.ADD_EVENTS, token=token, changes=changes, messages=messages),
@@ -317,9 +324,8 @@ class TaskTables:
             count = {"must_change": len(part)} if must_change_all else {}
             yield self.statement(text, rows=to_text(part), **count)
 
-    def _renewing(self, turns: int = 0, size: int = 0, declarations: int = 0) -> Statement:
-        added = {"turns": turns, "size": size, "declarations": declarations}
-        return self.statement(sql.RENEW, turn=self._turn, must_change=1, **added)
+    def _renewing(self, **added: int) -> Statement:
+        return self.statement(sql.RENEW, turn=self._turn, must_change=1, **_NOTHING_ADDED | added)
 
     def _try(self, statements: Sequence[Statement]) -> list[Rows] | None:
         try:
@@ -372,6 +378,13 @@ class TaskTables:
             [(after,)] = rows
             found.add(after)
         return found
+
+
+def _counts_of(turn: Turn) -> dict[str, int]:
+    if not (turn.returned or turn.failed):
+        return {}
+    slot = int(turn.context.now // SLOT_SECONDS) + 1
+    return {"returned": turn.returned, "failed": turn.failed, "slot": slot}
 
 
 def _as_edited(row: Row) -> tuple[Any, ...]:

@@ -17,17 +17,16 @@ from rich.text import Text
 
 from supervisors.lowlevel import one_line, printable
 from tasc.admin.commands import AdminRequest
-from tasc.admin.words import Reply, counted
+from tasc.admin.words import Reply, counted, shown_status
 from tasc.console.control import Transport
-from tasc.errors import TascError
+from tasc.errors import TascError, error_summary
 from tasc.options import format_duration
-from tasc.values.showing import error_summary
 
 REFRESH_SECONDS = 1.0
 _STATUS_STYLES = {
     status: style
     for style, statuses in {
-        "green": "running idle doing success emitted ok",
+        "green": "running idle remote doing success emitted ok",
         "yellow": "paused restarting starting retrying undoing undone cancelled lagged closed "
         "skipped expired",
         "bold red": "evicted stuck error undo_failed crashed init_failed unreadable lost timed_out",
@@ -137,7 +136,7 @@ def _text(value: object, style: str = "") -> Text:
 
 
 def _status(status: str) -> Text:
-    return _text(status, _STATUS_STYLES.get(status, "cyan"))
+    return _text(shown_status(status), _STATUS_STYLES.get(status, "cyan"))
 
 
 def _counts(counts: dict[str, int]) -> Text:
@@ -216,11 +215,17 @@ def _tasks(reply: Reply, width: int | None) -> Iterator[Text]:
         | {fact.replace("_", " "): task[fact] for fact in facts}
         for task in tasks
     ]
+    if any("args_text" in task for task in tasks):
+        rows = [
+            row | {"args": task.get("args_text", "")} for row, task in zip(rows, tasks, strict=True)
+        ]
     yield from _with_errors(_table(rows, width), [task["last_error"] for task in tasks])
     total = sum(reply["counts"].values())
     part = f"{len(rows):,} of " if len(rows) < total else ""
     start = Text(f"{part}{counted(total, 'task')}: ")
     yield start + _counts(reply["counts"]) if total else Text("no tasks")
+    for name, count in reply.get("looked_at", {}).items():
+        yield _text(f"it has looked at only the first {count:,} stored tasks of {name}", "yellow")
 
 
 def _runs(reply: Reply, width: int | None) -> Iterator[Text]:
@@ -269,22 +274,33 @@ def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
     if (age := reply.get("oldest_waiting")) is not None:
         yield Text(f"the oldest has waited for {format_duration(age)}")
     yield from (_text(f"pool {name} is paused", "yellow") for name in reply.get("paused", ()))
+    if searched := reply.get("searched"):
+        how_far = f"{searched['jobs']:,} jobs, back to {searched['back_to']}"
+        yield Text(f"it has looked at {how_far}", "yellow")
     if reply.get("older"):
         yield Text(f"… for older ones, add --before {reply['older']}", "dim")
 
 
 def _job_table(jobs: list[Reply], width: int | None) -> Iterator[Text]:
-    table = _table([_job_cells(**job) for job in jobs], width, least=_UUID_WIDTH)
-    return _with_errors(table, [job["error"] for job in jobs])
+    rows = [_job_cells(**job) for job in jobs]
+    # 80 characters have no room for a column that is empty.
+    unused = [key for key in ("partition", "progress") if not any(row[key] for row in rows)]
+    rows = [{key: row[key] for key in row if key not in unused} for row in rows]
+    return _with_errors(_table(rows, width, least=_UUID_WIDTH), [job["error"] for job in jobs])
 
 
 def _job_cells(
-    id: object, pool: str, name: str, status: str, attempts: int, **rest: object
+    id: object, pool: str, name: str, status: str, attempts: int, share: Any, **rest: object
 ) -> dict[str, Any]:
     """A field that is added to `JobSummary` becomes a column, under its own name."""
-    cells = {"job": str(id), "pool": pool, "function": name, "status": _status(status)}
-    more = {key.replace("_", " "): rest[key] for key in rest if key not in ("at", "error")}
-    return {**cells, "tries": attempts, **more}
+    cells: Reply = {"job": str(id), "pool": pool, "function": name, "status": _status(status)}
+    cells |= {"tries": attempts, "progress": share and "{:,} of {:,}".format(*share)}
+    return cells | {key.replace("_", " "): rest[key] for key in rest if key not in ("at", "error")}
+
+
+def _partitions(reply: Reply, width: int | None) -> Iterator[Text]:
+    rows = reply["partitions"]
+    return _table(rows, width) if rows else iter([Text("no job of a partition is waiting")])
 
 
 def _with_errors(table: Iterable[Text], errors: list[str | None]) -> Iterator[Text]:
@@ -325,20 +341,35 @@ def _nodes(reply: Reply, width: int | None) -> Iterator[Text]:
         | {"": "this node" if node["is_this"] else ""}
         for node in reply["nodes"]
     ]
-    yield from _table(rows, width) if rows else [Text("no node is up")]
+    if not rows:
+        yield Text("no node is up")
+        return
+    header, *lines = _table(rows, width)
+    yield header
+    for line, node in zip(lines, reply["nodes"], strict=True):
+        yield line
+        if names := node["can_run"]["schedulers"]:
+            yield _text(f"  schedulers: {', '.join(names)}", "dim")
+        for pool, functions in node["can_run"]["pools"].items():
+            yield _text(f"  pool {pool}: {', '.join(functions)}".removesuffix(": "), "dim")
 
 
 def _help(reply: Reply, width: int | None) -> Iterator[Text]:
     for usage, summary in reply["commands"].items():
         yield Text.assemble((f"{usage:<34}", "bold"), summary)
     yield Text("A PATH is a scheduler, scheduler/task, or any path that tree shows.", "dim")
+    yield Text(
+        "FILTERS are --function, --error, --search and --partition, each with a text.", "dim"
+    )
 
 
 _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
     "tree": _tree,
     "tasks": _tasks,
+    "find-tasks": _tasks,
     "dead_letters": _dead_letters,
     "jobs": _jobs,
+    "partitions": _partitions,
     "metrics": _metrics,
     "nodes": _nodes,
     "help": _help,
@@ -349,25 +380,36 @@ _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {
 
 
 def _facts(reply: Reply) -> Iterator[Text]:
-    facts = {key: value for key, value in reply.items() if key not in ("ok", "command", "state")}
+    apart = ("ok", "command", "state", "args")
+    in_full = [key for key in reply if key.endswith("_in_full")]
+    facts = {key: value for key, value in reply.items() if key not in (*apart, *in_full)}
     facts |= facts.pop("settings", {})
     if isinstance(facts.get("interval"), int):  # A task's own, in milliseconds.
         facts["interval"] = format_duration(facts["interval"] / 1000)
     for key, value in facts.items():
         if value or key in _ALWAYS_INSPECTED:
             label = key.removesuffix("_text").replace("_", " ")
-            yield Text.assemble((f"{label:<17}", "bold"), _fact(key, value))
+            yield Text.assemble((f"{label:<16} ", "bold"), _fact(key, value))
+    for key in in_full:
+        yield Text(key.replace("_", " "), "bold")
+        yield from _indented(reply[key])
 
 
 def _job(reply: Reply) -> Iterator[Text]:
     apart = {"at", "args", "kwargs", "result", "history", "traceback"}
-    apart |= {"members", "edges", "size", "undos"}
+    apart |= {"members", "edges", "size", "undos", "later", "errors", "progress", "share"}
     yield from _facts({key: value for key, value in reply.items() if key not in apart})
     for index, (status, at) in enumerate(reply.get("history", ())):
         label = "" if index else "history"
         yield Text.assemble((f"{label:<17}", "bold"), (f"{at}  ", "dim"), _status(status))
+    for each in reply.get("errors", ()):
+        when = f"{each['at']} on {each['node']}  "
+        label = f"attempt {each['attempt']}"
+        yield Text.assemble((f"{label:<17}", "bold"), _text(when, "dim"), _text(each["error"]))
     yield from _indented(reply.get("traceback", ""))
     yield from _job_table(reply.get("members", []), None)
+    if reply.get("later"):
+        yield Text(f"… for later steps, add --after {reply['later']}", "dim")
 
 
 def _fact(key: str, value: Any) -> Text:

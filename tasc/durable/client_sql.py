@@ -20,10 +20,13 @@ is `queued` until a node grants its key. If another job has that key, it is `fol
 | column | meaning |
 |---|---|
 | `claim` | Rises whenever an attempt starts or ends. An outcome counts only under its own claim. |
-| `owner` | The session that runs the attempt. |
+| `owner` | The session that runs the attempt. After an abort it stays until the call returns. |
 | `deadline` | When a job is cancelled, or when a group stops waiting for abandoned attempts. |
 | `outcome`, `ended` | How and when the job itself ended. An undo changes neither. |
 | `attempts`, `error` | Of the job, and then of its undo, which moves the former to `own_…`. |
+| `earlier_attempts` | Those before its last `retry()`. |
+| `given_up` | When a person gave up a group's undo, or settled a member's doubt. |
+| `args` | Its arguments. Of a group, its name. |
 | `lost`, `suspect` | Attempts lost with their node, and whether the job may be what kills nodes. |
 | `undo` | 0 if it has none, 1 if its undo needs a result, and 2 if it has `undo_unknown`. |
 | `doubt` | 1 if an attempt that gave no result may have had its effect. |
@@ -46,8 +49,9 @@ and name it in `_insert_jobs`. To read it, add it to `JobRow` and, in the same p
 """
 
 import functools
+from typing import Literal
 
-from tasc.durable.rows import IS_FOLLOWED
+from tasc.durable.rows import IS_FOLLOWED, MUST_END
 from tasc.jobs.lifecycle import JobStatus
 from tasc.jobs.settings import KEEP_SECONDS
 from tasc.store.database import NOW
@@ -62,6 +66,9 @@ TIMED = "(status = 'delayed' OR status = 'retrying' OR status = 'reschedule')"
 LISTED = "status <> 'waiting' AND status <> 'doing' AND lost >= 0"
 """The last term is always true. It keeps a planner from using this index for a node's work."""
 IN_LINE = "part IS NOT NULL AND status IN ('parked', 'queued', 'wanting')"
+# An ended job keeps its seat until its dependants have heard of it, since one may be next in line.
+SEATED = """part IS NOT NULL AND ((outcome IS NOT NULL AND to_settle > 0)
+    OR (outcome IS NULL AND status IN ('waiting', 'doing', 'retrying', 'reschedule')))"""
 
 # Rules that a node's statements have too
 
@@ -290,6 +297,8 @@ ADD_WITH_WANTS = f"""
 _SHOWN_STATUS = f"""CASE WHEN status = 'open' THEN 'doing'
     WHEN outcome IS NOT NULL AND status IN ({PENDING}, 'doing') THEN 'undoing'
     WHEN status = 'parked' THEN 'waiting' WHEN status = 'wanting' THEN 'queued' ELSE status END"""
+OWNERS_NAME = """(SELECT s.name FROM tasc_session AS s
+    WHERE s.namespace = :namespace AND s.id = tasc_job.owner)"""
 _VERSION = """status || length(history) || coalesce(CAST(last_repeat AS TEXT), '')
     || coalesce(' ' || saves, '')
     || coalesce((SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp), '')"""
@@ -300,8 +309,10 @@ _COLUMNS = f"""CAST(tasc_job.id AS TEXT), {_VERSION}, pool, handler, {_SHOWN_STA
     CASE WHEN own_attempts IS NOT NULL THEN error END AS undo_error,
     reason, history, CAST(grp AS TEXT), undo, tasc_job.unknown, lost, due, options,
     (SELECT outcome FROM tasc_job AS g WHERE g.id = tasc_job.grp) AS group_outcome,
-    part, CAST(same_as AS TEXT)"""
-_DETAILS = "args, takes, result, priority, first_due, progress, errors"
+    part, CAST(same_as AS TEXT), CASE WHEN handler IS NULL THEN args END AS title,
+    coalesce(earlier_attempts, 0), given_up,
+    CASE WHEN length(progress) < 100 THEN progress END AS short_progress"""
+_DETAILS = f"args, takes, result, priority, first_due, progress, errors, {OWNERS_NAME}"
 
 JOB = f"""
     SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job
@@ -324,9 +335,42 @@ CHANGED = f"""
     LEFT JOIN tasc_job ON tasc_job.id = CAST(known.job AS UUID)
     WHERE coalesce({_VERSION}, '') <> known.version"""
 
-EDGES = """
-    SELECT CAST(parent AS TEXT), CAST(child AS TEXT)
-    FROM tasc_job JOIN tasc_job_edge ON child = id WHERE grp = CAST(:id AS UUID)"""
+# The `LIMIT` inside keeps a planner from walking all jobs by id.
+_MEMBERS_IN_PAGE = """
+    SELECT id FROM (
+        SELECT id FROM tasc_job WHERE grp = CAST(:id AS UUID) LIMIT 2147483647) AS unsorted
+    WHERE id > CAST(:after AS UUID) AND id <> CAST(:id AS UUID) ORDER BY id LIMIT :limit"""
+
+PAGE_OF_MEMBERS = f"""
+    SELECT {_COLUMNS} FROM tasc_job WHERE id = ANY (ARRAY({_MEMBERS_IN_PAGE}))
+    ORDER BY tasc_job.id"""
+
+EDGES_IN_PAGE = f"""
+    SELECT CAST(parent AS TEXT), CAST(child AS TEXT) FROM tasc_job_edge
+    WHERE child = ANY (ARRAY({_MEMBERS_IN_PAGE}))"""
+
+TALLY_OF_MEMBERS = f"""
+    SELECT {_SHOWN_STATUS}, CASE WHEN undo > 0 THEN 1 ELSE 0 END, count(*) FROM tasc_job
+    WHERE grp = CAST(:id AS UUID) AND handler IS NOT NULL GROUP BY 1, 2"""
+
+MEMBERS_IN_DOUBT = f"""
+    SELECT {_COLUMNS} FROM tasc_job WHERE grp = CAST(:id AS UUID) AND unknown = 1 LIMIT :limit"""
+
+ON_ERROR = "SELECT on_error FROM tasc_job WHERE id = CAST(:id AS UUID)"
+
+# One that a retry of the job would be cancelled for.
+FAILED_DEPENDENCY = """
+    SELECT CAST(parent AS TEXT) FROM tasc_job_edge WHERE child = CAST(:id AS UUID)
+    AND state = 'broken' AND coalesce((SELECT coalesce(outcome, 'success') FROM tasc_job
+        WHERE id = parent), 'purged') <> 'success' LIMIT 1"""
+
+COUNT_CANCELLED_DEPENDANTS = """
+    SELECT count(*) FROM tasc_job_edge WHERE parent = CAST(:id AS UUID) AND state || '' = 'broken'
+    AND (SELECT outcome FROM tasc_job WHERE id = child) = 'cancelled'"""
+
+COUNT_WAITING_DEPENDANTS = f"""
+    SELECT count(*) FROM tasc_job_edge WHERE parent = CAST(:id AS UUID) AND state || '' = 'open'
+    AND must_succeed > {MUST_END} AND (SELECT outcome FROM tasc_job WHERE id = child) IS NULL"""
 
 IS_PAUSED = """
     SELECT 1 FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool AND paused = 1"""
@@ -365,11 +409,31 @@ COUNT_WAITING = f"""
         LIMIT {MOST_COUNTED}) AS counted"""
 
 
+# The longest first.
+PARTITION_BACKLOGS = f"""
+    SELECT part, CAST(sum(jobs) AS BIGINT) FROM (
+        SELECT part, count(*) AS jobs FROM tasc_job
+        WHERE namespace = :namespace AND pool = :pool AND {_PARKED} GROUP BY 1
+        UNION ALL SELECT part, count(*) FROM tasc_job
+        WHERE namespace = :namespace AND pool = :pool AND {SEATED} AND status || '' = 'waiting'
+        GROUP BY 1) AS counted
+    GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT :limit"""
+
+
 # Reading by status. It is in the text, since no partial index could serve a parameter.
 
 SHOWN_AS = {"open": "doing", "parked": "waiting", "wanting": "queued"}
 _STORED_STATUSES = [*(each.value for each in JobStatus if each is not JobStatus.PURGED), *SHOWN_AS]
 _UNLISTED = ("waiting", "doing")
+
+Kind = Literal["all", "jobs", "groups", "given_up"]
+"""What a list has. A group whose undo was given up is not among the `groups`."""
+_OF_KIND = {
+    "all": "TRUE",
+    "jobs": "handler IS NOT NULL",
+    "groups": "handler IS NULL AND given_up IS NULL",
+    "given_up": "handler IS NULL AND given_up IS NOT NULL",
+}
 
 
 def _stored_as(status: str) -> str:
@@ -388,6 +452,13 @@ TALLY = " UNION ALL ".join(
     f"""SELECT '{status}', count(*) FROM (
         SELECT 1 FROM tasc_job WHERE namespace = :namespace AND pool = :pool
         AND {_stored_as(status)} LIMIT {MOST_COUNTED}) AS counted"""
+    for status in _STORED_STATUSES
+)
+
+TALLY_OF_GROUPS = " UNION ALL ".join(
+    f"""SELECT '{status}', count(*), count(given_up) FROM (
+        SELECT given_up FROM tasc_job WHERE namespace = :namespace AND pool = :pool
+        AND status = '{status}' AND handler IS NULL LIMIT {MOST_COUNTED}) AS counted"""
     for status in _STORED_STATUSES
 )
 
@@ -416,6 +487,7 @@ _MATCHES = f"""(CAST(:function AS TEXT) IS NULL
         OR strpos('.' || :function || chr(9), '.' || handler || chr(9)) > 0)
     AND (CAST(:error AS TEXT) IS NULL
         OR strpos(({_OWN_ERROR} ->> 0) || ': ' || ({_OWN_ERROR} ->> 1), :error) > 0)
+    AND (CAST(:partition AS TEXT) IS NULL OR part = :partition)
     AND (CAST(:search AS TEXT) IS NULL OR CAST(id AS TEXT) = :search OR part = :search
         OR strpos(args, :quoted) > 0
         OR (SELECT 1 FROM tasc_job_key AS k WHERE k.job = tasc_job.id
@@ -437,47 +509,50 @@ def stretch_end(newest_first: bool) -> str:
 
 
 @functools.cache
-def searching(status: JobStatus | None, newest_first: bool) -> str:
+def searching(status: JobStatus | None, kind: Kind, newest_first: bool) -> str:
     """The jobs that match a `JobFilter`, beyond `:start` and as far as `:end`."""
     beyond, within, order = _going(newest_first)
     return f"""
         SELECT {_COLUMNS}, {_DETAILS} FROM tasc_job
         WHERE id {beyond} CAST(:start AS UUID) AND id {within} CAST(:end AS UUID)
-        AND namespace || '' = :namespace AND pool = coalesce(:pool, pool) AND handler IS NOT NULL
+        AND namespace || '' = :namespace AND pool = coalesce(:pool, pool) AND {_OF_KIND[kind]}
         AND {_shown_as(status)} AND {_MATCHES}
         ORDER BY tasc_job.id {order} LIMIT :limit"""
 
 
 @functools.cache
-def glance(has_pool: bool, status: JobStatus | None) -> str:
+def glance(has_pool: bool, status: JobStatus | None, kind: Kind) -> str:
     """An overview that reads only the 2,000 rows before `:start`. Most often they fill the page."""
     in_pool = "AND pool = :pool" if has_pool else ""
     return f"""
         SELECT {_COLUMNS} FROM tasc_job WHERE id = ANY (ARRAY(
             SELECT id FROM tasc_job WHERE id < CAST(:start AS UUID) ORDER BY id DESC LIMIT 2000))
-        AND namespace = :namespace {in_pool} AND {_shown_as(status)}
+        AND namespace = :namespace {in_pool} AND {_shown_as(status)} AND {_OF_KIND[kind]}
         ORDER BY tasc_job.id DESC LIMIT :limit"""
 
 
 @functools.cache
-def overview(status: JobStatus | None) -> str:
+def overview(status: JobStatus | None, kind: Kind) -> str:
     """A pool's newest jobs and groups before `:start`, however many other jobs there are."""
     if status == "undoing":  # During an attempt at its undo, a member is stored as any job is.
         ids = _newest_unsorted(f"""
             SELECT id FROM tasc_job WHERE grp = ANY (ARRAY(SELECT id FROM tasc_job
                 WHERE namespace = :namespace AND status = 'undoing' AND {LISTED}))
-            AND pool = :pool AND {_shown_as(status)}""")
+            AND pool = :pool AND {_shown_as(status)} AND {_OF_KIND[kind]}""")
     else:
-        ids = " UNION ALL ".join(_newest_stored_as(each, status) for each in _stored_for(status))
+        of_each = (_newest_stored_as(each, status, kind) for each in _stored_for(status))
+        ids = " UNION ALL ".join(of_each)
     return f"""
         SELECT {_COLUMNS} FROM tasc_job WHERE id = ANY (ARRAY({ids})) AND {_shown_as(status)}
         ORDER BY tasc_job.id DESC LIMIT :limit"""
 
 
-def _newest_stored_as(stored: str, status: JobStatus | None) -> str:
+def _newest_stored_as(stored: str, status: JobStatus | None, kind: Kind) -> str:
+    # Without the words of `LISTED`, only the index of groups fits.
+    has_status = _stored_as(stored) if kind in ("all", "jobs") else f"status = '{stored}'"
     ids = f"""
         SELECT id FROM tasc_job WHERE namespace = :namespace AND pool = :pool
-        AND {_stored_as(stored)} AND {_shown_as(status)}"""
+        AND {has_status} AND {_shown_as(status)} AND {_OF_KIND[kind]}"""
     if stored in _UNLISTED:
         return _newest_unsorted(ids)
     return f"""SELECT id FROM (
@@ -502,18 +577,19 @@ _JOB_AND_MEMBERS = f"SELECT {_MEANT} UNION ALL SELECT id FROM tasc_job WHERE grp
 CANCEL = (
     f"""UPDATE tasc_job SET {END_AS_CANCELLED}, reason = :reason, {MARK_IF_LINKED}
     WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS})) AND status || '' IN ({PENDING}) AND outcome IS NULL
-    AND handler IS NOT NULL""",
+    AND handler IS NOT NULL RETURNING 1""",
 )
 # A running job that is locked is inside the transaction of its `finish`, which decides its fate.
 ABORT = (
     *CANCEL,
     f"""UPDATE tasc_job SET {END_AS_CANCELLED}, reason = :reason, {MARK_IF_LINKED},
-        claim = claim + 1, owner = NULL,
+        claim = claim + 1,
         abandoned = CASE WHEN undo = 0 THEN '' ELSE abandoned || ' ' || claim || ';' END,
         abandoned_until = {NOW} + :wait
     WHERE id = ANY (ARRAY(
         SELECT id FROM tasc_job WHERE id = ANY (ARRAY({_JOB_AND_MEMBERS}))
-        AND status || '' = 'doing' AND outcome IS NULL FOR UPDATE SKIP LOCKED))""",
+        AND status || '' = 'doing' AND outcome IS NULL FOR UPDATE SKIP LOCKED))
+    RETURNING 1""",
 )
 
 _MAY_RETRY = """id = CAST(:id AS UUID) AND namespace = :namespace
@@ -528,6 +604,7 @@ RETRY = (
     WHERE child = (SELECT id FROM tasc_job WHERE {_MAY_RETRY}) AND state = 'broken'""",
     f"""UPDATE tasc_job SET status = 'queued', history = history || ' queued@' || {NOW},
         outcome = NULL, ended = NULL, purge_at = NULL, to_settle = 1, due = {NOW}, deadline = NULL,
+        earlier_attempts = coalesce(earlier_attempts, 0) + attempts,
         attempts = 0, lost = 0, error = NULL, reason = NULL
     WHERE {_MAY_RETRY} RETURNING 1""",
 )
@@ -541,13 +618,17 @@ RESUME = (
     WHERE grp = (SELECT id FROM tasc_job WHERE {_MAY_RESUME})
     AND status || '' = 'undo_failed' AND handler IS NOT NULL""",
     f"""UPDATE tasc_job SET status = 'undoing', history = history || ' undoing@' || {NOW},
-        outcome = NULL, ended = NULL, purge_at = NULL, to_settle = 1
+        outcome = NULL, ended = NULL, purge_at = NULL, given_up = NULL, to_settle = 1
     WHERE {_MAY_RESUME} RETURNING 1""",
 )
 DISMISS = (
-    f"""UPDATE tasc_job
-    SET purge_at = {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0), {FAILURE_KEEP_SECONDS})
-    WHERE {_MAY_RESUME} RETURNING 1""",
+    f"""UPDATE tasc_job SET given_up = {NOW},
+        purge_at = {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0), {FAILURE_KEEP_SECONDS})
+    WHERE {_MAY_RESUME} AND given_up IS NULL RETURNING 1""",
+)
+SETTLE_DOUBT = (
+    f"""UPDATE tasc_job SET given_up = {NOW}, unknown = NULL, doubt = 0, abandoned = ''
+    WHERE id = CAST(:id AS UUID) AND namespace = :namespace AND unknown = 1 RETURNING 1""",
 )
 
 HISTORY = "SELECT history FROM tasc_job WHERE id = CAST(:id AS UUID) AND namespace = :namespace"

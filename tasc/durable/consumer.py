@@ -170,6 +170,11 @@ class Consumer(JobOwner):
         claims = self.held.values() if slots.lent else ()
         return [(claim.id, claim.token) for claim in claims if slots.is_lent_by(claim.call)]
 
+    def busy_with(self) -> list[str]:
+        """The ids of the jobs whose calls run here, be they abandoned or not."""
+        abandoned: list[Any] = list(self.executor.abandoned)
+        return [*self.held, *(call.job.id for call in abandoned if not call.has_returned)]
+
     def runs_suspect(self) -> bool:
         """One that waits does not count, since it may be waiting for another suspect."""
         is_lent_by = self.executor.slots.is_lent_by
@@ -286,6 +291,7 @@ class Consumer(JobOwner):
             result = self._result_of(call) if call.has_begun and call.error is None else None
             doubt = call.has_begun and leaves_doubt(claim.settings, call.error)
             self._report(Effect(claim.id, claim.token, result, int(doubt)))
+        self._wake_runner()  # The job may have been retried, and wait for this call.
 
     def _work_of(self, claim: Claim, function: Any = None) -> Any:
         function = function or self._handlers.find(claim.name)

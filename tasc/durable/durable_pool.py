@@ -147,7 +147,7 @@ class StoredPool(PoolBackend):
     ) -> list[Job[Any]]:
         watcher = self.watcher()
         if any(wanted):
-            search = Search(wanted, self.name, status, newest_first=False)
+            search = Search(wanted, self.name, status, "jobs", newest_first=False)
             rows, _ = watcher.store.search(search, limit, start)
         else:
             statement = client_sql.listing(status)
@@ -283,6 +283,8 @@ class StoredGroup(StoredBlock, GroupBackend):
         try:
             if error is None:
                 self._pool.check_open()
+                assert self.commit is not None
+                self.commit.draft.name_group(self._row, self._settings.key)
         except NotRunning as refusal:
             super()._end(refusal)
             raise

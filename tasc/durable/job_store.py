@@ -11,7 +11,8 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from supervisors import Clock
@@ -278,14 +279,21 @@ class JobStore:
         return found[0] if found[0].same_as is None else self.find(found[0].same_as)
 
     def overview(
-        self, pool: str | None, status: JobStatus | None, limit: int, before: str = HIGHEST_ID
+        self,
+        pool: str | None,
+        status: JobStatus | None,
+        limit: int,
+        before: str = HIGHEST_ID,
+        kind: client_sql.Kind = "all",
     ) -> list[JobRow]:
         """The newest jobs and groups, without their arguments and results."""
         page = {"limit": limit, "start": before}
-        rows = self.rows(client_sql.glance(pool is not None, status), pool=pool, **page)
+        rows = self.rows(client_sql.glance(pool is not None, status, kind), pool=pool, **page)
         if len(rows) < limit:
             pools = self.pools() if pool is None else [pool]
-            pages = (self.rows(client_sql.overview(status), pool=each, **page) for each in pools)
+            pages = (
+                self.rows(client_sql.overview(status, kind), pool=each, **page) for each in pools
+            )
             rows = sorted(itertools.chain(*pages), key=lambda row: row.id, reverse=True)
         return rows[:limit]
 
@@ -301,16 +309,24 @@ class JobStore:
         finding_end = client_sql.stretch_end(search.newest_first)
         while most_rows > 0:
             [(end,)] = self.read(finding_end, start=start, rows=SEARCHED_AT_ONCE) or [(last,)]
-            found += self.search_between(search, start, end, limit - len(found))
+            matching = self.search_between(search, start, end, limit)
+            found += itertools.islice(matching, limit - len(found))
             if end == last or len(found) == limit:
                 return found, None
             start, most_rows = end, most_rows - SEARCHED_AT_ONCE
         return found, start
 
-    def search_between(self, search: "Search", start: str, end: str, limit: int) -> list[JobRow]:
+    def search_between(self, search: "Search", start: str, end: str, step: int) -> Iterator[JobRow]:
+        while rows := self._matching(search, start, end, step):
+            yield from filter(search.accepts, rows)
+            if len(rows) < step:
+                return
+            start = rows[-1].id
+
+    def _matching(self, search: "Search", start: str, end: str, limit: int) -> list[JobRow]:
         text = search.wanted.search
         return self.rows(
-            client_sql.searching(search.status, search.newest_first),
+            client_sql.searching(search.status, search.kind, search.newest_first),
             **search.wanted._asdict(),
             key=text and key_part(self._codec.identify(text)),
             quoted=text and to_text(text)[1:-1],
@@ -329,12 +345,16 @@ class JobStore:
                 return sorted(names)
             names.append(name)
 
-    def tally(self, pool: str) -> dict[JobStatus, int]:
-        """How many jobs and groups have each status, up to `MOST_COUNTED`."""
-        counts: dict[str, int] = dict(self.read(client_sql.TALLY, pool=pool))
-        for stored, shown in client_sql.SHOWN_AS.items():
-            counts[shown] += counts.pop(stored)
-        return {JobStatus(status): count for status, count in counts.items()}
+    def tally(self, pool: str) -> "Tally":
+        rows: dict[str, int] = dict(self.read(client_sql.TALLY, pool=pool))
+        tally = Tally(Counter(), Counter(), Counter())
+        for stored, groups, given_up in self.read(client_sql.TALLY_OF_GROUPS, pool=pool):
+            status = JobStatus(client_sql.SHOWN_AS.get(stored) or stored)
+            is_whole = rows[stored] < client_sql.MOST_COUNTED
+            tally.jobs[status] += max(rows[stored] - groups, 0) if is_whole else rows[stored]
+            tally.groups[status] += groups - given_up
+            tally.given_up[status] += given_up
+        return tally
 
     def count_waiting(self) -> int:
         [(count,)] = self.read(client_sql.COUNT_WAITING)
@@ -378,27 +398,27 @@ class JobStore:
     def set_paused(self, pool: str, is_paused: bool) -> None:
         self.steer((client_sql.SET_PAUSED,), pool=pool, paused=int(is_paused))
 
-    def abort(self, row: JobRow, reason: str) -> None:
-        """A job, or the members of a group."""
+    def abort(self, row: JobRow, reason: str) -> bool:
+        """A job, or the members of a group. Says whether any was running."""
         rows = self.rows(client_sql.MEMBERS, id=row.id) if row.handler is None else [row]
         waits = (each.late_return_timeout(self.terms(each.pool).defaults) for each in rows)
-        self.steer(client_sql.ABORT, id=row.id, reason=reason, wait=max(waits, default=0.0))
+        return self.steer(client_sql.ABORT, id=row.id, reason=reason, wait=max(waits, default=0.0))
 
     def steer(self, statements: tuple[str, ...], **values: object) -> bool:
         """Run them and settle what follows. Says whether the last one returned a row."""
-        return self._steer(statements, [values])
+        return bool(self._steer(statements, [values]))
 
-    def steer_each(self, statements: tuple[str, ...], ids: Sequence[str], **values: object) -> None:
-        """For several jobs in one commit."""
-        self._steer(statements, [{"id": id, **values} for id in ids])
+    def steer_each(self, statements: tuple[str, ...], ids: Sequence[str], **values: object) -> int:
+        """For several jobs in one commit. Returns for how many they applied."""
+        return self._steer(statements, [{"id": id, **values} for id in ids])
 
-    def _steer(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> bool:
+    def _steer(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> int:
         if statements in client_sql.REVIVABLE:
             return self._revive(statements, jobs)
         return self.connections.use(lambda database: self._write(database, statements, jobs))
 
-    def _revive(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> bool:
-        """Retry or resume them, each only once. Says whether the last one was.
+    def _revive(self, statements: tuple[str, ...], jobs: Sequence[Values]) -> int:
+        """Retry or resume them, each only once.
 
         A connection may drop before or after the commit. Only a job's history can tell which.
         """
@@ -412,36 +432,45 @@ class JobStore:
             [now] = database.write([(client_sql.HISTORY, self.values(**job))], self.lock())
             return bool(now) and now != history
 
-        def write(database: Database) -> bool:
+        def write(database: Database) -> int:
             nonlocal was_sent
             left = [
                 job for job, then in ended if not (was_sent and has_moved_on(database, job, then))
             ]
             if not left:
                 announce(self.topic)
-                return True
+                return len(ended)
             was_sent = True
-            return self._write(database, statements, left)
+            return len(ended) - len(left) + self._write(database, statements, left)
 
-        return bool(ended) and self.connections.use(write)
+        return self.connections.use(write) if ended else 0
 
-    def _write(self, database: Database, statements: Sequence[str], jobs: Sequence[Values]) -> bool:
+    def _write(self, database: Database, statements: Sequence[str], jobs: Sequence[Values]) -> int:
         transaction = Transaction(self)
-        steered: Rows = []
-        for job, statement in itertools.product(jobs, statements):
-            steered = transaction.add(statement, **job)
+        answers = [[transaction.add(each, **job) for each in statements] for job in jobs]
         settled = transaction.settle()
         transaction.commit(database, self.lock())
         settled.log_unknown()
         announce(self.topic)
-        return bool(steered)
+        return sum(bool(last) for *_, last in answers)
+
+
+class Tally(NamedTuple):
+    """How many of each kind have each status, up to `MOST_COUNTED`."""
+
+    jobs: Counter[JobStatus]
+    groups: Counter[JobStatus]
+    given_up: Counter[JobStatus]
 
 
 class Search(NamedTuple):
     wanted: JobFilter
     pool: str | None
     status: JobStatus | None
+    kind: client_sql.Kind
     newest_first: bool
+    accepts: Callable[[JobRow], bool] = lambda _: True
+    """It has the last word on each job that matches."""
 
 
 class Settled(NamedTuple):

@@ -11,6 +11,7 @@ from tasc.durable.client_sql import (
     IS_LINKED,
     MARK_IF_LINKED,
     MOST_COUNTED,
+    OWNERS_NAME,
     PENDING,
     POOL_KEEP,
     SILENT_QUEUERS,
@@ -39,6 +40,7 @@ UNSUCCESSFUL_SECONDS = 365 * 86400
 # The conditions of partial indexes. A statement can use an index only if it has the same words.
 
 _HAS_DEADLINE = "deadline IS NOT NULL AND outcome IS NULL AND status <> 'doing'"
+_LINGERS = "owner IS NOT NULL AND status <> 'doing'"
 _BY_FUNCTION = """namespace = :namespace AND pool = :pool AND suspect = :suspect
     AND status || '' = 'waiting'"""
 _TIMED_BY_POOL = "pool = :pool AND status || '' IN ('delayed', 'retrying', 'reschedule')"
@@ -64,8 +66,9 @@ _CAN_RUN = """(SELECT count(*) FROM tasc_declared WHERE namespace = :namespace
     AND kind = 'function' AND name = :pool || '\t' || job.handler AND session = :session)"""
 """1 if this node has declared the function of `job`, and else 0."""
 _TOKENS = f"least(burst, tokens + greatest(0, {NOW} - filled) * rate)"
-_IS_BLOCKED = """
-    (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1"""
+# A job that is retried after an abort waits for the aborted call too.
+_IS_BLOCKED = """(owner IS NOT NULL
+    OR (SELECT 1 FROM tasc_job_edge WHERE child = tasc_job.id AND state = 'open' LIMIT 1) = 1)"""
 _MARK_FOR_PARTITION = "to_settle = coalesce(to_settle, CASE WHEN part IS NOT NULL THEN 0 END)"
 # The next job of each function. It hops through the index, however many jobs each has.
 _FIRSTS = f"""RECURSIVE firsts AS (
@@ -91,6 +94,11 @@ AGENDA = f"""
             WHERE namespace = :namespace AND to_settle > 0 ORDER BY 1 LIMIT 1),
         (SELECT 1 FROM tasc_job WHERE namespace = :namespace AND to_settle = 0 LIMIT 1),
         (SELECT 1 FROM tasc_job_want WHERE namespace = :namespace LIMIT 1)"""
+
+# The jobs whose aborted calls may still run, unless those are another live node's.
+LINGERING = f"""
+    SELECT CAST(id AS TEXT) FROM tasc_job WHERE namespace = :namespace AND {_LINGERS}
+    AND (owner || '' = :session OR NOT owner || '' = ANY (ARRAY({OPEN_SESSIONS})))"""
 
 HAS_KNOCK = "SELECT 1 FROM tasc_job_knock WHERE namespace = :namespace AND pool = :pool LIMIT 1"
 
@@ -254,13 +262,11 @@ _NOTE = f'["{UNREADABLE}"'
 _EARLIER_ERRORS = f"""CASE WHEN errors IS NULL THEN ''
     WHEN length(errors) - length(replace(errors, chr(10), '')) < {KEPT_ERRORS} THEN errors
     ELSE substr(errors, strpos(errors, chr(10)) + 1) END"""
-_OWNERS_NAME = """coalesce((SELECT s.name FROM tasc_session AS s
-    WHERE s.namespace = :namespace AND s.id = tasc_job.owner), '')"""
 
 
 def _errors_with(error: str) -> str:
     """The column `errors`, with a line for the attempt that has just failed."""
-    line = f"json_build_array(attempts, {NOW}, {_OWNERS_NAME}, CAST({error} AS TEXT))"
+    line = f"json_build_array(attempts, {NOW}, coalesce({OWNERS_NAME}, ''), CAST({error} AS TEXT))"
     return f"{_EARLIER_ERRORS} || CAST({line} AS TEXT) || chr(10)"
 
 
@@ -317,6 +323,14 @@ REPORT_EFFECT = """
     UPDATE tasc_job SET result = coalesce(result, :result), to_settle = 1,
         doubt = greatest(doubt, :doubt), abandoned = replace(abandoned, ' ' || :claim || ';', '')
     WHERE id = CAST(:id AS UUID) AND namespace = :namespace AND own_attempts IS NULL RETURNING 1"""
+
+END_LINGERING = """
+    UPDATE tasc_job SET owner = NULL,
+        to_settle = CASE WHEN outcome IS NULL THEN 1 ELSE to_settle END
+    WHERE id = ANY (ARRAY(
+        SELECT CAST(w.value ->> 0 AS UUID)
+        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w))
+    AND status || '' <> 'doing'"""
 
 
 # Nodes that come and go

@@ -9,14 +9,9 @@ and so updates and locks nothing. Whatever else readies a job or frees a seat se
 looks at its partition. Each of these turns has the namespace's lock to itself.
 """
 
-from tasc.durable.client_sql import IN_LINE
+from tasc.durable.client_sql import IN_LINE, SEATED
 from tasc.durable.node_sql import BATCH, OPEN_SESSIONS
 from tasc.store.database import NOW
-
-# The condition of a partial index. An ended job keeps its seat until its dependants have heard of
-# it, since one of them may be next in line.
-_SEATED = """part IS NOT NULL AND ((outcome IS NOT NULL AND to_settle > 0)
-    OR (outcome IS NULL AND status IN ('waiting', 'doing', 'retrying', 'reschedule')))"""
 
 _IN_POOL = "namespace = :namespace AND pool = :pool"
 _SIZE = f"""(
@@ -45,7 +40,7 @@ TAKE_KNOCKS = f"""
 # The partitions of the taken knocks and of `:rows`. The `LIMIT` has each counted only once.
 _KNOCKED = f"""
     SELECT part, (SELECT count(*) FROM tasc_job
-        WHERE {_IN_POOL} AND part = named.part AND {_SEATED}) AS seated
+        WHERE {_IN_POOL} AND part = named.part AND {SEATED}) AS seated
     FROM (
         SELECT part FROM tasc_job_knock WHERE {_IN_POOL} AND taken = 1
         UNION SELECT w.value ->> 0

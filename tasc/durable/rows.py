@@ -1,5 +1,6 @@
 """Jobs as rows: their ids, their values as text, and the rows that are written and read."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -15,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import UNSET, UnsetType
 
-from supervisors.lowlevel import after_fork, printable, summary
+from supervisors.lowlevel import after_fork, one_line, printable, safe_repr, summary
 from tasc import options
 from tasc.errors import (
     BadResult,
@@ -25,12 +26,14 @@ from tasc.errors import (
     Stuck,
     TimedOut,
     WorkerDied,
+    error_summary,
 )
 from tasc.execution.env import tracing
 from tasc.jobs.attempt import running_job_id
-from tasc.jobs.job import FailedAttempt, Job, JobSummary
+from tasc.jobs.job import FailedAttempt, Job, JobSummary, as_share
 from tasc.jobs.lifecycle import (
     CANCELLED,
+    DELAYED,
     KEPT_STEPS,
     QUEUED,
     UNDO_FAILED,
@@ -265,6 +268,8 @@ def read_error(text: str) -> BaseException:
 # Reading: a job or a group, as it was in the store.
 
 GROUP_NAME = "(group)"
+"""Of one whose row has not been read, or that an earlier release has stored."""
+_PLAIN_CODEC = Codec((), "")
 
 _STATUSES = {each.value: each for each in JobStatus} | {"open": JobStatus.DOING}
 _STEP = re.compile(r"([a-z_]+)@(\d+(?:\.\d+)?)(?!\S)")
@@ -295,6 +300,10 @@ class JobRow(NamedTuple):
     partition: str | None
     same_as: str | None
     """The job that turned out to have its key. That one is to be read instead."""
+    title: str | None
+    earlier_attempts: int
+    given_up: float | None
+    short_progress: str | None
     args: str | None = None
     takes: str | None = None
     result: str | None = None
@@ -302,6 +311,8 @@ class JobRow(NamedTuple):
     first_due: float = 0.0
     progress: str | None = None
     errors: str | None = None
+    node: str | None = None
+    """Where its call runs, even if that was aborted."""
 
     @property
     def at(self) -> float | None:
@@ -310,7 +321,11 @@ class JobRow(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.handler or GROUP_NAME
+        if self.handler is not None:
+            return self.handler
+        with contextlib.suppress(ValueError):
+            return str(_read(self.title or "", str))
+        return GROUP_NAME
 
     @property
     def status(self) -> JobStatus:
@@ -319,6 +334,10 @@ class JobRow(NamedTuple):
     @property
     def ended_as(self) -> JobStatus | None:
         return _STATUSES.get(self.outcome or "")
+
+    @property
+    def was_cancelled_while_delayed(self) -> bool:
+        return self.steps()[-4::2] == (DELAYED, CANCELLED)
 
     @property
     def may_be_undone(self) -> bool:
@@ -362,11 +381,14 @@ class JobRow(NamedTuple):
         elif self.status is CANCELLED:
             why = f"cancelled {self.reason}"
         *_, at = self.steps() or [self.due]
-        return JobSummary(self.id, self.name, self.status, self.attempts, at, why, self.partition)
+        attempts, share = self.earlier_attempts + self.attempts, None
+        with contextlib.suppress(StoreError):
+            share = as_share(read_progress(_PLAIN_CODEC, self.short_progress))
+        return JobSummary(self.id, self.name, self.status, attempts, at, why, self.partition, share)
 
 
 def error_in_words(stored: str) -> str:
-    return summary(read_error(stored)).removeprefix("RemoteError: ")
+    return error_summary(read_error(stored))
 
 
 # Writing: the arguments of `queue` as rows, which are stored together or not at all.
@@ -491,6 +513,14 @@ class Draft:
         group.retention, group.on_error = settings.retention, settings.on_error
         self.jobs.append(group)
         return group
+
+    def name_group(self, group: NewJob, key: Hashable) -> None:
+        """By its key, and the first functions of its members."""
+        handlers = (job.handler for job in self.jobs if job.handler and job.group == group.id)
+        functions = list(dict.fromkeys(each.rpartition(".")[2] for each in handlers))
+        listed = ", ".join(functions[:3] + ["…"] * (len(functions) > 3))
+        own = "" if key is None else f" {key if type(key) is str else safe_repr(key)}"
+        group.args = to_text(one_line(f"group{own} of {listed or 'no jobs'}", 200))
 
     def add_call(self, pool: PoolTerms, function: object, args: Any, kwargs: Any) -> NewJob:
         """A job with no options, whose arguments are passed untouched."""

@@ -123,6 +123,8 @@ class Turns:
         self._unaudited: set[Consumer] = set()
         self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
         self._must_grant = self._is_behind_on_due = False
+        self._returned: Rows = []
+        """The aborted jobs whose calls have returned, or have gone with their node."""
         self._noted_waits: dict[Consumer, Rows] = {}
         """What the store was last told on this connection."""
         self._knocked: dict[str, str] = {}
@@ -164,6 +166,7 @@ class Turns:
         """Returns the outcomes of claims that the store has for this node, and the node has not."""
         transaction = Transaction(self._store)
         overall = transaction.add(node_sql.AGENDA)
+        lingering = transaction.add(node_sql.LINGERING, session=session) if session else []
         agendas, owners = {}, {}
         for consumer in self._pools:
             values = {"pool": consumer.name, "session": session or ""}
@@ -191,6 +194,8 @@ class Turns:
             claim = node_sql.CLAIM_BY_FUNCTION if is_obstructed else node_sql.CLAIM
             self._pools[consumer] = _PoolWork(agenda, [*dead.intersection(running)], claim)
             consumer.is_paused = bool(agenda.is_paused)
+        running_here = {id for each in self._pools for id in each.busy_with()} if lingering else ()
+        self._returned = [(id,) for (id,) in lingering if id not in running_here]
         if not all(agendas.values()):  # The store has been restored.
             self._declared = None
         is_ready = session is not None and self._declared is not None
@@ -299,6 +304,8 @@ class Turns:
         if rescues or any(map(_calls_for_hook, ended)):
             for statement in node_sql.QUEUE_HOOKS:
                 transaction.add(statement, prefix=new_id_prefix())
+        if self._returned:
+            transaction.add(node_sql.END_LINGERING, rows=to_text(self._returned))
         expired: Rows = []
         if self._must_expire:
             transaction.add(node_sql.END_WAITS)
@@ -308,7 +315,7 @@ class Turns:
                 transaction.add(statement, may_be_late=1)
         # A member's end is settled in its own commit, so that no member starts after a failure.
         has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
-        has_marks = self._must_settle or self._must_expire or self._must_grant
+        has_marks = self._must_settle or self._must_expire or self._must_grant or self._returned
         settles = has_marks or rescues or has_member or late
         settled = transaction.settle() if settles else None
         promotes = self._must_promote or rescues
@@ -336,7 +343,7 @@ class Turns:
         self._must_expire = len(expired) == node_sql.BATCH
         self._must_promote = self._is_behind_on_due = len(promoted) == node_sql.BATCH
         self._noted_waits |= waits
-        self._must_grant = False
+        self._must_grant, self._returned = False, []
         self._note_knocks(knocks)
         self._must_settle = any(marks.values()) or not all(each.row for each in ended)
         if settled is not None:

@@ -175,7 +175,7 @@ def _start_tasks(
     new: DeclaredScheduler,
     finished: Container[Hashable],
 ) -> list[str]:
-    scheduler.declared = new.tasks
+    scheduler.declared, scheduler.declared_schedules = new.tasks, new.schedules
     changed = tasks_to_schedule(old, new)
     has_just_started = old is None or old.written != new.written
     unfinished = [id for id in new.tasks if id not in finished] if has_just_started else []

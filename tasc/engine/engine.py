@@ -37,7 +37,7 @@ from tasc.errors import (
     suggest,
 )
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.jobs.lifecycle import DOING, ERROR, SUCCESS, UNDO_FAILED, UNDOING, WAITING
+from tasc.jobs.lifecycle import DOING, UNDOING, WAITING
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import NO_STORE, PoolNode, PoolRun
 from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
@@ -48,6 +48,7 @@ from tasc.subscriptions import ALL, ActorSubscription, Delivery, MailboxSubscrip
 from tasc.tasks.backend import MemoryBackend
 from tasc.tasks.behaviour import SchedulerSpec, keys_of
 from tasc.tasks.scheduler import Scheduler, await_terminates
+from tasc.tasks.stats import SLOT_SECONDS, SLOTS
 from tasc.tasks.task_actor import TaskSupervisor
 from tasc.tasks.views import measure
 
@@ -56,7 +57,6 @@ if TYPE_CHECKING:
     from tasc.cluster.service import Cluster
     from tasc.durable.runner import Runner
 
-SLOT_SECONDS, SLOTS = 10, 360
 KEPT_ENDED_POOLS = 10
 UNUSED_SECONDS = 10.0
 NO_STORE_IN_WORDS = "none, so all is lost when the process ends"
@@ -528,7 +528,10 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    """What a node has done in each 10 seconds of the last hour. With a store, it is kept there."""
+    """What a node has done in each 10 seconds of the last hour. With a store, it is kept there.
+
+    The runs of stored tasks are counted by their commits, so that a node's death loses none.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._system = engine, engine.env.system
@@ -544,12 +547,14 @@ class Sampler:
             timers.after(delay, self._system.workers.submit, self._take_and_go_on)
 
     def take(self) -> None:
-        sample = self._measure()
+        sample, self._totals = self._measure()
         if self._engine.cluster is None:
             self.samples.append(sample)
             return
         # Only one node borrows a connection, or all would open one at the same moment.
         stored, connection = self._engine.stored(), self._engine.cluster.connection
+        if connection.problem is None:
+            connection.ask(lambda tables: tables.move_counts())
         if connection.is_oldest:
             with contextlib.suppress(StoreError):  # The node's own connection reports an outage.
                 waiting = stored.jobs.count_waiting()
@@ -557,27 +562,28 @@ class Sampler:
         elif connection.problem is None:
             connection.ask(lambda tables: tables.add_activity(sample))
 
-    def _measure(self) -> Sample:
+    def since_the_last(self) -> Sample:
+        return self._measure()[0]
+
+    def _measure(self) -> tuple[Sample, dict[object, dict[str, Any]]]:
         totals: dict[object, dict[str, Any]] = {}
         waiting = 0
         for scheduler in list(self._engine.schedulers.values()):
             metrics = measure(scheduler)
             waiting += metrics.message_queue_len
-            totals[scheduler] = {"runs": metrics.runs, "failures": metrics.crashes}
-            totals[scheduler] |= {"timed": metrics.lateness.count, "late": metrics.lateness.total}
+            totals[scheduler] = {"timed": metrics.lateness.count, "late": metrics.lateness.total}
+            if scheduler.is_local:
+                totals[scheduler] |= {"runs": metrics.runs, "failures": metrics.crashes}
         for pool in list(self._engine.pools.values()):
             _, counts = pool.state()
             waiting += counts.get(WAITING, 0)
-            failures = counts.get(ERROR, 0) + counts.get(UNDO_FAILED, 0)
-            totals[pool] = {"runs": counts.get(SUCCESS, 0), "failures": failures}
         gained = Counter[str]()
         for part, total in totals.items():
             gained.update(total)
             gained.subtract(self._totals.get(part, {}))
-        self._totals = totals
         slot = round(self._system.clock.time() / SLOT_SECONDS)
         runs, failures, timed = gained["runs"], gained["failures"], gained["timed"]
-        return Sample(slot, runs, failures, timed, gained["late"], waiting, 0)
+        return Sample(slot, runs, failures, timed, gained["late"], waiting, 0), totals
 
     def _take_and_go_on(self) -> None:
         if not self.is_closed:

@@ -21,7 +21,7 @@ from heapq import heappop, heappush
 from typing import Any, cast
 
 from supervisors.lowlevel import run_or_repair, run_shielded, summary
-from tasc.errors import BacklogFull, InvalidSetting, NotRunning
+from tasc.errors import BacklogFull, InvalidSetting, NotRunning, error_summary
 from tasc.execution.call import running_call
 from tasc.execution.env import ExecutionEnv
 from tasc.execution.executor import Executor, Gate
@@ -297,7 +297,9 @@ class Dispatcher(JobOwner):
     def on_outcome(self, call: Attempt, error: BaseException | None) -> None:
         job = call.job
         handle = job.handle  # Its end lets go of that.
-        text = "" if error is None else summary(error)  # Before the lock: `__str__` may block.
+        text = (
+            "" if error is None else error_summary(error)
+        )  # Before the lock: `__str__` may block.
         with job.lock:
             if job.call is not call:  # Only the first word of it counts.
                 return

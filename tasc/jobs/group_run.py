@@ -49,7 +49,7 @@ class GroupRun:
         self.is_stopping = False
         self._handles: dict[JobRecord, Job[Any]] = {}
         self._waiters: Waiters = []
-        self._dispatcher, self._settings = dispatcher, settings
+        self._dispatcher, self.settings = dispatcher, settings
         self._end_order: list[JobRecord] = []
         self._ends_seen = -1  # The `with` block must end too.
         self._is_closed = self._is_out_of_time = False
@@ -113,7 +113,7 @@ class GroupRun:
         """Queue the members, or else cancel them. Returns the group that has this one's key."""
         with self._lock:
             self.open_on, self._is_closed = None, True
-        table, key, holder = self._dispatcher.table, self._settings.key, self
+        table, key, holder = self._dispatcher.table, self.settings.key, self
         table.groups[self] = None
         try:
             if admits and key is not None:
@@ -150,7 +150,7 @@ class GroupRun:
         """Under the job's lock. Other members could start between this and `member_ended`."""
         self._end_order.append(job)
         if job.status is not SUCCESS:
-            self.is_stopping = self._settings.on_error != "continue"
+            self.is_stopping = self.settings.on_error != "continue"
 
     def member_ended(self, job: JobRecord) -> list[JobRecord]:
         """Returns the members that this cancels."""
@@ -175,7 +175,7 @@ class GroupRun:
                 self._end(CANCELLED)
             elif self._first_failure is None:
                 self._end(SUCCESS)
-            elif self._settings.on_error != "undo":
+            elif self.settings.on_error != "undo":
                 self._end(ERROR if self._failed_members() else CANCELLED)
             else:
                 self.status = UNDOING
@@ -224,7 +224,7 @@ class GroupRun:
 
     def _free_key(self) -> None:
         holders = self._dispatcher.table.group_keys
-        key, retention = self._settings.key, self._settings.retention
+        key, retention = self.settings.key, self.settings.retention
         if holders.get(key) is not self:
             return
         if retention is None or self.status is QUEUED:

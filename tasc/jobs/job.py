@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from _thread import RLock
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -318,6 +319,15 @@ class JobSummary(NamedTuple):
     at: float
     error: str | None
     partition: str | None
+    share: tuple[float, float] | None = None
+    """Its progress, if that is a pair `(done, total)`."""
+
+
+def as_share(progress: object) -> tuple[float, float] | None:
+    match progress:
+        case [int() | float() as done, int() | float() as total] if 0 <= done <= total < math.inf:
+            return done, total
+    return None
 
 
 @contextlib.contextmanager

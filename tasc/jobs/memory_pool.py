@@ -275,9 +275,6 @@ class MemoryPoolRun(PoolRun):
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         return self._table.newest(status, before)
 
-    def search(self, wanted: JobFilter) -> Iterator[JobSummary]:
-        return self._table.search(wanted)
-
     def has_ready_jobs(self) -> bool:
         """A job behind another of its partition is not ready, however long that one waits."""
         has_some = self._table.counts[WAITING] > self.dispatcher.partitions.parked

@@ -237,7 +237,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
             raise InvalidSetting("after", after, "pass a job of this pool, or its id")
         if callable(function):
             function = options.read_one("function", function, self._backend.name_of)
-        wanted = read_filter(function, error, search)
+        wanted = read_filter(function=function, error=error, search=search)
         return self._backend.list_jobs(JobStatus(status) if status else None, wanted, limit, start)
 
     def group_of(self, key: Hashable) -> Group:

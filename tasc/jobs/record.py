@@ -7,11 +7,10 @@ import copy
 import functools
 import heapq
 import itertools
-import math
 import threading
 import weakref
 from _thread import RLock  # `threading.RLock` is a slower function around it.
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
@@ -23,7 +22,7 @@ from tasc import names
 from tasc.errors import TascError
 from tasc.execution.call import Call, fairly
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.jobs.job import FailedAttempt, Job, JobFuture, JobSummary
+from tasc.jobs.job import FailedAttempt, Job, JobFuture, JobSummary, as_share
 from tasc.jobs.lifecycle import (
     BLOCKED,
     CANCELLED,
@@ -40,7 +39,7 @@ from tasc.jobs.lifecycle import (
     Verdict,
 )
 from tasc.jobs.partitions import Seat, forbid_waiting_behind_caller
-from tasc.jobs.request import JobFilter
+from tasc.jobs.request import JobFilter, Shown
 from tasc.jobs.settings import JobSettings
 
 if TYPE_CHECKING:
@@ -137,12 +136,16 @@ class JobRecord(JobFuture):
     def failed_attempts(self) -> tuple[FailedAttempt, ...]:
         return self.errors
 
-    def matches(self, wanted: JobFilter) -> bool:
+    def matches(self, wanted: JobFilter, shown: Shown | None = None) -> bool:
+        """`shown` gives the part of its arguments that may be searched."""
         error = self.error  # It may be that of a dependency.
         error_text = None if error is None else self.error_text or summary(error)
-        labels = self.id, self.partition, self.settings.key, self.settings.once
-        args, kwargs = self.arguments()
-        return wanted.fits(self.name, error_text, labels, (*args, *kwargs, *kwargs.values()))
+        labels = self.id, self.settings.key, self.settings.once
+        function, args, kwargs = self.work or (None, (), {})
+        if shown is not None and wanted.search is not None:
+            args, kwargs = shown(function, args, kwargs)
+        arguments = *args, *kwargs, *kwargs.values()
+        return wanted.fits(self.name, error_text, self.partition, labels, arguments)
 
     def cancel(self, aborts: bool) -> None:
         self.owner.cancel(self, aborts)
@@ -201,15 +204,15 @@ def _code_of(function: Any) -> tuple[object, ...]:
     return tuple(each.__code__ for each in layers if isinstance(each, FunctionType))
 
 
-def _fields_of(job: JobRecord) -> tuple[Any, ...]:
+def _fields_of(job: JobRecord, share: object = None) -> tuple[Any, ...]:
     """Those of a `JobSummary`, which is too slow to make at the end of every job."""
     why = f"cancelled {job.cancel_reason}" if job.status is CANCELLED else job.error_text
     at = job.steps[-1] if job.steps else 0.0
-    return job.id, job.name, job.status, job.attempts, at, why, job.settings.partition
+    return job.id, job.name, job.status, job.attempts, at, why, job.settings.partition, share
 
 
 def summary_of(job: JobRecord) -> JobSummary:
-    return JobSummary(*_fields_of(job))
+    return JobSummary._make(_fields_of(job, as_share(job.progress)))
 
 
 def _first(jobs: dict[int, JobRecord], count: int, walk: Callable[[Any], Any]) -> list[JobRecord]:
@@ -273,13 +276,16 @@ class JobTable:
             if each.id < before and status in (None, each.status):
                 yield each
 
-    def search(self, wanted: JobFilter) -> Iterator[JobSummary]:
-        """The newest first. Of a job that is no longer kept, only the summary can be searched."""
-        for each in self.newest(None, math.inf):
-            job = self.unfinished.get(each.id) or self.retained.get(each.id)
-            labels = each.id, each.partition
-            if job.matches(wanted) if job else wanted.fits(each.name, each.error, labels, ()):
-                yield each
+    def matches(self, job: JobSummary, wanted: JobFilter, shown: Shown) -> bool:
+        """Of a job that is no longer kept, only the summary can be searched."""
+        record = self.unfinished.get(job.id) or self.retained.get(job.id)
+        if record is not None:
+            return record.matches(wanted, shown)
+        return wanted.fits(job.name, job.error, job.partition, [job.id], ())
+
+    def partition_backlogs(self) -> Counter[str]:
+        jobs = fairly(list(self.unfinished.values()), 3000)
+        return Counter(filter(None, (job.partition for job in jobs if job.status is WAITING)))
 
     def _recent_summaries(self) -> Iterator[JobSummary]:
         return map(JobSummary._make, self._recent.copy())

@@ -1,7 +1,7 @@
 """What callers pass to a pool: the arguments of `queue`, with jobs among them, and of `jobs`."""
 
 import uuid
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,22 +94,35 @@ def _result_of(argument: object) -> object:
 # The arguments of `jobs`
 
 
+Shown = Callable[[Any, Any, Any], tuple[Any, Any]]
+"""Given a function, its args and its kwargs, it returns the last two without their secrets."""
+
+
 class JobFilter(NamedTuple):
     """A job must match each part that is given."""
 
     function: str | None = None
     error: str | None = None
     search: str | None = None
+    partition: str | None = None
 
     def fits(
-        self, name: str, error: str | None, labels: Iterable[object], arguments: Iterable[object]
+        self,
+        name: str,
+        error: str | None,
+        partition: str | None,
+        labels: Iterable[object],
+        arguments: Iterable[object],
     ) -> bool:
         """For a job in memory. `search` must be the whole of a label, or a part of an argument."""
         if self.function is not None and not f".{name}".endswith(f".{self.function}"):
             return False
         if self.error is not None and self.error not in (error or ""):
             return False
-        if self.search is None or self.search in (str(each) for each in labels if each is not None):
+        if self.partition not in (None, partition):
+            return False
+        whole = [str(each) for each in (partition, *labels) if each is not None]
+        if self.search is None or self.search in whole:
             return True
         return any(self.search in _as_text(each) for each in arguments)
 
@@ -121,16 +134,11 @@ def _as_text(argument: object) -> str:
         return ""
 
 
-def read_filter(function: object, error: object, search: object, prefix: str = "") -> JobFilter:
+def read_filter(prefix: str = "", /, **given: object) -> JobFilter:
     """`prefix` goes before the name of the one that is refused."""
-    given = {
-        "function": function,
-        "error": error,
-        "search": str(search) if type(search) in (int, uuid.UUID) else search,
-    }
-    checked = {
-        name: options.read_one(prefix + name, value, options.plain_name)
-        for name, value in given.items()
-        if value is not None
-    }
+    checked = {}
+    for name, value in given.items():
+        if value is not None:
+            text = str(value) if type(value) in (int, uuid.UUID) else value
+            checked[name] = options.read_one(prefix + name, text, options.plain_name)
     return JobFilter(**checked)

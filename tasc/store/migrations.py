@@ -324,7 +324,15 @@ _PARTITIONS = Step(
         "ALTER TABLE tasc_job ADD COLUMN errors TEXT",
         "ALTER TABLE tasc_job ADD COLUMN on_failure TEXT",
         "ALTER TABLE tasc_job ADD COLUMN due_hook TEXT",
+        "ALTER TABLE tasc_job ADD COLUMN earlier_attempts INTEGER",
+        "ALTER TABLE tasc_job ADD COLUMN given_up DOUBLE PRECISION",
+        """UPDATE tasc_job SET given_up = ended
+    WHERE status = 'undo_failed' AND handler IS NULL AND purge_at IS NOT NULL""",
         "ALTER TABLE tasc_declared ADD COLUMN partition_size INTEGER",
+        """CREATE INDEX tasc_job_group ON tasc_job (namespace, pool, status, id)
+    WHERE handler IS NULL""",
+        """CREATE INDEX tasc_job_lingering ON tasc_job (namespace, owner)
+    WHERE owner IS NOT NULL AND status <> 'doing'""",
         # With the `|| ''`, a statement fits either this or `tasc_job_timed`, and never both.
         """CREATE INDEX tasc_job_timed_by_pool ON tasc_job (namespace, pool, due)
     WHERE status || '' IN ('delayed', 'retrying', 'reschedule')""",

@@ -11,7 +11,7 @@ import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from supervisors.lowlevel import Reason, Timer, guarded
 from tasc.errors import InvalidSetting, TascError, UnknownTask
@@ -40,6 +40,15 @@ NOT_IN_ONE_COMMIT = (
 
 _Note = Callable[["Callback"], object]
 _Line = deque[tuple["Callback", _Note | None]]
+
+
+class Steering(NamedTuple):
+    """What a person should know before steering a task."""
+
+    triggers: list[float]
+    """The due times of the runs that were asked for, and are pending."""
+    is_declared: bool
+    has_declared_schedule: bool
 
 
 class TaskBackend(Protocol):
@@ -159,8 +168,8 @@ class TaskBackend(Protocol):
         """Raise `StoreError` at once if the store is known to be down. So do the next four."""
         return
 
-    def some_elsewhere(self, here: Iterable[Task], most: int, status: str, text: str) -> list[Task]:
-        """Up to `most`, the troubled ones first. A status or a text narrows the choice."""
+    def some_elsewhere(self, here: Iterable[Task], most: int) -> list[Task]:
+        """Up to `most`, the troubled ones first."""
         return []
 
     def count_elsewhere(self, here: Iterable[Task]) -> Counter[str]:
@@ -181,6 +190,16 @@ class TaskBackend(Protocol):
     def await_commands(self, task_id: Hashable) -> None:
         """Return once the joins and commands that this node has given the task are stored."""
         return
+
+    def confirm(self, task: Task, patience: float) -> None:
+        """Raise `StoreError` unless all that this node has asked for the task is stored in time."""
+        return
+
+    def steering(self, task: Task) -> Steering:
+        scheduler = task.scheduler
+        triggers = [each.due for each in list(task.requests) if isinstance(each, Trigger)]
+        has_declared_schedule = task.id in scheduler.declared_schedules
+        return Steering(triggers, task.id in scheduler.declared, has_declared_schedule)
 
     def may_have_stored_tasks(self) -> bool:
         return False

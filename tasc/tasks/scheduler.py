@@ -47,6 +47,8 @@ class Scheduler:
         self.now, self.wall_time = system.clock.monotonic, system.clock.time
         self.find_other, self.declared = find_other, declared
         """The runtime's schedulers by their keys, and the ids that a config file lists."""
+        self.declared_schedules: Container[Hashable] = ()
+        """Those of the ids to which the file gives a schedule of their own."""
         self.starts_runs = True
         self.supervisor: TaskSupervisor | None = None
         # A supervisor that is killed as it starts races its successor, and must not replace it.

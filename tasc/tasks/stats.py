@@ -21,6 +21,8 @@ from tasc.options import format_duration
 from tasc.subscriptions import ALL
 
 KEPT_FAILURES = 100
+SLOT_SECONDS, SLOTS = 10, 360
+"""What has run is counted for this many spans of time."""
 BATCHED_TIMES = 1000
 BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 1.0, 5.0, 30.0, 300.0)
 """The upper ends of the buckets that times are counted in, in seconds."""

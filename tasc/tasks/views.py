@@ -11,8 +11,8 @@ from datetime import datetime
 from typing import Any
 
 from supervisors import Node
-from supervisors.lowlevel import format_traceback, summary
-from tasc.errors import StoreError
+from supervisors.lowlevel import format_traceback
+from tasc.errors import StoreError, error_summary
 from tasc.execution.call import fairly
 from tasc.options import format_duration
 from tasc.schedules import Rule
@@ -30,7 +30,11 @@ OVERDUE_SECONDS = 60.0
 MAX_UNLOADED = 1000
 """How many of a scheduler's tasks are read from the store for one look at it."""
 LAST_RANK = 4
-_RANKS = dict.fromkeys(BROKEN, 0) | {"restarting": 1, "failing": 1, "overdue": 1, "paused": 3}
+_RANKS = {
+    **dict.fromkeys(BROKEN, 0),
+    **dict.fromkeys(("restarting", "failing", "overdue", "dormant"), 1),
+    "paused": 3,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -215,7 +219,7 @@ class Survey:
     If the store fails it has only the former, and `problem` says why.
     """
 
-    def __init__(self, scheduler: Scheduler, most: int, status: str = "", text: str = "") -> None:
+    def __init__(self, scheduler: Scheduler, most: int) -> None:
         self._backend = scheduler.backend
         self.loaded = loaded_tasks(scheduler)
         self.unloaded: list[Task] = []
@@ -223,16 +227,16 @@ class Survey:
         self.is_whole = True
         if not scheduler.is_local:
             try:
-                self._read(most, status, text)
+                self._read(most)
             except StoreError as error:
                 self.problem = str(error)
 
-    def _read(self, most: int, status: str, text: str) -> None:
+    def _read(self, most: int) -> None:
         # Of an evicted task that is stored, the row knows better what has become of it.
         evicted = [task.id for task in self.loaded if task.is_evicted]
         stored = {task.id for task in self._backend.elsewhere_among(evicted)}
         loaded = [task for task in self.loaded if task.id not in stored]
-        self.unloaded = self._backend.some_elsewhere(loaded, most, status, text)
+        self.unloaded = self._backend.some_elsewhere(loaded, most)
         self.loaded, self.is_whole = loaded, len(self.unloaded) < most
 
     def count_unloaded(self) -> Counter[str]:
@@ -270,9 +274,7 @@ def task_node(task: Task) -> Node:
     actor, stats = task.actor, task.stats
     detail = ""
     if due is not None and status not in ("running", "lingering"):
-        left = due - task.scheduler.wall_time()
-        rounded = round(left, 1 if left < 60 else 0)
-        detail = f"next in {format_duration(rounded)}" if left >= 0.05 else "due"
+        detail = how_soon(due - task.scheduler.wall_time())
     return Node(
         id=task.id,
         kind="task",
@@ -281,9 +283,14 @@ def task_node(task: Task) -> Node:
         mailbox=len(task.requests)
         + len(task.mailbox)
         + (0 if actor is None else actor.cell.qsize()),
-        last_error=None if (error := stats.last_error) is None else summary(error),
+        last_error=None if (error := stats.last_error) is None else error_summary(error),
         detail=detail,
     )
+
+
+def how_soon(seconds: float) -> str:
+    rounded = round(seconds, 1 if seconds < 60 else 0)
+    return f"next in {format_duration(rounded)}" if seconds >= 0.05 else "due"
 
 
 def _next_due(task: Task) -> float | None:

@@ -15,19 +15,12 @@ from typing import Any
 
 import msgspec
 
-from supervisors.lowlevel import one_line, safe_repr, summary
-from tasc.errors import RemoteError
+from supervisors.lowlevel import safe_repr
 from tasc.values.classes import MoreClasses, UnknownClass, shape_of
 from tasc.values.codec import Codec, Searches, parts_of
 
-MAX_REPR, MAX_SUMMARY = 10_000, 400
+MAX_REPR = 10_000
 _MAX_PART = 400  # PostgreSQL limits the size of an index entry.
-_CHAINING = re.compile(r"\n\n(?:During handling of the|The) above exception.*:\n\n")
-# Frames are indented, and a group's own lines follow a bar. The module is left out.
-_RAISED = re.compile(
-    r"^(?:  \| )?(?:(?:tasc\.errors\.)?RemoteError: )?(?:[\w<>]+\.)*(\w+)(?:: \s*(.*))?$",
-    re.MULTILINE,
-)
 
 
 def key_part(plain: Any) -> str:
@@ -75,23 +68,6 @@ def _encodable(value: object) -> object:
 
 def _repr(value: object) -> str:
     return safe_repr(value, MAX_REPR)
-
-
-def error_summary(error: object) -> str:
-    """Its type and first line. `error` is an exception, or one as Python prints it."""
-    if isinstance(error, RemoteError):
-        name, text = error.type_name, error.text
-    elif isinstance(error, BaseException):
-        try:
-            name, text = type(error).__name__, str(error)
-        except Exception:
-            return summary(error)
-    elif found := _RAISED.search(_CHAINING.split(str(error))[-1]):
-        name, text = found.groups("")
-    else:
-        name, text = "", str(error)
-    first_line = text.strip().partition("\n")[0].rstrip()
-    return one_line(": ".join(filter(None, [name, first_line])), MAX_SUMMARY)
 
 
 class StandIn:

@@ -27,7 +27,8 @@ def app(
     """An ASGI app to mount under any path.
 
     `authorize(request)` is asked at each request, and returns `"write"`, `"read"` or `None`. It
-    may be a coroutine function. A runtime that is not running shows what its store holds.
+    may be a coroutine function, and may raise an `HTTPException` to answer with its status and
+    headers. A runtime that is not running shows what its store holds.
     """
     options.read_one("authorize", authorize, options.function)
     options.read_one("read_only", read_only, options.flag)

@@ -1,72 +1,138 @@
 """What the pages of jobs show, what their buttons do, and how a group is drawn."""
 
+import contextlib
 import functools
+import itertools
 import math
+import typing
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tasc.admin import job_commands, sources
-from tasc.admin.sources import Source, store_problem
+from tasc import options
+from tasc.admin import job_actions, job_facts, job_lists, sources
+from tasc.admin.job_lists import Which
+from tasc.admin.sources import JobInStore, Source, store_problem
 from tasc.admin.words import Reply
+from tasc.durable.client_sql import Kind
 from tasc.durable.rows import read_job_id
-from tasc.errors import StoreError
-from tasc.web.live import ROWS_IN_A_PAGE, Visit, ask, quoted, whole_number
+from tasc.errors import InvalidSetting, TascError
+from tasc.jobs.lifecycle import UNDO_FAILED
+from tasc.jobs.request import JobFilter, read_filter
+from tasc.web.live import ROWS_IN_A_PAGE, Preview, Visit, ask, quoted, whole_number
 
 BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
-ACTIONS = ("cancel", "retry", "cancel-all", "retry-all")
+ACTIONS = ("cancel", "retry", "settle", "cancel-all", "retry-all")
+MOST_STEERED = 10_000
+_FILTERS = ("pool", "status", "kind", *JobFilter._fields)
 
 
 def jobs(visit: Visit) -> dict[str, Any]:
-    source = visit.source
-    if problem := store_problem(source):  # A list without the durable jobs would mislead.
-        raise StoreError(problem)
-    pool, status_text, before = (
-        visit.query.get(key) or None for key in ("pool", "status", "before")
-    )
-    status = job_commands.read_status("status", status_text) if status_text else None
-    if pool is not None:
-        job_commands.check_pool(source, pool)
+    source, before = visit.source, visit.query.get("before") or None
+    which, stored = _read_which(source, visit.query), sources.working_store(source)
     is_stored_id = before is not None and read_job_id(before) is not None
-    lists: list[tuple[str, Reply | None]] = []
-    may_retry = False
+    lists: dict[str, Reply | None] = {}
     if not is_stored_id:
         start = whole_number("before", before) if before else math.inf
-        read = functools.partial(
-            job_commands.memory_page, source, pool, status, ROWS_IN_A_PAGE, start
-        )
-        lists.append(("In memory", visit.slow.get((pool, status, start), read)))
-    if (stored := sources.store_of(source)) is not None and (is_stored_id or not before):
-        found = job_commands.stored_page(stored.jobs, pool, status, ROWS_IN_A_PAGE, before)
-        lists.append(("In the store", found))
-        may_retry = status in job_commands.TO_RETRY and bool(found["jobs"])
-    return {
-        "filters": {"pool": pool or "", "status": status or ""},
-        "pools": visit.pools(),
-        "lists": [(title, found) for title, found in lists if found and found["jobs"]],
-        "statuses": job_commands.STATUSES,
-        "may_retry": may_retry,
-        "may_cancel": status in job_commands.TO_CANCEL,
+        read = functools.partial(job_lists.memory_page, source, which, ROWS_IN_A_PAGE, start)
+        lists["In memory"] = visit.slow.get((which, start), read)
+    if stored is not None and (is_stored_id or not before):
+        read = functools.partial(job_lists.stored_page, stored.jobs, which, ROWS_IN_A_PAGE, before)
+        lists["In the store"] = visit.slow.get((which, before), read)
+    shown = {
+        title: each for title, each in lists.items() if each and (each["jobs"] or each["older"])
     }
+    verbs = [verb for verb, among in job_actions.STATUSES_FOR.items() if which.status in among]
+    partitions = functools.partial(job_lists.partitions, source, quoted(which.pool or ""))
+    return {
+        "filters": {name: visit.query.get(name, "") for name in _FILTERS},
+        "pools": visit.pools(),
+        "partitions": visit.slow.get(("partitions", which.pool), partitions),
+        "lists": shown,
+        "is_searching": None in lists.values(),
+        "statuses": job_lists.STATUSES,
+        "verbs": [verb for verb in verbs if _may_take_any(verb, which, shown)],
+    }
+
+
+def _may_take_any(verb: str, which: Which, lists: Mapping[str, Reply]) -> bool:
+    if verb == "cancel":
+        return bool(lists) and which.kind in ("all", "jobs")
+    retried_kind = "groups" if which.status is UNDO_FAILED else "jobs"
+    return "In the store" in lists and which.kind in ("all", retried_kind)
+
+
+def _read_which(source: Source, given: Mapping[str, str]) -> Which:
+    pool, status, kind = (given.get(name) or None for name in ("pool", "status", "kind"))
+    if pool is not None and not store_problem(source):
+        job_lists.check_pool(source, pool)
+    return Which(
+        pool,
+        job_lists.read_status("status", status) if status else None,
+        read_filter(**{name: given.get(name, "").strip() or None for name in JobFilter._fields}),
+        options.read_one("kind", kind or "all", options.choice(*typing.get_args(Kind))),
+    )
 
 
 def job(visit: Visit) -> dict[str, Any]:
-    found = ask(visit.source, "job", visit.required("id"))
-    is_retried_alone = isinstance(found["id"], str) and not found.get("group")
-    return {
-        "job": found,
-        "graph": draw_graph(found["members"], found["edges"]) if "members" in found else None,
-        "may_retry": is_retried_alone and found["status"] in job_commands.TO_RETRY,
-        "may_cancel": found["status"] in job_commands.TO_CANCEL,
-    }
+    source, id, after = visit.source, visit.required("id"), visit.query.get("after")
+    facts = ask(source, "job", f"{id} --after {after}" if after else id)
+    graph = draw_graph(facts["members"], facts["edges"]) if "members" in facts else None
+    values: dict[str, Any] = {"job": facts, "graph": graph, "after": after}
+    values["on_retry"] = values["on_cancel"] = None
+    found = sources.find_job(source, id)
+    if found is not None and facts["status"] in job_actions.STATUSES_FOR["cancel"]:
+        values["on_cancel"] = job_facts.cancelling(found)
+    if isinstance(found, JobInStore) and facts["status"] in job_actions.STATUSES_FOR["retry"]:
+        try:
+            values["on_retry"] = job_facts.retrying(*found, sources.now_of(source))
+        except TascError as refusal:
+            values["no_retry"] = found.row.group is None and str(refusal)
+    return values
 
 
-def act(source: Source, command: str, target: str, fields: Mapping[str, str]) -> str:
-    """One of `ACTIONS`. Returns what it did, in words."""
-    arguments = [quoted(target)]
-    if command.endswith("-all"):
-        arguments.insert(0, quoted(fields.get("status", "")))
-    return str(ask(source, command, " ".join(arguments))["done"])
+def act(source: Source, command: str, target: str, fields: Mapping[str, str]) -> str | Preview:
+    """One of `ACTIONS`. Returns what it did in words, or else what it would do."""
+    if not command.endswith("-all"):
+        return str(ask(source, command, quoted(target))["done"])
+    verb: job_actions.Verb = "retry" if command == "retry-all" else "cancel"
+    if "ticked" in fields:
+        found = job_actions.choose_by_id(verb, source, set(fields["ticked"].split()))
+    else:
+        which = _read_which(source, fields)
+        job_lists.read_status("status", which.status or "", job_actions.STATUSES_FOR[verb])
+        found = job_actions.choose(verb, source, which)
+    if "token" not in fields:
+        return _preview(verb, sources.now_of(source), list(itertools.islice(found, MOST_STEERED)))
+    seen_at, last = _read_token(fields["token"])
+    # Only those that the preview has counted: they have not moved since, and were not cut off.
+    counted = itertools.takewhile(lambda each: not last or _place(each) >= last, found)
+    chosen = [each for each in counted if each.job.at <= seen_at]
+    return str(job_actions.steer_chosen(verb, source, chosen)["done"])
+
+
+def _preview(verb: job_actions.Verb, now: float, chosen: list[job_actions.Chosen]) -> Preview:
+    if not chosen:
+        raise TascError(f"there is nothing here to {verb}; a step is retried only with its group")
+    lines = f"This will {job_actions.describe(verb, chosen)}".split("; ")
+    is_cut_short = len(chosen) == MOST_STEERED
+    if is_cut_short:
+        lines.append("These are the newest. Do it again for the rest")
+    # The store's clock may be ahead of this one.
+    seen_at = max(now, *(each.job.at for each in chosen))
+    return Preview(".\n".join(lines) + ".", f"{seen_at!r} {_place(chosen[-1]) * is_cut_short}")
+
+
+def _place(chosen: job_actions.Chosen) -> str:
+    """It falls along the order in which jobs are chosen."""
+    return f"stored {chosen.job.id}" if chosen.row else f"unstored {chosen.job.id:020}"
+
+
+def _read_token(token: str) -> tuple[float, str]:
+    seen_at, _, last = token.partition(" ")
+    with contextlib.suppress(ValueError):
+        return float(seen_at), last
+    raise InvalidSetting("token", token, "send the one that the preview gave")
 
 
 # Where the boxes of a group's graph go

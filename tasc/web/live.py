@@ -10,11 +10,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from supervisors import ActorSystem
 from supervisors.lowlevel import guarded
-from tasc.admin import job_commands, queries
+from tasc.admin import census, job_lists, queries
 from tasc.admin.commands import AdminRequest, perform
 from tasc.admin.sources import Source
 from tasc.admin.words import Reply
@@ -182,11 +182,11 @@ class Visit:
     slow: Reading
     following: Following
 
-    def census(self) -> queries.Census | None:
-        return self.slow.get("census", lambda: queries.take_census(self.source))
+    def tasks(self) -> census.Census | None:
+        return self.slow.get("census", lambda: census.take(self.source))
 
     def pools(self) -> list[Reply] | None:
-        return self.slow.get("pools", lambda: job_commands.pool_rows(self.source))
+        return self.slow.get("pools", lambda: job_lists.pool_rows(self.source))
 
     def required(self, name: str) -> str:
         if not (value := self.query.get(name)):
@@ -202,6 +202,13 @@ def whole_number(name: str, text: str) -> int:
 
 
 # Pages and buttons use the commands of the REPL
+
+
+class Preview(NamedTuple):
+    """What an action would do, in words, and the token that comes back once that is confirmed."""
+
+    text: str
+    token: str
 
 
 def ask(source: Source, command: str, argument: str = "") -> Reply:

@@ -20,23 +20,25 @@ from markupsafe import Markup
 
 from supervisors.lowlevel import printable, safe_repr, summary
 from tasc import options
-from tasc.admin import job_commands, queries, sources, words
+from tasc.admin import actions, census, job_lists, queries, sources, words
 from tasc.admin.sources import Source, source_for, store_problem, working_store
 from tasc.admin.words import Reply
-from tasc.engine.engine import SLOT_SECONDS, SLOTS, Engine, Sample
+from tasc.engine.engine import Engine, Sample
 from tasc.errors import (
     InvalidSetting,
     StoreError,
     TascError,
     UnknownScheduler,
     UnknownTask,
+    error_summary,
     suggest,
 )
 from tasc.schedules import SCHEDULE_KEYS
+from tasc.tasks.stats import SLOT_SECONDS, SLOTS
 from tasc.tasks.views import STATUSES, TROUBLES
-from tasc.values.showing import error_summary, key_part
+from tasc.values.showing import key_part
 from tasc.web import job_pages
-from tasc.web.live import ROWS_IN_A_PAGE, Visit, ask, quoted, whole_number
+from tasc.web.live import ROWS_IN_A_PAGE, Preview, Visit, ask, quoted, whole_number
 
 T = TypeVar("T")
 
@@ -71,27 +73,31 @@ def overview(visit: Visit) -> dict[str, Any]:
 
     problems = slow("problems", lambda: list(_problems(source))) or []
     if (stored := working_store(source)) is not None:
-        of_jobs = slow("jobs", lambda: list(job_commands.problems(stored.jobs)))
-        problems = problems + (of_jobs or [])
-    pool_rows = part(visit.pools)
-    charts = failures = None
+        problems = problems + (slow("cluster", lambda: queries.problems_in(stored)) or [])
+    pool_rows, nodes = part(visit.pools), slow("nodes", lambda: queries.node_rows(source))
+    charts = failures = dead_letters = None
     if not store_problem(source):
-        now = sources.now_of(source)
-        charts = slow("charts", lambda: draw_charts(queries.activity(source), now))
+        charts = slow("charts", lambda: _charts(source))
         failures = slow("failures", lambda: ask(source, "runs", f"--failed -n {SHOWN_FAILURES}"))
-    census = part(visit.census)
-    first = census.entries[:SHOWN_TROUBLED] if census else []
-    nodes = slow("nodes", lambda: queries.node_rows(source))
-    failing_store = [store_problem(source), census and census.problem, *store_errors]
+        dead_letters = slow("dead", lambda: queries.dead_letters(source, "", 0)["has_more"])
+    tasks = part(visit.tasks)
+    troubled = tasks.most_troubled(SHOWN_TROUBLED) if tasks else []
+    failing_store = [store_problem(source), tasks and tasks.problem, *store_errors]
     return {
-        "census": census,
-        "troubled": queries.rows_of(each for each in first if each.trouble),
+        "census": tasks,
+        "troubled": census.rows_of(source, troubled),
         "nodes": nodes,
         "problems": [*itertools.islice(filter(None, failing_store), 1), *problems],
         "pools": pool_rows,
         "charts": charts,
         "failures": failures and failures["runs"][::-1],
+        "has_dead_letters": dead_letters,
     }
+
+
+def _charts(source: Source) -> "list[Chart]":
+    samples = queries.activity(source)
+    return draw_charts(samples, sources.now_of(source), queries.backlog(source, samples))
 
 
 def _problems(source: Source) -> Iterator[str]:
@@ -115,11 +121,26 @@ def tree(visit: Visit) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         root = ask(source, "tree", quoted(path))["tree"]
         if not isinstance(source, Engine):
-            return {"root": _with_paths(root, "", ()), "is_live": False}
+            return {"root": _with_paths(root, "", ()), "offers": None}
         root = _with_paths(root, sources.find_live(source, path).path, source.schedulers)
-        return {"root": root, "is_live": True, **ask(source, "crashes", quoted(path))}
+        offers = dict(_offers(source, root))
+        return {"root": root, "offers": offers, **ask(source, "crashes", quoted(path))}
 
     return {"path": path, **(visit.slow.get(("tree", path), read) or {"root": None})}
+
+
+def _offers(engine: Engine, root: Reply) -> Iterator[tuple[str, list[str]]]:
+    """The paths in this tree, each with the commands that it would take."""
+    shown = [root]
+    for node in shown:  # It grows by each one's children.
+        shown += node["children"]
+    yield from ((each.path, actions.offered_for(each)) for each in sources.above_tasks(engine))
+    for node in (each for each in shown if each["kind"] == "task"):
+        name, id_text = words.split_path(node["path"])
+        scheduler = engine.schedulers.get(name)
+        task = None if scheduler is None else scheduler.table.live.get(words.read_id(id_text))
+        runs_here = task is not None and task.owner_token is not None and task.actor is not None
+        yield node["path"], ["restart", "kill"] if runs_here else []
 
 
 def _with_paths(node: Reply, path: str, schedulers: Container[str]) -> Reply:
@@ -144,34 +165,37 @@ def tasks(visit: Visit) -> dict[str, Any]:
         options.read_one("status", status, options.choice(*dict.fromkeys(TROUBLES + STATUSES)))
     page = whole_number("page", visit.query.get("page") or "1")
     filters = {"scheduler": scheduler, "status": status, "q": text}
-    census = visit.census()
-    if census is None:
+    tasks = visit.tasks()
+    if tasks is None:
         return {"filters": filters, "census": None}
-    if scheduler and scheduler not in census.schedulers:
-        remedy = suggest(scheduler, census.schedulers, "schedulers")
+    if scheduler and scheduler not in tasks.schedulers:
+        remedy = suggest(scheduler, tasks.schedulers, "schedulers")
         raise UnknownScheduler(f"there is no scheduler {safe_repr(scheduler)}; {remedy}")
     text = text.strip()
-    values: dict[str, Any] = {"filters": filters, "census": census}
+    values: dict[str, Any] = {"filters": filters, "census": tasks}
     values["dead"] = _dead_letters_of(visit, scheduler)
-    if scheduler in census.cut_short and "after" in visit.query:
+    if scheduler in tasks.schedulers and "after" in visit.query:
         return values | _in_order(visit, scheduler, status, text)
-    listing: queries.Census | None = census
-    if census.cut_short and (status or text):
-        names = [scheduler] if scheduler else census.schedulers
-        search = functools.partial(queries.Census, visit.source, names, status, text)
-        listing = visit.slow.get(("search", scheduler, status, text), search)
-    if listing is None:
-        return values | {"is_searching": True}
-    found = queries.matching(listing.entries, scheduler, status, text)
+    found, cut_short = census.matching(tasks.entries, scheduler, status), tasks.cut_short
+    if text or (status and cut_short):
+        names = [scheduler] if scheduler else tasks.schedulers
+        search = functools.partial(census.Search, visit.source, names, status, text)
+        if (searched := visit.slow.get(("search", scheduler, status, text), search)) is None:
+            return values | {"is_searching": True}
+        found, cut_short = searched.entries, {}
+        values["unfinished"] = {
+            name: (end.looked_at, _end_of_key(name, end.key))
+            for name, end in searched.unfinished.items()
+        }
     last_page = math.ceil(len(found) / ROWS_IN_A_PAGE) or 1
     page = min(page, last_page)
     start = (page - 1) * ROWS_IN_A_PAGE
     return values | {
-        "rows": queries.rows_of(found[start : start + ROWS_IN_A_PAGE]),
+        "rows": census.rows_of(visit.source, found[start : start + ROWS_IN_A_PAGE]),
         "total": len(found),
         "page": page,
         "last_page": last_page,
-        "cut_short": [name for name in listing.cut_short if scheduler in ("", name)],
+        "cut_short": [name for name in cut_short if scheduler in ("", name)],
     }
 
 
@@ -191,34 +215,33 @@ def _in_order(visit: Visit, scheduler: str, status: str, text: str) -> dict[str,
         raise InvalidSetting("after", after, "follow a link to here")
     if stored is None:
         raise StoreError(store_problem(visit.source) or "the store was down; try again")
-    stem, indexed = f"{key_part(scheduler)}\t", None if status in ("", "overdue") else status
-    following = stored.tasks.keys(
-        scheduler, indexed, stem + after, queries.id_part(scheduler, text)
-    )
-    keys = list(itertools.islice(following, ROWS_IN_A_PAGE + 1))
-    entries = list(queries.stored_entries(stored, keys[:ROWS_IN_A_PAGE]))
+    key = f"{key_part(scheduler)}\t{after}"
+    found = census.Search(visit.source, [scheduler], status, text, key, ROWS_IN_A_PAGE)
+    end = found.unfinished.get(scheduler)
     return {
         "is_in_order": True,
-        "rows": queries.rows_of(queries.matching(entries, scheduler, status, text)),
-        "after": keys[-2].removeprefix(stem) if len(keys) > ROWS_IN_A_PAGE else None,
+        "rows": census.rows_of(visit.source, found.entries),
+        "after": end and _end_of_key(scheduler, end.key),
+        "looked_at": end and (status or text) and end.looked_at,
     }
+
+
+def _end_of_key(scheduler: str, key: str) -> str:
+    return key.removeprefix(f"{key_part(scheduler)}\t")
 
 
 def task(visit: Visit) -> dict[str, Any]:
     path = visit.required("path")
     source = source_for(visit.source, path)
-    runs, mail = [], {}
-    if not _lacks_its_store(source, path):
-        runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
-        mail = _mail_of(source, path)
     try:
-        facts = inspect_exactly(source, path, must_be_task=True)
-    except TascError as error:
-        runs = [run for run in runs if run["path"] == path]
-        if isinstance(error, StoreError) or not runs:
-            raise
-        return {"path": path, "task": None, "runs": runs, **mail}  # It has ended.
-    values = {"path": facts["path"], "task": facts, "runs": runs, **mail}
+        facts = inspect_exactly(source, path, must_be_task=True, flags=" --full")
+    except StoreError:
+        raise
+    except TascError:
+        return _ended_task(source, path)
+    values = {"path": facts["path"], "task": facts, "runs": []}
+    if not _lacks_its_store(source, path):
+        values |= _history_of(source, path) | _mail_of(source, path)
     values |= {"is_live": isinstance(source, Engine), "messages": _messages(visit, source, path)}
     if facts["status"] not in ("evicted", "unreadable"):
         values["schedule"] = queries.preview_schedule(source, facts)
@@ -229,6 +252,26 @@ def task(visit: Visit) -> dict[str, Any]:
             except (ValueError, OverflowError) as error:  # Also for a time past the year 9999.
                 values["preview"] = {"error": str(error)}
     return values
+
+
+def _ended_task(source: Source, path: str) -> dict[str, Any]:
+    """A task that was stopped may leave no trace, and its open page must not turn into an error."""
+    name, id_text = words.split_path(path)
+    if not (name and id_text):
+        raise UnknownTask(f"{safe_repr(path)} is no task")
+    values = {"path": path, "task": None, "runs": [], **_mail_of(source, path)}
+    with contextlib.suppress(TascError):
+        values |= _history_of(source, path)
+    return values
+
+
+def _history_of(source: Source, path: str) -> dict[str, Any]:
+    runs = ask(source, "runs", f"-n {SHOWN_RUNS} {quoted(path)}")["runs"]
+    failures = ask(source, "runs", f"--failed -n 1 {quoted(path)}")["runs"]
+    return {
+        "runs": [run for run in runs if run["path"] == path],
+        "last_failure": next((run for run in failures if run["path"] == path), None),
+    }
 
 
 def _mail_of(source: Source, path: str) -> dict[str, Any]:
@@ -273,9 +316,9 @@ PAGES: dict[str, Callable[[Visit], dict[str, Any]]] = {
 # Buttons
 
 
-def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
+def inspect_exactly(source: Source, path: str, must_be_task: bool, flags: str = "") -> Reply:
     """The REPL forgives a near miss. Here that would turn a stale button on something else."""
-    found = ask(source, "inspect", quoted(path))
+    found = ask(source, "inspect", quoted(path) + flags)
     if found["path"] != path or (must_be_task and "schedule" not in found):
         raise UnknownTask(f"{safe_repr(path)} is no task, or has ended")
     return found
@@ -284,20 +327,23 @@ def inspect_exactly(source: Source, path: str, must_be_task: bool) -> Reply:
 class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     command: Literal[
         "pause", "resume", "trigger", "stop", "rerun", "reschedule",
-        "kill", "restart", "cancel", "retry", "cancel-all", "retry-all",
+        "kill", "restart", "redeliver", "discard",
+        "cancel", "retry", "settle", "cancel-all", "retry-all",
     ]  # fmt: skip
     target: str
-    """A path, a job's id, or for those on all jobs a pool if any."""
+    """A path, a job's id, or nothing for those on many jobs."""
     fields: dict[str, str] = {}
 
 
-def act(source: Source, action: Action) -> str:
-    """Returns what it did, in words."""
+def act(source: Source, action: Action) -> str | Preview:
+    """Returns what it did in words, or else what it would do."""
     command, arguments = action.command, [quoted(action.target)]
     if command in job_pages.ACTIONS:
         return job_pages.act(source, command, action.target, action.fields)
     if command == "rerun":
         arguments.append(action.fields.get("due", ""))
+    elif command in ("redeliver", "discard"):
+        arguments.append(action.fields.get("letter", ""))
     elif command == "reschedule":
         schedule = schedule_in(action.fields)
         words.read_schedule(schedule)  # So that an error names its field.
@@ -305,7 +351,7 @@ def act(source: Source, action: Action) -> str:
     if command in _ON_A_TASK:
         source = source_for(source, action.target)
     if command in ("pause", "resume") and action.fields.get("of") == "pool":
-        job_commands.check_pool(source, action.target.removeprefix("pools/"))
+        job_lists.check_pool(source, action.target.removeprefix("pools/"))
     elif command in (*_ON_A_TASK, "kill", "restart"):
         inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
     return str(ask(source, command, " ".join(arguments))["done"])
@@ -352,12 +398,15 @@ def _environment() -> jinja2.Environment:
         finalize=_as_text,
     )
     environment.globals.update(counted=words.counted, BARS=BARS, BAR_HEIGHT=BAR_HEIGHT)
+    environment.globals.update(DECLARED_SCHEDULE=actions.DECLARED_SCHEDULE)
+    environment.globals.update(STARTS_AGAIN=actions.STARTS_AGAIN)
     environment.globals.update(BOX_WIDTH=job_pages.BOX_WIDTH, BOX_HEIGHT=job_pages.BOX_HEIGHT)
     environment.filters.update(
         tone=lambda status: _TONE_OF.get(status, "plain"),
         number="{:,}".format,
         seconds=duration,
         summary=error_summary,
+        shown=words.shown_status,
     )
     return environment
 
@@ -385,7 +434,7 @@ class Chart(NamedTuple):
     bars: list[Bar]
 
 
-def draw_charts(samples: Sequence[Sample], now: float) -> list[Chart]:
+def draw_charts(samples: Sequence[Sample], now: float, backlog: int) -> list[Chart]:
     """Of the last hour, with a bar for each minute."""
     minutes: dict[int, list[Sample]] = defaultdict(list)
     for each in samples:
@@ -406,13 +455,11 @@ def draw_charts(samples: Sequence[Sample], now: float) -> list[Chart]:
         return Chart(title, show(measure(samples)), show(peak), bars)
 
     count = "{:,.0f}".format
-    latest = [each for each in samples if each.slot >= now / SLOT_SECONDS - 2][-1:]
-    backlog = chart("Backlog", _backlog, count)
     return [
-        chart("Runs", lambda found: sum(each.runs for each in found), count),
+        chart("Runs", lambda found: sum(each.runs + each.failures for each in found), count),
         chart("Failures", lambda found: sum(each.failures for each in found), count),
         chart("Lateness", _mean_lateness, duration),
-        backlog._replace(headline=count(_backlog(latest))),
+        chart("Backlog", _backlog, count)._replace(headline=count(backlog)),
     ]
 
 

@@ -17,6 +17,7 @@ from typing import Any, Literal
 from urllib.parse import quote, urlsplit
 
 import msgspec
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import (
     HTMLResponse,
@@ -36,7 +37,7 @@ from tasc.execution.env import off_the_loop
 from tasc.log import log
 from tasc.options import Address
 from tasc.web import pages
-from tasc.web.live import Cache, Following, Reading, Visit
+from tasc.web.live import Cache, Following, Preview, Reading, Visit
 from tasc.web.pages import PAGES
 
 Right = Literal["write", "read"] | None
@@ -55,12 +56,14 @@ HEADERS = {
 _COOKIE = "tasc_dashboard"
 _TITLES = {
     400: "That cannot be read",
-    403: "You have no access",
     404: "Not found",
     500: "The page failed",
     503: "Not available",
 }
-_SIGN_IN = "sign in to the application, or open the URL that tasc printed, with its token"
+_SIGN_IN = (
+    "you are not signed in; sign in to the application, "
+    "or open the URL that tasc printed, with its token"
+)
 
 
 class Dashboard:
@@ -99,6 +102,8 @@ class Dashboard:
             if name is None:
                 return _error_page(request, 404, "the dashboard has no such page")
             return await off_the_loop(lambda: self._render(name, request, right))
+        except HTTPException as refusal:
+            return _passed_on(refusal, functools.partial(_error_page, request))
         except Exception as error:
             return _error_page(request, *_explain(error, unknown=404))
 
@@ -114,7 +119,13 @@ class Dashboard:
     async def _action(self, request: Request) -> Response:
         if not _is_from_our_page(request):
             return _said(403, "the request did not come from the dashboard's own page")
-        if (right := await self._right_of(request)) != "write":
+        try:
+            right = await self._right_of(request)
+        except HTTPException as refusal:
+            return _passed_on(refusal, _said)
+        except Exception as error:
+            return _said(*_explain(error, unknown=409))
+        if right != "write":
             log.info("dashboard_action_refused", client=request.client and request.client.host)
             return _said(403, _SIGN_IN if right is None else "you may look, but not act")
         body = b""
@@ -130,17 +141,21 @@ class Dashboard:
 
     def _act(self, action: pages.Action, request: Request) -> Response:
         """It logs here, since the request is cancelled if its browser leaves."""
+        outcome: str | Preview
         try:
-            status, text = 200, pages.act(self._source(), action)
+            status, outcome = 200, pages.act(self._source(), action)
         except Exception as error:
-            status, text = _explain(error, unknown=409)
+            status, outcome = _explain(error, unknown=409)
+        if not isinstance(outcome, str):
+            text, token = outcome
+            return _said(202, text, token=token)
         self._cache.note_change()
         who = {"client": request.client and request.client.host}
         if user := getattr(request.scope.get("user"), "display_name", None):
             who["user"] = user
         facts = {"command": action.command, "target": action.target, "fields": action.fields}
-        log.info("dashboard_action", **facts, **who, ok=status == 200, outcome=text)
-        return _said(status, text)
+        log.info("dashboard_action", **facts, **who, ok=status == 200, outcome=outcome)
+        return _said(status, outcome)
 
 
 def _is_from_our_page(request: Request) -> bool:
@@ -167,6 +182,13 @@ def _explain(error: Exception, unknown: int) -> tuple[int, str]:
     return 500, "the log has the error, as dashboard_failed"  # Its reader may have no right.
 
 
+def _passed_on(refusal: HTTPException, answer: Callable[[int, str], Response]) -> Response:
+    """What `authorize` raised. Its headers may ask for a password, or lead to a login page."""
+    response = answer(refusal.status_code, str(refusal.detail))
+    response.headers.update(refusal.headers or {})
+    return response
+
+
 async def _static(request: Request) -> Response:
     name = request.scope["path"].rpartition("/")[2]
     headers = HEADERS | {"Cache-Control": "max-age=60"}
@@ -179,11 +201,12 @@ def _html(request: Request, name: str, values: dict[str, Any], status: int = 200
 
 
 def _error_page(request: Request, status: int, text: str) -> Response:
-    return _html(request, "error", {"title": _TITLES[status], "problem": text}, status)
+    title = _TITLES.get(status, "You have no access")
+    return _html(request, "error", {"title": title, "problem": text}, status)
 
 
-def _said(status: int, text: str) -> Response:
-    return JSONResponse({"ok": status == 200, "text": printable(text)}, status, HEADERS)
+def _said(status: int, text: str, **more: str) -> Response:
+    return JSONResponse({"ok": status == 200, "text": printable(text), **more}, status, HEADERS)
 
 
 # On a port of its own

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from supervisors.lowlevel import format_traceback
-from tasc.errors import RemoteError
-from tasc.values.showing import error_summary
+from tasc.errors import RemoteError, error_summary
 
 
 def raised(error, cause=None):

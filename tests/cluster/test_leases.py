@@ -27,7 +27,8 @@ def test_a_node_paused_past_its_lease_cannot_renew_it_stands_by_and_can_lead_aga
     heir = cluster.start("b", schedule=schedule).ready()
     node.tell("freeze_before", "renew")
     node.await_freeze()
-    eventually(lambda: heir.task("t").nodes == ["b"])
+    heir.looks_for_the_dead()  # Until it has, the lease can still be renewed.
+    assert heir.task("t").nodes == ["b"]
     node.resume()
     assert node.says("thawed").accepted is False
     stands_by_and_then_leads(cluster, node, heir)
@@ -68,7 +69,8 @@ def test_a_deposed_owner_with_no_heir_goes_on_from_the_committed_state(cluster):
     peer = cluster.start("b", tasks=[]).ready()
     node.tell("freeze_before", "commit")
     node.await_freeze()
-    eventually(lambda: peer.task("t").nodes == [])
+    peer.looks_for_the_dead()
+    assert peer.task("t").nodes == []
     node.resume()
     assert node.says("thawed").accepted is False
     node.leads()

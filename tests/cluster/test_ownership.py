@@ -267,7 +267,9 @@ def test_nodes_lists_who_is_up_and_what_each_holds(nodes):
     nodes.schedule([a, b], "x")
     nodes.schedule([a], "y")
     nodes.stop(c)
-    assert queries.nodes(b._engine, "")["nodes"] == [
+    rows = queries.nodes(b._engine, "")["nodes"]
+    assert [row.pop("can_run") for row in rows] == [{"schedulers": ["job"], "pools": {}}] * 2
+    assert rows == [
         {"name": "a", "owns": 2, "stands_by": 0, "is_this": False, "schedulers": {"job": 2}},
         {"name": "b", "owns": 0, "stands_by": 1, "is_this": True, "schedulers": {}},
     ]

@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 import tasc
-from tasc.admin.job_commands import problems
+from tasc.admin.job_lists import problems
 from tests.cluster.proxy import Proxy
 from tests.durable.stage import Order, calls, note, on_postgres, on_sqlite, unstorable
 from tests.jobs.kit import Gate, echo, events, fail, path_of

@@ -86,9 +86,12 @@ def test_the_command_line_needs_no_node(rt, clock, url):
 
     listed = jobs(url, "--status", "undo_failed").stdout.splitlines()
     assert [line.split()[:3] for line in listed[1::2]] == [
-        [stuck.id, "p", "(group)"],
+        [stuck.id, "p", "group"],
         [stuck.jobs[0].id, "p", "tests.jobs.kit.echo"],
     ]
+    assert "group of echo, fail" in listed[1]
+    found = jobs(url, "--function", "fail", "--error", "stock", "--search", "teapot", "--json")
+    assert [job["id"] for job in json.loads(found.stdout)["jobs"]] == [failed.id]
     page = json.loads(jobs(url, "list", "--limit", "4", "--json").stdout)
     assert (len(page["jobs"]), page["older"]) == (4, delayed.id)
     assert failed.id in jobs(url, "--before", delayed.id, "--pool", "p").stdout

@@ -78,7 +78,7 @@ def test_jobs_with_no_seat_count_as_waiting(client, url):
     for _ in range(3):
         client.pool("p").queue("echo", partition="a")
     store = JobStore(read_url(url), "tasc")
-    assert (store.tally("p")["waiting"], store.count_waiting()) == (3, 3)
+    assert (store.tally("p").jobs["waiting"], store.count_waiting()) == (3, 3)
     assert [row.status for row in store.overview("p", "waiting", 9)] == ["waiting"] * 3
     assert store.unserved() == {"p": ["echo"]}
     store.close()

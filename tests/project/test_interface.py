@@ -18,6 +18,7 @@ EXPORTS = {
         Subscription TascBehaviour TascError TaskEnded TaskEvicted TaskFailed TaskInfo
         TimedOut Timing UnknownJob UnknownPool UnknownScheduler UnknownTask WorkerDied
         current periodic Step Client Cron NoRetry Reschedule Run DeadLetter ReceiveResult
+        FailedAttempt gather
     """,
     "supervisors": """
         AlreadyRegistered MailboxFull Registry StateMachine send_interval

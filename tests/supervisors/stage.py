@@ -200,7 +200,7 @@ class Stage:
         for thread in set(threading.enumerate()) - self._threads_before:
             ours = getattr(thread, "workers", self.system.workers) is self.system.workers
             if ours and thread.name not in ("actor-timers", "actor-keepalive"):
-                eventually(lambda thread=thread: not thread.is_alive())
+                eventually(lambda thread=thread: thread not in threading.enumerate())
 
     def _specs(self, children):
         return [self.child(each) if isinstance(each, str) else each for each in children]

@@ -5,6 +5,7 @@ import os
 import pathlib
 
 import fastapi
+import starlette.exceptions
 
 import supervisors
 import tasc
@@ -13,6 +14,7 @@ import tasc.web
 POOLS = ("mail", "bulk", "held", "saga")
 pools = {"local": {"durable": False}, **{name: {} for name in POOLS}}
 rt = tasc.Runtime(os.environ.get("STAGE_STORE"), pools=pools)
+LONG = "LongName" * 12
 NASTY = '<img src=x onerror="alert(1)">\u202e\ud800'
 
 
@@ -27,6 +29,11 @@ class Count(tasc.TascBehaviour):
 @rt.every("1h", immediate=True, evict_after=1)
 def doomed(_):
     raise KeyError("no luck")
+
+
+@rt.every("1h", name=LONG, evict_after=1)
+def long_named(_):
+    raise KeyError(LONG)
 
 
 def needs_file(path):
@@ -59,6 +66,10 @@ async def lifespan(_):
 
 
 async def authorize(request):
+    if request.cookies.get("role") == "expired":
+        raise fastapi.HTTPException(401, "it has run out", {"WWW-Authenticate": "Bearer"})
+    if request.cookies.get("role") == "stranger":
+        raise starlette.exceptions.HTTPException(303, headers={"Location": "/login"})
     return {"admin": "write", "support": "read"}.get(request.cookies.get("role"))
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import uuid
+from functools import partial
 from urllib.parse import quote, urlsplit
 
 import pytest
@@ -158,6 +159,15 @@ def test_a_mounted_app_asks_authorize_and_a_reader_can_change_nothing(sqlite_url
         assert site.client.task("count", "a")
 
 
+def test_an_http_exception_from_authorize_gives_its_own_status_and_headers(sqlite_url):
+    with serving("mounted", sqlite_url) as site:
+        for send in (partial(site.request, "/tasks"), partial(site.act, "pause", "count/a")):
+            expired, stranger = send(Cookie="role=expired"), send(Cookie="role=stranger")
+            assert (expired.status, expired.headers["WWW-Authenticate"]) == (401, "Bearer")
+            assert "it has run out" in expired.text
+            assert (stranger.status, stranger.headers["Location"]) == (303, "/login")
+
+
 def test_a_store_alone_is_shown_and_steered_unless_it_is_read_only(sqlite_url):
     with serving("standalone", sqlite_url) as node:
         node.client.schedule("count", "a")
@@ -186,9 +196,16 @@ def test_a_store_that_is_down_gives_a_page_that_says_so_until_it_is_back(postgre
         site.shows("/jobs", "mail")
         proxy.hang_up()
         site.shows("/", "Needs attention")
-        site.shows("/jobs", "Not available")
+        site.shows("/jobs", "Only what this node has loaded")
+        site.shows("/tree", "schedulers")
+        assert site.act("pause", "pools/mail", {"of": "pool"}).status == 503
         proxy.heal()
         site.shows("/jobs", "pools/mail")
+
+
+class Count(tasc.TascBehaviour):
+    def run(self, task_id, state):
+        return ("continue", "ran", state)
 
 
 def get(app, path, query=""):
@@ -211,7 +228,12 @@ def test_an_empty_or_idle_runtime_says_what_to_do_and_its_charts_count_what_ran(
             eventually(lambda: "Decorate a function" in get(app, path)[1])  # noqa: B023
         jobs = [rt.start_pool("p").submit(abs, 1), rt.pool("p").submit(abs, 1)]
         assert [job.result(20) for job in jobs] == [1, 1]
-        rt._engine.sampler.take()
+        eventually(lambda: "2 success" in get(app, "/")[1])
+        rt.start_scheduler(Count, name="count", interval="1h", timeout="1m")
+        with rt.schedule("count", "a") as said:
+            for _ in range(2):
+                rt.trigger("count", "a")
+                said.get(20)
         eventually(lambda: "<strong>2</strong>" in get(app, "/")[1])
 
 
@@ -234,7 +256,7 @@ def test_the_example_has_something_to_look_at(tmp_path):
         site = Site(program, None)
         site.shows("/", "the warehouse did not answer")
         site.shows("/tasks", "Asia/Tokyo")
-        site.shows("/jobs", "(group)")
+        site.shows("/jobs", "group of")
 
 
 def test_a_mounted_dashboard_needs_no_uvicorn():

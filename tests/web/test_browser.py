@@ -175,9 +175,9 @@ def test_all_that_match_are_retried_or_cancelled_and_a_pool_is_paused(page, site
     page.goto(f"{site.url}/jobs")
     page.get_by_role("link", name="3 error").click()
     press(page, "Pause", "paused pools/bulk", "[data-key='True bulk']")
-    press(page, "Retry all", "queued 3 durable jobs again", confirms=True)
+    press(page, "Retry all that match", "retried 3 jobs", confirms=True)
     page.get_by_role("link", name="3 waiting").click()
-    press(page, "Cancel all", "cancelled 3 jobs", confirms=True)
+    press(page, "Cancel all that match", "cancelled 3 jobs", confirms=True)
     press(page, "Resume", "resumed pools/bulk", "[data-key='True bulk']")
     assert site.do(lambda client: client.pool("held").job(bystander.id).status) == "delayed"
 
@@ -214,6 +214,60 @@ def test_every_page_keeps_text_as_text_and_fits_a_phone_in_the_dark(page, site):
         assert page.locator("main img, main script").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(18, 20, 26)"
+
+
+def test_long_names_wrap_on_a_phone_where_a_reader_is_told_so(browser, sqlite_url):
+    name = "LongName" * 12
+    with serving("mounted", sqlite_url) as site, browser.new_context() as context:
+        site.do(lambda client: client.schedule(name, name, [1]))
+        site.do(lambda client: client.trigger(name, name))
+        job = site.do(lambda client: client.pool(name).queue(name))
+        site.shows("/tasks?status=evicted", "KeyError")
+        context.add_cookies([{"name": "role", "value": "support", "url": site.url}])
+        page = context.new_page()
+        page.set_viewport_size({"width": 320, "height": 640})
+        for path in ["", "tree", "tasks", f"task?path={name}/{name}", "jobs", f"job?id={job.id}"]:
+            page.goto(f"{site.url}/{path}")
+            expect(page.locator("main")).to_contain_text(name)
+            expect(page.locator("[aria-busy]")).to_have_count(0)
+            expect(page.get_by_text("Read only")).to_be_in_viewport(ratio=1)
+            assert page.evaluate("document.documentElement.scrollWidth") <= 320, path
+
+
+def test_ticks_stay_with_their_rows_and_an_action_does_only_what_was_confirmed(page, site):
+    def queue(count):
+        return site.do(
+            lambda c: [c.pool("ticks").queue("nothing", delay="1h").id for _ in range(count)]
+        )
+
+    first, spared, last = queue(3)
+    page.goto(f"{site.url}/jobs?pool=ticks&status=delayed")
+    cancel, dialog = (
+        page.get_by_role("button", name="Cancel the ticked"),
+        page.get_by_role("dialog"),
+    )
+    expect(cancel).to_be_disabled()
+    page.get_by_label("Tick all").check()
+    page.get_by_label(spared[-8:]).uncheck()
+    [new] = queue(1)
+    expect(page.get_by_label(new[-8:])).not_to_be_checked()
+    expect(page.get_by_label("Tick all")).to_be_checked(indeterminate=True)
+    cancel.click()
+    expect(dialog).to_contain_text("This will cancel 2 jobs: 2 of nothing.")
+    dialog.get_by_role("button", name="Go back").click()
+    press(page, "Cancel the ticked", "cancelled 2 jobs", confirms=True)
+    expect(page.locator("[data-tick]:checked")).to_have_count(0)
+    cancelled = site.do(lambda client: [job.id for job in client.pool("ticks").jobs("cancelled")])
+    assert cancelled == [first, last]
+
+
+def test_jobs_are_searched_as_one_types(page, site):
+    job = site.do(lambda client: client.pool("held").queue("nothing", ("a needle",), delay="1h"))
+    page.goto(f"{site.url}/jobs")
+    page.keyboard.type("/needle")
+    expect(page.locator(".list tbody a")).to_have_text([f"nothing {job.id[-8:]}"])
+    page.get_by_label("Function").fill("other")
+    expect(page.locator(".empty")).to_contain_text("No job matches")
 
 
 def test_a_page_says_when_the_connection_is_lost_and_keeps_what_it_had(page):

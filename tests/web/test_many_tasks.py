@@ -1,18 +1,16 @@
 """Commands, pages and scrapes over more stored tasks than any of them may read."""
 
-import asyncio
 import datetime
 import html
 import re
 import uuid
 from collections import Counter
 
-import httpx
 import pytest
 
 import tasc
 import tasc.web
-from tasc.admin.commands import COMPLETE, AdminRequest, answer
+from tasc.admin.commands import COMPLETE
 from tasc.cluster import loading, sql
 from tasc.cluster.tables import TaskTables
 from tasc.engine.engine import Stored
@@ -21,6 +19,7 @@ from tasc.tasks.views import MAX_UNLOADED
 from tasc.testing import ManualClock
 from tests.console.stage import START
 from tests.waiting import eventually
+from tests.web.viewer import Viewer
 
 MANY, LOADED = 1600, 20
 DAY = datetime.date(2030, 1, 2)
@@ -36,25 +35,12 @@ class Report(tasc.TascBehaviour):
 broken = set()
 
 
-class Place:
+class Place(Viewer):
     """A node, a client of its store, and one of the two to put commands to."""
 
     def __init__(self, rt, clock, client, is_node):
         self.rt, self.clock, self.client = rt, clock, client
-        self.source = rt._engine if is_node else client._stored
-        self.app = tasc.web.app(rt if is_node else client, authorize=lambda _: "write")
-
-    def ask(self, command, argument=""):
-        [reply] = filter(None, answer(self.source, AdminRequest(command, argument)))
-        return reply
-
-    def page(self, address):
-        async def get():
-            transport = httpx.ASGITransport(self.app)
-            async with httpx.AsyncClient(transport=transport, base_url="http://test") as browser:
-                return (await browser.get(address)).raise_for_status().text
-
-        return eventually(lambda: "data-partial" not in (text := asyncio.run(get())) and text)
+        super().__init__(rt if is_node else client)
 
     def status(self, task_id):
         return self.client.task("report", task_id).status
@@ -78,11 +64,6 @@ class Place:
         families = (collector or EngineCollector(lambda: self.rt._engine)).collect()
         samples = (sample for family in families for sample in family.samples)
         return {(each.name, *each.labels.values()): each.value for each in samples}
-
-
-@pytest.fixture(params=["sqlite_url", "postgres_url"])
-def url(request):
-    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(params=["node", "store"])
@@ -234,8 +215,8 @@ def test_a_node_whose_store_is_down_shows_what_it_has_loaded_and_asks_nothing(pl
         figures = place.scrape()
         assert figures["tasc_store_up",] == figures["tasc_pool_up", "mail"] == 0
         assert figures["tasc_tasks_by_status", "report", "idle"] == 1
-        for address in ("/", "/tree", "/tasks", "/task?path=report/a"):
+        for address in ("/", "/tree", "/tasks", "/task?path=report/a", "/jobs"):
             assert "it is away" in place.page(address)
-        with pytest.raises(httpx.HTTPStatusError, match="503"):
-            place.page("/jobs")
+        for command in ("pause", "trigger", "stop"):
+            assert "it is away" in place.act(command, "report/a")["text"]
     assert asked == []
