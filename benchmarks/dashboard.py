@@ -13,25 +13,29 @@ from concurrent.futures import ProcessPoolExecutor
 from urllib.parse import urlsplit
 
 import tasc
-from benchmarks import gauges
+from benchmarks import gauges, million
 from benchmarks.durable import EACH_BATCH, nothing
 from benchmarks.gauges import Figures
-from benchmarks.tasks import NoOp, spread
+from benchmarks.tasks import spread
 from tasc.options import Address
 from tasc.runtime import launcher_of
 from tasc.web.routes import WebServer
 
-TASKS, JOBS, SECONDS = 100_000, 1_000_000, 30
+TASKS, STORED_TASKS, JOBS, SECONDS = 100_000, 1_000_000, 1_000_000, 30
 REST_SECONDS = 1.5  # As in the page's script.
 
 
 def large_node(store: str | None) -> Figures:
     lateness: list[float] = []
     gauges.tune_collector()
+    if store:
+        million.fill(store, STORED_TASKS)
     with tasc.Runtime(store) as rt:
-        rt.start_scheduler(NoOp, interval="1h", timeout="30s")
-        for subscription in [rt.schedule(NoOp, n, detached=True) for n in range(TASKS)]:
-            subscription.ready()
+        rt.start_scheduler(million.Report, cron="@yearly", timeout="30s")
+        for each in (
+            [] if store else [rt.schedule("Report", n, detached=True) for n in range(TASKS)]
+        ):
+            each.ready()
         pool = rt.start_pool("p", **({"durable": True, "handlers": [nothing]} if store else {}))
         pool.pause()
         for _ in range(JOBS // EACH_BATCH):
@@ -39,7 +43,14 @@ def large_node(store: str | None) -> Figures:
                 job = [pool.submit(nothing, n) for n in range(EACH_BATCH)][-1]
         spread(rt, "neighbour", 100, lateness)
         server = serve(rt)
-        tabs = ["/", "/", "/tree", "/tasks", "/tasks?q=999&status=idle", "/task?path=NoOp/500"]
+        tabs = [
+            "/",
+            "/jobs?search=needle",
+            "/tree",
+            "/tasks",
+            "/tasks?q=999",
+            "/task?path=Report/500",
+        ]
         tabs += ["/task?path=neighbour/1", "/jobs", "/jobs?status=error", f"/job?id={job.id}"]
         time.sleep(3)
         lateness.clear()

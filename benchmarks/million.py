@@ -65,9 +65,13 @@ def elsewhere(function: Any, *args: Any) -> Any:
         return process.submit(function, *args).result()
 
 
-def idle(store: str, count: int) -> Figures:
+def fill(store: str, count: int) -> Figures:
     figures = {"stored": elsewhere(_store_tasks, store, count)}
-    figures |= elsewhere(_plan_all, store, count)
+    return figures | elsewhere(_plan_all, store, count)
+
+
+def idle(store: str, count: int) -> Figures:
+    figures = fill(store, count)
     memory, began = resident_bytes(), time.perf_counter()
     rt = _start(store)
     rt.schedule(Report, "first", detached=True).ready()

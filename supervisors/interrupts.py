@@ -17,13 +17,12 @@ Code that the main thread runs in place keeps three rules:
 
 import _thread
 import contextvars
-import itertools
 import operator
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -99,11 +98,15 @@ def _is_nested() -> bool:
 
     The outer call may hold a lock that another thread would wait for, while this one waits for it.
     """
-    frames = traceback.walk_stack(sys._getframe())
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    inside = (module.partition(".")[0] in shielded_packages for module in modules)
-    # Two stretches of our frames have foreign ones between them.
-    return sum(is_inside for is_inside, _ in itertools.groupby(inside)) > 1
+    frame: FrameType | None = sys._getframe()
+    has_left = False
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in shielded_packages:
+            has_left = True
+        elif has_left:  # Two stretches of our frames have foreign ones between them.
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Taker:

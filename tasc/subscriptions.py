@@ -451,9 +451,10 @@ class ActorSubscription(Receiver):
     def deliver(self, task_id: Hashable, seq: int, message: object) -> None:
         if not self.is_open:
             return
-        delivery = self.delivery
-        limit = delivery.limit
-        if limit is not None and len(self._backlog) >= limit:
+        delivery, backlog = self.delivery, len(self._backlog)
+        # The default comes first, since each message of each task asks.
+        has_room = backlog < DEFAULT_BUFFER and delivery.buffer == "default"
+        if not has_room and delivery.limit is not None and backlog >= delivery.limit:
             self.note_gap(1)
             return
         if delivery.events:

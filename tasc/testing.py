@@ -159,22 +159,25 @@ class ManualClock(Clock):
     def _settle(self) -> None:
         # The default system too, since that is where a subscriber from `Actor.start` runs.
         pools = [system.workers for system in (*self._systems, ActorSystem.default())]
-        seen, since, pause = None, time.monotonic(), 0.0
+        seen: dict[object, object] = {}
+        since: dict[object, float] = {}
+        pause = 0.0
         while not self._is_interrupted():
             turns = [pool.turns for pool in pools]
             busy = [pool.holds() for pool in pools]
             # Work that passed from one pool to another in between shows in `turns`.
-            if not any(busy) and not any(pool.holds() for pool in pools):
-                if turns == [pool.turns for pool in pools]:
-                    return
-            elif (turns, busy) != seen:
-                seen, since, pause = (turns, busy), time.monotonic(), 0.0
-            elif time.monotonic() - since > self._patience:
-                for pool, tokens in zip(pools, busy, strict=True):
+            is_idle = not any(busy) and not any(pool.holds() for pool in pools)
+            if is_idle and turns == [pool.turns for pool in pools]:
+                return
+            # Each by itself, or a poll on the default system would hide a hung call for ever.
+            for pool, turn, tokens in zip(pools, turns, busy, strict=True):
+                if seen.get(pool) != (turn, tokens):
+                    seen[pool], since[pool], pause = (turn, tokens), time.monotonic(), 0.0
+                elif time.monotonic() - since[pool] > self._patience:
                     for token in tokens:
                         pool.release(token)
             time.sleep(pause)
-            pause = min(pause * 2 + 2e-5, 0.005)
+            pause = min(pause * 1.5 + 2e-5, 0.005)
         raise InterruptedError
 
 

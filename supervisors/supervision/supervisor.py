@@ -396,7 +396,8 @@ class BaseSupervisor(Actor, Described):
     def _await_stop(self, record: ChildRecord, cell: ActorCell | None, seconds: float) -> None:
         if cell is None:
             return
-        await_end(cell, seconds)
+        if cell.reason is None:
+            await_end(cell, seconds)
         reason = cell.reason
         if reason is not None and not is_clean(reason) and record.child.shutdown_seconds != 0:
             record.last_crash = reason

@@ -28,6 +28,7 @@ is `queued` until a node grants its key. If another job has that key, it is `fol
 | `given_up` | When a person gave up a group's undo, or settled a member's doubt. |
 | `args` | Its arguments. Of a group, its name. |
 | `lost`, `suspect` | Attempts lost with their node, and whether the job may be what kills nodes. |
+| `ahead` | 1 if its claim was made ahead of a free worker, and 2 once such a claim was lost. |
 | `undo` | 0 if it has none, 1 if its undo needs a result, and 2 if it has `undo_unknown`. |
 | `doubt` | 1 if an attempt that gave no result may have had its effect. |
 | `abandoned` | The claims of attempts that were cut off and may still run, each as ` 7;`. |

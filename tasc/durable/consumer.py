@@ -18,6 +18,7 @@ from tasc import names, options
 from tasc.durable import in_attempt
 from tasc.durable.futures import Watcher, job_from
 from tasc.durable.node_sql import LONG_ERROR
+from tasc.durable.pace import Pace
 from tasc.durable.rows import (
     HOOK_SLOT,
     Unreadable,
@@ -103,6 +104,9 @@ class Consumer(JobOwner):
         self._found: set[str] = set()
         """Names of waiting jobs that turned out to mean one of its handlers."""
         self._sought_at: dict[str, float] = {}
+        self._pace = Pace()
+        # With no loss allowed, the store must know of each job that may have started.
+        self._may_claim_ahead = self.max_lost > 0 and self._store.clock is None
         self._hung: set[str] = set()
         """The functions that it leaves to other nodes, since too many of its calls hang."""
         self._handlers.on_add(self._note_new_function)
@@ -151,10 +155,29 @@ class Consumer(JobOwner):
 
     # For the runner
 
-    def begin_claiming(self, ending: int) -> int:
+    def jobs_ahead(self, ending: int) -> int:
+        """How many more it would claim than it has free workers, once `ending` are reported."""
+        self._pace.note_ends(ending, time.monotonic())
+        return self._pace.jobs_ahead() if self._may_claim_ahead else 0
+
+    def give_back_unstarted(self) -> list[Outcome]:
+        """Those that were claimed ahead, if the jobs before them have turned out to be slow."""
+        backlog: Any = self.executor.backlog
+        given_back = []
+        with contextlib.suppress(IndexError):  # A worker has taken the last one.
+            if time.monotonic() > backlog[0].job.start_by:
+                self._pace.start_afresh()
+                while True:
+                    claim = backlog.pop().job
+                    claim.call = None
+                    given_back.append(_other(claim, RETRYING, None, is_refunded=True))
+        return given_back
+
+    def begin_claiming(self, ending: int, ahead: int) -> int:
         """How many jobs it can take once `ending` are reported. `end_claiming` must follow."""
         self._is_claiming = True  # Before reading `is_closed`: a stop must wait for this claim.
         room = self.spec.settings.size + self.executor.slots.lent - len(self.held) + ending
+        room += ahead
         if self.is_closed:  # But an attempt that waits for another job could never end.
             waiting = 0 if self.is_cut_off else self.executor.slots.lent
             room = min(room, waiting - (len(self.held) - ending - waiting))
@@ -184,6 +207,8 @@ class Consumer(JobOwner):
         if (deposed := self.held.get(claim.id)) is not None:
             self.cut_off(deposed)
         claim.owner, claim.results = self, results
+        if claim.undo > 0:  # Its loss would leave it in doubt, even if it had never started.
+            self._pace.start_afresh()
         claim.attempts -= 1  # The store counts the attempt that is about to be made.
         self.held[claim.id] = claim
         if self.is_cut_off:
@@ -204,6 +229,7 @@ class Consumer(JobOwner):
             self.note_end(claim.id, claim.name, status, claim.error)
         if self.held.get(claim.id) is claim:
             del self.held[claim.id]
+        claim.call = None  # Else each job would be a cycle, and wait for the collector.
 
     def note_end(self, id: str, name: str, status: JobStatus, error: BaseException | None) -> None:
         """The store has the job's end. A handler may have asked to hear of that."""
@@ -453,6 +479,8 @@ class Claim:
     """Of the jobs among its arguments."""
     call: Call | None = None
     error: BaseException | None = None
+    start_by: float = math.inf
+    """On the monotonic clock, if it was claimed ahead."""
     is_cut_off: bool = False
     is_finishing: bool = False
     """True once the attempt has called `finish`."""
@@ -486,7 +514,8 @@ class Report(NamedTuple):
     id: str
     claim: int
     status: JobStatus
-    delay: float = 0.0
+    delay: float | None = 0.0
+    """With none, it keeps its place among the waiting jobs."""
     refunded_attempts: int = 0
     error: str | None = None
     doubt: int = 0
@@ -559,7 +588,7 @@ def never_received(id: str, token: int) -> Outcome:
 def _other(
     claim: Claim,
     status: JobStatus,
-    delay: float = 0.0,
+    delay: float | None = 0.0,
     *,
     is_refunded: bool = False,
     error: str | None = None,

@@ -336,7 +336,7 @@ class Commit:
         store = self._watcher.store
         if self.driver is None:
             if not await store.transactions.call_inside(self._join_transaction):
-                await off_the_loop(self._store)
+                await (off_the_loop(self._store) if self.edits else self._astore_alone())
             if self.edits:
                 await off_the_loop(self._store_edits)
         elif not self.draft.is_empty:
@@ -345,6 +345,17 @@ class Commit:
             except BaseException:
                 self.drop()
                 raise
+
+    async def _astore_alone(self) -> None:
+        try:
+            if not self.draft.is_empty:
+                self._tell(await self._watcher.store.aadd(self.draft))
+        except Exception:
+            self.drop()
+            raise
+        except BaseException:  # It was cancelled, and may be stored all the same.
+            self._leave_to_a_node()
+            raise
 
     def drop(self) -> None:
         for future, _ in self.futures:

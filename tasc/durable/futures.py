@@ -239,6 +239,8 @@ class StoredFuture(JobFuture):
         self.look()
         if timeout != 0:
             forbid_waiting_behind_caller(self)
+            if self.needs_watching():
+                self.watcher.expect_news()
         return None
 
     def future_waiters(self) -> list[Any]:
@@ -423,6 +425,14 @@ class Watcher:
             self._news_at = time.monotonic()
             self._poll_after(BUSY_POLL_SECONDS)
         return was_watched
+
+    def expect_news(self) -> None:
+        """Someone has begun to wait for a job, which may be a quick one."""
+        self._news_at = now = time.monotonic()
+        pause, timer = max(poll_pause(0), self._rests_until - now), self._timer
+        if timer is not None and timer.when > now + pause:
+            timer.cancel()
+            self._poll_after(pause)
 
     def catch_up(self, future: StoredFuture) -> None:
         """Watch it. A manual clock waits for its first read, which else comes with a poll."""

@@ -9,6 +9,7 @@ import importlib
 import itertools
 import logging
 import math
+import os
 import re
 import time
 from collections import Counter
@@ -27,7 +28,7 @@ from tasc.log import log
 from tasc.options import StoreUrl
 from tasc.store import mail, migrations, opening
 from tasc.store.connections import TIMEOUT, Connections, announce
-from tasc.store.database import Database, Lock, Rows, Statement, Values
+from tasc.store.database import Database, Lock, Rows, Statement, TooSlow, Values
 from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part
@@ -148,6 +149,33 @@ class JobStore:
                 self._rouse_nodes()
             announce(self.topic)
         return holders
+
+    async def aadd(self, draft: Draft) -> Holders:
+        """A small job goes to PostgreSQL from the event loop, which spares it a thread."""
+        if self.url.file is None and os.name == "posix" and draft.is_one_small_job:
+            try:
+                if await self._add_on_the_loop(draft):
+                    return {}
+            except TimeoutError:
+                raise StoreError(f"the store {self.url} fails: it has not answered") from None
+            except TooSlow as error:
+                raise StoreError(f"the store {self.url} gave up ({error})") from None
+            except OSError:  # It may have been committed all the same.
+                return await off_the_loop(functools.partial(self.add, draft, may_be_there=True))
+        return await off_the_loop(functools.partial(self.add, draft))
+
+    async def _add_on_the_loop(self, draft: Draft) -> bool:
+        """False if that would need a new connection."""
+        database: Any
+        with self.connections.idle_one() as database:
+            if database is None or not self._has_taken_namespace:
+                return False
+            notifies = self._should_notify()
+            await database.awrite(self._adding(draft, client_sql.ADD_JOBS_FIRST_TIME, notifies))
+        if not notifies and self._may_nodes_doze():
+            await off_the_loop(self._rouse_nodes)
+        announce(self.topic)
+        return True
 
     def _sending(self, draft: Draft, kept: float) -> list[Statement]:
         if not draft.mail:

@@ -165,7 +165,8 @@ STALLED_FOR = f"""
 # Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
 
 _START = f"""status = 'doing', history = history || ' doing@' || {NOW},
-    owner = :session, claim = claim + 1, attempts = attempts + 1"""
+    owner = :session, claim = claim + 1, attempts = attempts + 1,
+    ahead = CASE WHEN ahead = 2 THEN 2 WHEN :is_ahead = 1 AND undo = 0 THEN 1 END"""
 _IS_IN_TIME = f"(deadline IS NULL OR deadline > {NOW})"
 _NO_LIMIT = 2**31 - 1
 # How many may start. Under limits that is none, unless the turn has the lock to itself.
@@ -284,7 +285,7 @@ REPORT_OTHER = f"""
         ended = CASE WHEN given.status = 'error' THEN {NOW} ELSE ended END,
         purge_at = CASE WHEN given.status = 'error' AND grp IS NULL
             THEN {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0), {FAILURE_KEEP_SECONDS}) END,
-        due = {NOW} + given.delay,
+        due = coalesce({NOW} + given.delay, due),
         attempts = attempts - given.refunded_attempts,
         error = coalesce(given.new_error,
             CASE WHEN substr(error, 1, {len(_NOTE)}) <> '{_NOTE}' THEN error END),
@@ -357,12 +358,24 @@ DECLARE_FUNCTIONS = """
     SELECT :namespace, 'function', :pool || '\t' || (w.value ->> 0), :session, :withdrawn
     FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w"""
 
-# These two pass over a job that is inside the transaction of its `finish`. To wait for that would
+# These pass over a job that is inside the transaction of its `finish`. To wait for that would
 # hold up every node.
 
 ADOPT = f"""
     UPDATE tasc_job SET owner = :session WHERE id = ANY (ARRAY(
         SELECT id FROM tasc_job WHERE {_DOING} AND owner = :former FOR UPDATE SKIP LOCKED))"""
+
+_LOST_BY_OWNER = f"""
+    SELECT id FROM tasc_job WHERE {_DOING} AND owner = :owner
+    AND NOT EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :owner)
+    FOR UPDATE SKIP LOCKED"""
+
+# Such a job may never have started, so it spends nothing. That holds once, or a job that kills its
+# node might never be found out.
+RESCUE_AHEAD = f"""
+    UPDATE tasc_job SET status = 'retrying', history = history || ' retrying@' || {NOW},
+        claim = claim + 1, owner = NULL, attempts = attempts - 1, ahead = 2
+    WHERE id = ANY (ARRAY({_LOST_BY_OWNER})) AND ahead = 1"""
 
 _AFTER_LOSS = """CASE WHEN lost < :max_lost THEN 'retrying'
     WHEN outcome IS NULL THEN 'error' ELSE 'undo_failed' END"""
@@ -383,10 +396,7 @@ RESCUE = f"""
         lost = lost + 1, doubt = 1,
         attempts = attempts - CASE WHEN lost < :max_lost THEN 1 ELSE 0 END, error = :error,
         suspect = CASE WHEN lost + 1 >= least(2, :max_lost) THEN 1 ELSE 0 END
-    WHERE id = ANY (ARRAY(
-        SELECT id FROM tasc_job WHERE {_DOING} AND owner = :owner
-        AND NOT EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :owner)
-        FOR UPDATE SKIP LOCKED))
+    WHERE id = ANY (ARRAY({_LOST_BY_OWNER}))
     RETURNING CAST(id AS TEXT), handler, status, lost"""
 
 

@@ -400,6 +400,7 @@ MUST_END, MUST_SUCCEED, MUST_HAVE_SUCCEEDED = range(3)
 IS_FOLLOWED = -1
 """Like `MUST_END`, of a job that had started when its child was debounced."""
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 5000, 8 * 2**20
+_SMALL_BYTES = 8192
 _NO_OPTIONS = JobSettings()
 
 _Edge = tuple[str | None, str, str, int]
@@ -481,6 +482,11 @@ class Draft:
     @property
     def is_empty(self) -> bool:
         return not (self.jobs or self.mail)
+
+    @property
+    def is_one_small_job(self) -> bool:
+        is_alone = len(self.jobs) == 1 and not (self.keys or self.mail or self.edges)
+        return is_alone and len(self.jobs[0].args or "") < _SMALL_BYTES
 
     @property
     def id(self) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from tasc.durable import in_attempt, node_sql, partition_sql
 from tasc.durable.consumer import NO_GROUP, Claim, Consumer, Effect, Outcome, results_needed
 from tasc.durable.job_store import JobStore, Transaction
+from tasc.durable.pace import GIVE_BACK_SECONDS
 from tasc.durable.rows import new_id_prefix, write_error
 from tasc.errors import WorkerDied
 from tasc.execution.executor import TOKEN_TOLERANCE
@@ -96,6 +97,7 @@ class _Claiming(NamedTuple):
 
     work: _PoolWork
     is_for_suspect: bool
+    is_ahead: bool
     asked: int
     claimed: Rows
 
@@ -122,7 +124,7 @@ class Turns:
         """The sessions that own running jobs, and have been seen to be gone without a break."""
         self._unaudited: set[Consumer] = set()
         self._must_settle = self._must_promote = self._must_expire = self._must_purge = False
-        self._must_grant = self._is_behind_on_due = False
+        self._must_grant = self._is_behind_on_due = self._had_marks = False
         self._returned: Rows = []
         """The aborted jobs whose calls have returned, or have gone with their node."""
         self._noted_waits: dict[Consumer, Rows] = {}
@@ -163,7 +165,7 @@ class Turns:
     # Looking
 
     def look(self, session: str | None) -> list[Outcome]:
-        """Returns the outcomes of claims that the store has for this node, and the node has not."""
+        """Returns the outcomes of the claims that this node cannot use, or has never received."""
         transaction = Transaction(self._store)
         overall = transaction.add(node_sql.AGENDA)
         lingering = transaction.add(node_sql.LINGERING, session=session) if session else []
@@ -181,7 +183,7 @@ class Turns:
         is_survey_due = time.monotonic() > self._surveyed_at + SURVEY_EVERY_SECONDS
         if is_survey_due:
             self._surveyed_at = time.monotonic()
-        given_back = []
+        given_back = [each for pool in self._pools for each in pool.give_back_unstarted()]
         for consumer, found in agendas.items():
             running = {owner: count for owner, count, _ in owners[consumer]}
             [row] = found or [()]
@@ -316,7 +318,9 @@ class Turns:
         # A member's end is settled in its own commit, so that no member starts after a failure.
         has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
         has_marks = self._must_settle or self._must_expire or self._must_grant or self._returned
-        settles = has_marks or rescues or has_member or late
+        # Along a chain each end leaves a mark, which would else take a commit of its own.
+        expects_marks = self._had_marks and bool(ended)
+        settles = has_marks or expects_marks or rescues or has_member or late
         settled = transaction.settle() if settles else None
         promotes = self._must_promote or rescues
         promoted = self._add_promotion(transaction) if promotes else []
@@ -345,6 +349,8 @@ class Turns:
         self._noted_waits |= waits
         self._must_grant, self._returned = False, []
         self._note_knocks(knocks)
+        if marks:
+            self._had_marks = any(marks.values())
         self._must_settle = any(marks.values()) or not all(each.row for each in ended)
         if settled is not None:
             settled.log_unknown()
@@ -357,6 +363,7 @@ class Turns:
         for consumer, work in self._pools.items():
             for owner in work.dead_owners:
                 values = {"pool": consumer.name, "owner": owner, "max_lost": consumer.max_lost}
+                transaction.add(node_sql.RESCUE_AHEAD, **values)
                 rescued = transaction.add(
                     node_sql.RESCUE, error=_LOST, hook=consumer.hook, **values
                 )
@@ -421,21 +428,24 @@ class Turns:
             wants_jobs = work.may_have_jobs or has_news or consumer in ending
             if work.agenda.is_paused or not (wants_jobs or wants_suspect):
                 continue
-            free = min(consumer.begin_claiming(ending[consumer]), node_sql.BATCH)
+            has_limits = work.agenda.has_limits
+            ahead = 0 if has_limits or wants_suspect else consumer.jobs_ahead(ending[consumer])
+            free = min(consumer.begin_claiming(ending[consumer], ahead), node_sql.BATCH)
             if not free:
                 continue
-            has_limits = work.agenda.has_limits
+            is_ahead = free > consumer.begin_claiming(ending[consumer], 0)
             values = {"pool": consumer.name, "session": session, "has_limits": int(has_limits)}
+            values["is_ahead"] = int(is_ahead)
             if has_limits:
                 transaction.add(node_sql.REFILL_TOKENS, **values)
             if wants_suspect:
                 claimed = transaction.add(work.claim, suspect=1, free=1, **values)
-                claims.append(_Claiming(work, True, 1, claimed))
+                claims.append(_Claiming(work, True, False, 1, claimed))
                 has_suspect = True
                 free -= 1
             if wants_jobs and free:
                 claimed = transaction.add(work.claim, suspect=0, free=free, **values)
-                claims.append(_Claiming(work, False, free, claimed))
+                claims.append(_Claiming(work, False, is_ahead, free, claimed))
             if has_limits:
                 transaction.add(node_sql.SPEND_TOKENS, **values)
         return claims
@@ -458,7 +468,10 @@ class Turns:
         if needed := results_needed(claims):
             results = dict(self._db.read(node_sql.READ_RESULTS, {"rows": to_text(needed)}))
         consumers = {each.name: each for each in self._pools}
+        is_ahead = any(each.is_ahead for each in claimings)
+        start_by = time.monotonic() + GIVE_BACK_SECONDS if is_ahead else math.inf
         for claim in claims:
+            claim.start_by = start_by
             consumers[claim.pool].start(claim, results)
 
     def _log_expired(self, jobs: Rows) -> None:

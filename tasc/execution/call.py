@@ -21,6 +21,7 @@ from collections.abc import (
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from datetime import datetime
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from supervisors import ActorSystem
@@ -52,6 +53,7 @@ SENDING_PHASES = ("init", "run", "on_receive")
 _OURS = ("tasc.", "supervisors.actors.loop")
 _DEFERRING = ("__await__", "__next__", "__anext__")
 _PLAIN = (tuple, type(None), int, str, dict, list)
+_GENERATOR_FLAGS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _PAUSE_SECONDS = 0.0001
 
 
@@ -258,6 +260,8 @@ def may_be_deferred(value: object) -> bool:
 
 
 def check_not_generator(function: object) -> object:
+    if type(function) is FunctionType and not function.__code__.co_flags & _GENERATOR_FLAGS:
+        return function  # The usual case, for which `inspect` would take a fifth of a `queue`.
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise ValueError("a generator would never be run; use return, and not yield")
     return function

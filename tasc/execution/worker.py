@@ -18,7 +18,14 @@ from typing import Any, NoReturn
 from supervisors import ActorSystem
 from supervisors.lowlevel import format_traceback, guarded, safe_repr, summary
 from tasc.errors import RemoteError, TascError
-from tasc.execution.call import SENDING_PHASES, Call, CallInfo, running_call, tidied
+from tasc.execution.call import (
+    SENDING_PHASES,
+    Call,
+    CallInfo,
+    may_be_deferred,
+    running_call,
+    tidied,
+)
 from tasc.execution.env import ExecutionEnv, set_up
 from tasc.execution.executor import Executor
 from tasc.execution.isolation import PrivateLoop
@@ -48,6 +55,12 @@ def serve(
 def settled(value: Any) -> Any:
     """Inside a call in a worker process: the value, awaited if it is a coroutine."""
     return _loop.settle(running_call.get(), contextvars.copy_context(), value)
+
+
+def call_each(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
+    """For a pool's `map`."""
+    results = (function(*args) for args in chunk)
+    return [settled(each) if may_be_deferred(each) else each for each in results]
 
 
 class _Order(Call):

@@ -9,6 +9,8 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import sys
 import threading
@@ -181,8 +183,23 @@ class Pool(JobQueue, concurrent.futures.Executor):
 
         @property
         def map(self) -> Callable[..., Iterator[Any]]:
-            # Unwrapped in memory: below a frame of ours, `submit` would not be shielded.
-            return self._map_in_a_batch if self._backend.is_durable else super().map
+            if self._backend.is_durable:
+                return self._map_in_a_batch
+            if self._backend.run.spec.settings.isolation == "process":
+                return self._map_in_chunks
+            return super().map  # Unwrapped: below a frame of ours, `submit` would not be shielded.
+
+    def _map_in_chunks(
+        self, fn: Callable[..., T], *iterables: Any, chunksize: int = 1, **how: Any
+    ) -> Iterator[T]:
+        """Each chunk is one job, so that its calls share a trip to a worker process."""
+        if options.read_one("chunksize", chunksize, options.count(1)) == 1:
+            return super().map(fn, *iterables, **how)
+        from tasc.execution.worker import call_each
+
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
+        return _chained(super().map(functools.partial(call_each, fn), chunks, **how))
 
     def _map_in_a_batch(self, fn: Callable[..., T], *iterables: Any, **how: Any) -> Iterator[T]:
         with self.batch():
@@ -310,6 +327,12 @@ class Pool(JobQueue, concurrent.futures.Executor):
         """A client runs no jobs, and nor does a forked child."""
         run = self._backend.run
         return None if run is None or run.executor.env.is_inherited else run
+
+
+def _chained(chunks: Iterator[list[T]]) -> Iterator[T]:
+    """A generator, so that closing it cancels the jobs that are left."""
+    for chunk in chunks:
+        yield from chunk
 
 
 class Batch:

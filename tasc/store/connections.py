@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from supervisors import ActorSystem
@@ -27,6 +27,9 @@ from tasc.store.database import Database, TooSlow
 T = TypeVar("T")
 C = TypeVar("C", bound=Database)
 
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+"""Unlike the default one, it makes no system call but the wait. Each would give up the GIL."""
+
 TIMEOUT = 5.0
 """For a connection to come free, for connecting, and again for each answer."""
 MAX_CONNECTIONS = 8
@@ -34,7 +37,7 @@ MAX_WAIT = 1.0
 """A call that fails sooner than this is tried once more."""
 SPARE_SECONDS, IDLE_SECONDS = 0.1, 3.0
 """How long a connection may go unused: one of several, and the last one."""
-BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.02, 0.1
+SHORTEST_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.0005, 0.02, 0.1
 MAX_RETRY_SECONDS = 1.0
 MAX_IO_TIMEOUT = 3600.0  # Linux refuses a TCP keepalive of over about nine hours.
 COMPLAIN_EVERY_SECONDS = 30.0
@@ -79,6 +82,26 @@ class Connections(Generic[C]):
             # for the call's locks, and SQLite swallows what is raised in a function that it calls.
             return run_shielded(lambda: self._use(work))
         return self._use(work)
+
+    @contextlib.contextmanager
+    def idle_one(self) -> Iterator[C | None]:
+        """For an event loop, which must wait for nothing: a connection, if one is open and free."""
+        database, has_permit = None, False
+        try:
+            with contextlib.suppress(queue.Empty, IndexError):
+                has_permit = Taker(self._permits.get_nowait).taken
+                database = Taker(self._idle.pop).taken[0]
+            yield database
+        except BaseException:
+            if database is not None:
+                database.close()
+            raise
+        else:
+            if database is not None:
+                self._give_back(database)
+        finally:
+            if has_permit:
+                self._permits.put(True)
 
     def close(self) -> None:
         """From now on each call has a connection of its own."""
@@ -166,13 +189,16 @@ def _sweep(
     idle: deque[tuple[C, float]], permits: queue.SimpleQueue[bool], sweeping: threading.Lock
 ) -> None:
     """A thread that closes unused connections, and ends with the last of them."""
-    while idle and sweeping.acquire(blocking=False):
+    # It sleeps first: a busy caller has taken its connection again by the time that this starts.
+    while sweeping.acquire(blocking=False):
         try:
             time.sleep(SPARE_SECONDS)
             with contextlib.suppress(IndexError, queue.Empty):
                 _close_unused(idle, permits)
         finally:
             sweeping.release()
+        if not idle:
+            return
 
 
 def _close_unused(idle: deque[tuple[C, float]], permits: queue.SimpleQueue[bool]) -> None:
@@ -204,7 +230,9 @@ after_fork(_reset_in_forked_child)
 
 
 def poll_pause(seconds_since_news: float) -> float:
-    return BUSY_POLL_SECONDS if seconds_since_news < 1 else IDLE_POLL_SECONDS
+    """News comes in bursts, so the first polls follow each other closely."""
+    longest = BUSY_POLL_SECONDS if seconds_since_news < 1 else IDLE_POLL_SECONDS
+    return min(max(seconds_since_news / 2, SHORTEST_POLL_SECONDS), longest)
 
 
 def longer_pause(pause: float) -> float:
@@ -310,7 +338,7 @@ class Doorbell:
 
     def sleep(self, seconds: float, database: Database | None = None, notice: str = "") -> None:
         deadline = time.monotonic() + seconds
-        with selectors.DefaultSelector() as selector:
+        with Selector() as selector:
             selector.register(self._ear, selectors.EVENT_READ)
             if database is not None and database.notices_on is not None:
                 selector.register(database.notices_on, selectors.EVENT_READ)

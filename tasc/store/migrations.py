@@ -325,6 +325,7 @@ _PARTITIONS = Step(
         "ALTER TABLE tasc_job ADD COLUMN on_failure TEXT",
         "ALTER TABLE tasc_job ADD COLUMN due_hook TEXT",
         "ALTER TABLE tasc_job ADD COLUMN earlier_attempts INTEGER",
+        "ALTER TABLE tasc_job ADD COLUMN ahead INTEGER",
         "ALTER TABLE tasc_job ADD COLUMN given_up DOUBLE PRECISION",
         """UPDATE tasc_job SET given_up = ended
     WHERE status = 'undo_failed' AND handler IS NULL AND purge_at IS NOT NULL""",

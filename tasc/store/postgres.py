@@ -1,5 +1,6 @@
 """A store in PostgreSQL, shared by many hosts."""
 
+import asyncio
 import functools
 import math
 import os
@@ -20,7 +21,7 @@ from supervisors.lowlevel import after_fork
 from tasc.errors import StoreError
 from tasc.options import StoreUrl
 from tasc.store import migrations
-from tasc.store.connections import ServerFull
+from tasc.store.connections import Selector, ServerFull
 from tasc.store.database import (
     POSTGRES,
     SESSION_LOCK,
@@ -111,7 +112,7 @@ class PostgresDatabase(Database):
         self._reader, self._escaping = Transformer(self._db), Escaping(self._db.pgconn)
         self._socket = self._db.fileno()
         _sockets.add(self._socket)
-        self._selector = selectors.DefaultSelector()
+        self._selector = Selector()
         self._selector.register(self._socket, selectors.EVENT_READ)
         try:
             self._prepare()
@@ -211,6 +212,42 @@ class PostgresDatabase(Database):
         return self.write(statements, None)
 
     def write(self, statements: Sequence[Statement], lock: Lock | None) -> list[Rows]:
+        try:
+            results = self._exchange(self._message_for(statements, lock), self._timeout)
+            return [self._rows_of(result) for result in results][-len(statements) :]
+        except psycopg.Error as error:
+            raise _as_os_error(error) from None
+        except _ServerError as error:
+            expects_rivals = any("must_change" in values for _, values in statements)
+            if error.sqlstate == _DEADLOCK and expects_rivals:
+                raise Refused(str(error)) from None
+            raise
+
+    async def awrite(self, statements: Sequence[Statement]) -> None:
+        """For a short message that returns no rows. The event loop does the waiting."""
+        loop, wire = asyncio.get_running_loop(), self._db.pgconn
+        woken = asyncio.Event()
+        try:
+            wire.send_query(self._message_for(statements, None))
+            loop.add_reader(self._socket, woken.set)
+            async with asyncio.timeout(self._timeout + _SERVER_FIRST_SECONDS):
+                while True:
+                    if wire.flush():
+                        raise OSError("the server takes no more")
+                    if wire.is_busy():
+                        await woken.wait()
+                        woken.clear()
+                        wire.consume_input()
+                    elif (result := wire.get_result()) is not None:
+                        self._rows_of(result)
+                    else:
+                        return
+        except psycopg.Error as error:
+            raise _as_os_error(error) from None
+        finally:
+            loop.remove_reader(self._socket)
+
+    def _message_for(self, statements: Sequence[Statement], lock: Lock | None) -> bytes:
         # One message, so that a node that freezes cannot be holding the lock. The lock has a
         # statement of its own, since each statement takes its snapshot as it starts.
         message = [self._opening] if self._opening else []
@@ -221,17 +258,9 @@ class PostgresDatabase(Database):
             message.append(_taking(lock))
         try:
             spelt = [self._spell(*statement, message) for statement in statements]
-            results = self._exchange(";".join(message + spelt).encode(), self._timeout)
-            return [self._rows_of(result) for result in results][-len(statements) :]
-        except psycopg.Error as error:
-            raise _as_os_error(error) from None
+            return ";".join(message + spelt).encode()
         except UnicodeEncodeError as error:
             raise refusal_of_text(error) from None
-        except _ServerError as error:
-            expects_rivals = any("must_change" in values for _, values in statements)
-            if error.sqlstate == _DEADLOCK and expects_rivals:
-                raise Refused(str(error)) from None
-            raise
 
     def _spell(self, statement: str, values: Values, preamble: list[str]) -> str:
         """The statement with its values. The first time, it adds its PREPARE to `preamble`."""

@@ -302,7 +302,9 @@ class Joins:
         self._scheduler.backend.forget(task)
         self._joined_during_run.discard(task)
         # A successor must not run yet, or its messages could overtake the notices of this end.
-        self._scheduler.held_ids.hold(task.id, task)
+        may_have_successor = reason != "shutdown" or not self._scheduler.is_closed
+        if may_have_successor:
+            self._scheduler.held_ids.hold(task.id, task)
         if not goes_on_elsewhere:
             if isinstance(reason, BaseException):
                 self._table.list_as_evicted(task, reason)
@@ -310,7 +312,8 @@ class Joins:
                 self._scheduler.stats.note("task_stopped", task.id)
         if self._table.live.get(task.id) is task:
             self._remove_from_table(task, carry_over)
-        self._announce_end(task, reason, goes_on_elsewhere)
+        if task.subscribers or self.listeners.by_task:
+            self._announce_end(task, reason, goes_on_elsewhere)
         if task.mailbox:
             self._scheduler.backend.on_mail_left(task, reason)
         if (actor := task.actor) is not None:
@@ -318,7 +321,8 @@ class Joins:
             actor.wake()
         elif reason != "shutdown":
             task.wake()
-        self._scheduler.held_ids.release(task.id, task)
+        if may_have_successor:
+            self._scheduler.held_ids.release(task.id, task)
 
     def _announce_end(self, task: Task, reason: Reason, goes_on_elsewhere: bool) -> None:
         notice: TaskFailed | Stopped = Stopped(self.name, task.id)
@@ -381,7 +385,7 @@ class Joins:
         receiver.end(reason)
 
     def _remove_from_table(self, task: Task, carry_over: bool) -> None:
-        waiting = [each for each in task.subscribers.all() if each.join and carry_over]
+        waiting = [each for each in task.subscribers.all() if each.join] if carry_over else ()
         if not waiting:
             del self._table.live[task.id]
             return

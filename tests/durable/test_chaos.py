@@ -29,10 +29,20 @@ class Chaos(tasks.Chaos):
     def _shuffled_mishaps(self):
         return [each for each in super()._shuffled_mishaps() if each != self.delay_commit]
 
+    def limits(self):
+        return {"rate": f"{RATE}/s", **LIMITS}
+
     def _start(self, name):
         url = self._proxies[name].url if self._proxies else self._cluster.url
-        pool = {"size": 4, "rate": f"{RATE}/s", "max_lost": 1000, **LIMITS}
+        pool = {"size": 4, "max_lost": 1000, **self.limits()}
         return self._cluster.start(name, url=url, lease="400ms", pool=pool)
+
+
+class UnlimitedChaos(Chaos):
+    """Its nodes claim ahead."""
+
+    def limits(self):
+        return {}
 
 
 class Shop(threading.Thread):
@@ -107,11 +117,22 @@ class Payments(Customers):
             job.result(3 * PATIENCE)
 
 
+class Flood(Payments):
+    def run(self):
+        self.jobs = []
+        while not self.is_closing.wait(0.2):
+            with contextlib.suppress(tasc.StoreError):
+                with self._pool.batch():
+                    numbers = range(len(self.jobs), len(self.jobs) + 100)
+                    jobs = [self._pool.queue("tick", (n,), once=n) for n in numbers]
+                self.jobs += jobs
+
+
 @pytest.fixture
 def endure(workers, client, url, sql, request):
     """Runs a kind of `Shop` beside the mishaps, until what it has queued has ended."""
 
-    def run(kind):
+    def run(kind, mishaps=Chaos):
         seed, seconds = (request.config.getoption(name) for name in ("--chaos-seed", "--chaos"))
         postgres = request.getfixturevalue("postgres") if workers.is_postgres else None
         client.pool("p").jobs()
@@ -120,7 +141,7 @@ def endure(workers, client, url, sql, request):
             proxies = {
                 name: stack.enter_context(Proxy(postgres, url)) for name in "abc" if postgres
             }
-            chaos, shop = Chaos(workers, seed, postgres, proxies), kind(client.pool("p"), seed)
+            chaos, shop = mishaps(workers, seed, postgres, proxies), kind(client.pool("p"), seed)
             shop.start()
             stack.callback(shop.is_closing.set)
             chaos.rage(seconds)
@@ -157,6 +178,17 @@ def test_a_job_that_finishes_in_its_transaction_writes_exactly_once(endure, sql)
     assert paid == [job.result(0) for job in payments.jobs]
     assert audit.violations(sql, rate=RATE, **LIMITS) == []
     print(dict(chaos.tally), f"{len(paid)} payments")
+
+
+@pytest.mark.timeout(0)
+def test_quick_jobs_that_are_claimed_ahead_all_run_and_end_once(endure, workers, sql):
+    chaos, flood = endure(Flood, UnlimitedChaos)
+    ran = {each.task for node in workers.nodes for each in node.reports if each.kind == "ticked"}
+    assert ran >= set(range(len(flood.jobs)))
+    assert audit.violations(sql) == []
+    [(ahead,)] = sql("SELECT count(ahead) FROM tasc_job")
+    assert ahead > 0
+    print(dict(chaos.tally), f"{ahead} of {len(flood.jobs)} were claimed ahead")
 
 
 @pytest.mark.timeout(0)

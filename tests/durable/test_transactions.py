@@ -205,6 +205,7 @@ def test_a_repeat_from_a_transaction_steers_and_fails_as_its_holder(client, node
     clock.advance()
     assert pool.job(own_id) == holder
     assert repeat.cancel()
+    clock.advance()  # The node tells the repeat's dependants.
     assert [pool.job(each.id).status for each in (holder, child)] == ["cancelled"] * 2
 
 

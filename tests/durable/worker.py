@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import tasc
-from tasc.durable import node_sql
+from tasc.durable import node_sql, pace, turns
 
 OPTIONS = json.loads(sys.argv[1])
 
@@ -58,6 +58,10 @@ def reindex(version):
     return version
 
 
+def tick(number):
+    report("ticked", number)
+
+
 def mourn(job):
     report("mourned", job.id)
 
@@ -79,10 +83,13 @@ def remove_fence():
         setattr(node_sql, name, statement.replace(fence, ""))
 
 
+if "jobs_ahead" in OPTIONS:
+    pace.Pace.jobs_ahead = lambda _: OPTIONS["jobs_ahead"]
+    turns.GIVE_BACK_SECONDS = 0.3
 if OPTIONS.get("has_no_fence"):
     remove_fence()
 with tasc.Runtime(OPTIONS["url"], node=OPTIONS["node"], lease=OPTIONS["lease"]) as rt:
-    handlers = [await_file, die, bystand, step, undo, deliver, reindex, mourn, pay]
+    handlers = [await_file, die, bystand, step, undo, deliver, reindex, mourn, pay, tick]
     report("ready")
     rt.start_pool("p", durable=True, handlers=handlers, **OPTIONS.get("pool", {}))
     sys.stdin.read()

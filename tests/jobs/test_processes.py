@@ -83,3 +83,14 @@ def test_stop_signals_a_job_in_its_process(pool, tmp_path):
     assert pool.stop(PATIENCE) == []
     assert job.result(0) is True
     assert not is_running(pid)
+
+
+def test_map_sends_a_chunk_at_a_time_and_keeps_the_order():
+    with tasc.Pool(2, isolation="process", retention="1h") as pool:
+        assert list(pool.map(pow, range(25), [2] * 99, chunksize=10)) == [n * n for n in range(25)]
+        assert len(pool.jobs()) == 3
+        assert list(pool.map(aecho, "abc", chunksize=2)) == ["a", "b", "c"]
+        with pytest.raises(ZeroDivisionError):
+            list(pool.map(divmod, [1, 1], [1, 0], chunksize=2))
+        with pytest.raises(tasc.InvalidSetting, match="chunksize"):
+            pool.map(abs, [1], chunksize=0)

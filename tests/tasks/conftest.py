@@ -68,5 +68,8 @@ def inbox(request, rt):
     inbox = Inbox(Actor if "pooled" in request.param else pykka.ThreadingActor)
     if "supervised" in request.param:
         inbox.ref = rt.start_child(Child("inbox", inbox.actor_class, restart="transient"))
-        return inbox
-    return inbox.start()
+        yield inbox
+    else:
+        ref = inbox.start().ref
+        yield inbox
+        ref.stop()  # Or it would keep the process alive.
