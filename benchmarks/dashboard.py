@@ -26,10 +26,10 @@ REST_SECONDS = 1.5  # As in the page's script.
 
 
 def large_node(store: str | None) -> Figures:
+    """With the figures of `million.idle`, since filling a store takes minutes."""
     lateness: list[float] = []
     gauges.tune_collector()
-    if store:
-        million.fill(store, STORED_TASKS)
+    figures = million.elsewhere(million.idle, store, STORED_TASKS) if store else {}
     with tasc.Runtime(store) as rt:
         rt.start_scheduler(million.Report, cron="@yearly", timeout="30s")
         for each in (
@@ -55,7 +55,7 @@ def large_node(store: str | None) -> Figures:
         time.sleep(3)
         lateness.clear()
         time.sleep(SECONDS / 3)
-        figures = {"alone_p99_ms": gauges.p99(lateness) * 1000}
+        figures |= {"alone_p99_ms": gauges.p99(lateness) * 1000}
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as browser:
             browser.submit(int).result()
             lateness.clear()

@@ -65,13 +65,9 @@ def elsewhere(function: Any, *args: Any) -> Any:
         return process.submit(function, *args).result()
 
 
-def fill(store: str, count: int) -> Figures:
-    figures = {"stored": elsewhere(_store_tasks, store, count)}
-    return figures | elsewhere(_plan_all, store, count)
-
-
 def idle(store: str, count: int) -> Figures:
-    figures = fill(store, count)
+    figures = {"stored": elsewhere(_store_tasks, store, count)}
+    figures |= elsewhere(_plan_all, store, count)
     memory, began = resident_bytes(), time.perf_counter()
     rt = _start(store)
     rt.schedule(Report, "first", detached=True).ready()
@@ -79,6 +75,7 @@ def idle(store: str, count: int) -> Figures:
     time.sleep(5)
     figures["megabytes"] = (resident_bytes() - memory) / 1e6
     figures["page_ms"] = seconds_of(lambda: rt.client.tasks(Report, "paused")) * 1000
+    rt.stop()
     return figures
 
 

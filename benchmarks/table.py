@@ -146,13 +146,14 @@ def _calls() -> list[Row]:
 
 
 def _million(name: str, store: str) -> list[Row]:
-    idle = ("million.idle", store, 1_000_000)
+    idle = ("dashboard.large_node", store)
     return [
         Row(f"{name}: a client stores 1,000,000 own cron lines", "/s", "stored", idle),
         Row("… a node calls each one's `init`", "/s", "planned", idle),
         Row("… its memory meanwhile", "MB", "busy_megabytes", idle),
         Row("… the next node starts", "s", "start_s", idle),
         Row("… its memory", "MB", "megabytes", idle),
+        *_dashboard(f"{name}, dashboard", store),
         Row(
             f"{name}: 100,000 fall due together", "s", "seconds", ("million.burst", store, 100_000)
         ),
@@ -349,7 +350,8 @@ GROUPS = {
     "postgres": _on_store("PostgreSQL", POSTGRES),
     "sqlite-schedules": _customers("SQLite", SQLITE),
     "postgres-schedules": _customers("PostgreSQL", POSTGRES),
-    "million-stored": [*_million("SQLite", SQLITE), *_million("PostgreSQL", POSTGRES), *_crowd()],
+    "sqlite-million": _million("SQLite", SQLITE),
+    "postgres-million": [*_million("PostgreSQL", POSTGRES), *_crowd()],
     "messages": [*_messages("SQLite", SQLITE), *_messages("PostgreSQL", POSTGRES)],
     "million-actors": [*_actors("SQLite", SQLITE), *_actors("PostgreSQL", POSTGRES)],
     "history": [_history("SQLite", SQLITE), _history("PostgreSQL", POSTGRES)],
@@ -358,13 +360,11 @@ GROUPS = {
     "backlog": [*_backlog("SQLite", SQLITE), *_backlog("PostgreSQL", POSTGRES)],
     "partitions": _partitions(),
     "dashboard": _dashboard("In memory", None),
-    "sqlite-dashboard": _dashboard("SQLite", SQLITE),
-    "postgres-dashboard": _dashboard("PostgreSQL", POSTGRES),
     "growth": [_growth("SQLite", SQLITE, "15 s"), _growth("PostgreSQL", POSTGRES, "125 s")],
 }
 RUN_ONCE = {
-    *("growth", "million", "million-stored", "million-actors", "backlog", "partitions"),
-    *("sqlite-dashboard", "postgres-dashboard"),
+    *("growth", "million", "million-actors", "backlog", "partitions"),
+    *("sqlite-million", "postgres-million"),
 }
 """These take minutes."""
 QUICK = ["throughput", "release", "calls", "actors", "jobs", "sqlite-jobs", "postgres-jobs"]
