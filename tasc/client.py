@@ -42,8 +42,11 @@ class Client:
     """It queues jobs and steers tasks in a store. Each call returns after its commit.
 
     It connects at its first use, may be made before a fork, and is safe from any thread. `types`
-    are the dataclasses and enums among its arguments, results and states. A call raises
-    `StoreError` if the store fails.
+    are your classes among its arguments, results and states. A call raises `StoreError` if the
+    store fails.
+
+    In a coroutine, put `a` before the name of any call but `pool`, `batch` and `close`, as in
+    `await client.apause(...)`.
     """
 
     def __init__(self, store: str, *, namespace: str = "tasc", types: Sequence[type] = ()) -> None:
@@ -242,22 +245,26 @@ class Client:
         self._stored.tasks.reschedule(self._key(scheduler, task_id), read_changes(schedule))
 
     def pause(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        """Start no due run until `resume`, on any node. A run in progress goes on."""
         self._stored.tasks.command(self._key(scheduler, task_id), "pause")
 
     def resume(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        """Let a paused task go on, or revive an evicted one."""
         self._stored.tasks.command(self._key(scheduler, task_id), "resume")
 
     def trigger(
         self, scheduler: SchedulerName, task_id: Hashable, *, due: datetime | None = None
     ) -> None:
+        """Run the task once now, even if paused. `due` is what `tasc.current().due` will say."""
         wall_time = None if due is None else options.read_one("due", due, options.moment)
         self._stored.tasks.command(self._key(scheduler, task_id), "trigger", wall_time)
 
     def stop_task(self, scheduler: SchedulerName, task_id: Hashable) -> None:
+        """End the task on every node, and delete its state."""
         self._stored.tasks.command(self._key(scheduler, task_id), "stop")
 
     def task(self, scheduler: SchedulerName, task_id: Hashable) -> TaskInfo:
-        """Its counts are each node's own, and so are 0 here."""
+        """The task as it is stored. Its counts are each node's own, and so are 0 here."""
         return self._stored.tasks.task(self._key(scheduler, task_id))
 
     def tasks(
@@ -267,7 +274,7 @@ class Client:
         limit: int = 100,
         after: Hashable = None,
     ) -> list[TaskInfo]:
-        """A page of them in a fixed order. `after` is the last of the page before, or its id."""
+        """A page of tasks in a fixed order. `after` is the last of the page before, or its id."""
         options.read_one("limit", limit, options.count(1))
         if status is not None:
             options.read_one("status", status, _STATUSES)
@@ -289,7 +296,7 @@ class Client:
         return self._stored.tasks.history(self._name_of(scheduler), task_id, limit, failed)
 
     def schedulers(self) -> list[str]:
-        """The names of those that have tasks or a history in the store."""
+        """The names of the schedulers that have tasks or a history in the store."""
         return self._stored.tasks.schedulers()
 
     def pools(self) -> list[str]:

@@ -39,17 +39,17 @@ class Current:
 
     @property
     def name(self) -> str:
-        """That of the task's scheduler, or of the job's function."""
+        """The name of the task's scheduler, or of the job's function."""
         return self._call.info().name
 
     @property
     def task_id(self) -> Any:
-        """`None` in a job."""
+        """The task's id, or `None` in a job."""
         return self._call.info().log_fields.get("task_id")
 
     @property
     def job_id(self) -> Any:
-        """`None` in a task."""
+        """The job's id, or `None` in a task."""
         return self._call.info().log_fields.get("job")
 
     @property
@@ -64,11 +64,12 @@ class Current:
 
     @property
     def key(self) -> str:
-        """Names this run or message on every try and node, so a repeat can be made harmless."""
+        """The idempotency key: a name for this run, job or message, the same on every try."""
         return self._call.info().key
 
     @property
     def node(self) -> str:
+        """The name of the node that makes this call."""
         return self._call.info().node
 
     @property

@@ -41,6 +41,7 @@ class Queuer(Generic[P, T]):
         self._function, self._pool, self._given = function, pool, given
 
     def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        """Queue a call with these arguments, and return its job."""
         function = self._fitting(args, kwargs)
         target, placement = destination(self._pool())
         return target.queue(function, args, kwargs, **self._given | placement)
@@ -108,11 +109,16 @@ class JobFunction(Protocol[P, R_co, T]):
     __name__: str
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
-    async def aqueue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
+    def queue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        """Queue a call with these arguments, and return its job."""
+
+    async def aqueue(self, *args: P.args, **kwargs: P.kwargs) -> Job[T]:
+        """Like `queue`, while the event loop goes on. It gives the job, and not its result."""
+
     def using(
         self, *, after: Jobs = None, after_done: Jobs = None, **options: Unpack[JobOptions]
-    ) -> Queuer[P, T]: ...
+    ) -> Queuer[P, T]:
+        """Options for one job, as in `send.using(delay="1h").queue(address)`."""
 
 
 class JobDecorator(Protocol):

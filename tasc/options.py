@@ -193,6 +193,7 @@ def or_never(inner: Reader, never: object = math.inf) -> Reader:
 # Reading and writing lengths of time. Inside tasc they are seconds.
 
 Duration = timedelta | str | Literal[0]
+"""A `timedelta`, or text with a unit, such as `"30s"` or `"1h 30m"`."""
 
 MAX_SECONDS = 100 * 365 * 86400
 _MAX_TEXT = 100

@@ -73,6 +73,20 @@ class Runtime:
     """Runs schedulers, subscribers and pools under one supervision tree.
 
     It is inert until `start()`, `with` or `async with`. Every method may be called from any thread.
+    A coroutine also has `ahistory`, `adead_letters`, `aredeliver` and `adiscard`.
+
+    Args:
+        store: The URL of a SQLite file or a PostgreSQL database. Without one, all is in memory.
+        node: This node's name. The default is `HOST:PID`.
+        namespace: Nodes share tasks and jobs only within one.
+        lease: About how long a node that is cut off keeps its work.
+        stop_timeout: How long a stop waits for calls in progress.
+        control: The socket for `tasc repl`: true, false or a path. It is on under `tasc run`.
+        clock: A `tasc.testing.ManualClock`, for a test.
+        pools: The settings of each pool, by its name.
+        setup: Called once at the start, and once in each worker process.
+        around: Functions of `tasc.current()`, whose context managers wrap every call.
+        metrics: The `"HOST:PORT"` at which to serve Prometheus.
     """
 
     def __init__(
@@ -556,6 +570,7 @@ class Runtime:
         return run_shielded(engine.start_pool, spec).pool
 
     def pool(self, name: str) -> Pool:
+        """The pool of this name. Raises `UnknownPool`."""
         engine = self._started_engine
         if name not in engine.pools and self._launcher.leaves_out_pool(name):
             return self.client.pool(name)
@@ -570,6 +585,7 @@ class Runtime:
     # Looking
 
     def task(self, scheduler: SchedulerKey, task_id: Hashable) -> TaskInfo:
+        """The task as it is now. Raises `UnknownTask`."""
         found = self._started_engine.scheduler(scheduler)
         return describe_task(found.table.find(task_id))
 
@@ -593,6 +609,7 @@ class Runtime:
     ahistory = twin(history)
 
     def metrics(self, scheduler: SchedulerKey) -> Metrics:
+        """The scheduler's counts and times on this node."""
         return run_shielded(measure, self._started_engine.scheduler(scheduler))
 
     def tree(self, limit: int | None = None) -> Node:

@@ -111,14 +111,17 @@ class Actor(pykka.Actor):
 
     @property
     def actor_ref(self) -> pykka.ActorRef[Self]:
+        """The ref of this incarnation."""
         return self._actor_cell.ref
 
     @property
     def actor_urn(self) -> str:  # type: ignore[override]
+        """A name that no other actor has."""
         return self._actor_cell.urn
 
     @property
     def actor_inbox(self) -> Any:  # type: ignore[override]
+        """Its mailbox, as pykka's refs expect it."""
         return self._actor_cell
 
     @property

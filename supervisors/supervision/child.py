@@ -113,6 +113,7 @@ class Child:
 
     @property
     def is_supervisor(self) -> bool:
+        """True if its class supervises children of its own."""
         return is_supervisor(self.actor_class)
 
     def like(self, id: Hashable, args: Sequence[Any]) -> Self:

@@ -271,6 +271,7 @@ class Registry:
         self._remove(_NAMES, name)
 
     def whereis(self, name: Hashable) -> AnyRef | None:
+        """The ref that has this name, or `None`."""
         entry = self._tables.get(_NAMES, {}).get(name)
         # An actor is dead a moment before its entry goes, and its successor may be here first.
         return entry.ref if entry is not None and entry.ref.is_alive() else None

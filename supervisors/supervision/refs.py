@@ -134,6 +134,7 @@ class SupervisorRef(Ref):
         return children
 
     def count_children(self) -> ChildCounts:
+        """How many children it has, of each kind."""
         children = self.which_children()
         supervisors = sum(child.type == "supervisor" for child in children)
         active = sum(child.status == "running" for child in children)

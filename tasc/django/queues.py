@@ -46,6 +46,8 @@ _defined_at_boot: set[str] = set()
 
 
 class Backend(BaseTaskBackend):
+    """The backend of `django.tasks`. Each queue is a durable pool of the same name."""
+
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     def validate_task(self, task: Any) -> None:

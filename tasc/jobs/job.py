@@ -32,12 +32,17 @@ _NOT_YOURS = "only its pool can start or end a job; use cancel() or abort()"
 
 
 class Step(NamedTuple):
+    """A status that a job has had, and when it began."""
+
     status: JobStatus
     at: datetime
 
 
 class FailedAttempt(NamedTuple):
-    """One that was lost with its node spends no retry, so the next has the same number."""
+    """One failed attempt of a job.
+
+    One that was lost with its node spends no retry, so the next has the same number.
+    """
 
     attempt: int
     node: str
@@ -46,7 +51,10 @@ class FailedAttempt(NamedTuple):
 
 
 class Job(Future[T]):
-    """A `concurrent.futures.Future` with a lifecycle. It is done when its last attempt ends."""
+    """A `concurrent.futures.Future` with a lifecycle. It is done when its last attempt ends.
+
+    A coroutine can `await` it, and has `acancel`, `aabort` and `aretry`.
+    """
 
     def __init__(self, record: JobFuture) -> None:
         # `Future.__init__` makes a `Condition`, which is slow and weighs more than the rest.
@@ -65,29 +73,33 @@ class Job(Future[T]):
 
     @property
     def name(self) -> str:
-        """That of its function or handler."""
+        """The name of its function, such as `mail.send`."""
         return self._record.name
 
     @property
     def partition(self) -> str | None:
+        """Its partition as text, if it has one."""
         return self._record.look().partition
 
     @property
     def args(self) -> tuple[Any, ...]:
-        """A job in memory lets go of these, and of `kwargs`, when it ends."""
+        """Its positional arguments. A job in memory lets go of them when it ends."""
         return self._record.arguments()[0]
 
     @property
     def kwargs(self) -> dict[str, Any]:
+        """Its keyword arguments. A job in memory lets go of them when it ends."""
         return self._record.arguments()[1]
 
     @property
     def status(self) -> JobStatus:
+        """Where it is in its life now."""
         with self._record.look().lock:  # So that an end is never seen before the future is done.
             return self._record.status
 
     @property
     def attempts(self) -> int:
+        """How many attempts have begun."""
         return self._record.look().attempts
 
     @property
@@ -129,15 +141,22 @@ class Job(Future[T]):
     aretry = twin(retry, _uses_store)
 
     def cancelled(self) -> bool:
+        """True if it ended as `cancelled`."""
         return self._record.look().ended_as is CANCELLED
 
     def running(self) -> bool:
+        """True while an attempt runs."""
         return self._record.look().status is DOING
 
     def done(self) -> bool:
+        """True once it has succeeded, failed for good or been cancelled."""
         return self._record.look().ended_as is not None
 
     def result(self, timeout: float | None = None) -> T:
+        """Wait for its result, for at most `timeout` seconds.
+
+        Raises the job's error, `CancelledError` if it was cancelled, or `TimeoutError`.
+        """
         error = self.exception(timeout)
         if error is not None:
             try:
@@ -148,6 +167,7 @@ class Job(Future[T]):
         return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Like `result`, but it returns the job's error, or `None` after a success."""
         record = self._record
         if record.ended_as is None:
             needed = record.prepare_wait(timeout, "result()")
@@ -164,15 +184,19 @@ class Job(Future[T]):
         return record.error
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """Have `fn(job)` called once it is done, or now if it is."""
         self._record.add_callback(lambda: fn(self))
 
     def set_running_or_notify_cancel(self) -> NoReturn:
+        """Refused: only its pool starts a job."""
         raise InvalidStateError(_NOT_YOURS)
 
     def set_result(self, result: T) -> NoReturn:
+        """Refused: only its pool ends a job."""
         raise InvalidStateError(_NOT_YOURS)
 
     def set_exception(self, exception: BaseException | None) -> NoReturn:
+        """Refused: only its pool ends a job."""
         raise InvalidStateError(_NOT_YOURS)
 
     def __await__(self) -> Generator[Any, None, T]:

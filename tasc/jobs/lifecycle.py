@@ -22,6 +22,8 @@ _random = random.SystemRandom()  # Neither reads nor disturbs the application's 
 
 
 class JobStatus(StrEnum):
+    """Where a job or a group is in its life. Each member equals its text, such as `"doing"`."""
+
     QUEUED = "queued"
     DELAYED = "delayed"
     BLOCKED = "blocked"

@@ -158,6 +158,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
 
     @property
     def name(self) -> str:
+        """The name under which the tree, the log and a store know it."""
         return self._backend.name
 
     # Queueing
@@ -174,6 +175,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
         return self._backend.submit(fn, args, kwargs)
 
     async def asubmit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
+        """Like `submit`, while the event loop goes on. It gives the job, and not its result."""
         if not self._backend.is_durable:
             return self.submit(fn, *args, **kwargs)
         forbid_if_aborted()
@@ -183,6 +185,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
 
         @property
         def map(self) -> Callable[..., Iterator[Any]]:
+            """As in `Executor.map`. With worker processes, each `chunksize` items are one job."""
             if self._backend.is_durable:
                 return self._map_in_a_batch
             if self._backend.run.spec.settings.isolation == "process":
@@ -271,6 +274,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
         self._backend.set_paused(True)
 
     def resume(self) -> None:
+        """Let a paused pool start jobs again."""
         self._forbid_blocking("resume()")
         self._backend.set_paused(False)
 
@@ -388,6 +392,7 @@ class Group(JobQueue, Batch):
 
     @property
     def jobs(self) -> tuple[Job[Any], ...]:
+        """Its members, in the order of their adding."""
         return self._backend.record.jobs()
 
     def wait(self, timeout: float | None = None) -> bool:

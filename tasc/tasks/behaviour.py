@@ -63,6 +63,8 @@ InitResult: TypeAlias = (
     | tuple[Literal["nochange"]]
     | Literal["nochange"]
 )
+"""What `init` may return, for a state of this type."""
+
 RunResult: TypeAlias = (
     tuple[Literal["continue"], State]
     | tuple[Literal["continue"], Message, State]
@@ -72,12 +74,16 @@ RunResult: TypeAlias = (
     | tuple[Literal["stop"]]
     | Literal["stop"]
 )
+"""What `run` may return, for a state and messages of these types."""
+
 ReceiveResult: TypeAlias = (
     RunResult[State, Message]
     | tuple[Literal["reply"], Any, State]
     | tuple[Literal["reschedule"], State, None]
     | tuple[Literal["reschedule"], Message, State, None]
 )
+"""What `on_receive` may return, for a state and emitted messages of these types."""
+
 if not TYPE_CHECKING:
     # Before 3.14 a union fails when it is given only some arguments, as in `RunResult[int]`.
     RunResult = TypeAliasType("RunResult", RunResult, type_params=(State, Message))

@@ -81,6 +81,7 @@ class Timing:
 
     @property
     def mean(self) -> float:
+        """The mean time, or 0 if there is none."""
         return self.total / self.count if self.count else 0.0
 
 
