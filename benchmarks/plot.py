@@ -6,14 +6,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.table import APS, HUEY, PGQUEUER, PYKKA, THREADS, Row
+from benchmarks.table import PEERS, Row
 
 
 def draw(ratios: list[tuple[Row, float | None]], path: Path) -> None:
     bars, subject = {}, ""
     for row, ratio in ratios:
         subject = subject if row.work.startswith("…") else row.work.partition(":")[0]
-        if ratio and row.beside in (APS, HUEY, PGQUEUER, PYKKA, THREADS):
+        if ratio and row.beside in PEERS:
             label = f"{row.work.replace('…', f'{subject}:').replace('`', '')} ({row.beside})"
             bars[label] = ratio if row.unit.endswith("/s") else 1 / ratio
     figure = Figure(figsize=(13, 0.8 + 0.3 * len(bars)), layout="constrained")

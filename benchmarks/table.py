@@ -8,6 +8,7 @@ SQLITE, POSTGRES = "a new SQLite file", "a new PostgreSQL database"
 APS, PYKKA, THREADS = "APScheduler", "pykka", "ThreadPoolExecutor"
 PROCESSES = "ProcessPoolExecutor"
 PGQUEUER, HUEY, DBOS, PROCRASTINATE = "PgQueuer", "huey", "DBOS", "procrastinate"
+PEERS = {APS, PYKKA, THREADS, PROCESSES, PGQUEUER, HUEY, DBOS, PROCRASTINATE}
 LAST_RELEASE, LAST_RELEASE_COMMIT = "tasc 0.2", "1180675"
 
 Measurement = tuple[object, ...]

@@ -58,5 +58,6 @@ class ProjectRuntime(Runtime):
 
 try:
     rt: Runtime = ProjectRuntime(**runtime_arguments())
+    """The project's runtime, made from the settings `DATABASES` and `TASC`."""
 except InvalidSetting as error:
     raise ImproperlyConfigured(f"the setting TASC: {error}") from None
