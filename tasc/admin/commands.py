@@ -96,7 +96,8 @@ COMMANDS = {
         partial(actions.settle_letters, "redeliver")),
     "discard": Command(
         "PATH LETTER", "delete a dead letter, or all", partial(actions.settle_letters, "discard")),
-    "cancel": Command("JOB", "cancel a job by its id, even if it is running", job_actions.cancel),
+    "cancel": Command(
+        "JOB", "cancel a job by its id, even if it is running", job_actions.cancel_or_give_up),
     "retry": Command("JOB", "queue a durable job again, or resume an undo", job_actions.retry),
     "settle": Command("JOB", "say that a step in doubt has left no effect", job_actions.settle),
     "cancel-all": Command(

@@ -42,6 +42,24 @@ def retry(source: Source, text: str) -> Reply:
     return _did("resumed the undo of" if is_group else "queued again", row, remarks)
 
 
+def cancel_or_give_up(source: Source, text: str) -> Reply:
+    found = find_job(source, text)
+    row = found.row if isinstance(found, JobInStore) else None
+    if row is not None and row.handler is None and row.status is UNDO_FAILED:
+        return give_up(source, text)
+    return cancel(source, text)
+
+
+def give_up(source: Source, text: str) -> Reply:
+    store, row = _find_stored(source, text, "given up")
+    if not store.steer(client_sql.DISMISS, id=row.id):
+        if row.given_up is not None:
+            raise TascError(f"the undo of {name_of(row)} has already been given up")
+        raise TascError(f"{name_of(row)} is {row.status}, and has no failed undo to give up")
+    log.warning("undo_given_up", pool=row.pool, group=row.id)
+    return _did("gave up the undo of", row)
+
+
 def cancel(source: Source, text: str) -> Reply:
     found = find_job(source, text)
     if found is None:
@@ -53,11 +71,6 @@ def cancel(source: Source, text: str) -> Reply:
             raise TascError(f"{job} has already ended: {job.status}")
         return {"job": job.id, "done": "; ".join([f"cancelled {job}", *remarks])}
     store, row = found
-    if row.handler is None and row.status is UNDO_FAILED:
-        if not store.steer(client_sql.DISMISS, id=row.id):
-            raise TascError(f"the undo of {name_of(row)} has already been given up")
-        log.warning("undo_given_up", pool=row.pool, group=row.id)
-        return _did("gave up the undo of", row)
     if row.ended_as is None:
         store.abort(row, _BY_A_COMMAND)
         row = sources.find_row(store, row.id)
@@ -112,7 +125,7 @@ def steer_all(verb: Verb, source: Source, text: str) -> Reply:
     status = job_lists.read_status("STATUS", status, STATUSES_FOR[verb])
     chosen = list(choose(verb, source, Which(pool or None, status, read_filter("--", **flags))))
     if is_dry_run:
-        return {"count": len(chosen), "done": f"it would {describe(verb, chosen)}"}
+        return {"count": len(chosen), "done": f"it would {describe(verb, source, chosen)}"}
     return steer_chosen(verb, source, chosen)
 
 
@@ -121,7 +134,7 @@ def choose(verb: Verb, source: Source, which: Which) -> Iterator[Chosen]:
     in_memory = job_lists.in_memory(source, which, math.inf) if verb == "cancel" else ()
     yield from (Chosen(job, pool, None) for job, pool in in_memory)
     if (stored := store_of(source)) is not None:
-        yield from _taking(verb, _matching(stored.jobs, which))
+        yield from _taking(verb, stored.jobs, _matching(stored.jobs, which))
 
 
 def choose_by_id(verb: Verb, source: Source, ids: Collection[str]) -> Iterator[Chosen]:
@@ -129,7 +142,7 @@ def choose_by_id(verb: Verb, source: Source, ids: Collection[str]) -> Iterator[C
         with contextlib.suppress(UnknownJob):
             found = find_job(source, read_job_id(id) or id)
             if isinstance(found, JobInStore):
-                yield from _taking(verb, [found.row])
+                yield from _taking(verb, found.store, [found.row])
             elif found is not None and verb == "cancel" and not found.handle.done():
                 yield Chosen(summary_of(job_facts.record_in(found)), found.pool, None)
 
@@ -149,25 +162,27 @@ def _matching(store: JobStore, which: Which) -> Iterator[JobRow]:
         before = rows[-1].id
 
 
-def _taking(verb: Verb, rows: Iterable[JobRow]) -> Iterator[Chosen]:
+def _taking(verb: Verb, store: JobStore, rows: Iterable[JobRow]) -> Iterator[Chosen]:
     for row in rows:
         if verb == "cancel":  # A group is cancelled through its members.
             takes_it = row.handler is not None
         elif row.handler is None:
-            takes_it = row.status is UNDO_FAILED and row.given_up is None
+            is_open = row.status is UNDO_FAILED and row.given_up is None
+            takes_it = is_open and not job_facts.is_only_in_doubt(store, row.id)
         else:  # A member runs only with its group.
             takes_it = row.group is None
         if takes_it and row.status in STATUSES_FOR[verb]:
             yield Chosen(row.summary(), row.pool, row)
 
 
-def describe(verb: Verb, chosen: Collection[Chosen]) -> str:
+def describe(verb: Verb, source: Source, chosen: Collection[Chosen]) -> str:
     """What `steer_chosen` would do, as in "retry 3 jobs: 2 of mail.send, 1 of shop.charge"."""
     rows = [each.row for each in chosen if each.row is not None]
     if verb == "cancel":
         counts = {
             f"running: {job_facts.CALL_GOES_ON}": sum(e.job.status is DOING for e in chosen),
             "in a group, which then stops or undoes": sum(bool(row.group) for row in rows),
+            "more that wait for these, and are cancelled too": _count_dependants(source, chosen),
         }
     else:
         again = "cancelled for a dependency, and so again unless that is retried too"
@@ -178,6 +193,16 @@ def describe(verb: Verb, chosen: Collection[Chosen]) -> str:
         }
     remarks = [f"{count:,} {remark}" for remark, count in counts.items() if count]
     return "; ".join([f"{verb} {counted(len(chosen), 'job')}{_by_function(chosen)}", *remarks])
+
+
+def _count_dependants(source: Source, chosen: Collection[Chosen]) -> int:
+    in_memory = (find_job(source, str(each.job.id)) for each in chosen if each.row is None)
+    records = [job_facts.record_in(job) for job in in_memory if isinstance(job, MemoryJob)]
+    count = job_facts.count_dependants_in_memory(records)
+    if (stored := store_of(source)) is not None:
+        ids = [each.row.id for each in chosen if each.row is not None]
+        count += job_facts.count_stored_dependants(stored.jobs, ids)
+    return count
 
 
 def _by_function(chosen: Iterable[Chosen]) -> str:
@@ -209,9 +234,8 @@ def _steer_rows(verb: Verb, store: JobStore, rows: list[JobRow]) -> int:
     ids: dict[tuple[str, ...], list[str]] = {}
     for row in rows:
         if verb == "retry":
-            ids.setdefault(client_sql.RETRY if row.handler else client_sql.RESUME, []).append(
-                row.id
-            )
+            how = client_sql.RETRY if row.handler else client_sql.RESUME
+            ids.setdefault(how, []).append(row.id)
         elif row.status is not DOING:
             ids.setdefault(client_sql.CANCEL, []).append(row.id)
     count = 0

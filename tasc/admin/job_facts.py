@@ -3,14 +3,14 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, cast
 
 from supervisors.lowlevel import format_traceback, one_line, safe_repr
 from tasc.admin import words
 from tasc.admin.sources import JobInStore, MemoryJob, Source, find_job, memory_pools
 from tasc.admin.words import MAX_VALUE, Reply, counted, iso_time, job_row, job_table, value_fields
-from tasc.durable import client_sql
+from tasc.durable import client_sql, node_sql
 from tasc.durable.job_store import JobStore
 from tasc.durable.rows import (
     LOWEST_ID,
@@ -27,6 +27,7 @@ from tasc.errors import BadResult, InvalidSetting, StoreError, TascError, error_
 from tasc.jobs.job import FailedAttempt, record_of
 from tasc.jobs.lifecycle import CANCELLED, DOING, ERROR, SUCCESS, UNDO_FAILED, UNDOING, UNDONE
 from tasc.jobs.record import JobRecord, summary_of
+from tasc.values.codec import to_text
 from tasc.values.showing import ShowingCodec
 
 MAX_MEMBERS = 100
@@ -77,7 +78,10 @@ def _show_stored(store: JobStore, row: JobRow, after: str) -> Reply:
         return reply | _members(store, row, after)
     is_timed = row.ended_as is None and row.status is not DOING
     reply |= {"group": row.group, "lost": row.lost, "due": iso_time(row.due if is_timed else None)}
-    reply |= {"node" if row.status is DOING else "aborted_call_runs_on": row.node}
+    if row.node is not None and not store.read(node_sql.HAS_LIVE_OWNER, id=row.id):
+        reply["lost_with"] = row.node  # No node has yet come to take it over.
+    else:
+        reply["node" if row.status is DOING else "aborted_call_runs_on"] = row.node
     reply |= {"in_doubt": bool(row.is_unknown), "attempts_before_retry": row.earlier_attempts}
     reply |= {"options": row.options, "traceback": _traceback(row.undo_error or row.error)}
     codec = _codec_for(store, row)
@@ -125,6 +129,10 @@ def members_in_doubt(store: JobStore, group: str) -> list[JobRow]:
 def has_failed_undo(store: JobStore, group: str) -> bool:
     tally = store.read(client_sql.TALLY_OF_MEMBERS, id=group)
     return any(status == UNDO_FAILED for status, *_ in tally)
+
+
+def is_only_in_doubt(store: JobStore, group: str) -> bool:
+    return not has_failed_undo(store, group) and bool(members_in_doubt(store, group))
 
 
 def work_of(store: JobStore, row: JobRow) -> tuple[Any, list[Any], dict[str, Any]]:
@@ -202,16 +210,31 @@ def cancelling(found: JobInStore | MemoryJob) -> list[str]:
         record = record_in(found)
         is_running = record.status is DOING
         undoes = record.group is not None and record.group.settings.on_error == "undo"
-        waiting = list(record.dependants or ())
-        dependants = sum((each.blockers or {}).get(record, False) for each in waiting)
+        dependants = count_dependants_in_memory([record])
     else:
         store, row = found
         is_running, undoes = row.status is DOING, is_in_saga(store, row)
-        [(dependants,)] = store.read(client_sql.COUNT_WAITING_DEPENDANTS, id=row.id)
+        dependants = count_stored_dependants(store, [row.id])
     remarks = [CALL_GOES_ON] * is_running + [_STARTS_UNDO] * undoes
     if dependants:
         remarks.append(f"this also cancels {counted(dependants, 'job')} waiting for it")
     return remarks
+
+
+def count_dependants_in_memory(records: Collection[JobRecord]) -> int:
+    """The other jobs that wait for one of these to succeed."""
+    waiting = {
+        each
+        for record in records
+        for each in list(record.dependants or ())
+        if (each.blockers or {}).get(record)
+    }
+    return len(waiting.difference(records))
+
+
+def count_stored_dependants(store: JobStore, ids: list[str]) -> int:
+    found = store.read(client_sql.WAITING_DEPENDANTS, ids=to_text([[id] for id in ids]))
+    return len({child for (child,) in found}.difference(ids))
 
 
 def is_in_saga(store: JobStore, row: JobRow) -> bool:
@@ -223,7 +246,7 @@ def retrying(store: JobStore, row: JobRow, now: float) -> list[str]:
     if row.handler is None:
         if row.status is not UNDO_FAILED:
             raise TascError(f"{name_of(row)} is {row.status}; only one that is undo_failed resumes")
-        if not has_failed_undo(store, row.id) and members_in_doubt(store, row.id):
+        if is_only_in_doubt(store, row.id):
             raise TascError(f"{name_of(row)} has no undo to try again; `settle` its steps in doubt")
         return []
     if row.group is not None:

@@ -44,10 +44,11 @@ class Which(NamedTuple):
 
 
 def jobs(source: Source, text: str) -> Reply:
-    name, flags = read_flags(text, (*FILTER_FLAGS, "--before"))
+    name, flags = read_flags(text, (*FILTER_FLAGS, "--status", "--before"))
     before = flags.pop("before", None)
-    which = Which(name or None, wanted=read_filter("--", **flags))
-    if any(which.wanted) or before is not None:
+    status = read_status("--status", flags.pop("status")) if "status" in flags else None
+    which = Which(name or None, status, read_filter("--", **flags))
+    if any(which.wanted) or status or before is not None:
         return _search(source, which, before)
     if isinstance(source, Stored):
         return stored_page(source.jobs, which, MAX_JOBS, None) | {"older": None}
@@ -100,6 +101,8 @@ def stored_page(store: JobStore, which: Which, limit: int, before: str | None) -
     else:
         rows = store.overview(which.pool, which.status, limit + 1, start, which.kind)
     jobs = job_table((row.pool, row.summary()) for row in reversed(rows[:limit]))
+    for job, row in zip(jobs, reversed(rows[:limit]), strict=True):
+        job["group"] = row.group
     if gave_up_at is None:
         return {"jobs": jobs, "older": jobs[0]["id"] if len(rows) > limit else None}
     searched = {"jobs": MOST_SEARCHED, "back_to": iso_time(made_at(gave_up_at))}
@@ -113,7 +116,11 @@ def search_for(store: JobStore, which: Which) -> Search:
 
 def _is_found_by_what_is_shown(store: JobStore, text: str | None, row: JobRow) -> bool:
     """Else a search could tell a secret argument, letter by letter."""
-    if text is None or row.handler is None or text in (row.id, row.partition):
+    if (
+        text is None
+        or row.handler is None
+        or text in (row.id, row.id[-client_sql.SHORT_ID :], row.partition)
+    ):
         return True
     quoted = json.dumps(text, ensure_ascii=False)[1:-1]
     if quoted not in (row.args or ""):
@@ -181,7 +188,7 @@ def pool_rows(source: Source) -> list[Reply]:
 
 def partitions(source: Source, text: str) -> Reply:
     """Those with the most waiting jobs."""
-    if only := words.unquoted(text):
+    if (only := words.unquoted(text)) and not sources.store_problem(source):
         check_pool(source, only)
     backlogs = Counter[tuple[str, str]]()
     for pool, run in memory_pools(source, only or None).items():

@@ -208,7 +208,15 @@ def _abilities(source: Source) -> dict[str, Reply]:
         else:
             pool, _, function = name.rpartition("\t")
             abilities[node]["pools"].setdefault(pool, []).append(function)
+    for pools in (each["pools"] for each in abilities.values()):
+        pools.update({pool: _without_bare_names(names) for pool, names in pools.items()})
     return abilities
+
+
+def _without_bare_names(names: list[str]) -> list[str]:
+    """A node also declares the shorter names by which a client may queue a function."""
+    ends = {name[dot + 1 :] for name in names for dot, char in enumerate(name) if char == "."}
+    return [name for name in names if name not in ends]
 
 
 def _holdings(source: Source) -> Iterator[tuple[str, Sequence[str], int]]:

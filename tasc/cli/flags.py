@@ -206,6 +206,9 @@ def jobs(
     error: Annotated[
         str | None, typer.Option(metavar="TEXT", help="List those whose error has it.")
     ] = None,
+    partition: Annotated[
+        str | None, typer.Option(metavar="NAME", help="List only this partition.")
+    ] = None,
     search: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="An id, key, partition or text in the arguments."),
@@ -222,7 +225,7 @@ def jobs(
 
     if (id is None) != (action is JobAction.LIST):
         raise typer.BadParameter("list takes no ID, and the other actions need one")
-    wanted = read_filter("--", function=function, error=error, search=search)
+    wanted = read_filter("--", function=function, error=error, partition=partition, search=search)
     stored = open_store(store, namespace)
     if id is None:
         _exit(asking.list_jobs(stored, pool, status, limit, before, wanted, json))

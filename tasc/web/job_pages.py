@@ -6,7 +6,7 @@ import itertools
 import math
 import typing
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tasc import options
@@ -22,7 +22,13 @@ from tasc.jobs.request import JobFilter, read_filter
 from tasc.web.live import ROWS_IN_A_PAGE, Preview, Visit, ask, quoted, whole_number
 
 BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW = 170, 50, 220, 66
-ACTIONS = ("cancel", "retry", "settle", "cancel-all", "retry-all")
+_ON_ONE_JOB = {
+    "cancel": job_actions.cancel,
+    "give-up": job_actions.give_up,
+    "retry": job_actions.retry,
+    "settle": job_actions.settle,
+}
+ACTIONS = (*_ON_ONE_JOB, "cancel-all", "retry-all")
 MOST_STEERED = 10_000
 _FILTERS = ("pool", "status", "kind", *JobFilter._fields)
 
@@ -59,7 +65,9 @@ def _may_take_any(verb: str, which: Which, lists: Mapping[str, Reply]) -> bool:
     if verb == "cancel":
         return bool(lists) and which.kind in ("all", "jobs")
     retried_kind = "groups" if which.status is UNDO_FAILED else "jobs"
-    return "In the store" in lists and which.kind in ("all", retried_kind)
+    if (page := lists.get("In the store")) is None or which.kind not in ("all", retried_kind):
+        return False
+    return bool(page["older"]) or any(job["group"] in (None, job["id"]) for job in page["jobs"])
 
 
 def _read_which(source: Source, given: Mapping[str, str]) -> Which:
@@ -93,8 +101,8 @@ def job(visit: Visit) -> dict[str, Any]:
 
 def act(source: Source, command: str, target: str, fields: Mapping[str, str]) -> str | Preview:
     """One of `ACTIONS`. Returns what it did in words, or else what it would do."""
-    if not command.endswith("-all"):
-        return str(ask(source, command, quoted(target))["done"])
+    if command in _ON_ONE_JOB:
+        return str(_ON_ONE_JOB[command](source, target)["done"])
     verb: job_actions.Verb = "retry" if command == "retry-all" else "cancel"
     if "ticked" in fields:
         found = job_actions.choose_by_id(verb, source, set(fields["ticked"].split()))
@@ -103,24 +111,31 @@ def act(source: Source, command: str, target: str, fields: Mapping[str, str]) ->
         job_lists.read_status("status", which.status or "", job_actions.STATUSES_FOR[verb])
         found = job_actions.choose(verb, source, which)
     if "token" not in fields:
-        return _preview(verb, sources.now_of(source), list(itertools.islice(found, MOST_STEERED)))
-    seen_at, last = _read_token(fields["token"])
+        return _preview(verb, source, found)
+    seen_at, count, last = _read_token(fields["token"])
     # Only those that the preview has counted: they have not moved since, and were not cut off.
     counted = itertools.takewhile(lambda each: not last or _place(each) >= last, found)
     chosen = [each for each in counted if each.job.at <= seen_at]
+    if len(chosen) > count:  # A transaction has since committed jobs that it had queued before.
+        return _preview(verb, source, chosen)
     return str(job_actions.steer_chosen(verb, source, chosen)["done"])
 
 
-def _preview(verb: job_actions.Verb, now: float, chosen: list[job_actions.Chosen]) -> Preview:
+def _preview(
+    verb: job_actions.Verb, source: Source, found: Iterable[job_actions.Chosen]
+) -> Preview:
+    now = sources.now_of(source)
+    chosen = list(itertools.islice(found, MOST_STEERED))
     if not chosen:
         raise TascError(f"there is nothing here to {verb}; a step is retried only with its group")
-    lines = f"This will {job_actions.describe(verb, chosen)}".split("; ")
+    lines = f"This will {job_actions.describe(verb, source, chosen)}".split("; ")
     is_cut_short = len(chosen) == MOST_STEERED
     if is_cut_short:
         lines.append("These are the newest. Do it again for the rest")
     # The store's clock may be ahead of this one.
     seen_at = max(now, *(each.job.at for each in chosen))
-    return Preview(".\n".join(lines) + ".", f"{seen_at!r} {_place(chosen[-1]) * is_cut_short}")
+    last = _place(chosen[-1]) if is_cut_short else ""
+    return Preview(".\n".join(lines) + ".", f"{seen_at!r} {len(chosen)} {last}")
 
 
 def _place(chosen: job_actions.Chosen) -> str:
@@ -128,10 +143,10 @@ def _place(chosen: job_actions.Chosen) -> str:
     return f"stored {chosen.job.id}" if chosen.row else f"unstored {chosen.job.id:020}"
 
 
-def _read_token(token: str) -> tuple[float, str]:
-    seen_at, _, last = token.partition(" ")
+def _read_token(token: str) -> tuple[float, int, str]:
     with contextlib.suppress(ValueError):
-        return float(seen_at), last
+        seen_at, count, last = token.split(" ", 2)
+        return float(seen_at), int(count), last
     raise InvalidSetting("token", token, "send the one that the preview gave")
 
 

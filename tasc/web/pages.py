@@ -327,8 +327,8 @@ def inspect_exactly(source: Source, path: str, must_be_task: bool, flags: str = 
 class Action(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     command: Literal[
         "pause", "resume", "trigger", "stop", "rerun", "reschedule",
-        "kill", "restart", "redeliver", "discard",
-        "cancel", "retry", "settle", "cancel-all", "retry-all",
+        "kill", "restart", "revive", "redeliver", "discard",
+        "cancel", "give-up", "retry", "settle", "cancel-all", "retry-all",
     ]  # fmt: skip
     target: str
     """A path, a job's id, or nothing for those on many jobs."""
@@ -340,6 +340,8 @@ def act(source: Source, action: Action) -> str | Preview:
     command, arguments = action.command, [quoted(action.target)]
     if command in job_pages.ACTIONS:
         return job_pages.act(source, command, action.target, action.fields)
+    if command == "revive":
+        return _revive(source, action.target)
     if command == "rerun":
         arguments.append(action.fields.get("due", ""))
     elif command in ("redeliver", "discard"):
@@ -355,6 +357,14 @@ def act(source: Source, action: Action) -> str | Preview:
     elif command in (*_ON_A_TASK, "kill", "restart"):
         inspect_exactly(source, action.target, must_be_task=command in _ON_A_TASK)
     return str(ask(source, command, " ".join(arguments))["done"])
+
+
+def _revive(source: Source, path: str) -> str:
+    """If someone else has revived it, `restart` would cut off its run."""
+    status = inspect_exactly(source, path, must_be_task=False)["status"]
+    if status != "evicted":
+        raise TascError(f"{path} is {status}, and no longer evicted")
+    return str(ask(source, "restart", quoted(path))["done"])
 
 
 def schedule_in(fields: Mapping[str, str]) -> dict[str, str | None]:

@@ -80,7 +80,7 @@ def test_each_count_is_that_of_its_list_and_a_group_is_not_counted_with_its_step
     for _ in range(3):
         pool.queue(work, (60,), partition="acme")
     clock.advance(0)
-    assert viewer.act("cancel", given_up.id)["ok"]
+    assert viewer.act("give-up", given_up.id)["ok"]
     counts = counts_on(viewer, "/") | counts_on(viewer, "/jobs")
     assert counts == {address: len(listed(viewer, address)) for address in counts}
     assert counts["/jobs?pool=p&status=waiting&partition=acme"] == 2
@@ -191,7 +191,7 @@ def test_an_undo_that_was_given_up_leaves_a_trace_and_is_left_alone(viewer, pool
     given_up, _ = failed_saga(pool), failed_saga(pool)
     clock.advance(0)
     assert viewer.buttons(f"/job?id={given_up.id}") == ["Resume the undo", "Give up"]
-    assert viewer.act("cancel", given_up.id)["ok"]
+    assert viewer.act("give-up", given_up.id)["ok"]
     assert "Undo given up 20" in viewer.text(f"/job?id={given_up.id}")
     assert viewer.buttons(f"/job?id={given_up.id}") == ["Resume the undo"]
     assert viewer.ask("retry-all", "undo_failed")["count"] == 1
@@ -248,3 +248,51 @@ def test_a_saga_with_a_step_in_doubt_ends_once_that_is_settled(viewer, pool, clo
     assert viewer.ask("job", group.id)["status"] == "undone"
     assert "Settled by hand" in viewer.text(f"/job?id={step}")
     assert "is not in doubt" in viewer.ask("settle", step)["error"]
+
+
+def test_a_cancel_that_comes_too_late_does_not_give_up_an_undo(viewer, pool, clock):
+    group = failed_saga(pool)
+    clock.advance(0)
+    assert "has already ended: undo_failed" in viewer.act("cancel", group.id)["text"]
+    assert viewer.ask("job", group.id)["given_up"] is None
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+def test_a_bulk_cancel_counts_the_jobs_that_wait_for_those_that_match(rt, pool, is_durable):
+    pool = pool if is_durable else rt.start_pool("in memory")
+    first, second = (pool.queue(echo, delay="1h") for _ in range(2))
+    pool.queue(charge, (first,), after=second)
+    pool.queue(charge, ("card",), after_done=first)
+    said = Viewer(rt).act("cancel-all", status="delayed")["text"]
+    assert said.endswith("\n1 more that wait for these, and are cancelled too.")
+
+
+def test_a_bulk_action_asks_again_if_more_match_than_it_has_said(viewer, pool):
+    jobs = [pool.queue(echo, delay="1h")]
+    token = viewer.act("cancel-all", status="delayed")["token"]
+    jobs.append(pool.queue(echo, delay="1h"))  # The clock stands, as if it was committed late.
+    again = viewer.act("cancel-all", status="delayed", token=token)
+    assert "This will cancel 2 jobs" in again["text"]
+    assert [pool.job(job.id).status for job in jobs] == ["delayed"] * 2
+    assert "cancelled 2" in viewer.act("cancel-all", status="delayed", token=again["token"])["text"]
+
+
+def test_a_step_whose_undo_runs_is_counted_as_it_is_listed(viewer, pool, clock):
+    with pool.group("undo") as group:
+        group.queue(fail, after_done=group.queue(echo, (60,), undo=work))
+    clock.advance(0)
+    counts = counts_on(viewer, "/jobs")
+    assert counts["/jobs?pool=p&status=undoing&kind=jobs"] == 1
+    assert counts == {address: len(listed(viewer, address)) for address in counts}
+    assert not any("Retry" in label for label in viewer.buttons("/jobs?status=error"))
+
+
+def test_a_job_is_found_by_the_short_id_that_a_list_shows_and_by_its_status(viewer, pool, clock):
+    job, other = pool.queue(echo, delay="1h"), pool.queue(fail)
+    clock.advance(0)
+    assert listed(viewer, f"/jobs?search={job.id[-8:]}") == [job.id]
+    assert [each["id"] for each in viewer.ask("jobs", "--status error")["jobs"]] == [other.id]
+
+
+def test_a_node_lists_each_of_its_functions_once(viewer):
+    assert len(re.findall(r"\bcharge\b", viewer.text("/"))) == 1

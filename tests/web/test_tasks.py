@@ -69,7 +69,8 @@ def test_an_evicted_task_is_named_with_its_error_counted_and_revived(worker, vie
     assert ("Runs 3 of" in text, "Failures 2 of" in text) == (True, True)
     assert "Revive" in viewer.buttons("/")
     broken.clear()
-    assert viewer.act("restart", "backup/db")["ok"]
+    assert viewer.act("revive", "backup/db")["ok"]
+    assert "no longer evicted" in viewer.act("revive", "backup/db")["text"]
     clock.advance("30m")
     assert "Nothing is wrong" in viewer.text("/")
     assert re.search(r"Last failure \S+ OSError: the disk", viewer.text("/task?path=backup/db"))

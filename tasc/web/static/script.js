@@ -4,6 +4,7 @@
 //   <button data-command data-target [data-fields="JSON"]>  An action. A <form> can be one too.
 //     data-question="Stop it?"                              It is sent once that is confirmed.
 //     data-ticked                                           It is for the page's ticked rows.
+//     data-matching                                         Its fields are the page's filters.
 //   <input type="checkbox" data-tick="VALUE">               Ticks its row, which has a data-key.
 //   <input type="checkbox" data-tick-all>                   Ticks all the rows of its table.
 //
@@ -33,6 +34,10 @@ function howFarOff(date) {
   const seconds = (date - Date.now()) / 1000;
   const [unit, size] = UNITS.find(([, size]) => Math.abs(seconds) >= 2 * size) ?? ["second", 1];
   return relative.format(Math.round(seconds / size), unit);
+}
+
+function withLocalTimes(text) {
+  return text.replace(/(?<= )\d{4}-\d\d-\d\dT[\d:]{8}\+00:00/g, (iso) => absolute.format(new Date(iso)));
 }
 
 function localise(root) {
@@ -216,7 +221,7 @@ function fieldsOf(form) {
 
 function isConfirmed(question, label) {
   const yes = dialog.querySelector(".danger");
-  dialog.querySelector("#question").textContent = question;
+  dialog.querySelector("#question").textContent = withLocalTimes(question);
   yes.textContent = label;
   yes.disabled = true; // It may open under a finger that is about to tap again.
   setTimeout(() => (yes.disabled = false), DOUBLE_CLICK_MS);
@@ -253,7 +258,7 @@ async function act({ command, target }, fields, label) {
     if (!(await isConfirmed(said.text, label))) return false;
     said = await send({ command, target, fields: { ...fields, token: said.token } });
   }
-  outcome.textContent = said.text;
+  outcome.textContent = withLocalTimes(said.text);
   outcome.className = `sentence ${said.ok ? "good" : "bad"}`;
   outcome.hidden = false;
   clearTimeout(outcomeTimer);
@@ -266,7 +271,8 @@ async function press(button) {
   // A refresh may change the button and the rows while the dialog is open.
   const action = { ...button.dataset };
   const label = button.textContent;
-  const fields = JSON.parse(action.fields ?? "{}");
+  const filters = "matching" in action && main.querySelector("[data-filter]");
+  const fields = filters ? fieldsOf(filters) : JSON.parse(action.fields ?? "{}");
   if ("ticked" in action) fields.ticked = tickedValues().join("\n");
   if (action.question && !(await isConfirmed(action.question, label))) return;
   const isDone = await act(action, fields, label);
@@ -275,7 +281,7 @@ async function press(button) {
 
 async function submit(form, label) {
   const fields = fieldsOf(form);
-  const question = "That end has passed. Stop the task, and discard its state?";
+  const question = "That end has passed, so the task stops. Its state is discarded, in a store after 7 days.";
   if (new Date(fields.end) < Date.now() && !(await isConfirmed(question, "Stop"))) return;
   if (await act({ ...form.dataset }, fields, label)) {
     preview = {};
