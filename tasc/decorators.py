@@ -15,7 +15,14 @@ from tasc.execution.env import is_on_a_loop
 from tasc.jobs.job import Job
 from tasc.jobs.pool import Pool, backend_of, destination
 from tasc.jobs.request import Jobs
-from tasc.jobs.settings import FUNCTION_OPTIONS, KEY_OPTIONS, JobOptions, JobSettings, misfit
+from tasc.jobs.settings import (
+    COMPUTED_OPTIONS,
+    FUNCTION_OPTIONS,
+    KEY_OPTIONS,
+    JobOptions,
+    JobSettings,
+    misfit,
+)
 from tasc.tasks.behaviour import (
     TascBehaviour,
     accepts,
@@ -179,8 +186,8 @@ def handlers_of_job(function: Any, name: str | None, given: Mapping[str, Any]) -
         remedy = f"it is for one job; pass it to {function.__name__}.using"
         raise InvalidSetting(option, ..., remedy)
     by_name = {key for key in FUNCTION_OPTIONS if isinstance(given.get(key), str)}
-    unknown_yet = by_name | ({"partition"} if inspect.isroutine(given.get("partition")) else set())
-    options.read(JobSettings, {key: given[key] for key in given if key not in unknown_yet})
+    computed = {key: "any text" for key in COMPUTED_OPTIONS if callable(given.get(key))}
+    options.read(JobSettings, {key: given[key] for key in given if key not in by_name} | computed)
     name = names.dotted_path(function) if name is None else name
     options.read_one("name", name, options.plain_name)
     others = filter(inspect.isfunction, map(given.get, FUNCTION_OPTIONS))

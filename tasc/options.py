@@ -298,7 +298,10 @@ def _read_bare(number: float | str) -> float:
 
 
 def _with_units(number: object) -> str:
-    return f'write "{number}s" for seconds or "{number}ms" for milliseconds'
+    choices = [f'"{number}s" for seconds', f'"{number}ms" for milliseconds']
+    if str(number).endswith("000"):  # Most likely it was meant as milliseconds.
+        choices.reverse()
+    return f"write {' or '.join(choices)}"
 
 
 def _looks_like_seconds(number: int) -> bool:

@@ -629,7 +629,7 @@ class Runtime:
     @property
     def _started_engine(self) -> Engine:
         if (engine := self._launcher.engine) is None:
-            raise NotRunning(NOT_STARTED)
+            raise NotRunning(f"{NOT_STARTED}, or `rt.client` in a process that runs no work")
         return engine
 
     def _declare(self, config: Config, clock: Clock | None) -> None:

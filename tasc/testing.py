@@ -15,6 +15,7 @@ from datetime import UTC, datetime, timedelta
 from supervisors import ActorSystem, Clock
 from supervisors.lowlevel import guarded, run_or_repair, run_shielded
 from tasc import options
+from tasc.client import stored_of
 from tasc.errors import InvalidSetting, TascError
 from tasc.execution.call import Call, CallInfo, Sleep, running_call
 from tasc.execution.env import ExecutionEnv, envs
@@ -55,6 +56,7 @@ class ManualClock(Clock):
         self._wall_at_zero = self._wall = moment.timestamp()
         self._elapsed = 0.0
         self._patience = patience
+        self._before_each_move: list[Callable[[], object]] = []
         self._systems: weakref.WeakSet[ActorSystem] = weakref.WeakSet()
         self._advancing = guarded(threading.Lock())  # Only one thread may fire timers.
 
@@ -110,6 +112,8 @@ class ManualClock(Clock):
         def run() -> None:
             with self._advancing, contextlib.suppress(InterruptedError):
                 self._is_interrupted = is_interrupted.is_set
+                for prepare in self._before_each_move:
+                    prepare()
                 self._settle()
                 move(seconds)
 
@@ -182,39 +186,49 @@ class ManualClock(Clock):
 
 
 @contextlib.contextmanager
-def running(runtime: Runtime, start: datetime | str | None = None) -> Iterator[ManualClock]:
-    """Run what the runtime declares on a manual clock, and on a new store if it has one at all."""
+def running(
+    runtime: Runtime, start: datetime | str | None = None, *, store: str | None = None
+) -> Iterator[ManualClock]:
+    """Run what the runtime declares on a manual clock, and on a new store if it has one at all.
+
+    That store is a temporary SQLite file, unless `store` is the URL of a database for the test.
+    """
     if not isinstance(runtime, Runtime):
         raise InvalidSetting("runtime", runtime, "pass a tasc.Runtime")
     launcher = launcher_of(runtime)
     if launcher.engine is not None and not launcher.engine.has_stopped:
         raise TascError("the runtime is running already; start it only through one running()")
+    real = launcher.declarations.named_store
+    given = None if store is None else options.read_one("store", store, read_url)
     with contextlib.ExitStack() as stack:
-        store, clock = stack.enter_context(_set_apart(launcher.declarations.named_store, start))
+        url, clock = stack.enter_context(_set_apart(real, given, start))
         settings = dataclasses.replace(
-            launcher.settings, store=store, lease=_LEASE_SECONDS, control=None, metrics=None
+            launcher.settings, store=url, lease=_LEASE_SECONDS, control=None, metrics=None
         )
         stack.enter_context(standing_in(runtime, settings, clock))
         runtime.start()
         stack.callback(runtime.stop, 0)  # What waits on this clock would wait for ever.
+        if given is not None:  # The test may commit jobs and messages in its own transactions.
+            stored = stored_of(runtime.client)
+            clock._before_each_move += [stored.jobs.wake_nodes, stored.tasks.wake_nodes]
         clock.advance()
         yield clock
 
 
 @contextlib.contextmanager
 def _set_apart(
-    real: StoreUrl | None, start: datetime | str | None
+    real: StoreUrl | None, given: StoreUrl | None, start: datetime | str | None
 ) -> Iterator[tuple[StoreUrl | None, ManualClock]]:
     """A clock, and a store that all in this process use in place of the real one."""
     if real is None:
-        yield None, ManualClock(start)
+        yield given, ManualClock(start)
         return
     url, clock = store_for(real)
     if isinstance(clock, ManualClock):  # Another runtime of this store is under test already.
         yield url, clock
         return
     with tempfile.TemporaryDirectory() as folder:
-        url, clock = read_url(f"sqlite:///{folder}/tasc.db"), ManualClock(start)
+        url, clock = given or read_url(f"sqlite:///{folder}/tasc.db"), ManualClock(start)
         with replacing_store(real, StandIn(url, clock)):
             yield url, clock
 

@@ -103,7 +103,7 @@ def serve(target: str, how: How) -> int:
     runtime.stop()
     if server is not None:
         server.close()
-    has_room = not how.with_repl and not (how.as_json and how.logs_as_json)
+    has_room = not how.with_repl and not how.logs_as_json
     # An abandoned actor may be the printer, stuck on a full pipe.
     if last_look is not None and has_room and not engine.env.system.abandoned:
         stream = sys.stderr if how.as_json else sys.stdout

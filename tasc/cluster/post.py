@@ -18,7 +18,7 @@ from tasc.cluster.tables import TaskTables, new_token
 from tasc.errors import InvalidSetting, RemoteError, TascError, UnknownTask
 from tasc.execution.env import off_the_loop
 from tasc.store.connections import announce
-from tasc.store.database import Rows
+from tasc.store.database import NOTIFY, Rows
 from tasc.store.mail import NewMail as NewMail
 from tasc.subscriptions import ALL
 from tasc.tasks import mail
@@ -141,7 +141,7 @@ class StoredPost:
         return self._change(statement, box="dead", id=id or 0, most=most, **among)
 
     def _change(self, statement: str, **values: object) -> int:
-        changed = self._tasks.use(lambda tables: tables.write(statement, sql.NOTIFY, **values))
+        changed = self._tasks.use(lambda tables: tables.write(statement, NOTIFY, **values))
         announce(self.topic)
         return len(changed)
 

@@ -8,7 +8,7 @@ whatever the statistics say. A partial index is used only by a statement that re
 Rows come back as one JSON value, since SQLite's driver gives up the GIL at each row.
 """
 
-from tasc.store.database import NOW
+from tasc.store.database import NOTIFY, NOW
 
 _KEYS = """SELECT :prefix || (value ->> 0) AS key
         FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB))"""
@@ -56,7 +56,6 @@ SESSIONS = """
 
 OPEN_SESSIONS = "SELECT id FROM tasc_session WHERE namespace = :namespace AND ended IS NULL"
 
-NOTIFY = "SELECT pg_notify(:channel, :namespace)"
 
 # A turn counts its runs in its session's row, where it waits for no other node. These move them on.
 MOVE_COUNTS = (

@@ -436,6 +436,10 @@ class TaskStore:
                 )
         return problems
 
+    def wake_nodes(self) -> None:
+        """Those in this process."""
+        announce(self.topic)
+
     def add_activity(self, sample: Sequence[float]) -> None:
         self.use(lambda tables: tables.add_activity(sample))
 

@@ -20,7 +20,7 @@ from tasc.cluster.peers import CLIENTS, Declared, Gap, Peers, Session
 from tasc.cluster.records import Columns, Event, NewRun, Row, in_ms, scheduler_of
 from tasc.errors import UnknownTask
 from tasc.store import mail, migrations, opening
-from tasc.store.database import Database, Refused, Rows, Statement
+from tasc.store.database import NOTIFY, Database, Refused, Rows, Statement
 from tasc.store.mail import CHANNEL
 from tasc.tasks.mail import NO_TASK, STOPPED
 from tasc.tasks.stats import SLOT_SECONDS, SLOTS
@@ -140,14 +140,14 @@ class TaskTables:
 
     def declare(self, rows: Sequence[tuple[str, int, str]]) -> bool:
         """Each has a scheduler, whether it is withdrawn, and its settings."""
-        texts = sql.FORGET_DECLARATIONS, sql.DECLARE, sql.NOTIFY
+        texts = sql.FORGET_DECLARATIONS, sql.DECLARE, NOTIFY
         statements = [self.statement(each, rows=to_text(rows)) for each in texts]
         return self._try([self._renewing(declarations=1), *statements]) is not None
 
     def end_session(self, session: str, expires: float = math.inf) -> bool:
         """Unless it has been renewed beyond `expires`. No write of its own follows this."""
         seen = min(expires + 0.001, 1e18)
-        has_ended = bool(self.write(sql.END_SESSION, sql.NOTIFY, peer=session, seen=seen))
+        has_ended = bool(self.write(sql.END_SESSION, NOTIFY, peer=session, seen=seen))
         if has_ended:
             self.database.forget_lock(session)
         return has_ended
@@ -264,7 +264,7 @@ class TaskTables:
             *self._adding_runs(turn.runs),
         ]
         if turn.sent or any(_concerns_others(row, self.session) for row in turn.edited):
-            statements.append(self.statement(sql.NOTIFY))
+            statements.append(self.statement(NOTIFY))
         results = self._try(statements)
         if results is None:
             return None

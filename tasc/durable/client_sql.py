@@ -9,7 +9,7 @@ reading a whole index for rows that are found by id. `= ANY (ARRAY(SELECT …))`
 
 On PostgreSQL each namespace has one lock for its jobs. A turn that only finishes and claims shares
 it. Whatever reads one job to move another takes it alone: settling, limits, rescue and cancelling.
-Queueing never takes it. On a caller's connection it only inserts, and so holds up nobody.
+Queueing shares it only to debounce. On a caller's connection it only inserts, and holds up nobody.
 
 A row of `tasc_job` with no handler is a group, whose `grp` is its own id and whose status is `open`
 until it undoes or ends. An undo takes its member's row through `waiting` and `doing` again.
@@ -84,7 +84,6 @@ END_AS_CANCELLED = f"""status = 'cancelled', history = history || ' cancelled@' 
     outcome = 'cancelled', ended = {NOW}, purge_at = CASE WHEN grp IS NULL
         THEN {NOW} + greatest({POOL_KEEP}, coalesce(retention, 0)) END"""
 
-NOTIFY = "SELECT pg_notify(:channel, :namespace)"
 SILENT_QUEUERS = "hashtextextended('tasc queueing ' || :namespace, 0)"
 """Open transactions whose commit will not notify share this lock. Nodes poll while it is held."""
 
@@ -151,16 +150,16 @@ def free_keys(wanted: str) -> str:
 
 
 def take_keys(wanted: str) -> str:
-    """All try for the seat '', so that the primary key decides between two names of one function.
+    """All try with `namesake` empty, so the primary key decides between two names of one function.
 
-    Only a namesake from another module takes a seat of its own.
+    Only a namesake from another module has its module there.
     """
     return f"""
-        INSERT INTO tasc_job_key (namespace, pool, key, function, module, job, seat)
+        INSERT INTO tasc_job_key (namespace, pool, key, function, module, job, namesake)
         SELECT :namespace, pool, key, function, module, job,
             CASE WHEN has_rival = 1 OR (SELECT 1 FROM tasc_job_key AS k
                 WHERE k.namespace = :namespace AND k.pool = wanted.pool AND k.key = wanted.key
-                AND k.function = wanted.function AND k.seat = '') = 1 THEN module ELSE '' END
+                AND k.function = wanted.function AND k.namesake = '') = 1 THEN module ELSE '' END
         FROM ({wanted}) AS wanted
         WHERE (SELECT 1 FROM tasc_job_key AS k WHERE {_IS_WANTED} LIMIT 1) IS NULL
         ON CONFLICT DO NOTHING"""
@@ -193,6 +192,8 @@ FOLLOW_STARTED = follow_started(_WANTED_KEYS)
 FREE_KEYS = free_keys(_WANTED_KEYS)
 TAKE_KEYS = take_keys(f"SELECT * FROM ({_WANTED_KEYS}) AS wanted WHERE {_EARLIER_WANT} IS NULL")
 PUT_OFF = put_off(_WANTED_KEYS)
+SHARE_LOCK = "SELECT pg_advisory_xact_lock_shared(:lock)"
+"""For `PUT_OFF`, which could else deadlock with a turn that moves the same jobs."""
 
 KEY_HOLDERS = f"""
     SELECT CAST(wanted.job AS TEXT), CAST(coalesce(
@@ -269,14 +270,16 @@ ADD_AT_ONCE = f"""
     edges AS ({_INSERT_EDGES} ON CONFLICT DO NOTHING)
     SELECT {_NOTIFY_OR_BE_POLLED}"""
 
-# It locks no key. A job is a repeat if a holder is in sight, and otherwise it leaves a *want*,
-# which a node grants after the commit. It returns the holders, and a row for the notice.
+# It locks no key. A job leaves a *want*, which a node grants after the commit: a holder that is in
+# sight now might end before that. Only the holder of `once=`, or of a group's key, counts at once.
+# It returns the holders, and a row for the notice.
 ADD_WITH_WANTS = f"""
     WITH found AS (
         SELECT wanted.*, CASE WHEN debounce IS NOT NULL THEN job ELSE coalesce(
-            (SELECT k.job FROM tasc_job_key AS k WHERE {_IS_WANTED}
-                AND k.job IS DISTINCT FROM wanted.predecessor AND NOT {_HAS_LAPSED} LIMIT 1),
-            {_EARLIER_WANT},
+            CASE WHEN function = '' OR substr(key, 1, 5) = 'once ' THEN coalesce(
+                (SELECT k.job FROM tasc_job_key AS k WHERE {_IS_WANTED} AND NOT {_HAS_LAPSED}
+                    LIMIT 1),
+                {_EARLIER_WANT}) END,
             first_value(job) OVER (PARTITION BY pool, key, function, module ORDER BY job)
         ) END AS holder FROM ({_WANTED_KEYS}) AS wanted),
     wants AS (
@@ -369,9 +372,12 @@ COUNT_CANCELLED_DEPENDANTS = """
     SELECT count(*) FROM tasc_job_edge WHERE parent = CAST(:id AS UUID) AND state || '' = 'broken'
     AND (SELECT outcome FROM tasc_job WHERE id = child) = 'cancelled'"""
 
-COUNT_WAITING_DEPENDANTS = f"""
-    SELECT count(*) FROM tasc_job_edge WHERE parent = CAST(:id AS UUID) AND state || '' = 'open'
-    AND must_succeed > {MUST_END} AND (SELECT outcome FROM tasc_job WHERE id = child) IS NULL"""
+WAITING_DEPENDANTS = f"""
+    SELECT CAST(child AS TEXT) FROM tasc_job_edge WHERE parent = ANY (ARRAY(
+        SELECT CAST(w.value ->> 0 AS UUID)
+        FROM jsonb_array_elements(CAST(CAST(:ids AS TEXT) AS JSONB)) AS w))
+    AND state || '' = 'open' AND must_succeed > {MUST_END}
+    AND (SELECT outcome FROM tasc_job WHERE id = child) IS NULL"""
 
 IS_PAUSED = """
     SELECT 1 FROM tasc_job_pool WHERE namespace = :namespace AND pool = :pool AND paused = 1"""
@@ -456,6 +462,12 @@ TALLY = " UNION ALL ".join(
     for status in _STORED_STATUSES
 )
 
+# During an attempt at its undo, a member is stored as any job is.
+TALLY_OF_UNDOS = f"""
+    SELECT status, count(*) FROM tasc_job WHERE grp = ANY (ARRAY(SELECT id FROM tasc_job
+        WHERE namespace = :namespace AND pool = :pool AND status = 'undoing' AND {LISTED}))
+    AND outcome IS NOT NULL AND status || '' IN ({PENDING}, 'doing') GROUP BY 1"""
+
 TALLY_OF_GROUPS = " UNION ALL ".join(
     f"""SELECT '{status}', count(*), count(given_up) FROM (
         SELECT given_up FROM tasc_job WHERE namespace = :namespace AND pool = :pool
@@ -481,15 +493,18 @@ def listing(status: JobStatus | None) -> str:
         AND {_shown_as(status)} ORDER BY tasc_job.id LIMIT :limit"""
 
 
-_OWN_ERROR = "CAST(CASE WHEN own_attempts IS NULL THEN error ELSE own_error END AS JSONB)"
+_ERROR_AS_JSON = "CAST(CASE WHEN own_attempts IS NULL THEN error ELSE own_error END AS JSONB)"
+SHORT_ID = 8
+"""A list shows this many of an id's last characters."""
 # A function may be asked for by its bare name, and a client may have queued it by that.
 _MATCHES = f"""(CAST(:function AS TEXT) IS NULL
         OR strpos('.' || handler || chr(9), '.' || :function || chr(9)) > 0
         OR strpos('.' || :function || chr(9), '.' || handler || chr(9)) > 0)
     AND (CAST(:error AS TEXT) IS NULL
-        OR strpos(({_OWN_ERROR} ->> 0) || ': ' || ({_OWN_ERROR} ->> 1), :error) > 0)
+        OR strpos(({_ERROR_AS_JSON} ->> 0) || ': ' || ({_ERROR_AS_JSON} ->> 1), :error) > 0)
     AND (CAST(:partition AS TEXT) IS NULL OR part = :partition)
-    AND (CAST(:search AS TEXT) IS NULL OR CAST(id AS TEXT) = :search OR part = :search
+    AND (CAST(:search AS TEXT) IS NULL OR part = :search
+        OR :search IN (CAST(id AS TEXT), substr(CAST(id AS TEXT), {37 - SHORT_ID}))
         OR strpos(args, :quoted) > 0
         OR (SELECT 1 FROM tasc_job_key AS k WHERE k.job = tasc_job.id
             AND k.key IN (:key, :search, 'once ' || :key, 'once ' || :search) LIMIT 1) = 1)"""
@@ -606,7 +621,7 @@ RETRY = (
     f"""UPDATE tasc_job SET status = 'queued', history = history || ' queued@' || {NOW},
         outcome = NULL, ended = NULL, purge_at = NULL, to_settle = 1, due = {NOW}, deadline = NULL,
         earlier_attempts = coalesce(earlier_attempts, 0) + attempts,
-        attempts = 0, lost = 0, error = NULL, reason = NULL
+        attempts = 0, lost = 0, ahead = NULL, error = NULL, reason = NULL
     WHERE {_MAY_RETRY} RETURNING 1""",
 )
 

@@ -46,6 +46,7 @@ from tasc.jobs.lifecycle import (
     RETRYING,
     SUCCESS,
     UNDONE,
+    WAITING,
     JobStatus,
     Verdict,
     after_failure,
@@ -64,6 +65,7 @@ MIN_RESCHEDULE = 0.001
 NO_GROUP = -1
 SHORT_MESSAGE, SHORT_TRACEBACK = 300, 1000
 OPEN_TOO_LONG_SECONDS = 0.5
+_OPEN = "it has returned, and the transaction in which it called finish() is still open"
 _NOT_COMMITTED = "the transaction in which it called finish() was not committed"
 
 
@@ -155,33 +157,38 @@ class Consumer(JobOwner):
 
     # For the runner
 
-    def jobs_ahead(self, ending: int) -> int:
-        """How many more it would claim than it has free workers, once `ending` are reported."""
-        self._pace.note_ends(ending, time.monotonic())
-        return self._pace.jobs_ahead() if self._may_claim_ahead else 0
+    def jobs_ahead(self, have_run: int) -> int:
+        """How many more it would claim than it has free workers, now that some more have run."""
+        self._pace.note_ends(have_run, time.monotonic())
+        return self._pace.jobs_ahead() if self._may_claim_ahead and not self.is_closed else 0
+
+    def _is_too_late_for(self, claim: Claim) -> bool:
+        """One that was claimed ahead starts soon or not at all: the store may be out of reach."""
+        if claim.start_by is None:
+            return False
+        return self.is_closed or self.is_paused or time.monotonic() > claim.start_by
 
     def give_back_unstarted(self) -> list[Outcome]:
         """Those that were claimed ahead, if the jobs before them have turned out to be slow."""
         backlog: Any = self.executor.backlog
         given_back = []
         with contextlib.suppress(IndexError):  # A worker has taken the last one.
-            if time.monotonic() > backlog[0].job.start_by:
+            if self._is_too_late_for(backlog[0].job):
                 self._pace.start_afresh()
                 while True:
                     claim = backlog.pop().job
                     claim.call = None
-                    given_back.append(_other(claim, RETRYING, None, is_refunded=True))
+                    given_back.append(release_of(claim, has_begun=False, is_over=True))
         return given_back
 
-    def begin_claiming(self, ending: int, ahead: int) -> int:
-        """How many jobs it can take once `ending` are reported. `end_claiming` must follow."""
+    def begin_claiming(self, ending: int) -> int:
+        """Its workers, less the jobs that it holds beside `ending`. `end_claiming` must follow."""
         self._is_claiming = True  # Before reading `is_closed`: a stop must wait for this claim.
         room = self.spec.settings.size + self.executor.slots.lent - len(self.held) + ending
-        room += ahead
         if self.is_closed:  # But an attempt that waits for another job could never end.
             waiting = 0 if self.is_cut_off else self.executor.slots.lent
             room = min(room, waiting - (len(self.held) - ending - waiting))
-        return max(room, 0)
+        return room
 
     def end_claiming(self) -> None:
         self._is_claiming = False
@@ -207,8 +214,6 @@ class Consumer(JobOwner):
         if (deposed := self.held.get(claim.id)) is not None:
             self.cut_off(deposed)
         claim.owner, claim.results = self, results
-        if claim.undo > 0:  # Its loss would leave it in doubt, even if it had never started.
-            self._pace.start_afresh()
         claim.attempts -= 1  # The store counts the attempt that is about to be made.
         self.held[claim.id] = claim
         if self.is_cut_off:
@@ -238,16 +243,22 @@ class Consumer(JobOwner):
         if on_end is not None:
             tell = functools.partial(on_end, id, error)
             self._tellings.add(tell)
-            self.env.system.workers.submit(functools.partial(self._tell, tell))
+            self.env.system.workers.submit(functools.partial(self._tell, id, tell))
 
-    def _tell(self, tell: Callable[[], object]) -> None:
+    def _tell(self, id: str, tell: Callable[[], object], last_pause: float = 0.0) -> None:
         try:
             tell()
-        except Exception as error:
-            log.error("job_callback_failed", pool=self.name, exc_info=error)
-        finally:
-            self._tellings.remove(tell)
-            self.check_idle()
+        except BaseException as error:
+            if isinstance(error, StoreError) and not self.is_cut_off:  # It reads the ended job.
+                self._try_later(functools.partial(self._tell, id, tell), last_pause)
+                return
+            log.error("job_callback_failed", pool=self.name, job=id, exc_info=error)
+        self._tellings.remove(tell)
+        self.check_idle()
+
+    def _try_later(self, work: Callable[[float], None], last_pause: float) -> None:
+        system, pause = ActorSystem.default(), longer_pause(last_pause)  # Its clock is real.
+        system.timers.after(pause, system.workers.submit, functools.partial(work, pause))
 
     def keep_only(self, in_store: Mapping[str, int]) -> list[Outcome]:
         """Square `held` with the claims that the store has for it. Returns those to give back."""
@@ -271,6 +282,9 @@ class Consumer(JobOwner):
 
     def begin(self, call: Attempt) -> Any:
         claim: Claim = call.job
+        if self._is_too_late_for(claim):
+            claim.is_cut_off = True
+            return None
         try:
             work = self._undo_of(claim) if call.is_undo else self._work_of(claim)
         except ValueError as error:
@@ -420,12 +434,18 @@ class Consumer(JobOwner):
     def _await_fate(self, call: Attempt, error: BaseException | None, pause: float = 0.0) -> None:
         """No report goes out while the transaction is open, since the turn would wait for it."""
         claim: Claim = call.job
+        ask_again = functools.partial(self._await_fate, call, error)
         try:
             fate = self._fate_of(claim)
         except StoreError:
-            fate = "lost" if self.is_cut_off else "open"
+            if not self.is_cut_off:
+                self._try_later(ask_again, pause)
+                return
+            fate = "lost"
         if fate == "open":
-            self._ask_again(call, error, pause)
+            if pause < OPEN_TOO_LONG_SECONDS <= longer_pause(pause):
+                self.log(logging.WARNING, "job_finish_undecided", claim.id, claim.name, why=_OPEN)
+            self._try_later(ask_again, pause)
         elif fate == "committed":
             if error is not None and error is not UNFINISHED:
                 self.log(
@@ -436,13 +456,6 @@ class Consumer(JobOwner):
             self._fail(call, TascError(_NOT_COMMITTED))
         else:
             self._report_outcome(call, error)
-
-    def _ask_again(self, call: Attempt, error: BaseException | None, last_pause: float) -> None:
-        system, pause = ActorSystem.default(), longer_pause(last_pause)  # Its clock is real.
-        if last_pause < OPEN_TOO_LONG_SECONDS <= pause:
-            self.log(logging.WARNING, "job_finish_undecided", call.job.id, call.job.name)
-        again = functools.partial(self._await_fate, call, error, pause)
-        system.timers.after(pause, system.workers.submit, again)
 
 
 # A job that this node has claimed, and what the store is told of its attempt
@@ -479,7 +492,7 @@ class Claim:
     """Of the jobs among its arguments."""
     call: Call | None = None
     error: BaseException | None = None
-    start_by: float = math.inf
+    start_by: float | None = None
     """On the monotonic clock, if it was claimed ahead."""
     is_cut_off: bool = False
     is_finishing: bool = False
@@ -573,10 +586,12 @@ def putting_back(claim: Claim, error: Unreadable) -> Outcome:
 
 def release_of(claim: Claim, has_begun: bool, is_over: bool) -> Outcome:
     """The node is stopping or has lost the claim, which is no fault of the job's."""
-    may_still_act = has_begun and not is_over and claim.may_need_undo
+    if not has_begun:
+        return _other(claim, WAITING, delay=None, is_refunded=True, is_over=is_over)
+    may_still_act = not is_over and claim.may_need_undo
     wait = claim.settings.late_return_timeout if may_still_act else None
     return _other(
-        claim, RETRYING, is_refunded=True, doubt=has_begun, late_return_wait=wait, is_over=is_over
+        claim, RETRYING, is_refunded=True, doubt=True, late_return_wait=wait, is_over=is_over
     )
 
 

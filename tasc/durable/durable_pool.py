@@ -49,7 +49,8 @@ class StoredPool(PoolBackend):
         self, watcher: Callable[[], Watcher], name: str, run: DurablePoolRun | None = None
     ) -> None:
         self.watcher = watcher  # Asked each time, since a test may have put in its own store.
-        self.name, self.run, self._is_closed = name, run, False
+        self.run: DurablePoolRun | None = run
+        self.name, self._is_closed = name, False
 
     def __repr__(self) -> str:
         return f"<Pool {self.name!r} in {self.store.url}>"
@@ -159,6 +160,8 @@ class StoredPool(PoolBackend):
 
     def set_paused(self, is_paused: bool) -> None:
         self.store.set_paused(self.name, is_paused)
+        if self.run is not None:
+            self.run.note_paused(is_paused)
 
 
 class StoredBlock(Block):
@@ -307,6 +310,9 @@ class Commit:
     def add_job(
         self, terms: PoolTerms, request: JobRequest, group: NewJob | None = None
     ) -> StoredJob[Any]:
+        if isinstance(request.function, str):
+            name = options.read_one("function", request.function, terms.handlers.name_of)
+            request = request.with_options_of(terms.handlers.get(name))
         seat = callers_seat()
         if seat is not None:  # They are read twice, and may be iterators.
             request = request._replace(
@@ -336,7 +342,8 @@ class Commit:
         store = self._watcher.store
         if self.driver is None:
             if not await store.transactions.call_inside(self._join_transaction):
-                await (off_the_loop(self._store) if self.edits else self._astore_alone())
+                is_quick = self.draft.is_one_small_job and not self.edits
+                await (self._astore_one() if is_quick else off_the_loop(self._store))
             if self.edits:
                 await off_the_loop(self._store_edits)
         elif not self.draft.is_empty:
@@ -346,10 +353,9 @@ class Commit:
                 self.drop()
                 raise
 
-    async def _astore_alone(self) -> None:
+    async def _astore_one(self) -> None:
         try:
-            if not self.draft.is_empty:
-                self._tell(await self._watcher.store.aadd(self.draft))
+            self._tell(await self._watcher.store.aadd_one(self.draft))
         except Exception:
             self.drop()
             raise
@@ -480,6 +486,10 @@ class DurablePoolRun(PoolRun):
     def resize(self, spec: PoolSpec) -> None:
         super().resize(spec)
         announce(self._store.topic)
+
+    def note_paused(self, is_paused: bool) -> None:
+        """At once, for the jobs that were claimed ahead. Its next look would find out too."""
+        self._consumer.is_paused = is_paused
 
     # Looking
 

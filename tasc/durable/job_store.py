@@ -18,7 +18,15 @@ from typing import Any, NamedTuple
 
 from supervisors import Clock
 from tasc.durable import client_sql, node_sql
-from tasc.durable.rows import HIGHEST_ID, LOWEST_ID, Draft, JobRow, PoolTerms, read_job_id
+from tasc.durable.rows import (
+    HIGHEST_ID,
+    LOWEST_ID,
+    Draft,
+    JobRow,
+    PoolTerms,
+    partitions_of,
+    read_job_id,
+)
 from tasc.errors import InvalidSetting, StoreError
 from tasc.execution.env import off_the_loop
 from tasc.jobs.lifecycle import JobStatus
@@ -28,7 +36,16 @@ from tasc.log import log
 from tasc.options import StoreUrl
 from tasc.store import mail, migrations, opening
 from tasc.store.connections import TIMEOUT, Connections, announce
-from tasc.store.database import Database, Lock, Rows, Statement, TooSlow, Values
+from tasc.store.database import (
+    NOTIFY,
+    Database,
+    Lock,
+    Rows,
+    Statement,
+    TooSlow,
+    Values,
+    lock_number,
+)
 from tasc.values.classes import classes_in
 from tasc.values.codec import Codec, to_text
 from tasc.values.showing import key_part
@@ -50,7 +67,8 @@ _ANY_HANDLER = Handlers(None)
 _TABLE = re.compile(r"\btasc_\w+\b(?!\.)")
 _NOT_ON_SQLITE = (
     "on SQLite an open write would hold up every node; "
-    "leave it out, and queue after your transaction has committed"
+    "leave it out, and queue after your transaction has committed. "
+    "In a test, give running() a PostgreSQL store"
 )
 _KINDS = (
     "pass a psycopg, psycopg2 or asyncpg connection, one of SQLAlchemy or Django, or a session, "
@@ -111,6 +129,10 @@ class JobStore:
     def lock(self, is_shared: bool = False) -> Lock:
         return Lock(f"jobs {self.namespace}", is_shared)
 
+    def wake_nodes(self) -> None:
+        """Those in this process."""
+        announce(self.topic)
+
     # Queueing
 
     def add(
@@ -150,9 +172,9 @@ class JobStore:
             announce(self.topic)
         return holders
 
-    async def aadd(self, draft: Draft) -> Holders:
-        """A small job goes to PostgreSQL from the event loop, which spares it a thread."""
-        if self.url.file is None and os.name == "posix" and draft.is_one_small_job:
+    async def aadd_one(self, draft: Draft) -> Holders:
+        """One small job goes to PostgreSQL from the event loop, which spares it a thread."""
+        if self.url.file is None and os.name == "posix":
             try:
                 if await self._add_on_the_loop(draft):
                     return {}
@@ -184,15 +206,16 @@ class JobStore:
         return mail.sending(self.namespace, draft.mail, draft.receipt, now + kept)
 
     def _adding(self, draft: Draft, add_jobs: str, notifies: bool) -> list[Statement]:
-        parts: list[Statement] = [
-            (add_jobs, self.values(jobs=to_text(jobs))) for jobs in draft.job_batches()
-        ]
-        if partitions := draft.partitions():
-            parts.insert(0, (client_sql.KNOCK, self.values(partitions=to_text(partitions))))
+        parts: list[Statement] = []
+        for jobs in draft.job_batches():
+            # A knock for each part, so that its places are above those of the part before.
+            if partitions := partitions_of(jobs):
+                parts.append((client_sql.KNOCK, self.values(partitions=to_text(partitions))))
+            parts.append((add_jobs, self.values(jobs=to_text(jobs))))
         if draft.edges:
             parts.append((client_sql.ADD_EDGES, self.values(edges=to_text(draft.edges))))
         if notifies:
-            parts.append((client_sql.NOTIFY, self.values()))
+            parts.append((NOTIFY, self.values()))
         return parts
 
     def _with_keys(
@@ -204,7 +227,9 @@ class JobStore:
         parts = [(client_sql.FREE_KEYS, keys), (client_sql.TAKE_KEYS, keys), *adding]
         if debounced := draft.debounced_rows():
             repeats = self.values(keys=to_text(debounced), may_be_late=int(may_be_late))
-            parts = [(client_sql.FOLLOW_STARTED, keys), *parts, (client_sql.PUT_OFF, repeats)]
+            lock = client_sql.SHARE_LOCK, {"lock": lock_number(self.lock().name)}
+            following = client_sql.FOLLOW_STARTED, keys
+            parts = [lock, following, *parts, (client_sql.PUT_OFF, repeats)]
         return [*parts, (client_sql.KEY_HOLDERS, keys)]
 
     def driver(self, connection: object, is_async: bool) -> "Driver":
@@ -239,7 +264,7 @@ class JobStore:
     def _for_caller(self, draft: Draft, home: "_Home", notifies: bool) -> list[Statement]:
         values = self._keys_of(draft) | {"notifies": int(notifies)}
         values |= {"jobs": to_text(draft.jobs_as_wanting()), "edges": to_text(draft.edges)}
-        values |= {"partitions": to_text(draft.partitions())}
+        values |= {"partitions": to_text(partitions_of(draft.jobs))}
         add = client_sql.ADD_WITH_WANTS if draft.keys else client_sql.ADD_AT_ONCE
         statements: list[Statement] = [(add, values)] if draft.jobs else []
         if draft.mail:
@@ -289,7 +314,7 @@ class JobStore:
         """For jobs that went without a notice. The last notice may be old, or never committed."""
         self._roused_at = time.monotonic()
         with contextlib.suppress(StoreError):  # The jobs are stored, and a node still finds them.
-            self.read(client_sql.NOTIFY)
+            self.read(NOTIFY)
 
     # Reading
 
@@ -375,6 +400,10 @@ class JobStore:
 
     def tally(self, pool: str) -> "Tally":
         rows: dict[str, int] = dict(self.read(client_sql.TALLY, pool=pool))
+        for stored, count in self.read(client_sql.TALLY_OF_UNDOS, pool=pool):
+            rows["undoing"] += count
+            if rows[stored] < client_sql.MOST_COUNTED:
+                rows[stored] -= count
         tally = Tally(Counter(), Counter(), Counter())
         for stored, groups, given_up in self.read(client_sql.TALLY_OF_GROUPS, pool=pool):
             status = JobStatus(client_sql.SHOWN_AS.get(stored) or stored)
@@ -527,7 +556,7 @@ class Transaction:
     def settle(self) -> Settled:
         """Have the dependants and the groups of the marked jobs hear of them."""
         answers = {statement: self.add(statement) for statement in node_sql.SETTLE}
-        self.add(client_sql.NOTIFY)
+        self.add(NOTIFY)
         return Settled(answers[node_sql.FIND_UNKNOWN], answers[node_sql.ANY_MARK])
 
     def commit(self, database: Database, lock: Lock | None) -> None:

@@ -132,6 +132,10 @@ HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner =
 
 _LIVE_SESSIONS = f"{OPEN_SESSIONS} AND {IS_ALIVE}"
 
+HAS_LIVE_OWNER = f"""
+    SELECT 1 FROM tasc_job WHERE id = CAST(:id AS UUID)
+    AND owner || '' = ANY (ARRAY({_LIVE_SESSIONS}))"""
+
 SERVED_FUNCTIONS = f"""
     SELECT DISTINCT name FROM tasc_declared WHERE namespace = :namespace AND kind = 'function'
     AND withdrawn = 0 AND session || '' = ANY (ARRAY({_LIVE_SESSIONS}))"""
@@ -165,8 +169,9 @@ STALLED_FOR = f"""
 # Claiming. It returns ids alone: a node that froze while large rows came in would keep the lock.
 
 _START = f"""status = 'doing', history = history || ' doing@' || {NOW},
-    owner = :session, claim = claim + 1, attempts = attempts + 1,
-    ahead = CASE WHEN ahead = 2 THEN 2 WHEN :is_ahead = 1 AND undo = 0 THEN 1 END"""
+    owner = :session, claim = claim + 1, attempts = attempts + 1, to_settle = nullif(to_settle, 0),
+    ahead = CASE WHEN ahead = 2 THEN 2 WHEN :free > :workers AND grp IS NULL THEN 1 END"""
+"""A job that starts has its seat. A turn that cleared its mark might wait for its `finish`."""
 _IS_IN_TIME = f"(deadline IS NULL OR deadline > {NOW})"
 _NO_LIMIT = 2**31 - 1
 # How many may start. Under limits that is none, unless the turn has the lock to itself.
@@ -181,16 +186,22 @@ _ROOM = f"""coalesce((
     AND EXISTS (SELECT 1 FROM tasc_session AS s WHERE {_IS_OPEN} AND s.id = :session)), 0)"""
 
 # Of the pool's next jobs, those that this node can run. It never searches past the others.
+# Beyond its free `:workers`, it stops at a job whose group or deadline may yet forbid its start.
 CLAIM = f"""
     UPDATE tasc_job SET {_START} WHERE id = ANY (ARRAY(
         SELECT id FROM (
-            SELECT id, handler FROM tasc_job
-            WHERE {_WAITING} AND suspect = :suspect AND {_IS_IN_TIME}
-            ORDER BY priority DESC, due, id LIMIT {_ROOM} FOR UPDATE SKIP LOCKED) AS job
-        WHERE {_CAN_RUN} = 1))
+            SELECT id, handler, count(*) OVER so_far AS number,
+                count(grp) OVER so_far + count(deadline) OVER so_far AS conditional
+            FROM (
+                SELECT id, handler, priority, due, grp, deadline FROM tasc_job
+                WHERE {_WAITING} AND suspect = :suspect AND {_IS_IN_TIME}
+                ORDER BY priority DESC, due, id LIMIT {_ROOM} FOR UPDATE SKIP LOCKED) AS next
+            WINDOW so_far AS (ORDER BY priority DESC, due, id ROWS UNBOUNDED PRECEDING)) AS job
+        WHERE {_CAN_RUN} = 1 AND (number <= :workers OR conditional = 0)))
     RETURNING CAST(id AS TEXT), claim"""
 
 # For when such others are in the way: the next jobs of its own functions, and the best of those.
+# It is never used to claim ahead.
 CLAIM_BY_FUNCTION = f"""
     UPDATE tasc_job SET {_START} WHERE id = ANY (ARRAY(
         WITH {_FIRSTS}
@@ -206,9 +217,12 @@ CLAIM_BY_FUNCTION = f"""
 # `:rows` are all of this node's jobs that wait. It writes only those whose mark is wrong.
 NOTE_WAITS = f"""
     UPDATE tasc_job SET waits_under = CASE WHEN waits_under = claim THEN NULL ELSE claim END
-    WHERE {_DOING} AND owner = :session AND (coalesce(waits_under, 0) = claim) <> (id = ANY (ARRAY(
-        SELECT CAST(w.value ->> 0 AS UUID)
-        FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w)))"""
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM tasc_job WHERE {_DOING} AND owner = :session
+        AND (coalesce(waits_under, 0) = claim) <> (id = ANY (ARRAY(
+            SELECT CAST(w.value ->> 0 AS UUID)
+            FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w)))
+        FOR UPDATE SKIP LOCKED))"""
 
 # `REFILL_TOKENS` adds the running jobs to the tokens and `SPEND_TOKENS` takes them off again,
 # which leaves one token less for each job that was claimed in between.
@@ -375,7 +389,8 @@ _LOST_BY_OWNER = f"""
 RESCUE_AHEAD = f"""
     UPDATE tasc_job SET status = 'retrying', history = history || ' retrying@' || {NOW},
         claim = claim + 1, owner = NULL, attempts = attempts - 1, ahead = 2
-    WHERE id = ANY (ARRAY({_LOST_BY_OWNER})) AND ahead = 1"""
+    WHERE id = ANY (ARRAY({_LOST_BY_OWNER})) AND ahead = 1
+    RETURNING CAST(id AS TEXT), handler, status, lost"""
 
 _AFTER_LOSS = """CASE WHEN lost < :max_lost THEN 'retrying'
     WHEN outcome IS NULL THEN 'error' ELSE 'undo_failed' END"""
@@ -467,7 +482,7 @@ GRANT = (
     WHERE id = ANY (ARRAY(
         {_WINNERS} UNION ALL SELECT id FROM tasc_job WHERE grp = ANY (ARRAY({_WINNERS}))))
     AND status || '' = 'wanting'""",
-    # One that has lost its seat to a namesake stays, for the next turn.
+    # One that has lost the key to a namesake stays, for the next turn.
     """DELETE FROM tasc_job_want WHERE namespace = :namespace AND taken = 1
     AND coalesce((SELECT status FROM tasc_job WHERE id = job), '') <> 'wanting'""",
 )
@@ -493,7 +508,8 @@ _IS_UNKNOWN = "undo = 1 AND (abandoned <> '' OR (result IS NULL AND doubt = 1))"
 
 _TAKE_BATCH = f"""
     UPDATE tasc_job SET to_settle = 2 WHERE id = ANY (ARRAY(
-        SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle = 1 LIMIT {BATCH}))"""
+        SELECT id FROM tasc_job WHERE namespace = :namespace AND to_settle = 1 LIMIT {BATCH}
+        FOR UPDATE SKIP LOCKED))"""
 
 # A missing parent that was surely stored has been purged, which notes those that did not succeed.
 _EDGE_STATE = f"""CASE coalesce(

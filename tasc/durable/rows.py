@@ -233,7 +233,7 @@ def read_result(codec: Codec, text: str) -> Any:
 
 
 def write_progress(codec: Codec, value: object) -> str:
-    return to_text(codec.pack(value, takes_any=True))
+    return to_text(codec.pack(value))
 
 
 def read_progress(codec: Codec, text: str | None) -> Any:
@@ -614,9 +614,6 @@ class Draft:
         keys = {each.job: each for each in self.keys if each.debounce is not None}
         return [(*keys[job.id], 0, job.args) for job in self.jobs if job.id in keys]
 
-    def partitions(self) -> set[tuple[str, str]]:
-        return {(job.pool, job.partition) for job in self.jobs if job.partition is not None}
-
     def jobs_as_wanting(self) -> list[NewJob]:
         """For a caller's transaction, which takes no key."""
         return [
@@ -668,6 +665,10 @@ class Draft:
             if option == "args" or not future.is_known_success():
                 needs[id] = MUST_HAVE_SUCCEEDED if future.was_committed() else MUST_SUCCEED
         return needs
+
+
+def partitions_of(jobs: Sequence[NewJob]) -> set[tuple[str, str]]:
+    return {(job.pool, job.partition) for job in jobs if job.partition is not None}
 
 
 def stored_key(pool: PoolTerms, kind: Literal["key", "once", "group"], key: Hashable) -> str:

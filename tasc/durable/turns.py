@@ -21,7 +21,7 @@ from tasc.durable.pace import GIVE_BACK_SECONDS
 from tasc.durable.rows import new_id_prefix, write_error
 from tasc.errors import WorkerDied
 from tasc.execution.executor import TOKEN_TOLERANCE
-from tasc.jobs.lifecycle import ERROR, RETRYING, SUCCESS, JobStatus
+from tasc.jobs.lifecycle import ERROR, RETRYING, SUCCESS, WAITING, JobStatus
 from tasc.log import log
 from tasc.store.database import Database, Rows
 from tasc.values.codec import to_text
@@ -95,9 +95,11 @@ class _PoolWork:
 class _Claiming(NamedTuple):
     """One claim statement of a turn."""
 
+    pool: str
     work: _PoolWork
     is_for_suspect: bool
-    is_ahead: bool
+    workers: int
+    """How many were free. What it claims beyond that is claimed ahead."""
     asked: int
     claimed: Rows
 
@@ -363,11 +365,9 @@ class Turns:
         for consumer, work in self._pools.items():
             for owner in work.dead_owners:
                 values = {"pool": consumer.name, "owner": owner, "max_lost": consumer.max_lost}
-                transaction.add(node_sql.RESCUE_AHEAD, **values)
-                rescued = transaction.add(
-                    node_sql.RESCUE, error=_LOST, hook=consumer.hook, **values
-                )
-                rescues.append((consumer, rescued))
+                for statement in node_sql.RESCUE_AHEAD, node_sql.RESCUE:
+                    rescued = transaction.add(statement, error=_LOST, hook=consumer.hook, **values)
+                    rescues.append((consumer, rescued))
                 self._absent_since.pop(owner, None)  # A job that is passed over gets another lease.
             work.dead_owners = ()
         return rescues
@@ -415,11 +415,12 @@ class Turns:
     def _add_claims(
         self, transaction: Transaction, session: str, ended: list[Outcome], has_news: bool
     ) -> list[_Claiming]:
-        ending = Counter(
-            claim.owner
-            for each in ended
-            if (claim := each.claim) is not None and claim.owner.held.get(claim.id) is claim
-        )
+        ending, unstarted = Counter[Consumer](), Counter[Consumer]()
+        for each in ended:
+            if (claim := each.claim) is not None and claim.owner.held.get(claim.id) is claim:
+                ending[claim.owner] += 1
+                if each.status is WAITING:
+                    unstarted[claim.owner] += 1
         claims = []
         # One at a time on a node, so that a job which kills it takes no other suspect along.
         has_suspect = any(each.runs_suspect() for each in self._pools)
@@ -428,32 +429,37 @@ class Turns:
             wants_jobs = work.may_have_jobs or has_news or consumer in ending
             if work.agenda.is_paused or not (wants_jobs or wants_suspect):
                 continue
-            has_limits = work.agenda.has_limits
-            ahead = 0 if has_limits or wants_suspect else consumer.jobs_ahead(ending[consumer])
-            free = min(consumer.begin_claiming(ending[consumer], ahead), node_sql.BATCH)
-            if not free:
+            pool, has_limits = consumer.name, work.agenda.has_limits
+            room = consumer.begin_claiming(ending[consumer])
+            ahead = consumer.jobs_ahead(ending[consumer] - unstarted[consumer])
+            if has_limits or wants_suspect or work.claim is not node_sql.CLAIM:
+                ahead = 0
+            workers, free = max(room, 0), min(room + ahead, node_sql.BATCH)
+            if free <= 0:
                 continue
-            is_ahead = free > consumer.begin_claiming(ending[consumer], 0)
-            values = {"pool": consumer.name, "session": session, "has_limits": int(has_limits)}
-            values["is_ahead"] = int(is_ahead)
+            values = {"pool": pool, "session": session, "has_limits": int(has_limits)}
             if has_limits:
                 transaction.add(node_sql.REFILL_TOKENS, **values)
             if wants_suspect:
-                claimed = transaction.add(work.claim, suspect=1, free=1, **values)
-                claims.append(_Claiming(work, True, False, 1, claimed))
+                claimed = transaction.add(work.claim, suspect=1, free=1, workers=1, **values)
+                claims.append(_Claiming(pool, work, True, 1, 1, claimed))
                 has_suspect = True
-                free -= 1
+                workers, free = workers - 1, free - 1
             if wants_jobs and free:
-                claimed = transaction.add(work.claim, suspect=0, free=free, **values)
-                claims.append(_Claiming(work, False, is_ahead, free, claimed))
+                claimed = transaction.add(
+                    work.claim, suspect=0, free=free, workers=workers, **values
+                )
+                claims.append(_Claiming(pool, work, False, workers, free, claimed))
             if has_limits:
                 transaction.add(node_sql.SPEND_TOKENS, **values)
         return claims
 
     def _start(self, claimings: list[_Claiming]) -> None:
         claimed: Rows = []
+        workers = Counter[str]()
         for each in claimings:
             claimed += each.claimed
+            workers[each.pool] += each.workers
             may_have_more = len(each.claimed) == each.asked
             if each.is_for_suspect:
                 each.work.may_have_suspects = may_have_more
@@ -468,10 +474,11 @@ class Turns:
         if needed := results_needed(claims):
             results = dict(self._db.read(node_sql.READ_RESULTS, {"rows": to_text(needed)}))
         consumers = {each.name: each for each in self._pools}
-        is_ahead = any(each.is_ahead for each in claimings)
-        start_by = time.monotonic() + GIVE_BACK_SECONDS if is_ahead else math.inf
+        start_by = time.monotonic() + GIVE_BACK_SECONDS
         for claim in claims:
-            claim.start_by = start_by
+            workers[claim.pool] -= 1
+            if workers[claim.pool] < 0:
+                claim.start_by = start_by
             consumers[claim.pool].start(claim, results)
 
     def _log_expired(self, jobs: Rows) -> None:

@@ -400,17 +400,19 @@ def restart_at_changes(signals: Signals, flag: str, *folders: Path) -> int:
 
 
 def _changed_sources(folders: set[Path]) -> Iterator[list[str]]:
-    """Ten times a second, the files that have changed since."""
+    """Several times a second, the files that have changed since."""
     import watchfiles
 
+    is_source = watchfiles.PythonFilter(extra_extensions=[".toml"])
     for changes in watchfiles.watch(
         *folders,
-        watch_filter=watchfiles.PythonFilter(extra_extensions=[".toml"]),
+        watch_filter=None,  # With one, it would not yield while any other file keeps changing.
+        debounce=200,
         rust_timeout=100,
         yield_on_timeout=True,
         ignore_permission_denied=True,
     ):
-        paths = [path for _, path in changes]
+        paths = [path for change, path in changes if is_source(change, path)]
         for path in paths:  # Python would miss an edit within one second that keeps the length.
             with contextlib.suppress(OSError):
                 os.remove(importlib.util.cache_from_source(path))

@@ -37,7 +37,7 @@ from tasc.errors import (
     suggest,
 )
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
-from tasc.jobs.lifecycle import DOING, UNDOING, WAITING
+from tasc.jobs.lifecycle import DOING, RETRYING, UNDOING, WAITING
 from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.pool import NO_STORE, PoolNode, PoolRun
 from tasc.jobs.settings import NO_TRANSACTIONS, Handlers, PoolSpec, Transactions
@@ -366,8 +366,8 @@ class Engine:
         status, counts = pool.state()
         if counts.get(DOING) or counts.get(UNDOING):
             return True
-        if not pool.spec.settings.durable:
-            return status != "paused" and counts[WAITING] > 0
+        if not pool.spec.settings.durable:  # No other node could make the retry.
+            return status != "paused" and counts[WAITING] + counts[RETRYING] > 0
         store, name = self.stored().jobs, pool.spec.name
         can_run = functools.partial(_can_run, store.terms(name).handlers)
         return status != "closed" and store.has_work(name, can_run)

@@ -179,7 +179,8 @@ class JobOwner(ABC):
     def prepare_finish(self, call: JobCall, result: object) -> object:
         raise TascError(
             f"finish() needs a durable pool on PostgreSQL, and pool {self.name!r} is not one; "
-            "return the result instead, and make a repeat harmless with tasc.current().key"
+            "return the result instead, and make a repeat harmless with tasc.current().key. "
+            "In a test, give running() a PostgreSQL store"
         )
 
     def refuse(self, call: Any, refusal: Stuck) -> object:

@@ -100,7 +100,7 @@ class Dispatcher(JobOwner):
     def _admit(self, jobs: Sequence[JobRecord]) -> Job[Any] | None:
         with self.table.admitting:
             holder = self.table.keys.get(jobs[0].key) if jobs else None
-            if holder is not None and self._is_repeat(jobs[0], holder):
+            if holder is not None and self._fold_into(jobs[0], holder):
                 return holder
             if self.table.followed and jobs and jobs[0].settings.debounce is not None:
                 self._follow_started(jobs[0])
@@ -117,8 +117,8 @@ class Dispatcher(JobOwner):
                 self._release(job)
         return None
 
-    def _is_repeat(self, job: JobRecord, handle: Job[Any]) -> bool:
-        """`handle` is that of the job with its key. If this is no repeat, it takes the key over."""
+    def _fold_into(self, job: JobRecord, handle: Job[Any]) -> bool:
+        """Make it a repeat of the job that has its key. False if it takes the key over instead."""
         holder = cast(JobRecord, record_of(handle))
         if job.settings.debounce is None:
             return job.settings.key is None or holder.id != running_job_id()

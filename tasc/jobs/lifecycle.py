@@ -68,6 +68,7 @@ MOVES: dict[JobStatus, dict[JobStatus, str]] = {
     RESCHEDULE: {WAITING: "backoff", CANCELLED: ""},
     DOING: {
         SUCCESS: "returned",
+        WAITING: "given back unstarted",
         RETRYING: "retries remain",
         RESCHEDULE: "Reschedule",
         ERROR: "failed",

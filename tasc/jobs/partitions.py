@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 class _Partition:
     seated: set[JobRecord] = field(default_factory=set)
     parked: dict[int, JobRecord] = field(default_factory=dict)
-    line: list[tuple[int, int]] = field(default_factory=list)
+    order: list[tuple[int, int]] = field(default_factory=list)
     """A heap of the parked jobs' ids. One that has left stays until it comes up."""
 
     def fill(self, size: int) -> list[JobRecord]:
         newly_seated = []
-        while self.line and len(self.seated) < size:
-            _, id = heappop(self.line)
+        while self.order and len(self.seated) < size:
+            _, id = heappop(self.order)
             if id in self.parked:
                 newly_seated.append(self.parked.pop(id))
                 self.seated.add(newly_seated[-1])
@@ -58,7 +58,7 @@ class Partitions:
                 return True
             partition.parked[job.id] = job
             self.parked += 1
-            heappush(partition.line, (-job.settings.priority, job.id))
+            heappush(partition.order, (-job.settings.priority, job.id))
             return False
 
     def leave(self, job: JobRecord) -> list[JobRecord]:

@@ -170,7 +170,12 @@ class Pool(JobQueue, concurrent.futures.Executor):
     @overload
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Job[T]: ...
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
-        """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included."""
+        """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included.
+
+        But a function whose `@rt.job` has options is queued with them, as by `queue`.
+        """
+        if names.noted(fn, "tasc_options"):
+            return self.queue(fn, args, kwargs)
         forbid_if_aborted()
         return self._backend.submit(fn, args, kwargs)
 
@@ -178,6 +183,8 @@ class Pool(JobQueue, concurrent.futures.Executor):
         """Like `submit`, while the event loop goes on. It gives the job, and not its result."""
         if not self._backend.is_durable:
             return self.submit(fn, *args, **kwargs)
+        if names.noted(fn, "tasc_options"):
+            return await self.aqueue(fn, args, kwargs)
         forbid_if_aborted()
         return await self._backend.asubmit(fn, args, kwargs)
 
@@ -185,7 +192,7 @@ class Pool(JobQueue, concurrent.futures.Executor):
 
         @property
         def map(self) -> Callable[..., Iterator[Any]]:
-            """As in `Executor.map`. With worker processes, each `chunksize` items are one job."""
+            """As in `Executor.map`. A process pool in memory makes one job of each chunk."""
             if self._backend.is_durable:
                 return self._map_in_a_batch
             if self._backend.run.spec.settings.isolation == "process":

@@ -17,9 +17,9 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from supervisors import ActorSystem
-from supervisors.lowlevel import Throttle, Timer, guarded, summary
+from supervisors.lowlevel import Throttle, Timer, guarded
 from tasc import names
-from tasc.errors import TascError
+from tasc.errors import RemoteError, TascError
 from tasc.execution.call import Call, fairly
 from tasc.execution.env import ExecutionEnv, call_at_exit, cancel_at_exit
 from tasc.jobs.job import FailedAttempt, Job, JobFuture, JobSummary, as_share
@@ -139,7 +139,7 @@ class JobRecord(JobFuture):
     def matches(self, wanted: JobFilter, shown: Shown | None = None) -> bool:
         """`shown` gives the part of its arguments that may be searched."""
         error = self.error  # It may be that of a dependency.
-        error_text = None if error is None else self.error_text or summary(error)
+        error_text = None if error is None or wanted.error is None else str(RemoteError.of(error))
         labels = self.id, self.settings.key, self.settings.once
         function, args, kwargs = self.work or (None, (), {})
         if shown is not None and wanted.search is not None:

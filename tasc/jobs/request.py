@@ -25,16 +25,20 @@ class JobRequest(NamedTuple):
     after_done: Jobs
     options: dict[str, Any]
 
+    def with_options_of(self, function: object) -> "JobRequest":
+        """Those that its decorator has declared, under those that are given."""
+        declared = names.noted(function, "tasc_options")
+        if not declared:
+            return self
+        check_arguments(self.args, self.kwargs)
+        return self._replace(options=with_declared(declared, self.options, self.args, self.kwargs))
+
 
 def new_request(
     function: Any, args: Any, kwargs: Any, after: Jobs, after_done: Jobs, given: dict[str, Any]
 ) -> JobRequest:
-    """With the options that a decorator has declared, under those that are given."""
     forbid_if_aborted()
-    if declared := names.noted(function, "tasc_options"):
-        check_arguments(args, kwargs)
-        given = with_declared(declared, given, args, kwargs)
-    return JobRequest(function, args, kwargs, after, after_done, given)
+    return JobRequest(function, args, kwargs, after, after_done, given).with_options_of(function)
 
 
 def check_arguments(args: object, kwargs: Any) -> None:

@@ -52,6 +52,7 @@ ONLY_DURABLE = "it is for a durable pool; give the pool durable=True, in a runti
 KEY_OPTIONS = ("key", "once")
 COMPUTED_OPTIONS = (*KEY_OPTIONS, "partition")
 """On a decorator, each may be a function of the job's arguments."""
+_NAME_IT = 'list it in a dict, as in handlers={"name": function}'
 _WHOLE_NAME = "."
 """The module of a `name=` with no dot, if it must not meet the keys of a namesake."""
 
@@ -140,9 +141,18 @@ def read_hook(value: Any) -> object:
     return value
 
 
-def _partition_name(value: object) -> str:
+def _refuse_function(value: object) -> None:
     if callable(value):
         raise ValueError("only @rt.job takes a function; pass the text that it would return")
+
+
+def _key(value: object) -> object:
+    _refuse_function(value)
+    return options.hashable(value)
+
+
+def _partition_name(value: object) -> str:
+    _refuse_function(value)
     if isinstance(value, bool) or not isinstance(value, str | int | uuid.UUID):
         raise ValueError("pass text, a whole number or a UUID, such as a customer's id")
     return options.plain_name(value if isinstance(value, str) else str(value))
@@ -172,8 +182,8 @@ class JobSettings:
     doubt_on: ErrorKinds | None = option(_exception_types)
     on_failure: Callable[[Any], Any] | None = option(read_hook)
     retention: float | None = option(to_seconds)
-    key: Hashable = option(options.hashable)
-    once: Hashable = option(options.hashable)
+    key: Hashable = option(_key)
+    once: Hashable = option(_key)
     debounce: float | None = option(above_zero())
     partition: str | None = option(_partition_name)
 
@@ -247,7 +257,7 @@ def with_declared(
     """The options that are given, over those of a decorator."""
     merged = declared | given
     for name in COMPUTED_OPTIONS:
-        if name not in given and inspect.isroutine(declared.get(name)):
+        if name not in given and callable(declared.get(name)):
             try:
                 merged[name] = declared[name](*args, **kwargs or {})
             except Exception as error:
@@ -267,7 +277,7 @@ def values_of(settings: JobSettings) -> dict[str, Any]:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GroupSettings:
     on_error: OnError = option(choice("continue", "stop", "undo"), "stop")
-    key: Hashable = option(options.hashable)
+    key: Hashable = option(_key)
     retention: float | None = option(to_seconds)
 
 
@@ -328,7 +338,7 @@ class Handlers:
         """Its name among the handlers, to which it is added if need be."""
         with contextlib.suppress(ValueError):
             return self.name_of(function)
-        name = _own_name(function, 'list it in a dict, as in handlers={"name": function}')
+        name = _own_name(function, _NAME_IT)
         if self.get(name) is not None:
             raise ValueError(f"another handler is named {name!r}; give their names in a dict")
         self.add(name, function)
@@ -473,8 +483,7 @@ def read_handlers(value: object) -> Handlers:
     if isinstance(value, Mapping):
         pairs = list(value.items())
     elif isinstance(value, list | tuple):
-        remedy = 'list it in a dict, as in handlers={"name": function}'
-        pairs = [(_own_name(each, remedy), each) for each in value]
+        pairs = [(_own_name(each, _NAME_IT), each) for each in value]
     else:
         raise ValueError("pass a list of functions, or a dict of them by name")
     by_name: dict[str, Any] = {}

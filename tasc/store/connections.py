@@ -86,11 +86,19 @@ class Connections(Generic[C]):
     @contextlib.contextmanager
     def idle_one(self) -> Iterator[C | None]:
         """For an event loop, which must wait for nothing: a connection, if one is open and free."""
-        database, has_permit = None, False
+        line, database = self._first_in_line, None
+        is_first = has_permit = False
         try:
-            with contextlib.suppress(queue.Empty, IndexError):
-                has_permit = Taker(self._permits.get_nowait).taken
-                database = Taker(self._idle.pop).taken[0]
+            try:  # It must not pass the threads that wait.
+                is_first = Taker(functools.partial(line.acquire, False)).taken
+                if is_first:
+                    has_permit = Taker(self._permits.get_nowait).taken
+                    database = Taker(self._idle.pop).taken[0]
+            except (queue.Empty, IndexError):
+                pass
+            finally:
+                if is_first:
+                    line.release()
             yield database
         except BaseException:
             if database is not None:

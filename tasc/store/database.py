@@ -149,6 +149,7 @@ _SQLITE_WORDS = {
     "least(": "min(",
     "strpos(": "instr(",
     "pg_notify(:channel, :namespace)": "NULL",
+    "pg_advisory_xact_lock_shared(:lock)": "NULL",
 }
 
 
@@ -164,6 +165,7 @@ def in_sqlite(statement: str) -> str:
 
 NOW = "coalesce(CAST(:now AS DOUBLE PRECISION), date_part('epoch', statement_timestamp()))"
 """The store's clock, unless a manual one stands in."""
+NOTIFY = "SELECT pg_notify(:channel, :namespace)"
 READ_FORMAT = "SELECT max(version) FROM tasc_format"
 # A node that holds its lock may still be at work, however late it is with its lease.
 IS_ALIVE = "CASE WHEN holds_lock THEN NOT {lock_is_free} ELSE expires > {now} END"

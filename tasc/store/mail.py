@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import msgspec
 
 from tasc.options import StoreUrl
-from tasc.store.database import Statement
+from tasc.store.database import NOTIFY, Statement
 
 CHANNEL = "tasc_tasks"
 _ROUNDING_MS = 10_000  # So that the purge has much to do at once, and seldom.
@@ -49,7 +49,6 @@ SEND_WITH_RECEIPT = f"""{_INSERT_MAIL}
     WHERE (SELECT body FROM tasc_mail WHERE key = '' AND once = :receipt) = :attempt
     ON CONFLICT DO NOTHING"""
 
-NOTIFY = "SELECT pg_notify(:channel, :namespace)"
 
 SEND_FOR_CALLER = f"WITH sent AS ({SEND}) SELECT CAST(pg_notify(:channel, :namespace) AS TEXT)"
 

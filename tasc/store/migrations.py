@@ -148,18 +148,18 @@ _KEYS_OF_FUNCTIONS = Step(
     then_on_postgres=(
         """ALTER TABLE tasc_job_key
     ADD COLUMN function TEXT NOT NULL DEFAULT '', ADD COLUMN module TEXT NOT NULL DEFAULT '',
-    ADD COLUMN seat TEXT NOT NULL DEFAULT ''""",
+    ADD COLUMN namesake TEXT NOT NULL DEFAULT ''""",
         """UPDATE tasc_job_key SET function = regexp_replace(handler, '^.*[.]', '')
     FROM tasc_job WHERE tasc_job.id = tasc_job_key.job AND handler IS NOT NULL""",
         """ALTER TABLE tasc_job_key DROP CONSTRAINT tasc_job_key_pkey,
-    ADD PRIMARY KEY (namespace, pool, key, function, seat)""",
+    ADD PRIMARY KEY (namespace, pool, key, function, namesake)""",
     ),
     then_on_sqlite=(
         "ALTER TABLE tasc_job_key RENAME TO tasc_job_key_before",
         """CREATE TABLE tasc_job_key (
     namespace TEXT NOT NULL, pool TEXT NOT NULL, key TEXT NOT NULL, job TEXT NOT NULL,
     function TEXT NOT NULL DEFAULT '', module TEXT NOT NULL DEFAULT '',
-    seat TEXT NOT NULL DEFAULT '', PRIMARY KEY (namespace, pool, key, function, seat))""",
+    namesake TEXT NOT NULL DEFAULT '', PRIMARY KEY (namespace, pool, key, function, namesake))""",
         # The `rtrim` takes off every character but a dot, and so leaves all up to the last one.
         """INSERT INTO tasc_job_key (namespace, pool, key, job, function)
     SELECT k.namespace, k.pool, k.key, k.job,

@@ -226,25 +226,34 @@ class PostgresDatabase(Database):
     async def awrite(self, statements: Sequence[Statement]) -> None:
         """For a short message that returns no rows. The event loop does the waiting."""
         loop, wire = asyncio.get_running_loop(), self._db.pgconn
-        woken = asyncio.Event()
+        woken, is_late = asyncio.Event(), False
+
+        def give_up() -> None:
+            nonlocal is_late
+            is_late = True
+            woken.set()
+
+        alarm = loop.call_later(self._timeout + _SERVER_FIRST_SECONDS, give_up)
         try:
             wire.send_query(self._message_for(statements, None))
             loop.add_reader(self._socket, woken.set)
-            async with asyncio.timeout(self._timeout + _SERVER_FIRST_SECONDS):
-                while True:
-                    if wire.flush():
-                        raise OSError("the server takes no more")
-                    if wire.is_busy():
-                        await woken.wait()
-                        woken.clear()
-                        wire.consume_input()
-                    elif (result := wire.get_result()) is not None:
-                        self._rows_of(result)
-                    else:
-                        return
+            while True:
+                if wire.flush():
+                    raise OSError("the server takes no more")
+                if wire.is_busy():
+                    if is_late:  # Only after a last read, since the loop may have been held up.
+                        raise TimeoutError
+                    await woken.wait()
+                    woken.clear()
+                    wire.consume_input()
+                elif (result := wire.get_result()) is not None:
+                    self._rows_of(result)
+                else:
+                    return
         except psycopg.Error as error:
             raise _as_os_error(error) from None
         finally:
+            alarm.cancel()
             loop.remove_reader(self._socket)
 
     def _message_for(self, statements: Sequence[Statement], lock: Lock | None) -> bytes:

@@ -52,6 +52,7 @@ _POLL_SECONDS = 0.001
 _PRIVATE_FILE, _PRIVATE_FOLDER = 0o600, 0o700
 _SETTINGS = f"""
     PRAGMA synchronous = FULL;
+    PRAGMA fullfsync = ON;  -- On macOS a plain fsync does not reach the disk.
     PRAGMA wal_autocheckpoint = 0;
     PRAGMA journal_size_limit = {_WAL_BYTES - 1};
     PRAGMA secure_delete = FAST;  -- Else a purge needs as much room in the WAL as it frees.

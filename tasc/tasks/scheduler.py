@@ -192,7 +192,8 @@ class Scheduler:
 
     def start_no_more(self) -> None:
         """Refuse new tasks and runs, and close the instances that are idle."""
-        self.warn_if_never_used()
+        if not self.timers.driven:  # A test leaves most of a program's schedulers unused.
+            self.warn_if_never_used()
         self.is_closed = True
         self.executor.draining = True
         self.timers.unwatch_steps_back(self._on_clock_step)

@@ -498,6 +498,11 @@ class KnownClasses:
         if is_alone and shape.tag == tag and not (mark and _is_defined(name, mark)):
             return namesakes[0]
         paths = " or ".join(map(path_of, namesakes))
+        if is_alone and shape.tag != tag:
+            raise UnknownClass(
+                f"it holds the {tag} {name}, and {paths} is a {shape.tag} in another module; "
+                "change a class's module and its kind in two releases"
+            )
         raise UnknownClass(
             f"it holds a {name} that is not {paths}; "
             f"add that class to {self._setting}, or move it back to the module that it was in"

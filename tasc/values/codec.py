@@ -31,6 +31,7 @@ from tasc.values.classes import (
     build_model,
     build_named_tuple,
     is_named_in,
+    loaded,
     shape_of,
 )
 from tasc.values.foreign import (
@@ -260,7 +261,13 @@ class _Packer:
             return self.pack(base, depth - 1)
         if (body := write_pydantic(value)) is not None:
             return {"pydantic": self.pack(body, depth - 1)}
-        raise ValueError(f"a store cannot keep a value of type {kind.__name__}; use plain values")
+        raise ValueError(self._refusal_of(kind))
+
+    def _refusal_of(self, kind: type) -> str:
+        place = f", which a {self._holders[-1].__name__} holds" if self._holders else ""
+        is_a_row = issubclass(kind, loaded("django.db.models.base", "Model"))
+        remedy = "pass its pk" if is_a_row else "use plain values"
+        return f"a store cannot keep a value of type {kind.__name__}{place}; {remedy}"
 
     def _refuse_if_declared(self, kind: type, base: type) -> None:
         for holder in reversed(self._holders):

@@ -165,6 +165,15 @@ def test_a_drain_in_memory_runs_what_is_ready_and_no_more():
     assert later.cancelled()
 
 
+def test_a_drain_waits_for_a_retry_in_memory_which_no_other_node_could_run():
+    rt = tasc.Runtime().start()
+    job = rt.start_pool("p").queue(
+        lambda: 1 / (tasc.current().attempt - 1), retries=1, backoff="300ms"
+    )
+    rt.run(drain=True)
+    assert job.result(0) == 1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [(*BY_FLAGS, "--reload"), (*BY_KEYWORDS, "dict(reload=True)")], ids=["flag", "word"]
@@ -183,6 +192,18 @@ def test_reload_follows_edits_outlasts_a_broken_one_and_stops_in_order(client, c
         assert node.wait() == 0
         assert "second signal" not in node.stderr
         assert not any(is_running(int(pid)) for pid in re.findall(r"tick \w+ (\d+)", node.stdout))
+
+
+@pytest.mark.slow
+def test_reload_sees_an_edit_while_another_file_keeps_changing(client):
+    edit("immediate=True", "immediate=True, shared=False")
+    writing = (
+        "import time\nwhile True:\n    open('busy.log', 'a').write('.')\n    time.sleep(0.005)"
+    )
+    with Program(*BY_FLAGS, "--reload") as node, Program(sys.executable, "-c", writing):
+        node.says("said tick one")
+        edit('"one"', '"two"')
+        node.says("said tick two")
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """A job that ends in a transaction of its own, and what else an attempt leaves in the store."""
 
+import dataclasses
 import functools
 import signal
 
@@ -7,6 +8,7 @@ import psycopg
 import pytest
 
 import tasc
+from tasc.testing import running
 from tests.durable.stage import calls, on_postgres
 from tests.jobs.kit import Gate, fail
 from tests.waiting import PATIENCE, eventually
@@ -131,3 +133,46 @@ def test_a_retry_keeps_the_errors(node):
     job.retry()
     job.exception(PATIENCE)
     assert len(job.errors) == 2
+
+
+def pay_at_the_second_try(url):
+    if tasc.current().attempt == 1:
+        fail()
+    pay_slowly(url, "open", "shut")
+
+
+@on_postgres
+def test_the_open_transaction_of_a_retried_job_in_a_partition_holds_up_no_other(
+    node, url, paid, gate, sql
+):
+    pool = node(handlers=[pay_at_the_second_try, str], backoff="50ms")
+    pool.queue(pay_at_the_second_try, (url,), retries=1, partition="a")
+    gate.await_entry()
+    assert sql("SELECT to_settle FROM tasc_job") == [(None,)]
+    assert pool.queue(str, (1,), partition="b").result(PATIENCE) == "1"
+
+
+def test_progress_that_another_process_could_not_read_is_refused(node):
+    @dataclasses.dataclass
+    class Cursor:
+        page: int
+
+    pool = node(handlers={"save": lambda: tasc.current().save_progress(Cursor(1))})
+    assert "types" in str(pool.queue("save").exception(PATIENCE))
+
+
+def test_a_program_tests_its_transactions_on_a_database_of_its_own(postgres_url):
+    rt = tasc.Runtime("postgresql:///production")
+
+    @rt.job(name="credit")
+    def credit(cents):
+        with psycopg.connect(postgres_url) as connection:
+            connection.execute("INSERT INTO account VALUES (%s)", [cents])
+            tasc.current().finish(cents, connection=connection)
+
+    with running(rt, store=postgres_url) as clock:
+        with psycopg.connect(postgres_url) as connection:
+            connection.execute("CREATE TABLE account (cents int)")
+            job = credit.using(connection=connection, delay="3d").queue(5)
+        clock.advance("3d")
+        assert (job.status, job.result(0)) == ("success", 5)

@@ -90,7 +90,7 @@ def test_jobs_exist_if_and_only_if_the_caller_commits(client, node, url, kind):
     with blocking(kind, url) as connection:
         for end in (connection.rollback, connection.commit):
             job = pool.queue(echo, (TEXT,), key=TEXT, connection=connection)
-            assert pool.queue(echo, key=TEXT, connection=connection) == job
+            repeat = pool.queue(echo, key=TEXT, connection=connection)
             with pool.group(key=TEXT, connection=connection) as group:
                 group.queue(echo, (group.queue(echo, (job,)),))
             with pool.batch(connection):
@@ -99,6 +99,7 @@ def test_jobs_exist_if_and_only_if_the_caller_commits(client, node, url, kind):
             end()
     node(clock=None)
     assert (group.result(PATIENCE), last.result(PATIENCE)) == ([TEXT, TEXT], Order(1))
+    assert (repeat.result(PATIENCE), repeat.id) == (TEXT, job.id)
     assert len(pool.jobs()) == 4
 
 
@@ -130,10 +131,10 @@ def test_a_key_is_taken_once_in_psycopgs_pipeline_mode(client, url):
 
     async def in_async_pipeline():
         async with await psycopg.AsyncConnection.connect(url) as connection, connection.pipeline():
-            return await pool.aqueue(echo, key="k", connection=connection)
+            return await pool.aqueue(echo, once="k", connection=connection)
 
     with psycopg.connect(url) as connection, connection.pipeline():
-        job = pool.queue(echo, key="k", connection=connection)
+        job = pool.queue(echo, once="k", connection=connection)
     assert pool.jobs() == [job] == [asyncio.run(in_async_pipeline())]
 
 
@@ -149,12 +150,12 @@ def test_an_open_transaction_holds_up_no_node(client, node, url):
     held = pool.queue(echo, key="held")
     with psycopg.connect(url) as connection:
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        assert pool.queue(echo, key="held", connection=connection) == held
+        again = pool.queue(echo, ("again",), key="held", connection=connection, retention="1h")
         child = pool.queue(echo, ("child",), after_done=held, connection=connection, retention="1h")
         pool.resume()
         eventually(lambda: pool.jobs() == [])
         assert pool.queue(echo, (1,), retention="1h").result(PATIENCE) == 1
-    assert child.result(PATIENCE) == "child"
+    assert (child.result(PATIENCE), again.result(PATIENCE)) == ("child", "again")
 
 
 @pytest.mark.parametrize("commits", [False, True])
@@ -399,8 +400,8 @@ def test_any_row_or_cursor_factory_will_do(client, url, cursor, rows):
     async def repeat():
         options = {"row_factory": rows, "cursor_factory": getattr(psycopg, f"Async{cursor}")}
         async with await psycopg.AsyncConnection.connect(url, **options) as connection:
-            return await pool.aqueue(echo, key=TEXT, connection=connection)
+            return await pool.aqueue(echo, once=TEXT, connection=connection)
 
     with psycopg.connect(url, row_factory=rows, cursor_factory=getattr(psycopg, cursor)) as db:
-        job = pool.queue(echo, (TEXT,), key=TEXT, connection=db)
+        job = pool.queue(echo, (TEXT,), once=TEXT, connection=db)
     assert pool.jobs() == [job] == [asyncio.run(repeat())]

@@ -177,6 +177,7 @@ def test_the_scenarios_cover_every_edge_of_the_table_and_no_other():
     taken = {edge for path in SCENARIOS for edge in itertools.pairwise(["queued", *path.split()])}
     # Only a stored job takes these, which `test_steering.py` shows.
     taken |= {("error", "queued"), ("cancelled", "queued"), ("undo_failed", "undoing")}
+    taken |= {("doing", "waiting")}  # And this one, in `test_ahead.py`.
     assert taken == {(source, to) for source, moves in MOVES.items() for to in moves}
 
 

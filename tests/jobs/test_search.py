@@ -45,3 +45,12 @@ def test_a_job_is_found_by_its_id_or_by_a_number(pool):
 def test_a_bad_filter_is_refused_by_name(pool, name):
     with pytest.raises(tasc.InvalidSetting, match=name):
         pool.jobs(**{name: ["a"]})
+
+
+def test_an_error_is_searched_beyond_its_first_line(pool, clock):
+    def refuse():
+        raise ValueError("refused\nby the second line")
+
+    job = pool.queue(refuse, retention="1h")
+    clock.advance(0)
+    assert pool.jobs(error="second line") == [job]
