@@ -86,11 +86,15 @@ def _durable(name: str, store: str, peer: str) -> list[Row]:
     drains = {size: ("durable.drain", store, size) for size in (100, 10)}
     theirs = {size: ("queues.pgqueuer_drain", store, size) for size in drains}
     idle = (peer, ("queues.pgqueuer_idle_start", store))
+    best = [
+        Row("… a pool of 10, beside batches of 100", "/s", "rate", drains[10], peer, theirs[100])
+    ]
     if peer == HUEY:
-        theirs, idle = dict.fromkeys(drains, ("queues.huey_drain", store)), ()
+        theirs, idle, best = dict.fromkeys(drains, ("queues.huey_drain", store)), (), []
     return [
         Row(f"{name}: durable jobs, a pool of 100", "/s", "rate", drains[100], peer, theirs[100]),
         Row("… a pool of 10", "/s", "rate", drains[10], peer, theirs[10]),
+        *best,
         Row("… queued one at a time", "/s", "singly", *queueing),
         Row("… by `aqueue`", "/s", "singly", awaited, *queueing[1:]),
         Row("… queued in bulk", "/s", "in_bulk", *queueing),
