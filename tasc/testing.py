@@ -221,10 +221,14 @@ def _set_apart(
 ) -> Iterator[tuple[StoreUrl | None, ManualClock]]:
     """A clock, and a store that all in this process use in place of the real one."""
     if real is None:
-        yield given, ManualClock(start)
+        if given is not None:
+            raise InvalidSetting("store", ..., "it stands in for a store, and the runtime has none")
+        yield None, ManualClock(start)
         return
     url, clock = store_for(real)
     if isinstance(clock, ManualClock):  # Another runtime of this store is under test already.
+        if given not in (None, url):
+            raise InvalidSetting("store", ..., "give it to the outermost running() instead")
         yield url, clock
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -30,6 +30,7 @@ STATUSES_FOR = {
     "cancel": tuple(each for each in job_lists.STATUSES if each in CANCELLABLE or each is DOING),
 }
 READ_AT_ONCE, STEERED_IN_A_COMMIT = 2000, 200
+_WITH_DEPENDANTS = "more that wait for these are cancelled too, and so is all that follows them"
 _BY_A_COMMAND = "by a command"
 
 
@@ -182,7 +183,7 @@ def describe(verb: Verb, source: Source, chosen: Collection[Chosen]) -> str:
         counts = {
             f"running: {job_facts.CALL_GOES_ON}": sum(e.job.status is DOING for e in chosen),
             "in a group, which then stops or undoes": sum(bool(row.group) for row in rows),
-            "more that wait for these, and are cancelled too": _count_dependants(source, chosen),
+            _WITH_DEPENDANTS: _count_dependants(source, chosen),
         }
     else:
         again = "cancelled for a dependency, and so again unless that is retried too"

@@ -78,7 +78,7 @@ def _show_stored(store: JobStore, row: JobRow, after: str) -> Reply:
         return reply | _members(store, row, after)
     is_timed = row.ended_as is None and row.status is not DOING
     reply |= {"group": row.group, "lost": row.lost, "due": iso_time(row.due if is_timed else None)}
-    if row.node is not None and not store.read(node_sql.HAS_LIVE_OWNER, id=row.id):
+    if row.node is not None and store.read(node_sql.HAS_DEAD_OWNER, id=row.id):
         reply["lost_with"] = row.node  # No node has yet come to take it over.
     else:
         reply["node" if row.status is DOING else "aborted_call_runs_on"] = row.node
@@ -217,7 +217,8 @@ def cancelling(found: JobInStore | MemoryJob) -> list[str]:
         dependants = count_stored_dependants(store, [row.id])
     remarks = [CALL_GOES_ON] * is_running + [_STARTS_UNDO] * undoes
     if dependants:
-        remarks.append(f"this also cancels {counted(dependants, 'job')} waiting for it")
+        waiting = counted(dependants, "job")
+        remarks.append(f"this also cancels {waiting} waiting for it, and all that follows")
     return remarks
 
 

@@ -132,9 +132,9 @@ HELD = f"SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner =
 
 _LIVE_SESSIONS = f"{OPEN_SESSIONS} AND {IS_ALIVE}"
 
-HAS_LIVE_OWNER = f"""
-    SELECT 1 FROM tasc_job WHERE id = CAST(:id AS UUID)
-    AND owner || '' = ANY (ARRAY({_LIVE_SESSIONS}))"""
+HAS_DEAD_OWNER = f"""
+    SELECT 1 FROM tasc_job WHERE id = CAST(:id AS UUID) AND owner IS NOT NULL
+    AND NOT (owner || '' = ANY (ARRAY({_LIVE_SESSIONS})))"""
 
 SERVED_FUNCTIONS = f"""
     SELECT DISTINCT name FROM tasc_declared WHERE namespace = :namespace AND kind = 'function'
@@ -170,8 +170,12 @@ STALLED_FOR = f"""
 
 _START = f"""status = 'doing', history = history || ' doing@' || {NOW},
     owner = :session, claim = claim + 1, attempts = attempts + 1, to_settle = nullif(to_settle, 0),
-    ahead = CASE WHEN ahead = 2 THEN 2 WHEN :free > :workers AND grp IS NULL THEN 1 END"""
-"""A job that starts has its seat. A turn that cleared its mark might wait for its `finish`."""
+    ahead = CASE WHEN ahead = 2 THEN 2
+        WHEN :free > :workers AND grp IS NULL AND deadline IS NULL THEN 1 END"""
+"""`to_settle` = 0 asks for a seat, which a job that starts has. It is cleared here, since a later
+turn might wait for the job's `finish` to do so. `ahead` marks all that such a claim may have left
+without a worker, since the store cannot tell which those are.
+"""
 _IS_IN_TIME = f"(deadline IS NULL OR deadline > {NOW})"
 _NO_LIMIT = 2**31 - 1
 # How many may start. Under limits that is none, unless the turn has the lock to itself.
@@ -223,6 +227,10 @@ NOTE_WAITS = f"""
             SELECT CAST(w.value ->> 0 AS UUID)
             FROM jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) AS w)))
         FOR UPDATE SKIP LOCKED))"""
+
+NOTED_WAITS = f"""
+    SELECT CAST(id AS TEXT), claim FROM tasc_job WHERE {_DOING} AND owner = :session
+    AND waits_under = claim"""
 
 # `REFILL_TOKENS` adds the running jobs to the tokens and `SPEND_TOKENS` takes them off again,
 # which leaves one token less for each job that was claimed in between.

@@ -129,8 +129,8 @@ class Turns:
         self._must_grant = self._is_behind_on_due = self._had_marks = False
         self._returned: Rows = []
         """The aborted jobs whose calls have returned, or have gone with their node."""
-        self._noted_waits: dict[Consumer, Rows] = {}
-        """What the store was last told on this connection."""
+        self._noted_waits: dict[Consumer, set[tuple[str, int]]] = {}
+        """The waiting claims that the store had, when it was last told on this connection."""
         self._knocked: dict[str, str] = {}
         """The pools that may have knocks, each with the partition where the last turn stopped."""
         self._purged_at = self._surveyed_at = -math.inf
@@ -310,13 +310,13 @@ class Turns:
                 transaction.add(statement, prefix=new_id_prefix())
         if self._returned:
             transaction.add(node_sql.END_LINGERING, rows=to_text(self._returned))
+        if self._must_grant:  # First, since the deadline of a repeat does not count.
+            for statement in node_sql.GRANT:
+                transaction.add(statement, may_be_late=1)
         expired: Rows = []
         if self._must_expire:
             transaction.add(node_sql.END_WAITS)
             expired = transaction.add(node_sql.EXPIRE)
-        if self._must_grant:
-            for statement in node_sql.GRANT:
-                transaction.add(statement, may_be_late=1)
         # A member's end is settled in its own commit, so that no member starts after a failure.
         has_member = any(each.claim is None or each.claim.undo != NO_GROUP for each in ended)
         has_marks = self._must_settle or self._must_expire or self._must_grant or self._returned
@@ -328,8 +328,10 @@ class Turns:
         promoted = self._add_promotion(transaction) if promotes else []
         knocks = self._add_seating(transaction, ended)
         waits = {} if session is None else self._add_waits(transaction, session)
-        has_news = bool(settles or promotes or knocks or waits)
-        claims = [] if session is None else self._add_claims(transaction, session, ended, has_news)
+        has_news = bool(settles or promotes or knocks)
+        claims = []
+        if session is not None:
+            claims = self._add_claims(transaction, session, ended, has_news or bool(waits))
         if not transaction.statements:
             return _Turn([], has_changed_jobs=False)
 
@@ -348,7 +350,9 @@ class Turns:
             self._log_expired(expired)
         self._must_expire = len(expired) == node_sql.BATCH
         self._must_promote = self._is_behind_on_due = len(promoted) == node_sql.BATCH
-        self._noted_waits |= waits
+        noted = self._noted_waits | {consumer: {*rows} for consumer, rows in waits.items()}
+        has_news |= noted != self._noted_waits
+        self._noted_waits = noted
         self._must_grant, self._returned = False, []
         self._note_knocks(knocks)
         if marks:
@@ -379,13 +383,16 @@ class Turns:
         return promoted
 
     def _add_waits(self, transaction: Transaction, session: str) -> dict[Consumer, Rows]:
-        """Under a `cluster_size`, tell the store which jobs wait. Returns what has changed."""
+        """Under a `cluster_size`, tell the store which jobs wait. Returns what it then has.
+
+        That lacks a job whose row is locked by its `finish`, so a later turn tries again.
+        """
         waits = {}
         for consumer, work in self._pools.items():
             pool, is_limited = consumer.name, work.agenda.cluster_size is not None
-            if is_limited and (rows := consumer.waiting()) != self._noted_waits.get(consumer):
+            if is_limited and {*(rows := consumer.waiting())} != self._noted_waits.get(consumer):
                 transaction.add(node_sql.NOTE_WAITS, pool=pool, session=session, rows=to_text(rows))
-                waits[consumer] = rows
+                waits[consumer] = transaction.add(node_sql.NOTED_WAITS, pool=pool, session=session)
         return waits
 
     def _add_seating(self, transaction: Transaction, ended: list[Outcome]) -> dict[str, Rows]:

@@ -172,10 +172,11 @@ class Pool(JobQueue, concurrent.futures.Executor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Queue `fn(*args, **kwargs)`. The arguments are passed untouched, jobs included.
 
-        But a function whose `@rt.job` has options is queued with them, as by `queue`.
+        But a function whose `@rt.job` has options is queued with them, as by `queue`, except for a
+        fixed `key` or `once`.
         """
-        if names.noted(fn, "tasc_options"):
-            return self.queue(fn, args, kwargs)
+        if declared := names.noted(fn, "tasc_options"):
+            return self.queue(fn, args, kwargs, **_without_fixed_key(declared))
         forbid_if_aborted()
         return self._backend.submit(fn, args, kwargs)
 
@@ -183,8 +184,8 @@ class Pool(JobQueue, concurrent.futures.Executor):
         """Like `submit`, while the event loop goes on. It gives the job, and not its result."""
         if not self._backend.is_durable:
             return self.submit(fn, *args, **kwargs)
-        if names.noted(fn, "tasc_options"):
-            return await self.aqueue(fn, args, kwargs)
+        if declared := names.noted(fn, "tasc_options"):
+            return await self.aqueue(fn, args, kwargs, **_without_fixed_key(declared))
         forbid_if_aborted()
         return await self._backend.asubmit(fn, args, kwargs)
 
@@ -338,6 +339,13 @@ class Pool(JobQueue, concurrent.futures.Executor):
         """A client runs no jobs, and nor does a forked child."""
         run = self._backend.run
         return None if run is None or run.executor.env.is_inherited else run
+
+
+def _without_fixed_key(declared: Mapping[str, Any]) -> dict[str, Any]:
+    """With it, `map` would give the first call's result for all."""
+    if callable(declared.get("key") or declared.get("once")):
+        return {}
+    return dict.fromkeys(declared.keys() & {"key", "once", "debounce"})
 
 
 def _chained(chunks: Iterator[list[T]]) -> Iterator[T]:

@@ -6,7 +6,7 @@ import itertools
 import math
 import typing
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tasc import options
@@ -67,6 +67,7 @@ def _may_take_any(verb: str, which: Which, lists: Mapping[str, Reply]) -> bool:
     retried_kind = "groups" if which.status is UNDO_FAILED else "jobs"
     if (page := lists.get("In the store")) is None or which.kind not in ("all", retried_kind):
         return False
+    # A step is retried only with its group, whose `group` is its own id.
     return bool(page["older"]) or any(job["group"] in (None, job["id"]) for job in page["jobs"])
 
 
@@ -111,21 +112,20 @@ def act(source: Source, command: str, target: str, fields: Mapping[str, str]) ->
         job_lists.read_status("status", which.status or "", job_actions.STATUSES_FOR[verb])
         found = job_actions.choose(verb, source, which)
     if "token" not in fields:
-        return _preview(verb, source, found)
+        now = sources.now_of(source)
+        return _preview(verb, source, now, list(itertools.islice(found, MOST_STEERED)))
     seen_at, count, last = _read_token(fields["token"])
     # Only those that the preview has counted: they have not moved since, and were not cut off.
     counted = itertools.takewhile(lambda each: not last or _place(each) >= last, found)
     chosen = [each for each in counted if each.job.at <= seen_at]
     if len(chosen) > count:  # A transaction has since committed jobs that it had queued before.
-        return _preview(verb, source, chosen)
+        return _preview(verb, source, seen_at, chosen[:MOST_STEERED])
     return str(job_actions.steer_chosen(verb, source, chosen)["done"])
 
 
 def _preview(
-    verb: job_actions.Verb, source: Source, found: Iterable[job_actions.Chosen]
+    verb: job_actions.Verb, source: Source, now: float, chosen: list[job_actions.Chosen]
 ) -> Preview:
-    now = sources.now_of(source)
-    chosen = list(itertools.islice(found, MOST_STEERED))
     if not chosen:
         raise TascError(f"there is nothing here to {verb}; a step is retried only with its group")
     lines = f"This will {job_actions.describe(verb, source, chosen)}".split("; ")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import queue
 import signal
 
 import psycopg
@@ -176,3 +177,28 @@ def test_a_program_tests_its_transactions_on_a_database_of_its_own(postgres_url)
             job = credit.using(connection=connection, delay="3d").queue(5)
         clock.advance("3d")
         assert (job.status, job.result(0)) == ("success", 5)
+
+
+def test_a_wait_that_begins_inside_the_transaction_frees_its_place_after_it(postgres_url):
+    rt = tasc.Runtime(postgres_url, pools={"default": {"cluster_size": 1}})
+    connections = queue.SimpleQueue()
+
+    @rt.job(name="child")
+    def child(): ...
+
+    @rt.job(name="parent")
+    def parent():
+        with psycopg.connect(postgres_url) as connection:
+            tasc.current().finish(connection=connection)
+            connections.put((connection, job := child.queue()))
+            job.result(PATIENCE)
+
+    with rt:
+        job = parent.queue()
+        connection, awaited = connections.get(timeout=PATIENCE)
+        eventually(rt._engine.pools["default"]._consumer.waiting)
+        # This job's turn comes after the one that found the parent's row locked.
+        eventually(child.using(deadline="50ms").queue().cancelled)
+        connection.rollback()
+        assert awaited.result(PATIENCE) is None
+        job.exception(PATIENCE)

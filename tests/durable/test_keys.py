@@ -73,3 +73,26 @@ def test_a_decorators_options_hold_for_submit_and_for_a_name(url, sql):
         rt.pool("default").submit(deliver, "a").result(PATIENCE)
         rt.pool("default").queue("deliver", ("b",)).result(PATIENCE)
     assert sql("SELECT part FROM tasc_job ORDER BY id") == [("a",), ("b",)]
+
+
+def test_map_gives_each_calls_own_result_though_the_decorator_has_a_fixed_key(url):
+    rt = tasc.Runtime(url)
+
+    @rt.job(key="all", debounce="1h", name="double")
+    def double(number):
+        return 2 * number
+
+    with rt:
+        assert list(rt.pool("default").map(double, [1, 2, 3], timeout=PATIENCE)) == [2, 4, 6]
+
+
+@on_postgres
+def test_a_repeat_whose_deadline_passes_before_its_commit_is_still_a_repeat(node, url, clock, sql):
+    pool = node()
+    first = pool.queue(note, ("first",), key="page", delay="1h")
+    with psycopg.connect(url) as connection:
+        repeat = pool.queue(note, ("repeat",), key="page", deadline="1s", connection=connection)
+        clock.advance("1m")
+    eventually(lambda: not sql("SELECT 1 FROM tasc_job_want"))
+    clock.advance("1h")
+    assert (repeat.result(PATIENCE), repeat.id) == ("first", first.id)

@@ -264,13 +264,17 @@ def test_a_bulk_cancel_counts_the_jobs_that_wait_for_those_that_match(rt, pool, 
     pool.queue(charge, (first,), after=second)
     pool.queue(charge, ("card",), after_done=first)
     said = Viewer(rt).act("cancel-all", status="delayed")["text"]
-    assert said.endswith("\n1 more that wait for these, and are cancelled too.")
+    assert said.endswith(
+        "\n1 more that wait for these are cancelled too, and so is all that follows them."
+    )
 
 
-def test_a_bulk_action_asks_again_if_more_match_than_it_has_said(viewer, pool):
+def test_a_bulk_action_asks_again_if_more_match_than_it_has_said(viewer, pool, clock):
     jobs = [pool.queue(echo, delay="1h")]
     token = viewer.act("cancel-all", status="delayed")["token"]
     jobs.append(pool.queue(echo, delay="1h"))  # The clock stands, as if it was committed late.
+    clock.advance("1s")
+    pool.queue(echo, delay="1h")
     again = viewer.act("cancel-all", status="delayed", token=token)
     assert "This will cancel 2 jobs" in again["text"]
     assert [pool.job(job.id).status for job in jobs] == ["delayed"] * 2
