@@ -12,6 +12,7 @@ from tasc.store.database import NOTIFY, NOW
 
 _KEYS = """SELECT :prefix || (value ->> 0) AS key
         FROM jsonb_array_elements(CAST(CAST(:keys AS TEXT) AS JSONB))"""
+_WANTED = f"(SELECT DISTINCT key AS id FROM ({_KEYS}) AS given) AS w"
 _ROWS = "jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB))"
 _SHORT_KEY = "substr(key, length(:prefix) + 1)"
 
@@ -108,11 +109,11 @@ ALL_DECLARED = """
 READ_TASKS = f"""
     SELECT CAST(json_agg(json_build_array(
         {_SHORT_KEY}, edition, owner, claim, wake, plan, planned, roster, progress)) AS TEXT)
-    FROM tasc_task WHERE key = ANY (ARRAY({_KEYS}))"""
+    FROM {_WANTED} CROSS JOIN tasc_task WHERE key = ANY (ARRAY[w.id])"""
 
 READ_REQUESTS = f"""
     SELECT CAST(json_agg(json_build_array(place, {_SHORT_KEY}, ticket, body)) AS TEXT)
-    FROM tasc_request WHERE key = ANY (ARRAY({_KEYS}))"""
+    FROM {_WANTED} CROSS JOIN tasc_request WHERE key = ANY (ARRAY[w.id])"""
 
 # Each of these finds some keys. The keys of one scheduler lie between `:after` and `:end`.
 

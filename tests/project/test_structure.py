@@ -30,6 +30,8 @@ HARMLESS_LOOPS = {
     "tasc.web.live._sweep",
     # What is passed only catches an error.
     "supervisors.log._write",
+    "tasc.admin.queries._crashes_of",
+    "tasc.engine.engine.has_work",
     "supervisors.supervision.supervisor.on_start",
     "tasc.engine.engine.take",
     # The main thread runs it only at exit.
