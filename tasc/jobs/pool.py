@@ -675,8 +675,10 @@ class PoolNode(Actor, Described):
         status, counts = self._run.state()
         facts = ["durable"] if settings.durable else []
         facts.append(f"size {settings.size}")
-        facts += [f"{n:,} {each}" for each, n in counts.items() if n and each is not PURGED]
-        detail = ", ".join(facts)
+        counted = [f"{n:,} {each}" for each, n in counts.items() if n and each is not PURGED]
+        detail = ", ".join(facts + counted)
+        if settings.durable and counted:
+            detail += " on this node"
         return dataclasses.replace(node, kind="pool", status=status or node.status, detail=detail)
 
 
