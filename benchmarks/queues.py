@@ -99,7 +99,7 @@ def huey_queueing(store: str) -> Figures:
     return {"singly": SINGLY / singly, "in_bulk": IN_BULK // 3 / in_bulk}
 
 
-def huey_drain(store: str, workers: int = 4) -> Figures:
+def huey_drain(store: str) -> Figures:
     count, calls, has_drained = IN_BULK // 3, itertools.count(1), threading.Event()
 
     def nothing(_: int) -> None:
@@ -110,7 +110,7 @@ def huey_drain(store: str, workers: int = 4) -> Figures:
     task.map(range(count))
 
     def work() -> None:
-        queue.create_consumer(workers=workers, periodic=False).start()
+        queue.create_consumer(workers=1, periodic=False).start()  # More workers are slower.
         has_drained.wait()
 
     return {"rate": count / seconds_of(work)}
