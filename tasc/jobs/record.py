@@ -280,7 +280,8 @@ class JobTable:
         """Of a job that is no longer kept, only the summary can be searched."""
         record = self.unfinished.get(job.id) or self.retained.get(job.id)
         if record is not None:
-            return record.matches(wanted, shown)
+            # Hiding secrets is slow, so only a job that matches without it is tried with it.
+            return record.matches(wanted) and record.matches(wanted, shown)
         return wanted.fits(job.name, job.error, job.partition, [job.id], ())
 
     def partition_backlogs(self) -> Counter[str]:
