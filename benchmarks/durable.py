@@ -91,7 +91,7 @@ def rescue(store: str) -> Figures:
     jobs = [pool.submit(hang) for _ in range(100)]
     doomed = _in_another_process(_hang_on_every_job, store)
     wait_until(lambda: all(job.running() for job in jobs))
-    handlers = {"hang": lambda: _delays.append(time.time())}
+    handlers = {f"{__name__}.hang": lambda: _delays.append(time.time())}
     tasc.Runtime(store).start().start_pool("p", 100, durable=True, handlers=handlers)
     killed_at = time.time()
     doomed.kill()

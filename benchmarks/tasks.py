@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from datetime import timedelta
 from typing import Any
 
 import tasc
@@ -68,8 +69,8 @@ class Punctual(tasc.TascBehaviour):
 
     def init(self, task_id: Any, args: float, state: Any, interval: Any) -> Any:
         now = time.monotonic()
-        wait = max(round((args - now) * 1000), 0)
-        return ("reschedule", (now + wait / 1000, True), wait)
+        wait = max(args - now, 0)
+        return ("reschedule", (now + wait, True), timedelta(seconds=wait))
 
     def run(self, task_id: Any, state: tuple[float, bool]) -> Any:
         due, is_first = state
@@ -133,8 +134,9 @@ def spread(
     factory = functools.partial(kind, lateness)
     rt.start_scheduler(kind, name=name, factory=factory, interval="1s", mode="rate", timeout="30s")
     start = time.monotonic() + 1
-    for n in range(count):
-        rt.schedule(name, n, start + n / count, detached=True)
+    scheduled = [rt.schedule(name, n, start + n / count, detached=True) for n in range(count)]
+    for subscription in scheduled:
+        subscription.ready()
 
 
 def steady() -> Figures:
