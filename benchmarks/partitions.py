@@ -130,37 +130,3 @@ def procrastinate_drain(
         return {"rate": len(ended_at) / (ended_at[-1] - began)}
 
     return asyncio.run(main())
-
-
-def _defer_now_and_then(store: str, starts: int) -> None:
-    with _procrastinate(store).open() as app:
-        for n in range(starts):
-            time.sleep(IDLE_PAUSE * (1 + n / starts))
-            app.configure_task("note_delay", lock=f"small {n}").defer(at=time.time())
-
-
-def procrastinate_small_start(
-    store: str, backlog: int = BACKLOG, starts: int = IDLE_STARTS
-) -> Figures:
-    """A job that has not started in time counts as `PEER_SECONDS`."""
-    app, delays, has_all = _procrastinate(store), [], asyncio.Event()
-
-    @app.task(name="nothing")
-    async def nothing() -> None:
-        pass
-
-    @app.task(name="note_delay")
-    async def note_delay(at: float) -> None:
-        delays.append(time.time() - at)
-        if len(delays) == starts:
-            has_all.set()
-
-    async def main() -> None:
-        async with app.open_async():
-            await _defer_in_bulk(app, backlog, 1)
-            queueing = asyncio.to_thread(_in_another_process, _defer_now_and_then, store, starts)
-            await asyncio.gather(queueing, _work_until(app, SIZE, has_all))
-
-    asyncio.run(main())
-    delays += [PEER_SECONDS] * (starts - len(delays))
-    return {"ms": statistics.median(delays) * 1000, "worst_ms": max(delays) * 1000}
