@@ -251,7 +251,7 @@ def _next_work(claim: Claim) -> float:
         return -math.inf
     if not state.paused and (task.mailbox or claim.may_have_mail):
         return -math.inf
-    if task.actor is not None and task.actor.is_busy:
+    if task.crash_pending or (task.actor is not None and task.actor.is_busy):
         return -math.inf
     if not state.may_run:
         # A pause that is not stored yet may have a resume behind it.

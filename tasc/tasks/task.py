@@ -40,6 +40,7 @@ class Task:
         "actor",
         "backoff_ends",
         "commit_pending",
+        "crash_pending",
         "end_reason",
         "id",
         "jitter",
@@ -65,6 +66,8 @@ class Task:
         """While set, this node may run the task. What began under another token is discarded."""
         self.commit_pending = False
         """True while a commit is on its way to the store. No callback starts meanwhile."""
+        self.crash_pending = False
+        """True from a crash until the supervisor has decided between a restart and an eviction."""
         self.end_reason: Reason | None = None
         self.jitter = 0.0
         """How long after its due time the next run starts."""

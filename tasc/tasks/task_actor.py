@@ -110,7 +110,7 @@ class TaskActor(Actor):
                 return
             if task.actor is not None:  # The last actor was killed, and so ran no hook.
                 task.actor.release(_killed())
-            task.actor = self
+            task.actor, task.crash_pending = self, False
             self._owner_token = task.owner_token
             self._do_next(task, False)
 
@@ -529,6 +529,7 @@ class TaskActor(Actor):
                 refuse_request(task, request, error)
             if call.phase == "init" or task.state.due is None:
                 return
+        task.crash_pending = True
         self.cell.signal(error)
         # If a stop was signalled first, the actor exits with that reason, and the supervisor never
         # sees this error.
@@ -593,6 +594,7 @@ class TaskSupervisor(DynamicSupervisor):
         error = exit.reason if isinstance(exit.reason, BaseException) else _killed()
         is_evicted = exit.decision == "evict"
         with task.lock:
+            task.crash_pending = False
             # If this supervisor has just been killed, a live actor is its successor's child. It may
             # be in a run, which a rollback or a commit would spoil, so only report the crash.
             if task.actor is not None and not task.actor.cell.closed:

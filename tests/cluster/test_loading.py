@@ -6,9 +6,11 @@ import pytest
 
 import tasc
 from tasc.cluster import loading
+from tasc.tasks.task_actor import TaskSupervisor
 from tests.cluster.test_deploys import DAILY, HOUR, noting
 from tests.store.stage import count_and_sign, link_of
 from tests.tasks.kit import Spy, at, fail, named, play, slow, unread
+from tests.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +142,25 @@ def test_a_crash_streak_outlasts_unloading_and_a_return_ends_it(nodes, clock):
     assert (a.task("job", "t").status, loaded(a)) == ("remote", set())
     clock.advance("5h")
     assert (len(run.calls), a.task("job", "t").status) == (6, "evicted")
+
+
+def test_a_crash_that_meets_the_unloading_still_counts(nodes, clock, monkeypatch):
+    a = unloaded(nodes, fail, evict_after=1)
+    on_child_exit = TaskSupervisor.on_child_exit
+
+    def unload_first(supervisor, exit):
+        task = exit.child.id
+        backend = task.scheduler.backend
+        claim = backend.claims[task]
+        eventually(lambda: not claim.unconfirmed)  # The store is quicker than the supervisor.
+        backend._follower.loader._unload(claim, clock.time())
+        on_child_exit(supervisor, exit)
+
+    monkeypatch.setattr(TaskSupervisor, "on_child_exit", unload_first)
+    a.trigger("job", "t")
+    clock.advance()
+    assert a.task("job", "t").status == "evicted"
+    assert [run.outcome for run in a.history("job", "t")] == ["crashed"]
 
 
 def test_a_backoff_outlasts_unloading_and_goes_on_doubling(nodes, clock):
