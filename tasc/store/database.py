@@ -51,6 +51,9 @@ class Database(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None: ...
 
+    def is_deadlock(self, error: OSError) -> bool:
+        return False
+
     def read(self, statement: str, values: Values) -> Rows:
         [rows] = self.read_all([(statement, values)])
         return rows

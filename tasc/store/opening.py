@@ -101,10 +101,10 @@ def _older_nodes(database: Database) -> list[_OlderNode]:
     statement = OLDER_SESSIONS.replace("NAME", migrations.RECORDED_NAME if has_records else "name")
     try:
         rows = database.read(statement, {"format": migrations.latest_format()})
-    except OSError:
-        if has_records == database.has_table("tasc_record"):
+    except OSError as error:
+        if not database.is_deadlock(error) and has_records == database.has_table("tasc_record"):
             raise
-        return []  # Another process has just migrated it.
+        return []  # Another process is migrating it, or just has. A migration checks again.
     return [_OlderNode(*row) for row in rows]
 
 

@@ -165,6 +165,9 @@ class PostgresDatabase(Database):
         if error.sqlstate not in (_IN_USE, _DEADLOCK):
             raise error
 
+    def is_deadlock(self, error: OSError) -> bool:
+        return isinstance(error, _ServerError) and error.sqlstate == _DEADLOCK
+
     def take_liveness_lock(self, session: str) -> None:
         # The server probes the node's host, which answers however busy the node is.
         settings = {

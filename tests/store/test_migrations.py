@@ -592,3 +592,15 @@ def test_a_migration_that_is_slow_outlasts_the_timeout_of_those_who_wait(url, mo
         second = threads.submit(open_store, 1)
         eventually(lambda: sql(url, waited_long))
     assert (first.exception(), second.exception()) == (None, None)
+
+
+@on_postgres
+def test_a_deadlock_with_anothers_migration_does_not_fail_the_opening(
+    write, url, new_shape, monkeypatch
+):
+    write("second, of format 2 with jobs")
+    before = contents(url)
+    body = "BEGIN RAISE deadlock_detected; END"
+    sql(url, f"CREATE FUNCTION lose() RETURNS int LANGUAGE plpgsql AS '{body}'")
+    monkeypatch.setattr(opening, "OLDER_SESSIONS", "SELECT lose()")
+    opens_whole(url, before, new_shape)
