@@ -22,7 +22,7 @@ from supervisors.lowlevel import Taker, Timer, after_fork, run_shielded, summary
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
-from tasc.store.database import Database, TooSlow
+from tasc.store.database import Database, Deadlock, TooSlow
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Database)
@@ -148,11 +148,13 @@ class Connections(Generic[C]):
         began = time.monotonic()
         try:
             return self._try(work, deadline)
+        except Deadlock:
+            pass  # The server takes a second to notice one.
         except OSError:
-            _close_all(self._idle)
+            _close_all(self._idle)  # The server may only have dropped the idle ones.
             if time.monotonic() - began > MAX_WAIT:
                 raise
-        return self._try(work, deadline)  # The server may only have dropped an idle one.
+        return self._try(work, deadline)
 
     def _try(self, work: Callable[[C], T], deadline: float) -> T:
         database: C | None = None

@@ -22,6 +22,10 @@ class TooSlow(OSError):
     """The server gave up on a statement, which was slow or was waiting for a lock."""
 
 
+class Deadlock(OSError):
+    """The server undid the transaction to let another go on, so it is worth another try."""
+
+
 class Refused(OSError):
     """Another writer came first, so the transaction did nothing. The connection is still good."""
 
@@ -50,9 +54,6 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
-
-    def is_deadlock(self, error: OSError) -> bool:
-        return False
 
     def read(self, statement: str, values: Values) -> Rows:
         [rows] = self.read_all([(statement, values)])

@@ -26,6 +26,7 @@ from tasc.store.database import (
     POSTGRES,
     SESSION_LOCK,
     Database,
+    Deadlock,
     Lock,
     Refused,
     Rows,
@@ -144,6 +145,8 @@ class PostgresDatabase(Database):
                 self._rows_of(result)
         except psycopg.Error as error:
             raise _as_os_error(error) from None
+        except Deadlock:
+            pass  # The caller finds the old format, and tries again.
         except _ServerError as error:
             self._explain_failed_migration(error)
 
@@ -162,11 +165,8 @@ class PostgresDatabase(Database):
             ) from None
         if error.sqlstate == _NOT_READY:
             raise StoreError(f"{self.url} cannot be migrated: {error}") from None
-        if error.sqlstate not in (_IN_USE, _DEADLOCK):
+        if error.sqlstate != _IN_USE:
             raise error
-
-    def is_deadlock(self, error: OSError) -> bool:
-        return isinstance(error, _ServerError) and error.sqlstate == _DEADLOCK
 
     def take_liveness_lock(self, session: str) -> None:
         # The server probes the node's host, which answers however busy the node is.
@@ -220,9 +220,8 @@ class PostgresDatabase(Database):
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise _as_os_error(error) from None
-        except _ServerError as error:
-            expects_rivals = any("must_change" in values for _, values in statements)
-            if error.sqlstate == _DEADLOCK and expects_rivals:
+        except Deadlock as error:
+            if any("must_change" in values for _, values in statements):  # It expects rivals.
                 raise Refused(str(error)) from None
             raise
 
@@ -327,6 +326,8 @@ class PostgresDatabase(Database):
             message = _first_line(result.error_message.decode(errors="replace"))
             if _CAME_FIRST in message:
                 raise Refused(message)
+            if sqlstate == _DEADLOCK:
+                raise Deadlock(message)
             raise TooSlow(message) if sqlstate in _TIMEOUTS else _ServerError(message, sqlstate)
         if not result.ntuples:
             return []

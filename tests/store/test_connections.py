@@ -1,6 +1,7 @@
 """Connections for calls are few and are given back, and PostgreSQL's are set up for their work."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 import threading
@@ -106,22 +107,52 @@ def test_the_server_watches_the_host_of_a_liveness_lock_and_lets_it_idle(postgre
     assert settings["statement_timeout"] == "10000"
 
 
-def test_a_deadlock_refuses_a_write_that_counts_its_changes(postgres):
-    url = postgres.new_database()
-    update = "UPDATE t SET n = n + 1 WHERE id = :id"
-    both = [(update, {"id": id, "must_change": 1}) for id in (1, 2)]
+def lose_a_deadlock(url, write):
+    """`write` updates the rows 1, 2 and 3. Returns its future, once a rival has had its way."""
+    waiters = "SELECT count(*) FROM pg_locks WHERE NOT granted AND pid = ANY(%s)"
+    neighbours = "SELECT pid FROM pg_stat_activity WHERE datname = current_database()"
     with (
-        contextlib.closing(connect(url)) as database,
-        psycopg.connect(url) as rival,
         ThreadPoolExecutor() as threads,
+        psycopg.connect(url, autocommit=True) as watcher,
+        psycopg.connect(url) as rival,
+        psycopg.connect(url) as gate,
     ):
-        database.write([("CREATE TABLE t AS SELECT generate_series(1, 2) AS id, 0 AS n", {})], None)
-        rival.execute("UPDATE t SET n = 5 WHERE id = 2")
-        write = threads.submit(database.write, both, None)
-        eventually(lambda: rival.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
-        rival.execute("UPDATE t SET n = 5 WHERE id = 1")  # The one who waited first gives way.
-        rival.commit()
+
+        def count_waiters():
+            pids = [pid for (pid,) in watcher.execute(neighbours)]
+            return watcher.execute(waiters, [pids]).fetchone()[0]
+
+        watcher.execute("CREATE TABLE t AS SELECT generate_series(1, 3) AS id, 0 AS n")
+        rival.execute("SET deadlock_timeout = '1h'")  # Whoever notices a deadlock gives way.
+        rival.execute("UPDATE t SET n = 5 WHERE id = 3")
+        gate.execute("SELECT 1 FROM t WHERE id = 2 FOR UPDATE")
+        written = threads.submit(write)
+        eventually(lambda: count_waiters() == 1)
+        closes_the_circle = threads.submit(rival.execute, "UPDATE t SET n = 5 WHERE id = 1")
+        eventually(lambda: count_waiters() == 2)
+        gate.commit()
+        closes_the_circle.result(PATIENCE)
+    return written
+
+
+def add_one_to_each(**values):
+    return [("UPDATE t SET n = n + 1 WHERE id = :id", {"id": id, **values}) for id in (1, 2, 3)]
+
+
+def test_a_deadlock_refuses_a_write_that_counts_its_changes(postgres):
+    url, statements = postgres.new_database(), add_one_to_each(must_change=1)
+    with contextlib.closing(connect(url)) as database:
+        written = lose_a_deadlock(url, lambda: database.write(statements, None))
         with pytest.raises(Refused, match="deadlock"):
-            write.result(PATIENCE)
-        database.write(both, None)
-        assert database.read("SELECT n FROM t", {}) == [(6,), (6,)]
+            written.result()
+        database.write(statements, None)
+        assert database.read("SELECT n FROM t ORDER BY id", {}) == [(6,), (1,), (6,)]
+
+
+def test_a_call_that_loses_a_deadlock_is_tried_again(postgres):
+    url = postgres.new_database()
+    with contextlib.closing(Watched(url).connections) as shared:
+        use = functools.partial(shared.use, lambda db: db.write(add_one_to_each(), None))
+        lose_a_deadlock(url, use).result()
+        found = shared.use(lambda db: db.read("SELECT n FROM t ORDER BY id", {}))
+        assert found == [(6,), (1,), (6,)]
