@@ -67,7 +67,7 @@ class Task:
         self.commit_pending = False
         """True while a commit is on its way to the store. No callback starts meanwhile."""
         self.crash_pending = False
-        """True from a crash until the supervisor has decided between a restart and an eviction."""
+        """True once its actor has crashed, until the supervisor decides to restart or evict it."""
         self.end_reason: Reason | None = None
         self.jitter = 0.0
         """How long after its due time the next run starts."""

@@ -92,7 +92,8 @@ class TaskActor(Actor):
 
     @property
     def is_busy(self) -> bool:
-        return self._call is not None
+        """With a callback, or with its own end."""
+        return self._call is not None or self.cell.leaving is not None
 
     @property
     def has_instance_to_close(self) -> bool:
@@ -128,7 +129,7 @@ class TaskActor(Actor):
         task = self._task
         with task.lock:
             if task.actor is self:
-                task.actor = None
+                task.actor, task.crash_pending = None, not is_clean(reason)
                 self._close(reason)
 
     # Deciding what comes next
@@ -529,7 +530,6 @@ class TaskActor(Actor):
                 refuse_request(task, request, error)
             if call.phase == "init" or task.state.due is None:
                 return
-        task.crash_pending = True
         self.cell.signal(error)
         # If a stop was signalled first, the actor exits with that reason, and the supervisor never
         # sees this error.
@@ -594,7 +594,6 @@ class TaskSupervisor(DynamicSupervisor):
         error = exit.reason if isinstance(exit.reason, BaseException) else _killed()
         is_evicted = exit.decision == "evict"
         with task.lock:
-            task.crash_pending = False
             # If this supervisor has just been killed, a live actor is its successor's child. It may
             # be in a run, which a rollback or a commit would spoil, so only report the crash.
             if task.actor is not None and not task.actor.cell.closed:
@@ -604,6 +603,7 @@ class TaskSupervisor(DynamicSupervisor):
             scheduler.stats.crashed(task.stats, error, exit.streak, delay)
             if task.actor is not None:
                 task.actor.release(error)
+            task.crash_pending = False
             task.backoff_ends = scheduler.now() + exit.delay_seconds
             if task.owner_token is not None:
                 if is_evicted:

@@ -144,8 +144,7 @@ def test_a_crash_streak_outlasts_unloading_and_a_return_ends_it(nodes, clock):
     assert (len(run.calls), a.task("job", "t").status) == (6, "evicted")
 
 
-def test_a_crash_that_meets_the_unloading_still_counts(nodes, clock, monkeypatch):
-    a = unloaded(nodes, fail, evict_after=1)
+def unload_before_the_supervisor_decides(monkeypatch, clock):
     on_child_exit = TaskSupervisor.on_child_exit
 
     def unload_first(supervisor, exit):
@@ -157,10 +156,24 @@ def test_a_crash_that_meets_the_unloading_still_counts(nodes, clock, monkeypatch
         on_child_exit(supervisor, exit)
 
     monkeypatch.setattr(TaskSupervisor, "on_child_exit", unload_first)
+
+
+def test_a_crash_that_meets_the_unloading_still_counts(nodes, clock, monkeypatch):
+    a = unloaded(nodes, fail, evict_after=1)
+    unload_before_the_supervisor_decides(monkeypatch, clock)
     a.trigger("job", "t")
     clock.advance()
     assert a.task("job", "t").status == "evicted"
     assert [run.outcome for run in a.history("job", "t")] == ["crashed"]
+
+
+def test_a_kill_that_meets_the_unloading_still_counts(nodes, clock, monkeypatch):
+    [a] = nodes.start("a", count_and_sign, interval="1h", evict_after=1)
+    nodes.schedule([a], detached=True)
+    unload_before_the_supervisor_decides(monkeypatch, clock)
+    a._engine.scheduler("job").table.live["t"].actor.cell.kill()
+    clock.advance()
+    assert a.task("job", "t").status == "evicted"
 
 
 def test_a_backoff_outlasts_unloading_and_goes_on_doubling(nodes, clock):
