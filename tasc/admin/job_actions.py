@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -132,8 +131,8 @@ def steer_all(verb: Verb, source: Source, text: str) -> Reply:
 
 def choose(verb: Verb, source: Source, which: Which) -> Iterator[Chosen]:
     """Those that would take it: in memory and then in the store, each the newest first."""
-    in_memory = job_lists.in_memory(source, which, math.inf) if verb == "cancel" else ()
-    yield from (Chosen(job, pool, None) for job, pool in in_memory)
+    in_memory = job_lists.all_in_memory(source, which) if verb == "cancel" else ()
+    yield from (Chosen(job, pool.spec.name, None) for job, pool in in_memory)
     if (stored := store_of(source)) is not None:
         yield from _taking(verb, stored.jobs, _matching(stored.jobs, which))
 

@@ -24,6 +24,7 @@ from tasc.engine.engine import Stored
 from tasc.errors import InvalidSetting, TascError, UnknownPool, suggest
 from tasc.jobs.job import JobSummary
 from tasc.jobs.lifecycle import ENDS, QUEUED, JobStatus
+from tasc.jobs.memory_pool import MemoryPoolRun
 from tasc.jobs.request import JobFilter, read_filter
 from tasc.tasks.views import OVERDUE_SECONDS
 from tasc.values.showing import plain, without_secrets
@@ -74,15 +75,23 @@ def _by_interest(found: tuple[str, JobSummary]) -> tuple[bool, bool, float]:
 
 
 def _search(source: Source, which: Which, before: str | None) -> Reply:
-    """`before` pages through the store alone, so the jobs in memory are on the first page."""
+    """The first page has jobs of both kinds. `before` goes on with the kind that has such ids."""
     if which.pool is not None:
         check_pool(source, which.pool)
-    reply: Reply = {"jobs": [], "older": None}
-    if (stored := store_of(source)) is not None:
-        reply = stored_page(stored.jobs, which, MAX_JOBS, before)
+    if isinstance(source, Stored):
+        return stored_page(source.jobs, which, MAX_JOBS, before)
+    stored = store_of(source)
     if before is None:
-        reply["jobs"] = memory_page(source, which, MAX_JOBS, math.inf)["jobs"] + reply["jobs"]
-    return reply
+        local = memory_page(source, which, MAX_JOBS, math.inf)
+        if stored is None:
+            return local
+        reply = stored_page(stored.jobs, which, MAX_JOBS, None)
+        return reply | {"jobs": local.pop("jobs") + reply["jobs"], "in_memory": local}
+    if type(id := words.read_id(before)) is int:
+        return memory_page(source, which, MAX_JOBS, id)
+    if stored is None:
+        raise InvalidSetting("--before", before, "pass the id of a job")
+    return stored_page(stored.jobs, which, MAX_JOBS, before)
 
 
 # In a store
@@ -150,21 +159,54 @@ def _older_by_id(store: JobStore, search: Search, before: str) -> Iterable[JobRo
 
 def memory_page(source: Source, which: Which, limit: int, before: float) -> Reply:
     """As `stored_page`."""
-    found = list(itertools.islice(in_memory(source, which, before), limit + 1))
-    jobs = job_table((name, job) for job, name in reversed(found[:limit]))
-    return {"jobs": jobs, "older": jobs[0]["id"] if len(found) > limit else None}
+    found, gave_up_at = [], None
+    for count, each in enumerate(_newest_in_memory(source, which, before), 1):
+        if each.matches(which.wanted):
+            found.append(each)
+        if len(found) > limit:
+            break
+        if count == MOST_SEARCHED:
+            gave_up_at = each.job
+            break
+    if gave_up_at is not None and before == math.inf and len(found) < limit:
+        found += _older_in_memory_by_id(source, which, gave_up_at.id)
+    jobs = job_table((each.pool.spec.name, each.job) for each in reversed(found[:limit]))
+    if gave_up_at is None:
+        return {"jobs": jobs, "older": jobs[0]["id"] if len(found) > limit else None}
+    searched = {"jobs": MOST_SEARCHED, "back_to": iso_time(gave_up_at.at)}
+    return {"jobs": jobs, "older": gave_up_at.id, "searched": searched}
 
 
-def in_memory(source: Source, which: Which, before: float) -> Iterator[tuple[JobSummary, str]]:
-    """The newest first, each with the name of its pool. A group in memory is in no list."""
-    pools = memory_pools(source, which.pool) if which.kind in ("all", "jobs") else {}
+class Remembered(NamedTuple):
+    job: JobSummary
+    pool: MemoryPoolRun
+
+    def matches(self, wanted: JobFilter) -> bool:
+        return not any(wanted) or self.pool.dispatcher.table.matches(self.job, wanted, _shown)
+
+
+def all_in_memory(source: Source, which: Which) -> Iterator[Remembered]:
+    """The newest first. A group in memory is in no list."""
+    return (each for each in _newest_in_memory(source, which) if each.matches(which.wanted))
+
+
+def _newest_in_memory(
+    source: Source, which: Which, before: float = math.inf
+) -> Iterator[Remembered]:
+    """Those of the pool and the status, whatever else is wanted."""
+    pools = memory_pools(source, which.pool).values() if which.kind in ("all", "jobs") else ()
     of_each = (
-        zip(run.newest(which.status, before), itertools.repeat(name)) for name, run in pools.items()
+        map(Remembered, pool.newest(which.status, before), itertools.repeat(pool)) for pool in pools
     )
-    for job, name in heapq.merge(*of_each, reverse=True):
-        table = pools[name].dispatcher.table
-        if not any(which.wanted) or table.matches(job, which.wanted, _shown):
-            yield job, name
+    return heapq.merge(*of_each, reverse=True)
+
+
+def _older_in_memory_by_id(source: Source, which: Which, before: int) -> list[Remembered]:
+    id = words.read_id(which.wanted.search or "")
+    if type(id) is not int or id >= before:
+        return []
+    nearest = itertools.islice(_newest_in_memory(source, which, id + 1), 1)
+    return [each for each in nearest if each.job.id == id and each.matches(which.wanted)]
 
 
 # Counting

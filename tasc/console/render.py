@@ -274,18 +274,25 @@ def _jobs(reply: Reply, width: int | None) -> Iterator[Text]:
     if (age := reply.get("oldest_waiting")) is not None:
         yield Text(f"the oldest has waited for {format_duration(age)}")
     yield from (_text(f"pool {name} is paused", "yellow") for name in reply.get("paused", ()))
-    if searched := reply.get("searched"):
-        how_far = f"{searched['jobs']:,} jobs, back to {searched['back_to']}"
+    yield from _way_on(reply.get("in_memory", {}), " in memory")
+    yield from _way_on(reply, "")
+
+
+def _way_on(page: Reply, where: str) -> Iterator[Text]:
+    if searched := page.get("searched"):
+        how_far = f"{searched['jobs']:,} jobs{where}, back to {searched['back_to']}"
         yield Text(f"it has looked at {how_far}", "yellow")
-    if reply.get("older"):
-        yield Text(f"… for older ones, add --before {reply['older']}", "dim")
+    if page.get("older"):
+        yield Text(f"… for older ones{where}, add --before {page['older']}", "dim")
 
 
 def _job_table(jobs: list[Reply], width: int | None) -> Iterator[Text]:
     rows = [_job_cells(**job) for job in jobs]
-    # 80 characters have no room for a column that is empty.
-    unused = [key for key in ("partition", "progress") if not any(row[key] for row in rows)]
-    rows = [{key: row[key] for key in row if key not in unused} for row in rows]
+    headings = dict.fromkeys(key for row in rows for key in row)  # Only a stored job has a group.
+    for key in ("partition", "progress", "group"):
+        if not any(row.get(key) for row in rows):  # 80 characters have no room for an empty column.
+            headings.pop(key, None)
+    rows = [{key: row.get(key) for key in headings} for row in rows]
     return _with_errors(_table(rows, width, least=_UUID_WIDTH), [job["error"] for job in jobs])
 
 

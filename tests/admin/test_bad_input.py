@@ -49,6 +49,7 @@ def hold(rt):
         ("tasks countr", "did you mean 'counter'?"),
         ("schedule countr b", "did you mean 'counter'?"),
         ("jobs mail", "there is no pool 'mail'"),
+        ("jobs --before noon", "pass the id of a job"),
         ("pause", "write it as: pause PATH"),
         ("nodes all", "write it as: nodes"),
         ("schedule counter", "it needs an id"),

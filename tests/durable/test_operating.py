@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import tasc
+from tasc.admin import job_lists
 from tests.cli.programs import EXAMPLES, TASC, Program, run
 from tests.cluster.proxy import Proxy
 from tests.console.stage import Operator
@@ -45,6 +46,32 @@ def rt(url, clock, node):
 
 def jobs(url, *arguments):
     return run(*TASC, "jobs", "--store", url, *arguments)
+
+
+def test_the_repl_goes_on_to_older_jobs_of_either_kind(rt, monkeypatch):
+    monkeypatch.setattr(job_lists, "MAX_JOBS", 1)
+    local, ask = rt.start_pool("memory"), rt.operator
+    old_local, new_local = (local.queue(echo, delay="1h") for _ in range(2))
+    old_stored, new_stored = (rt.pool("p").queue(echo, delay="1h") for _ in range(2))
+    assert ask.sees("jobs --function echo")[-2:] == [
+        f"… for older ones in memory, add --before {new_local.id}",
+        f"… for older ones, add --before {new_stored.id}",
+    ]
+    for newer, older in [(new_local, old_local), (new_stored, old_stored)]:
+        page = ask(f"jobs --function echo --before {newer.id}")
+        assert ([job["id"] for job in page["jobs"]], page["older"]) == ([older.id], None)
+
+
+def test_the_repl_lists_a_job_in_memory_beside_a_step_of_a_stored_group(rt):
+    local = rt.start_pool("memory").queue(echo, delay="1h")
+    rt.pool("p").queue(echo, delay="1h")
+    assert "group" not in rt.operator.sees("jobs --function echo")[0]
+    with rt.pool("p").group() as group:
+        group.queue(echo, delay="1h")
+    header, first, _, step = rt.operator.sees("jobs --function echo", width=None)
+    assert header.endswith("group")
+    assert first.split() == [str(local.id), "memory", "tests.jobs.kit.echo", "delayed", "0", "-"]
+    assert step.endswith(group.id)
 
 
 def test_the_repl_lists_shows_retries_and_cancels(rt, clock):

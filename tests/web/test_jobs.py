@@ -127,6 +127,17 @@ def test_a_search_says_how_far_it_has_looked_and_goes_on(viewer, pool, monkeypat
     assert listed(viewer, f"/jobs?search={oldest.id}") == [oldest.id]
 
 
+def test_a_search_in_memory_says_how_far_it_has_looked_and_goes_on(rt, monkeypatch):
+    monkeypatch.setattr(job_lists, "MOST_SEARCHED", 4)
+    viewer, pool = Viewer(rt), rt.start_pool("local")
+    ids = [str(pool.queue(echo, (word,), delay="1h").id) for word in "aabbbab"]
+    assert "It has looked at 4 jobs, back to" in viewer.text("/jobs?search=a")
+    assert listed(viewer, "/jobs?search=a") == [ids[5]]
+    older = re.search(r'rel="next" href="(.*?)"', viewer.page("/jobs?search=a"))[1]
+    assert listed(viewer, html.unescape(older)) == [ids[1], ids[0]]
+    assert listed(viewer, f"/jobs?search={ids[0]}") == [ids[0]]
+
+
 def test_a_job_shows_each_attempt_all_its_keys_and_its_progress(viewer, pool, clock):
     failed = pool.queue(charge, ({f"k{n}": n for n in range(40)},), retries=1, backoff="1s")
     running = pool.queue(export)
