@@ -34,6 +34,15 @@ def _beside_last_release(work: str, unit: str, figure: str, *ours: object) -> Ro
     return Row(work, unit, figure, ours, LAST_RELEASE, (LAST_RELEASE, *ours))
 
 
+def _stored_before(name: str, store: str) -> list[Row]:
+    return [
+        _beside_last_release(f"{name}: committed runs", "runs/s", "rate", "tasks.flat_out", store),
+        _beside_last_release(
+            "… durable jobs, a pool of 100", "/s", "rate", "durable.drain", store, 100
+        ),
+    ]
+
+
 def _scheduling(work: str, has_init: bool, paused: bool) -> Row:
     ours, theirs = ("tasks.idle", 100_000, has_init), ("peer.idle", 100_000, paused)
     return Row(work, "s", "schedule_s", ours, APS, theirs)
@@ -243,6 +252,7 @@ GROUPS = {
             "SQLite: runs that store 10 KB each", "runs/s", "rate", "tasks.large_states", SQLITE
         ),
     ],
+    "release-stored": [*_stored_before("SQLite", SQLITE), *_stored_before("PostgreSQL", POSTGRES)],
     "calls": _calls(),
     "steady": _beside_apscheduler(
         "steady",
