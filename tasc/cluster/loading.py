@@ -194,6 +194,7 @@ class Loader:
             if wake > now + NEAR_SECONDS and claim.roster is not None:
                 wake_ms = None if wake == math.inf else in_ms(wake - LEAD_SECONDS)
                 edit = partial(edits.unload, claim.tenure, claim.roster, wake_ms, self.plan)
+                claim.task.is_unloaded = True
                 self._backend.withdraw(claim, "normal", edit, self._row_as_known(claim))
 
     def _row_as_known(self, claim: Claim) -> Row | None:

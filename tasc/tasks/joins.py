@@ -99,6 +99,19 @@ class TaskTable:
                 if task.end_reason is None and self.live.setdefault(task_id, task) is task:
                     return function(task, *args)
 
+    def with_found(self, task_id: Hashable, function: Callable[..., T], *args: Any) -> T:
+        """Call `function(task, *args)` under the lock of the task that `find` gives.
+
+        One that has ended is looked up again, since it may just have gone on in the store.
+        """
+        ended = None
+        while True:
+            task = self.find(task_id)
+            with task.lock:
+                if task.end_reason is None or task is ended or self._scheduler.backend.keeps(task):
+                    return function(task, *args)
+            ended = task
+
     def if_live(self, task_id: Hashable, function: Callable[[Task], T]) -> T | None:
         """Like `with_task`, but it makes none."""
         while (task := self.live.get(task_id)) is not None:

@@ -159,10 +159,11 @@ class Scheduler:
                 self._command(task_id, command, due)  # To pause or resume twice does no harm.
 
     def reschedule(self, task_id: Hashable, changes: Own) -> None:
-        task = self.table.find(task_id)
-        with task.lock:
-            self._check_live(task)
-            self.backend.reschedule(task, changes)
+        self.table.with_found(task_id, self._reschedule, changes)
+
+    def _reschedule(self, task: Task, changes: Own) -> None:
+        self._check_live(task)
+        self.backend.reschedule(task, changes)
 
     def history(self, task_id: Hashable, limit: int, failed: bool) -> list[Run]:
         if task_id is not ALL:
@@ -172,21 +173,21 @@ class Scheduler:
     def _check_live(self, task: Task) -> None:
         if task.end_reason is not None:
             name = f"task {safe_repr(task.id)} of scheduler {self.name!r}"
-            status = "evicted" if task.is_evicted else "stopped"
-            raise UnknownTask(f"{name} is {status}; schedule it anew")
+            raise UnknownTask(f"{name} is evicted; schedule it anew")
 
     def _command(self, task_id: Hashable, command: TaskCommand, due: float) -> None:
-        task = self.table.find(task_id)
-        with task.lock:
-            is_kept = self.backend.keeps(task)
-            if command != "stop":
-                if not (is_kept and command == "resume"):
-                    self._check_live(task)
-                self.stats.note(_LOGGED_AS[command], task_id)
-            if task.end_reason is None or is_kept:
-                self.backend.command(task, command, due)
-            if task.end_reason is not None:
-                self.table.evicted.pop(task_id, None)
+        self.table.with_found(task_id, self._carry_out, command, due)
+
+    def _carry_out(self, task: Task, command: TaskCommand, due: float) -> None:
+        is_kept = self.backend.keeps(task)
+        if command != "stop":
+            if not (is_kept and command == "resume"):
+                self._check_live(task)
+            self.stats.note(_LOGGED_AS[command], task.id)
+        if task.end_reason is None or is_kept:
+            self.backend.command(task, command, due)
+        if task.end_reason is not None:
+            self.table.evicted.pop(task.id, None)
 
     # The steps of a stop, in their order. Deadlines are on `time.monotonic()`.
 

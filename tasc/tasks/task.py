@@ -43,6 +43,7 @@ class Task:
         "crash_pending",
         "end_reason",
         "id",
+        "is_unloaded",
         "jitter",
         "lock",
         "mailbox",
@@ -67,8 +68,10 @@ class Task:
         self.commit_pending = False
         """True while a commit is on its way to the store. No callback starts meanwhile."""
         self.crash_pending = False
-        """True once its actor has crashed, until the supervisor decides to restart or evict it."""
+        """While it is live: its actor has crashed, and the supervisor has yet to decide."""
         self.end_reason: Reason | None = None
+        self.is_unloaded = False
+        """True if it has ended here only to make room, and goes on in the store."""
         self.jitter = 0.0
         """How long after its due time the next run starts."""
         self.backoff_ends = NO_BACKOFF

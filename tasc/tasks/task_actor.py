@@ -129,7 +129,8 @@ class TaskActor(Actor):
         task = self._task
         with task.lock:
             if task.actor is self:
-                task.actor, task.crash_pending = None, not is_clean(reason)
+                task.crash_pending = not is_clean(reason)
+                task.actor = None
                 self._close(reason)
 
     # Deciding what comes next

@@ -113,6 +113,8 @@ class Metrics:
 
 def status_of(task: Task) -> str:
     scheduler, actor = task.scheduler, task.actor
+    if task.is_unloaded:  # Since the caller found it.
+        return "paused" if task.state.paused else "remote"
     if task.end_reason is not None:
         return "evicted" if task.is_evicted else "stopped"
     if task.state.paused:

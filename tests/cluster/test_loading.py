@@ -6,6 +6,7 @@ import pytest
 
 import tasc
 from tasc.cluster import loading
+from tasc.tasks.joins import TaskTable
 from tasc.tasks.task_actor import TaskSupervisor
 from tests.cluster.test_deploys import DAILY, HOUR, noting
 from tests.store.stage import count_and_sign, link_of
@@ -276,3 +277,46 @@ def test_a_listener_that_comes_during_a_look_misses_nothing(nodes, clock, monkey
         monkeypatch.setattr(link, "_wants_messages", decide_and_be_overtaken)
     nodes.settle()
     assert unread(listeners[0]) == ["1a"]
+
+
+def unload_once_found(a, nodes, monkeypatch):
+    """The next task to be looked up is unloaded before its finder can use it."""
+    find = TaskTable.find
+
+    def find_and_unload(table, task_id):
+        task = find(table, task_id)
+        monkeypatch.setattr(TaskTable, "find", find)
+        monkeypatch.setattr(loading, "MAX_LOADED", 0)
+        nodes.settle()
+        assert loaded(a) == set()
+        return task
+
+    monkeypatch.setattr(TaskTable, "find", find_and_unload)
+
+
+@pytest.mark.parametrize(
+    ("command", "changes", "runs"),
+    [
+        ("stop_task", {}, 0),
+        ("pause", {}, 0),
+        ("resume", {}, 1),
+        ("trigger", {}, 2),
+        ("reschedule", {"interval": "25m"}, 3),
+    ],
+)
+def test_a_command_reaches_a_task_that_was_unloaded_once_found(
+    nodes, clock, monkeypatch, command, changes, runs
+):
+    [a] = nodes.start("a", run := noting(clock), interval="1h")
+    nodes.schedule([a], detached=True)
+    unload_once_found(a, nodes, monkeypatch)
+    getattr(a, command)("job", "t", **changes)
+    clock.advance("90m")
+    assert len(run.calls) == runs
+
+
+def test_a_task_that_was_unloaded_once_found_is_not_shown_as_stopped(nodes, monkeypatch):
+    [a] = nodes.start("a", interval="1h")
+    nodes.schedule([a], detached=True)
+    unload_once_found(a, nodes, monkeypatch)
+    assert a.task("job", "t").status == "remote"
