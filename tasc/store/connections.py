@@ -22,7 +22,7 @@ from supervisors.lowlevel import Taker, Timer, after_fork, run_shielded, summary
 from tasc.errors import StoreError
 from tasc.log import log
 from tasc.options import StoreUrl
-from tasc.store.database import Database, Deadlock, TooSlow
+from tasc.store.database import Database, LostDeadlock, TooSlow
 
 T = TypeVar("T")
 C = TypeVar("C", bound=Database)
@@ -34,7 +34,7 @@ TIMEOUT = 5.0
 """For a connection to come free, for connecting, and again for each answer."""
 MAX_CONNECTIONS = 8
 MAX_WAIT = 1.0
-"""A call that fails sooner than this is tried once more."""
+"""A call that fails sooner than this, or loses a deadlock, is tried once more."""
 SPARE_SECONDS, IDLE_SECONDS = 0.1, 3.0
 """How long a connection may go unused: one of several, and the last one."""
 SHORTEST_POLL_SECONDS, BUSY_POLL_SECONDS, IDLE_POLL_SECONDS = 0.0005, 0.02, 0.1
@@ -148,8 +148,8 @@ class Connections(Generic[C]):
         began = time.monotonic()
         try:
             return self._try(work, deadline)
-        except Deadlock:
-            pass  # The server takes a second to notice one.
+        except LostDeadlock:
+            pass  # However long it took, since the server needs a second to notice one.
         except OSError:
             _close_all(self._idle)  # The server may only have dropped the idle ones.
             if time.monotonic() - began > MAX_WAIT:

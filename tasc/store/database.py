@@ -22,7 +22,7 @@ class TooSlow(OSError):
     """The server gave up on a statement, which was slow or was waiting for a lock."""
 
 
-class Deadlock(OSError):
+class LostDeadlock(OSError):
     """The server undid the transaction to let another go on, so it is worth another try."""
 
 

@@ -14,7 +14,7 @@ from supervisors import Clock
 from tasc.errors import StoreError
 from tasc.options import StoreUrl
 from tasc.store import migrations
-from tasc.store.database import IS_ALIVE, LIVE_NAMESPACES, READ_FORMAT, Database, Deadlock
+from tasc.store.database import IS_ALIVE, LIVE_NAMESPACES, READ_FORMAT, Database, LostDeadlock
 
 # Once the store has been migrated, no node is an older one.
 OLDER_SESSIONS = f"""
@@ -102,7 +102,7 @@ def _older_nodes(database: Database) -> list[_OlderNode]:
     try:
         rows = database.read(statement, {"format": migrations.latest_format()})
     except OSError as error:
-        if not isinstance(error, Deadlock) and has_records == database.has_table("tasc_record"):
+        if not isinstance(error, LostDeadlock) and has_records == database.has_table("tasc_record"):
             raise
         return []  # Another process is migrating it, or just has. A migration checks again.
     return [_OlderNode(*row) for row in rows]

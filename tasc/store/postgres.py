@@ -26,8 +26,8 @@ from tasc.store.database import (
     POSTGRES,
     SESSION_LOCK,
     Database,
-    Deadlock,
     Lock,
+    LostDeadlock,
     Refused,
     Rows,
     Statement,
@@ -145,7 +145,7 @@ class PostgresDatabase(Database):
                 self._rows_of(result)
         except psycopg.Error as error:
             raise _as_os_error(error) from None
-        except Deadlock:
+        except LostDeadlock:
             pass  # The caller finds the old format, and tries again.
         except _ServerError as error:
             self._explain_failed_migration(error)
@@ -220,7 +220,7 @@ class PostgresDatabase(Database):
             return [self._rows_of(result) for result in results][-len(statements) :]
         except psycopg.Error as error:
             raise _as_os_error(error) from None
-        except Deadlock as error:
+        except LostDeadlock as error:
             if any("must_change" in values for _, values in statements):  # It expects rivals.
                 raise Refused(str(error)) from None
             raise
@@ -327,7 +327,7 @@ class PostgresDatabase(Database):
             if _CAME_FIRST in message:
                 raise Refused(message)
             if sqlstate == _DEADLOCK:
-                raise Deadlock(message)
+                raise LostDeadlock(message)
             raise TooSlow(message) if sqlstate in _TIMEOUTS else _ServerError(message, sqlstate)
         if not result.ntuples:
             return []
