@@ -87,10 +87,12 @@ def _search(source: Source, which: Which, before: str | None) -> Reply:
             return local
         reply = stored_page(stored.jobs, which, MAX_JOBS, None)
         return reply | {"jobs": local.pop("jobs") + reply["jobs"], "in_memory": local}
-    if type(id := words.read_id(before)) is int:
+    is_memory_pool = which.pool is not None and bool(memory_pools(source, which.pool))
+    id = words.read_id(before)
+    if type(id) is int and id > 0 and (is_memory_pool or which.pool is None):
         return memory_page(source, which, MAX_JOBS, id)
-    if stored is None:
-        raise InvalidSetting("--before", before, "pass the id of a job")
+    if stored is None or is_memory_pool:
+        raise InvalidSetting("--before", before, "pass the id of a job in that list")
     return stored_page(stored.jobs, which, MAX_JOBS, before)
 
 
@@ -99,8 +101,8 @@ def _search(source: Source, which: Which, before: str | None) -> Reply:
 
 def stored_page(store: JobStore, which: Which, limit: int, before: str | None) -> Reply:
     """The newest jobs before this id. `older` is the id that leads to the next page."""
-    if (start := read_job_id(before or HIGHEST_ID)) is None:
-        raise InvalidSetting("--before", before, "pass the id of a job")
+    if (start := read_job_id(HIGHEST_ID if before is None else before)) is None:
+        raise InvalidSetting("--before", before, "pass the id of a job in that list")
     gave_up_at = None
     if any(which.wanted):
         search = search_for(store, which)

@@ -368,6 +368,7 @@ def _help(reply: Reply, width: int | None) -> Iterator[Text]:
     yield Text(
         "FILTERS are --function, --error, --search and --partition, each with a text.", "dim"
     )
+    yield Text("jobs also takes --status STATUS, and --before ID for older ones.", "dim")
 
 
 _TABLES: dict[str, Callable[[Reply, int | None], Iterator[Text]]] = {

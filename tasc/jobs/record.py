@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import copy
 import functools
 import heapq
 import itertools
+import operator
 import threading
 import weakref
 from _thread import RLock  # `threading.RLock` is a slower function around it.
@@ -50,6 +52,7 @@ KEPT_SUMMARIES = 1000
 GRACE_SECONDS = 2.0
 """How long a failure may go unread before it is logged."""
 _FIRST_PAGE = 1000
+_ID = operator.attrgetter("id")
 
 _ids = itertools.count(1)
 
@@ -221,6 +224,15 @@ def _first(jobs: dict[int, JobRecord], count: int, walk: Callable[[Any], Any]) -
     return list(itertools.islice(not_yet_begun, count))
 
 
+def _newest(jobs: dict[int, JobRecord], before: float) -> Iterator[JobRecord]:
+    """Those with a lower id, the highest first. Beyond a first page, it reads them as it goes."""
+    ids = sorted(jobs)  # A job gets its id before it is added, and threads overtake each other.
+    del ids[bisect.bisect_left(ids, before) :]
+    found = filter(None, map(jobs.get, reversed(ids)))
+    first_page = list(itertools.islice(found, _FIRST_PAGE))
+    return itertools.chain(first_page, fairly(found))
+
+
 class JobTable:
     """Which jobs a pool has, and what it remembers of those that have ended.
 
@@ -263,18 +275,19 @@ class JobTable:
 
     def newest(self, status: JobStatus | None, before: float) -> Iterator[JobSummary]:
         """Those with this status and a lower id than `before`, of all that are remembered."""
-        # Read before the ended ones, or a job that ends meanwhile would be among neither.
-        latest = _first(self.unfinished, _FIRST_PAGE, reversed)
-        members = [job for group in list(self.groups) for job in group.members]
-        ended = {each.id: each for each in self._recent_summaries()}
-        ended |= {job.id: summary_of(job) for job in [*self.retained.values(), *members]}
-        has_none = status is not None and (status in ENDS or not self.counts[status])
-        unfinished = () if has_none else fairly(self._newest_unfinished(latest))
-        wanted = (job for job in unfinished if status in (None, job.status))
-        live = (summary_of(job) for job in wanted if job.id < before and job.id not in ended)
-        for each in heapq.merge(sorted(ended.values(), reverse=True), live, reverse=True):
-            if each.id < before and status in (None, each.status):
-                yield each
+        tables = [{job.id: job for group in list(self.groups) for job in group.members}]
+        # In the order in which a job passes through them, or one that ends meanwhile is in none.
+        if status is None or (status not in ENDS and self.counts[status]):
+            tables.append(self.unfinished)
+        if status is None or status in ENDS:
+            tables.append(self.retained)
+        records = heapq.merge(*[_newest(each, before) for each in tables], key=_ID, reverse=True)
+        recent = [each for each in self._recent_summaries() if each.id < before]
+        live = (summary_of(job) for job in records if status in (None, job.status))
+        both = heapq.merge(sorted(recent, reverse=True), live, key=_ID, reverse=True)
+        for _, (job, *_) in itertools.groupby(both, _ID):
+            if status in (None, job.status):
+                yield job
 
     def matches(self, job: JobSummary, wanted: JobFilter, shown: Shown) -> bool:
         """Of a job that is no longer kept, only the summary can be searched."""
@@ -290,13 +303,6 @@ class JobTable:
 
     def _recent_summaries(self) -> Iterator[JobSummary]:
         return map(JobSummary._make, self._recent.copy())
-
-    def _newest_unfinished(self, first: list[JobRecord]) -> Iterator[JobRecord]:
-        """Most readers stop early, and a copy of a million would hold the GIL for long."""
-        yield from first
-        if len(first) == _FIRST_PAGE:
-            jobs = list(self.unfinished.values())
-            yield from (job for job in reversed(jobs) if job.id < first[-1].id)
 
     def add(self, job: JobRecord) -> None:
         self.unfinished[job.id] = job

@@ -227,7 +227,7 @@ def test_nodes_lists_this_one(operator):
 
 
 def test_help_lists_every_command_or_one(operator):
-    assert [line.split()[0] for line in operator.sees("help")[:-2]] == list(COMMANDS)
+    assert [line.split()[0] for line in operator.sees("help")[:-3]] == list(COMMANDS)
     assert list(operator("help kill")["commands"]) == ["kill PATH"]
     assert operator("HELP KILL") == operator("help kill")
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,14 @@ def test_the_repl_goes_on_to_older_jobs_of_either_kind(rt, monkeypatch):
     for newer, older in [(new_local, old_local), (new_stored, old_stored)]:
         page = ask(f"jobs --function echo --before {newer.id}")
         assert ([job["id"] for job in page["jobs"]], page["older"]) == ([older.id], None)
+
+
+@pytest.mark.parametrize(
+    "words", ["--before 0", "--before ''", "p --before 3", f"memory --before {uuid.UUID(int=1)}"]
+)
+def test_the_repl_refuses_to_go_on_from_an_id_that_the_list_cannot_have(rt, words):
+    rt.start_pool("memory")
+    assert "pass the id of a job in that list" in rt.operator.error(f"jobs {words}")
 
 
 def test_the_repl_lists_a_job_in_memory_beside_a_step_of_a_stored_group(rt):

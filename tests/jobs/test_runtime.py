@@ -1,6 +1,7 @@
 """Pools in a runtime's tree."""
 
 import asyncio
+import math
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import tasc
 from supervisors import kill
 from supervisors.lowlevel import children_of
 from tasc.errors import UnknownPool
+from tasc.jobs.dispatcher import Dispatcher
 from tests.jobs.kit import echo, fail, work
 
 
@@ -117,3 +119,19 @@ def test_jobs_are_listed_while_others_come_and_go(rt):
                 assert job.id in [each.id for each in run.summaries(50)]
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("later", [0, 999, 1500])
+def test_jobs_are_listed_by_id_although_threads_add_them_in_another_order(rt, monkeypatch, later):
+    pool, admit, overtaking = rt.start_pool("p"), Dispatcher.admit, []
+
+    def be_overtaken(*arguments):
+        monkeypatch.setattr(Dispatcher, "admit", admit)
+        overtaking.extend(pool.queue(echo, delay="1h") for _ in range(5))
+        return admit(*arguments)
+
+    monkeypatch.setattr(Dispatcher, "admit", be_overtaken)
+    overtaken = pool.queue(echo, delay="1h")
+    jobs = [overtaken, *overtaking, *(pool.queue(echo, delay="1h") for _ in range(later))]
+    listed = rt._engine.pools["p"].newest(None, math.inf)
+    assert [each.id for each in listed] == [job.id for job in reversed(jobs)]
