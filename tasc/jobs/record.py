@@ -51,7 +51,6 @@ if TYPE_CHECKING:
 KEPT_SUMMARIES = 1000
 GRACE_SECONDS = 2.0
 """How long a failure may go unread before it is logged."""
-_FIRST_PAGE = 1000
 _ID = operator.attrgetter("id")
 
 _ids = itertools.count(1)
@@ -225,12 +224,11 @@ def _first(jobs: dict[int, JobRecord], count: int, walk: Callable[[Any], Any]) -
 
 
 def _newest(jobs: dict[int, JobRecord], before: float) -> Iterator[JobRecord]:
-    """Those with a lower id, the highest first. Beyond a first page, it reads them as it goes."""
-    ids = sorted(jobs)  # A job gets its id before it is added, and threads overtake each other.
-    del ids[bisect.bisect_left(ids, before) :]
-    found = filter(None, map(jobs.get, reversed(ids)))
-    first_page = list(itertools.islice(found, _FIRST_PAGE))
-    return itertools.chain(first_page, fairly(found))
+    """Those with a lower id, the highest first, even if they leave the table meanwhile."""
+    # A job gets its id before it is added, and threads overtake each other.
+    records = sorted(jobs.values(), key=_ID)
+    del records[bisect.bisect_left(records, before, key=_ID) :]
+    return fairly(reversed(records))
 
 
 class JobTable:

@@ -135,3 +135,12 @@ def test_jobs_are_listed_by_id_although_threads_add_them_in_another_order(rt, mo
     jobs = [overtaken, *overtaking, *(pool.queue(echo, delay="1h") for _ in range(later))]
     listed = rt._engine.pools["p"].newest(None, math.inf)
     assert [each.id for each in listed] == [job.id for job in reversed(jobs)]
+
+
+def test_a_job_that_ends_during_a_long_listing_is_still_listed(rt):
+    pool = rt.start_pool("p")
+    jobs = [pool.queue(echo, delay="1h") for _ in range(1500)]
+    listing = rt._engine.pools["p"].newest(None, math.inf)
+    first = next(listing)
+    jobs[0].cancel()
+    assert [each.id for each in (first, *listing)] == [job.id for job in reversed(jobs)]
